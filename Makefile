@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test quick lint test-core
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo/train.py
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+quick: .venv/ready
+	$(BIN)/pytest -q --ignore-glob='*_slow.py' --ignore=tests/adapters
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The tests that need no framework, on the interpreter that PYTHON names.
+CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+test-core: $(CORE)/ready
+	$(CORE)/bin/pytest -q --ignore-glob='*_slow.py' tests/core tests/cli tests/logbook tests/check
+
+.venv/ready: GROUP := dev
+.venv-demo/ready: GROUP := demo
+$(CORE)/ready: GROUP := core-test
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --quiet 'pip>=25.1'
+	$*/bin/python -m pip install --quiet --editable . --group $(GROUP)
+	touch $@

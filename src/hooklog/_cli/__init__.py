@@ -1,0 +1,1 @@
+"""The `hooklog` command: one module for each subcommand."""

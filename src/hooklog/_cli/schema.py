@@ -1,0 +1,15 @@
+"""Print the JSON Schema of rule files, for editors."""
+
+import argparse
+import json
+
+from hooklog._core.fileformat import json_schema
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    """It takes no arguments."""
+
+
+def run(args: argparse.Namespace) -> int:
+    print(json.dumps(json_schema(), indent=2))
+    return 0

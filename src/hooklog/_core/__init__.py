@@ -1,0 +1,1 @@
+"""The rules and the validator. Nothing here knows of the layers above."""

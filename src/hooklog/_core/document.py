@@ -1,0 +1,89 @@
+"""Reading a TOML or JSON file into plain data, within limits."""
+
+import json
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from hooklog._core.errors import RuleError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 32
+SUFFIXES = (".toml", ".json")
+
+# The closing quotes are optional so that an unterminated string is scanned only once.
+_STRING_OR_COMMENT = re.compile(
+    r'''"""(?:\\[\s\S]|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*"?|'''
+    r"""'''[\s\S]*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*"""
+)
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    """The top-level table of the file."""
+    suffix = path.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise RuleError("a rule file is TOML or JSON. Name a .toml or a .json file.", path)
+    text = _read_text(path)
+    if _too_deep(text):
+        raise RuleError(f"it nests more than {MAX_DEPTH} levels deep. Flatten it.", path)
+    try:
+        data = tomllib.loads(text) if suffix == ".toml" else _load_json(text)
+    except ValueError as error:
+        raise RuleError(f"not valid {suffix[1:].upper()}: {_explain(error, text)}", path) from None
+    if not isinstance(data, dict):
+        raise RuleError('the top level must be an object, such as {"hooks": {...}}.', path)
+    return data
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise RuleError(f"cannot be read ({why}). Check the path.", path) from None
+    if len(raw) > MAX_BYTES:
+        raise RuleError(f"larger than {MAX_BYTES >> 20} MiB. Split it with `extends`.", path)
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise RuleError(f"byte {error.start} is not text. Save the file as UTF-8.", path) from None
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _too_deep(text: str) -> bool:
+    """Measured before parsing: the parsers recurse on brackets, and crawl on long dotted keys."""
+    depth = dots = 0
+    for mark in re.findall(r"[][{}.,=\n]", _STRING_OR_COMMENT.sub("", text)):
+        depth += (mark in "[{") - (mark in "]}")
+        dots = dots + 1 if mark == "." else 0
+        if depth + dots > MAX_DEPTH:
+            return True
+    return False
+
+
+def _load_json(text: str) -> Any:
+    def refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        table: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in table:
+                raise ValueError(f"`{key}` is a duplicate key")
+            table[key] = value
+        return table
+
+    return json.loads(text, object_pairs_hook=refuse_duplicates)
+
+
+def _explain(error: ValueError, text: str) -> str:
+    number = re.search(r"line (\d+),? column", str(error))
+    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
+    shown = f" in `{line.strip()[:100]}`" if number or "end of document" in str(error) else ""
+    if re.search("overwrite|twice|duplicate", str(error), re.IGNORECASE):
+        return f"{error}{shown}. A name may stand only once: remove the duplicate."
+    return f"{error}{shown}. Check the quotes, commas and brackets there."

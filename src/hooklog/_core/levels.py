@@ -1,0 +1,20 @@
+"""The two levels at which a value is logged, and the key names that they imply."""
+
+from typing import NamedTuple
+
+
+class Levels(NamedTuple):
+    """Whether a value is delivered at each step, and whether it is reduced over the epoch."""
+
+    on_step: bool
+    on_epoch: bool
+
+
+NOWHERE = Levels(False, False)
+
+
+def key_names(name: str, levels: Levels) -> tuple[str | None, str | None]:
+    """The step key and the epoch key of `name`; None for a level that is off."""
+    if levels.on_step and levels.on_epoch:
+        return f"{name}_step", f"{name}_epoch"
+    return name if levels.on_step else None, name if levels.on_epoch else None

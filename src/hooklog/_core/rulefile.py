@@ -1,0 +1,74 @@
+"""Finding rule files and presets, and following `extends`."""
+
+import os
+from pathlib import Path
+
+from hooklog._core.document import MAX_DEPTH, SUFFIXES, read_document
+from hooklog._core.errors import RuleError
+from hooklog._core.fileformat import RuleFile, normal_name, parse_file
+from hooklog._core.rule import Rule
+from hooklog._core.text import did_you_mean
+
+_PRESETS = Path(__file__).with_name("presets")
+
+
+def preset_names() -> list[str]:
+    return sorted(name.removesuffix(".toml") for name in os.listdir(_PRESETS))
+
+
+def preset_path(name: str, named_in: Path | None = None) -> Path:
+    names, wanted = preset_names(), normal_name(str(name))
+    if wanted not in names:
+        problem = f"there is no preset `{name}`.{did_you_mean(wanted, names)}"
+        hint = f"The presets are {', '.join(names)}; a file's path ends in .toml or .json."
+        raise RuleError(f"{problem} {hint}", named_in, "extends" if named_in else None)
+    return _PRESETS / f"{wanted}.toml"
+
+
+def read_rule_file(path: Path) -> RuleFile:
+    """One file, without what it extends."""
+    data = read_document(path)
+    if path.name.lower() != "pyproject.toml":
+        return parse_file(data, path)
+    tools = data.get("tool")
+    if not (isinstance(tools, dict) and isinstance(tools.get("hooklog"), dict)):
+        raise RuleError("it has no [tool.hooklog] table. Add one, or name another file.", path)
+    return parse_file(tools["hooklog"], path, "tool.hooklog.")
+
+
+def load_rules(path: Path, base: str | None = None) -> dict[str, Rule]:
+    """The rules in force in a file. If its chain names no preset, it lies over preset `base`."""
+    chain: list[tuple[Path, RuleFile]] = []
+    link: Path | None = path
+    while link is not None:
+        file = read_rule_file(link)
+        chain.append((link, file))
+        if file.extends is not None:
+            link = _parent(file.extends, [seen for seen, _ in chain])
+        else:
+            link = preset_path(base) if base and link.parent != _PRESETS else None
+    rules: dict[str, Rule] = {}
+    for link, file in reversed(chain):
+        for name in dict.fromkeys(file.remove):
+            if rules.pop(name, None) is None:
+                hint = did_you_mean(name, rules) or " Take it off the list, or set `extends`."
+                raise RuleError(f"`{name}` is not an inherited hook.{hint}", link, "remove")
+        rules.update(file.hooks)
+    return rules
+
+
+def _parent(extends: str, chain: list[Path]) -> Path:
+    child = chain[-1]
+    if not extends.lower().endswith(SUFFIXES):
+        return preset_path(extends, child)
+    parent = child.parent / extends
+    if not os.path.exists(parent):
+        problem = f"there is no file {parent}. The path is relative to the file that names it."
+    elif any(parent.samefile(seen) for seen in chain):
+        loop = " -> ".join(link.name for link in (*chain, parent))
+        problem = f"the files form a loop: {loop}. Remove one `extends`."
+    elif len(chain) >= MAX_DEPTH:
+        problem = f"more than {MAX_DEPTH} files extend each other. Merge some."
+    else:
+        return parent
+    raise RuleError(problem, child, "extends")

@@ -1,0 +1,25 @@
+"""Users' text on its way into a message."""
+
+from collections.abc import Iterable
+
+
+def printable(text: object) -> str:
+    """`text` with control characters escaped, so that a terminal shows it and does not obey it."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def nearest(name: str, known: Iterable[str]) -> tuple[str, ...]:
+    """Up to three of `known` that look like `name`, the closest first."""
+    from difflib import get_close_matches  # only errors need it
+
+    by_lower = {other.lower(): other for other in known}
+    return tuple(by_lower[match] for match in get_close_matches(name[:200].lower(), by_lower))
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append, with its leading space; empty if nothing is near."""
+    near = " or ".join(f"`{printable(match)}`" for match in nearest(name, known))
+    return f" Did you mean {near}?" if near else ""

@@ -1,0 +1,1 @@
+"""Carries out what `on_step` and `on_epoch` promise."""

@@ -1,0 +1,1 @@
+"""One module for each framework. Importing this package loads none of them."""
