@@ -1,5 +1,6 @@
 """Timing that the benchmarks share."""
 
+import statistics
 import time
 import timeit
 
@@ -29,3 +30,18 @@ def verdict(label, value, *, at_least=None, at_most=None):
     met = value >= at_least if at_most is None else value <= at_most
     target = f">= {at_least}" if at_most is None else f"<= {at_most}"
     print(f"{label}: {value:.2f} (target {target}: {'met' if met else 'MISSED'})")
+
+
+def overhead(label, plain, adapted, *, rounds=15):
+    """Print what an adapter adds. Each callable trains once and returns the seconds it took.
+
+    The figure is the median over pairs of runs, whose order alternates.
+    """
+    plain(), adapted()
+    added = []
+    for turn in range(rounds):
+        seconds = {run: run() for run in ((plain, adapted) if turn % 2 else (adapted, plain))}
+        added.append(100 * (seconds[adapted] / seconds[plain] - 1))
+    low, middle, high = statistics.quantiles(added)
+    print(f"{label}: {seconds[plain]:.2f} s without hooklog; quartiles {low:+.1f}% to {high:+.1f}%")
+    verdict(f"{label}: added time in %", middle, at_most=3)

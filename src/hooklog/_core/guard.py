@@ -54,6 +54,7 @@ def guard(
             wrap(subclass, [log, *registry])
 
         wrap(cls, [log, *registry])
+        _wrap(cls, "__init__", _with_validator)
         cls.validator = property(get_validator, set_validator)  # type: ignore[attr-defined]
         cls.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
         registry._listeners.append(lambda name: wrap(cls, [name]))
@@ -91,6 +92,14 @@ def _wrap(cls: type, name: str, wrapper_of: Callable[[str, Method, Method], Meth
         functools.update_wrapper(wrapper, method)
         vars(wrapper)["_guarded"] = wrapper
         setattr(cls, name, wrapper)
+
+
+def _with_validator(name: str, method: Method, call: Method) -> Method:
+    def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        _ = self.validator  # now, since torch.compile could not make it on first use
+        call(self, *args, **kwargs)
+
+    return init
 
 
 def _as_hook(name: str, method: Method, call: Method) -> Method:

@@ -1,0 +1,41 @@
+"""The logbook's errors."""
+
+from collections.abc import Iterable
+
+from hooklog._core.errors import HookLogError
+from hooklog._core.text import did_you_mean, nearest, printable
+
+
+class InvalidLogError(HookLogError, ValueError):
+    """An argument cannot be logged. `option` names the argument."""
+
+    def __init__(self, key: object, option: str, problem: str) -> None:
+        self.key, self.option = key, option
+        super().__init__(problem if key is None else f"Cannot log `{printable(key)}`: {problem}")
+
+
+class KeyConflictError(HookLogError):
+    """Two calls in one stage would write to one key. `option` names what differs."""
+
+    def __init__(self, key: str, option: str, places: tuple[str, str], message: str) -> None:
+        self.key, self.option, self.places = key, option, places
+        super().__init__(message)
+
+
+class LogbookStateError(HookLogError, RuntimeError):
+    """The call is sound, but not now: the logbook is closed, say, or the ranks are out of step."""
+
+
+class UnknownKeyError(HookLogError, KeyError):
+    """No value has been delivered under this key."""
+
+    def __init__(self, key: str, known: Iterable[str], stage: str | None = None) -> None:
+        self.key, self.near = key, nearest(str(key), known)
+        where = f" in stage `{printable(stage)}`" if stage else ""
+        super().__init__(
+            f"No value of `{printable(key)}` has been delivered{where}."
+            f"{did_you_mean(str(key), self.near)}\n"
+            "Step values arrive at end_step(), and epoch values at end_epoch() or flush()."
+        )
+
+    __str__ = Exception.__str__  # KeyError's own would put the message in quotes

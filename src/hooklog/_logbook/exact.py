@@ -1,0 +1,76 @@
+"""Reductions without rounding, so that no order, split or resume can change a result.
+
+Every finite float is a whole multiple of 2**-1074. Sums are therefore kept as integers, and
+rounded once, when the result is asked for.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, get_args
+
+Reduce = Literal["mean", "sum", "min", "max", "last"]
+REDUCTIONS = get_args(Reduce)
+BITS = 2 * 1074  # enough for the product of two floats
+
+
+class Part(NamedTuple):
+    """Some values of one key, reduced so far that they can still be merged with others."""
+
+    total: int = 0  # mean, sum: of the finite values, in units of 2**-BITS
+    weight: int = 0  # mean: in the same units
+    other: float = 0.0  # mean, sum: the sum of the other values; min, max, last: the value
+    at: int = 0  # last: the stage's step of the newest value
+
+
+def part_of(reduce: Reduce, entries: Sequence[tuple[float, float]], at: int) -> Part:
+    """Reduce (value, weight) pairs, oldest first."""
+    if reduce == "last":
+        return Part(other=entries[-1][0], at=at)
+    if reduce in ("min", "max"):
+        return Part(other=_extreme(reduce, [value for value, _ in entries]))
+    total, weights, other = 0, 0, 0.0
+    for value, weight in entries:
+        if reduce == "sum":
+            weight = 1
+        elif not weight:  # the mean of an empty batch is NaN, and counts for nothing
+            continue
+        try:
+            times, per = weight.as_integer_ratio()
+            shift = BITS + 1 - per.bit_length()
+            weights += times << shift
+            top, bottom = value.as_integer_ratio()
+            total += top * times << shift + 1 - bottom.bit_length()
+        except (ValueError, OverflowError):  # NaN or infinity
+            other += value * weight
+    return Part(total, weights, other)
+
+
+def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:
+    """One part for all of `parts`. Among equally new ones, `last` takes the first."""
+    found = [part for part in parts if part is not None]
+    if len(found) < 2:
+        return found[0] if found else None
+    totals, weights, others, _ = zip(*found, strict=True)
+    if reduce == "last":
+        return max(found, key=lambda part: part.at)
+    if reduce in ("min", "max"):
+        return Part(other=_extreme(reduce, others))
+    return Part(sum(totals), sum(weights), sum(others))
+
+
+def result(reduce: Reduce, part: Part) -> float:
+    """The correctly rounded result. A mean without any weight is NaN."""
+    if part.other or reduce not in ("mean", "sum"):
+        return part.other
+    try:
+        return part.total / (part.weight if reduce == "mean" else 1 << BITS)
+    except ZeroDivisionError:
+        return math.nan
+    except OverflowError:
+        return math.inf if part.total > 0 else -math.inf
+
+
+def _extreme(reduce: Reduce, values: Sequence[float]) -> float:
+    if any(map(math.isnan, values)):  # min() and max() would keep it only in first place
+        return math.nan
+    return min(values) if reduce == "min" else max(values)

@@ -1,0 +1,66 @@
+"""How each key of a stage is logged, and which calls conflict with that."""
+
+from typing import NamedTuple
+
+from hooklog._core.levels import Levels, key_names
+from hooklog._core.text import printable
+from hooklog._logbook.errors import KeyConflictError
+from hooklog._logbook.exact import Reduce
+
+
+class Spec(NamedTuple):
+    """What every call that logs one name in one stage has to agree on."""
+
+    name: str
+    hook: str
+    on_step: bool
+    on_epoch: bool
+    reduce: Reduce
+
+    def key_names(self) -> tuple[str | None, str | None]:
+        return key_names(self.name, Levels(self.on_step, self.on_epoch))
+
+
+class Keys:
+    """The first call for each name, and for each key that a name turned into."""
+
+    def __init__(self, stage: str) -> None:
+        self.stage = stage
+        self._by_name: dict[str, tuple[Spec, str]] = {}
+        self.by_key: dict[str, tuple[Spec, str]] = {}
+
+    def check(self, spec: Spec, site: str) -> None:
+        firsts = [self.by_key.get(key) for key in spec.key_names() if key is not None]
+        for first in (self._by_name.get(spec.name), *firsts):
+            if first is not None and first[0] != spec:
+                raise self._conflict(*first, spec, site)
+
+    def add(self, spec: Spec, site: str) -> None:
+        if spec.name not in self._by_name:
+            self._by_name[spec.name] = spec, site
+            for key in spec.key_names():
+                if key is not None:
+                    self.by_key[key] = spec, site
+
+    def _conflict(self, old: Spec, old_site: str, new: Spec, new_site: str) -> KeyConflictError:
+        option = next(field for field in Spec._fields if getattr(old, field) != getattr(new, field))
+        key, fix = new.name, "Give one of them another name."
+        if option == "name":
+            key = max(old.name, new.name, key=len)
+            problem = f"is also what `{min(old.name, new.name, key=len)}` becomes at both levels"
+        elif option == "hook":
+            problem = "is logged from two hooks"
+        else:
+            problem = f"is logged with two values of {option}"
+            fix = f"Pass the same {option} in both, or give one of them another name."
+        places = (f"`{old.hook}` ({old_site})", f"`{new.hook}` ({new_site})")
+        lines = [
+            f"`{key}` {problem} in stage `{self.stage}`:",
+            *(
+                f"  {spec.name!r}, on_step={spec.on_step}, on_epoch={spec.on_epoch}, "
+                f"reduce={spec.reduce!r} in {place}"
+                for spec, place in zip((old, new), places, strict=True)
+            ),
+            fix,
+        ]
+        return KeyConflictError(key, option, places, "\n".join(map(printable, lines)))

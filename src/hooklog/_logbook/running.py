@@ -1,0 +1,59 @@
+"""A reduction that stays on a torch device: no wait, and no Python state to recompile for."""
+
+import math
+import sys
+from typing import Any
+
+from hooklog._logbook.exact import Part, Reduce, part_of
+from hooklog._logbook.values import Number
+
+_EMPTY = {"mean": 0.0, "sum": 0.0, "min": math.inf, "max": -math.inf, "last": 0.0}
+
+
+class Running:
+    """The value and the weight so far, in double precision."""
+
+    def __init__(self, reduce: Reduce, like: Any) -> None:
+        self.reduce = reduce
+        self.reset(like)
+
+    def reset(self, like: Any = None) -> None:
+        # Fresh tensors and not None, so that compiled code meets the same types at each step.
+        like = self.value if like is None else like
+        self.value: Any = like.new_full((), _EMPTY[self.reduce])
+        self.weight: Any = like.new_zeros(())
+        self.filled = False
+
+    def add(self, value: Any, weight: Number) -> None:
+        torch = sys.modules["torch"]
+        so_far = self.value.to(value.device) if not value.is_cpu else self.value
+        if self.reduce == "mean":
+            if isinstance(weight, torch.Tensor):
+                weight = weight.to(value.dtype)
+                weight = torch.where((weight >= 0) & weight.isfinite(), weight, math.nan)
+                self.value = so_far + torch.where(weight == 0, 0.0, value * weight)
+            elif weight:
+                self.value = so_far + value * weight
+            self.weight = self.weight.to(self.value.device) + weight
+        elif self.reduce == "sum":
+            self.value = so_far + value
+        elif self.reduce == "last":
+            self.value = value.clone()
+        else:
+            self.value = (torch.minimum if self.reduce == "min" else torch.maximum)(so_far, value)
+        self.filled = True
+
+    def part(self, at: int) -> Part:
+        """Waits for the device."""
+        if self.reduce != "mean":
+            return part_of(self.reduce, [(self.value.item(), 1)], at)
+        total, weight = (part_of("sum", [(t.item(), 1)], at) for t in (self.value, self.weight))
+        return Part(total.total, weight.total, total.other)
+
+
+def in_double(number: Number) -> Any:
+    """`number`, a tensor or a float, as a tensor of the best precision that its device has."""
+    torch = sys.modules["torch"]
+    if isinstance(number, torch.Tensor):
+        return number.to(torch.float32 if number.is_mps else torch.float64)
+    return torch.zeros((), dtype=torch.float64, device="cpu") + number
