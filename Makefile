@@ -6,7 +6,7 @@ BIN := .venv/bin
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/train.py
 
-test: lint
+test: lint .venv/lightning-1.9
 	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: .venv/ready
@@ -22,6 +22,10 @@ lint: .venv/ready
 CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 test-core: $(CORE)/ready
 	$(CORE)/bin/pytest -q --ignore-glob='*_slow.py' tests/core tests/cli tests/logbook tests/check
+
+# The oldest Lightning that the adapter serves. Its tests put this folder on PYTHONPATH.
+.venv/lightning-1.9: | .venv/ready
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ pytorch-lightning==1.9.5 'setuptools<81'
 
 .venv/ready: GROUP := dev
 .venv-demo/ready: GROUP := demo
