@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from hooklog._core.registry import Registry
 from hooklog._core.validator import OnViolation
 from hooklog._logbook.book import Logbook
-from hooklog._logbook.record import Sink
+from hooklog._logbook.delivery import Delivery
+from hooklog._logbook.record import Record, Sink
 
 
 def open_logbook(
@@ -39,3 +40,8 @@ def follow(book: Logbook, *, step: int | None = None, epoch: int | None = None) 
 def abandon(book: Logbook, depth: int = 0) -> None:
     """After an exception: end the epochs beyond `depth` on this rank alone, dropping nothing."""
     book._abandon(depth)
+
+
+def forward(sinks: Iterable[Sink], record: Record) -> None:
+    """Give each of `sinks` a record that the framework itself reduced, without any warning."""
+    Delivery(sinks, lambda *_: None).send([record], to_sinks=True)  # type: ignore[arg-type]
