@@ -1,0 +1,1 @@
+"""Finds logging faults in source code, without running it."""

@@ -1,0 +1,202 @@
+"""A class as its source defines it: its bases, its role and its members."""
+
+import ast
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from hooklog._check import lightning
+from hooklog._check.source import Source, Store
+from hooklog._check.values import (
+    MISSING,
+    UNKNOWN,
+    Bound,
+    Class,
+    External,
+    Function,
+    Link,
+    Log,
+    Role,
+    Setting,
+    Table,
+    Text,
+    Value,
+    force,
+)
+
+if TYPE_CHECKING:
+    from hooklog._check.program import Scope
+
+_INERT = ("abc.", "builtins.", "hooklog.", "torch.", "typing.", "typing_extensions.")
+MAX_BASES = 200
+
+
+class SourceClass(Class):
+    def __init__(self, scope: "Scope", node: ast.ClassDef) -> None:
+        assert scope.outer is not None
+        self.scope, self.node, self.name, self.source = scope, node, node.name, scope.source
+        self._head = scope.outer.evaluator(node)
+        self._mro: list[Value] | None = None
+        self._attributes: dict[str, Value] = {}
+
+    @property
+    def mro(self) -> list[Value]:
+        """The class and its bases, in Python's order for all but contrived hierarchies."""
+        if self._mro is None:
+            self._mro = [self]  # for bases that go round in a circle
+            order: list[Value] = []
+            for base in map(self._head.value, self.node.bases):
+                if isinstance(base, SourceClass):
+                    order += base.mro
+                else:
+                    order.append(base if isinstance(base, External) else UNKNOWN)
+            order = [base for base in dict.fromkeys(reversed(order)) if base is not self][::-1]
+            if len(order) > MAX_BASES:
+                order[MAX_BASES // 2 : -MAX_BASES // 2] = [UNKNOWN]
+            self._mro = [self, *order]
+        return self._mro
+
+    @property
+    def lineage(self) -> list["SourceClass"]:
+        return [base for base in self.mro if isinstance(base, SourceClass)]
+
+    @property
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(base.source for base in self.lineage))
+
+    @cached_property
+    def has_unknown_base(self) -> bool:
+        return not all(
+            isinstance(base, SourceClass)
+            or lightning.is_lightning(base)
+            or (isinstance(base, External) and base.name.startswith(_INERT))
+            for base in self.mro
+        )
+
+    @cached_property
+    def guard(self) -> tuple["SourceClass", ast.Call] | None:
+        """The nearest class with hooklog's `@guard`, and that call."""
+        for base in self.lineage:
+            for call in base.node.decorator_list:
+                if isinstance(call, ast.Call) and getattr(
+                    base._head.lazy(call.func), "name", None
+                ) in ("hooklog.guard", "hooklog._core.guard.guard"):
+                    return base, call
+        return None
+
+    @cached_property
+    def role(self) -> Role | None:
+        roles = [self._role_of(base) for base in self.mro]
+        if self.guard:
+            return Role.OWN
+        return next((role for role in Role if role in roles), None)
+
+    def _role_of(self, base: Value) -> Role | None:
+        settings = self.scope.program.settings
+        if isinstance(base, External):
+            return lightning.role_of(base.name) or settings.role_of(base.name)
+        if isinstance(base, SourceClass) and (settings.bases or settings.callbacks):
+            return settings.role_of(base.name, base.source.path)
+        return None
+
+    @cached_property
+    def _own_log(self) -> tuple[str, "SourceClass | None"]:
+        """For a home-made trainer: the name of its logging method, and the class that has it."""
+        if self.guard:
+            base, call = self.guard
+            names = [base._head.value(word.value) for word in call.keywords if word.arg == "log"]
+            return str(names[0]) if names else "log", base
+        named = [base for base in self.lineage if self._role_of(base) is Role.OWN]
+        return self.scope.program.settings.log, named[0] if named else None
+
+    def member(self, name: str, after: Class | None = None) -> Value:
+        mro = self.mro
+        for base in mro[mro.index(after) + 1 :] if after in mro else mro:
+            if self.role is Role.OWN and name == self._own_log[0]:
+                # The guard wraps each override that takes the levels, so those are no detour.
+                found = base.scope.find(name) if isinstance(base, SourceClass) else MISSING
+                log = _signature(found)
+                if base is (self._own_log[1] or mro[-1]) or (
+                    self.guard and "on_step" in log.positions
+                ):
+                    return log if found is not MISSING else self._inherited_log(name, base)
+            if isinstance(base, SourceClass):
+                if name in base.scope.bindings:
+                    return base._settled(name, base.scope.find(name))
+            elif isinstance(base, External) and (role := lightning.role_of(base.name)):
+                if name in lightning.LOGS and role is Role.MODULE:
+                    return lightning.LOGS[name]
+                if name in lightning.history()[0] and name not in lightning.history()[1]:
+                    if lightning.calls(role, name):
+                        return MISSING  # Lightning's own hides that of a later base
+        if name in lightning.LOGS and self.role is Role.DATA and not self.has_unknown_base:
+            return lightning.LOGS[name]
+        return MISSING
+
+    def _inherited_log(self, name: str, base: Value) -> Log:
+        later = base.lineage if isinstance(base, SourceClass) else []
+        found = [cls.scope.find(name) for cls in later if name in cls.scope.bindings]
+        return _signature(found[0] if found else None)
+
+    def _settled(self, name: str, value: Value) -> Value:
+        """`value`, if an attribute that starts out so can be trusted to stay so."""
+        if type(value) is Link:
+            return Link(lambda: self._settled(name, force(value)))
+        if isinstance(value, Function | Class | Bound | Log):
+            return value
+        if self.node.decorator_list and not name.isupper():  # the default of a dataclass
+            return UNKNOWN
+        if type(value) is bool:
+            return value if name.isupper() else Setting(value)
+        if type(value) in (Table, tuple):
+            filled = value.items if type(value) is Table else value
+            return value if filled and not self.source.changes(name) else UNKNOWN
+        return value if type(value) in (str, Text) else UNKNOWN
+
+    def attribute(self, name: str) -> Value:
+        if name not in self._attributes:
+            self._attributes[name] = self._attribute(name)
+        found = self._attributes[name]
+        return Table(dict(found.items), found.exact) if type(found) is Table else found
+
+    def _attribute(self, name: str) -> Value:
+        owners = {base.node: base for base in self.lineage}
+        stores = [store for source in self.sources for store in source.stores.get(name, ())]
+        own = [store for store in stores if store.receiver == "self" and _owner(store) in owners]
+        foreign = any(store.receiver != "self" for store in stores)
+        if not own:
+            is_data = foreign and not isinstance(self.member(name), Function | Log)
+            return UNKNOWN if is_data else MISSING
+        statement, parents = own[0].statement, own[0].parents
+        if (
+            len(own) > 1
+            or foreign
+            or not isinstance(statement, ast.Assign | ast.AnnAssign)
+            or getattr(parents[-1], "name", "") != "__init__"
+            or statement not in getattr(parents[-1], "body", ())
+            or isinstance(getattr(statement, "targets", [None])[0], ast.Tuple | ast.List)
+            or not isinstance(statement.value, _SIMPLE)
+        ):
+            return UNKNOWN
+        owner = owners[_owner(own[0])]
+        evaluator = owner.scope.inner(parents[-1]).evaluator(statement)
+        return owner._settled(name, evaluator.lazy(statement.value))
+
+    def methods(self) -> dict[str, Function]:
+        names = dict.fromkeys(name for base in self.lineage for name in base.scope.bindings)
+        members = {name: self.member(name) for name in names}
+        return {name: member for name, member in members.items() if type(member) is Function}
+
+
+_SIMPLE = (ast.Constant, ast.JoinedStr, ast.Name, ast.Dict, ast.Tuple, ast.List, ast.Call)
+
+
+def _owner(store: Store) -> ast.ClassDef:
+    classes = [node for node in store.parents if isinstance(node, ast.ClassDef)]
+    return classes[-1] if classes else None  # type: ignore[return-value]
+
+
+def _signature(method: Value) -> Log:
+    if not isinstance(method, Function):
+        return Log(())
+    spec = method.node.args
+    return Log(tuple(param.arg for param in [*spec.posonlyargs, *spec.args][1:]))

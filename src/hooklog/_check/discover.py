@@ -1,0 +1,152 @@
+"""Finding the files to check, and the project that each belongs to."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from hooklog._check.source import SourceError, read_bytes
+from hooklog._core.errors import HookLogError
+from hooklog._core.text import printable
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", ".venv", "venv", "__pycache__"}
+_SKIPPED |= {"node_modules", "site-packages", "dist-packages"}
+_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+_PROJECT = re.compile(
+    r"\.git|hooklog\.toml|pyproject\.toml|setup\.cfg|Pipfile|PKG-INFO|.*\.dist-info"
+    r"|(setup\.py|requirements.*\.(txt|in)|environment.*\.ya?ml)"
+)
+
+
+class PathError(HookLogError):
+    """A path to check does not exist."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        super().__init__(f"there is no file or folder `{printable(path)}`. Check the path.")
+
+
+class Patterns(NamedTuple):
+    """Lines as in a .gitignore, for the paths under `folder`."""
+
+    folder: str
+    spec: "GitIgnoreSpec"
+
+    @classmethod
+    def of(cls, folder: str, lines: Iterable[str]) -> "Patterns":
+        from pathspec import GitIgnoreSpec  # many runs need none
+
+        valid = []
+        for line in lines:
+            try:
+                valid += GitIgnoreSpec.from_lines([line]).patterns
+            except (ValueError, re.error):  # git passes over a bad pattern too
+                continue
+        return cls(os.path.join(folder, ""), GitIgnoreSpec(valid))
+
+    def verdict(self, path: str) -> bool | None:
+        """Whether `path` is left out; None if no pattern speaks of it. A folder ends in `/`."""
+        if not path.startswith(self.folder):
+            return None
+        return self.spec.check_file(path[len(self.folder) :]).include
+
+
+class Found(NamedTuple):
+    path: str
+    root: str | None  # of its project, if anything marks one
+    named: bool  # it was given as such, not found in a folder
+
+
+def discover(paths: Sequence[str]) -> list[Found]:
+    found: dict[str, Found] = {}
+    roots: dict[str, str | None] = {}
+    for given in paths:
+        path = os.path.abspath(given)
+        if os.path.isdir(path):
+            files: Iterable[Found] = _walk(path, _root_of(os.path.dirname(path), roots))
+        elif os.path.isfile(path):
+            files = [Found(path, _root_of(os.path.dirname(path), roots), named=True)]
+        else:
+            raise PathError(given)
+        for file in files:
+            real = os.path.realpath(file.path) if os.path.islink(file.path) else file.path
+            if real not in found or file.named or real == file.path != found[real].path:
+                found[real] = file
+    return list(found.values())
+
+
+def _is_root(names: Sequence[str]) -> bool:
+    marks = [match for match in map(_PROJECT.fullmatch, names) if match]
+    # Inside a package, a setup.py is just a module, and a requirements.txt is data.
+    return any(not match[1] for match in marks) if "__init__.py" in names else bool(marks)
+
+
+def _root_of(folder: str, roots: dict[str, str | None]) -> str | None:
+    if folder not in roots:
+        parent = os.path.dirname(folder)
+        if _is_root([entry.name for entry in _entries(folder)]):
+            roots[folder] = folder
+        else:
+            roots[folder] = None if parent == folder else _root_of(parent, roots)
+    return roots[folder]
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return sorted(entries, key=lambda entry: entry.name)
+    except OSError:
+        return []
+
+
+def _ignore_files(folder: str) -> Iterator[Patterns]:
+    for name in (".git/info/exclude", ".gitignore"):
+        path = os.path.join(folder, name)
+        try:
+            data = read_bytes(path) if os.path.isfile(path) else b""
+        except SourceError:
+            continue
+        if data:
+            yield Patterns.of(folder, data.decode("utf-8-sig", "surrogateescape").splitlines())
+
+
+def _ignored_above(top: str) -> list[Patterns]:
+    """The patterns of the repository around `top`, but for those that would hide all of it."""
+    folders, folder = [], top
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if folder == os.path.dirname(folder):
+            return []
+        folder = os.path.dirname(folder)
+        folders.insert(0, folder)
+    found = [patterns for folder in folders for patterns in _ignore_files(folder)]
+    return [patterns for patterns in found if not patterns.verdict(f"{top}/")]
+
+
+def _walk(top: str, top_root: str | None) -> Iterator[Found]:
+    """Links to folders are not followed, as git does not follow them."""
+    stack = [(top, top_root, _ignored_above(top))]
+    while stack:
+        folder, root, ignores = stack.pop()
+        entries = _entries(folder)
+        names = [entry.name for entry in entries]
+        if folder != top and _ENVIRONMENT.intersection(names):
+            continue
+        if ".git" in names or ".gitignore" in names:
+            ignores = [*([] if ".git" in names else ignores), *_ignore_files(folder)]
+        root = folder if _is_root(names) else root
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                if entry.name not in _SKIPPED and not _ignored(f"{entry.path}/", ignores):
+                    stack.append((entry.path, root, ignores))
+            elif entry.name.lower().endswith((".py", ".ipynb")):
+                is_file = os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()
+                if is_file and not _ignored(entry.path, ignores):
+                    yield Found(entry.path, root, named=False)
+
+
+def _ignored(path: str, ignores: list[Patterns]) -> bool:
+    verdicts = (patterns.verdict(path) for patterns in reversed(ignores))
+    return next((verdict for verdict in verdicts if verdict is not None), False)

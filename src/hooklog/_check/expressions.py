@@ -1,0 +1,336 @@
+"""Working out the value of an expression, as far as its text tells."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+from hooklog._check import builtin, lightning
+from hooklog._check.values import (
+    ANY,
+    HOLE,
+    MISSING,
+    RANK,
+    UNKNOWN,
+    Bound,
+    Class,
+    External,
+    Function,
+    Instance,
+    Link,
+    Names,
+    RankTest,
+    Table,
+    Text,
+    Value,
+    force,
+    is_constant,
+    join,
+    pattern_of,
+    text_of,
+    truth,
+)
+
+MAX_ITEMS = 32  # a longer sequence counts as unknown
+_ORDER = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+
+
+class Evaluator:
+    """Evaluates expressions, and calls nothing of the project's. `Frame` adds the calls."""
+
+    handlers: ClassVar[dict[type, Callable[[Any, Any], Any]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        cls.handlers = _handlers(cls)
+
+    def __init__(self, outer: Names) -> None:
+        self.outer = outer
+        self.locals: dict[str, Value] = {}
+
+    def lookup(self, name: str) -> Value:
+        return self.locals[name] if name in self.locals else self.outer.lookup(name)
+
+    def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+        return self.outer.imported(statement, alias)
+
+    def value(self, node: ast.expr) -> Value:
+        return force(self.lazy(node))
+
+    def lazy(self, node: ast.AST) -> Value:
+        """The value, or a link to it."""
+        handler = self.handlers.get(type(node))
+        if handler is not None:
+            return handler(self, node)
+        for child in ast.iter_child_nodes(node):
+            if child._fields:
+                self.lazy(child)
+        return UNKNOWN
+
+    def maybe(self, test: Value, arm: bool, run: Callable[[], Value]) -> Value:
+        """Evaluate what runs only if the unknown `test` comes out as `arm`."""
+        return run()
+
+    def each(self, items: Value, target: ast.expr, run: Callable[[], Value]) -> bool:
+        """Run once for each of `items`. False if they are unknown, and it ran once for all."""
+        known = builtin.sequence(items)
+        for item in [UNKNOWN] if known is None else known:
+            self.assign(target, item)
+            run() if known is not None else self.maybe(MISSING, True, run)
+        return known is not None
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Name):
+            self.locals[target.id] = value
+        elif isinstance(target, ast.Starred):
+            self.assign(target.value, UNKNOWN)
+        elif isinstance(target, ast.Tuple | ast.List):
+            fits = type(value) is tuple and len(value) == len(target.elts)
+            for index, part in enumerate(target.elts):
+                self.assign(part, value[index] if fits else UNKNOWN)
+
+    def table(self) -> Table:
+        return Table()
+
+    def attribute(self, owner: Value, name: str, node: ast.expr) -> Value:
+        if type(owner) is Link:
+            return Link(lambda: self.attribute(force(owner), name, node))
+        if type(owner) is External:
+            return lightning.external(f"{owner.name}.{name}")
+        if isinstance(owner, Class):
+            member = owner.member(name)
+            if isinstance(member, Function) and "classmethod" in member.decorators:
+                return Bound(member, (owner,))
+            return UNKNOWN if member is MISSING else member
+        if type(owner) is str and name == "value":  # an enum that stands for its string
+            return owner
+        return owner.lookup(name) if hasattr(owner, "lookup") else UNKNOWN
+
+    def call(self, function: Value, args: list[Value], options: Table, node: ast.Call) -> Value:
+        """`args` ends in MISSING if an unknown number of them follow."""
+        if type(function) is External:
+            result = builtin.call(function.name, args, options, self.table())
+            return UNKNOWN if result is MISSING else result
+        return UNKNOWN
+
+    def call_method(self, owner: Value, name: str, args: list[Value], options: Table) -> Value:
+        return builtin.call_method(owner, name, args, options)
+
+    def sequence(self, nodes: Sequence[ast.expr]) -> list[Value]:
+        values: list[Value] = []
+        for node in nodes:
+            if isinstance(node, ast.Starred):
+                items = builtin.sequence(self.value(node.value))
+                values += [MISSING] if items is None else items
+            else:
+                values.append(self.lazy(node))
+        unknown = [index for index, value in enumerate(values) if value is MISSING]
+        return values[: unknown[0] + 1] if unknown else values
+
+    def on_Constant(self, node: ast.Constant) -> Value:
+        if type(node.value) is str:
+            return text_of(node.value)
+        return node.value if is_constant(node.value) else UNKNOWN
+
+    def on_Name(self, node: ast.Name) -> Value:
+        return self.lookup(node.id)
+
+    def on_Attribute(self, node: ast.Attribute) -> Value:
+        return self.attribute(self.lazy(node.value), node.attr, node)
+
+    def on_NamedExpr(self, node: ast.NamedExpr) -> Value:
+        value = self.locals[node.target.id] = self.lazy(node.value)
+        return value
+
+    def on_Lambda(self, node: ast.Lambda) -> Value:
+        return UNKNOWN
+
+    def on_Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+        items = self.sequence(node.elts)
+        if len(items) > MAX_ITEMS or (items and items[-1] is MISSING):
+            return UNKNOWN
+        return tuple(items) if items or isinstance(node, ast.Tuple) else UNKNOWN  # to be filled
+
+    on_List = on_Set = on_Tuple
+
+    def on_Dict(self, node: ast.Dict) -> Value:
+        table = self.table()
+        for key, value in zip(node.keys, node.values, strict=True):
+            if key is None:
+                table.update(self.value(value))
+            else:
+                table.put(self.value(key), self.lazy(value))
+        return table
+
+    def on_DictComp(self, node: ast.DictComp) -> Value:
+        table = self.table()
+        exact = self._comprehend(
+            node.generators, lambda: table.put(self.value(node.key), self.lazy(node.value))
+        )
+        table.exact &= exact
+        return table
+
+    def on_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp) -> Value:
+        self._comprehend(node.generators, lambda: self.lazy(node.elt))
+        return UNKNOWN
+
+    on_SetComp = on_GeneratorExp = on_ListComp
+
+    def _comprehend(self, loops: list[ast.comprehension], run: Callable[[], Value]) -> bool:
+        """Whether `run` was called exactly as often as Python would call it."""
+        outside, self.locals = self.locals, dict(self.locals)
+        loop, plain = loops[0], len(loops) == 1 and not loops[0].ifs
+        if plain:
+            exact = self.each(self.value(loop.iter), loop.target, run)
+        else:
+            for loop in loops:
+                self.lazy(loop.iter)
+                self.assign(loop.target, UNKNOWN)
+            self.maybe(UNKNOWN, True, run)
+        self.locals = outside
+        return plain and exact
+
+    def on_JoinedStr(self, node: ast.JoinedStr) -> Value:
+        return text_of("".join(pattern_of(self.value(part)) for part in node.values))
+
+    def on_FormattedValue(self, node: ast.FormattedValue) -> Value:
+        value = self.lazy(node.value)
+        return value if node.conversion in (-1, ord("s")) and not node.format_spec else UNKNOWN
+
+    def on_BinOp(self, node: ast.BinOp) -> Value:
+        return self.combine(self.lazy(node.left), node.op, self.lazy(node.right))
+
+    def combine(self, left: Value, op: ast.operator, right: Value) -> Value:
+        if isinstance(op, ast.Add) and {type(left), type(right)} & {str, Text}:
+            return text_of(pattern_of(force(left)) + pattern_of(force(right)))
+        if isinstance(op, ast.Mod) and type(left) is str:
+            parts = iter(right if type(right) is tuple else [right])
+
+            def fill(field: re.Match[str]) -> str:
+                value = next(parts, UNKNOWN)
+                return pattern_of(force(value)) if field[0] in ("%s", "%d") else HOLE
+
+            filled = re.sub(r"%(\(\w*\))?[-+#\d.]*.", fill, left)
+            return ANY if "%%" in left else text_of(filled)
+        if isinstance(op, ast.BitOr) and Table in (type(left), type(right)):
+            table = self.table()
+            table.update(force(left))
+            table.update(force(right))
+            return table
+        return UNKNOWN
+
+    def on_Subscript(self, node: ast.Subscript) -> Value:
+        owner, key = self.lazy(node.value), self.lazy(node.slice)
+        if type(owner) is Link:
+            return Link(lambda: builtin.item(force(owner), key))
+        return builtin.item(owner, key)
+
+    def on_UnaryOp(self, node: ast.UnaryOp) -> Value:
+        value = self.value(node.operand)
+        if not isinstance(node.op, ast.Not):
+            return -value if type(value) is int and isinstance(node.op, ast.USub) else UNKNOWN
+        if value is RANK or type(value) is RankTest:
+            test = RankTest(True, True) if value is RANK else value
+            return RankTest(test.when_false, test.when_true)
+        known = truth(value)
+        return UNKNOWN if known is None else not known
+
+    def on_BoolOp(self, node: ast.BoolOp) -> Value:
+        return self._short_circuit(node.values, goes_on=isinstance(node.op, ast.And))
+
+    def _short_circuit(self, nodes: list[ast.expr], goes_on: bool) -> Value:
+        first = self.value(nodes[0])
+        known = truth(first)
+        if len(nodes) == 1 or known is (not goes_on):
+            return first
+        if known is goes_on:
+            return self._short_circuit(nodes[1:], goes_on)
+        rest = self.maybe(first, goes_on, lambda: self._short_circuit(nodes[1:], goes_on))
+        if truth(rest) is (not goes_on):
+            # Its truth is known, though not always its value: `name or "loss"`.
+            return rest if type(rest) is bool else UNKNOWN
+        if any(leaves_ranks_out(part, goes_on) for part in (first, rest)):
+            return RankTest(goes_on, not goes_on)
+        return UNKNOWN
+
+    def on_IfExp(self, node: ast.IfExp) -> Value:
+        test = self.value(node.test)
+        known = truth(test)
+        if known is not None:
+            return self.lazy(node.body if known else node.orelse)
+        return join(
+            self.maybe(test, True, lambda: self.lazy(node.body)),
+            self.maybe(test, False, lambda: self.lazy(node.orelse)),
+        )
+
+    def on_Compare(self, node: ast.Compare) -> Value:
+        left, right, *more = [self.lazy(part) for part in (node.left, *node.comparators)]
+        op = type(node.ops[0])
+        if more or left is UNKNOWN or right is UNKNOWN:
+            return UNKNOWN
+        left, right = force(left), force(right)
+        if left is RANK or right is RANK:
+            number = right if left is RANK else left
+            splits = type(number) is int and (op in (ast.Eq, ast.NotEq, ast.Gt) and number == 0)
+            return RankTest(True, True) if splits or type(number) is tuple else UNKNOWN
+        if op in _ORDER:
+            numbers = {type(left), type(right)} <= {int, float}
+            return _ORDER[op](left, right) if numbers else UNKNOWN
+        found = contains(right, left) if op in (ast.In, ast.NotIn) else equal(left, right)
+        return UNKNOWN if found is None else found is (op in (ast.Eq, ast.Is, ast.In))
+
+    def on_Call(self, node: ast.Call) -> Value:
+        method = node.func if isinstance(node.func, ast.Attribute) else None
+        owner = self.lazy(method.value if method else node.func)
+        args, options = self.sequence(node.args), Table()
+        for keyword in node.keywords:
+            if keyword.arg is None:
+                extra = self.value(keyword.value)
+                # A repeated keyword is an error, so the plain ones stand whatever `extra` holds.
+                options.update(extra if type(extra) is Table and extra.exact else UNKNOWN)
+            else:
+                options.items[keyword.arg] = self.lazy(keyword.value)
+        if method is None:
+            return self.call(owner, args, options, node)
+        if type(owner) is Link and method.attr in ("format", "get", "items"):
+            owner = force(owner)
+        if type(owner) in (str, Text, Table, tuple):
+            if type(owner) is tuple and isinstance(method.value, ast.Name):
+                self.locals[method.value.id] = UNKNOWN  # a list, which the call may change
+            return self.call_method(owner, method.attr, args, options)
+        return self.call(self.attribute(owner, method.attr, method), args, options, node)
+
+
+def _handlers(cls: type) -> dict[type, Callable[[Any, Any], Any]]:
+    names = [name for name in dir(cls) if name.startswith("on_") and hasattr(ast, name[3:])]
+    return {getattr(ast, name[3:]): getattr(cls, name) for name in names}
+
+
+Evaluator.handlers = _handlers(Evaluator)
+
+
+def leaves_ranks_out(test: Value, arm: bool) -> bool:
+    if type(test) is RankTest:
+        return test.when_true if arm else test.when_false
+    return test is RANK
+
+
+def equal(a: Value, b: Value) -> bool | None:
+    if is_constant(a) and is_constant(b):
+        # Lightning's enums, which stand here as strings, compare in any letter case.
+        if type(a) is type(b) is str and a != b and a.lower() == b.lower():
+            return None
+        return bool(a == b)
+    other = b if a is None else a if b is None else UNKNOWN
+    exists = type(other) in (Text, Table, tuple, Instance, Bound, Function)
+    return False if exists or other == lightning.TRAINER else None
+
+
+def contains(whole: Value, part: Value) -> bool | None:
+    if type(whole) is type(part) is str:
+        return part in whole
+    items = builtin.sequence(whole)
+    if items is None:
+        return None
+    found = [equal(force(item), part) for item in items]
+    return True if True in found else None if None in found else False

@@ -1,0 +1,316 @@
+"""Following the statements of one function."""
+
+import ast
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import partial
+
+from hooklog._check import builtin
+from hooklog._check.expressions import Evaluator, contains, leaves_ranks_out
+from hooklog._check.source import Def, statements, targets
+from hooklog._check.values import (
+    MISSING,
+    UNKNOWN,
+    Function,
+    Table,
+    Value,
+    dotted,
+    force,
+    join,
+    truth,
+)
+
+_CATCHES = re.compile(r"\b((Base|Misconfiguration)?Exception|(HookLog|Logging\w+|Level\w+)Error)$")
+
+
+class Doubt(IntEnum):
+    """Why a piece of code may not run."""
+
+    EMPTY = 0  # a collection may have no items
+    IN_HOOK = 1  # a condition in the hook itself
+    IN_HELPER = 2  # one in a helper, which may be what tells its callers apart
+    IN_LOG = 3  # one in an overridden `log`, which is there to keep bad calls out
+    CAUGHT = 4  # it runs, but its error is handled
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    doubt: Doubt
+    some_ranks: bool = False
+
+
+class Exit(Enum):
+    RAISE, RETURN, BREAK, CONTINUE = range(4)
+
+
+Arm = Callable[[], Exit | None]
+
+
+class Flow(Evaluator):
+    """Runs a function on what is known of its values, and takes both arms of an unknown test."""
+
+    def __init__(self, function: Function, branches: list[Branch], doubt: Doubt) -> None:
+        super().__init__(function.names)
+        self.function, self.branches, self.doubt = function, branches, doubt
+        self.returned: list[Value] = []
+
+    def block(self, body: Sequence[ast.stmt]) -> Exit | None:
+        for statement in body:
+            result = self.lazy(statement)
+            if type(result) is Exit:
+                return result
+        return None
+
+    def branch(self, test: Value, arm: bool) -> Branch:
+        """MISSING is the test of a loop over unknown items."""
+        if leaves_ranks_out(test, arm):
+            return Branch(Doubt.IN_HOOK, some_ranks=True)
+        return Branch(Doubt.EMPTY if test is MISSING else self.doubt)
+
+    def maybe(self, test: Value, arm: bool, run: Callable[[], Value]) -> Value:
+        return self.within(self.branch(test, arm), run)
+
+    def within(self, branch: Branch, run: Callable[[], Value]) -> Value:
+        mark = len(self.branches)
+        self.branches.append(branch)
+        result = run()
+        del self.branches[mark:]
+        return result
+
+    def either(self, arms: Sequence[tuple[Branch | None, Arm]]) -> Exit | None:
+        """Run arms of which Python runs one. An arm that exits leaves the rest in doubt."""
+        mark, before = len(self.branches), self.locals
+        exits, onward, opened, nested = [], [], [], []
+        for branch, run in arms:
+            self.locals = dict(before)
+            own = [branch] if branch else []
+            self.branches += own
+            result = run()
+            if result is None:
+                onward.append(self.locals)
+                opened += own
+                nested += self.branches[mark + len(own) :]
+            else:
+                exits.append(result)
+            del self.branches[mark:]
+        if not onward:
+            return max(exits, key=lambda result: result.value)
+        self.locals = onward[0]
+        for other in onward[1:]:
+            for name, value in other.items():
+                if self.locals.setdefault(name, value) is not value:
+                    self.locals[name] = join(self.locals[name], value)
+        if any(result is not Exit.RAISE for result in exits):
+            self.branches += opened[:1] or [Branch(self.doubt)]
+        if nested:
+            doubt = max(branch.doubt for branch in nested)
+            self.branches.append(Branch(doubt, any(branch.some_ranks for branch in nested)))
+        return None
+
+    def choose(self, test: Value, when_true: Arm, when_false: Arm) -> Exit | None:
+        known = truth(test)
+        if known is not None:
+            return when_true() if known else when_false()
+        arms = [(self.branch(test, True), when_true), (self.branch(test, False), when_false)]
+        return self.either(arms)
+
+    def table(self) -> Table:
+        return Table(branches=len(self.branches))
+
+    def touch(self, table: Table) -> None:
+        table.exact &= len(self.branches) <= table.branches
+
+    def call_method(self, owner: Value, name: str, args: list[Value], options: Table) -> Value:
+        if type(owner) is Table and name in ("update", "setdefault", "pop"):
+            self.touch(owner)
+        return super().call_method(owner, name, args, options)
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        if isinstance(target, ast.Subscript | ast.Attribute):
+            self.store(self.lazy(target.value), target, value)
+        else:
+            super().assign(target, value)
+
+    def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
+        if type(owner) is Table and isinstance(target, ast.Subscript):
+            self.touch(owner)
+            owner.put(self.value(target.slice), value)
+        elif type(owner) is tuple:
+            self.assign(target.value, UNKNOWN)
+
+    def forget(self, body: Sequence[ast.stmt]) -> None:
+        """Forget the variables that `body` sets: it may have run, in part or many times."""
+        for statement, _ in statements(body):
+            for target in targets(statement):
+                if isinstance(target, ast.Name):
+                    self.locals[target.id] = UNKNOWN
+
+    def on_Expr(self, node: ast.Expr) -> None:
+        self.lazy(node.value)
+
+    def on_Assign(self, node: ast.Assign) -> None:
+        value = self.lazy(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def on_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self.assign(node.target, self.lazy(node.value))
+
+    def on_AugAssign(self, node: ast.AugAssign) -> None:
+        old, change = self.lazy(node.target), self.lazy(node.value)
+        if type(old) is Table:
+            self.touch(old)
+            old.update(force(change))
+        else:
+            self.assign(node.target, self.combine(old, node.op, change))
+
+    def on_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if (
+                isinstance(target, ast.Subscript)
+                and type(owner := self.lazy(target.value)) is Table
+            ):
+                owner.exact = False
+
+    def on_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        for alias in node.names:
+            self.locals[alias.asname or alias.name.partition(".")[0]] = self.imported(node, alias)
+
+    on_ImportFrom = on_Import
+
+    def on_Lambda(self, node: ast.Lambda | Def) -> Value:
+        return Function(node, self.function.source, self)
+
+    def on_FunctionDef(self, node: Def) -> None:
+        self.locals[node.name] = self.on_Lambda(node)
+
+    def on_ClassDef(self, node: ast.ClassDef | ast.AsyncFunctionDef) -> None:
+        self.locals[node.name] = UNKNOWN
+
+    on_AsyncFunctionDef = on_ClassDef
+
+    def on_Yield(self, node: ast.Yield | ast.YieldFrom) -> Value:
+        self.returned.append(UNKNOWN)
+        if node.value:
+            self.lazy(node.value)
+        return UNKNOWN
+
+    on_YieldFrom = on_Yield
+
+    def on_Return(self, node: ast.Return) -> Exit:
+        self.returned.append(self.lazy(node.value) if node.value else None)
+        return Exit.RETURN
+
+    def on_Raise(self, node: ast.Raise) -> Exit:
+        return Exit.RAISE
+
+    def on_Break(self, node: ast.Break) -> Exit:
+        return Exit.BREAK
+
+    def on_Continue(self, node: ast.Continue) -> Exit:
+        return Exit.CONTINUE
+
+    def on_If(self, node: ast.If) -> Exit | None:
+        arms = partial(self.block, node.body), partial(self.block, node.orelse)
+        return self.choose(self.value(node.test), *arms)
+
+    def on_Match(self, node: ast.Match) -> Exit | None:
+        return self._match(self.value(node.subject), node.cases)
+
+    def _match(self, subject: Value, cases: list[ast.match_case]) -> Exit | None:
+        if not cases:
+            return None
+        pattern = cases[0].pattern
+        parts = pattern.patterns if isinstance(pattern, ast.MatchOr) else [pattern]
+        wanted = [self.value(p.value) if isinstance(p, ast.MatchValue) else UNKNOWN for p in parts]
+        wildcard = isinstance(pattern, ast.MatchAs) and pattern.pattern is None
+        found = wildcard or contains(tuple(wanted), subject)
+        for part in ast.walk(pattern):
+            if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
+                self.locals[part.name] = UNKNOWN
+        test = UNKNOWN if found is None or (found and cases[0].guard) else found
+        arms = partial(self.block, cases[0].body), partial(self._match, subject, cases[1:])
+        return self.choose(test, *arms)
+
+    def on_For(self, node: ast.For | ast.AsyncFor) -> Exit | None:
+        items = builtin.sequence(self.value(node.iter))
+        leaves = (ast.Break, ast.Return)
+        if items is None or any(isinstance(part, leaves) for part, _ in statements(node.body)):
+            self.assign(node.target, UNKNOWN)
+            return self._repeat(MISSING, node)
+        mark = len(self.branches)
+        for item in items:
+            self.assign(node.target, item)
+            self.block(node.body)
+            if len(self.branches) > mark:  # after a `continue`, which may not have been taken
+                self.forget(node.body)
+            del self.branches[mark:]
+        return self.block(node.orelse)
+
+    on_AsyncFor = on_For
+
+    def on_While(self, node: ast.While) -> Exit | None:
+        self.forget(node.body)
+        test = self.value(node.test)
+        return self.block(node.orelse) if truth(test) is False else self._repeat(UNKNOWN, node)
+
+    def _repeat(self, test: Value, node: ast.For | ast.AsyncFor | ast.While) -> None:
+        returns = len(self.returned)
+        self.forget(node.body)
+        self.maybe(test, True, partial(self.block, node.body))
+        self.maybe(UNKNOWN, True, partial(self.block, node.orelse))
+        self.forget([node])
+        if len(self.returned) > returns:
+            self.branches.append(Branch(self.doubt))
+
+    def on_Try(self, node: ast.Try) -> Exit | None:
+        def attempt() -> Exit | None:
+            body = partial(self.block, node.body)
+            result = self.catching(body) if any(map(_swallows, node.handlers)) else body()
+            return result or self.block(node.orelse)
+
+        def handle(handler: ast.ExceptHandler) -> Exit | None:
+            self.forget(node.body)
+            return self.block(handler.body)
+
+        handlers = [(Branch(self.doubt), partial(handle, handler)) for handler in node.handlers]
+        result = self.either([(None, attempt), *handlers])
+        return self.block(node.finalbody) or result
+
+    on_TryStar = on_Try
+
+    def catching(self, run: Arm) -> Exit | None:
+        caught = Branch(Doubt.CAUGHT)
+        self.branches.append(caught)
+        result = run()
+        self.branches.remove(caught)
+        return None if result is Exit.RAISE else result
+
+    def on_With(self, node: ast.With | ast.AsyncWith) -> Exit | None:
+        catches = False
+        for item in node.items:
+            manager = item.context_expr
+            self.lazy(manager)
+            if item.optional_vars:
+                self.assign(item.optional_vars, UNKNOWN)
+            if isinstance(manager, ast.Call):
+                name = dotted(manager.func).rpartition(".")[2]
+                catches |= name == "suppress" and any(map(_covers, manager.args))
+                catches |= name in ("raises", "assertRaises")
+        body = partial(self.block, node.body)
+        return self.catching(body) if catches else body()
+
+    on_AsyncWith = on_With
+
+
+def _covers(kind: ast.expr) -> bool:
+    kinds = kind.elts if isinstance(kind, ast.Tuple) else [kind]
+    return any(_CATCHES.search(dotted(one)) for one in kinds)
+
+
+def _swallows(handler: ast.ExceptHandler) -> bool:
+    covers = handler.type is None or _covers(handler.type)
+    return covers and not isinstance(handler.body[-1], ast.Raise)

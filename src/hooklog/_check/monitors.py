@@ -1,0 +1,176 @@
+"""HL006 and HL007 in source code: the monitors of a file, against the models that it uses."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from hooklog._check import lightning
+from hooklog._check.classes import SourceClass
+from hooklog._check.finding import Finding, Step
+from hooklog._check.keys import Keys, is_built_in, last_batch_only, not_logged
+from hooklog._check.program import Scope
+from hooklog._check.trace import Trace
+from hooklog._check.values import External, Role, Value, dotted
+
+MENTION = r"""monitor["']?\]? *[=:] *(?:f?["']|[A-Z_]{2})|EarlyStopping\(\s*["']"""
+_MONITORS = ("ModelCheckpoint", "EarlyStopping")
+_BY_STEP = {"every_n_train_steps", "train_time_interval", None}
+
+
+class _Monitor(NamedTuple):
+    who: str
+    key: Value
+    node: ast.expr
+    each_epoch: bool
+
+
+def monitor_faults(
+    file: Scope, traces: Mapping[SourceClass, Trace], trace: Callable[[SourceClass], Trace]
+) -> Iterator[Finding]:
+    """`traces` has the project's classes that were read, and `trace` reads another."""
+    source = file.source
+    if not re.search(MENTION, source.text):
+        return
+    nodes = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call | ast.Dict)]
+    keys_of: dict[SourceClass | None, Keys | None] = {}
+    for node in nodes:
+        monitor = _monitor(node, file)
+        if monitor is None or type(monitor.key) is not str or is_built_in(monitor.key):
+            continue
+        parents = _parents(node, file)
+        owners = [file.inner(*parents[: index + 1]).cls for index in range(len(parents))]
+        owner = next((cls for cls in reversed(owners) if cls and cls.role is Role.MODULE), None)
+        if owner not in keys_of:
+            classes = _in_view(file, nodes, owner, traces)
+            keys_of[owner] = Keys.of(map(trace, classes)) if classes else None
+        keys = keys_of[owner]
+        if keys is None or not keys.keys:
+            continue
+        found = keys.matching(monitor.key)
+        path = [Step(monitor.who, source, monitor.node)]
+        hook = getattr(parents[-1], "name", None) if owner else None
+        if not found:
+            yield Finding("HL006", *not_logged(monitor.who, monitor.key, keys.names), hook, path)
+        elif monitor.each_epoch and all(key.last_batch for key in found):
+            yield Finding("HL007", *last_batch_only(monitor.who, monitor.key), hook, path)
+
+
+def _parents(node: ast.expr, file: Scope) -> tuple[ast.stmt, ...]:
+    around = [
+        (*parents, inner)
+        for inner, parents in file.source.definitions
+        if inner.lineno <= node.lineno <= (inner.end_lineno or 0)
+    ]
+    return around[-1] if around else ()
+
+
+def _value(node: ast.expr, file: Scope) -> Value:
+    scope = file.inner(*_parents(node, file))
+    return scope.evaluator(node).value(node)
+
+
+def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
+    given: dict[object, ast.expr]
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        given = {getattr(key, "value", None): value for key, value in pairs}
+    else:
+        given = {word.arg: word.value for word in node.keywords}
+        if node.args and dotted(node.func).endswith("EarlyStopping"):
+            given["monitor"] = node.args[0]
+    if "monitor" not in given or ("strict" in given and _value(given["strict"], file) is not True):
+        return None
+    if isinstance(node, ast.Call) and dotted(node.func) != "dict":
+        callback = _value(node.func, file)
+        who = callback.name.rpartition(".")[2] if lightning.is_lightning(callback) else ""
+        if who not in _MONITORS or (
+            "save_top_k" in given and _value(given["save_top_k"], file) == 0
+        ):
+            return None
+        by_step = given.keys() & _BY_STEP or "val_check_interval" in file.source.text
+        return _Monitor(who, _value(given["monitor"], file), node, not by_step)
+    # Lightning reads "monitor" for a plateau scheduler only, and for no other.
+    parents = _parents(node, file)
+    in_hook = parents and getattr(parents[-1], "name", "") == "configure_optimizers"
+    if not in_hook or "Plateau" not in file.source.segment(parents[-1]):
+        return None
+    if not given.keys() & {"scheduler", "lr_scheduler"} or None in given:
+        return None
+    cls = file.inner(*parents[:-1]).cls
+    if cls is None or cls.role is not Role.MODULE:
+        return None
+    if any("automatic_optimization" in source.text for source in cls.sources):
+        return None
+    each_epoch = "interval" not in given or _value(given["interval"], file) == "epoch"
+    return _Monitor("The plateau scheduler", _value(given["monitor"], file), node, each_epoch)
+
+
+def _in_view(
+    file: Scope,
+    nodes: list[ast.Call | ast.Dict],
+    owner: SourceClass | None,
+    traces: Mapping[SourceClass, Trace],
+) -> list[SourceClass]:
+    """The classes whose keys a monitor may see. Empty if there may be others."""
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    used = {cls for cls in traces if cls.source is file.source}
+    if owner is None:
+        names = [part for call in calls for part in (call.func, *call.args)]
+        names += [name.value for name in names if isinstance(name, ast.Attribute)]
+        values = [_value(name, file) for name in names if _names_a_class(name)]
+        used |= {value for value in values if isinstance(value, SourceClass)}
+        if not all(_is_ours(node, file) for node in _handed_to_trainer(calls, file)):
+            return []
+    models = {owner} if owner else {cls for cls in used if cls.role is Role.MODULE}
+    models |= {cls for cls in traces if models.intersection(cls.lineage)}
+    callbacks = {cls for cls in (*used, *traces) if cls.role is Role.CALLBACK}
+    trains = any("training_step" in cls.methods() for cls in models)
+    if not trains or any(cls.has_unknown_base for cls in models | (callbacks & used)):
+        return []
+    return [*models, *callbacks]
+
+
+def _names_a_class(node: ast.expr) -> bool:
+    name = dotted(node)
+    return not name.startswith(".") and name.rpartition(".")[2][:1].isupper()
+
+
+def _handed_to_trainer(calls: list[ast.Call], file: Scope) -> Iterator[ast.expr]:
+    """The expressions that make the models and the callbacks."""
+    found: list[ast.expr] = []
+    for call in calls:
+        name = dotted(call.func)
+        if name.endswith(".fit") or re.search(r"callbacks\.(append|extend|insert)$", name):
+            found += call.args[-1:] if "callbacks" in name else call.args[:1]
+        wanted = ("callbacks", "model") if name.endswith(".fit") else ("callbacks",)
+        found += [word.value for word in call.keywords if word.arg in wanted]
+    seen = set()
+    for node in found:  # grows while it is read
+        if node in seen:
+            continue
+        seen.add(node)
+        if isinstance(node, ast.List | ast.Tuple):
+            found += node.elts
+        elif isinstance(node, ast.BinOp):
+            found += [node.left, node.right]
+        elif isinstance(node, ast.Name):
+            for scope in dict.fromkeys([file.inner(*_parents(node, file)), file]):
+                bound = scope.bindings.get(node.id, ())
+                found += filter(None, [getattr(statement, "value", None) for statement, _ in bound])
+        elif not isinstance(node, ast.Constant):
+            yield node
+
+
+def _is_ours(node: ast.expr, file: Scope) -> bool:
+    """Whether `node` makes one of Lightning's own callbacks, or a class that can be read."""
+    if not isinstance(node, ast.Call):
+        return False
+    maker = node.func
+    if isinstance(maker, ast.Attribute) and maker.attr == "load_from_checkpoint":
+        maker = maker.value
+    made = _value(maker, file)
+    if isinstance(made, External):
+        plain = not made.name.endswith(("LambdaCallback", "BoringModel"))
+        return plain and lightning.role_of(made.name) is not None
+    return isinstance(made, SourceClass) and made.role is not None

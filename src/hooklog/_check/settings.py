@@ -1,0 +1,53 @@
+"""The [check] table of a configuration."""
+
+import os
+import re
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from hooklog._check.finding import CODES
+from hooklog._check.values import Role
+from hooklog._core.fileformat import validate
+from hooklog._core.rulefile import read_rule_file
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    select: tuple[str, ...] = CODES
+    ignore: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    bases: tuple[str, ...] = ()
+    callbacks: tuple[str, ...] = ()
+    log: str = "log"
+
+    @field_validator("select", "ignore")
+    @classmethod
+    def _known_codes(cls, given: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(code for prefix in given for code in codes(prefix))
+
+    @classmethod
+    def read(cls, path: Path | None) -> "Settings":
+        if path is None:
+            return cls()
+        prefix = "tool.hooklog.check." if path.name.lower() == "pyproject.toml" else "check."
+        return validate(cls, read_rule_file(path).check, path, prefix)
+
+    def role_of(self, name: str, path: str | None = None) -> Role | None:
+        """The role of a class that the settings name: by its import, or by its name and file."""
+        module = re.split(r"[/\\]", os.path.splitext(path)[0]) if path else name.split(".")[:-1]
+        for role, names in ((Role.OWN, self.bases), (Role.OWN_CALLBACK, self.callbacks)):
+            for *parts, last in (re.split("[.:]", named) for named in names):
+                # A class is often named by the package that exports it, not by its own module.
+                if last == name.rpartition(".")[2] and set(parts) <= set(module):
+                    return role
+        return None
+
+
+def codes(prefix: str) -> list[str]:
+    """The codes that start with `prefix`."""
+    found = [code for code in CODES if code.startswith(prefix.strip().upper())]
+    if not found:
+        raise ValueError(f"there is no code {prefix!r:.40}. They run from HL000 to {CODES[-1]}.")
+    return found

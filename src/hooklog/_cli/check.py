@@ -1,0 +1,79 @@
+"""Find logging faults without running the code."""
+
+import argparse
+import gc
+import sys
+from pathlib import Path
+
+from hooklog._cli.config import add_config_options, find_config
+from hooklog._core.errors import RuleError
+from hooklog._core.rulefile import preset_path, read_rule_file
+from hooklog._core.text import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="*", default=["."], metavar="PATH", help="files and folders (default: .)"
+    )
+    parser.add_argument("--format", choices=("text", "json", "github"), default="text")
+    for name, job in (("select", "report only these codes"), ("ignore", "leave these codes out")):
+        parser.add_argument(f"--{name}", type=_codes, action="extend", metavar="CODES", help=job)
+    parser.add_argument(
+        "--exclude", action="append", metavar="PATTERN", help="leave out paths, as in .gitignore"
+    )
+    add_config_options(parser)
+
+
+def _codes(text: str) -> list[str]:
+    from hooklog._check.settings import codes
+
+    try:
+        return [code for prefix in text.split(",") if prefix for code in codes(prefix)]
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def run(args: argparse.Namespace) -> int:
+    from hooklog._check.project import Options, check
+    from hooklog._check.report import FORMATS
+
+    # Refused now, even if there turns out to be no file to check.
+    if args.preset:
+        preset_path(args.preset)
+    if args.config:
+        read_rule_file(args.config)
+    options = Options(
+        config_of=lambda folder: args.config or _nearest(folder) or _nearest(Path.cwd()),
+        preset=args.preset,
+        preset_alone=bool(args.preset and not args.config),
+        select=args.select,
+        ignore=args.ignore or (),
+        exclude=args.exclude or (),
+    )
+    # The collector would walk the syntax trees again and again, which doubles the time.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        result = check(args.paths, options)
+    finally:
+        if collects:
+            gc.enable()
+    for note in result.notes:
+        print(f"hooklog: {printable(note)}", file=sys.stderr, flush=True)
+    if output := FORMATS[args.format](result.reports):
+        print(output, flush=True)
+    found, files = len(result.reports), result.files
+    summary = f"{found or 'no'} finding{'s' * (found != 1)} in {files} file{'s' * (files != 1)}"
+    print(f"hooklog: {summary}", file=sys.stderr)
+    return 1 if found else 0
+
+
+def _nearest(folder: Path) -> Path | None:
+    """As `find_config`, but past a broken pyproject.toml that is none of ours: a template's."""
+    try:
+        return find_config(folder)
+    except RuleError as error:
+        path = Path(error.path or "")
+        if path.parent == path.parent.parent or b"tool.hooklog" in path.read_bytes():
+            raise
+        return _nearest(path.parent.parent)
