@@ -1,0 +1,145 @@
+"""The verdict on each `self.log` of one module, and the way that its value takes."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+from hooklog._core.errors import HookLogError, NoActiveHookError
+from hooklog._core.extras import release
+from hooklog._core.levels import NOWHERE, Levels, key_names
+from hooklog._core.registry import Registry
+from hooklog._core.rule import Hook, hook_name
+from hooklog._core.text import printable
+from hooklog._core.validator import Validator
+from hooklog._logbook.errors import InvalidLogError
+from hooklog._logbook.values import as_number
+from hooklog.adapters.lightning import _direct, _private, _records
+from hooklog.adapters.lightning._call import Call, check_value_of, fault_of, is_metric
+from hooklog.adapters.lightning._installed import ROOTS, preset_of
+
+_NO_HOOK = (
+    "self.log() was called outside any hook that a Trainer runs on this module, so the value "
+    "would go nowhere.\nMove the call into a hook, or open one: `with self.hook(name):`."
+)
+
+
+class Gate:
+    def __init__(self, package: ModuleType, registry: Registry | None, on_violation: Any) -> None:
+        self.settings = registry, on_violation
+        if registry is None:
+            registry = Registry.preset(preset_of(package.__version__))
+        self.validator = Validator(registry, on_violation=on_violation)
+        self.validator._warn.packages.update((*ROOTS, "torch"))
+        self._table = _private.native_table(package)
+        self._takes_dicts = release(package.__version__) < (2,)
+        self._refusal = package.utilities.exceptions.MisconfigurationException
+        self._own = _OwnHooks()
+
+    @contextmanager
+    def hook(self, module: Any, name: Hook) -> Iterator[None]:
+        self._own.open.append((hook_name(name), _private.current_hook(module)))
+        try:
+            yield
+        finally:
+            self._own.open.pop()
+
+    def log(self, module: Any, call: Call, native_log: Callable[..., None]) -> None:
+        hook, native = self._hooks(module)
+        try:
+            levels = self._levels(hook, call)
+            check_value_of(call, self._takes_dicts)
+        except HookLogError as error:
+            return self._refuse(module, call, error)
+        trainer = _private.trainer_of(module)
+        if trainer is None and not module.hooklog_sinks:
+            return native_log(call.name, call.value)  # which warns that there is no trainer
+        allowed = self._native_levels(module, native, levels)
+        step_key, epoch_key = key_names(call.name, levels)
+        if allowed == levels:
+            return self._collect(module, call, levels, native_log)
+        if step_key is not None:
+            _direct.deliver(module, call._replace(name=step_key), "step")
+        if epoch_key is not None and allowed.on_epoch:
+            self._collect(module, call._replace(name=epoch_key), allowed, native_log)
+            unlogged = {**call.options, "logger": False, "prog_bar": False}
+            # Monitors know a forked key by its plain name too.
+            self._collect(module, call._replace(options=unlogged), allowed, native_log)
+        elif epoch_key is not None:
+            _direct.deliver(module, call._replace(name=epoch_key), "epoch")
+        return None
+
+    def rehearse(self, module: Any, call: Call) -> None:
+        """Raise what `log` would raise, and log nothing."""
+        hook, native = self._hooks(module)
+        levels = self._levels(hook, call)
+        check_value_of(call, self._takes_dicts)
+        if self._native_levels(module, native, levels) == levels:
+            resolved = call._replace(options={**call.options, **levels._asdict()})
+            if fault := fault_of(module, resolved, str(native)):
+                raise fault
+
+    def _hooks(self, module: Any) -> tuple[str | None, str | None]:
+        """The innermost hook, and Lightning's. It may fire its own inside one of the user's."""
+        native = _private.current_hook(module)
+        own, opened_in = self._own.open[-1] if self._own.open else (native, native)
+        return own if opened_in == native else native, native
+
+    def _levels(self, hook: str | None, call: Call) -> Levels:
+        options = call.options
+        levels, fault = self.validator._judge(hook, options["on_step"], options["on_epoch"])
+        if isinstance(fault, NoActiveHookError):
+            fault.args = (_NO_HOOK,)
+        if levels == NOWHERE:
+            raise fault or InvalidLogError(
+                call.name,
+                "on_epoch",
+                f"on_step and on_epoch are both False in `{printable(hook)}`, so it would go "
+                "nowhere.\nPass on_step=True or on_epoch=True.",
+            )
+        if fault is not None:
+            outcome = f"It is logged with on_step={levels.on_step}, on_epoch={levels.on_epoch}."
+            self.validator._report(fault, outcome)
+        return levels
+
+    def _native_levels(self, module: Any, native: str | None, levels: Levels) -> Levels:
+        """Those of `levels` that Lightning delivers from its hook `native`."""
+        rule = None if native is None else self._table.get(native)
+        if rule is None or not _private.is_collecting(_private.trainer_of(module)):
+            return NOWHERE
+        return levels if True in rule["allowed_on_step"] else Levels(False, levels.on_epoch)
+
+    def _collect(
+        self, module: Any, call: Call, levels: Levels, native_log: Callable[..., None]
+    ) -> None:
+        _private.listen(_private.trainer_of(module), _records.Listener)
+        options = {**call.options, "on_step": levels.on_step, "on_epoch": levels.on_epoch}
+        try:
+            return native_log(call.name, call.value, **options)
+        except self._refusal as error:
+            hook = str(_private.current_hook(module))
+            fault = fault_of(module, call._replace(options=options), hook)
+            fault = fault or InvalidLogError(call.name, "options", printable(error))
+        return self._refuse(module, call, fault)
+
+    def _refuse(self, module: Any, call: Call, error: HookLogError) -> None:
+        """Raise `error`. In warn mode, deliver what can be saved of the call, as a summary."""
+        if is_metric(call.value):
+            saved = [call]
+        else:
+            numbers = (leaf._replace(value=as_number(leaf.value)) for leaf in call.leaves())
+            saved = [leaf for leaf in numbers if leaf.value is not None]
+        if not saved or (_private.trainer_of(module) is None and not module.hooklog_sinks):
+            return self.validator._report(error, "Nothing is logged.")
+        self.validator._report(error, "The value is delivered at once, as it is.")
+        for leaf in saved:
+            _direct.deliver(module, leaf._replace(name=str(leaf.name)), "summary")
+        return None
+
+
+class _OwnHooks(threading.local):
+    """The user's open hooks, each with the hook of Lightning's in which it was opened."""
+
+    def __init__(self) -> None:
+        self.open: list[tuple[str, str | None]] = []

@@ -1,0 +1,32 @@
+"""Which of Lightning's two packages a class uses. The other one is never imported."""
+
+import sys
+from importlib.util import find_spec
+from types import ModuleType
+
+from hooklog._core.extras import release, require
+from hooklog._core.rulefile import preset_names
+
+PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+ROOTS = tuple(name.partition(".")[0] for name in PACKAGES)
+OLDEST = "1.9.5"
+
+
+def require_either() -> None:
+    if not any(sys.modules.get(root) or find_spec(root) for root in ROOTS):
+        require(PACKAGES[0], "lightning", OLDEST)
+
+
+def package_of(cls: type) -> ModuleType | None:
+    """The package whose LightningModule, Trainer or Callback `cls` derives from."""
+    for base in reversed(cls.__mro__):
+        for name in PACKAGES:
+            if base.__module__.startswith(f"{name}."):
+                return require(name, "lightning", OLDEST)
+    return None
+
+
+def preset_of(version: str) -> str:
+    """The preset of a Lightning version; the newest one for a version that has none yet."""
+    name = "lightning-" + ".".join(map(str, release(version)[:2]))
+    return name if name in preset_names() else "lightning"

@@ -1,0 +1,106 @@
+"""The one place that touches Lightning's private names. They are the same from 1.9.5 on."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+# The hooks that can run while a trainer stands interrupted.
+_AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
+
+
+def trainer_of(module: Any) -> Any:
+    """The module's Trainer, or None. The public property raises instead."""
+    return getattr(module, "_trainer", None)
+
+
+def fabric_of(module: Any) -> Any:
+    """The Fabric that set the module up, or None; also before LightningModule.__init__."""
+    return getattr(module, "_fabric", None)
+
+
+def current_hook(module: Any) -> str | None:
+    """The hook that Lightning is running. An exception leaves the name itself stale."""
+    trainer = trainer_of(module)
+    if trainer is None:
+        return None
+    hook: str | None = module._current_fx_name
+    return None if trainer.interrupted and hook not in _AFTER_A_FAILURE else hook
+
+
+def native_table(package: ModuleType) -> Mapping[str, Any]:
+    """Lightning's own rule of each hook; None where it forbids logging."""
+    home = import_module(f"{package.__name__}.trainer.connectors.logger_connector.fx_validator")
+    table: Mapping[str, Any] = home._FxValidator.functions
+    return table
+
+
+def is_collecting(trainer: Any) -> bool:
+    """Whether a loop is running that collects logged values. A predict loop does not."""
+    return trainer._results is not None
+
+
+def earlier_options(module: Any, name: str, add_dataloader_idx: bool) -> dict[str, object]:
+    """The options with which the current hook has logged `name` before, if it has."""
+    results = module._trainer._results
+    key = f"{module._current_fx_name}.{name}"
+    if add_dataloader_idx and results.dataloader_idx is not None:
+        key += f".{results.dataloader_idx}"
+    if key not in results:
+        return {}
+    meta = results[key].meta
+    plain = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph")
+    options = {option: getattr(meta, option) for option in plain}
+    options["rank_zero_only"] = meta.sync.rank_zero_only
+    if module._trainer.world_size > 1:
+        options["sync_dist"] = meta.sync.should
+    return options
+
+
+def logger_step(trainer: Any) -> int:
+    """The loggers' axis. Unlike `global_step`, it does not count each of several optimizers."""
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def is_in_batch(trainer: Any) -> bool:
+    """Whether Lightning is now delivering step values, not epoch values."""
+    connector = trainer._logger_connector
+    if hasattr(connector, "_epoch_end_reached"):  # before 2.0
+        return not connector._epoch_end_reached
+    return connector._first_loop_iter is not None
+
+
+def listen(trainer: Any, make_listener: Callable[[Any], Callable[..., None]]) -> None:
+    """Once for each trainer: have a listener hear what it sends to its loggers, if it has any."""
+    connector = trainer._logger_connector
+    if "log_metrics" not in vars(connector):
+        connector.log_metrics = partial(_tell, connector, make_listener(connector.trainer))
+
+
+def _tell(connector: Any, listener: Callable[..., None], metrics: Any, step: Any = None) -> None:
+    type(connector).log_metrics(connector, metrics, step)
+    listener(metrics, step)
+
+
+def write(trainer: Any, metrics: Mapping[str, Any]) -> None:
+    """Send a row to the loggers now, unheard by the listener."""
+    connector = trainer._logger_connector
+    type(connector).log_metrics(connector, metrics)
+
+
+def show(trainer: Any, *, monitors: Mapping[str, Any], progress_bar: Mapping[str, float]) -> None:
+    """The public properties would reduce the open epoch first, which is a collective."""
+    trainer._logger_connector._callback_metrics.update(monitors)
+    trainer._logger_connector._progress_bar_metrics.update(progress_bar)
+
+
+def batch_value(metric: Any) -> Any:
+    """What a torchmetrics Metric computed for its last batch, or None."""
+    return metric._forward_cache
+
+
+def forget_hyperparameters(module: Any, names: Iterable[str]) -> None:
+    for name in names:
+        del module.hparams[name]
+        module._hparams_initial.pop(name, None)
