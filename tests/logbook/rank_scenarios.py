@@ -1,0 +1,180 @@
+"""One rank of a real gloo group: `python -m ... RANK RANKS FOLDER`. Writes what it saw as JSON."""
+
+import contextlib
+import json
+import os
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from hooklog import HookLogError, Logbook
+from tests.logbook.programs import RULES, make_program, run
+
+SEEDS = range(25)
+SCENARIOS = []
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+@scenario
+def weights(book, rank):
+    with book.epoch("val"):
+        if rank < 2:  # a third rank has no batch
+            book.log("constant", 1.0, weight=2 - rank)
+            book.log("mean", torch.tensor(3.0 * rank), weight=2 - rank)
+    return [book.read(key).value for key in ("constant", "mean")]
+
+
+@scenario
+def key_order_and_key_set(book, rank):
+    pairs = [("small", 1.0), ("large", 100.0), (f"only{rank}", rank)]
+    with book.epoch("val"):
+        book.log_dict(dict(reversed(pairs) if rank else pairs))
+    return [book.read(key).value for key in ("small", "large", "only0", "only1")]
+
+
+@scenario
+def step_values(book, rank):
+    book.log("x", rank, on_step=True, on_epoch=False)
+    book.end_step()
+    return book.read("x").value
+
+
+@scenario
+def last(book, rank):
+    with book.epoch():
+        for step in range(3 if rank == 1 else 1):
+            book.log("x", 10 * rank + step, reduce="last")
+            book.end_step()
+    return book.read("x").value
+
+
+@scenario
+def more_flushes_on_one_rank(book, rank):
+    with book.epoch():
+        for _ in range(3 if rank == 1 else 1):
+            book.log("n", 1, reduce="sum")
+            book.flush()
+
+
+@scenario
+def collectives(book, rank):
+    counts = []
+    for keys in (1, 300):
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        book.log_dict({f"k{number}": number for number in range(keys)})
+        book.flush()
+        counts.append(dist.group.WORLD._get_sequence_number_for_group() - before)
+    return counts
+
+
+@scenario
+def alone(book, rank):
+    before = dist.group.WORLD._get_sequence_number_for_group()
+    if rank == 1:
+        with book.epoch("val", sync=False), book.epoch("inner"):
+            book.log("alone", 1)
+        with contextlib.suppress(ZeroDivisionError), book.epoch("test"):
+            book.log("interrupted", 2)
+            raise ZeroDivisionError
+        book.log("closed", 3)
+        book.close()
+    return dist.group.WORLD._get_sequence_number_for_group() - before
+
+
+@scenario
+def different_stages(book, rank):
+    with book.epoch("val" if rank else "test"):
+        book.log("x", rank)
+
+
+@scenario
+def different_options(book, rank):
+    book.log("x", rank, reduce="sum" if rank else "mean")
+    book.flush()
+
+
+@scenario
+def different_options_in_warn_mode(_, rank):
+    book = Logbook(RULES, on_violation="warn")
+    book.log("x", rank + 5, reduce="sum" if rank == 1 else "min", hook="test_step")
+    with warnings.catch_warnings(record=True) as seen:
+        book.flush()
+    return [book.read("x").value, len(seen)]
+
+
+@scenario
+def failing_sink(_, rank):
+    book = Logbook(RULES, sinks=[lambda record: 1 / 0])
+    with contextlib.suppress(ZeroDivisionError), book.epoch():
+        book.log("x", 1, on_step=True, reduce="sum", hook="test_step")
+    return book.read("x_epoch").value
+
+
+@scenario
+def subgroup(_, rank):
+    members = list(range(dist.get_world_size()))[1:]
+    records = []
+    book = Logbook(RULES, sinks=[records.append], group=dist.new_group(members))
+    book.log("x", rank, reduce="sum", hook="test_step")
+    book.flush()
+    return [book.read("x").value, len(records)]
+
+
+@scenario
+def another_ranks_state(book, rank):
+    book.log("x", 1)
+    states = [None] * dist.get_world_size()
+    dist.all_gather_object(states, book.state_dict())
+    Logbook(RULES).load_state_dict(states[0])
+
+
+@scenario
+def random_programs(_, rank):
+    return [run(make_program(seed, dist.get_world_size()), rank) for seed in SEEDS]
+
+
+def main(rank, ranks, folder):
+    resumed, saved = Logbook(RULES), folder.parent / "state.json"
+    if saved.exists():  # before the group starts, when each process looks like the first
+        resumed.load_state_dict(json.loads(saved.read_text()))
+    store = f"file://{folder}/store"
+    dist.init_process_group("gloo", store, timedelta(seconds=120), ranks, rank)
+    seen = {}
+    for function in SCENARIOS:
+        records = []
+        book = Logbook(RULES, sinks=[records.append])
+        try:
+            with book.hook("validation_step"):
+                outcome = function(book, rank)
+        except HookLogError as error:
+            outcome = f"{type(error).__name__}: {error}"
+        seen[function.__name__] = [outcome, [record.values for record in records]]
+
+    with resumed.epoch():
+        resumed.log("total", 10**rank, reduce="sum", hook="test_step")
+        state = resumed.state_dict(sync=True)
+    seen["resume"] = [resumed.read("total").value, state]
+
+    if rank == ranks - 1:
+        (folder / f"{rank}.json").write_text(json.dumps(seen))
+        os._exit(0)
+    records = []
+    try:
+        with Logbook(RULES, sinks=[records.append]) as book, book.epoch():
+            book.log("x", rank, hook="test_step")
+    except RuntimeError:
+        seen["a_rank_dies"] = [record.values for record in records]
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

@@ -1,0 +1,119 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.logbook.programs import expected, make_program
+from tests.logbook.rank_scenarios import SEEDS
+
+
+@pytest.fixture(scope="module")
+def launches(tmp_path_factory):
+    """What each rank saw, in a run on two ranks, and in one on three that resumes it."""
+    base, seen = tmp_path_factory.mktemp("ranks"), {}
+    for ranks in (2, 3):
+        folder = base / str(ranks)
+        folder.mkdir()
+        command = [sys.executable, "-m", "tests.logbook.rank_scenarios"]
+        workers = [
+            subprocess.Popen(
+                [*command, str(rank), str(ranks), folder], cwd=Path(__file__).parents[2]
+            )
+            for rank in range(ranks)
+        ]
+        try:
+            assert [worker.wait(300) for worker in workers] == [0] * ranks
+        finally:
+            for worker in workers:
+                worker.kill()
+        seen[ranks] = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
+        (base / "state.json").write_text(json.dumps(seen[ranks][0]["resume"][1]))
+    return seen
+
+
+@pytest.fixture(params=[2, 3])
+def ranks(request):
+    return request.param
+
+
+@pytest.fixture
+def saw(launches, ranks):
+    """Each rank's outcome of a scenario, and what each rank's sink received."""
+    return lambda name: [
+        list(each) for each in zip(*(s[name] for s in launches[ranks]), strict=True)
+    ]
+
+
+def test_uneven_weights_and_a_rank_without_a_batch(saw, ranks):
+    read, heard = saw("weights")
+    assert read == [[1.0, 1.0]] * ranks
+    assert heard == [[{"constant": 1.0, "mean": 1.0}]] + [[]] * (ranks - 1)
+
+
+def test_keys_meet_by_name(saw, ranks):
+    assert saw("key_order_and_key_set")[0] == [[1, 100, 0, 1]] * ranks
+
+
+def test_step_values_stay_local(saw, ranks):
+    assert saw("step_values") == [list(range(ranks)), [[{"x": 0}]] + [[]] * (ranks - 1)]
+
+
+def test_last_is_the_value_of_the_latest_step(saw, ranks):
+    assert saw("last")[0] == [12] * ranks
+
+
+def test_a_rank_that_has_ended_serves_the_flushes_of_a_longer_one(saw, ranks):
+    assert saw("more_flushes_on_one_rank")[1][0] == [{"n": ranks}, {"n": 1}, {"n": 1}]
+
+
+def test_collectives_do_not_grow_with_the_keys(saw, ranks):
+    assert saw("collectives")[0] == [[2, 2]] * ranks
+
+
+def test_sync_false_an_exception_and_close_start_no_collective(saw, ranks):
+    collectives, heard = saw("alone")
+    assert collectives == [0] * ranks
+    assert heard[:2] == [[], [{"alone": 1}, {"interrupted": 2}, {"closed": 3}]]
+
+
+def test_ranks_in_different_stages_all_raise_and_keep_their_values(saw, ranks):
+    errors, heard = saw("different_stages")
+    assert all("rank 0 to reduce stage `test`; rank 1 to reduce stage `val`" in e for e in errors)
+    assert heard == [[{"x": rank}] for rank in range(ranks)]
+
+
+def test_ranks_with_different_options_all_raise_or_warn(saw, ranks):
+    for error in saw("different_options")[0]:
+        assert error.startswith("KeyConflictError") and "(rank 0)" in error and "(rank 1)" in error
+    assert saw("different_options_in_warn_mode")[0] == [[5, 1]] * ranks
+
+
+def test_a_failing_sink_does_not_strand_the_other_ranks(saw, ranks):
+    assert saw("failing_sink")[0] == [ranks] * ranks
+
+
+def test_a_group_reduces_among_its_members(saw, ranks):
+    assert saw("subgroup")[0] == {2: [[0, 1], [1, 1]], 3: [[0, 1], [3, 1], [3, 0]]}[ranks]
+
+
+def test_another_ranks_partial_sums_are_refused(saw):
+    own, *others = saw("another_ranks_state")[0]
+    assert own is None
+    assert all("partial sums of rank 0" in error for error in others)
+
+
+def test_random_nestings_resumes_and_rank_splits_match_exact_arithmetic(saw, ranks):
+    assert saw("random_programs")[0][0] == [expected(make_program(seed, ranks)) for seed in SEEDS]
+
+
+def test_a_synced_state_keeps_its_totals_on_another_number_of_ranks(saw, ranks):
+    totals, states = saw("resume")
+    assert totals == [{2: 11, 3: 11 + 111}[ranks]] * ranks
+    assert states == [states[0]] * ranks
+
+
+def test_when_a_rank_dies_the_others_raise_and_deliver_their_own_values(launches, ranks):
+    survivors = [seen["a_rank_dies"] for seen in launches[ranks][:-1]]
+    assert survivors == [[{"x": rank}] for rank in range(ranks - 1)]

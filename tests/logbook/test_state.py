@@ -1,0 +1,108 @@
+import contextlib
+import json
+import math
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hooklog import HookLogError, Logbook, LogbookStateError, Registry
+
+RULES = Registry.preset("lightning")
+STORED = Path(__file__).with_name("state-format-1.json").read_text()
+
+
+def test_a_state_of_format_1_opens_whole(book, records):
+    book.load_state_dict(json.loads(STORED))
+    assert book.read("best") == (0.75, "summary", "train", 6, 1)
+    with book.epoch("train"):
+        with book.epoch("val"):
+            book.log("error", 1.0, reduce="max", hook="validation_step")
+        book.log("loss", 4.0, on_epoch=True)
+        book.end_step()
+    assert records == [
+        ("epoch", "val", 6, 0, 1, {"error": 7.0}),
+        ("step", "train", 7, 1, 1, {"loss_step": 3.0}),
+        ("epoch", "train", 7, 1, 1, {"loss_epoch": 1.5}),
+    ]
+
+
+def test_an_epoch_mean_after_a_resume_is_over_all_batches(book):
+    first = Logbook(RULES)
+    first.begin_epoch()
+    first.log("x", 1.0, hook="test_step")
+    book.load_state_dict(first.state_dict())
+    with book.epoch():
+        book.log("x", 3.0, hook="test_step")
+    assert book.read("x") == (2.0, "epoch", "train", 0, 0)
+
+
+def test_a_resume_between_epochs_counts_on(book):
+    first = Logbook(RULES)
+    with first.epoch():
+        first.end_step()
+    book.load_state_dict(first.state_dict())
+    with book.epoch():
+        book.log("x", 3.0)
+        book.end_step()
+    assert book.read("x") == (3.0, "step", "train", 1, 1)
+
+
+@pytest.mark.filterwarnings("ignore::hooklog.HookLogWarning")
+def test_nan_survives_strict_json_and_close_delivers_a_restored_epoch(book):
+    first = Logbook(RULES)
+    first.summary("worst", -math.inf)
+    first.begin_epoch("val")
+    first.log("x", math.nan, hook="test_step")
+    book.load_state_dict(json.loads(json.dumps(first.state_dict(), allow_nan=False)))
+    book.close()
+    assert math.isnan(book.read("x").value)
+    assert book.read("worst").value == -math.inf
+
+
+def test_loading_does_not_drop_undelivered_values(book):
+    book.log("x", 1.0)
+    with pytest.raises(LogbookStateError, match="would drop undelivered values of `x`"):
+        book.load_state_dict(json.loads(STORED))
+    book.end_step()
+    assert book.read("x").value == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"format": 1', '"format": 2', "Upgrade"),
+        ('"rank": [0, 1]', '"rank": [1, 2]', "rank 1 of 2, and this is rank 0 of 1"),
+        ('"rank": [0, 1]', '"rank": [0, 2]', "sync=True"),
+        ('"stages"', '"other"', "At stages"),
+        ('"mean"', '"mode"', "not a logbook's state"),
+        ("0x1p1", "0x1p999999999", "not a logbook's state"),
+        ("0x1p1", "0x1p-9999", "not a logbook's state"),
+        ("true, true", "false, true", "damaged"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(book, old, new, message):
+    before = book.state_dict()
+    with pytest.raises(LogbookStateError, match=message):
+        book.load_state_dict(json.loads(STORED.replace(old, new)))
+    assert book.state_dict() == before
+
+
+@pytest.mark.filterwarnings("ignore::hooklog.HookLogWarning")
+@given(st.data())
+def test_any_change_to_a_state_loads_or_gives_a_typed_error(data):
+    node = saved = json.loads(STORED)
+    while True:
+        key = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
+        if (
+            not isinstance(node[key], list | dict)
+            or not node[key]
+            or not data.draw(st.integers(0, 5))
+        ):
+            break
+        node = node[key]
+    node[key] = data.draw(st.sampled_from([None, -1, 3, 1.5, "x", "nan", True, [], {}, "-0x1p9"]))
+    with contextlib.suppress(HookLogError), Logbook(RULES) as book:
+        book.load_state_dict(saved)
+        assert book.state_dict()["format"] == 1

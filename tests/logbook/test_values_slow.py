@@ -1,0 +1,111 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from hooklog import HookLogWarning, InvalidLogError, Logbook, Registry
+from hooklog._logbook.tally import HELD_UNREAD
+
+REDUCTIONS = ["mean", "sum", "min", "max", "last"]
+
+
+class Subclass(torch.Tensor): ...
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [torch.Tensor, Subclass])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.bool])
+def test_a_tensor_is_detached_and_copied(book, kind, dtype):
+    tensor = torch.ones(1, 1, dtype=dtype, requires_grad=dtype.is_floating_point).clone()
+    book.log("x", tensor.as_subclass(kind), weight=tensor)
+    tensor.detach().zero_()
+    book.end_step()
+    assert book.read("x").value == 1
+
+
+@pytest.mark.parametrize(
+    "value", [torch.ones(2), torch.tensor(1j), jnp.ones(2), jnp.array(1j), jax.random.key(0)]
+)
+def test_other_arrays_are_refused(book, value):
+    with pytest.raises(InvalidLogError, match="not one real number"):
+        book.log("x", value)
+
+
+@pytest.mark.parametrize("reduce", REDUCTIONS)
+def test_a_tensor_on_a_device_is_not_read_before_its_delivery(reduce):
+    """Any read of a tensor on the meta device raises, where a GPU would make the caller wait."""
+    book, value = Logbook(Registry.preset("lightning")), torch.ones(1, device="meta")
+    with book.hook("validation_step"):
+        for weight in [2, value] * 20:
+            book.log("x", value, reduce=reduce, weight=weight)
+            book.end_step()
+    with pytest.raises(RuntimeError, match="meta tensors"):
+        book.flush()
+
+
+def test_a_jax_array_outlives_its_donation_and_sums_in_double_precision(book):
+    big = jnp.float32(2**24) + 0
+    for value in (big, *[jnp.ones((1,), jnp.bfloat16)] * (HELD_UNREAD + 10)):
+        book.log("x", value, reduce="sum")
+        if value is big:
+            big.delete()
+    book.end_step()
+    assert book.read("x").value == 2**24 + HELD_UNREAD + 10
+
+
+def test_a_jax_tracer_is_refused(book):
+    with pytest.raises(InvalidLogError, match="Return it from the JAX transformation"):
+        jax.jit(lambda x: book.log("x", x))(1.0)
+
+
+def test_compiled_logging_gives_the_eager_values_without_recompiling():
+    def train(wrap):
+        records = []
+        book = Logbook(Registry.preset("lightning"), sinks=[records.append])
+
+        def step(batch, lr):
+            with book.hook("training_step"):
+                for reduce in REDUCTIONS:
+                    book.log(reduce, batch.max(), on_epoch=True, reduce=reduce, weight=len(batch))
+                book.log_dict({"lr": lr, "tokens": batch.sum()}, weight=batch.sum())
+            return batch * 2
+
+        compiled = wrap(step)
+        for epoch in range(3):
+            with book.epoch():
+                for number in range(12):
+                    compiled(torch.full((2 + number % 3,), 7.0 * number % 5 + 1), 0.5**number)
+                    if number % 4 == 1:
+                        book.log("last", -epoch, on_epoch=True, reduce="last", hook="training_step")
+                    if number % 2:
+                        book.end_step()
+        return records
+
+    counter = CompileCounter()
+    assert train(torch.compile(fullgraph=True, backend=counter)) == train(lambda step: step)
+    assert counter.frame_count <= 2
+
+
+def test_compiled_sums_keep_double_precision_and_a_bad_device_weight_shows(book):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(value):
+        book.log("sum", value, reduce="sum")
+        book.log("mean", value, weight=-value)
+        return value + 1
+
+    for value in (2**24, *[1] * 10):
+        step(torch.tensor(value, dtype=torch.float32, requires_grad=True))
+    with pytest.warns(HookLogWarning, match="`mean` is nan"):
+        book.end_step()
+    assert book.read("sum").value == 16777226
+    assert math.isnan(book.read("mean").value)
+
+
+def test_the_mean_of_a_tenth_over_a_million_steps(book):
+    for _ in range(1_000_000):
+        book.log("x", 0.1, on_step=False, on_epoch=True)
+    book.flush()
+    assert book.read("x").value == 0.1

@@ -1,0 +1,34 @@
+import pytest
+
+from hooklog import HookLogWarning, Record
+from hooklog.sinks import TrackerSink
+
+
+@pytest.fixture
+def calls():
+    return []
+
+
+@pytest.fixture
+def sink(calls):
+    return TrackerSink(lambda values, step: calls.append((step, *values)))
+
+
+def test_no_two_series_share_a_name(sink, calls):
+    for _ in range(2):
+        sink(Record("epoch", "train", 0, 0, 0, {"loss": 1, "val/odd": 1}))
+        sink(Record("epoch", "val", 0, 0, 0, {"loss": 1, "val/top": 1, "val_low": 1, "odd": 1}))
+        sink(Record("summary", "val", 0, 0, 0, {"best": 1, "loss": 1}))
+    assert calls == 2 * [
+        (0, "loss", "val/odd"),
+        (0, "val/loss", "val/top", "val_low", "val/val/odd"),
+        (0, "best", "summary/loss"),
+    ]
+
+
+def test_the_step_never_goes_backwards(sink, calls):
+    with pytest.warns(HookLogWarning, match="went back from 5 to 2") as seen:
+        for step in (5, 2, 3, 6):
+            sink(Record("step", "train", step, 0, 0, {"x": 1}))
+    assert [step for step, _ in calls] == [5, 5, 5, 6]
+    assert len(seen) == 1
