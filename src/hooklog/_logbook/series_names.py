@@ -1,5 +1,7 @@
 """Names for a tracker that has one name space for all stages."""
 
+from collections.abc import Iterable
+
 from hooklog._logbook.record import Record
 from hooklog._logbook.timeline import TRAIN
 
@@ -10,10 +12,10 @@ class SeriesNames:
     Where two series would then share a name, the later one gets (another) prefix.
     """
 
-    def __init__(self, separator: str = "/") -> None:
+    def __init__(self, separator: str = "/", reserved: Iterable[str] = ()) -> None:
         self._separator = separator
         self._names: dict[tuple[str | None, str], str] = {}
-        self._taken: set[str] = set()
+        self._taken = set(reserved)
 
     def of(self, record: Record) -> dict[str, float]:
         stage = None if record.level == "summary" else record.stage
