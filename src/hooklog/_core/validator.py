@@ -87,7 +87,7 @@ class Validator:
         if hook is None:
             return NOWHERE, NoActiveHookError()
         name = hook_name(hook)
-        if not isinstance(name, str) or name not in self.registry:
+        if not isinstance(name, str) or name not in self._verdicts:
             return NOWHERE, UnknownHookError(name, self.registry)
         rule = self.registry[name]
         if not rule.allowed_on_step:
@@ -121,6 +121,8 @@ class Validator:
 
 def _as_bool(value: object) -> Any:
     """The bool that `value` equals, else `value`."""
+    if value is None or isinstance(value, bool):
+        return value
     try:
         return next((choice for choice in (True, False) if value == choice), value)
     except (TypeError, ValueError, RuntimeError):  # an array has no one truth value

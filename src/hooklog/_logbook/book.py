@@ -85,7 +85,8 @@ class Logbook:
         if hook is None:
             hook = validator._thread.hooks[-1]
         if not is_compiling():
-            with self._lock:
+            self._lock.acquire()  # half the cost of `with`
+            try:
                 epoch = self._timeline.current
                 try:
                     series = epoch.series[name]
@@ -93,12 +94,15 @@ class Logbook:
                     repeated = call == series.call and not self._closed
                 except (KeyError, TypeError, ValueError):
                     repeated = False
-                if repeated and isinstance(weight, (int, float)) and 0 <= weight < inf:
+                if repeated and type(weight) in (int, float) and 0 <= weight < inf:  # type: ignore[operator]
                     number = value if type(value) is float else as_number(value)
+                    if type(number) is float:
+                        return epoch.add_on_host(series, number, weight)
                     if number is not None:
-                        epoch.add(series, number, weight if type(weight) is int else float(weight))
-                        return
-        self._admit([(name, value)], hook, on_step, on_epoch, reduce, weight)
+                        return epoch.add(series, number, float(weight))
+            finally:
+                self._lock.release()
+        return self._admit([(name, value)], hook, on_step, on_epoch, reduce, weight)
 
     def log_dict(self, values: Mapping[str, SupportsFloat], **options: Unpack[_Options]) -> None:
         """`log` each item with the same options: all of them or, if one is refused, none."""

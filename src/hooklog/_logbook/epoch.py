@@ -4,7 +4,7 @@ from hooklog._core.levels import Levels
 from hooklog._logbook.exact import Part
 from hooklog._logbook.keys import Keys, Spec
 from hooklog._logbook.running import in_double
-from hooklog._logbook.tally import HELD, HELD_UNREAD, Tally
+from hooklog._logbook.tally import HELD_UNREAD, Tally
 from hooklog._logbook.values import Later, Number
 
 
@@ -69,20 +69,21 @@ class Epoch:
         return self.series[spec.name]
 
     def add(self, series: Series, value: Number, weight: Number) -> None:
-        held = HELD
-        if type(value) is not float or type(weight) not in (int, float):
-            if isinstance(value, Later) or isinstance(weight, Later):
-                held = HELD_UNREAD
-                value, weight = (_kept(number) for number in (value, weight))
-            else:
-                return self.add_on_device(series, value, weight)
-        entry, at = (value, weight), self.stage.steps.following
+        if isinstance(value, Later) or isinstance(weight, Later):
+            series.step.held = series.epoch.held = HELD_UNREAD
+            self.add_on_host(series, _kept(value), _kept(weight))
+        elif isinstance(value, float) and isinstance(weight, float):
+            self.add_on_host(series, value, weight)
+        else:
+            self.add_on_device(series, value, weight)
+
+    def add_on_host(self, series: Series, value: Number, weight: Number) -> None:
+        at = self.stage.steps.following
         if series.step_key is not None:
-            series.step.add(entry, at, held)
+            series.step.add(value, weight, at)
             self.stepping[series.step_key] = series
         if series.epoch_key is not None:
-            series.epoch.add(entry, at, held)
-        return None
+            series.epoch.add(value, weight, at)
 
     def add_on_device(self, series: Series, value: Number, weight: Number) -> None:
         value = in_double(value)
@@ -96,9 +97,9 @@ class Epoch:
 
     def take_step_values(self, first_rank: bool) -> dict[str, float]:
         waiting = self.stepping | self.on_device if self.on_device else self.stepping
-        values = {}
+        values, now = {}, self.stage.steps.following
         for key, series in waiting.items():
-            value = series.step.step_value(first_rank)
+            value = series.step.step_value(first_rank, now)
             if value is not None:
                 values[key] = value
         for series in waiting.values():
@@ -107,7 +108,7 @@ class Epoch:
         return values
 
     def parts(self, level: str, first_rank: bool) -> list[tuple[Spec, Part]]:
-        now = self.stage.steps.now
+        now = self.stage.steps.following
         tallies = ((series.spec, series.at(level)[0]) for series in self.series.values())
         parts = ((spec, tally.part(first_rank, now)) for spec, tally in tallies if tally)
         return [(spec, part) for spec, part in parts if part is not None]
@@ -121,4 +122,4 @@ class Epoch:
 
 
 def _kept(number: Number) -> Number:
-    return number if isinstance(number, int | float | Later) else Later(number.clone())
+    return number if isinstance(number, float | Later) else Later(number.clone())

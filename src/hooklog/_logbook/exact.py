@@ -22,27 +22,50 @@ class Part(NamedTuple):
     at: int = 0  # last: the stage's step of the newest value
 
 
-def part_of(reduce: Reduce, entries: Sequence[tuple[float, float]], at: int) -> Part:
-    """Reduce (value, weight) pairs, oldest first."""
+def part_of(reduce: Reduce, values: list[float], weights: list[float], at: int) -> Part:
+    """Reduce values, oldest first."""
     if reduce == "last":
-        return Part(other=entries[-1][0], at=at)
+        return Part(other=values[-1], at=at)
     if reduce in ("min", "max"):
-        return Part(other=_extreme(reduce, [value for value, _ in entries]))
-    total, weights, other = 0, 0, 0.0
-    for value, weight in entries:
-        if reduce == "sum":
-            weight = 1
-        elif not weight:  # the mean of an empty batch is NaN, and counts for nothing
+        return Part(other=_extreme(reduce, values))
+    if reduce == "sum":
+        weights = [1] * len(values)
+    if len(values) > 2 and weights.count(weights[0]) == len(values):
+        # The usual case, and math.fsum shortens it many times faster than Python can add.
+        terms, weight = _few_terms(values), weights[0]
+        total, _, other, _ = _weighted_sum(terms, [weight] * len(terms))
+        return Part(total, _weighted_sum([0.0], [weight]).weight * len(values), other)
+    return _weighted_sum(values, weights)
+
+
+def _few_terms(values: list[float]) -> list[float]:
+    """Floats, usually one or two, with exactly the same sum."""
+    rest, terms = values.copy(), []
+    try:
+        while math.isfinite(term := math.fsum(rest)):
+            if not term:
+                return terms
+            terms.append(term)
+            rest.append(-term)
+    except (ValueError, OverflowError):
+        pass
+    return values
+
+
+def _weighted_sum(values: list[float], weights: list[float]) -> Part:
+    total, weight_sum, other = 0, 0, 0.0
+    for value, weight in zip(values, weights, strict=True):
+        if not weight:  # the mean of an empty batch is NaN, and counts for nothing
             continue
         try:
             times, per = weight.as_integer_ratio()
             shift = BITS + 1 - per.bit_length()
-            weights += times << shift
+            weight_sum += times << shift
             top, bottom = value.as_integer_ratio()
             total += top * times << shift + 1 - bottom.bit_length()
         except (ValueError, OverflowError):  # NaN or infinity
             other += value * weight
-    return Part(total, weights, other)
+    return Part(total, weight_sum, other)
 
 
 def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:

@@ -26,11 +26,10 @@ def admit(
     weight: object = 1,
 ) -> dict[str, float]:
     """Add all of `items` to `epoch`, or raise. In warn mode, return the numbers refused."""
-    compiling = is_compiling()
-    site = "compiled code" if compiling else validator._warn.call_site()[0]
     levels, fault = validator._judge(hook, on_step, on_epoch)
     if fault is not None and levels != NOWHERE:
         validator._report(fault, f"It is logged with on_step={levels[0]}, on_epoch={levels[1]}.")
+    compiling, site = is_compiling(), ""
     accepted = []
     refused: dict[str, float] = {}
     for name, value in items:
@@ -39,7 +38,9 @@ def admit(
                 raise fault
             spec = _spec_of(name, hook_name(cast(Hook, hook)), levels, reduce)
             entry = check_value(name, value), check_weight(name, weight)
-            epoch.stage.keys.check(spec, site)
+            if name not in epoch.series or epoch.series[name].spec != spec:
+                site = site or ("compiled code" if compiling else validator._warn.call_site()[0])
+                epoch.stage.keys.check(spec, site)
         except HookLogError as error:
             refused |= refuse(validator, error, name, value)
         else:

@@ -46,8 +46,8 @@ class Running:
     def part(self, at: int) -> Part:
         """Waits for the device."""
         if self.reduce != "mean":
-            return part_of(self.reduce, [(self.value.item(), 1)], at)
-        total, weight = (part_of("sum", [(t.item(), 1)], at) for t in (self.value, self.weight))
+            return part_of(self.reduce, [self.value.item()], [1], at)
+        total, weight = (part_of("sum", [t.item()], [1], at) for t in (self.value, self.weight))
         return Part(total.total, weight.total, total.other)
 
 

@@ -54,6 +54,8 @@ class Timeline:
 
     def records(self, level: Level, epoch: Epoch, *groups: dict[str, float]) -> list[Record]:
         """A record for each group of values that is not empty."""
+        if not any(groups):
+            return []
         stage = epoch.stage
         where = (stage.name, self.steps.now, stage.steps.now, self.epochs.now)
         return [Record(level, *where, values) for values in groups if values]

@@ -30,8 +30,8 @@ def as_number(value: Any) -> Number | None:
     """A copy of `value`, taken without waiting for a device. None if it is not one real number."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return _from_torch(torch, value) if value.numel() == 1 and not value.is_complex() else None
-    if isinstance(value, Real):
+        return _from_torch(torch, value)
+    if isinstance(value, (float, int, Real)):  # the first two are much quicker to check
         try:
             return float(value)
         except (OverflowError, TypeError):
@@ -47,9 +47,11 @@ def as_number(value: Any) -> Number | None:
     return as_number(item) if isinstance(item, Real) else None
 
 
-def _from_torch(torch: Any, tensor: Any) -> Number:
+def _from_torch(torch: Any, tensor: Any) -> Number | None:
+    if tensor.numel() != 1 or tensor.dtype.is_complex:
+        return None
     if not is_compiling():
-        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
         if plain and tensor.is_cpu:
             return float(tensor.item())
         if not plain or tensor.is_mps:  # MPS has no float64 to keep a running sum in
