@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.validator import OnViolation
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.record import Record, Sink
+from hooklog._logbook.exact import result
+from hooklog._logbook.record import Level, Record, Sink
 
 
 def open_logbook(
@@ -45,3 +47,36 @@ def abandon(book: Logbook, depth: int = 0) -> None:
 def forward(sinks: Iterable[Sink], record: Record) -> None:
     """Give each of `sinks` a record that the framework itself reduced, without any warning."""
     Delivery(sinks, lambda *_: None).send([record], to_sinks=True)  # type: ignore[arg-type]
+
+
+def report(book: Logbook, error: HookLogError, outcome: str) -> None:
+    """Raise `error`; in warn mode, warn of it and of what happens instead."""
+    book.validator._report(error, outcome)
+
+
+def warn(book: Logbook, message: str) -> None:
+    """Warn once, at the user's line."""
+    book.validator._warn(message)
+
+
+def depth_of(book: Logbook) -> int:
+    """How many epochs are open."""
+    return len(book._timeline.open)
+
+
+def undelivered(book: Logbook, level: Level) -> dict[str, float]:
+    """What the open epoch holds at `level` on this rank, reduced so far. Nothing is reset."""
+    epoch = book._timeline.current
+    if level == "step" and not (epoch.stepping or epoch.on_device):
+        return {}
+    return {
+        str(spec.key_names()[level == "epoch"]): result(spec.reduce, part)
+        for spec, part in epoch.parts(level, first_rank=True)
+    }
+
+
+def declared(book: Logbook, stage: str, level: Level) -> dict[str, str | None]:
+    """Each name logged in `stage` so far, with its key at `level`, or None if it has none."""
+    found = book._timeline.stages.get(stage)
+    specs = [spec for spec, _ in found.keys.by_key.values()] if found else []
+    return {spec.name: spec.key_names()[level == "epoch"] for spec in specs}
