@@ -1,0 +1,214 @@
+"""Ignite's events, translated. The engine's private names are touched here alone."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ignite.engine import Engine, Events, State
+
+from hooklog._core.errors import HookLogError
+from hooklog._core.registry import Registry
+from hooklog._core.rule import hook_name
+from hooklog._core.validator import OnViolation
+from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.record import Level, Record, Sink
+from hooklog.adapters._handover import Guest, Order
+from hooklog.adapters._shared import abandon, follow, open_logbook, undelivered, warn
+from hooklog.adapters.ignite._handlers import Handler, keys_read, order_of, write_to_loggers
+
+
+class Adapter:
+    """One epoch of the logbook stays open for a whole run, and is flushed at each of Ignite's."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        trainer: Engine,
+        stage: str,
+        registry: Registry | None,
+        on_violation: OnViolation,
+        sinks: Iterable[Sink],
+    ) -> None:
+        for given in (engine, trainer):
+            if not isinstance(given, Engine):
+                raise LogbookStateError(f"attach() takes an Engine, not a {type(given).__name__}.")
+        if "_fire_event" in vars(engine):
+            raise LogbookStateError(
+                "This engine has a logbook already.\nUse the one that the first attach() returned."
+            )
+        preset = "ignite" if stage == "train" else "ignite-evaluator"
+        self.book = open_logbook(
+            preset, registry, on_violation, sinks, publish=self._hear, packages=["ignite"]
+        )
+        self._engine, self._trainer, self._stage = engine, trainer, stage
+        self._guest = Guest(self.book, "`engine.state.metrics`")
+        self._fresh: dict[str, float] = {}  # delivered by the logbook, and not yet to a logger
+        self._summaries: dict[str, float] = {}
+        self._hooks: dict[Any, str] = {}
+        self._orders: dict[str, tuple[list[Handler], Order[Handler]]] = {}
+        self._running = self._interrupted = self._step_ended = False
+
+        # A handler of our own could not enclose the others, nor see what a run ended with.
+        self._ignite_run, self._process = engine.run, engine._process_function
+        self._ignite_fire = engine._fire_event
+        vars(engine).update(run=self._run, _fire_event=self._fire, _process_function=self._step)
+
+    def _run(self, *args: Any, **kwargs: Any) -> State:
+        self._interrupted = False
+        try:
+            state = self._ignite_run(*args, **kwargs)
+            if self._running and not self._interrupted:
+                self._catch_up()
+                self._finish(self.book.end_epoch)
+            return state
+        finally:
+            if self._running and not self._interrupted:
+                self._finish(self._abandon)
+
+    def _step(self, engine: Engine, batch: Any) -> Any:
+        with self.book.hook("process_function"):
+            return self._process(engine, batch)
+
+    def _fire(self, event: Any, *args: Any, **kwargs: Any) -> None:
+        hook = self._hooks.get(event) or self._name(event)
+        with self.book.hook(hook):
+            match hook:
+                case "iteration_completed":
+                    self._iteration_completed(event)
+                    return
+                case "epoch_completed":
+                    self._epoch_completed(event)
+                    return
+                case "completed":
+                    self._completed(event)
+                    return
+                case "started":
+                    self._start()
+                case "epoch_started":
+                    self._guest.withdraw(self._engine.state.metrics)
+                    self._follow()
+                case "interrupt":
+                    self._interrupted = True
+            self._ignite_fire(event, *args, **kwargs)
+        if hook == "terminate_single_epoch":
+            if self._engine.should_terminate_single_epoch == "skip_epoch_completed":
+                self._catch_up()
+                self.book.flush()
+                self._write_late(Events.EPOCH_COMPLETED)
+        elif hook == "exception_raised" and isinstance(args[0], HookLogError):
+            warn(self.book, f"An EXCEPTION_RAISED handler swallowed this error: {args[0]}")
+
+    def _name(self, event: Any) -> str:
+        """To Ignite, a filtered event and the string of its name are the registered event."""
+        registered = next(
+            (known for known in self._engine._allowed_events if known == event), event
+        )
+        return self._hooks.setdefault(event, hook_name(registered))
+
+    def _start(self) -> None:
+        if self._running:  # an interrupted run that was not resumed
+            self._finish(self._abandon)
+        self._guest.withdraw(self._engine.state.metrics)
+        self.book.begin_epoch(self._stage)
+        self._running = True
+        self._follow()
+
+    def _follow(self) -> None:
+        state = self._trainer.state
+        follow(self.book, step=state.iteration, epoch=max(state.epoch - 1, 0))
+
+    def _iteration_completed(self, event: Any) -> None:
+        self._step_ended = False
+        self._fire_in_order(event, "step", self._end_step)
+        self._fresh.clear()
+        self._catch_up()
+        self._guest.withdraw(self._engine.state.metrics)
+
+    def _end_step(self) -> None:
+        if not self._step_ended or undelivered(self.book, "step"):
+            self._step_ended = True
+            self.book.end_step(self._trainer.state.iteration)
+        self._guest.show(self._engine.state.metrics, self._fresh)
+
+    def _epoch_completed(self, event: Any) -> None:
+        self._catch_up()
+        self._flush()
+        self._fire_in_order(event, "epoch", self._flush)
+        self._fresh.clear()
+        self._catch_up()
+        self.book.flush()
+        self._write_late(Events.EPOCH_COMPLETED)
+
+    def _completed(self, event: Any) -> None:
+        self._catch_up()
+        self._flush()
+        self._fire_in_order(event, "epoch", self._flush_with_summaries)
+        for key in keys_read(self._engine._event_handlers[event], self._fresh):
+            del self._fresh[key]
+
+    def _flush(self) -> None:
+        self.book.flush()
+        self._guest.show(self._engine.state.metrics, self._fresh)
+
+    def _flush_with_summaries(self) -> None:
+        self._flush()
+        self._guest.show_summaries(self._engine.state.metrics, self._summaries)
+        self._summaries.clear()
+
+    def _abandon(self) -> None:
+        try:
+            self._catch_up()
+        finally:
+            abandon(self.book)
+
+    def _finish(self, end_epoch: Callable[[], None]) -> None:
+        self._running = False
+        end_epoch()
+        self._write_late(Events.EPOCH_COMPLETED)
+        self._guest.show_summaries(self._engine.state.metrics, self._summaries)
+        self._summaries.clear()
+
+    def _catch_up(self) -> None:
+        """Deliver step values that no ITERATION_COMPLETED is left to carry."""
+        if undelivered(self.book, "step"):
+            waiting, self._fresh = self._fresh, {}
+            self.book.end_step(self._trainer.state.iteration)
+            late, self._fresh = self._fresh, waiting
+            handlers = self._engine._event_handlers[Events.ITERATION_COMPLETED]
+            write_to_loggers(self._engine, handlers, late)
+
+    def _write_late(self, event: Events) -> None:
+        late, self._fresh = self._fresh, {}
+        self._guest.show(self._engine.state.metrics, late)
+        write_to_loggers(self._engine, self._engine._event_handlers[event], late)
+
+    def _fire_in_order(self, event: Any, level: Level, deliver: Callable[[], None]) -> None:
+        table = self._engine._event_handlers
+        listed = table[event]
+        known, order = self._orders.get(self._hooks[event], ([], None))
+        if order is None or len(known) != len(listed) or any(map(operator.is_not, known, listed)):
+            known, order = self._orders[self._hooks[event]] = list(listed), order_of(listed)
+
+        def peek() -> None:
+            values = self._fresh | undelivered(self.book, level)
+            self._guest.show(self._engine.state.metrics, values)
+
+        def handlers() -> Iterator[Handler]:
+            table[event] = listed  # before the first handler, which may add or remove others
+            yield from order.walk(peek, deliver)
+            while len(listed) > len(called):
+                called.append(listed[len(called)])
+                yield called[-1]
+
+        # Ignite still calls the handlers itself, each with the arguments that it expects.
+        called = list(known)
+        stand_in: Any = handlers()
+        try:
+            table[event] = stand_in
+            self._ignite_fire(event)
+        finally:
+            if table[event] is stand_in:
+                table[event] = listed
+
+    def _hear(self, record: Record) -> None:
+        (self._summaries if record.level == "summary" else self._fresh).update(record.values)

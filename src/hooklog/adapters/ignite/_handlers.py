@@ -1,0 +1,83 @@
+"""What Ignite's own handlers do with `engine.state.metrics`."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
+from ignite.handlers.base_logger import BaseOutputHandler
+from ignite.handlers.fbresearch_logger import FBResearchLogger
+from ignite.metrics import Metric
+
+from hooklog.adapters._handover import Order, Role
+from hooklog.adapters._source import Source
+
+Handler = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_READERS = (
+    BaseOutputHandler,
+    Checkpoint,
+    EarlyStopping,
+    FBResearchLogger,
+    ReduceLROnPlateauScheduler,
+)
+
+
+def order_of(handlers: list[Handler]) -> Order[Handler]:
+    source = Source("ignite", [_unwrapped(handler[0]) for handler in handlers])
+
+    def role(handler: Handler) -> Role:
+        function, args, kwargs = handler
+        function = _unwrapped(function)
+        owner = getattr(function, "__self__", function)
+        if isinstance(owner, Metric):
+            return Role.WRITES if function == owner.completed else Role.NEITHER
+        if isinstance(owner, _READERS):
+            return Role.READS
+        usage = source.usage(function, *args, *kwargs.values())
+        reads = usage.names & {"metrics", "read"}
+        # Running an evaluator, or firing an event, gives other handlers their turn to write.
+        if usage.writes or usage.names & {"run", "fire_event"}:
+            return Role.WRITES_AND_PEEKS if reads else Role.WRITES
+        return Role.READS if reads else Role.NEITHER
+
+    return Order(handlers, role)
+
+
+def keys_read(handlers: Iterable[Handler], keys: Iterable[str]) -> set[str]:
+    """Those of `keys` that a logger among `handlers` writes."""
+    return {key for output, _ in _loggers(handlers) for key in _selected(output, keys)}
+
+
+def write_to_loggers(engine: Engine, handlers: list[Handler], values: Mapping[str, float]) -> None:
+    """Have the loggers among `handlers` write `values` alone, though their event does not fire."""
+    for output, (_, args, kwargs) in _loggers(handlers if values else ()):
+        if keys := _selected(output, values):
+            alone = copy.copy(output)
+            alone.metric_names, alone.output_transform, alone.state_attributes = keys, None, None
+            metrics, engine.state.metrics = engine.state.metrics, dict(values)
+            try:
+                alone(engine, *args, **kwargs)
+            finally:
+                engine.state.metrics = metrics
+
+
+def _loggers(handlers: Iterable[Handler]) -> Iterator[tuple[BaseOutputHandler, Handler]]:
+    for function, args, kwargs in handlers:
+        args = tuple(arg for arg in args if not isinstance(arg, Engine | weakref.ref))
+        output = _unwrapped(function)
+        if isinstance(output, BaseOutputHandler) and args and not isinstance(args[0], ProgressBar):
+            yield output, (function, args, kwargs)
+
+
+def _selected(output: BaseOutputHandler, keys: Iterable[str]) -> list[str]:
+    wanted = output.metric_names or ()
+    return [key for key in keys if wanted == "all" or key in wanted]
+
+
+def _unwrapped(function: Callable[..., Any]) -> Any:
+    """Without the wrapper of an event's filter. A bound method keeps its object."""
+    return inspect.unwrap(function, stop=inspect.ismethod)

@@ -1,0 +1,109 @@
+"""What Keras does not tell a callback. Its private names are touched here alone."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import keras
+from keras.callbacks import Callback, CallbackList, History, ProgbarLogger
+
+
+def flatten(callbacks: Any) -> list[Callback]:
+    if isinstance(callbacks, CallbackList):
+        callbacks = callbacks.callbacks
+    if isinstance(callbacks, Callback) or not hasattr(callbacks, "__iter__"):
+        return [] if callbacks is None else [callbacks]
+    return [callback for item in callbacks for callback in flatten(item)]
+
+
+def calling_list() -> Any:
+    """The CallbackList that is calling us, if one is."""
+    owners = (frame.f_locals.get("self") for frame in _keras_frames("set_model"))
+    return next((owner for owner in owners if isinstance(owner, CallbackList)), None)
+
+
+def will_validate() -> bool:
+    """Whether the `fit` that is calling us validates in any epoch. True where that is unknown."""
+    for frame in _keras_frames("fit"):
+        given = frame.f_locals
+        if given.keys() >= {"validation_data", "validation_freq", "epochs"}:
+            every = given["validation_freq"]
+            first = min(every, default=sys.maxsize) if isinstance(every, list) else every
+            too_seldom = isinstance(first, int) and first > given["epochs"]
+            return given["validation_data"] is not None and not too_seldom
+    return True
+
+
+def _keras_frames(function: str) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        module = str(frame.f_globals.get("__name__"))
+        if frame.f_code.co_name == function and module.startswith("keras."):
+            yield frame
+        frame = frame.f_back
+
+
+def without_doubles(outer: CallbackList, everyone: list[Callback], model: Any) -> list[Callback]:
+    """Keras added a History and a progress bar, not knowing of those that HookLog was given."""
+    for kind, slot in ((History, "_history"), (ProgbarLogger, "_progbar")):
+        added = getattr(outer, slot)
+        given = [other for other in everyone if isinstance(other, kind) and other is not added]
+        if given and added is not None:
+            everyone = [callback for callback in everyone if callback is not added]
+            setattr(outer, slot, given[-1])
+            if kind is History:
+                model.history = given[-1]
+    return list({id(callback): callback for callback in everyone}.values())
+
+
+def hand_over(outer: CallbackList, dispatcher: Callback) -> None:
+    outer.callbacks = [dispatcher]
+    # On a pool thread, a batch would end while the next one runs.
+    outer._async_train = outer._async_test = outer._async_predict = False
+
+
+def enclose_next_call(
+    model: Any, function: str, scope: Callable[[], AbstractContextManager[None]]
+) -> Callable[[], None]:
+    """Run the next call of, say, `model.train_function` in `scope`. Returns the way to undo it.
+
+    Keras tells no callback of an exception, so a hook left open from one event to the next would
+    stay open. The model is as it was before its step runs, and so whenever it is saved.
+    """
+    attributes = vars(model)
+    original = attributes.get(function)
+
+    def undo() -> None:
+        if attributes.get(function) is enclosed:
+            attributes[function] = original
+
+    def enclosed(*args: Any, **kwargs: Any) -> Any:
+        undo()
+        with scope():
+            return original(*args, **kwargs)  # type: ignore[misc]
+
+    if original is not None:
+        attributes[function] = enclosed
+    return undo
+
+
+def is_traced(model: Any) -> bool:
+    """Whether the Python of the model's steps runs once, to build a graph, and not per batch."""
+    backend = keras.backend.backend()
+    return not model.run_eagerly and (
+        backend == "tensorflow" or (backend == "jax" and bool(model.jit_compile))
+    )
+
+
+def batches_trained(model: Any) -> int:
+    optimizer = getattr(model, "optimizer", None)
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    # The public `iterations` counts an accumulation of gradients as one.
+    count = getattr(optimizer, "_iterations", None)
+    return 0 if count is None else int(keras.ops.convert_to_numpy(count))
+
+
+def layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())

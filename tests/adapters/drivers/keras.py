@@ -1,0 +1,74 @@
+"""A fit with validation, and a prediction, on whichever back end Keras has loaded."""
+
+import csv
+
+import keras
+import numpy as np
+
+from hooklog.adapters.keras import HookLog
+
+PRESET = "keras"
+UNREACHABLE = {"traced_step": "torch runs each step"} if keras.backend.backend() == "torch" else {}
+BATCHES = 3
+
+
+def framework_hooks():
+    # These two are other names of the training batch's hooks, and run as those.
+    aliases = {"on_batch_begin", "on_batch_end"}
+    hooks = {name for name in dir(keras.callbacks.Callback) if name.startswith("on_")} - aliases
+    return hooks | {name for name in dir(keras.Model) if name.endswith("_step")} - {"_initial_step"}
+
+
+def run(probe, folder):
+    at = {"epoch": 0, "train": 0, "test": 0}
+    rows = []
+
+    def visit(hook):
+        if hook in ("on_train_batch_begin", "on_test_batch_begin"):
+            at[hook.split("_")[1]] += 1
+        batch = at["test" if "test" in hook else "train"]
+        probe(hook, hooks.logbook.log, step=(batch, batch), epoch=(at["epoch"], at["epoch"]))
+
+    class Net(keras.Sequential):
+        def train_step(self, *args):
+            visit("train_step" if self.run_eagerly else "traced_step")
+            return super().train_step(*args)
+
+        def test_step(self, *args):
+            visit("test_step")
+            return super().test_step(*args)
+
+        def predict_step(self, *args):
+            visit("predict_step")
+            return super().predict_step(*args)
+
+    class Batches(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            at["epoch"] = epoch
+
+        def on_train_batch_end(self, batch, logs=None):
+            rows.extend((key, at["train"], value) for key, value in logs.items())
+
+        def on_test_batch_end(self, batch, logs=None):
+            rows.extend((key, at["test"], value) for key, value in logs.items())
+
+    names = [name for name in framework_hooks() if name.startswith("on_")]
+    visitor = keras.callbacks.LambdaCallback(
+        **{name: lambda *_, hook=name, **__: visit(hook) for name in names}
+    )
+    # The loggers come first, which is the order that loses values without hooklog.
+    hooks = HookLog([keras.callbacks.CSVLogger(folder / "log.csv"), Batches(), visitor])
+    net = Net([keras.Input((1,)), keras.layers.Dense(1)])
+    net.compile("sgd", "mse", run_eagerly=True)
+    x = np.ones((BATCHES, 1), "float32")
+    net.fit(x, x, batch_size=1, epochs=2, validation_data=(x, x), verbose=0, callbacks=[hooks])
+    net.predict(x, verbose=0, callbacks=[hooks])
+    if not UNREACHABLE:
+        net.compile("sgd", "mse")
+        hooks = HookLog()
+        net.fit(x, x, verbose=0, callbacks=[hooks])
+
+    with open(folder / "log.csv", newline="") as file:
+        for row in csv.DictReader(file):
+            rows += [(key, int(row["epoch"]), cell) for key, cell in row.items() if cell != "NA"]
+    return rows
