@@ -1,10 +1,12 @@
 """What the adapters need of the logbook beyond its public face."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.validator import OnViolation
+from hooklog._logbook import state
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.exact import result
@@ -80,3 +82,25 @@ def declared(book: Logbook, stage: str, level: Level) -> dict[str, str | None]:
     found = book._timeline.stages.get(stage)
     specs = [spec for spec, _ in found.keys.by_key.values()] if found else []
     return {spec.name: spec.key_names()[level == "epoch"] for spec in specs}
+
+
+def configure(
+    book: Logbook, registry: Registry, on_violation: OnViolation, sinks: Iterable[Sink]
+) -> None:
+    """Change the settings of a logbook that users may hold already."""
+    checked = Logbook(registry, sinks=sinks, on_violation=on_violation)
+    book._delivery.sinks = checked._delivery.sinks
+    for name in ("registry", "on_violation", "_verdicts"):
+        setattr(book.validator, name, getattr(checked.validator, name))
+
+
+def stage_of(book: Logbook) -> str:
+    """The stage of the innermost open epoch."""
+    return book._timeline.current.stage.name
+
+
+def pooled(book: Logbook, states: list[dict[str, Any]]) -> dict[str, Any]:
+    """What `state_dict(sync=True)` would have given, from the states that ranks saved alone."""
+    for saved in states:
+        state._validate(saved)
+    return state.combine(states, book._on_rank_conflict)
