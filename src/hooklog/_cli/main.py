@@ -6,11 +6,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from hooklog._cli import check, rules, schema
+from hooklog._cli import check, diff, rules, schema
 from hooklog._core.errors import HookLogError
 
 # Each has `configure(parser)` and `run(args)`, and loads its layer only inside `run`.
-_COMMANDS = {"check": check, "rules": rules, "schema": schema}
+_COMMANDS = {"check": check, "diff": diff, "rules": rules, "schema": schema}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

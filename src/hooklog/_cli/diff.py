@@ -1,0 +1,83 @@
+"""Compare two recorded runs."""
+
+import argparse
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hooklog.runs import Comparison, Difference
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="the folder of one run")
+    parser.add_argument("b", metavar="B", help="the folder of the other")
+    for option, kind in (("--atol", "absolute"), ("--rtol", "relative")):
+        parser.add_argument(
+            option,
+            type=_tolerance,
+            action="append",
+            metavar="[PATTERN=]X",
+            help=f"the {kind} tolerance of all keys, or of those that match; may be repeated",
+        )
+    span = parser.add_mutually_exclusive_group()
+    span.add_argument("--step", type=int, metavar="N", help="compare this step alone")
+    span.add_argument("--since", type=int, metavar="N", help="compare from this step on")
+    parser.add_argument(
+        "--ignore", action="append", metavar="PATTERN", help="keys to leave out; may be repeated"
+    )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page of curves")
+    parser.add_argument("--format", choices=("text", "json"), default="text")
+
+
+def run(args: argparse.Namespace) -> int:
+    from hooklog.runs import RunError, compare_runs
+
+    tolerances: dict[str, Any] = {}
+    for name in ("atol", "rtol"):
+        # A bare number is for the keys that no pattern matches, wherever it stands.
+        given = dict(sorted(getattr(args, name) or (), key=lambda pair: pair[0] is None))
+        if list(given) == [None]:
+            tolerances[name] = given[None]
+        elif given:
+            tolerances[name] = {pattern or "*": value for pattern, value in given.items()}
+    result = compare_runs(
+        args.a, args.b, step=args.step, since=args.since, ignore=args.ignore or (), **tolerances
+    )
+    try:
+        if args.html:
+            args.html.write_text(result.html(), encoding="utf-8")
+    except OSError as error:
+        problem = f"the page cannot be written ({error.strerror}). Name another file."
+        raise RunError(problem, args.html) from None
+    finally:  # the comparison may have taken long, so it is shown in any case
+        print(_json(result) if args.format == "json" else result)
+    return 0 if result.ok else 1
+
+
+def _tolerance(text: str) -> tuple[str | None, float]:
+    pattern, _, number = text.rpartition("=")
+    try:
+        return pattern or None, float(number)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 1e-4 or 'loss*=1e-4'") from None
+
+
+def _json(result: "Comparison") -> str:
+    def plain(difference: "Difference") -> dict[str, Any]:
+        # Strict JSON has no infinity.
+        return asdict(difference) | ({"size": None} if difference.size == math.inf else {})
+
+    first = result.first_divergence
+    report: dict[str, Any] = {
+        "format": 1,
+        "ok": result.ok,
+        "first_divergence": first and plain(first),
+    }
+    for name in ("a", "b", "problems", "compared", "matched"):
+        report[name] = getattr(result, name)
+    for name in ("mismatched", "only_in_a", "only_in_b"):
+        report[name] = [plain(difference) for difference in getattr(result, name)]
+    return json.dumps(report, indent=2)

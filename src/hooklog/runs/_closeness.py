@@ -1,0 +1,144 @@
+"""Whether two values are the same, and how far apart they are if not."""
+
+import math
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hooklog.runs._errors import RunError
+from hooklog.runs._values import Array
+
+ATOL, RTOL = 1e-6, 1e-5
+Tolerance = float | Mapping[str, float]
+
+# The default `atol` would take eps=1e-8 for eps=1e-7, so it does not apply to these.
+_SETTINGS = ("config", "optimizers", "schedulers")
+_BLOCK = 2**18
+
+
+def find_pattern(patterns: Iterable[str], *names: str) -> str | None:
+    """The first pattern that is one of the names, or matches one as a shell would."""
+    for pattern in patterns:
+        if any(name == pattern or fnmatchcase(name, pattern) for name in names):
+            return pattern
+    return None
+
+
+class Limits(NamedTuple):
+    atol: float
+    rtol: float
+
+
+class Tolerances:
+    """`atol` and `rtol`, each one number or numbers by key pattern."""
+
+    def __init__(self, atol: Tolerance, rtol: Tolerance) -> None:
+        self._atol = _by_pattern("atol", atol, ATOL)
+        self._rtol = _by_pattern("rtol", rtol, RTOL)
+
+    def of(self, section: str, key: str) -> Limits:
+        def pick(table: dict[str, float], default: float) -> float:
+            pattern = find_pattern(table, key, f"{section}:{key}")
+            return default if pattern is None else table[pattern]
+
+        return Limits(pick(self._atol, 0 if section in _SETTINGS else ATOL), pick(self._rtol, RTOL))
+
+
+def _by_pattern(name: str, given: Any, default: float) -> dict[str, float]:
+    table = given if isinstance(given, Mapping) else {"*": given}
+    for pattern, value in table.items():
+        if not (isinstance(pattern, str) and isinstance(value, Real) and float(value) >= 0):
+            fix = "Pass a number that is 0 or more, or a dict of them by key pattern."
+            raise RunError(f"{name}={given!r:.100} is no tolerance. {fix}")
+    return {} if given == default else {pattern: float(value) for pattern, value in table.items()}
+
+
+def measure(a: Array, b: Array, limits: Limits) -> tuple[Array, Array]:
+    """Which elements differ, and the distance of each pair: infinite from NaN to a number."""
+    if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+        differs = a != b
+        distance = np.zeros(a.shape)
+        # As Python integers: float64 would round the distance of large neighbours to nothing.
+        distance[differs] = abs(a[differs].astype(object) - b[differs].astype(object))
+        return differs, distance
+    wide = np.result_type(a, b, np.float64)
+    with np.errstate(all="ignore"):
+        a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+        finite = np.isfinite(a) & np.isfinite(b)
+        distance = np.where(same, 0.0, np.where(finite, abs(a - b), np.inf))
+        close = distance <= limits.atol + limits.rtol * np.maximum(abs(a), abs(b))
+    return ~(same | (finite & close)), distance
+
+
+class Verdict(NamedTuple):
+    """`size` is the largest distance, NaN where there is none. `detail` words the difference."""
+
+    differs: bool
+    size: float = math.nan
+    detail: str = ""
+
+
+def judge(a: Any, b: Any, limits: Limits) -> Verdict:
+    """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
+    if type(a) is type(b) and not isinstance(a, np.ndarray) and a == b:
+        return Verdict(False, 0.0)
+    sides = f"A {show(a)}, B {show(b)}"
+    if type(a) is type(b) is int:
+        return Verdict(True, _float(abs(a - b)), f"{sides}, off by {_float(abs(a - b)):.3g}")
+    x, y = _numbers(a), _numbers(b)
+    if x is None or y is None or (x.dtype == bool) != (y.dtype == bool):
+        return Verdict(True, detail=sides)
+    if x.shape != y.shape:
+        return Verdict(True, detail=f"shape {x.shape} in A, {y.shape} in B")
+    count, size, worst, worst_size = 0, 0.0, 0, -1.0
+    flat_x, flat_y = x.reshape(-1), y.reshape(-1)
+    for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy
+        block = slice(start, start + _BLOCK)
+        differs, distance = measure(flat_x[block], flat_y[block], limits)
+        count += int(differs.sum())
+        size = max(size, float(distance.max()))
+        index = int(np.where(differs, distance, -1).argmax())
+        if differs[index] and distance[index] > worst_size:
+            worst, worst_size = start + index, float(distance[index])
+    if not count:
+        return Verdict(False, size)
+    if not x.ndim:
+        return Verdict(True, size, sides if x.dtype == bool else f"{sides}, off by {size:.3g}")
+    where = list(map(int, np.unravel_index(worst, x.shape)))
+    sides = f"A {flat_x[worst]!s}, B {flat_y[worst]!s}"
+    detail = f"{count} of {x.size} elements, most by {worst_size:.3g} at {where}: {sides}"
+    return Verdict(True, worst_size, detail)
+
+
+def show(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype} array of shape {value.shape}" if value.ndim else str(value)
+    text = repr(value)
+    return text if len(text) <= 120 else f"{text[:80]}...{text[-37:]}"
+
+
+def magnitude(value: Any) -> float:
+    """One number to draw for a value: itself, or an array's root mean square."""
+    if not isinstance(value, np.ndarray):
+        return _float(value) if isinstance(value, int | float) else math.nan
+    flat = value.reshape(-1)
+    with np.errstate(all="ignore"):
+        blocks = (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+        total = sum(
+            float(np.square(abs(block * np.float64(1)), dtype=float).sum()) for block in blocks
+        )
+    return math.sqrt(total / flat.size) if flat.size else math.nan
+
+
+def _numbers(value: Any) -> Array | None:
+    if type(value) is int:
+        return None if math.isnan(_float(value)) else np.asarray(float(value))
+    return np.asarray(value) if isinstance(value, np.ndarray | bool | float) else None
+
+
+def _float(number: float) -> float:
+    return float(number) if abs(number) < 2**1023 or isinstance(number, float) else math.nan

@@ -1,0 +1,166 @@
+"""A run's values, sorted into one column for each key and kept on disk.
+
+Runs may write the same values in any order, so no two lines can be compared as they are read.
+With columns, only one key of each run is in memory at a time.
+"""
+
+import json
+import struct
+from collections import defaultdict
+from collections.abc import Callable
+from tempfile import SpooledTemporaryFile
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hooklog._logbook.timeline import TRAIN
+from hooklog.runs._format import LEVELS, MAX_DEPTH, SNAPSHOT_SECTIONS, KeyPath, key_of
+from hooklog.runs._reader import RunReader
+from hooklog.runs._values import Array
+
+# `at` is a step, or the number of a snapshot, and `tie` orders the values of one step. A float is
+# in `value`; any other leaf is in the scratch file, at `offset`.
+ROW = np.dtype([("at", "<i8"), ("tie", "<i8"), ("value", "<f8"), ("offset", "<i8")])
+FLOAT = -1
+_pack = struct.Struct("<qqdq").pack
+_BUFFER = 8 * 2**20
+
+
+class Column(NamedTuple):
+    rank: int
+    section: str
+    stage: str
+    path: KeyPath
+
+    @property
+    def key(self) -> str:
+        """As a tracker shows it: stages other than training give a prefix."""
+        key = key_of(self.path)
+        bare = self.stage in ("", TRAIN) or key.startswith((f"{self.stage}/", f"{self.stage}_"))
+        return key if bare else f"{self.stage}/{key}"
+
+
+class Snapshots:
+    """Numbers the snapshots of both runs, so that two with one label share a number."""
+
+    def __init__(self) -> None:
+        self.labels: list[str] = []
+        self.steps: list[list[int]] = []
+        self._numbers: dict[tuple[str, int], int] = {}
+
+    def number(self, label: str, repeat: int, step: int | None) -> int:
+        number = self._numbers.setdefault((label, repeat), len(self.labels))
+        if number == len(self.labels):
+            self.labels.append(f"{label} #{repeat + 1}" if repeat else label)
+            self.steps.append([])
+        if step is not None and step not in self.steps[number][-1:]:
+            self.steps[number].append(step)
+        return number
+
+
+class Columns:
+    """The values of one run. `taken` has the rank and number of each of its snapshots."""
+
+    def __init__(self, reader: RunReader, snapshots: Snapshots) -> None:
+        self.reader = reader
+        self.taken: set[tuple[int, int]] = set()
+        self._snapshots = snapshots
+        self._buffers: defaultdict[Column, bytearray] = defaultdict(bytearray)
+        self._spilled: defaultdict[Column, list[tuple[int, int]]] = defaultdict(list)
+        self._scratch = SpooledTemporaryFile(_BUFFER)  # noqa: SIM115 (see `close`)
+
+    def load(self) -> None:
+        by_stage: defaultdict[Any, dict[str, bytearray]] = defaultdict(dict)
+        buffered = 0
+        with self.reader.blame():
+            for rank, line in self.reader.lines():
+                values = line["values"]
+                try:
+                    if "level" in line:
+                        self._add_record(rank, line, by_stage[rank, line["level"], line["stage"]])
+                    else:
+                        self._add_leaves(rank, line)
+                except (struct.error, OverflowError):
+                    raise ValueError("a step or a value is not a number") from None
+                buffered += len(values)
+                if buffered > _BUFFER // ROW.itemsize:
+                    self._spill()
+                    buffered = 0
+
+    def keys(self) -> list[Column]:
+        """In the order in which they first appear."""
+        return list(self._buffers)
+
+    def rows(self, column: Column) -> Array:
+        """In the order in which they were written. Each column can be taken once."""
+        data = bytearray()
+        for offset, size in self._spilled.pop(column, ()):
+            self._scratch.seek(offset)
+            data += self._scratch.read(size)
+        data += self._buffers.pop(column, b"")
+        return np.frombuffer(data, ROW)
+
+    def values(self, rows: Array) -> Callable[[Any], Any]:
+        """A function from the index of a row to its value."""
+        floats, offsets = rows["value"], rows["offset"]
+
+        def value(index: Any) -> Any:
+            if (offset := offsets.item(index)) == FLOAT:
+                return floats.item(index)
+            self._scratch.seek(offset)
+            leaf = json.loads(self._scratch.readline().decode())
+            return self.reader.array(leaf) if leaf and isinstance(leaf, dict) else leaf
+
+        return value
+
+    def close(self) -> None:
+        self._scratch.close()
+        self.reader.close()
+
+    def _add_record(self, rank: int, line: Any, buffers: dict[str, bytearray]) -> None:
+        step, tie = line["step"], line["stage_step"]
+        for key, value in line["values"].items():
+            buffer = buffers.get(key)
+            if buffer is None:
+                level, stage = line["level"], line["stage"]
+                if level not in LEVELS or not isinstance(stage, str):
+                    raise ValueError("its level or its stage is unknown")
+                column = Column(rank, level, "" if level == "summary" else stage, (key,))
+                buffer = buffers[key] = self._buffers[column]
+            buffer += _pack(step, tie, value, FLOAT)
+
+    def _add_leaves(self, rank: int, line: Any) -> None:
+        section, at = line["section"], line["step"]
+        if section in SNAPSHOT_SECTIONS:
+            label, repeat = line["label"], line["repeat"]
+            if not (type(label) is str and type(repeat) is int and type(at) in (int, type(None))):
+                raise ValueError("its label or its step is not valid")
+            at = self._snapshots.number(label, repeat, at)
+            if (rank, at) not in self.taken:
+                self.taken.add((rank, at))
+                column = Column(rank, "snapshot", "", (self._snapshots.labels[at],))
+                self._buffers[column] += _pack(at, 0, np.nan, self._keep(label))
+        elif section != "dump":
+            raise ValueError("its section is unknown")
+        if "arrays" in line:
+            self.reader.arrays_file(line["arrays"])
+        for path, leaf in line["values"]:
+            if len(path) > MAX_DEPTH or not {str, int}.issuperset(map(type, path)):
+                raise ValueError("a key is not valid")
+            if type(leaf) in (list, dict) and leaf:
+                entry = {"array": str(leaf["array"]), "crc32": int(leaf["crc32"])}
+                leaf = entry | {"complex": bool(leaf.get("complex")), "file": line["arrays"]}
+            value, offset = (leaf, FLOAT) if type(leaf) is float else (np.nan, self._keep(leaf))
+            self._buffers[Column(rank, section, "", tuple(path))] += _pack(at, 0, value, offset)
+
+    def _keep(self, leaf: Any) -> int:
+        offset = self._scratch.tell()
+        self._scratch.write(json.dumps(leaf).encode() + b"\n")
+        return offset
+
+    def _spill(self) -> None:
+        for column, buffer in self._buffers.items():
+            if buffer:
+                self._spilled[column].append((self._scratch.tell(), len(buffer)))
+                self._scratch.write(buffer)
+                buffer.clear()

@@ -1,0 +1,236 @@
+"""Compares two runs, one key at a time."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from numbers import Integral
+from tempfile import gettempdir
+from typing import Any
+
+import numpy as np
+
+from hooklog.runs._chart import Chart, Curve
+from hooklog.runs._closeness import (
+    ATOL,
+    RTOL,
+    Limits,
+    Tolerance,
+    Tolerances,
+    find_pattern,
+    judge,
+    magnitude,
+    measure,
+    show,
+)
+from hooklog.runs._columns import FLOAT, Column, Columns, Snapshots
+from hooklog.runs._errors import RunError, reason
+from hooklog.runs._format import SNAPSHOT_SECTIONS
+from hooklog.runs._reader import RunReader
+from hooklog.runs._result import STEPPED, Comparison, Difference
+from hooklog.runs._values import Array
+
+Compare = Callable[[str, str, Any, Any], bool | None]
+
+
+def compare_runs(
+    a: str | os.PathLike[str],
+    b: str | os.PathLike[str],
+    *,
+    atol: Tolerance = ATOL,
+    rtol: Tolerance = RTOL,
+    step: int | None = None,
+    compare: Compare | None = None,
+    since: int | None = None,
+    ignore: Iterable[str] = (),
+) -> Comparison:
+    """Compare the runs in the folders `a` and `b`: all steps, one `step`, or those `since` one.
+
+    Floats are equal if |a - b| <= atol + rtol * max(|a|, |b|). Each tolerance is a number, or
+    numbers by key pattern. Keys that match a pattern in `ignore` are left out.
+    `compare(section, key, a, b)` may return True, False, or None for the usual comparison; it gets
+    None for a value that one run lacks.
+    """
+    tolerances = Tolerances(atol, rtol)
+    span = _span(step, since)
+    ignore = [ignore] if isinstance(ignore, str) else list(ignore)
+    snapshots = Snapshots()
+    with (
+        closing(Columns(RunReader(a), snapshots)) as run_a,
+        closing(Columns(RunReader(b), snapshots)) as run_b,
+    ):
+        result = Comparison(os.fspath(a), os.fspath(b))
+        for side, run in (("A", run_a), ("B", run_b)):
+            try:
+                run.load()
+            except OSError as error:
+                problem = (
+                    f"no room for scratch files ({reason(error)}). Set TMPDIR to another disk."
+                )
+                raise RunError(problem, gettempdir()) from error
+            result.problems += [f"{side} is unfinished: {why}." for why in run.reader.problems]
+            if not run.keys():
+                result.problems.append(f"{side} is empty: it holds no value.")
+        columns = dict.fromkeys(run_a.keys() + run_b.keys())
+        job = _Job(run_a, run_b, snapshots, span, compare, result, len(columns))
+        for column in columns:
+            key = column.key
+            if find_pattern(ignore, key, f"{column.section}:{key}") is None:
+                job.add(column, tolerances.of(column.section, key))
+    if not (result.compared or result.problems or result.only_in_a or result.only_in_b):
+        where = "" if step is None else f" at step {step}"
+        result.problems.append(f"Nothing was compared: the runs have no value to compare{where}.")
+    return result._sorted()
+
+
+def _span(step: int | None, since: int | None) -> tuple[float, float] | None:
+    for given in (step, since):
+        if given is not None and not isinstance(given, Integral):
+            raise RunError(f"{given!r:.100} is no step. Pass an integer.")
+    if step is not None and since is not None:
+        raise RunError("`step` and `since` exclude each other. Pass one of them.")
+    if step is not None:
+        return step, step
+    return None if since is None else (since, math.inf)
+
+
+class _Job:
+    """Adds each column's outcome to the result."""
+
+    def __init__(
+        self,
+        run_a: Columns,
+        run_b: Columns,
+        snapshots: Snapshots,
+        span: tuple[float, float] | None,
+        compare: Compare | None,
+        result: Comparison,
+        columns: int,
+    ) -> None:
+        self.runs, self.snapshots, self.span = (run_a, run_b), snapshots, span
+        self.compare, self.result = compare, result
+        self.points = Curve.points_for(columns)
+        self.in_span = np.array(
+            [not span or any(span[0] <= s <= span[1] for s in steps) for steps in snapshots.steps],
+            bool,
+        )
+        # A snapshot that one run lacks is one difference, and not one for each of its values.
+        self.in_both = {rank: np.zeros_like(self.in_span) for rank, _ in run_a.taken | run_b.taken}
+        for rank, number in run_a.taken & run_b.taken:
+            self.in_both[rank][number] = self.in_span[number]
+
+    def add(self, column: Column, limits: Limits) -> None:
+        a, b = self._rows(column)
+        get_a, get_b = self.runs[0].values(a), self.runs[1].values(b)
+        in_a, in_b = _pair(a["at"], b["at"])
+        differs, sizes = measure(a["value"][in_a], b["value"][in_b], limits)
+        section, key, drawn = column.section, column.key, column.section in STEPPED
+
+        # Floats are settled above, all at once. The rest, and the user's say, go one by one.
+        other = (a["offset"][in_a] != FLOAT) | (b["offset"][in_b] != FLOAT)
+        for pair in range(len(in_a)) if self.compare else np.flatnonzero(other):
+            x, y = get_a(in_a[pair]), get_b(in_b[pair])
+            if other[pair]:
+                differs[pair], sizes[pair], _ = judge(x, y, limits)
+                if drawn:
+                    a["value"][in_a[pair]], b["value"][in_b[pair]] = magnitude(x), magnitude(y)
+            if (same := self._ask(section, key, x, y)) is not None:
+                differs[pair] = not same
+
+        found = []
+        self.result.compared += len(in_a)
+        if count := int(differs.sum()):
+            first = differs.argmax()
+            verdict = judge(get_a(in_a[first]), get_b(in_b[first]), limits)
+            detail = verdict.detail or "refused by `compare`"
+            size = float(np.fmax.reduce(sizes[differs]))
+            if section == "random":
+                detail, size = "another random state", math.nan
+            if len(in_a) > 1:
+                most = f", by up to {size:.3g}" if count > 1 and size > 0 else ""
+                detail += f"; {count} of {len(in_a)} values differ{most}"
+            found.append(self._difference(column, a["at"], in_a[first], count, size, detail))
+            self.result.mismatched.append(found[-1])
+        elif len(in_a):
+            self.result.matched.append(key)
+
+        for side, rows, get, paired, only in (
+            ("A", a, get_a, in_a, self.result.only_in_a),
+            ("B", b, get_b, in_b, self.result.only_in_b),
+        ):
+            alone = np.ones(len(rows), bool)
+            alone[paired] = False
+            for index in np.flatnonzero(
+                alone if self.compare else alone & (rows["offset"] != FLOAT)
+            ):
+                value = get(index)
+                rows["value"][index] = magnitude(value)
+                if self._ask(section, key, *((value, None) if side == "A" else (None, value))):
+                    alone[index] = False
+            if count := int(alone.sum()):
+                first = alone.argmax()
+                detail = f"only in {side}"
+                detail += "" if section == "snapshot" else f": {show(get(first))}"
+                if count > 1:
+                    last = f", up to step {rows['at'][alone][-1]}" if drawn else ""
+                    detail += f"; {count} such values{last}"
+                found.append(self._difference(column, rows["at"], first, count, math.nan, detail))
+                only.append(found[-1])
+
+        if drawn and not (
+            np.isnan(a["value"]).all() and np.isnan(b["value"]).all() and other.any()
+        ):
+            curves = (a["at"], a["value"]), (b["at"], b["value"]), (a["at"][in_a], sizes)
+            thinned = [Curve.thinned(steps, values, self.points) for steps, values in curves]
+            arrays = any(len(rows) and np.ndim(get(0)) for rows, get in ((a, get_a), (b, get_b)))
+            if len(a) or len(b):
+                self.result._charts.append(
+                    Chart(column.rank, section, key, arrays, found, *thinned)
+                )
+
+    def _rows(self, column: Column) -> list[Array]:
+        """The rows of both runs that are to be compared, in the order of their steps."""
+        both = [run.rows(column) for run in self.runs]
+        if column.section == "summary":  # the last one stands, whenever it was written
+            both = [rows[-1:] for rows in both]
+            both[0]["at"] = both[1]["at"] = np.concatenate(both)["at"].max()
+        for side, rows in enumerate(both):
+            if column.section in SNAPSHOT_SECTIONS:
+                rows = rows[self.in_both[column.rank][rows["at"]]]
+            elif column.section == "snapshot":
+                rows = rows[self.in_span[rows["at"]]]
+            elif self.span:
+                rows = rows[(rows["at"] >= self.span[0]) & (rows["at"] <= self.span[1])]
+            if not (rows["at"][1:] > rows["at"][:-1]).all():
+                rows = rows[np.lexsort((rows["tie"], rows["at"]))]
+            both[side] = rows
+        return both
+
+    def _ask(self, section: str, key: str, a: Any, b: Any) -> bool | None:
+        answer = self.compare(section, key, a, b) if self.compare else None
+        if answer is None or isinstance(answer, bool | np.bool_):
+            return answer
+        problem = f"`compare` returned {type(answer).__name__} for `{key}`."
+        raise RunError(f"{problem} Return True, False or None.")
+
+    def _difference(
+        self, column: Column, ats: Array, index: Any, count: int, size: float, detail: str
+    ) -> Difference:
+        at = int(ats[index])
+        step: int | None = at
+        label = None
+        if column.section not in (*STEPPED, "summary"):
+            step, label = next(iter(self.snapshots.steps[at]), None), self.snapshots.labels[at]
+        elif earlier := int(index - np.searchsorted(ats, at)):
+            detail = f"value {earlier + 1} of that step: {detail}"
+        known_size = None if math.isnan(size) else size
+        return Difference(
+            column.section, column.key, step, label, column.rank, count, known_size, detail
+        )
+
+
+def _pair(a: Array, b: Array) -> tuple[Array, Array]:
+    """Indices that pair two sorted lists of steps: the nth value of a step with the other's nth."""
+    partner = np.arange(len(a)) - np.searchsorted(a, a) + np.searchsorted(b, a)
+    paired = np.flatnonzero(partner < np.searchsorted(b, a, "right"))
+    return paired, partner[paired]

@@ -1,0 +1,27 @@
+"""The errors of this layer."""
+
+from hooklog._core.errors import HookLogError
+from hooklog._core.text import printable
+
+
+class RunError(HookLogError):
+    """A run cannot be written, read or compared as asked."""
+
+    def __init__(self, problem: str, path: object = None, line: int | None = None) -> None:
+        self.path = None if path is None else str(path)
+        self.line = line
+        parts = (path, line and f"line {line}", problem)
+        super().__init__(": ".join(printable(part) for part in parts if part))
+
+
+class OptimizerError(HookLogError, ValueError):
+    """An unknown optimizer, slot or kind of finding, or an object that is no model or optimizer."""
+
+    def __init__(self, problem: str, name: str | None = None) -> None:
+        self.name = name
+        super().__init__(printable(problem))
+
+
+def reason(error: BaseException) -> str:
+    """What the system or a library said, short enough to stand in brackets."""
+    return f"{getattr(error, 'strerror', None) or error}"[:200]

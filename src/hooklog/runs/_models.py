@@ -1,0 +1,111 @@
+"""The parameters of a torch or Keras model, under the model's names."""
+
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from hooklog.runs._errors import OptimizerError
+from hooklog.runs._values import instance_of
+
+# Attributes under which compilation, checkpointing, FSDP and Fabric keep the user's module.
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+_NORM = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
+_BIAS = re.compile(r"(^|[./_])bias(_[^./]*)?$")
+
+
+class Parameter(NamedTuple):
+    """A parameter or a buffer."""
+
+    name: str
+    value: Any
+    trainable: bool
+    layer: Any = None
+
+    @property
+    def role(self) -> str | None:
+        """What it is, if it is of a kind that is not usually decayed."""
+        classes = [cls.__name__ for cls in type(self.layer).__mro__]
+        # A class such as WeightNormLinear has matrices, and is no normalisation layer.
+        flat = sum(size > 1 for size in shape_of(self.value)) <= 1 or "LayerNorm" in classes
+        if flat and any(map(_NORM.search, classes)):
+            return "part of a normalisation layer"
+        return "a bias" if _BIAS.search(self.name) else None
+
+
+def identity(value: Any) -> int:
+    """The same number for a Keras variable and for the torch parameter inside it."""
+    inner = value.value if instance_of(value, "keras", "Variable") else None
+    return id(inner if instance_of(inner, "torch.nn", "Parameter") else value)
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    if instance_of(value, "torch.nn.parameter", "UninitializedTensorMixin"):
+        return ()
+    return tuple(getattr(value, "shape", ()))
+
+
+def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]:
+    """Each parameter once, by `identity`. `renumber` makes Keras's names the same in any run."""
+    found: dict[int, Parameter] = {}
+    uses: Counter[str] = Counter()
+    for parameter in _walk(model, "", renumber):
+        if identity(parameter.value) not in found:
+            uses[name := parameter.name] += 1
+            name += f"#{uses[name]}" if uses[name] > 1 else ""
+            found[identity(parameter.value)] = parameter._replace(name=name)
+    return found
+
+
+def _walk(model: Any, prefix: str, renumber: bool) -> Iterator[Parameter]:
+    if instance_of(model, "keras", "Layer"):  # first: on the torch back end it is a Module too
+        yield from _walk_keras(model, prefix, renumber)
+    elif instance_of(model, "torch.nn", "Module"):
+        for name, value in model.named_parameters(recurse=False):
+            yield Parameter(prefix + name, value, value.requires_grad, model)
+        for name, value in model.named_buffers(recurse=False):
+            yield Parameter(prefix + name, value, False, model)
+        parallel = sys.modules["torch"].nn.parallel
+        wraps = isinstance(model, parallel.DataParallel | parallel.DistributedDataParallel)
+        for name, child in model.named_children():
+            inner = prefix if wraps or name in _WRAPPED else f"{prefix}{name}."
+            yield from _walk(child, inner, renumber)
+    elif isinstance(model, Mapping | list | tuple):
+        for name, part in model.items() if isinstance(model, Mapping) else enumerate(model):
+            yield from _walk(part, f"{prefix}{name}.", renumber)
+    elif prefix and hasattr(model, "shape"):
+        trainable = getattr(model, "trainable", getattr(model, "requires_grad", False))
+        yield Parameter(prefix[:-1], model, trainable)
+    else:
+        raise OptimizerError(
+            f"a {type(model).__name__} is no model. Pass a torch module, a Keras model, or a dict "
+            "of modules and parameters by name."
+        )
+
+
+def _walk_keras(model: Any, prefix: str, renumber: bool) -> Iterator[Parameter]:
+    layers = model._flatten_layers()
+    owners = {id(value): layer for layer in layers for value in layer._trainable_variables}
+    trainable = set(map(id, model.trainable_weights))
+    seeds = [value for value in model.variables if value.name == "seed_generator_state"]
+    variables = [*model.weights, *seeds]
+    new_names = _renumbered(layers, variables) if renumber else {}
+    for value in variables:
+        name = "/".join(new_names.get(part, part) for part in value.path.split("/"))
+        yield Parameter(prefix + name, value, id(value) in trainable, owners.get(id(value)))
+
+
+def _renumbered(layers: list[Any], variables: list[Any]) -> dict[str, str]:
+    """Keras counts `dense`, `dense_1`, ... through the process. Count through the model instead."""
+    automatic = {type(layer).__name__.lower().replace("_", "") for layer in layers}
+    automatic |= {"seedgenerator", "variable"}
+    names = {part for value in variables for part in value.path.split("/")}
+    counts: Counter[str] = Counter()
+    new_names = {}
+    for name in sorted(names, key=lambda name: (len(name), name)):
+        stem = re.sub(r"_\d+$", "", name)
+        if stem.replace("_", "") in automatic:
+            new_names[name] = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            counts[stem] += 1
+    return new_names

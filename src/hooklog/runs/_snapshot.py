@@ -1,0 +1,66 @@
+"""What a snapshot holds, section by section."""
+
+import json
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from hooklog.runs._models import parameters_of
+from hooklog.runs._optimizers import Optimizer, as_list, view_optimizers
+
+
+def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> dict[str, Any]:
+    known = parameters_of({} if model is None else model, renumber=True)
+    views = view_optimizers(optimizers, known)
+    # By name, so that the order in which they were passed makes no difference.
+    views.sort(key=lambda view: min((each.name for each, _ in view.members()), default=""))
+    values = {parameter.name: parameter.value for parameter in known.values()}
+    seeds = {name: values.pop(name) for name in list(values) if "seed_generator_state" in name}
+    state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
+    for index, view in enumerate(views):
+        for name, slots in view.state.items():
+            state[f"{name} in optimizer {index}" if name in state else name] = slots
+    return {
+        "config": {} if config is None else config,
+        "random": _random_state() | seeds,
+        "optimizers": [_settings(view) for view in views],
+        "schedulers": [_scheduler(scheduler) for scheduler in as_list(schedulers)],
+        "parameters": values,
+        "state": state,
+    }
+
+
+def _settings(view: Optimizer) -> dict[str, Any]:
+    """A group goes by the first of its parameters' names in the alphabet, not by its position."""
+    groups = {}
+    group_of: dict[str, str] = {}
+    for group in view.groups:
+        names = [parameter.name for parameter in group.parameters]
+        groups[first := min(names, default="")] = group.options
+        group_of |= dict.fromkeys(names, first)
+    return {"class": view.name, "defaults": view.defaults, "groups": groups, "group_of": group_of}
+
+
+def _scheduler(scheduler: Any) -> Any:
+    if not hasattr(scheduler, "state_dict"):
+        return scheduler
+    state = {"class": type(scheduler), **scheduler.state_dict()}
+    if "_schedulers" in state:  # a chain's own state leaves out the classes of its links
+        state["_schedulers"] = [_scheduler(link) for link in scheduler._schedulers]
+    return state
+
+
+def _random_state() -> dict[str, Any]:
+    def packed(state: object) -> Any:
+        return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
+
+    # Each is one array of bytes: no tolerance applies, and each gives at most one difference.
+    state = {"python": packed(random.getstate())}
+    state["numpy"] = packed(np.random.get_state(legacy=False))
+    if torch := sys.modules.get("torch"):
+        state["torch"] = torch.get_rng_state()
+        if torch.cuda.is_initialized():
+            state["cuda"] = torch.cuda.get_rng_state()
+    return state

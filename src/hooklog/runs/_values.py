@@ -1,0 +1,150 @@
+"""From users' nested values and tensors to paths and plain leaves."""
+
+import dataclasses
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence, Set
+from enum import Enum
+from functools import partial
+from os import PathLike
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
+from hooklog.runs._errors import RunError, reason
+from hooklog.runs._format import MAX_DEPTH, KeyPath, key_of
+
+Array = NDArray[Any]
+
+
+def instance_of(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a framework that the user has not."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def class_name(cls: type) -> str:
+    """`torch.Adam` for a framework's class; the bare name for a user's, which may change files."""
+    for framework, package in (("torch", "torch.optim."), ("keras", "keras.src.")):
+        if cls.__module__.startswith(package):
+            return f"{framework}.{cls.__name__}"
+    return cls.__name__
+
+
+def local_shard(tensor: Any) -> Any:
+    """What this rank holds of a tensor. Gathering the rest would hang a rank that dumps alone."""
+    sharded = instance_of(tensor, "torch.distributed.tensor", "DTensor")
+    return tensor.detach().to_local() if sharded else tensor
+
+
+def flatten(
+    value: Any, *, describe: bool, path: KeyPath = (), parents: tuple[int, ...] = ()
+) -> Iterator[tuple[KeyPath, Any]]:
+    """Each leaf with its path. A leaf is a JSON scalar, an empty list or dict, or an array.
+
+    With `describe`, an object that is not data gives its fields or its text; without, an error.
+    """
+    if describe and id(value) in parents:
+        value = "<cycle>"
+    if len(path) > MAX_DEPTH:
+        problem = f"nests more than {MAX_DEPTH} levels deep, or holds itself. Flatten it."
+        raise RunError(f"`{key_of(path[:3])}` {problem}")
+    try:
+        plain = _plain(value, describe)
+    except (TypeError, ValueError, RuntimeError, MemoryError) as error:
+        fix = "Pass arrays, numbers and strings, or lists and dicts of them."
+        raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
+    if not isinstance(plain, dict | list) or not plain:
+        yield path, plain
+        return
+    for key, item in plain.items() if isinstance(plain, dict) else enumerate(plain):
+        part = key if type(key) in (str, int) else _text(key)
+        yield from flatten(
+            item, describe=describe, path=(*path, part), parents=(*parents, id(value))
+        )
+
+
+def _plain(value: Any, describe: bool) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if instance_of(value, "keras", "Variable"):
+        value = value.value
+    if instance_of(value, "torch", "Tensor"):
+        return list(value.unbind()) if value.is_nested else _from_numpy(_from_torch(value))
+    if isinstance(value, Enum | PathLike | bytes | bytearray | str):
+        return _text(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, np.ma.MaskedArray):
+        return {"data": value.filled(0), "mask": np.ma.getmaskarray(value)}
+    if isinstance(value, type):
+        pass
+    elif isinstance(value, int | float | complex) or hasattr(value, "__array__"):
+        return _from_numpy(np.asarray(value))
+    elif isinstance(value, Sequence):
+        return list(value)
+    elif isinstance(value, Set):
+        return sorted(value, key=_text)
+    elif dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    elif isinstance(value, BaseModel):
+        return dict(value)
+    elif isinstance(value, SimpleNamespace) or instance_of(value, "argparse", "Namespace"):
+        return vars(value)
+    if not describe:
+        raise TypeError(f"a {type(value).__name__} is not data, and nothing is pickled")
+    return _describe(value)
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, type):
+        return class_name(value)
+    if isinstance(value, partial):
+        return {"function": value.func, "args": value.args, "keywords": value.keywords}
+    for method in ("to_dict", "get_config"):
+        if callable(getattr(value, method, None)):
+            return {"class": type(value), **getattr(value, method)()}
+    if repr(value) == object.__repr__(value):
+        fields = getattr(value, "__dict__", {})
+        return {"class": type(value)} | {k: v for k, v in fields.items() if not k.startswith("_")}
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Enum):
+        return value.value if isinstance(value.value, str) else str(value.name)
+    if isinstance(value, str | PathLike):
+        return str(value)
+    # An address is another one in each process.
+    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
+
+
+def _from_torch(tensor: Any) -> Array:
+    torch = sys.modules["torch"]
+    if torch.nn.parameter.is_lazy(tensor):
+        return np.array("<uninitialized>")
+    tensor = local_shard(tensor).detach().cpu()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    # NumPy has no bfloat16, float8 or complex32. The wider type holds each of their values.
+    if tensor.is_complex() and tensor.element_size() < 8:
+        tensor = tensor.to(torch.complex64)
+    elif tensor.is_floating_point() and tensor.element_size() < 4 and tensor.dtype != torch.half:
+        tensor = tensor.float()
+    return np.asarray(tensor.numpy(force=True))
+
+
+def _from_numpy(array: Array) -> Any:
+    if array.dtype.type.__module__.startswith("ml_dtypes"):  # JAX's bfloat16, float8 and int4
+        array = array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+    kind = array.dtype.kind
+    if kind not in "biufc":
+        items = (array.astype(str) if kind in "mMS" else array).tolist()
+        return items if array.ndim else _plain(items, describe=False)
+    size = min(array.dtype.itemsize, 16 if kind == "c" else 8)
+    array = np.asarray(array, dtype=f"<{kind}{size}", order="C")
+    return array if array.ndim or kind == "c" else array.item()

@@ -1,0 +1,147 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+from hooklog import HookLogError
+from hooklog.runs import RunError, RunRecorder, _recorder, compare_runs
+from tests.runs.helpers import diff_values, step, stored, write
+
+GRID = np.arange(12.0).reshape(3, 4)
+
+
+def nested(depth):
+    value = 1
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        GRID.T,
+        GRID[::-1, ::2],
+        GRID.astype(">f4"),
+        GRID.astype(np.float16),
+        GRID.astype(np.longdouble),
+        np.broadcast_to(GRID, (2, 3, 4)),
+        GRID.T * (1 + 2j),
+        np.array(1 - 2j),
+        np.zeros((0, 2), np.complex64),
+        GRID > 4,
+        np.array([2**64 - 1], np.uint64),
+    ],
+)
+def test_an_array_is_read_back_whole(tmp_path, array):
+    found = stored(tmp_path, array)
+    assert found.shape == array.shape and found.dtype.kind == array.dtype.kind
+    assert (found == array).all()
+
+
+def test_a_mask_and_dates_are_part_of_an_array(tmp_path):
+    assert not diff_values(tmp_path, *(np.ma.array([0, 0], mask=[0, m]) for m in (0, 1))).ok
+    assert stored(tmp_path, np.datetime64("2020-01-02")) == "2020-01-02"
+
+
+def test_a_run_is_not_overwritten_unasked(tmp_path):
+    write(tmp_path, (0, {"x": GRID}), (1, {"x": GRID}))
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(RunError, match="overwrite=True") as caught:
+        RunRecorder(tmp_path)
+    assert compare_runs(tmp_path, tmp_path).ok
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(copy, HookLogError) and copy.path == str(tmp_path)
+
+    RunRecorder(tmp_path, rank=3, ranks=4).close()
+    RunRecorder(tmp_path, overwrite=True).close()
+    assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "rank-0.jsonl"}
+
+
+def test_overwriting_spares_the_other_ranks_of_the_new_run(tmp_path):
+    for rank in (1, 0):
+        with RunRecorder(tmp_path, overwrite=True, rank=rank, ranks=2) as recorder:
+            recorder.dump(0, {"x": GRID})
+    assert compare_runs(tmp_path, tmp_path).compared == 2
+
+
+def test_the_rank_comes_from_the_launcher_unless_one_records_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "2")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    RunRecorder(tmp_path / "all").close()
+    RunRecorder(tmp_path / "alone", ranks=1).close()
+    assert [log.name for log in sorted(tmp_path.glob("*/*"))] == ["rank-2.jsonl", "rank-0.jsonl"]
+    with pytest.raises(RunError, match="no rank 4 of 4"):
+        RunRecorder(tmp_path, rank=4)
+
+
+def test_a_file_in_the_way_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(RunError, match="file: no run can be written"):
+        RunRecorder(tmp_path / "file")
+
+
+def test_a_change_of_folder_does_not_move_the_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("run", lambda _: monkeypatch.chdir(tmp_path / "run"), (0, {"x": GRID}))
+    assert compare_runs(".", ".").ok
+
+
+def test_an_exception_leaves_the_run_unfinished(tmp_path):
+    with pytest.raises(KeyboardInterrupt), RunRecorder(tmp_path) as recorder:
+        recorder(step(0, x=1.0))
+        raise KeyboardInterrupt
+    recorder.close()
+    result = compare_runs(tmp_path, tmp_path)
+    assert (result.ok, result.matched) == (False, ["x"])
+    assert str(result).startswith("A is unfinished")
+    with pytest.raises(RunError, match="closed"):
+        recorder(step(1, x=1.0))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda r: r.dump(0, {"fine": GRID, "bad": object()}), "`bad` cannot be stored"),
+        (lambda r: r.dump(0, {"fine": GRID, "bad": np.array([print])}), r"`bad\[0\]`"),
+        (lambda r: r.dump(0, {"fine": GRID, "deep": nested(32)}), "more than 32 levels"),
+        (lambda r: r.dump(0, {"fine": GRID, "text": "x" * 2**24}), "more than 16 MiB"),
+        (lambda r: r.dump(0, {"fine": GRID, "huge": 10**5000}), "cannot be stored"),
+        (lambda r: r.dump(0.5, {"x": 1}), "no step"),
+        (lambda r: r.dump(2**63, {"x": 1}), "no step"),
+        (lambda r: r.dump(0, GRID), "has no names"),
+        (lambda r: r(step(0, x=None)), "must be numbers"),
+        (lambda r: r(step(0, level="batch", x=1)), "its level"),
+        (pickle.dumps, "one in each process"),
+    ],
+)
+def test_a_refused_call_stores_nothing_and_the_run_goes_on(tmp_path, monkeypatch, call, words):
+    monkeypatch.setattr(_recorder, "_PART_BYTES", 1)
+    with RunRecorder(tmp_path) as recorder:
+        with pytest.raises(RunError, match=words):
+            call(recorder)
+        recorder.dump(np.int64(1), {"after": nested(31)})
+    result = compare_runs(tmp_path, tmp_path)
+    assert result.ok and result.compared == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["rank-0.jsonl"]
+
+
+def test_a_large_dump_is_cut_into_parts(tmp_path, monkeypatch):
+    values = {f"w{i}": GRID + i for i in range(5)}
+    whole = write(tmp_path / "whole", (0, values))
+    monkeypatch.setattr(_recorder, "_PART_BYTES", 2 * GRID.nbytes)
+    cut = write(tmp_path / "cut", (0, values))
+    assert len(list(cut.glob("*.safetensors"))) == 3
+    assert compare_runs(whole, cut).ok
+
+
+def test_a_record_is_on_disk_when_the_call_returns(tmp_path):
+    with RunRecorder(tmp_path) as recorder:
+        recorder(step(3, loss=np.float32(0.5)))
+        last = json.loads((tmp_path / "rank-0.jsonl").read_text().splitlines()[-1])
+    assert (last["step"], last["values"]) == (3, {"loss": 0.5})
+
+
+def test_who_may_read_the_log_may_read_the_arrays(tmp_path):
+    assert len({path.stat().st_mode for path in write(tmp_path, (0, {"x": GRID})).iterdir()}) == 1
