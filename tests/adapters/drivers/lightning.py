@@ -19,6 +19,8 @@ def framework_hooks():
     hooks = pl.core.hooks
     classes = (pl.Callback, hooks.ModelHooks, hooks.DataHooks, hooks.CheckpointHooks)
     methods = {name for cls in classes for name, it in vars(cls).items() if callable(it)}
+    if PRESET == "lightning-1.9":  # whose preset is Lightning's table alone; both are refused
+        methods -= {"predict_dataloader", "on_predict_model_eval"}
     return {*_private.native_table(pl), *(name for name in methods if name[0] != "_")}
 
 

@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from hooklog._logbook.record import Level
+from hooklog._logbook.values import check_value
 from hooklog.adapters.lightning import _private, _records
 from hooklog.adapters.lightning._call import Call, is_metric, reduction
 
@@ -14,14 +15,14 @@ _AROUND_THE_SANITY_CHECK = ("on_sanity_check_start", "on_sanity_check_end", "val
 def deliver(module: Any, call: Call, level: Level) -> None:
     """One row at once, for the loggers, the monitors and the sinks."""
     trainer, options = _private.trainer_of(module), call.options
-    row = {leaf.name: _as_tensor(leaf.value, level) for leaf in call.leaves()}
+    row = {leaf.name: _as_tensor(leaf, level) for leaf in call.leaves()}
     if trainer is not None:
         hook = _private.current_hook(module)
         if trainer.sanity_checking and hook not in _AROUND_THE_SANITY_CHECK:
             return
         # A refused call may be on one rank alone, so a summary starts no collective.
         syncs = options["sync_dist"] and not options["rank_zero_only"] and level != "summary"
-        if syncs and not is_metric(call.value):
+        if syncs and trainer.world_size > 1 and not is_metric(call.value):
             how = options["sync_dist_group"], reduction(options["reduce_fx"])
             device = trainer.strategy.root_device
             row = {name: trainer.strategy.reduce(it.to(device), *how) for name, it in row.items()}
@@ -36,12 +37,10 @@ def deliver(module: Any, call: Call, level: Level) -> None:
     _records.send(module.hooklog_sinks, trainer, level, row)
 
 
-def _as_tensor(value: Any, level: Level) -> Any:
-    torch = sys.modules["torch"]
+def _as_tensor(call: Call, level: Level) -> Any:
+    """Monitors expect tensors."""
+    value, torch = call.value, sys.modules["torch"]
     if is_metric(value):
         batch = _private.batch_value(value) if level == "step" else None
         value = value.compute() if batch is None else batch
-    if not isinstance(value, torch.Tensor):
-        return torch.tensor(float(value), dtype=torch.float64)
-    value = value.detach().clone().reshape(())
-    return value if value.is_floating_point() else value.float()
+    return torch.tensor(float(check_value(call.name, value)), dtype=torch.float64)

@@ -6,19 +6,34 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from hooklog._core.errors import HookLogError, NoActiveHookError
+from hooklog._core.errors import (
+    HookLogError,
+    LevelNotAllowedError,
+    LoggingForbiddenError,
+    NoActiveHookError,
+    UnknownHookError,
+)
 from hooklog._core.extras import release
 from hooklog._core.levels import NOWHERE, Levels, key_names
 from hooklog._core.registry import Registry
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import printable
 from hooklog._core.validator import Validator
-from hooklog._logbook.errors import InvalidLogError
+from hooklog._logbook.errors import InvalidLogError, KeyConflictError
 from hooklog._logbook.values import as_number
 from hooklog.adapters.lightning import _direct, _private, _records
 from hooklog.adapters.lightning._call import Call, check_value_of, fault_of, is_metric
 from hooklog.adapters.lightning._installed import ROOTS, preset_of
 
+# Not every HookLogError: one from a sink comes after the loggers have the value.
+_REFUSALS = (
+    InvalidLogError,
+    KeyConflictError,
+    LevelNotAllowedError,
+    LoggingForbiddenError,
+    NoActiveHookError,
+    UnknownHookError,
+)
 _NO_HOOK = (
     "self.log() was called outside any hook that a Trainer runs on this module, so the value "
     "would go nowhere.\nMove the call into a hook, or open one: `with self.hook(name):`."
@@ -50,25 +65,17 @@ class Gate:
         try:
             levels = self._levels(hook, call)
             check_value_of(call, self._takes_dicts)
-        except HookLogError as error:
-            return self._refuse(module, call, error)
-        trainer = _private.trainer_of(module)
-        if trainer is None and not module.hooklog_sinks:
-            return native_log(call.name, call.value)  # which warns that there is no trainer
-        allowed = self._native_levels(module, native, levels)
-        step_key, epoch_key = key_names(call.name, levels)
-        if allowed == levels:
-            return self._collect(module, call, levels, native_log)
-        if step_key is not None:
-            _direct.deliver(module, call._replace(name=step_key), "step")
-        if epoch_key is not None and allowed.on_epoch:
-            self._collect(module, call._replace(name=epoch_key), allowed, native_log)
-            unlogged = {**call.options, "logger": False, "prog_bar": False}
-            # Monitors know a forked key by its plain name too.
-            self._collect(module, call._replace(options=unlogged), allowed, native_log)
-        elif epoch_key is not None:
-            _direct.deliver(module, call._replace(name=epoch_key), "epoch")
-        return None
+            collected = self._native_levels(module, native, levels)
+            if collected == levels:
+                self._collect(module, call, levels, native_log)
+            elif _has_nowhere_to_deliver(module):
+                native_log(call.name, call.value)  # which warns that there is no trainer
+            else:
+                self._bypass(module, call, levels, collected, native_log)
+        except _REFUSALS as error:
+            if self.validator.on_violation == "raise":
+                raise
+            self._salvage(module, call, error)
 
     def rehearse(self, module: Any, call: Call) -> None:
         """Raise what `log` would raise, and log nothing."""
@@ -113,29 +120,52 @@ class Gate:
     def _collect(
         self, module: Any, call: Call, levels: Levels, native_log: Callable[..., None]
     ) -> None:
+        """Leave the value to Lightning."""
         _private.listen(_private.trainer_of(module), _records.Listener)
         options = {**call.options, "on_step": levels.on_step, "on_epoch": levels.on_epoch}
         try:
-            return native_log(call.name, call.value, **options)
+            native_log(call.name, call.value, **options)
         except self._refusal as error:
             hook = str(_private.current_hook(module))
             fault = fault_of(module, call._replace(options=options), hook)
-            fault = fault or InvalidLogError(call.name, "options", printable(error))
-        return self._refuse(module, call, fault)
+            raise fault or InvalidLogError(call.name, "options", printable(error)) from error
 
-    def _refuse(self, module: Any, call: Call, error: HookLogError) -> None:
-        """Raise `error`. In warn mode, deliver what can be saved of the call, as a summary."""
+    def _bypass(
+        self,
+        module: Any,
+        call: Call,
+        levels: Levels,
+        collected: Levels,
+        native_log: Callable[..., None],
+    ) -> None:
+        """Deliver the levels that Lightning does not collect here at once."""
+        step_key, epoch_key = key_names(call.name, levels)
+        if epoch_key is not None and collected.on_epoch:
+            self._collect(module, call._replace(name=epoch_key), collected, native_log)
+            # Monitors know a forked key by its plain name too.
+            unlogged = {**call.options, "logger": False, "prog_bar": False}
+            self._collect(module, call._replace(options=unlogged), collected, native_log)
+            epoch_key = None
+        if step_key is not None:
+            _direct.deliver(module, call._replace(name=step_key), "step")
+        if epoch_key is not None:
+            _direct.deliver(module, call._replace(name=epoch_key), "epoch")
+
+    def _salvage(self, module: Any, call: Call, error: HookLogError) -> None:
+        """Warn of `error`, and deliver the numbers of the refused call as a summary."""
         if is_metric(call.value):
-            saved = [call]
-        else:
-            numbers = (leaf._replace(value=as_number(leaf.value)) for leaf in call.leaves())
-            saved = [leaf for leaf in numbers if leaf.value is not None]
-        if not saved or (_private.trainer_of(module) is None and not module.hooklog_sinks):
-            return self.validator._report(error, "Nothing is logged.")
+            call = call._replace(value=call.value.compute())
+        numbers = [leaf for leaf in call.leaves() if as_number(leaf.value) is not None]
+        if not numbers or _has_nowhere_to_deliver(module):
+            self.validator._report(error, "Nothing is logged.")
+            return
         self.validator._report(error, "The value is delivered at once, as it is.")
-        for leaf in saved:
+        for leaf in numbers:
             _direct.deliver(module, leaf._replace(name=str(leaf.name)), "summary")
-        return None
+
+
+def _has_nowhere_to_deliver(module: Any) -> bool:
+    return _private.trainer_of(module) is None and not module.hooklog_sinks
 
 
 class _OwnHooks(threading.local):

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -11,8 +12,9 @@ from hooklog._core.extras import require
 from hooklog._core.registry import Registry
 from hooklog._core.rule import Hook
 from hooklog._core.validator import OnViolation
+from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Sink
-from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning import _fabric, _private
 from hooklog.adapters.lightning._call import Call
 from hooklog.adapters.lightning._gate import Gate
 from hooklog.adapters.lightning._installed import package_of, require_either
@@ -20,6 +22,7 @@ from hooklog.adapters.lightning._installed import package_of, require_either
 require_either()
 torch = require("torch", "lightning")
 
+_GATE = "_hooklog_gate"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -29,7 +32,7 @@ class MixinError(HookLogError, TypeError):
 
 def _uncompiled(method: _Method) -> _Method:
     """Lightning's own `log` leaves the graph too; tracing ours would only add recompilations."""
-    return torch.compiler.disable(method) if hasattr(torch, "compiler") else method  # type: ignore[no-any-return]
+    return torch.compiler.disable(method) if hasattr(torch, "compiler") else method
 
 
 class HookLogMixin:
@@ -43,6 +46,8 @@ class HookLogMixin:
     hooklog_on_violation: OnViolation = "raise"
     hooklog_sinks: Sequence[Sink] = ()
 
+    __jit_ignored_attributes__: Sequence[str] = ("hooklog_registry", "hooklog_sinks", _GATE)
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         base = getattr(package_of(cls), "LightningModule", None)
@@ -51,12 +56,15 @@ class HookLogMixin:
                 f"`{cls.__name__}` has HookLogMixin after LightningModule, where it would check "
                 f"nothing.\nList it first: class {cls.__name__}(HookLogMixin, ...)."
             )
+        inherited = getattr(cls, "trainer", None)
+        if inherited is getattr(base, "trainer", None) and isinstance(inherited, property):
+            cls.trainer = _private.clearing_stale_hook(inherited)  # type: ignore[attr-defined]
 
     @_uncompiled
     def hook(self, name: Hook) -> AbstractContextManager[None]:
         """A context in which `name`, a hook of your own, is the current hook."""
-        if attached := _attached_to_fabric(self):
-            return attached.book.hook(name)  # type: ignore[no-any-return]
+        if book := _fabric.logbook_of(self):
+            return book.hook(name)
         return _gate_of(self).hook(self, name)
 
     @_uncompiled
@@ -79,8 +87,8 @@ class HookLogMixin:
     ) -> None:
         """`LightningModule.log`, under the rule of the current hook."""
         options = _options(locals(), "name", "value")
-        if attached := _attached_to_fabric(self):
-            attached.log(name, value, **options)
+        if book := _fabric.logbook_of(self):
+            _fabric.relay(book, book.log, (name, value), options)
         else:
             _gate_of(self).log(self, Call(name, value, options), super().log)  # type: ignore[misc]
 
@@ -102,8 +110,8 @@ class HookLogMixin:
     ) -> None:
         """`LightningModule.log_dict`: all of the values or, if one is refused, none."""
         options = _options(locals(), "dictionary")
-        if attached := _attached_to_fabric(self):
-            attached.log_dict(dictionary, **options)
+        if book := _fabric.logbook_of(self):
+            _fabric.relay(book, book.log_dict, (dictionary,), options)
             return
         # The members of a MetricCollection stand or fall together.
         if self.hooklog_on_violation == "raise" and isinstance(dictionary, Mapping):
@@ -132,11 +140,26 @@ class HookLogMixin:
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()  # type: ignore[assignment]
-        state.pop("_hooklog_gate", None)
+        state = _private.outside_any_hook(super().__getstate__())  # type: ignore[arg-type]
+        state.pop(_GATE, None)
         if "hooklog_sinks" in state:
             state["hooklog_sinks"] = _SharedSinks(state["hooklog_sinks"])
         return state
+
+
+def adopt(module: Any, book: Logbook) -> None:
+    """Send the `self.log` of a module under Fabric to `book`, also if it lacks the mixin."""
+    base = getattr(package_of(type(module)), "LightningModule", None)
+    if base is None or not isinstance(module, base) or isinstance(module, HookLogMixin):
+        return
+    for method in ("log", "log_dict"):
+        if getattr(type(module), method) is getattr(base, method):
+            setattr(module, method, partial(getattr(HookLogMixin, method), module))
+        else:
+            book.validator._warn(
+                f"`{type(module).__name__}` overrides {method}(), which therefore bypasses the "
+                "logbook.\nGive the class that overrides it HookLogMixin as its first base."
+            )
 
 
 class _SharedSinks(list[Sink]):
@@ -148,7 +171,7 @@ class _SharedSinks(list[Sink]):
 
 def _gate_of(module: HookLogMixin) -> Gate:
     """Made on first use: the mixin has no __init__ to get in the way of Lightning's."""
-    gate: Gate | None = vars(module).get("_hooklog_gate")
+    gate: Gate | None = vars(module).get(_GATE)
     registry, on_violation = module.hooklog_registry, module.hooklog_on_violation
     if gate is None or gate.settings[0] is not registry or gate.settings[1] != on_violation:
         package = package_of(type(module))
@@ -157,19 +180,8 @@ def _gate_of(module: HookLogMixin) -> Gate:
                 f"`{type(module).__name__}` is no LightningModule.\nPut HookLogMixin on the "
                 "module, where it checks the callbacks' self.log too."
             )
-        gate = vars(module)["_hooklog_gate"] = Gate(package, registry, on_violation)
+        gate = vars(module)[_GATE] = Gate(package, registry, on_violation)
     return gate
-
-
-def _attached_to_fabric(module: HookLogMixin) -> Any:
-    """What the Fabric adapter left on the module's Fabric; None under a Trainer."""
-    fabric = _private.fabric_of(module)
-    if fabric is not None and not hasattr(fabric, "_hooklog"):
-        raise MixinError(
-            "This module runs under Fabric, which ignores on_step and on_epoch and checks no hook."
-            "\nCall hooklog.adapters.fabric.attach(fabric) before fabric.setup()."
-        )
-    return None if fabric is None else fabric._hooklog
 
 
 def _options(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:

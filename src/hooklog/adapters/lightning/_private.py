@@ -12,7 +12,11 @@ _AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
 
 def trainer_of(module: Any) -> Any:
     """The module's Trainer, or None. The public property raises instead."""
-    return getattr(module, "_trainer", None)
+    trainer = getattr(module, "_trainer", None)
+    try:
+        return trainer or None
+    except ReferenceError:  # before 2.0, the module holds it weakly
+        return None
 
 
 def fabric_of(module: Any) -> Any:
@@ -27,6 +31,23 @@ def current_hook(module: Any) -> str | None:
         return None
     hook: str | None = module._current_fx_name
     return None if trainer.interrupted and hook not in _AFTER_A_FAILURE else hook
+
+
+def clearing_stale_hook(trainer_property: property) -> property:
+    """`LightningModule.trainer`, except that each run forgets the hook in which the last failed."""
+
+    def set_trainer(module: Any, trainer: Any) -> None:
+        # A callback may take the trainer off for a moment, in a hook that is still running.
+        if trainer is not None and getattr(module, "_trainer", None) is not None:
+            module._current_fx_name = None
+        trainer_property.__set__(module, trainer)
+
+    return trainer_property.setter(set_trainer)
+
+
+def outside_any_hook(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A module's state for a copy, which is in no hook even if the original is."""
+    return {**state, "_current_fx_name": None}
 
 
 def native_table(package: ModuleType) -> Mapping[str, Any]:
@@ -104,3 +125,34 @@ def forget_hyperparameters(module: Any, names: Iterable[str]) -> None:
     for name in names:
         del module.hparams[name]
         module._hparams_initial.pop(name, None)
+
+
+def monitored_keys(trainer: Any) -> list[str]:
+    """The keys that monitors can see now. The public property would reduce the open epoch."""
+    return list(trainer._logger_connector._callback_metrics)
+
+
+def validation_loaders(trainer: Any) -> int | None:
+    """How many loaders a validation tells apart by a suffix; None if that is not settled."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if trainer.reload_dataloaders_every_n_epochs:
+        return None
+    if not hasattr(loop, "_combined_loader"):  # before 2.0
+        return len(trainer.val_dataloaders or ()) or None
+    loader = loop._combined_loader
+    if loader is None:
+        given = loop._data_source.instance
+        is_flat = isinstance(given, list) and all(hasattr(it, "dataset") for it in given)
+        return len(given) if is_flat else 1 if hasattr(given, "batch_sampler") else None
+    return len(loader.flattened) if loader._mode == "sequential" else None
+
+
+def batches_between_validations(trainer: Any) -> float:
+    """0 before the training loader is set up, and where validation goes by the clock."""
+    by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
+    return 0 if by_clock else getattr(trainer, "val_check_batch", None) or 0
+
+
+def decides_at_epoch_end(early_stopping: Any) -> bool:
+    """Whether it decides when a training epoch ends, and not when a validation does."""
+    return bool(getattr(early_stopping, "_check_on_train_epoch_end", False))

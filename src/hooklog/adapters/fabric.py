@@ -1,0 +1,125 @@
+"""A logbook for Lightning Fabric, in `lightning.fabric` and in `lightning_fabric`."""
+
+from collections.abc import Iterable
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+from typing_extensions import Self
+
+from hooklog._core.extras import require
+from hooklog._core.registry import Registry
+from hooklog._core.rule import Hook
+from hooklog._core.rule import hook_name as name_of
+from hooklog._core.validator import OnViolation
+from hooklog._logbook.book import Logbook
+from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+from hooklog._logbook.record import Record, Sink
+from hooklog._logbook.series_names import SeriesNames
+from hooklog._logbook.timeline import TRAIN
+from hooklog.adapters import _shared
+
+__all__ = ["attach"]
+
+_OLDEST = "2.1.4"
+_PACKAGES = ("lightning", "lightning_fabric")
+_AFTER_STEP = "on_after_optimizer_step"
+
+if not find_spec("lightning_fabric"):
+    require("lightning", "fabric", _OLDEST)
+
+
+def attach(
+    fabric: Any,
+    *,
+    registry: Registry | None = None,
+    on_violation: OnViolation = "raise",
+    sinks: Iterable[Sink] = (),
+) -> Logbook:
+    """A logbook that delivers to the loggers of `fabric`, and whose hooks `fabric.call` opens.
+
+    The `self.log` of each LightningModule that `fabric` sets up goes to it as well. Your loop
+    marks the steps and the epochs, with `end_step()` and `epoch()`.
+    """
+    homes = (cls.__module__.partition(".")[0] for cls in type(fabric).__mro__)
+    package = next((home for home in homes if home in _PACKAGES), None)
+    if package is None or not isinstance(fabric, require(package, "fabric", _OLDEST).Fabric):
+        raise InvalidLogError(None, "fabric", f"attach() takes a Fabric, not {type(fabric)}.")
+    if hasattr(fabric, "_hooklog"):
+        raise LogbookStateError("This Fabric has a logbook already.\nKeep using the first one.")
+    if fabric._models_setup and any(hasattr(it, _AFTER_STEP) for it in fabric._callbacks):
+        raise LogbookStateError(
+            f"An optimizer that is set up already would fire `{_AFTER_STEP}` unseen."
+            "\nCall attach(fabric) before fabric.setup()."
+        )
+    fabric._hooklog = attachment = _Attachment(fabric, registry, on_violation, sinks)
+    return attachment.book
+
+
+class _Attachment:
+    """Stands in for a few methods of one Fabric. It holds no closure, so that it can be spawned."""
+
+    def __init__(
+        self,
+        fabric: Any,
+        registry: Registry | None,
+        on_violation: OnViolation,
+        sinks: Iterable[Sink],
+    ) -> None:
+        self._fabric = fabric
+        self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
+        packages = (*_PACKAGES, "pytorch_lightning", "torch")
+        self.book = _shared.open_logbook(
+            "fabric", registry, on_violation, sinks, publish=self._publish, packages=packages
+        )
+        self._adopt_modules()
+        fabric.call = self._call
+        for method in ("setup", "setup_module", "setup_optimizers"):
+            setattr(fabric, method, partial(self._set_up, method))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of a LightningModule takes its Fabric along, and must not copy the sinks."""
+        return self
+
+    def _publish(self, record: Record) -> None:
+        # As under a Trainer, an evaluation's batches are plotted over their own count.
+        own_axis = record.level == "step" and record.stage != TRAIN
+        self._fabric.log_dict(
+            self._names.of(record), record.stage_step if own_axis else record.step
+        )
+
+    def _call(self, /, hook_name: Hook, *args: Any, **kwargs: Any) -> Any:
+        name = name_of(hook_name)
+        if name == "on_after_setup":  # which fires before setup() returns
+            self._adopt_modules()
+        with self.book.hook(name):
+            return type(self._fabric).call(self._fabric, name, *args, **kwargs)
+
+    def _set_up(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        made = getattr(type(self._fabric), method)(self._fabric, *args, **kwargs)
+        self._adopt_modules()
+        if method != "setup_module":
+            for part in made if isinstance(made, tuple) else (made,):
+                if "_callbacks" in vars(part):
+                    part._callbacks = [_AfterStep(self.book, part._callbacks)]
+        return made
+
+    def _adopt_modules(self) -> None:
+        for callback in self._fabric._callbacks:
+            if hasattr(callback, "_fabric") and hasattr(callback, "log_dict"):
+                from hooklog.adapters.lightning._mixin import adopt
+
+                adopt(callback, self.book)
+
+
+class _AfterStep:
+    """Opens the one hook that an optimizer fires on the callbacks, without `fabric.call`."""
+
+    def __init__(self, book: Logbook, callbacks: list[Any]) -> None:
+        self._book, self._callbacks = book, callbacks
+
+    def on_after_optimizer_step(self, **arguments: Any) -> None:
+        with self._book.hook(_AFTER_STEP):
+            for callback in self._callbacks:
+                if callable(method := getattr(callback, _AFTER_STEP, None)):
+                    method(**arguments)
