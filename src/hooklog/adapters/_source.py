@@ -40,7 +40,7 @@ class Source:
 
     def usage(self, *roots: object) -> Usage:
         """Of `roots`, and of all that they reach through the names in their code."""
-        usage = Usage(names={"__call__"})
+        usage = Usage(names={"__call__", "__wrapped__"})
         found: dict[int, object] = {}
         new = list(roots)
         while new := [item for item in new if id(item) not in found]:

@@ -94,7 +94,7 @@ class Adapter:
             if self._engine.should_terminate_single_epoch == "skip_epoch_completed":
                 self._catch_up()
                 self.book.flush()
-                self._write_late(Events.EPOCH_COMPLETED)
+                self._write_epoch_late()
         elif hook == "exception_raised" and isinstance(args[0], HookLogError):
             warn(self.book, f"An EXCEPTION_RAISED handler swallowed this error: {args[0]}")
 
@@ -119,10 +119,12 @@ class Adapter:
 
     def _iteration_completed(self, event: Any) -> None:
         self._step_ended = False
-        self._fire_in_order(event, "step", self._end_step)
-        self._fresh.clear()
+        try:
+            self._fire_in_order(event, "step", self._end_step)
+        finally:
+            self._fresh.clear()
+            self._guest.withdraw(self._engine.state.metrics)
         self._catch_up()
-        self._guest.withdraw(self._engine.state.metrics)
 
     def _end_step(self) -> None:
         if not self._step_ended or undelivered(self.book, "step"):
@@ -133,18 +135,22 @@ class Adapter:
     def _epoch_completed(self, event: Any) -> None:
         self._catch_up()
         self._flush()
-        self._fire_in_order(event, "epoch", self._flush)
-        self._fresh.clear()
+        try:
+            self._fire_in_order(event, "epoch", self._flush)
+        finally:
+            self._fresh.clear()
         self._catch_up()
         self.book.flush()
-        self._write_late(Events.EPOCH_COMPLETED)
+        self._write_epoch_late()
 
     def _completed(self, event: Any) -> None:
         self._catch_up()
         self._flush()
-        self._fire_in_order(event, "epoch", self._flush_with_summaries)
-        for key in keys_read(self._engine._event_handlers[event], self._fresh):
-            del self._fresh[key]
+        try:
+            self._fire_in_order(event, "epoch", self._flush_with_summaries)
+        finally:
+            for key in keys_read(self._engine._event_handlers[event], self._fresh):
+                del self._fresh[key]
 
     def _flush(self) -> None:
         self.book.flush()
@@ -152,6 +158,9 @@ class Adapter:
 
     def _flush_with_summaries(self) -> None:
         self._flush()
+        self._show_summaries()
+
+    def _show_summaries(self) -> None:
         self._guest.show_summaries(self._engine.state.metrics, self._summaries)
         self._summaries.clear()
 
@@ -164,9 +173,8 @@ class Adapter:
     def _finish(self, end_epoch: Callable[[], None]) -> None:
         self._running = False
         end_epoch()
-        self._write_late(Events.EPOCH_COMPLETED)
-        self._guest.show_summaries(self._engine.state.metrics, self._summaries)
-        self._summaries.clear()
+        self._write_epoch_late()
+        self._show_summaries()
 
     def _catch_up(self) -> None:
         """Deliver step values that no ITERATION_COMPLETED is left to carry."""
@@ -177,10 +185,11 @@ class Adapter:
             handlers = self._engine._event_handlers[Events.ITERATION_COMPLETED]
             write_to_loggers(self._engine, handlers, late)
 
-    def _write_late(self, event: Events) -> None:
+    def _write_epoch_late(self) -> None:
+        """Deliver epoch values that no EPOCH_COMPLETED is left to carry."""
         late, self._fresh = self._fresh, {}
         self._guest.show(self._engine.state.metrics, late)
-        write_to_loggers(self._engine, self._engine._event_handlers[event], late)
+        write_to_loggers(self._engine, self._engine._event_handlers[Events.EPOCH_COMPLETED], late)
 
     def _fire_in_order(self, event: Any, level: Level, deliver: Callable[[], None]) -> None:
         table = self._engine._event_handlers
@@ -195,17 +204,23 @@ class Adapter:
 
         def handlers() -> Iterator[Handler]:
             table[event] = listed  # before the first handler, which may add or remove others
-            yield from order.walk(peek, deliver)
+            for handler in order.walk(peek, deliver):
+                called.append(handler)
+                yield handler
             while len(listed) > len(called):
                 called.append(listed[len(called)])
                 yield called[-1]
 
         # Ignite still calls the handlers itself, each with the arguments that it expects.
-        called = list(known)
+        called: list[Handler] = []
         stand_in: Any = handlers()
         try:
             table[event] = stand_in
             self._ignite_fire(event)
+        except BaseException:
+            skipped = [handler for handler in known if id(handler) not in map(id, called)]
+            write_to_loggers(self._engine, skipped, self._fresh)
+            raise
         finally:
             if table[event] is stand_in:
                 table[event] = listed

@@ -40,7 +40,7 @@ def order_of(handlers: list[Handler]) -> Order[Handler]:
         usage = source.usage(function, *args, *kwargs.values())
         reads = usage.names & {"metrics", "read"}
         # Running an evaluator, or firing an event, gives other handlers their turn to write.
-        if usage.writes or usage.names & {"run", "fire_event"}:
+        if usage.writes or usage.names & {"summary", "run", "fire_event"}:
             return Role.WRITES_AND_PEEKS if reads else Role.WRITES
         return Role.READS if reads else Role.NEITHER
 

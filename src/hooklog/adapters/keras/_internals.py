@@ -82,7 +82,7 @@ def enclose_next_call(
     def enclosed(*args: Any, **kwargs: Any) -> Any:
         undo()
         with scope():
-            return original(*args, **kwargs)  # type: ignore[misc]
+            return original(*args, **kwargs)
 
     if original is not None:
         attributes[function] = enclosed

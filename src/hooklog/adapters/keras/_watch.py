@@ -75,6 +75,8 @@ class Watch:
                 self._report(callback, "which no training batch logs (its save_freq is in batches)")
             elif key.startswith("val_") and not self._validates:
                 self._report(callback, "but no epoch of this fit() has a validation")
+            elif f"{key}_epoch" in self._keys(level):
+                self._report(callback, f"which is logged at both levels, and so is `{key}_epoch`")
             elif key in self._keys("step"):
                 self._report(callback, "which is logged at each step only (pass on_epoch=True)")
             else:
