@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hooklog._check.values import (
     ANY,
+    COUNTER,
     HOLE,
     MISSING,
     RANK,
@@ -37,7 +38,7 @@ def sequence(value: Value) -> Sequence[Value] | None:
 
 
 def item(owner: Value, key: Value, default: Value = UNKNOWN) -> Value:
-    if type(owner) is Table and owner.exact and is_constant(key := force(key)):
+    if type(owner) is Table and not owner.is_open and is_constant(key := force(key)):
         return owner.items.get(key, default)
     if type(owner) is tuple and type(key) is int and -len(owner) <= key < len(owner):
         return owner[key]
@@ -53,6 +54,8 @@ def call(name: str, args: list[Value], options: Table, new: Table) -> Value:
         return new
     if name == "builtins.str":
         return text_of(pattern_of(force(first)))
+    if name in ("builtins.float", "builtins.int", "torch.tensor") and first is COUNTER:
+        return COUNTER
     if name == "builtins.bool":
         known = truth(force(first))
         return UNKNOWN if known is None else known
@@ -88,7 +91,7 @@ def _dict_method(table: Table, name: str, args: list[Value], options: Table) -> 
     if name in ("items", "keys", "values"):
         return tuple(getattr(table.items, name)()) if table.exact else UNKNOWN
     if name == "copy":
-        return Table(dict(table.items), table.exact, table.branches)
+        return table.copy()
     if name == "get" and args:
         return item(table, args[0], args[1] if len(args) > 1 else None)
     if name == "update":
@@ -97,10 +100,10 @@ def _dict_method(table: Table, name: str, args: list[Value], options: Table) -> 
     elif name == "setdefault" and len(args) == 2:
         if not (is_constant(args[0]) and args[0] in table.items):
             table.put(*args)
-    elif name == "pop" and args and table.exact and is_constant(args[0]):
+    elif name == "pop" and args and not table.is_open and is_constant(args[0]):
         return table.items.pop(args[0], args[1] if len(args) > 1 else UNKNOWN)
     else:
-        table.exact = False
+        table.items, table.exact = dict.fromkeys(table.items, UNKNOWN), False
     return UNKNOWN
 
 

@@ -1,6 +1,7 @@
 """A class as its source defines it: its bases, its role and its members."""
 
 import ast
+import re
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -21,12 +22,24 @@ from hooklog._check.values import (
     Text,
     Value,
     force,
+    fresh,
+    truth,
 )
 
 if TYPE_CHECKING:
     from hooklog._check.program import Scope
 
-_INERT = ("abc.", "builtins.", "hooklog.", "torch.", "typing.", "typing_extensions.")
+_INERT = (
+    "abc.",
+    "builtins.",
+    "hooklog.",
+    "huggingface_hub.",
+    "torch.",
+    "typing.",
+    "typing_extensions.",
+)
+_ATTRIBUTE = re.compile(r"\.(?<!torch\.)(\w+)")
+_LET_GO = re.compile(r"(?:self|trainer)[,)\n]")
 MAX_BASES = 200
 
 
@@ -148,15 +161,13 @@ class SourceClass(Class):
         if type(value) is bool:
             return value if name.isupper() else Setting(value)
         if type(value) in (Table, tuple):
-            filled = value.items if type(value) is Table else value
-            return value if filled and not self.source.changes(name) else UNKNOWN
+            return value if truth(value) and not self.source.changes(name) else UNKNOWN
         return value if type(value) in (str, Text) else UNKNOWN
 
     def attribute(self, name: str) -> Value:
         if name not in self._attributes:
             self._attributes[name] = self._attribute(name)
-        found = self._attributes[name]
-        return Table(dict(found.items), found.exact) if type(found) is Table else found
+        return fresh(self._attributes[name])
 
     def _attribute(self, name: str) -> Value:
         owners = {base.node: base for base in self.lineage}
@@ -181,7 +192,43 @@ class SourceClass(Class):
         evaluator = owner.scope.inner(parents[-1]).evaluator(statement)
         return owner._settled(name, evaluator.lazy(statement.value))
 
+    def may_log(self, function: Function) -> bool:
+        mine = self.role is Role.MODULE and function.owner in self.mro
+        return not mine or function.name in self._loggers
+
+    @cached_property
+    def _loggers(self) -> set[str]:
+        """The methods that log or hand the object on, and those that name such a method."""
+        names = {"", *lightning.LOGS}
+        methods = [method for base in self.lineage for method in base._mentions]
+        while found := {
+            n for n, words in methods if n not in names and not names.isdisjoint(words)
+        }:
+            names |= found
+        return names
+
+    @cached_property
+    def _mentions(self) -> list[tuple[str, set[str]]]:
+        """For each member, the attributes in its text; "" if it lets an object go that can log."""
+        found = []
+        for name, bindings in self.scope.bindings.items():
+            for node, _ in bindings:
+                if isinstance(node, ast.FunctionDef):
+                    lines = self.source.lines[node.body[0].lineno - 1 : node.end_lineno]
+                    text = "\n".join(lines) + "\n"
+                    words = {*_ATTRIBUTE.findall(text), *["forward"] * ("self(" in text)}
+                    if _LET_GO.search(text):
+                        words.add("")
+                    found.append((name, words))
+                else:  # another name for a method
+                    found.append((name, set(re.findall(r"\w+", self.source.segment(node)))))
+        return found
+
     def methods(self) -> dict[str, Function]:
+        return self._methods
+
+    @cached_property
+    def _methods(self) -> dict[str, Function]:
         names = dict.fromkeys(name for base in self.lineage for name in base.scope.bindings)
         members = {name: self.member(name) for name in names}
         return {name: member for name, member in members.items() if type(member) is Function}

@@ -45,13 +45,16 @@ class Spelling:
 
     def __init__(self, hooks: Collection[str]) -> None:
         self._hooks = hooks
-        self._by_words = {_words(hook): hook for hook in hooks}
+        # Where two hooks have the same words, as in Lightning 1, the one with `on_` wins.
+        ordered = sorted(hooks, key=lambda hook: (hook.startswith("on_"), hook))
+        self._by_words = {_words(hook): hook for hook in ordered}
         self._by_gap = {
-            gap: hook for hook in hooks if len(hook) >= _MIN_TYPO_LENGTH for gap in _gaps(hook)
+            gap: hook for hook in ordered if len(hook) >= _MIN_TYPO_LENGTH for gap in _gaps(hook)
         }
         self._lengths = {len(hook) + change for hook in hooks for change in (-1, 0, 1)}
+        self.meant = lru_cache(maxsize=2**16)(self._meant)
 
-    def meant(self, name: str) -> str | None:
+    def _meant(self, name: str) -> str | None:
         if name in self._hooks or name.startswith("_") or name.endswith("_"):
             return None
         if hook := self._by_words.get(_words(name)):
@@ -78,6 +81,12 @@ def spelling(hooks: tuple[str, ...]) -> Spelling:
     return Spelling(frozenset(hooks))
 
 
+def suspects(rules: Mapping[str, Rule]) -> Callable[[str], object]:
+    """A quick test that is true of every name that `diagnose` may object to."""
+    meant, removed = spelling(tuple(rules)).meant, lightning.history()[1]
+    return lambda name: name not in rules and (name in removed or meant(name))
+
+
 def diagnose(name: str, role: Role, rules: Mapping[str, Rule]) -> tuple[str, str, bool] | None:
     """The message and the fix if a method of this name is a dead hook, and whether it raises."""
     if name in rules:
@@ -92,13 +101,9 @@ def diagnose(name: str, role: Role, rules: Mapping[str, Rule]) -> tuple[str, str
         return f"`{name}` was removed in Lightning {removed[name]}: {effect}.", fix, refused
     if not own and name in ever and name not in removed:
         return None  # a hook of a later release
-    hooks = tuple(lightning.hooks_of(role, rules))
-    meant = spelling(hooks).meant(name)
-    if not own and name in removed and meant not in _SUCCESSORS.values():
+    meant = spelling(tuple(rules)).meant(name)
+    if meant is None or not lightning.calls(role, meant):
         return None
-    if meant is None:
-        return None
-    meant = meant if own or not name.startswith("on_") else _SUCCESSORS.get(meant, meant)
     return f"`{name}` is not a hook, so it is never called.", f"Rename it to `{meant}`.", False
 
 
@@ -108,8 +113,9 @@ def dead_hooks(
     rules: Mapping[str, Rule],
     may_be_called: Callable[[str], bool],
 ) -> Iterator[Finding]:
+    is_suspect = suspects(rules)
     for name, method in methods.items():
-        found = diagnose(name, role, rules)
+        found = diagnose(name, role, rules) if is_suspect(name) else None
         if found is None or name != method.name:
             continue
         message, fix, refused = found

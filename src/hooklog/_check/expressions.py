@@ -63,7 +63,7 @@ class Evaluator:
         if handler is not None:
             return handler(self, node)
         for child in ast.iter_child_nodes(node):
-            if child._fields:
+            if child._fields:  # not an operator or a context
                 self.lazy(child)
         return UNKNOWN
 
@@ -167,8 +167,7 @@ class Evaluator:
         exact = self._comprehend(
             node.generators, lambda: table.put(self.value(node.key), self.lazy(node.value))
         )
-        table.exact &= exact
-        return table
+        return table if exact else join(table, Table())
 
     def on_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp) -> Value:
         self._comprehend(node.generators, lambda: self.lazy(node.elt))
@@ -287,12 +286,22 @@ class Evaluator:
             if keyword.arg is None:
                 extra = self.value(keyword.value)
                 # A repeated keyword is an error, so the plain ones stand whatever `extra` holds.
-                options.update(extra if type(extra) is Table and extra.exact else UNKNOWN)
+                if type(extra) is Table and not extra.is_open:
+                    options.items.update(extra.items)
+                else:
+                    options.update(UNKNOWN)
             else:
                 options.items[keyword.arg] = self.lazy(keyword.value)
         if method is None:
             return self.call(owner, args, options, node)
-        if type(owner) is Link and method.attr in ("format", "get", "items"):
+        if type(owner) is Link and method.attr in (
+            "format",
+            "get",
+            "items",
+            "update",
+            "setdefault",
+            "pop",
+        ):
             owner = force(owner)
         if type(owner) in (str, Text, Table, tuple):
             if type(owner) is tuple and isinstance(method.value, ast.Name):
@@ -322,7 +331,7 @@ def equal(a: Value, b: Value) -> bool | None:
             return None
         return bool(a == b)
     other = b if a is None else a if b is None else UNKNOWN
-    exists = type(other) in (Text, Table, tuple, Instance, Bound, Function)
+    exists = type(other) in (Text, Table, tuple, Instance)
     return False if exists or other == lightning.TRAINER else None
 
 

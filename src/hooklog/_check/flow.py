@@ -119,24 +119,29 @@ class Flow(Evaluator):
     def table(self) -> Table:
         return Table(branches=len(self.branches))
 
-    def touch(self, table: Table) -> None:
-        table.exact &= len(self.branches) <= table.branches
+    def change(self, table: Table, do: Callable[[], Value]) -> Value:
+        """What a branch changes in a dict from outside it may or may not be so afterwards."""
+        if len(self.branches) <= table.branches:
+            return do()
+        before, result = dict(table.items), do()
+        for key in before | table.items:
+            if before.get(key, MISSING) is not table.items.get(key, MISSING):
+                table.items[key], table.exact = UNKNOWN, False
+        return result
 
     def call_method(self, owner: Value, name: str, args: list[Value], options: Table) -> Value:
-        if type(owner) is Table and name in ("update", "setdefault", "pop"):
-            self.touch(owner)
-        return super().call_method(owner, name, args, options)
+        do = partial(super().call_method, owner, name, args, options)
+        return self.change(owner, do) if type(owner) is Table else do()
 
     def assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Subscript | ast.Attribute):
-            self.store(self.lazy(target.value), target, value)
+            self.store(self.value(target.value), target, value)
         else:
             super().assign(target, value)
 
     def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
         if type(owner) is Table and isinstance(target, ast.Subscript):
-            self.touch(owner)
-            owner.put(self.value(target.slice), value)
+            self.change(owner, partial(owner.put, self.value(target.slice), value))
         elif type(owner) is tuple:
             self.assign(target.value, UNKNOWN)
 
@@ -162,8 +167,7 @@ class Flow(Evaluator):
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         old, change = self.lazy(node.target), self.lazy(node.value)
         if type(old) is Table:
-            self.touch(old)
-            old.update(force(change))
+            self.change(old, partial(old.update, force(change)))
         else:
             self.assign(node.target, self.combine(old, node.op, change))
 
@@ -173,7 +177,7 @@ class Flow(Evaluator):
                 isinstance(target, ast.Subscript)
                 and type(owner := self.lazy(target.value)) is Table
             ):
-                owner.exact = False
+                self.call_method(owner, "pop", [self.value(target.slice)], Table())
 
     def on_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:

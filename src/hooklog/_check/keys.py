@@ -34,13 +34,15 @@ class Keys:
     keys: list[Key]
 
     @classmethod
-    def of(cls, traces: Iterable[Trace]) -> "Keys":
+    def of(cls, traces: Iterable[Trace], until_unknown: bool = False) -> "Keys":
+        """With `until_unknown`, it stops where any key at all has become possible."""
         keys = []
         for trace in traces:
-            trace.follow_the_rest()
             keys += map(Key, trace.loose_keys)
             for call in trace.calls:
                 keys += _keys_of(call, trace)
+            if until_unknown and HOLE in trace.loose_keys:
+                break
         return cls(keys)
 
     def matching(self, monitor: str) -> list[Key]:
@@ -76,9 +78,8 @@ def _keys_of(call: LogCall, trace: Trace) -> list[Key]:
 
 def _counts(call: LogCall) -> bool:
     """Whether the value is a step's number, which a monitor follows to keep the latest."""
-    last = call.path[-1]
-    text = last.source.segment(last.node)
-    return call.option("value") is COUNTER or bool(re.search("global_step|current_epoch", text))
+    named = re.fullmatch(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)", call.key)
+    return call.option("value") is COUNTER or (named is not None and "loss" not in call.key)
 
 
 def is_built_in(monitor: str) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from functools import cache
 
 from hooklog._check.values import COUNTER, RANK, UNKNOWN, External, Log, RankTest, Role, Value
-from hooklog._core.rule import Rule
 from hooklog._core.rulefile import preset_names, preset_path, read_rule_file
 
 PACKAGES = ("lightning", "pytorch_lightning")
@@ -86,10 +85,6 @@ def calls(role: Role, hook: str) -> bool:
     return hook not in history()[0] or not (other.fullmatch(hook) or _IN_TABLE_ONLY.fullmatch(hook))
 
 
-def hooks_of(role: Role, rules: Mapping[str, Rule]) -> list[str]:
-    return [hook for hook in rules if calls(role, hook)]
-
-
 @cache
 def stage_of(hook: str | None) -> str | None:
     """The loop that a hook of Lightning's belongs to, by the names of its `RunningStage`."""
@@ -148,6 +143,8 @@ _STATES = {
 
 def external(name: str) -> Value:
     """The value of a name from outside the project."""
+    if name == "typing.TYPE_CHECKING":
+        return False
     *path, last = name.split(".")
     if path and path[0] in PACKAGES:
         if path[-1] in ("RunningStage", "TrainerFn") and last in _STATES:

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -10,10 +11,10 @@ from hooklog._check.classes import SourceClass
 from hooklog._check.finding import Finding, Step
 from hooklog._check.keys import Keys, is_built_in, last_batch_only, not_logged
 from hooklog._check.program import Scope
+from hooklog._check.source import Source
 from hooklog._check.trace import Trace
 from hooklog._check.values import External, Role, Value, dotted
 
-MENTION = r"""monitor["']?\]? *[=:] *(?:f?["']|[A-Z_]{2})|EarlyStopping\(\s*["']"""
 _MONITORS = ("ModelCheckpoint", "EarlyStopping")
 _BY_STEP = {"every_n_train_steps", "train_time_interval", None}
 
@@ -30,11 +31,10 @@ def monitor_faults(
 ) -> Iterator[Finding]:
     """`traces` has the project's classes that were read, and `trace` reads another."""
     source = file.source
-    if not re.search(MENTION, source.text):
+    if not may_monitor(source.text.encode(errors="replace")):
         return
-    nodes = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call | ast.Dict)]
     keys_of: dict[SourceClass | None, Keys | None] = {}
-    for node in nodes:
+    for node in _candidates(source):
         monitor = _monitor(node, file)
         if monitor is None or type(monitor.key) is not str or is_built_in(monitor.key):
             continue
@@ -42,10 +42,10 @@ def monitor_faults(
         owners = [file.inner(*parents[: index + 1]).cls for index in range(len(parents))]
         owner = next((cls for cls in reversed(owners) if cls and cls.role is Role.MODULE), None)
         if owner not in keys_of:
-            classes = _in_view(file, nodes, owner, traces)
-            keys_of[owner] = Keys.of(map(trace, classes)) if classes else None
+            classes = _in_view(file, owner, traces)
+            keys_of[owner] = Keys.of(map(trace, classes), until_unknown=True) if classes else None
         keys = keys_of[owner]
-        if keys is None or not keys.keys:
+        if keys is None:
             continue
         found = keys.matching(monitor.key)
         path = [Step(monitor.who, source, monitor.node)]
@@ -54,6 +54,25 @@ def monitor_faults(
             yield Finding("HL006", *not_logged(monitor.who, monitor.key, keys.names), hook, path)
         elif monitor.each_epoch and all(key.last_batch for key in found):
             yield Finding("HL007", *last_batch_only(monitor.who, monitor.key), hook, path)
+
+
+def may_monitor(data: bytes) -> bool:
+    return b"EarlyStopping(" in data or (
+        b"monitor" in data and (b"ModelCheckpoint(" in data or b"Plateau" in data)
+    )
+
+
+def _candidates(source: Source) -> Iterator[ast.Call | ast.Dict]:
+    """The calls and dicts on the lines that speak of a monitor."""
+    rows = [row for row, line in enumerate(source.lines, 1) if "monitor" in line or "Early" in line]
+    nodes: list[ast.AST] = [source.tree]
+    for node in nodes:  # grows while it is read
+        if isinstance(node, ast.Call | ast.Dict):
+            yield node
+        for child in ast.iter_child_nodes(node):
+            first, last = getattr(child, "lineno", 1), getattr(child, "end_lineno", rows[-1])
+            if bisect_left(rows, first) < bisect_right(rows, last):
+                nodes.append(child)
 
 
 def _parents(node: ast.expr, file: Scope) -> tuple[ast.stmt, ...]:
@@ -108,27 +127,33 @@ def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
 
 def _in_view(
     file: Scope,
-    nodes: list[ast.Call | ast.Dict],
     owner: SourceClass | None,
     traces: Mapping[SourceClass, Trace],
 ) -> list[SourceClass]:
     """The classes whose keys a monitor may see. Empty if there may be others."""
-    calls = [node for node in nodes if isinstance(node, ast.Call)]
     used = {cls for cls in traces if cls.source is file.source}
     if owner is None:
+        calls = [node for node in ast.walk(file.source.tree) if isinstance(node, ast.Call)]
+        if not all(_is_ours(node, file) for node in _handed_to_trainer(calls, file)):
+            return []
         names = [part for call in calls for part in (call.func, *call.args)]
         names += [name.value for name in names if isinstance(name, ast.Attribute)]
         values = [_value(name, file) for name in names if _names_a_class(name)]
         used |= {value for value in values if isinstance(value, SourceClass)}
-        if not all(_is_ours(node, file) for node in _handed_to_trainer(calls, file)):
-            return []
     models = {owner} if owner else {cls for cls in used if cls.role is Role.MODULE}
     models |= {cls for cls in traces if models.intersection(cls.lineage)}
     callbacks = {cls for cls in (*used, *traces) if cls.role is Role.CALLBACK}
     trains = any("training_step" in cls.methods() for cls in models)
     if not trains or any(cls.has_unknown_base for cls in models | (callbacks & used)):
         return []
+    # A class that logs nothing, and that this file does not train, is a base for other people's.
+    if ".fit(" not in file.source.text and not any(map(_logs, models)):
+        return []
     return [*models, *callbacks]
+
+
+def _logs(cls: SourceClass) -> bool:
+    return any(".log" in base.source.segment(base.node) for base in cls.lineage)
 
 
 def _names_a_class(node: ast.expr) -> bool:

@@ -1,118 +1,126 @@
 """Which files are worth parsing. Searching bytes is a hundred times cheaper than parsing them.
 
 A file counts if it logs, monitors or defines a dead hook; then, round by round, if it names a
-function or a mixin that was found to log.
+method, a function or a mixin that was found to log. Each pattern here starts with a literal,
+which is what makes `re` fast.
 """
 
 import ast
 import re
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from hooklog._check.monitors import MENTION
+from hooklog._check.monitors import may_monitor
 from hooklog._check.program import Program, Scope
 
-_NOT_A_MODULE = ("torch", "np", "numpy", "jnp", "math", "tf", "mx", "wandb", "console")
+_LIBRARIES = ("torch", "np", "numpy", "jnp", "math", "tf", "mx", "wandb", "console", "experiment")
+_RECEIVER = r"\.(?:(?<=self\.)|(?<=\)\.)|(?<=module\.)|(?<=model\.)|(?<=trainer\.))"
+_METHOD = re.compile(rf"{_RECEIVER}\w+|\.\w+(?=\((?:self|\w*module)[,)])".encode())
+_IMPORTED = re.compile(rb" import +(\([^)]{0,4000}|.*)")
 _DEF = re.compile(rb"def +(\w+)")
-_MONITOR = re.compile(MENTION.encode())
+_ARGUMENTS = re.compile(r"\([^)]{0,500}\)?")
+_WORD = re.compile(rb"\w+")
 
 
-class Prefilter:
-    def __init__(self, program: Program, is_suspect: Callable[[str], bool]) -> None:
-        """`is_suspect` tells whether a method of some name may be a dead hook."""
-        self._program, self._is_suspect = program, is_suspect
-        self._suspects: dict[bytes, bool] = {}
-        names = "|".join(map(re.escape, {"log", "log_dict", program.settings.log}))
-        others = "".join(rf"(?<!\b{name}\.)" for name in _NOT_A_MODULE)
-        # A call with arguments, or the method as a value. Each pattern starts with a literal,
-        # which is what makes `re` fast.
-        self._log = rf"\.{others}(?:{names})\b(?:\s*\((?!\))|(?<!\)\.log) *[,)\n\r])"
+def select(
+    program: Program,
+    files: Mapping[str, bytes],
+    always: Iterable[str],
+    is_suspect: Callable[[str], object],
+) -> list[Scope]:
+    """The files that may hold a fault, parsed. `is_suspect` knows the names of dead hooks."""
+    log = _log_call(program.settings.log)
+    log_bytes = re.compile(log.encode())
+    defined = {path: set(_DEF.findall(data)) for path, data in files.items() if b"class " in data}
+    dead = {name for name in set().union(*defined.values()) if is_suspect(name.decode())}
+    first = {*always, *(path for path, names in defined.items() if names & dead)}
+    first |= {path for path, data in files.items() if log_bytes.search(data) or _counts(data)}
+    chosen = {path: program.load(path) for path in files if path in first}
 
-    def select(self, files: Mapping[str, bytes], always: Iterable[str]) -> list[Scope]:
-        """The parsed files that may hold a fault."""
-        log = re.compile(self._log.encode())
-        first = {*always, *(path for path, data in files.items() if self._counts(data, log))}
-        rest = {path: data for path, data in files.items() if path not in first}
-        chosen = self._load(path for path in files if path in first)
-        methods: set[str] = set()
-        others: set[str] = set()
-        searches = [(self._log, chosen)]
-        while True:
-            found = [self._loggers(file, mark) for mark, among in searches for file in among]
-            new_methods = {name for names, _ in found for name in names} - methods
-            new_others = {name for _, names in found for name in names} - others
-            if not new_methods and not new_others:
-                return chosen
-            methods |= new_methods
-            others |= new_others
-            wanted = _callers(rest, new_methods, new_others)
-            added = self._load(wanted)
-            for path in wanted:
-                del rest[path]
-            searches = [(_mark(new_methods, new_others), chosen), (_mark(methods, others), added)]
-            chosen = chosen + added
-
-    def _load(self, paths: Iterable[str]) -> list[Scope]:
-        return list(filter(None, map(self._program.load, paths)))
-
-    def _counts(self, data: bytes, log: re.Pattern[bytes]) -> bool:
-        if log.search(data) or data.startswith((b"\xff\xfe", b"\xfe\xff")):
-            return True
-        if b"guard(" in data and b"hooklog" in data:
-            return True
-        if (b"monitor" in data or b"EarlyStopping" in data) and _MONITOR.search(data):
-            return True
-        for name in set(_DEF.findall(data)) if b"class " in data else ():
-            if name not in self._suspects:
-                self._suspects[name] = self._is_suspect(name.decode())
-            if self._suspects[name]:
-                return True
-        return False
-
-    def _loggers(self, file: Scope, mark: str) -> tuple[set[str], set[str]]:
-        """The methods that hold `mark`; and such functions and mixins, which others name."""
-        text, rows, row, at = file.source.text, [], 1, 0
-        for match in re.finditer(mark, text):
-            row, at = row + text.count("\n", at, match.start()), match.start()
-            rows.append(row)
-        methods, others = set(), set()
-        for node, parents in file.source.definitions if rows else ():
-            if not _any_between(rows, node.lineno, node.end_lineno or 0):
-                continue
-            if isinstance(node, ast.ClassDef):
-                cls = file.inner(*parents, node).cls
-                if cls and (cls.role is None or cls.guard):
-                    others.add(node.name)
-            elif not parents:
-                if node.args.args or node.args.kwonlyargs:
-                    others.add(node.name)
-            elif not node.name.startswith("__"):
-                methods.add(node.name)
-        return methods, others
-
-
-def _any_between(rows: list[int], first: int, last: int) -> bool:
-    index = bisect_left(rows, first)
-    return index < len(rows) and rows[index] <= last
-
-
-def _method_mark(methods: set[str]) -> str:
-    receivers = "|".join(rf"(?<={re.escape(end)}\.)" for end in ("self", ")", "module", "model"))
-    calls = rf"\.(?:{receivers})(?:{'|'.join(sorted(methods))})\b" if methods else "(?!)"
-    return calls + r"|self\(" * ("forward" in methods)
-
-
-def _mark(methods: set[str], others: set[str]) -> str:
-    return _method_mark(methods) + "".join(rf"|\b{name}\b" for name in sorted(others))
-
-
-def _callers(files: Mapping[str, bytes], methods: set[str], others: set[str]) -> list[str]:
-    calls = re.compile(_method_mark(methods).encode())
-    words = [name.encode() for name in others]
-    named = re.compile(rb"\b(?:%b)\b" % b"|".join(words))
-    return [
-        path
-        for path, data in files.items()
-        if (methods and calls.search(data))
-        or (any(word in data for word in words) and named.search(data))
+    work = [
+        (file, name)
+        for path, file in chosen.items()
+        for mark in (log, *(rf"def {name.decode()}\b" for name in dead & defined.get(path, set())))
+        if file
+        for name in _holders(file, mark)
     ]
+    users = _users(files) if work else {}
+    done: set[tuple[str, str]] = set()
+    while work:
+        home, name = work.pop()
+        # A module's function is called as `.name` too, and `forward` as the object itself.
+        tokens = {name, f".{name.lstrip('.')}"}
+        paths = [path for token in tokens for path in users.pop(token.encode(), ())]
+        for path in (home.source.path, *paths):
+            if (path, name) not in done:
+                done.add((path, name))
+                file = chosen[path] = program.load(path)
+                work += [(file, found) for found in _holders(file, _use(name))] if file else []
+    return [file for _, file in sorted(chosen.items()) if file]
+
+
+def _log_call(own_name: str) -> str:
+    """A call with arguments, or the method as a value."""
+    names = "|".join(map(re.escape, sorted({"log_dict", "log", own_name})))
+    others = "".join(rf"(?<!\b{library}\.log)" for library in _LIBRARIES)
+    return rf"\.(?:{names})\b{others}(?:\s*\((?!\))|(?<!\)\.log) *[,)\n\r])"
+
+
+def _counts(data: bytes) -> bool:
+    if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # UTF-16, which hides what it holds
+        return True
+    return may_monitor(data)
+
+
+def _users(files: Mapping[str, bytes]) -> dict[bytes, list[str]]:
+    """The files that use each `.method`, and that import each `name`."""
+    users: dict[bytes, list[str]] = {}
+    for path, data in files.items():
+        if b"self" in data or b"module" in data or b"class " in data:
+            tokens = {*_METHOD.findall(data), *_WORD.findall(b" ".join(_IMPORTED.findall(data)))}
+            for token in tokens | {b".forward"} if b"self(" in data else tokens:
+                users.setdefault(token, []).append(path)
+    return users
+
+
+def _use(name: str) -> str:
+    return rf"{re.escape(name)}\b" + r"|self\(" * (name == ".forward")
+
+
+def _holders(file: Scope, mark: str) -> Iterator[str]:
+    """The `.methods`, functions and mixins that do what `mark` finds, with an object given."""
+    text, rows, row, at = file.source.text, [], 1, 0
+    objects = []
+    for match in re.finditer(mark, text):
+        row, at = row + text.count("\n", at, match.start()), match.start()
+        rows.append(row)
+        objects.append(_objects(text, match))
+    mixins = set()
+    for node, parents in file.source.definitions if rows else ():
+        last = node.body[0].lineno - 1 if isinstance(node, ast.ClassDef) else node.end_lineno or 0
+        inside = objects[bisect_left(rows, node.lineno) : bisect_right(rows, last)]
+        if not inside:
+            continue
+        if isinstance(node, ast.ClassDef):
+            mixins.add((*parents, node))
+        elif not node.name.startswith("__"):
+            params = {"super", *(param.arg for param in (*node.args.args, *node.args.kwonlyargs))}
+            is_method = bool(parents) and isinstance(parents[-1], ast.ClassDef)
+            cls = file.inner(*parents).cls if is_method else None
+            if (cls and cls.role) or any(params & words for words in inside):
+                if is_method or not parents:
+                    yield "." * is_method + node.name
+                mixins.add(parents)
+    classes = [file.inner(*nodes).cls for nodes in mixins]
+    yield from (cls.name for cls in classes if cls and cls.role is None)
+
+
+def _objects(text: str, match: re.Match[str]) -> set[str]:
+    """The receiver of a method; the arguments of a function."""
+    if match[0].startswith(("def ", "self(")):
+        return {"self"}
+    if match[0].startswith("."):
+        before = text[max(0, match.start() - 50) : match.start()]
+        return set(re.findall(r"(?<![\w.])(\w+)(?:\([\w, ]*\)|\.lightning_module)?$", before))
+    call = _ARGUMENTS.match(text, match.end())
+    return set(re.findall(r"(?<![\w.])(\w+)\s*[,)]", call[0])) if call else set()

@@ -23,7 +23,9 @@ from hooklog._check.values import (
     Table,
     Value,
     force,
+    fresh,
     join,
+    truth,
 )
 
 # Never looked for in the project, where a `lightning.py` or a `typing.py` is some package's part.
@@ -164,7 +166,7 @@ class Scope:
         if (name, before) not in self._values:
             self._values[name, before] = MISSING  # for imports that go round in a circle
             self._values[name, before] = self._find(name, before)
-        return self._values[name, before]
+        return fresh(self._values[name, before])
 
     def _find(self, name: str, before: int) -> Value:
         spec = getattr(self.node, "args", None)
@@ -176,15 +178,15 @@ class Scope:
         last = max((index for index, item in enumerate(found) if not item[1]), default=0)
         values = [self._bound_by(node, name) for node, _ in found[last:]]
         if len(values) > 1:
-            return Link(_once(partial(_likeliest, values)))
+            return Link(partial(_likeliest, values))
         value, node = values[0], found[last][0]
         if isinstance(node, ast.Assign | ast.AnnAssign) and type(value) not in (Link, External):
             declared = f"global {name}" in self.source.text
-            changed = type(value) in (Table, tuple) and (not value or self.source.changes(name))
+            changed = type(value) in (Table, tuple) and (
+                not truth(value) or self.source.changes(name)
+            )
             if declared or changed or (last and not isinstance(value, Class)):
                 return UNKNOWN
-            if type(value) is Table:  # each user gets a copy, and may do with it what it likes
-                return Link(lambda: Table(dict(value.items), value.exact and bool(value.items)))
         return value
 
     def _bound_by(self, node: ast.stmt, name: str) -> Value:
@@ -228,7 +230,7 @@ class Scope:
             return UNKNOWN
         if module.path == self.source.path:  # `from . import x` in the package itself
             return module.submodule(alias.name) or UNKNOWN
-        return Link(_once(partial(module.lookup, alias.name)))
+        return Link(partial(module.lookup, alias.name))
 
     def module(self, name: str | None, level: int) -> Value:
         parts = name.split(".") if name else []
@@ -245,21 +247,6 @@ class Scope:
 class _Above:
     def __init__(self, scope: Scope, line: int) -> None:
         self.lookup, self.imported = partial(scope.lookup, before=line), scope.imported
-
-
-class _once:
-    """A link's `follow` that keeps its result, and ends a circle of links."""
-
-    def __init__(self, follow: partial[Value]) -> None:
-        self.follow: partial[Value] | None = follow
-        self.result: Value = UNKNOWN
-
-    def __call__(self) -> Value:
-        follow, self.follow = self.follow, None
-        if follow is not None:
-            self.result = force(follow())
-        found = self.result
-        return Table(dict(found.items), found.exact) if type(found) is Table else found
 
 
 def _bound_name(alias: ast.alias) -> str:

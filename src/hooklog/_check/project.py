@@ -8,23 +8,25 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
+from hooklog._check import lightning
 from hooklog._check.classes import SourceClass
-from hooklog._check.dead_hooks import dead_hooks, diagnose, mentions
+from hooklog._check.dead_hooks import dead_hooks, mentions, suspects
 from hooklog._check.discover import Found, Patterns, discover
 from hooklog._check.finding import Finding
 from hooklog._check.monitors import monitor_faults
 from hooklog._check.notebook import code_cells
-from hooklog._check.prefilter import Prefilter
+from hooklog._check.prefilter import select
 from hooklog._check.program import Program, Scope
 from hooklog._check.registries import names_a_registry, registry_of
 from hooklog._check.report import Report
-from hooklog._check.requirement import detect_preset
+from hooklog._check.requirement import Target, detect_preset
 from hooklog._check.settings import Settings
-from hooklog._check.source import MAX_CODE_BYTES, TOO_DEEP, SourceError, read_bytes
+from hooklog._check.source import MAX_CODE_BYTES, TOO_DEEP, SourceError, read_bytes, shown
 from hooklog._check.trace import Trace
 from hooklog._check.values import Role
 from hooklog._check.verdicts import call_faults
 from hooklog._core.errors import RuleError
+from hooklog._core.extras import release
 from hooklog._core.rule import Rule
 from hooklog._core.rulefile import load_rules, preset_path
 
@@ -90,9 +92,9 @@ class _Project:
     ) -> None:
         config = options.config_of(Path(folder))
         settings = Settings.read(config)
-        select = settings.select if options.select is None else options.select
+        wanted = settings.select if options.select is None else options.select
         ignore = (*(settings.ignore if options.select is None else ()), *options.ignore)
-        self.codes = set(select) - set(ignore)
+        self.codes = set(wanted) - set(ignore)
         excludes = {os.getcwd(): options.exclude}
         self.excludes = [Patterns.of(*item) for item in excludes.items() if item[1]]
         if config and settings.exclude:
@@ -100,22 +102,25 @@ class _Project:
         self.program = Program(root or "", settings, elsewhere)
         self.folder, self.elsewhere = folder, elsewhere
 
-        preset, why = (options.preset, "as asked") if options.preset else detect_preset(folder)
+        target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
+        preset, why, self.oldest = target
+        if self.oldest and self.oldest < (1, 5):  # monitors then also saw what a step returned
+            self.codes -= {"HL006", "HL007"}
         self.rules = load(preset_path(preset))
         self.note = f"using the preset {preset} ({why})"
         self.own_rules: Rules = self.rules if options.preset else {}
         if config and not options.preset_alone:
             self.rules = load(config, preset)
-            shown = os.path.relpath(config)
-            self.note = f"using {shown} over the preset {preset} ({why})"
+            self.note = f"using {shown(str(config))} over the preset {preset} ({why})"
             try:
                 self.own_rules = load(config, options.preset)
             except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
                 self.own_rules = self.rules
             if self.own_rules and self.own_rules == self.rules:
-                self.note = f"using the rules of {shown}"
+                self.note = f"using the rules of {shown(str(config))}"
         self.checked: dict[str, bytes] = {}
         self.traces: dict[SourceClass, Trace] = {}
+        self.full_traces: dict[SourceClass, Trace] = {}
 
     def check(self, files: Sequence[Found]) -> Iterator[Report]:
         chosen = self._read(files)
@@ -156,13 +161,7 @@ class _Project:
                     named = True
             self.checked[path] = data[: MAX_CODE_BYTES * 4]
             always += [path] * (named or self._builds_on_another_project(data))
-        roles = (Role.MODULE, Role.CALLBACK)
-        suspects = [*((role, self.rules) for role in roles), (Role.OWN, self.own_rules)]
-
-        def is_suspect(name: str) -> bool:
-            return any(diagnose(name, role, rules) for role, rules in suspects)
-
-        return Prefilter(self.program, is_suspect).select(self.checked, always)
+        return select(self.program, self.checked, always, suspects(self.rules))
 
     def _builds_on_another_project(self, data: bytes) -> bool:
         """The helpers of another project are not known by name, so any hook may call them."""
@@ -181,7 +180,7 @@ class _Project:
             if names_a_registry(cls):
                 registry = registry_of(cls)
                 rules = registry if registry is not None else rules if self.own_rules else {}
-            self.traces[cls] = Trace(cls, cls.role, rules)
+            self.traces[cls] = Trace(cls, cls.role, rules, quick=True)
             self.traces[cls].follow_hooks()
         return self.traces[cls]
 
@@ -195,6 +194,9 @@ class _Project:
                 yield from dead_hooks(methods, cls.role, rules, called) if rules else ()
 
     def _may_call(self, cls: SourceClass, name: str) -> bool:
+        removed_in = lightning.history()[1].get(name)
+        if removed_in and self.oldest and self.oldest < release(removed_in):
+            return True
         word, family = name.encode(), [source.text for source in cls.sources]
         others = [data.decode(errors="replace") for data in self.checked.values() if word in data]
         heirs = re.compile(rf"class \w+\([^)]*\b{re.escape(cls.name)}\b")
@@ -203,7 +205,15 @@ class _Project:
 
     def _check_monitors(self, file: Scope) -> Iterator[Finding]:
         if self.codes & {"HL006", "HL007"}:
-            yield from monitor_faults(file, self.traces, self._trace)
+            yield from monitor_faults(file, self.traces, self._trace_fully)
+
+    def _trace_fully(self, cls: SourceClass) -> Trace:
+        if cls not in self.full_traces:
+            quick = self._trace(cls)
+            self.full_traces[cls] = trace = Trace(cls, quick.role, quick.rules)
+            trace.follow_hooks()
+            trace.follow_the_rest()
+        return self.full_traces[cls]
 
 
 def _is_unconditional(cls: SourceClass, name: str) -> bool:

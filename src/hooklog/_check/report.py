@@ -1,12 +1,11 @@
 """Findings as they are shown: text, JSON and GitHub annotations."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from hooklog._check.finding import Finding
-from hooklog._check.source import Place, SourceError
+from hooklog._check.source import Place, SourceError, shown
 from hooklog._core.text import printable
 
 _MAX_LINE = 200
@@ -55,15 +54,11 @@ class Report:
         return "\n".join(map(_inert, lines))
 
 
-def _shown(path: str) -> str:
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
-
-
 def _where(place: Place, here: str | None = None) -> str:
     cell = f"cell {place.cell}:" if place.cell else ""
     if place.path == here:
         return f"{cell or 'line '}{place.line}"
-    return f"{_shown(place.path)}:{cell}{place.line}"
+    return f"{shown(place.path)}:{cell}{place.line}"
 
 
 def _inert(line: str) -> str:
@@ -80,7 +75,7 @@ def as_json(reports: Sequence[Report]) -> str:
     rows = [
         {
             "code": report.code,
-            "path": _shown(report.place.path),
+            "path": shown(report.place.path),
             "line": report.place.line,
             "column": report.place.column,
             "message": report.full_message,
@@ -100,7 +95,7 @@ def as_github(reports: Sequence[Report]) -> str:
     lines = []
     for report in reports:
         path, line, column, cell, _ = report.place
-        file = data(_shown(path)).replace(":", "%3A").replace(",", "%2C")
+        file = data(shown(path)).replace(":", "%3A").replace(",", "%2C")
         at = "" if cell else f",line={line},col={column}"  # GitHub counts the lines of the JSON
         text = data(f"{report.code} {report.full_message}\n{report.fix}")
         lines.append(f"::error file={file}{at},title=hooklog {report.code}::{text}")

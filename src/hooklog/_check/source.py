@@ -2,6 +2,7 @@
 
 import ast
 import io
+import os
 import re
 import tokenize
 import warnings
@@ -45,6 +46,11 @@ class Store(NamedTuple):
     receiver: str
     statement: ast.stmt
     parents: tuple[ast.stmt, ...]
+
+
+def shown(path: str) -> str:
+    """Relative, if it lies under the current folder."""
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def read_bytes(path: str) -> bytes:

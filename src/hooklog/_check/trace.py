@@ -34,6 +34,7 @@ from hooklog._core.rule import Rule
 
 MAX_DEPTH = 32  # helpers within helpers
 MAX_STEPS = 20_000  # statements and items, for each hook
+_SHORT = 15  # lines; a helper that makes a key, the options or a condition is seldom longer
 
 _PLAIN_DECORATOR = re.compile(
     r"torch\..*|(.*\.)?(override|final|no_grad|inference_mode|autocast|staticmethod|classmethod"
@@ -70,6 +71,7 @@ class Trace:
     rules: Mapping[str, Rule]
     module: Class | None = None  # the class that a callback is given, if that is known
     known: Mapping[str, Value] = field(default_factory=dict)  # facts of a live run
+    quick: bool = False  # passes over code that cannot log, and so knows fewer keys
     calls: list[LogCall] = field(default_factory=list)
     # Keys that may reach a monitor in ways that are not followed.
     loose_keys: set[str] = field(default_factory=set)
@@ -77,7 +79,8 @@ class Trace:
 
     def follow_hooks(self) -> None:
         for name, method in self.cls.methods().items():
-            if name in self.rules and lightning.calls(self.role, name):
+            is_hook = name in self.rules and lightning.calls(self.role, name)
+            if is_hook and (not self.quick or self.cls.may_log(method)):
                 _Run(self, name).start(name, method)
 
     def follow_the_rest(self) -> None:
@@ -205,9 +208,10 @@ class _Frame(Flow):
 
     def _of_instance(self, owner: Instance, name: str, node: ast.expr) -> Value:
         cls, plain = owner.cls, replace(owner, after=None) if owner.after else owner
+        if name in self.run.facts and owner.role in (Role.MODULE, Role.DATA):
+            return self.run.facts[name]
         if cls and not owner.after and (held := cls.attribute(name)) is not MISSING:
-            if name not in self.run.facts:
-                return held
+            return held
         member = cls.member(name, owner.after) if cls else MISSING
         if member is MISSING:
             if name in lightning.LOGS and owner.role is Role.CALLBACK:  # Lightning sets these
@@ -215,11 +219,10 @@ class _Frame(Flow):
             if name in lightning.LOGS and cls is None:
                 own = owner.role is Role.OWN
                 return Bound(Log((), name != "log") if own else lightning.LOGS[name], (plain,))
-            lightnings = owner.role in (Role.MODULE, Role.DATA)
-            return self.run.facts.get(name, UNKNOWN) if lightnings else UNKNOWN
+            return UNKNOWN
         if type(member) is Function:
             decorators = member.decorators
-            if any(decorator.endswith("property") for decorator in decorators):
+            if "property" in decorators:
                 return self._enter(member, [plain], Table(), node)
             if "staticmethod" in decorators:
                 return member
@@ -255,7 +258,7 @@ class _Frame(Flow):
             function = self._of_instance(function, "forward", node)
         if type(function) is Bound:
             merged = Table({**function.options, **options.items}, options.exact)
-            merged.exact &= ANY not in merged.items
+            merged.exact &= not merged.items.keys() & {ANY}
             known = function.args and function.args[-1] is MISSING
             return self.call(
                 function.function, [*function.args, *([] if known else args)], merged, node
@@ -320,6 +323,11 @@ class _Frame(Flow):
         run, name = self.run, function.name
         if function.owner and run.trace.role is Role.OWN and name in run.trace.rules:
             return UNKNOWN  # a hook of its own, which is followed as such
+        length = (function.node.end_lineno or 0) - function.node.lineno
+        if run.trace.quick and length > _SHORT and not run.trace.cls.may_log(function):
+            given = [*args[1:], *options.items.values()]
+            if not any(map(_can_log, given)):
+                return self._hand_over(given, node)
         overrides = function.owner is not None and name in lightning.LOGS
         doubt = max(self.doubt, Doubt.IN_LOG if overrides else Doubt.IN_HELPER)
         step = Step(name, self.function.source, node)

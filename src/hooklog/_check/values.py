@@ -3,9 +3,10 @@
 import ast
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import Any, Protocol
 
 from hooklog._check.source import Def, Source
@@ -57,16 +58,30 @@ class External:
     name: str
 
 
-@dataclass(frozen=True)
 class Link:
     """An imported name. Following it may parse a file, so that waits until its value counts."""
 
-    follow: Callable[[], Value]
+    def __init__(self, follow: Callable[[], Value]) -> None:
+        self._follow: Callable[[], Value] | None = follow
+        self._value: Value = UNKNOWN  # which also ends a circle of links
+
+    def follow(self) -> Value:
+        follow, self._follow = self._follow, None
+        if follow is not None:
+            self._value = force(follow())
+        return self._value
+
+
+def fresh(value: Value) -> Value:
+    """A value that outlives one function, as a copy that the function may change."""
+    if type(value) is Link:
+        return Link(lambda: fresh(value.follow()))
+    return value.copy() if type(value) is Table else value
 
 
 @dataclass(eq=False)
 class Table:
-    """A dict. Unless it is `exact`, `items` only says what it may hold."""
+    """A dict. Unless it is `exact`, a key with an unknown value may be absent."""
 
     items: dict[Value, Value] = field(default_factory=dict)
     exact: bool = True
@@ -76,6 +91,14 @@ class Table:
         if not is_constant(key):
             key, self.exact = key if isinstance(key, Text) else ANY, False
         self.items[key] = value
+
+    @property
+    def is_open(self) -> bool:
+        """Whether some key is unknown, and so may stand for any of the others."""
+        return not self.exact and any(type(key) is Text for key in self.items)
+
+    def copy(self) -> "Table":
+        return Table(dict(self.items), self.exact, self.branches)
 
     def update(self, other: Value) -> None:
         if isinstance(other, Table):
@@ -104,7 +127,7 @@ class Function:
     def name(self) -> str:
         return getattr(self.node, "name", "lambda")
 
-    @property
+    @cached_property
     def decorators(self) -> list[str]:
         """As they are written, without arguments."""
         nodes = getattr(self.node, "decorator_list", ())
@@ -157,6 +180,10 @@ class Class(ABC):
     def methods(self) -> dict[str, Function]:
         """The methods in force that have source."""
 
+    def may_log(self, function: Function) -> bool:
+        """False only if `function` can be seen at a glance to lead to no log call."""
+        return True
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -168,9 +195,7 @@ class Instance:
 
 
 def force(value: Value) -> Value:
-    while type(value) is Link:
-        value = value.follow()
-    return value
+    return value.follow() if type(value) is Link else value
 
 
 def is_constant(value: Value) -> bool:
@@ -182,22 +207,23 @@ def truth(value: Value) -> bool | None:
         return bool(value)
     if type(value) is Table and value.exact:
         return bool(value.items)
-    return True if type(value) in (Instance, Function, Bound) else None
+    return True if type(value) is Instance else None
 
 
-def same(a: Value, b: Value) -> bool:
-    return a is b or (type(a) is type(b) and type(a) is not tuple and bool(a == b))
+def _all_same(values: Sequence[Value]) -> bool:
+    a = values[0]
+    return all(a is b or (type(a) is type(b) is not tuple and a == b) for b in values)
 
 
 def join(*values: Value) -> Value:
     """The value that is any of `values`."""
-    if values and all(same(values[0], value) for value in values[1:]):
+    if values and _all_same(values):
         return values[0]
     if values and all(type(value) is Table for value in values):
-        either = Table(exact=False)
-        for value in values:
-            either.update(value)
-        return either
+        keys = dict.fromkeys(key for table in values for key in table.items)
+        found = {key: [table.items.get(key, UNKNOWN) for table in values] for key in keys}
+        items = {key: it[0] if _all_same(it) else UNKNOWN for key, it in found.items()}
+        return Table(items, exact=False)
     return UNKNOWN
 
 

@@ -1,0 +1,168 @@
+"""Runs the checker on released packages: as they are, and with faults planted in them.
+
+    python benchmarks/check_corpus.py FOLDER [REQUIREMENT...]
+
+The packages are downloaded to FOLDER, which belongs outside the repository, and only parsed.
+"""
+
+import ast
+import json
+import subprocess
+import sys
+import tempfile
+import textwrap
+import zipfile
+from collections import Counter
+from pathlib import Path
+
+from timing import verdict
+
+CORPUS = """
+anomalib==2.7.0 boltz==2.2.1 deepforest==2.1.0 kraken==7.1.1 lightly==1.6.0 lightning-bolts==0.7.0
+lightning-pose==2.4.3 matgl==4.1.2 pyannote-audio==4.0.7 pytorch-forecasting==1.8.0
+rectools==0.19.0 replay-rec==0.22.0 rl4co==0.7.0 scvi-tools==1.5.1 terratorch==1.2.13
+torchgeo==0.10.1 unbabel-comet==2.2.7
+"""
+
+# Methods to add to a class. The line that is marked must be reported, with that code.
+DIRECT = """
+def on_train_end(self{args}):
+    self.log("planted", 1.0)  # PLANTED HL001
+
+def on_test_end(self{args}):
+    {module}.log_dict({{"planted": 1.0}})  # PLANTED HL001
+
+def on_validation_epoch_end(self{args}):
+    {module}.log("planted", 1.0, on_step=True)  # PLANTED HL002
+
+def on_after_backward(self{args}):
+    self.log("planted", 1.0, on_step=False)  # PLANTED HL003
+
+def on_val_epoch_start(self{args}):  # PLANTED HL004
+    pass
+
+def on_train_epoch_start(self{args}):
+    self.log("planted", 1.0, prog_bar=True)
+    self.log("planted", 2.0)  # PLANTED HL005
+
+def on_test_epoch_start(self{args}):
+    if {module}.trainer.is_global_zero:
+        self.log("planted", 1.0, sync_dist=True)  # PLANTED HL008
+"""
+THROUGH_HELPERS = """
+def on_validation_end(self{args}):
+    self.planted_outer_{n}({module}, "val")
+
+def planted_outer_{n}(self, module, stage):
+    self.planted_inner_{n}(module, f"{{stage}}/score")
+
+def planted_inner_{n}(self, module, key):
+    module.log(key, 1.0)  # PLANTED HL001
+
+def on_train_epoch_end(self{args}):
+    self.planted_levels_{n}(on_step=True)
+
+def planted_levels_{n}(self, **options):
+    self.log("planted", 1.0, **options)  # PLANTED HL002
+
+def on_predict_start(self{args}):
+    def report(module):
+        module.log("planted", 1.0)  # PLANTED HL001
+    report({module})
+"""
+
+
+def fetch(folder, requirements=()):
+    """Fills an empty `folder` with one unpacked wheel for each requirement."""
+    if not folder.exists() or not any(folder.iterdir()):
+        with tempfile.TemporaryDirectory() as wheels:
+            pip = [
+                sys.executable,
+                "-m",
+                "pip",
+                "download",
+                "--quiet",
+                "--no-deps",
+                "--dest",
+                wheels,
+            ]
+            only = ["--only-binary", ":all:", "--ignore-requires-python"]
+            subprocess.run([*pip, *only, *(requirements or CORPUS.split())], check=True)
+            for wheel in Path(wheels).iterdir():
+                zipfile.ZipFile(wheel).extractall(folder / wheel.name.partition("-")[0])
+    return folder
+
+
+def findings(folder):
+    command = [sys.executable, "-m", "hooklog", "check", "--format", "json"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    return json.loads(done.stdout or sys.exit(done.stderr))
+
+
+def lightning_classes(package):
+    """Each (file, class, kind). Found by names alone, so as not to rely on the checker."""
+    classes = []
+    for path in sorted(package.rglob("*.py")):
+        text = path.read_text(encoding="utf-8")
+        try:
+            nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ClassDef)]
+        except SyntaxError:
+            continue
+        for node in nodes:
+            bases = {ast.unparse(base).partition("[")[0].rpartition(".")[2] for base in node.bases}
+            classes.append((path, node, bases - (set() if "lightning" in text else {"Callback"})))
+    defined = Counter(node.name for _, node, _ in classes)
+    kinds = {"LightningModule": "module", "Callback": "callback", "ModelCheckpoint": "callback"}
+    found = {}
+    while new := [item for item in classes if item[1] not in found and item[2] & kinds.keys()]:
+        for path, node, bases in new:
+            kind = kinds[min(bases & kinds.keys())]
+            found[node] = path, node, kind
+            if defined[node.name] == 1:
+                kinds.setdefault(node.name, kind)
+    return list(found.values())
+
+
+def plant(folder, classes, methods, copy):
+    """Writes `folder` to `copy`, with `methods` added to each class. Returns the faults."""
+    texts = {}
+    for n, (path, node, kind) in enumerate(sorted(classes, key=lambda c: -c[1].end_lineno)):
+        lines = texts.setdefault(path, path.read_text(encoding="utf-8").split("\n"))
+        indent = lines[node.body[0].lineno - 1][: node.body[0].col_offset]
+        args, module = (", trainer, pl_module", "pl_module") if kind == "callback" else ("", "self")
+        if not indent.strip():
+            added = textwrap.indent(methods.format(args=args, module=module, n=n), indent)
+            lines[node.end_lineno - 1] += "\n" + added
+    planted = set()
+    for path in (*folder.rglob("*.py"), *folder.rglob("METADATA")):
+        target = copy / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        text = "\n".join(texts.get(path, ()))
+        target.write_bytes(text.encode() or path.read_bytes())
+        for number, line in enumerate(text.split("\n"), 1):
+            if "# PLANTED" in line:
+                planted.add((str(path.relative_to(folder)), number, line[-5:]))
+    return planted
+
+
+def main(folder, *requirements):
+    folder = fetch(Path(folder).absolute(), requirements)
+    reports = findings(folder)
+    for report in reports:
+        print("{path}:{line}: {code} {message}".format(**report))
+    print(f"Reports on the packages as released: {len(reports)}")
+    classes = [found for package in folder.iterdir() for found in lightning_classes(package)]
+    total, missed = 0, []
+    for methods in (DIRECT, THROUGH_HELPERS):
+        with tempfile.TemporaryDirectory() as copy:
+            planted = plant(folder, classes, methods, Path(copy))
+            missed += planted - {(f["path"], f["line"], f["code"]) for f in findings(copy)}
+            total += len(planted)
+    for path, count in sorted(Counter(path for path, _, _ in missed).items()):
+        print(f"Missed {count} in {path}:", *sorted({c for p, _, c in missed if p == path}))
+    print(f"Found {total - len(missed)} of {total} faults planted in {len(classes)} classes")
+    verdict("Planted faults found, %", 100 * (1 - len(missed) / total), at_least=98)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:]) if len(sys.argv) > 1 else sys.exit(__doc__)

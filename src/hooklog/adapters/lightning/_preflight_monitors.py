@@ -1,0 +1,182 @@
+"""Each monitor of a live run, against the keys that will be there when it decides."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hooklog._check.flow import Doubt
+from hooklog._check.keys import SUFFIX, Key, Keys, is_built_in, last_batch_only, not_logged
+from hooklog._check.live import is_library
+from hooklog._check.values import HOLE, matches
+from hooklog.adapters.lightning import _private
+
+Fault = tuple[str, str, str, bool]  # the code, the message, the fix, and whether it is certain
+
+
+class _Monitor(NamedTuple):
+    who: str
+    key: str
+    strict: bool  # without its key it raises, or never saves
+    first: float | None  # epochs until it first decides; None if that follows a validation
+    each_epoch: bool
+
+
+def first_validation(trainer: Any) -> float:
+    """The epochs until the first validation, at the least."""
+    batches = _private.batches_between_validations(trainer)
+    part = batches / trainer.num_training_batches if trainer.num_training_batches else 0
+    every = trainer.check_val_every_n_epoch or 1
+    return float(every - 1 + (part if 0 < part < math.inf else 1e-9))
+
+
+@dataclass
+class Monitors:
+    """`observed` has the keys of the sanity check, and `written` the strings of unread code."""
+
+    trainer: Any
+    keys: Keys
+    observed: frozenset[str] | None
+    loaders: int | None
+    written: Sequence[str] | None
+
+    def faults(self, package: Any) -> Iterator[Fault]:
+        names = [config.name for config in self.trainer.lr_scheduler_configs if config.name]
+        for monitor in (*self._callbacks(package.callbacks), *self._schedulers()):
+            # LearningRateMonitor logs under a scheduler's name.
+            if isinstance(monitor.key, str) and not is_built_in(monitor.key):
+                fault = None if monitor.key.startswith(tuple(names)) else self._fault(monitor)
+                yield from [fault] if fault else []
+
+    def _callbacks(self, callbacks: Any) -> Iterator[_Monitor]:
+        trainer = self.trainer
+        for callback in trainer.callbacks:
+            kind = type(callback)
+            # A subclass may find its value anywhere.
+            own = [base for base in kind.__mro__ if not is_library(base)]
+            plain = not any(
+                callable(method) and name != "__init__"
+                for base in own
+                for name, method in vars(base).items()
+            )
+            at_epoch_end = _private.decides_at_epoch_end(callback)
+            if isinstance(callback, callbacks.EarlyStopping):
+                decides = at_epoch_end or self._validates()
+                strict = plain and callback.strict and decides
+                each_epoch = at_epoch_end or trainer.val_check_interval == 1.0
+                first = 1 if at_epoch_end else None
+                yield _Monitor(kind.__name__, callback.monitor, strict, first, each_epoch)
+            elif isinstance(callback, callbacks.ModelCheckpoint) and callback.save_top_k != 0:
+                epochs = callback.every_n_epochs
+                turned_off = trainer.limit_val_batches == 0
+                strict = plain and not turned_off and self._reaches(epochs)
+                each_epoch = epochs > 0 and trainer.val_check_interval == 1.0
+                yield _Monitor(kind.__name__, callback.monitor, strict, None, each_epoch)
+
+    def _schedulers(self) -> Iterator[_Monitor]:
+        trainer = self.trainer
+        for config in trainer.lr_scheduler_configs:
+            if config.reduce_on_plateau and trainer.lightning_module.automatic_optimization:
+                each_epoch, batches = config.interval == "epoch", trainer.num_training_batches
+                first = config.frequency / (1 if each_epoch else batches or 1)
+                strict = config.strict and self._reaches(first) and (each_epoch or 0 < first <= 1)
+                yield _Monitor("The plateau scheduler", config.monitor, strict, first, each_epoch)
+
+    def _reaches(self, epochs: float) -> bool:
+        trainer = self.trainer
+        if trainer.max_steps != -1 and epochs > 1:
+            return False
+        return trainer.max_epochs in (-1, None) or bool(epochs <= trainer.max_epochs)
+
+    def _validates(self) -> bool:
+        trainer = self.trainer
+        lasts = trainer.max_epochs in (-1, None) or first_validation(trainer) <= trainer.max_epochs
+        return bool(trainer.enable_validation and lasts)
+
+    def _fault(self, monitor: _Monitor) -> Fault | None:
+        who, key, trainer = monitor.who, monitor.key, self.trainer
+        named = self.keys.matching(key)
+        found = [it for it in named if self._has_suffix_of(it, key)]
+        seen = key in (self.observed or ())
+        names = {*(self.observed or ()), *self._names()} - {key}
+        if not found and not seen:
+            message, fix = not_logged(who, key, names)
+            if named:
+                fix = f"Mind the suffix: with {self.loaders} validation loader(s), it is {'there' if self.loaders != 1 else 'absent'}."
+            return "HL006", message, fix, monitor.strict
+        if all(it.stage == "validate" for it in found):
+            needs = f"{who} monitors `{key}`, which only validation logs"
+            if not trainer.enable_validation:
+                why = (
+                    "`limit_val_batches` is 0"
+                    if trainer.limit_val_batches == 0
+                    else "there is no validation loader"
+                )
+                fix = "Give the run a validation, or monitor a key of the training."
+                return "HL006", f"{needs}, and {why}.", fix, monitor.strict
+            fix = "Validate more often, or let it decide less often (a scheduler's `frequency`)."
+            if monitor.first is not None and monitor.first < first_validation(trainer):
+                certain = (
+                    monitor.strict and trainer.ckpt_path is None and trainer.current_epoch == 0
+                )
+                return (
+                    "HL006",
+                    f"{needs}, and it decides before the first validation.",
+                    fix,
+                    certain,
+                )
+            if not self._validates():
+                fix = "Validate more often, or train for longer."
+                return "HL006", f"{needs}, and the run ends before its first one.", fix, False
+        if found and monitor.each_epoch and all(it.last_batch for it in found):
+            return "HL007", *last_batch_only(who, key), False
+        if not seen and self._is_unlikely(key, found):
+            message, fix = not_logged(who, key, {*names, *(self.written or ())} - {key})
+            return (
+                "HL006",
+                message.replace("no call produces", "no call seems to produce"),
+                fix,
+                False,
+            )
+        return None
+
+    def _is_unlikely(self, name: str, found: list[Key]) -> bool:
+        """Whether only calls with unknown keys can give `name`, and the signs are against it."""
+        if any(HOLE not in key.pattern for key in found):
+            return False
+        if self.written is not None:
+            stem = SUFFIX.sub("", name).removesuffix("_step").removesuffix("_epoch")
+            return not {name, stem} & {*self.written}
+        return self.observed is not None and all(map(_shows_in_sanity_check, found))
+
+    def _has_suffix_of(self, key: Key, name: str) -> bool:
+        """With several loaders, the keys of a validation step end in the loader's number."""
+        if key.call is None or key.call.hook is None or self.loaders is None:
+            return True
+        suffix, adds = SUFFIX.search(name), key.call.option("add_dataloader_idx")
+        several = self.loaders > 1 and key.stage == "validate" and adds is not False
+        if several and suffix and int(suffix[1]) < self.loaders:
+            return True
+        return not (several and self._is_suffixed(key)) and matches(key.pattern, name)
+
+    def _is_suffixed(self, key: Key) -> bool:
+        if key.call is None or (self.loaders or 0) < 2:
+            return False
+        per_batch = key.call.hook in ("validation_step", "on_validation_batch_end")
+        return per_batch and key.call.option("add_dataloader_idx") in (None, True)
+
+    def _names(self) -> Iterator[str]:
+        for key in self.keys.keys:
+            if HOLE not in key.pattern and key.stage not in ("test", "predict"):
+                if self._is_suffixed(key):
+                    yield from (
+                        f"{key.pattern}/dataloader_idx_{n}" for n in range(self.loaders or 0)
+                    )
+                else:
+                    yield key.pattern
+
+
+def _shows_in_sanity_check(key: Key) -> bool:
+    if key.call is None or key.stage != "validate" or (key.call.doubt or Doubt.EMPTY) > Doubt.EMPTY:
+        return False
+    return not any("sanity_check" in step.source.text for step in key.call.path)

@@ -1,0 +1,163 @@
+"""The checker's findings for one live run, and which of them are certain to stop it."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from hooklog._check import lightning
+from hooklog._check.dead_hooks import dead_hooks, diagnose, mentions, suspects
+from hooklog._check.finding import Finding
+from hooklog._check.keys import Key, Keys
+from hooklog._check.live import Live, LiveClass, is_library, strings
+from hooklog._check.report import Report
+from hooklog._check.trace import Trace
+from hooklog._check.values import HOLE, UNKNOWN, Role
+from hooklog._check.verdicts import call_faults
+from hooklog._core.errors import LoggingForbiddenError
+from hooklog._core.registry import Registry
+from hooklog._core.text import printable
+from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning._installed import package_of, preset_of
+from hooklog.adapters.lightning._mixin import HookLogMixin
+from hooklog.adapters.lightning._preflight_monitors import Monitors, first_validation
+
+_IN_EVERY_RUN = r"setup|teardown|configure_model|on_\w+_batch_transfer|transfer_batch_to_device"
+_IN_EVERY_FIT = r"on_(fit|train)_\w*(start|end)|training_\w+|configure_optimizers"
+_IF_AUTOMATIC = r"\w*(backward|optimizer_step|zero_grad)|configure_gradient_clipping"
+_BEFORE_ALL = r"setup|configure_\w*(model|optimizers)|on_(fit|train|validation|sanity_check)_start"
+
+
+class Problem(NamedTuple):
+    code: str
+    text: str
+    certain: bool
+    place: tuple[str, int] = ("Preflight", 0)
+    hook: str | None = None
+
+
+class Run:
+    def __init__(self, trainer: Any, module: Any, in_training_mode: bool) -> None:
+        self.trainer, self.module = trainer, module
+        self.package: Any = package_of(type(trainer))
+        self.stage: str = trainer.state.fn.value
+        mixin: Any = module if isinstance(module, HookLogMixin) else HookLogMixin
+        self.raises = mixin.hooklog_on_violation == "raise"
+        self.rules = mixin.hooklog_registry
+        if self.rules is None:
+            self.rules = Registry.preset(preset_of(self.package.__version__))
+
+        self.live = Live()
+        model = LiveClass(self.live, type(module), module, Role.MODULE)
+        callbacks = [LiveClass(self.live, type(it), it, Role.CALLBACK) for it in trainer.callbacks]
+        self.classes = [model, *callbacks]
+        # All source is read first, since any of it may change an attribute of the model.
+        self.unread = {cls: cls.unread() for cls in self.classes}
+        known = {} if in_training_mode else {"training": UNKNOWN}
+        self.traces = [
+            Trace(cls, cls.role or Role.MODULE, self.rules, model, known) for cls in self.classes
+        ]
+        for trace in self.traces:
+            try:
+                trace.follow_hooks()
+                trace.follow_the_rest()
+            except RecursionError:
+                trace.loose_keys.add(HOLE)
+
+    def hook_problems(self) -> list[Problem]:
+        findings = list(self._dead_hooks())
+        if not getattr(self.trainer, "barebones", False):  # which turns logging off
+            findings += call_faults(self.traces, distributed=self.trainer.world_size > 1)
+        problems = [self._problem(finding) for finding in findings if not finding.silenced]
+        problems += self._without_source()
+        if self.stage != "fit":  # a fit speaks of the runs that may follow it; those do not
+            problems = [p for p in problems if self._is_sure_to_run(p.hook or "")]
+        return list(dict.fromkeys(problems))
+
+    def fails_before_start(self, problem: Problem, moment: str) -> bool:
+        early = moment != "setup" or re.fullmatch(_BEFORE_ALL, problem.hook or "")
+        return problem.certain and bool(early)
+
+    def monitor_problems(
+        self, observed: frozenset[str] | None, loaders_are_ready: bool
+    ) -> list[Problem]:
+        if self.stage != "fit":
+            return []
+        keys = Keys.of(self.traces)
+        unread = [item for methods in self.unread.values() for item in methods.items()]
+        parts = (self.trainer, self.trainer.strategy, self.trainer.fit_loop)
+        if unread or not all(is_library(type(part)) for part in parts):
+            keys.keys.append(Key(HOLE))
+        keys.keys += map(Key, _private.monitored_keys(self.trainer))
+        validates = self.trainer.enable_validation
+        written = [
+            text
+            for name, code in unread
+            if re.fullmatch(r"\w+_step|on_\w+|\w*log\w*", name)
+            and (validates or lightning.stage_of(name) != "validate")
+            for text in strings(code)
+        ]
+        loaders = _private.validation_loaders(self.trainer) if loaders_are_ready else None
+        blind = any(code and {"log", "log_dict"} & {*code.co_names} for _, code in unread)
+        monitors = Monitors(self.trainer, keys, observed, loaders, written if blind else None)
+        return [
+            Problem(code, f"{code} {printable(message)}\n  fix: {printable(fix)}", certain)
+            for code, message, fix, certain in monitors.faults(self.package)
+        ]
+
+    def _problem(self, finding: Finding) -> Problem:
+        report = Report.of(finding)
+        raises = finding.certain and (self.raises or finding.code == "HL004")
+        certain = raises and self._is_sure_to_run(finding.hook or "")
+        return Problem(finding.code, report.text(), certain, report.place[:2], finding.hook)
+
+    def _is_sure_to_run(self, hook: str) -> bool:
+        if hook not in lightning.history()[0]:
+            return False
+        if re.fullmatch(_IN_EVERY_RUN, hook):
+            return True
+        trainer, stage = self.trainer, lightning.stage_of(hook)
+        if "dataloader" in hook or "_model_" in hook:
+            return False
+        if self.stage != "fit":
+            return stage == self.stage
+        sanity_check = trainer.enable_validation and trainer.num_sanity_val_steps > 0
+        if stage == "sanity_check":
+            return bool(sanity_check)
+        if stage == "validate":
+            ends = trainer.max_steps != -1 or 0 <= trainer.max_epochs < first_validation(trainer)
+            return bool(sanity_check or (trainer.enable_validation and not ends))
+        if hook == "on_save_checkpoint":
+            saves = [it for it in trainer.checkpoint_callbacks if getattr(it, "save_top_k", 0)]
+            return (
+                any(it.monitor is None and it.every_n_epochs == 1 for it in saves)
+                and not trainer.fast_dev_run
+            )
+        automatic = self.module.automatic_optimization and re.fullmatch(_IF_AUTOMATIC, hook)
+        return bool(automatic or re.fullmatch(_IN_EVERY_FIT, hook))
+
+    def _may_be_called(self, name: str) -> bool:
+        texts = [source.text for source in self.live.sources.values() if source]
+        codes = [code for cls in self.classes for code in cls.code.values() if code]
+        unread = any(self.unread.values())
+        return mentions(name, texts, ()) or (unread and any(name in c.co_names for c in codes))
+
+    def _dead_hooks(self) -> Iterator[Finding]:
+        for trace in self.traces:
+            yield from dead_hooks(trace.cls.methods(), trace.role, self.rules, self._may_be_called)
+
+    def _without_source(self) -> Iterator[Problem]:
+        """Compiled code still tells a method's name, and the names that it uses."""
+        is_suspect = suspects(self.rules)
+        for trace, methods in zip(self.traces, self.unread.values(), strict=True):
+            for name, code in methods.items():
+                where = f"{trace.cls.name}.{name}"
+                rule = self.rules.get(name) if lightning.calls(trace.role, name) else None
+                if rule and not rule.allowed_on_step:
+                    if code and {"log", "log_dict"} & {*code.co_names}:
+                        error = LoggingForbiddenError(name, rule.reason, rule.instead)
+                        text = f"{printable(where)} has no source, and seems to log. HL001 {error}"
+                        yield Problem("HL001", text, False, hook=name)
+                elif is_suspect(name) and not self._may_be_called(name):
+                    if dead := diagnose(name, trace.role, self.rules):
+                        text = printable(f"{where}: HL004 {dead[0]} {dead[1]}")
+                        yield Problem("HL004", text, False, hook=name)

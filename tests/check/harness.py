@@ -1,0 +1,46 @@
+"""A test is some files, with a comment such as `# HL001` on each line that must be reported."""
+
+import re
+import textwrap
+
+from hooklog._check.project import Options, check
+from hooklog._cli.config import find_config
+
+HEAD = "import lightning as L\n"
+FAULT = "import lightning as L\nclass Net(L.LightningModule):\n    def on_train_end(self):\n        self.log('x', 1)\n"  # noqa: E501
+
+
+def write(folder, files):
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        data = content if isinstance(content, bytes) else textwrap.dedent(content).encode()
+        path.write_bytes(data)
+
+
+def reports(folder, files, *paths, **options):
+    write(folder, files)
+    given = [str(folder / path) for path in paths or ["."]]
+    return check(given, Options(find_config, **options)).reports
+
+
+def found(folder, files, *paths, **options):
+    return [
+        (report.place.path.removeprefix(f"{folder}/"), report.place.line, report.code)
+        for report in reports(folder, files, *paths, **options)
+    ]
+
+
+def marked(files):
+    return [
+        (name, number, code)
+        for name, text in sorted(files.items())
+        for number, line in enumerate(text.split("\n"), 1)
+        for code in re.findall(r"# (HL\d+)", line)
+    ]
+
+
+def assert_as_marked(folder, files, *paths, **options):
+    if isinstance(files, str):
+        files = {"net.py": HEAD + textwrap.dedent(files)}
+    assert found(folder, files, *paths, **options) == marked(files)

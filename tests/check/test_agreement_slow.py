@@ -1,0 +1,107 @@
+"""The codes that mean "Lightning raises", against real Lightning."""
+
+import itertools
+import runpy
+import sys
+import warnings
+
+import lightning.pytorch as L
+import pytest
+import torch
+
+from hooklog import HookLogError, Registry
+from hooklog.adapters.lightning import Preflight
+from tests.check.harness import found
+from tests.check.snippets import PRELUDE, SNIPPETS
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+REFUSALS = r"self\.log|log\(\)|monitor|conditioned on metric|has been removed"
+
+
+def load(code, folder):
+    path = folder / "net.py"
+    path.write_text(code, encoding="utf-8")
+    names = {"__name__": "net"}
+    exec(compile(code, path, "exec"), names)
+    return names.get("Net", names["Base"])(), names.get("callbacks", [])
+
+
+def run_all_stages(model, callbacks, folder):
+    data = torch.utils.data.DataLoader(torch.arange(2.0))
+    trainer = L.Trainer(
+        accelerator="cpu",
+        callbacks=callbacks,
+        default_root_dir=folder,
+        enable_checkpointing=any(isinstance(it, L.callbacks.Checkpoint) for it in callbacks),
+        enable_model_summary=False,
+        enable_progress_bar=False,
+        logger=False,
+        max_epochs=2,
+    )
+    trainer.fit(model, data, data)
+    trainer.test(model, data, verbose=False)
+    trainer.predict(model, data)
+
+
+@pytest.mark.parametrize("title", SNIPPETS)
+def test_lightning_raises_just_where_a_snippet_is_marked(title, tmp_path):
+    model, callbacks = load(SNIPPETS[title], tmp_path)
+    if "# HL" in SNIPPETS[title]:
+        with pytest.raises(Exception, match=REFUSALS):
+            run_all_stages(model, callbacks, tmp_path)
+    else:
+        run_all_stages(model, [*callbacks, Preflight()], tmp_path)
+
+
+@pytest.mark.parametrize("title", SNIPPETS)
+def test_preflight_speaks_of_the_marked_snippets_and_no_others(title, tmp_path):
+    code = SNIPPETS[title]
+    model, callbacks = load(code, tmp_path)
+    said = []
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        try:
+            run_all_stages(model, [Preflight(), *callbacks], tmp_path)
+        except Exception as error:
+            said = [str(error)] * isinstance(error, HookLogError)
+    said += [str(it.message) for it in heard if it.category.__name__ == "HookLogWarning"]
+    mark = code.partition("# HL")[2][:3]
+    if mark and mark != "004":  # Lightning refuses that one before any callback runs
+        assert f"HL{mark}" in "".join(said)
+    else:
+        assert not said
+
+
+@pytest.mark.parametrize("kind", ["LightningModule", "Callback"])
+def test_every_hook_with_every_pair_of_levels_gets_lightnings_verdict(kind, tmp_path):
+    hooks = [hook for hook in Registry.preset("lightning") if hasattr(getattr(L, kind), hook)]
+    hooks = [
+        hook for hook in hooks if "dataloader" not in hook and hook != "configure_sharded_model"
+    ]
+    lines = ["class Net(Base):" if kind == "LightningModule" else "class Watch(L.Callback):"]
+    for hook in hooks:
+        lines.append(f"    def {hook}(self, *args, **options):")
+        for step, epoch in itertools.product((None, False, True), repeat=2):
+            lines.append(f"        self.log('{len(lines)}', 1.0, on_step={step}, on_epoch={epoch})")
+        lines.append(f"        return super().{hook}(*args, **options)")
+    code = PRELUDE + "\n".join(lines)
+    reported = {line for _, line, _ in found(tmp_path, {"net.py": code})}
+
+    names = runpy.run_path(str(tmp_path / "net.py"))
+    raised = {}
+
+    class Recording(names.get("Net", names["Base"])):
+        def log(self, *args, **options):
+            line = sys._getframe(1).f_lineno
+            caller = sys._getframe(1).f_code.co_name
+            try:
+                super().log(*args, batch_size=1, **options)
+            except Exception:
+                if caller not in ("state_dict", "load_state_dict", "clip_gradients"):
+                    raised[line] = True
+            else:
+                raised.setdefault(line, False)
+
+    run_all_stages(Recording(), [names["Watch"]()] if "Watch" in names else [], tmp_path)
+    assert len(raised) > 250
+    assert raised == {line: line in reported for line in raised}
