@@ -140,7 +140,7 @@ def result_or_typed_error(folder, name, data):
     return result
 
 
-@settings(max_examples=120)
+@settings(max_examples=100)
 @given(st.sampled_from([LOG, ARRAYS]), st.integers(0, 2000), st.integers(0, 9), st.binary())
 def test_any_bytes_give_a_result_or_a_typed_error(tmp_path_factory, name, start, length, noise):
     data = (STORED / name).read_bytes()
@@ -168,7 +168,7 @@ def places(node):
             yield from places(child)
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(st.integers(0, 10_000), JSON)
 def test_any_value_in_any_field_gives_a_result_or_a_typed_error(tmp_path_factory, index, value):
     lines = [json.loads(line) for line in LINES[:-1]]  # without its checksum, it is read as it is

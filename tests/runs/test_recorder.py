@@ -76,6 +76,22 @@ def test_the_rank_comes_from_the_launcher_unless_one_records_alone(tmp_path, mon
         RunRecorder(tmp_path, rank=4)
 
 
+def test_ranks_that_the_first_launches_later_join_its_run(tmp_path, monkeypatch):
+    with RunRecorder(tmp_path, overwrite=True) as first:
+        for name, value in (("LOCAL_RANK", "1"), ("NODE_RANK", "0"), ("WORLD_SIZE", "2")):
+            monkeypatch.setenv(name, value)
+        write(tmp_path, (0, {"x": 1}))
+        first.dump(0, {"x": 0})
+    result = compare_runs(tmp_path, tmp_path)
+    assert result.ok and result.compared == 2
+
+
+def test_a_recorder_whose_run_was_overwritten_says_so(tmp_path):
+    with pytest.raises(RunError, match="another recorder"), RunRecorder(tmp_path):
+        write(tmp_path, step(0, x=1.0))
+    assert compare_runs(tmp_path, tmp_path).ok
+
+
 def test_a_file_in_the_way_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match="file: no run can be written"):

@@ -9,7 +9,7 @@ from typing_extensions import Self
 from hooklog.runs._result import Difference
 from hooklog.runs._values import Array
 
-_LEFT, _RIGHT = 62, 508
+_LEFT, _RIGHT = 70, 508
 _TOP, _BOTTOM = 18, 168  # the two curves
 _GAP_TOP, _GAP_BOTTOM = 184, 216  # their distance
 _PAGE_POINTS = 200_000

@@ -86,7 +86,7 @@ def judge(a: Any, b: Any, limits: Limits) -> Verdict:
     """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
     if type(a) is type(b) and not isinstance(a, np.ndarray) and a == b:
         return Verdict(False, 0.0)
-    sides = f"A {show(a)}, B {show(b)}"
+    sides = _sides(a, b)
     if type(a) is type(b) is int:
         return Verdict(True, _float(abs(a - b)), f"{sides}, off by {_float(abs(a - b)):.3g}")
     x, y = _numbers(a), _numbers(b)
@@ -109,15 +109,23 @@ def judge(a: Any, b: Any, limits: Limits) -> Verdict:
     if not x.ndim:
         return Verdict(True, size, sides if x.dtype == bool else f"{sides}, off by {size:.3g}")
     where = list(map(int, np.unravel_index(worst, x.shape)))
-    sides = f"A {flat_x[worst]!s}, B {flat_y[worst]!s}"
+    sides = _sides(flat_x[worst].item(), flat_y[worst].item())
     detail = f"{count} of {x.size} elements, most by {worst_size:.3g} at {where}: {sides}"
     return Verdict(True, worst_size, detail)
+
+
+def _sides(a: Any, b: Any) -> str:
+    """Both values, with all their digits if it takes them to tell the two apart."""
+    x, y = show(a), show(b)
+    if x == y and isinstance(a, float):
+        x, y = repr(a), repr(b)
+    return f"A {x}, B {y}"
 
 
 def show(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype} array of shape {value.shape}" if value.ndim else str(value)
-    text = repr(value)
+    text = repr(float(f"{value:.7g}") if isinstance(value, float) else value)
     return text if len(text) <= 120 else f"{text[:80]}...{text[-37:]}"
 
 

@@ -28,6 +28,11 @@ search.oninput = differing.oninput = filter;
 def render(result: Comparison) -> str:
     verdict, *notes = headlines(result)
     first = result.first_divergence
+    if first:
+        verdict, notes = (
+            f"First divergence at {place(first)}: {subject(first)}",
+            [first.detail, *notes],
+        )
 
     def order(chart: Chart) -> tuple[bool, bool, int]:
         step = chart.divergence()

@@ -30,7 +30,7 @@ class RunReader:
         self.path = Path(path)
         self.problems: list[str] = []
         self._logs = self._find_logs()
-        self._ranks: int | None = None
+        self._ranks = 0
         self._where: tuple[Path, int | None] = self.path, None
         self._open_arrays = lru_cache(8)(partial(safe_open, framework="numpy"))
 
@@ -39,7 +39,7 @@ class RunReader:
         for rank, log in sorted(self._logs.items()):
             if not (yield from self._read_log(rank, log)):
                 self.problems.append(f"{log.name} has no end marker")
-        if self._ranks is not None and len(self._logs) < self._ranks:
+        if len(self._logs) < self._ranks:
             self.problems.append(
                 f"only {len(self._logs)} of its {self._ranks} ranks wrote a log "
                 "(pass ranks=1 to record on one alone)"
@@ -141,6 +141,7 @@ class RunReader:
         if version > _format.FORMAT:
             problem = f"this hooklog reads format {_format.FORMAT}, not {version}. Upgrade hooklog."
             raise RunError(problem, log)
-        self._ranks = self._ranks or header["ranks"]
-        if header["rank"] != rank or header["ranks"] != self._ranks or not rank < self._ranks:
-            raise ValueError("its rank does not fit its name, or the other logs")
+        if header["rank"] != rank or not rank < header["ranks"]:
+            raise ValueError("its rank does not fit its name")
+        # The first rank may have begun before it launched the others, and think itself alone.
+        self._ranks = max(self._ranks, header["ranks"])

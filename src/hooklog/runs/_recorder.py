@@ -58,7 +58,8 @@ class RunRecorder:
             self._file = self._log.open("xb", buffering=0)
         except (OSError, ValueError) as error:
             if isinstance(error, FileExistsError) and self.path.is_dir():
-                problem = "it holds a run already. Name another folder, or pass overwrite=True."
+                problem = f"it holds a run of rank {self._rank} already. Name another folder, or "
+                problem += "pass overwrite=True. If this is another rank, pass `rank` and `ranks`."
             else:
                 problem = f"no run can be written there ({reason(error)}). Name another folder."
             raise RunError(problem, self.path) from None
@@ -110,6 +111,8 @@ class RunRecorder:
         """Mark the run as finished. Leaving the `with` by an exception does not."""
         if not self._file.closed:
             try:
+                if not os.path.samestat(os.fstat(self._file.fileno()), self._log.stat()):
+                    raise OSError("another recorder has overwritten it")
                 self._write([{"end": _format.checksum(self._log, self._file.tell())}])
                 self._file.close()
             except OSError as error:
@@ -187,7 +190,9 @@ class RunRecorder:
     def _give_up(self, error: Exception) -> NoReturn:
         self._file.close()
         problem = f"cannot be written ({reason(error)}), so the run ends here, unfinished."
-        raise RunError(f"{problem} Make room, or record to another disk.", self.path) from error
+        raise RunError(
+            f"{problem} Record where there is room, into a folder of its own.", self.path
+        ) from error
 
 
 def _parts(
@@ -228,7 +233,9 @@ def _place(rank: int | None, ranks: int | None) -> tuple[int, int]:
     """This process's rank, and how many there are."""
     found = 0, 1
     distributed = sys.modules.get("torch.distributed")
-    variables = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
+    # Lightning's own launcher sets no $RANK. On the first node, the local rank is the same.
+    local = os.environ.get("LOCAL_RANK", "") if os.environ.get("NODE_RANK", "0") == "0" else ""
+    variables = os.environ.get("RANK", local), os.environ.get("WORLD_SIZE", "")
     if distributed and distributed.is_available() and distributed.is_initialized():
         found = distributed.get_rank(), distributed.get_world_size()
     elif all(text.isdecimal() for text in variables):

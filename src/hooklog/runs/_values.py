@@ -28,7 +28,7 @@ def instance_of(value: object, module: str, name: str) -> bool:
 def class_name(cls: type) -> str:
     """`torch.Adam` for a framework's class; the bare name for a user's, which may change files."""
     for framework, package in (("torch", "torch.optim."), ("keras", "keras.src.")):
-        if cls.__module__.startswith(package):
+        if f"{cls.__module__}.".startswith(package):
             return f"{framework}.{cls.__name__}"
     return cls.__name__
 

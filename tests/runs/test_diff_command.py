@@ -1,0 +1,78 @@
+import json
+import math
+import subprocess
+import sys
+
+import pytest
+
+from hooklog._cli.main import main
+from tests.runs.helpers import step, write
+
+
+@pytest.fixture(autouse=True)
+def runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write("a", *(step(i, loss=1.0, time=1.0) for i in range(3)))
+    write("b", *(step(i, loss=1.0 + (i == 1) / 8, time=1.0 + (i == 1)) for i in range(3)))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        ("a a", 0),
+        ("a b", 1),
+        ("a b --atol 1", 0),
+        ("a b --rtol 0.5", 0),
+        ("a b --atol 0.2", 1),
+        ("a b --atol 0.2 --atol t*=inf", 0),
+        ("a b --atol 9 --atol loss=0", 1),
+        ("a b --ignore time --atol 0.2", 0),
+        ("a b --step 0", 0),
+        ("a b --step 1", 1),
+        ("a b --step 9", 1),
+        ("a b --since 2", 0),
+        ("a b --atol -1", 2),
+        ("a nowhere", 2),
+    ],
+)
+def test_the_exit_status_tells_equal_from_different_from_failed(capsys, arguments, status):
+    assert main(["diff", *arguments.split()]) == status
+    out, err = capsys.readouterr()
+    assert (bool(out), err.startswith("hooklog: ")) == (status < 2, status == 2)
+
+
+def test_the_first_divergence_is_on_top_and_each_difference_has_its_size(capsys):
+    main(["diff", "a", "b"])
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("First divergence at step 1: `loss`")
+    assert lines[-2:] == [
+        "  step 1: `loss`: A 1.0, B 1.125, off by 0.125; 1 of 3 values differ",
+        "  step 1: `time`: A 1.0, B 2.0, off by 1; 1 of 3 values differ",
+    ]
+
+
+def test_the_json_is_strict(capsys):
+    write("c", step(0, loss=math.nan), step(1, loss=3.0, time=2.0))
+    assert main(["diff", "a", "c", "--format", "json"]) == 1
+    report = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert (report["format"], report["ok"], report["first_divergence"]["step"]) == (1, False, 0)
+    assert [(each["key"], each["size"]) for each in report["mismatched"]] == [
+        ("loss", None),
+        ("time", 1.0),
+    ]
+
+
+def test_a_page_that_cannot_be_written_does_not_cost_the_report(capsys, tmp_path):
+    assert main(["diff", "a", "b", "--html", "page.html"]) == 1
+    assert "<svg" in (tmp_path / "page.html").read_text()
+    capsys.readouterr()
+    assert main(["diff", "a", "b", "--html", "no/page.html"]) == 2
+    out, err = capsys.readouterr()
+    assert out.startswith("First divergence") and "no/page.html" in err
+
+
+def test_without_the_extra_the_command_names_it():
+    code = "import sys; sys.modules['numpy'] = None; import runpy"
+    code += "; runpy.run_module('hooklog', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", code, "diff", "a", "b"], capture_output=True)
+    assert done.returncode == 2 and b'pip install ".[runs]"' in done.stderr
