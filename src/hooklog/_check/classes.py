@@ -23,6 +23,7 @@ from hooklog._check.values import (
     Value,
     force,
     fresh,
+    join,
     truth,
 )
 
@@ -57,7 +58,7 @@ class SourceClass(Class):
         if self._mro is None:
             self._mro = [self]  # for bases that go round in a circle
             order: list[Value] = []
-            for base in map(self._head.value, self.node.bases):
+            for base in map(self._base, self.node.bases):
                 if isinstance(base, SourceClass):
                     order += base.mro
                 else:
@@ -68,11 +69,16 @@ class SourceClass(Class):
             self._mro = [self, *order]
         return self._mro
 
-    @property
+    def _base(self, node: ast.expr) -> Value:
+        if isinstance(node, ast.IfExp) and truth(self._head.value(node.test)) is None:
+            return likeliest([self._base(node.body), self._base(node.orelse)])
+        return self._head.value(node)
+
+    @cached_property
     def lineage(self) -> list["SourceClass"]:
         return [base for base in self.mro if isinstance(base, SourceClass)]
 
-    @property
+    @cached_property
     def sources(self) -> list[Source]:
         return list(dict.fromkeys(base.source for base in self.lineage))
 
@@ -81,6 +87,7 @@ class SourceClass(Class):
         return not all(
             isinstance(base, SourceClass)
             or lightning.is_lightning(base)
+            or self._role_of(base)
             or (isinstance(base, External) and base.name.startswith(_INERT))
             for base in self.mro
         )
@@ -235,6 +242,16 @@ class SourceClass(Class):
 
 
 _SIMPLE = (ast.Constant, ast.JoinedStr, ast.Name, ast.Dict, ast.Tuple, ast.List, ast.Call)
+
+
+def likeliest(values: list[Value]) -> Value:
+    """Of a name that is set in several ways, as in `try: import ... except: Base = object`."""
+    values = [force(value) for value in values]
+    for value in values:
+        if lightning.is_lightning(value) or (isinstance(value, Class) and value.role):
+            return value
+    kinds = [it for it in values if isinstance(it, Class | External) or hasattr(it, "lookup")]
+    return kinds[0] if kinds else join(*values)
 
 
 def _owner(store: Store) -> ast.ClassDef:

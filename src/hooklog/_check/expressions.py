@@ -47,6 +47,7 @@ class Evaluator:
     def __init__(self, outer: Names) -> None:
         self.outer = outer
         self.locals: dict[str, Value] = {}
+        self.unrolled = 0
 
     def lookup(self, name: str) -> Value:
         return self.locals[name] if name in self.locals else self.outer.lookup(name)
@@ -73,7 +74,8 @@ class Evaluator:
 
     def each(self, items: Value, target: ast.expr, run: Callable[[], Value]) -> bool:
         """Run once for each of `items`. False if they are unknown, and it ran once for all."""
-        known = builtin.sequence(items)
+        known = builtin.sequence(items) if self.unrolled < MAX_ITEMS**2 else None
+        self.unrolled += len(known or ())
         for item in [UNKNOWN] if known is None else known:
             self.assign(target, item)
             run() if known is not None else self.maybe(MISSING, True, run)
@@ -130,7 +132,8 @@ class Evaluator:
     def on_Constant(self, node: ast.Constant) -> Value:
         if type(node.value) is str:
             return text_of(node.value)
-        return node.value if is_constant(node.value) else UNKNOWN
+        huge = type(node.value) is int and node.value > 10**20  # it could not even be printed
+        return node.value if is_constant(node.value) and not huge else UNKNOWN
 
     def on_Name(self, node: ast.Name) -> Value:
         return self.lookup(node.id)

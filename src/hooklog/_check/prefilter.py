@@ -6,6 +6,7 @@ which is what makes `re` fast.
 """
 
 import ast
+import os
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,10 +16,11 @@ from hooklog._check.program import Program, Scope
 
 _LIBRARIES = ("torch", "np", "numpy", "jnp", "math", "tf", "mx", "wandb", "console", "experiment")
 _RECEIVER = r"\.(?:(?<=self\.)|(?<=\)\.)|(?<=module\.)|(?<=model\.)|(?<=trainer\.))"
-_METHOD = re.compile(rf"{_RECEIVER}\w+|\.\w+(?=\((?:self|\w*module)[,)])".encode())
-_IMPORTED = re.compile(rb" import +(\([^)]{0,4000}|.*)")
+_METHOD = re.compile(rf"{_RECEIVER}\w+".encode())
+_IMPORTED = re.compile(rb"import +(\([^)]{0,4000}|.*)")
 _DEF = re.compile(rb"def +(\w+)")
 _ARGUMENTS = re.compile(r"\([^)]{0,500}\)?")
+_GUARDED_LOG = re.compile(rb"""log *= *["'](\w+)""")
 _WORD = re.compile(rb"\w+")
 
 
@@ -29,7 +31,9 @@ def select(
     is_suspect: Callable[[str], object],
 ) -> list[Scope]:
     """The files that may hold a fault, parsed. `is_suspect` knows the names of dead hooks."""
-    log = _log_call(program.settings.log)
+    guards = [data for data in files.values() if b"guard(" in data]
+    named = {name.decode() for data in guards for name in _GUARDED_LOG.findall(data)}
+    log = _log_call({"log", "log_dict", program.settings.log, *named})
     log_bytes = re.compile(log.encode())
     defined = {path: set(_DEF.findall(data)) for path, data in files.items() if b"class " in data}
     dead = {name for name in set().union(*defined.values()) if is_suspect(name.decode())}
@@ -48,9 +52,12 @@ def select(
     done: set[tuple[str, str]] = set()
     while work:
         home, name = work.pop()
-        # A module's function is called as `.name` too, and `forward` as the object itself.
-        tokens = {name, f".{name.lstrip('.')}"}
-        paths = [path for token in tokens for path in users.pop(token.encode(), ())]
+        paths = users.pop(name.encode(), [])
+        if not name.startswith("."):  # it may be reached through its module
+            stem = os.path.basename(home.source.path.removesuffix(".py").removesuffix("/__init__"))
+            paths += [
+                path for path in users.get(os.fsencode(stem), ()) if name.encode() in files[path]
+            ]
         for path in (home.source.path, *paths):
             if (path, name) not in done:
                 done.add((path, name))
@@ -59,9 +66,9 @@ def select(
     return [file for _, file in sorted(chosen.items()) if file]
 
 
-def _log_call(own_name: str) -> str:
+def _log_call(methods: set[str]) -> str:
     """A call with arguments, or the method as a value."""
-    names = "|".join(map(re.escape, sorted({"log_dict", "log", own_name})))
+    names = "|".join(map(re.escape, sorted(methods)))
     others = "".join(rf"(?<!\b{library}\.log)" for library in _LIBRARIES)
     return rf"\.(?:{names})\b{others}(?:\s*\((?!\))|(?<!\)\.log) *[,)\n\r])"
 
@@ -76,7 +83,7 @@ def _users(files: Mapping[str, bytes]) -> dict[bytes, list[str]]:
     """The files that use each `.method`, and that import each `name`."""
     users: dict[bytes, list[str]] = {}
     for path, data in files.items():
-        if b"self" in data or b"module" in data or b"class " in data:
+        if b"def " in data or b"class " in data:
             tokens = {*_METHOD.findall(data), *_WORD.findall(b" ".join(_IMPORTED.findall(data)))}
             for token in tokens | {b".forward"} if b"self(" in data else tokens:
                 users.setdefault(token, []).append(path)

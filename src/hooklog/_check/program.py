@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 
 from hooklog._check import lightning
-from hooklog._check.classes import SourceClass
+from hooklog._check.classes import SourceClass, likeliest
 from hooklog._check.expressions import Evaluator
 from hooklog._check.notebook import notebook_source
 from hooklog._check.settings import Settings
@@ -178,7 +178,7 @@ class Scope:
         last = max((index for index, item in enumerate(found) if not item[1]), default=0)
         values = [self._bound_by(node, name) for node, _ in found[last:]]
         if len(values) > 1:
-            return Link(partial(_likeliest, values))
+            return Link(partial(likeliest, values))
         value, node = values[0], found[last][0]
         if isinstance(node, ast.Assign | ast.AnnAssign) and type(value) not in (Link, External):
             declared = f"global {name}" in self.source.text
@@ -251,13 +251,3 @@ class _Above:
 
 def _bound_name(alias: ast.alias) -> str:
     return alias.asname or alias.name.partition(".")[0]
-
-
-def _likeliest(values: list[Value]) -> Value:
-    """Of a name that is set in several ways, as in `try: import ... except: Base = object`."""
-    values = [force(value) for value in values]
-    for value in values:
-        if lightning.is_lightning(value) or (isinstance(value, Class) and value.role):
-            return value
-    kinds = [value for value in values if isinstance(value, Class | Module | External)]
-    return kinds[0] if kinds else join(*values)

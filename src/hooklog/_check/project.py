@@ -58,11 +58,11 @@ def check(paths: Sequence[str], options: Options) -> Result:
     for file in files:
         projects.setdefault(file.root, []).append(file)
     elsewhere, load = _packages(files), cache(load_rules)
-    result = Result()
+    result, paths_asked = Result(), {file.path for file in files}
     for root, members in projects.items():
         folder = root or os.path.commonpath([os.path.dirname(file.path) for file in members])
         project = _Project(root, folder, options, elsewhere, load)
-        result.reports += project.check(members)
+        result.reports += project.check(members, paths_asked)
         result.files += len(project.checked)
         result.notes.append(project.note)
     result.reports = sorted(set(result.reports), key=Report.order)
@@ -122,7 +122,7 @@ class _Project:
         self.traces: dict[SourceClass, Trace] = {}
         self.full_traces: dict[SourceClass, Trace] = {}
 
-    def check(self, files: Sequence[Found]) -> Iterator[Report]:
+    def check(self, files: Sequence[Found], asked: set[str]) -> Iterator[Report]:
         chosen = self._read(files)
         findings: list[Finding] = []
         for step in (self._check_classes, self._check_monitors):
@@ -134,7 +134,11 @@ class _Project:
         findings += call_faults(list(self.traces.values()))
         for finding in findings:
             # A fault in a file that was not asked for is shown where the checked code leads to it.
-            inside = [step.source.path in self.checked for step in finding.path]
+            paths = [step.source.path for step in finding.path]
+            inside = [
+                path in asked and path not in self.program.failures and not self._excluded(path)
+                for path in paths
+            ]
             if finding.code in self.codes and any(inside) and not finding.silenced:
                 yield Report.of(finding, len(inside) - 1 - inside[::-1].index(True))
         for path, error in self.program.failures.items():

@@ -27,7 +27,7 @@ _FILES = (
 _CLAUSE = r"(===?|~=|[<>!]=?|[\^~=]|) *v?(\d{1,9})(?:\.(\d{1,9}))?(?:\.(\d{1,9}))?[\w.*+]*"
 # As pip, conda, Poetry and Pipenv write it.
 _REQUIREMENT = re.compile(
-    r"""(?:^|["'\[:-]) *(?<![\w.]-)(?:pytorch[-_.])?lightning *(?:\[[\w, -]*\])?"""
+    r"""(?:^|["'\[:=-]) *(?<![\w.]-)(?:pytorch[-_.])?lightning *(?:\[[\w, -]*\])?"""
     r"""(?:["']? *= *(?:\{[^}\n]{0,200}?version *= *)?["']|[ (]*(?=[<>=~!]))"""
     rf"((?:{_CLAUSE}[ ,]*)+)",
     re.IGNORECASE,
@@ -70,7 +70,7 @@ def _requirements(folder: str) -> Iterator[tuple[Release, Release, str, str]]:
                 floors = [
                     (int(c[1]), int(c[2] or 0)) for c in clauses if c[0][:1] not in ("<", "!")
                 ]
-                text = re.sub(r"""["'(]|^[\[: -]+""", "", match[0]).strip(", ")
+                text = re.sub(r"""["'(]|^[\[:= -]+""", "", match[0]).strip(", ")
                 yield min(_newest(*c) for c in clauses), max(floors, default=(0, 0)), path, text
 
 

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -190,11 +190,11 @@ class _Frame(Flow):
             bound[spec.kwarg.arg] = Table(rest, options.exact and not more, len(self.branches))
         self.locals = bound
 
-    def block(self, body: "list[ast.stmt]") -> Exit | None:  # type: ignore[override]
-        self.run.steps += len(body)
+    def block(self, body: Sequence[ast.stmt]) -> Exit | None:
         if self.run.steps > MAX_STEPS:
             self.returned.append(self.run.lose_sight())
             return Exit.RETURN
+        self.run.steps += len(body)
         return super().block(body)
 
     def attribute(self, owner: Value, name: str, node: ast.expr) -> Value:
@@ -248,7 +248,6 @@ class _Frame(Flow):
         return result
 
     def call(self, function: Value, args: list[Value], options: Table, node: ast.Call) -> Value:
-        self.run.steps += 1
         given = [*args, *options.items.values()]
         if type(function) is Link:
             if not any(map(_can_log, given)):

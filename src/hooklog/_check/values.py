@@ -231,7 +231,7 @@ def pattern_of(value: Value) -> str:
     """`str(value)`, with holes."""
     if type(value) is Text:
         return value.pattern
-    return str(value) if type(value) is str or (type(value) is int and value < 10**20) else HOLE
+    return str(value) if type(value) in (str, int) else HOLE
 
 
 def text_of(pattern: str) -> str | Text:

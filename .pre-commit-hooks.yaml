@@ -1,0 +1,7 @@
+- id: hooklog
+  name: hooklog check
+  description: Find logging faults in training code.
+  entry: hooklog check --
+  language: python
+  types_or: [python, jupyter]
+  require_serial: true

@@ -1,0 +1,296 @@
+import copy
+import os
+import pickle
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+from hooklog import HookLogError, HookLogWarning, Rule
+from hooklog.adapters.lightning import HookLogMixin, Preflight
+from tests.adapters.lightning_kit import Plain, data, pl, rules, trainer
+
+Checkpoint, EarlyStopping = pl.callbacks.ModelCheckpoint, pl.callbacks.EarlyStopping
+
+
+class Net(Plain):
+    def __init__(self, plateau=None, prefix="val"):
+        super().__init__()
+        self.plateau, self.prefix = plateau, prefix
+
+    def training_step(self, batch, batch_idx):
+        self.log("last", batch.mean())
+        self.log("loss", batch.mean(), on_epoch=True)
+        return self(batch + torch.rand(()))
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log(f"{self.prefix}/err", batch.mean())
+
+    def on_validation_epoch_end(self):
+        self.log("total", 1.0)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        if self.plateau is None:
+            return optimizer
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **self.plateau}}
+
+
+class LogsAtTheEnd(Net):
+    def on_train_end(self):
+        self.log("best", 1.0)
+
+
+@pytest.fixture
+def fit(tmp_path):
+    def fit(model, *callbacks, loaders=1, preflight=True, **options):
+        """The trainer, Preflight's error if there is one, and its warnings."""
+        saves = any(isinstance(callback, Checkpoint) for callback in callbacks)
+        callbacks = [*callbacks, *[Preflight()] * preflight]
+        options = {"max_epochs": 2, "enable_checkpointing": saves, **options}
+        run, error = trainer(tmp_path, callbacks=callbacks, **options), None
+        with warnings.catch_warnings(record=True) as heard:
+            warnings.simplefilter("always")
+            try:
+                run.fit(model, data(), [data() for _ in range(loaders)] or None)
+            except HookLogError as caught:
+                assert run.global_step == 0
+                error = caught
+        return run, error, [str(it.message) for it in heard if it.category is HookLogWarning]
+
+    return fit
+
+
+def test_one_error_lists_all_that_is_certain_with_the_nearest_keys(fit):
+    class Faulty(LogsAtTheEnd):
+        def on_validation_end(self):
+            self.log("score", 1.0)
+
+    _, error, _ = fit(Faulty({"monitor": "los"}), Checkpoint(monitor="val_err"))
+    assert [code for code, _ in error.problems] == ["HL001", "HL001", "HL006", "HL006"]
+    assert "Did you mean `val/err`" in str(error)
+    assert "Did you mean `loss`" in str(error)
+    assert pickle.loads(pickle.dumps(error)).problems == error.problems
+
+
+def test_it_speaks_before_a_hook_of_the_set_up_fails(fit):
+    class Faulty(LogsAtTheEnd):
+        def setup(self, stage):
+            self.log("size", 1.0)
+
+    assert len(fit(Faulty())[1].problems) == 2
+
+
+def stopper(key, **options):
+    return lambda: (Net(), EarlyStopping(key, **options))
+
+
+def plateau(key, **options):
+    return lambda: (Net({"monitor": key, **options}),)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "words"),
+    [
+        (stopper("val_err"), {}, "Did you mean `val/err`"),
+        (stopper("val/err"), {"loaders": 2}, "`val/err/dataloader_idx_1`"),
+        (stopper("val/err"), {"loaders": 2, "num_sanity_val_steps": 0}, "dataloader_idx_0"),
+        (stopper("val/err/dataloader_idx_2"), {"loaders": 2}, "suffix"),
+        (stopper("val/err/dataloader_idx_0"), {}, "suffix"),
+        (stopper("val/err_epoch"), {}, "Did you mean `val/err`"),
+        (stopper("val/err"), {"loaders": 0}, "no validation loader"),
+        (stopper("val/err"), {"limit_val_batches": 0}, "limit_val_batches"),
+        (
+            stopper("val/err", check_on_train_epoch_end=True),
+            {"check_val_every_n_epoch": 2},
+            "before the first validation",
+        ),
+        (plateau("val/err"), {"check_val_every_n_epoch": 2}, "before the first validation"),
+        (plateau("val/err", interval="step"), {}, "before the first validation"),
+        (
+            plateau("val/err"),
+            {"check_val_every_n_epoch": None, "val_check_interval": 6},
+            "before the first validation",
+        ),
+        (lambda: (Net(), Checkpoint(monitor="val_err")), {}, "Did you mean `val/err`"),
+    ],
+)
+def test_a_monitor_that_lightning_fails_on_later_is_refused_now(make, options, words, fit):
+    assert words in str(fit(*make(), **options)[1])
+    with pytest.raises(Exception, match=r"conditioned on metric|could not find the monitored key"):
+        fit(*make(), preflight=False, **options)
+
+
+@pytest.mark.parametrize(
+    ("key", "options"), [("val/err", {"loaders": 0}), ("val_err", {"fast_dev_run": True})]
+)
+def test_a_checkpoint_that_would_never_be_saved_is_refused(key, options, fit):
+    assert key in str(fit(Net(), Checkpoint(monitor=key), **options)[1])
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (stopper("val/err"), {"check_val_every_n_epoch": 2}),
+        (stopper("val/err"), {"val_check_interval": 2}),
+        (stopper("val/err"), {"fast_dev_run": True}),
+        (stopper("val/err/dataloader_idx_1"), {"loaders": 2}),
+        (stopper("total"), {"loaders": 2}),
+        (stopper("loss"), {"loaders": 0}),
+        (stopper("loss_epoch"), {}),
+        (plateau("val/err"), {}),
+        (plateau("val/err", frequency=2), {"check_val_every_n_epoch": 2}),
+        (plateau("val/err", interval="step", frequency=2), {"val_check_interval": 2}),
+        (plateau("last", interval="step"), {}),
+        (lambda: (Net(prefix="dev"), Checkpoint(monitor="dev/err")), {}),
+        (lambda: (Net(), Checkpoint(monitor="step", mode="max")), {}),
+        (lambda: (Net(), Checkpoint(monitor="last", every_n_train_steps=2)), {}),
+        (lambda: (Net(), Checkpoint(monitor="unused", save_top_k=0)), {}),
+        (
+            lambda: (
+                Net(),
+                pl.callbacks.LambdaCallback(on_train_epoch_end=lambda _, net: net.log("own", 1.0)),
+                EarlyStopping("own"),
+            ),
+            {},
+        ),
+    ],
+)
+def test_a_sound_run_goes_through_in_silence(make, options, fit):
+    run, error, said = fit(*make(), **options)
+    assert (error, said, run.state.finished) == (None, [], True)
+
+
+class Unsure(Net):
+    def on_train_end(self):
+        if self.w < 0:
+            self.log("best", 1.0)
+
+
+class Later(Net):
+    def on_test_end(self):
+        self.log("score", 1.0)
+
+
+class Misspelt(Net):
+    def on_val_epoch_end(self):
+        pass
+
+
+class Computed(Plain):
+    def validation_step(self, batch, batch_idx):
+        self.log_dict(dict.fromkeys(["val_acc"], 1.0))
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "words"),
+    [
+        (lambda: (Unsure(),), {}, "HL001"),
+        (lambda: (Later(),), {}, "on_test_end"),
+        (lambda: (Misspelt(),), {}, "HL004"),
+        (stopper("last"), {}, "HL007"),
+        (stopper("val_err", strict=False), {}, "HL006"),
+        (stopper("val/err"), {"check_val_every_n_epoch": 3}, "ends before"),
+        (lambda: (Computed(), EarlyStopping("val_ac", strict=False)), {}, "mean `val_acc`"),
+    ],
+)
+def test_what_need_not_stop_the_run_is_one_warning(make, options, words, fit):
+    run, error, (said,) = fit(*make(), **options)
+    assert (error, run.state.finished) == (None, True)
+    assert words in said
+
+
+def test_a_test_run_is_refused_for_its_own_hooks(tmp_path):
+    with pytest.raises(HookLogError, match="on_test_end"):
+        trainer(tmp_path, callbacks=[Preflight()]).test(Later(), data())
+    trainer(tmp_path, callbacks=[Preflight()]).test(LogsAtTheEnd(), data(), verbose=False)
+
+
+def test_the_values_of_the_live_objects_decide(fit):
+    class Optional(Net):
+        def __init__(self, at_end):
+            super().__init__()
+            self.save_hyperparameters()
+
+        def on_train_end(self):
+            if self.hparams.at_end:
+                self.log("best", 1.0)
+
+    assert fit(Optional(at_end=False))[1:] == (None, [])
+    assert "HL001" in str(fit(Optional(at_end=True))[1])
+
+
+def test_a_flag_that_a_callback_changes_stops_nothing(fit):
+    class Flagged(Net):
+        noisy = True
+
+        def on_train_end(self):
+            if self.noisy:
+                self.log("best", 1.0)
+
+    class Hush(pl.Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            pl_module.noisy = False
+
+    assert fit(Flagged(), Hush())[1] is None
+
+
+def test_the_mixins_registry_and_warn_mode_are_honoured(fit):
+    class Mixed(HookLogMixin, LogsAtTheEnd):
+        pass
+
+    opened, lenient = Mixed(), Mixed()
+    opened.hooklog_registry = rules(on_train_end=Rule.epoch_only())
+    lenient.hooklog_on_violation = "warn"
+    assert "HL001" in str(fit(Mixed())[1])
+    assert fit(opened)[1:] == (None, [])
+    _, error, said = fit(lenient)
+    assert (error, "HL001" in said[0]) == (None, True)
+
+
+def test_without_source_it_warns_of_what_compiled_code_shows(fit):
+    names = {"Plain": Plain, "__name__": "typed_in"}
+    code = """class Typed(Plain):
+        def validation_step(self, batch, batch_idx): self.log("val/err", 1.0)
+        def on_test_end(self): self.log("score", 1.0)
+        def on_val_epoch_end(self): pass"""
+    exec(code, names)
+    monitors = EarlyStopping("val_err", strict=False), Checkpoint(monitor="val/err")
+    _, error, said = fit(names["Typed"](), *monitors)
+    assert (error, len(said)) == (None, 3)
+    assert "HL001" in said[0] and "HL004" in said[1] and "Did you mean `val/err`" in said[2]
+
+
+def test_the_results_of_a_run_do_not_change(fit):
+    def results(preflight):
+        torch.manual_seed(0)
+        net = Net({"monitor": "val/err"})
+        run = fit(net, preflight=preflight)[0]
+        return net.w.item(), run.logger.rows, torch.rand(()).item()
+
+    assert results(preflight=True) == results(preflight=False)
+
+
+def test_it_is_a_callback_that_survives_copying_and_subclassing():
+    class Mine(Preflight):
+        pass
+
+    for copied in (pickle.loads(pickle.dumps(Preflight())), copy.deepcopy(Mine())):
+        assert isinstance(copied, Preflight) and isinstance(copied, pl.Callback)
+    assert isinstance(copied, Mine)
+
+
+@pytest.mark.parametrize("path", ["", Path(sys.prefix, "lightning-1.9")], ids=["newest", "1.9"])
+def test_all_this_holds_for_pytorch_lightning(path, tmp_path):
+    options = ["-q", "-k", "not all_this_holds", "-p", "no:cacheprovider", "--basetemp", tmp_path]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", __file__, *options],
+        env=os.environ | {"LIGHTNING_PACKAGE": "pytorch_lightning", "PYTHONPATH": str(path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-6000:]

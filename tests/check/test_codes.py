@@ -1,0 +1,185 @@
+"""The codes at which Lightning does not raise, and the comments that silence a line."""
+
+import pytest
+
+from tests.check.harness import HEAD, assert_as_marked, found, reports
+
+
+def module_with(name):
+    return {"net.py": f"{HEAD}class Net(L.LightningModule):\n    def {name}(self): ..."}
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("on_val_epoch_end", "on_validation_epoch_end"),
+        ("on_training_epoch_end", "on_train_epoch_end"),
+        ("on_train_begin", "on_train_start"),
+        ("val_step", "validation_step"),
+        ("validaton_step", "validation_step"),
+        ("on_trian_epoch_end", "on_train_epoch_end"),
+        ("configure_optimizer", "configure_optimizers"),
+        ("on_epoch_end", "on_train_epoch_end"),
+        ("test_step_end", "on_test_batch_end"),
+    ],
+)
+def test_a_dead_hook_names_the_one_that_was_meant(name, meant, tmp_path):
+    (report,) = reports(tmp_path, module_with(name))
+    assert (report.code, report.place.line, report.hook) == ("HL004", 3, name)
+    assert f"`{meant}`" in report.fix
+
+
+@pytest.mark.parametrize(
+    "name",
+    "forward predict_dataloader on_predict_model_eval on_predict_model_train _val_step "
+    "training_steps shared_step on_rollout_end save_checkpoint load_state_dict train "
+    "configure_loss test_loader on_train_epoch_end_ eval_step".split(),
+)
+@pytest.mark.parametrize("preset", ["lightning-1.9", "lightning"])
+def test_other_methods_are_no_dead_hooks(name, preset, tmp_path):
+    assert found(tmp_path, module_with(name), preset=preset) == []
+
+
+def test_a_method_that_the_project_calls_is_alive(tmp_path):
+    files = {
+        "net.py": HEAD
+        + """class Net(L.LightningModule):
+    def validation_step(self): self.val_step()
+    def val_step(self): ...
+    def on_epoch_end(self): ...
+    def on_epoch_start(self): super().on_epoch_start()  # HL004
+    def on_train_epoch_end(self): self.training_epoch_end()
+    def training_epoch_end(self): ...  # HL004
+    if L.__version__ < "2":
+        def training_step_end(self): ...
+""",
+        "loop.py": "model.on_epoch_end()",
+    }
+    assert_as_marked(tmp_path, files)
+
+
+def test_a_base_from_elsewhere_may_call_any_method(tmp_path):
+    code = """
+    import keras
+    class Both(L.Callback, keras.callbacks.Callback):
+        def on_epoch_end(self): ...
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_a_data_module_cannot_log(tmp_path):
+    code = """
+    class Data(L.LightningDataModule):
+        def setup(self, stage):
+            self.log("size", 1)  # HL001
+    class Chatty(L.LightningDataModule):
+        def log(self, text): ...
+        def setup(self, stage):
+            self.log("ready")
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_an_epochs_decision_on_a_step_key_is_reported(tmp_path):
+    code = """
+    from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+    class Net(L.LightningModule):
+        def training_step(self, batch, batch_idx):
+            self.log("last", batch[self.current_epoch])
+            self.log("both", 1, on_epoch=True)
+            self.log("latest", float(self.global_step))
+    ModelCheckpoint(monitor="last")  # HL007
+    EarlyStopping("both_step")  # HL007
+    ModelCheckpoint(monitor="last", every_n_train_steps=10)
+    ModelCheckpoint(monitor="both")
+    ModelCheckpoint(monitor="latest")
+    ModelCheckpoint(monitor="step")
+    ModelCheckpoint(monitor="both/dataloader_idx_1")
+    """
+    assert_as_marked(tmp_path, code)
+
+
+MODEL = f"""{HEAD}class Net(L.LightningModule):
+    def training_step(self, batch): ...
+    def validation_step(self, batch):
+        self.log("val_loss", 1)
+"""
+SCRIPT = """\
+from lightning.pytorch.callbacks import ModelCheckpoint
+import lightning as L, library
+from net import Net
+def main(config):
+    key = "val/loss"
+    best = ModelCheckpoint(monitor=key)
+    model = {model}
+    L.Trainer(callbacks=[best, {callback}]).fit(model)
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "callback", "more", "speaks"),
+    [
+        ("Net()", "", "", True),
+        ("Net.load_from_checkpoint(config)", "", "", True),
+        ("library.instantiate(config) or Net()", "", "", False),
+        ("Net()", "library.Evaluator()", "", False),
+        ("Net()", "*config", "", False),
+        ("Net()", "", "        self.log_dict(self.metrics(batch))", False),
+        ("Net()", "", "        self.log(f'val/{batch.name}', 1)", False),
+        ("Net()", "", "        self.log(f'test/{batch.name}', 1)", True),
+        ("Net()", "", "    def called_from_outside(self): self.log('val/loss', 1)", False),
+    ],
+)
+def test_a_monitor_is_judged_only_where_all_keys_are_in_view(
+    model, callback, more, speaks, tmp_path
+):
+    files = {"net.py": MODEL + more, "train.py": SCRIPT.format(model=model, callback=callback)}
+    said = [(it.code, it.place.line, "`val_loss`" in it.message) for it in reports(tmp_path, files)]
+    assert said == [("HL006", 6, True)] * speaks
+
+
+def test_a_sync_that_only_one_rank_reaches_is_reported(tmp_path):
+    code = """
+    import torch.distributed as dist
+    from lightning.pytorch.utilities import rank_zero_only
+    class Net(L.LightningModule):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero and self.ready:
+                self.log("a", 1, sync_dist=True)  # HL008
+                self.log("b", 1, sync_dist=True, rank_zero_only=True)
+                self.log("c", 1)
+            if self.global_rank == 0 or self.everywhere:
+                self.log("d", 1, sync_dist=True)
+            if self.global_rank == 0:
+                self.log("e", 1, sync_dist=True)
+            else:
+                self.log("e", 0, sync_dist=True)
+            self.write()
+            self.log("f", 1, sync_dist=True)
+            if dist.get_rank() != 0:
+                return
+            self.log("g", 1, sync_dist=True)  # HL008
+        @rank_zero_only
+        def write(self):
+            self.log_dict(self.values, sync_dist=True)  # HL008
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_a_comment_silences_its_code_on_any_step_of_the_path(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        def on_train_end(self):
+            self.log("a", 1)  # hooklog: ignore[HL001]
+            self.log(
+                "b", 1,
+            )  # noqa  # hooklog: ignore[HL002, HL001]
+            self.log("c", 1)  # hooklog: ignore[HL002]  # HL001
+            self.log("# hooklog: ignore[HL001]", 1)  # HL001
+            self.write()  # hooklog: ignore
+        def write(self):
+            self.log("d", 1)
+        def on_epoch_end(self):  # hooklog: ignore[HL004]
+            pass
+    """
+    assert_as_marked(tmp_path, code)

@@ -1,0 +1,131 @@
+import gc
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from hooklog._cli.main import main
+from tests.check.harness import FAULT, write
+
+TWO_FAULTS = FAULT + "    def on_epoch_end(self): ...\n"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    def run(files, *arguments):
+        write(tmp_path, files)
+        return main(["check", *arguments]), *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+def codes(result):
+    return [finding["code"] for finding in json.loads(result[1])]
+
+
+def test_text_shows_the_line_the_path_and_the_fix(run):
+    code = FAULT.replace("self.log(", "self.write()\n    def write(self):\n        self.log(")
+    status, out, err = run({"net.py": code})
+    assert (status, gc.isenabled()) == (1, True)
+    assert out.splitlines() == [
+        "net.py:6:9: HL001 log() is not allowed in `on_train_end`: the last epoch has already "
+        "been written.",
+        "  6 | self.log('x', 1)",
+        "  path: Net.on_train_end (line 3) -> write (line 4) -> log (line 6)",
+        "  fix: Log it in `on_train_epoch_end` instead.",
+    ]
+    assert "lightning-2.6" in err
+
+
+def test_json_is_all_that_stdout_holds(run):
+    assert run({}, "--format", "json")[:2] == (0, "[]\n")
+    (finding,) = json.loads(run({"net.py": FAULT}, "--format", "json")[1])
+    assert "on_train_end" in finding.pop("message")
+    assert finding == {
+        "code": "HL001",
+        "path": "net.py",
+        "line": 4,
+        "column": 9,
+        "hook": "on_train_end",
+        "fix": "Log it in `on_train_epoch_end` instead.",
+    }
+
+
+def test_github_gets_one_annotation_for_each_finding(run):
+    out = run({"a,b:%.py": FAULT}, "--format", "github")[1]
+    assert out.startswith("::error file=a%2Cb%3A%25.py,line=4,col=9,title=hooklog HL001::HL001 ")
+    assert out.count("\n") == 1
+
+
+@pytest.mark.parametrize("form", ["text", "json", "github"])
+def test_names_and_keys_stay_text(form, run):
+    key = repr("\x1b[2J\n::stop-commands::x\r##[error]\x9b")
+    code = FAULT.replace("on_train_end", "training_step").replace("'x'", key)
+    code += f"        self.log({key}, 1, True)  # \x1b[0m ##[group]"
+    folder = "::warning::\x1b[31m\n::add-mask::x"
+    files = {f"{folder}/net.py": code, f"{folder}/requirements.txt": "lightning==2.5"}
+    status, out, err = run(files, "--format", form)
+    assert (status, "HL005" in out) == (1, True)
+    assert (out + err).replace("\n", "").isprintable()
+    assert "##[" not in out + err
+    commands = re.findall(r"^\s*::(\S+)", out + err, re.MULTILINE)
+    assert commands == ["error"] * (form == "github")
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "expected"),
+    [
+        ("", "", ["HL001", "HL004"]),
+        ('select = ["HL004"]', "", ["HL004"]),
+        ('ignore = ["hl004"]', "", ["HL001"]),
+        ('ignore = ["HL004"]', "--select HL004,HL002", ["HL004"]),
+        ("", "--ignore HL001", ["HL004"]),
+        ('exclude = ["old"]', "", []),
+        ('exclude = ["old/*.py"]', "old/net.py", []),
+        ("", "--exclude net.py", []),
+        ('ignore = ["HL001"]', "--preset lightning-1.7", []),
+    ],
+)
+def test_settings_and_options_choose_what_is_reported(settings, arguments, expected, run):
+    files = {"old/net.py": TWO_FAULTS, "hooklog.toml": f"[check]\n{settings}"}
+    assert codes(run(files, "--format", "json", *arguments.split())) == expected
+
+
+def test_a_preset_replaces_the_rules_found_and_lies_under_a_file_that_is_named(run):
+    files = {"net.py": TWO_FAULTS, "hooklog.toml": '[hooks]\non_train_end = "epoch-only"'}
+    assert codes(run(files, "--format", "json")) == ["HL004"]
+    old = ("--format", "json", "--preset", "lightning-1.7")
+    assert codes(run(files, *old)) == ["HL001"]
+    assert codes(run(files, *old, "--config", "hooklog.toml")) == []
+
+
+def test_a_broken_pyproject_of_someone_elses_is_passed_over(run):
+    files = {"template/pyproject.toml": "name = {{ x }}", "template/net.py": FAULT}
+    assert codes(run(files, "--format", "json")) == ["HL001"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "arguments", "words"),
+    [
+        ("", "net.py nowhere", "no file or folder `nowhere`"),
+        ("", "--preset lightnin", "Did you mean `lightning`"),
+        ("selct = []", "", "check.selct: unknown key. Did you mean `select`"),
+        ('ignore = ["HL9"]', "", "there is no code 'HL9'"),
+        ('exclude = "old"', "", "check.exclude"),
+    ],
+)
+def test_a_job_that_cannot_be_done_exits_2(settings, arguments, words, run):
+    files = {"net.py": FAULT, "hooklog.toml": f"[check]\n{settings}"}
+    status, out, err = run(files, *arguments.split())
+    assert (status, out) == (2, "")
+    assert words in err
+
+
+def test_the_pre_commit_hook_runs_the_checker(run):
+    hooks = (Path(__file__).parents[2] / ".pre-commit-hooks.yaml").read_text(encoding="utf-8")
+    program, command, *options = shlex.split(re.search("entry: (.*)", hooks)[1])
+    assert (program, command) == ("hooklog", "check")
+    assert run({"net.py": FAULT}, *options, "net.py")[0] == 1
