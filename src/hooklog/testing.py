@@ -1,23 +1,31 @@
 """Helpers for the tests of a trainer that uses hooklog."""
 
+import warnings
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from hooklog._core.errors import HookLogWarning
 from hooklog._core.registry import Registry
 
 __all__ = ["assert_covers"]
 
 
-def assert_covers(registry: Registry, *classes: type, pattern: str = "on_*") -> None:
-    """Fail if the classes have methods, inherited or not, that match `pattern` and lack a rule."""
+def assert_covers(
+    registry: Registry, *classes: type, pattern: str | Iterable[str] = "on_*"
+) -> None:
+    """Fail if the classes have methods, inherited or not, that match a pattern and lack a rule."""
     __tracebackhide__ = True
-    if not classes:
-        raise TypeError("assert_covers() needs at least one class to look at.")
-    missing = [
-        f"{cls.__name__}.{name}"
+    patterns = [pattern] if isinstance(pattern, str) else list(pattern)
+    hooks = [
+        (cls, name)
         for cls in classes
         for name in dir(cls)
-        if fnmatchcase(name, pattern) and name not in registry and callable(getattr(cls, name))
+        if any(fnmatchcase(name, each) for each in patterns) and callable(getattr(cls, name))
     ]
+    if not hooks:
+        problem = f"No method matches {pattern!r}, so nothing was checked. Pass your `pattern=`."
+        warnings.warn(problem, HookLogWarning, stacklevel=2)
+    missing = [f"{cls.__name__}.{name}" for cls, name in hooks if name not in registry]
     if missing:
         raise AssertionError(
             f"These hooks have no rule: {', '.join(missing)}.\n"

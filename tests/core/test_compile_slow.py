@@ -32,3 +32,14 @@ def test_a_guarded_modules_first_call_may_be_compiled():
 
     step = torch.compile(Net().training_step, fullgraph=True, backend="eager")
     assert step(torch.ones(())).item() == 11
+
+
+def test_guarded_hooks_do_not_share_one_recompile_limit():
+    registry = Registry.preset("lightning")
+    hooks = list(registry)[:10]
+    methods = {hook: lambda self, x: x + len(self.validator.current) for hook in hooks}
+    body = {"log": lambda self, **levels: None, **methods}
+    net = guard(registry)(type("Net", (torch.nn.Module,), body))()
+    for hook in hooks:
+        compiled = torch.compile(getattr(net, hook), fullgraph=True, backend="eager")
+        assert compiled(torch.zeros(())).item() == len(hook)

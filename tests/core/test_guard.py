@@ -152,6 +152,7 @@ def test_signatures_and_the_classs_own_subclass_hook_are_kept():
     assert (Child.tag, Child(3).size) == ("x", 3)
     assert str(inspect.signature(Trainer)) == "(size=1)"
     assert "on_step=None, on_epoch=None, *, note=''" in str(inspect.signature(Trainer.log))
+    assert inspect.getfullargspec(Trainer().log).args[1:3] == ["name", "value"]
     assert Trainer.training_step.__doc__ == "One batch."
 
 

@@ -49,6 +49,11 @@ def test_a_failed_registration_changes_nothing(name, rule, hint):
     assert Validator(registry).resolve("a") == (False, True)
 
 
+def test_a_presets_name_is_not_taken_for_rules():
+    with pytest.raises(RuleError, match=r"Registry\.preset"):
+        Registry("lightning")
+
+
 def test_a_later_registration_reaches_an_existing_validator():
     registry = Registry()
     validator = Validator(registry)

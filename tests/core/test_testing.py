@@ -1,6 +1,6 @@
 import pytest
 
-from hooklog import Registry
+from hooklog import HookLogWarning, Registry
 from hooklog.testing import assert_covers
 
 
@@ -27,6 +27,11 @@ def test_the_pattern_chooses_the_methods():
         assert_covers(registry, Callback, Child, pattern="*_step")
 
 
-def test_it_does_not_pass_for_want_of_classes():
-    with pytest.raises(TypeError, match="at least one class"):
-        assert_covers(Registry())
+def test_several_patterns():
+    with pytest.raises(AssertionError, match=r"export_step, Child\.on_rollout_end"):
+        assert_covers(Registry.preset("lightning"), Child, pattern=("on_*", "*_step"))
+
+
+def test_it_warns_if_nothing_matches():
+    with pytest.warns(HookLogWarning, match="nothing was checked"):
+        assert_covers(Registry(), Child, pattern="before_*")

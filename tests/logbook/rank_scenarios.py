@@ -50,8 +50,22 @@ def step_values(book, rank):
 @scenario
 def last(book, rank):
     with book.epoch():
+        for _ in range(0 if rank == 1 else 5):
+            book.end_step()
+    with book.epoch():
         for step in range(3 if rank == 1 else 1):
             book.log("x", 10 * rank + step, reduce="last")
+            book.end_step()
+    return book.read("x").value
+
+
+@scenario
+def last_when_compiled(book, rank):
+    log = torch.compile(lambda x: book.log("x", x, reduce="last"), fullgraph=True, backend="eager")
+    with book.epoch():
+        for step in range(4):
+            if step == (3 if rank == 1 else 0):
+                log(torch.tensor(step))
             book.end_step()
     return book.read("x").value
 
@@ -145,6 +159,9 @@ def main(rank, ranks, folder):
     resumed, saved = Logbook(RULES), folder.parent / "state.json"
     if saved.exists():  # before the group starts, when each process looks like the first
         resumed.load_state_dict(json.loads(saved.read_text()))
+    single, from_single = Logbook(RULES), Logbook(RULES)
+    single.log("n", 100, reduce="sum", hook="test_step")
+    from_single.load_state_dict(single.state_dict())
     store = f"file://{folder}/store"
     dist.init_process_group("gloo", store, timedelta(seconds=120), ranks, rank)
     seen = {}
@@ -158,6 +175,8 @@ def main(rank, ranks, folder):
             outcome = f"{type(error).__name__}: {error}"
         seen[function.__name__] = [outcome, [record.values for record in records]]
 
+    from_single.flush()
+    seen["from_one_process"] = [from_single.read("n").value, None]
     with resumed.epoch():
         resumed.log("total", 10**rank, reduce="sum", hook="test_step")
         state = resumed.state_dict(sync=True)

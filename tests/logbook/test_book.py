@@ -1,4 +1,5 @@
 import copy
+import enum
 import math
 import pickle
 import sys
@@ -269,3 +270,22 @@ def test_memory_does_not_grow_with_the_steps():
     finally:
         tracemalloc.stop()
     assert held < 50_000
+
+
+def test_names_and_stages_may_be_any_kind_of_string(book, records):
+    class Name(str, enum.Enum):
+        LOSS, VAL, SUM = "loss", "val", "sum"
+
+    with book.epoch(Name.VAL):
+        for _ in range(2):
+            book.log(Name.LOSS, 1, on_epoch=True, reduce=Name.SUM, hook=np.str_("backward"))
+        book.summary(np.str_("best"), 1)
+        assert "Name." not in repr(book.state_dict()) and "np." not in repr(book.state_dict())
+    assert repr([(r.stage, *r.values) for r in records[1:]]) == repr(
+        [("val", "loss_step"), ("val", "loss_epoch")]
+    )
+
+
+def test_a_masked_value_is_nan_and_not_zero(book):
+    with pytest.warns(HookLogWarning, match="`x` is nan"):
+        book.summary("x", np.ma.masked_invalid([np.nan]).mean())

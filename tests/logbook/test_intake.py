@@ -38,6 +38,7 @@ BAD_CALLS = [
     ("x", {"weight": -1}, InvalidLogError, "weight is -1"),
     ("x", {"weight": math.nan}, InvalidLogError, "weight is nan"),
     ("x", {"weight": math.inf}, InvalidLogError, "weight is inf"),
+    ("x", {"weight": 10**400}, InvalidLogError, "too large"),
     ("x", {"weight": "2"}, InvalidLogError, "weight is '2'"),
     ("x", {"reduce": "meen"}, InvalidLogError, "Did you mean `mean`"),
     ("x", {"reduce": np.ones(2)}, InvalidLogError, "Pass one of mean"),

@@ -62,6 +62,11 @@ def test_step_values_stay_local(saw, ranks):
 
 def test_last_is_the_value_of_the_latest_step(saw, ranks):
     assert saw("last")[0] == [12] * ranks
+    assert saw("last_when_compiled")[0] == [3] * ranks
+
+
+def test_one_processs_state_loaded_before_the_group_starts_counts_once(saw, ranks):
+    assert saw("from_one_process")[0] == [100] * ranks
 
 
 def test_a_rank_that_has_ended_serves_the_flushes_of_a_longer_one(saw, ranks):

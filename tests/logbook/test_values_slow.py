@@ -109,3 +109,50 @@ def test_the_mean_of_a_tenth_over_a_million_steps(book):
         book.log("x", 0.1, on_step=False, on_epoch=True)
     book.flush()
     assert book.read("x").value == 0.1
+
+
+def test_a_value_under_vmap_is_refused(book):
+    with pytest.raises(InvalidLogError, match="not one real number"):
+        torch.vmap(lambda x: book.log("x", x) or x)(torch.ones(3))
+
+
+def test_inductor_copies_what_is_logged(book):
+    @torch.compile(fullgraph=True)
+    def step(value):
+        book.log("x", value, reduce="sum")
+        return value + 1
+
+    value = torch.ones((), dtype=torch.float64)
+    step(value)
+    value += 99
+    book.end_step()
+    assert book.read("x").value == 1
+
+
+def test_a_changing_integer_is_not_rounded_in_compiled_code(book, records):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(x, tokens):
+        book.log("tokens", tokens)
+        return x + 1
+
+    for more in range(4):
+        step(torch.ones(1), 1_000_000_001 + more)
+        book.end_step()
+    assert [record.values["tokens"] - 1_000_000_001 for record in records] == [0, 1, 2, 3]
+
+
+def test_each_stage_costs_one_more_compilation_also_in_inference_mode(book):
+    counter = CompileCounter()
+
+    @torch.compile(fullgraph=True, backend=counter)
+    def step(x):
+        book.log("x", x.mean(), on_epoch=True)
+        return x + 1
+
+    for stage in ["train", "val"] * 3:
+        with book.epoch(stage):
+            for _ in range(3):
+                with torch.inference_mode(stage == "val"):
+                    step(torch.ones(2))
+                book.end_step()
+    assert counter.frame_count <= 4

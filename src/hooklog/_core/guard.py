@@ -90,7 +90,9 @@ def _wrap(cls: type, name: str, wrapper_of: Callable[[str, Method, Method], Meth
     wrapper = wrapper_of(name, method, method if name in vars(cls) else inherited)
     if wrapper is not None:
         functools.update_wrapper(wrapper, method)
-        vars(wrapper)["_guarded"] = wrapper
+        # getfullargspec ignores __wrapped__, and torch.compile counts compilations by code object.
+        vars(wrapper).update(_guarded=wrapper, __signature__=inspect.signature(method))
+        wrapper.__code__ = wrapper.__code__.replace()
         setattr(cls, name, wrapper)
 
 

@@ -24,6 +24,8 @@ class Registry(Mapping[str, Rule]):
         # Validators share this dict, so that they see a later registration at once.
         self._verdicts: dict[Hook | None, Verdicts] = {}
         self._listeners: list[Callable[[str], None]] = []
+        if not isinstance(rules, Mapping | None):
+            raise RuleError(f"{rules!r:.80} is no mapping. Use Registry.preset or Registry.load.")
         for name, rule in (rules or {}).items():
             self.register(name, rule)
 

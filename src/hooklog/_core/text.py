@@ -11,6 +11,11 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def plain(text: str) -> str:
+    """The characters of `text` as a `str` itself: a string enum's member formats as its name."""
+    return text if type(text) is str else str.__str__(text)
+
+
 def nearest(name: str, known: Iterable[str]) -> tuple[str, ...]:
     """Up to three of `known` that look like `name`, the closest first."""
     from difflib import get_close_matches  # only errors need it

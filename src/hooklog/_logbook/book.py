@@ -1,18 +1,18 @@
 """The logbook's public face."""
 
 import operator
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from math import inf
 from typing import Any, SupportsFloat, SupportsIndex
 
-from typing_extensions import Self, TypedDict, Unpack
+from typing_extensions import Self
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.rule import Hook
-from hooklog._core.text import printable
+from hooklog._core.text import plain, printable
 from hooklog._core.validator import OnViolation, Validator
 from hooklog._logbook import state
 from hooklog._logbook.delivery import Delivery
@@ -27,15 +27,8 @@ from hooklog._logbook.record import Reading, Record, Sink
 from hooklog._logbook.timeline import TRAIN, Timeline
 from hooklog._logbook.values import as_number, check_name, check_value, is_compiling
 
+_MAX = sys.float_info.max
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
-
-
-class _Options(TypedDict, total=False):
-    on_step: bool | None
-    on_epoch: bool | None
-    reduce: Reduce
-    weight: SupportsFloat
-    hook: Hook | None
 
 
 class Logbook:
@@ -55,10 +48,10 @@ class Logbook:
     ) -> None:
         if not isinstance(rules, Validator):
             rules = Validator(rules, on_violation=on_violation)
-        self.validator = self._judge = rules
+        self.validator = self._reporter = rules
         if on_violation not in ("raise", rules.on_violation):
-            self._judge = Validator(rules.registry, on_violation=on_violation)
-            self._judge._warn = rules._warn
+            self._reporter = Validator(rules.registry, on_violation=on_violation)
+            self._reporter._warn = rules._warn
         self._timeline = Timeline()
         self._delivery = Delivery(sinks, rules._warn)
         self._ranks = Ranks(group)
@@ -94,7 +87,7 @@ class Logbook:
                     repeated = call == series.call and not self._closed
                 except (KeyError, TypeError, ValueError):
                     repeated = False
-                if repeated and type(weight) in (int, float) and 0 <= weight < inf:  # type: ignore[operator]
+                if repeated and type(weight) in (int, float) and 0 <= weight <= _MAX:  # type: ignore[operator]
                     number = value if type(value) is float else as_number(value)
                     if type(number) is float:
                         return epoch.add_on_host(series, number, weight)
@@ -104,24 +97,32 @@ class Logbook:
                 self._lock.release()
         return self._admit([(name, value)], hook, on_step, on_epoch, reduce, weight)
 
-    def log_dict(self, values: Mapping[str, SupportsFloat], **options: Unpack[_Options]) -> None:
+    def log_dict(
+        self,
+        values: Mapping[str, SupportsFloat],
+        *,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce: Reduce = "mean",
+        weight: SupportsFloat = 1,
+        hook: Hook | None = None,
+    ) -> None:
         """`log` each item with the same options: all of them or, if one is refused, none."""
-        hook = options.pop("hook", None)
+        hook = self.validator.current if hook is None else hook
         if isinstance(values, Mapping):
-            self._admit(values.items(), self.validator.current if hook is None else hook, **options)
+            self._admit(values.items(), hook, on_step, on_epoch, reduce, weight)
         else:
             problem = f"log_dict() takes names with their values, not a {type(values).__name__}."
-            self._judge._report(InvalidLogError(None, "values", problem), "Nothing is logged.")
+            self._reporter._report(InvalidLogError(None, "values", problem), "Nothing is logged.")
 
     def summary(self, name: str, value: SupportsFloat) -> None:
         """Deliver a value of the whole run, at once. Legal anywhere; the last one stands."""
         try:
             if self._closed:
                 raise LogbookStateError(_CLOSED)
-            check_name(name)
-            values = {name: float(check_value(name, value))}
+            values = {check_name(name): float(check_value(name, value))}
         except HookLogError as error:
-            values = refuse(self._judge, error, name, value)
+            values = refuse(self._reporter, error, name, value)
         self._summarise(values)
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
@@ -141,7 +142,7 @@ class Logbook:
             raise InvalidLogError(None, "stage", printable(problem))
         with self._lock:
             if self._is_open():
-                self._timeline.begin(stage, sync)
+                self._timeline.begin(plain(stage), sync)
 
     def end_epoch(self) -> None:
         """Reduce and deliver the innermost epoch's values, and close it."""
@@ -150,7 +151,7 @@ class Logbook:
                 self._end_epoch(self._timeline.current.sync)
             elif self._is_open():
                 problem = "No epoch is open.\nCall begin_epoch() first, or use flush() instead."
-                self._judge._report(LogbookStateError(problem), "The call is ignored.")
+                self._reporter._report(LogbookStateError(problem), "The call is ignored.")
 
     @contextmanager
     def epoch(self, stage: str = TRAIN, *, sync: bool = True) -> Iterator[None]:
@@ -225,15 +226,15 @@ class Logbook:
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _lock=threading.RLock())
 
-    def _admit(self, items: Iterable[tuple[str, object]], *args: Any, **options: Any) -> None:
+    def _admit(self, items: Iterable[tuple[str, object]], *options: Any) -> None:
         if self._closed:
             for name, value in items:
-                self._summarise(refuse(self._judge, LogbookStateError(_CLOSED), name, value))
+                self._summarise(refuse(self._reporter, LogbookStateError(_CLOSED), name, value))
         elif is_compiling():  # which cannot trace a lock
-            self._summarise(admit(self._judge, self._timeline.current, items, *args, **options))
+            self._summarise(admit(self._reporter, self._timeline.current, items, *options))
         else:
             with self._lock:
-                self._summarise(admit(self._judge, self._timeline.current, items, *args, **options))
+                self._summarise(admit(self._reporter, self._timeline.current, items, *options))
 
     def _summarise(self, values: dict[str, float]) -> None:
         if values:
@@ -243,7 +244,7 @@ class Logbook:
 
     def _is_open(self) -> bool:
         if self._closed:
-            self._judge._report(LogbookStateError(_CLOSED), "The call is ignored.")
+            self._reporter._report(LogbookStateError(_CLOSED), "The call is ignored.")
         return not self._closed
 
     def _step_number(self, step: SupportsIndex) -> int | None:
@@ -253,7 +254,9 @@ class Logbook:
         except TypeError:
             pass
         problem = printable(f"end_step({step!r:.60}): a step is an integer, 0 or more.")
-        self._judge._report(InvalidLogError(None, "step", problem), "The step is counted instead.")
+        self._reporter._report(
+            InvalidLogError(None, "step", problem), "The step is counted instead."
+        )
         return None
 
     def _abandon(self, depth: int) -> None:
@@ -280,4 +283,4 @@ class Logbook:
         self._delivery.send(records, to_sinks=not sync or self._ranks.is_first())
 
     def _on_rank_conflict(self, error: KeyConflictError, spec: Spec, part: Part) -> None:
-        self._summarise(refuse(self._judge, error, spec.name, result(spec.reduce, part)))
+        self._summarise(refuse(self._reporter, error, spec.name, result(spec.reduce, part)))

@@ -56,6 +56,7 @@ class Epoch:
         self.stage = stage
         self.sync = True
         self.resumed = False
+        self.steps = 0  # since its values were last delivered: tells which rank's is the `last`
         self.series: dict[str, Series] = {}
         # Ending a step looks at these alone. Compiled code cannot add to `stepping` at each
         # step without being compiled again, so its series stay in `on_device` for good.
@@ -78,7 +79,7 @@ class Epoch:
             self.add_on_device(series, value, weight)
 
     def add_on_host(self, series: Series, value: Number, weight: Number) -> None:
-        at = self.stage.steps.following
+        at = self.steps
         if series.step_key is not None:
             series.step.add(value, weight, at)
             self.stepping[series.step_key] = series
@@ -87,19 +88,19 @@ class Epoch:
 
     def add_on_device(self, series: Series, value: Number, weight: Number) -> None:
         value = in_double(value)
+        if not series.on_device:
+            series.on_device = True
+            self.on_device[series.step_key or series.spec.name] = series
         if series.step_key is not None:
             series.step.add_on_device(value, weight)
-            if not series.on_device:
-                series.on_device = True
-                self.on_device[series.step_key] = series
         if series.epoch_key is not None:
             series.epoch.add_on_device(value, weight)
 
     def take_step_values(self, first_rank: bool) -> dict[str, float]:
         waiting = self.stepping | self.on_device if self.on_device else self.stepping
-        values, now = {}, self.stage.steps.following
+        values = {}
         for key, series in waiting.items():
-            value = series.step.step_value(first_rank, now)
+            value = series.step.step_value(first_rank, self.steps)
             if value is not None:
                 values[key] = value
         for series in waiting.values():
@@ -107,13 +108,20 @@ class Epoch:
         self.stepping = {}
         return values
 
+    def count_step(self) -> None:
+        for series in self.on_device.values():
+            running = series.epoch.running
+            if running is not None and running.at is None:
+                running.at = self.steps
+        self.steps += 1
+
     def parts(self, level: str, first_rank: bool) -> list[tuple[Spec, Part]]:
-        now = self.stage.steps.following
         tallies = ((series.spec, series.at(level)[0]) for series in self.series.values())
-        parts = ((spec, tally.part(first_rank, now)) for spec, tally in tallies if tally)
+        parts = ((spec, tally.part(first_rank, self.steps)) for spec, tally in tallies if tally)
         return [(spec, part) for spec, part in parts if part is not None]
 
     def clear_epoch_values(self) -> None:
+        self.steps = 0
         for series in self.series.values():
             series.epoch.clear()
 

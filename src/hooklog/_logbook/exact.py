@@ -19,7 +19,7 @@ class Part(NamedTuple):
     total: int = 0  # mean, sum: of the finite values, in units of 2**-BITS
     weight: int = 0  # mean: in the same units
     other: float = 0.0  # mean, sum: the sum of the other values; min, max, last: the value
-    at: int = 0  # last: the stage's step of the newest value
+    at: int = 0  # last: the epoch's step of the newest value
 
 
 def part_of(reduce: Reduce, values: list[float], weights: list[float], at: int) -> Part:
@@ -40,7 +40,8 @@ def part_of(reduce: Reduce, values: list[float], weights: list[float], at: int) 
 
 def _few_terms(values: list[float]) -> list[float]:
     """Floats, usually one or two, with exactly the same sum."""
-    rest, terms = values.copy(), []
+    rest = values.copy()
+    terms: list[float] = []
     try:
         while math.isfinite(term := math.fsum(rest)):
             if not term:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from hooklog._core.errors import HookLogError
 from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.rule import Hook, hook_name
-from hooklog._core.text import did_you_mean, printable
+from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator
 from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.errors import InvalidLogError
@@ -20,10 +20,10 @@ def admit(
     epoch: Epoch,
     items: Iterable[tuple[str, object]],
     hook: Hook | None,
-    on_step: bool | None = None,
-    on_epoch: bool | None = None,
-    reduce: Reduce = "mean",
-    weight: object = 1,
+    on_step: bool | None,
+    on_epoch: bool | None,
+    reduce: Reduce,
+    weight: object,
 ) -> dict[str, float]:
     """Add all of `items` to `epoch`, or raise. In warn mode, return the numbers refused."""
     levels, fault = validator._judge(hook, on_step, on_epoch)
@@ -56,13 +56,13 @@ def refuse(validator: Validator, error: HookLogError, name: Any, value: object) 
     if number is None:
         validator._report(error, "Nothing is logged.")
         return {}
-    key = name if isinstance(name, str) and name.strip() else repr(name)
+    key = plain(name) if isinstance(name, str) and name.strip() else repr(name)
     validator._report(error, f"The value goes to the summary, as `{printable(key)}`.")
     return {key: float(number)}
 
 
 def _spec_of(name: str, hook: str, levels: Levels, reduce: Reduce) -> Spec:
-    check_name(name)
+    name = check_name(name)
     if levels == NOWHERE:
         raise InvalidLogError(
             name,
@@ -75,4 +75,4 @@ def _spec_of(name: str, hook: str, levels: Levels, reduce: Reduce) -> Spec:
         raise InvalidLogError(
             name, "reduce", f"{printable(problem)}\nPass one of {', '.join(REDUCTIONS)}."
         )
-    return Spec(name, hook, levels.on_step, levels.on_epoch, reduce)
+    return Spec(name, plain(hook), levels.on_step, levels.on_epoch, cast(Reduce, plain(reduce)))

@@ -15,6 +15,9 @@ class Ranks:
         self._group = group
         self._position = (0, 1)
 
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return self  # a process group cannot be copied
+
     def position(self) -> tuple[int, int]:
         """This rank, and how many there are. They outlast the group, for a late summary."""
         dist = _engine()

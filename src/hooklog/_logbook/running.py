@@ -15,11 +15,15 @@ class Running:
 
     def __init__(self, reduce: Reduce, like: Any) -> None:
         self.reduce = reduce
-        self.reset(like)
+        self.at: int | None = None  # the step of the newest value; None while that is under way
+        self._empty(like)
 
-    def reset(self, like: Any = None) -> None:
-        # Fresh tensors and not None, so that compiled code meets the same types at each step.
-        like = self.value if like is None else like
+    def reset(self) -> None:
+        # Compiled code must meet the same kind of tensor at each step, or it is compiled again.
+        with sys.modules["torch"].inference_mode(self.value.is_inference()):
+            self._empty(self.value)
+
+    def _empty(self, like: Any) -> None:
         self.value: Any = like.new_full((), _EMPTY[self.reduce])
         self.weight: Any = like.new_zeros(())
         self.filled = False
@@ -38,10 +42,10 @@ class Running:
         elif self.reduce == "sum":
             self.value = so_far + value
         elif self.reduce == "last":
-            self.value = value.clone()
+            self.value = value
         else:
             self.value = (torch.minimum if self.reduce == "min" else torch.maximum)(so_far, value)
-        self.filled = True
+        self.filled, self.at = True, None
 
     def part(self, at: int) -> Part:
         """Waits for the device."""
@@ -52,8 +56,8 @@ class Running:
 
 
 def in_double(number: Number) -> Any:
-    """`number`, a tensor or a float, as a tensor of the best precision that its device has."""
+    """`number`, a tensor or a Python number, copied to the best precision that its device has."""
     torch = sys.modules["torch"]
     if isinstance(number, torch.Tensor):
-        return number.to(torch.float32 if number.is_mps else torch.float64)
+        return number.to(torch.float32 if number.is_mps else torch.float64).clone()
     return torch.zeros((), dtype=torch.float64, device="cpu") + number

@@ -36,6 +36,7 @@ _Counter = tuple[NonNegativeInt, NonNegativeInt]
 
 class _Epoch(TypedDict):
     open: bool
+    steps: NonNegativeInt
     step: _Values
     epoch: _Values
 
@@ -61,6 +62,7 @@ def save(timeline: Timeline, readings: Readings, position: tuple[int, int]) -> d
     def save_epoch(epoch: Epoch) -> dict[str, Any]:
         return {
             "open": epoch.resumed or epoch in timeline.open,
+            "steps": epoch.steps,
             "step": encode_parts(epoch.parts("step", position[0] == 0)),
             "epoch": encode_parts(epoch.parts("epoch", position[0] == 0)),
         }
@@ -91,7 +93,7 @@ def combine(states: list[dict[str, Any]], on_conflict: OnConflict) -> dict[str, 
             epochs = [s["epochs"][depth : depth + 1] for s in theirs]
             ranks = [decode_parts(found[0]["epoch"]) if found else [] for found in epochs]
             if depth == len(stage["epochs"]):
-                stage["epochs"].append({"open": False, "step": []})
+                stage["epochs"].append({"open": False, "steps": 0, "step": []})
             stage["epochs"][depth]["epoch"] = encode_parts(pool(name, ranks, on_conflict))
     return whole
 
@@ -100,10 +102,11 @@ def load(saved: object, position: tuple[int, int]) -> tuple[Timeline, Readings]:
     state = _validate(saved)
     timeline, readings = Timeline(), Readings()
     timeline.steps, timeline.epochs = Counter(*state["steps"]), Counter(*state["epochs"])
+    shared = state["rank"] in (None, (0, 1))  # one process's sums are whole too
     for name, stage in state["stages"].items():
         timeline.stage(name).steps = Counter(*stage["steps"])
         for depth, epoch in enumerate(stage["epochs"]):
-            _load_epoch(timeline.stage(name).epoch(depth), epoch, shared=state["rank"] is None)
+            _load_epoch(timeline.stage(name).epoch(depth), epoch, shared)
     owner = state["rank"] or position
     if owner != position and any(epoch.waiting_names() for epoch in timeline.all_epochs()):
         raise LogbookStateError(
@@ -136,7 +139,7 @@ def _validate(saved: object) -> _State:
 
 
 def _load_epoch(epoch: Epoch, saved: _Epoch, shared: bool) -> None:
-    epoch.resumed = saved["open"]
+    epoch.resumed, epoch.steps = saved["open"], saved["steps"]
     for level, values in (("step", saved["step"]), ("epoch", saved["epoch"])):
         for spec, part in decode_parts(values):
             epoch.stage.keys.check(spec, "the saved state")

@@ -21,7 +21,7 @@ class Tally:
         self.held = HELD
         self.folded: Part | None = None
         self.running: Running | None = None
-        self.at = 0  # the stage's step of the newest value; ON_DEVICE if `running` has that
+        self.at = 0  # the epoch's step of the newest value; ON_DEVICE if `running` has that
         # From a synced state. Every rank holds it and the first one counts it, so it does not
         # matter whether the process group was started before the state was loaded, or after.
         self.shared: Part | None = None
@@ -43,19 +43,22 @@ class Tally:
         self.at = ON_DEVICE
 
     def __bool__(self) -> bool:
-        on_device = self.running is not None and self.running.filled
-        return bool(self.values or self.folded or self.shared or on_device)
+        return bool(self.values) or self._has_parts()
+
+    def _has_parts(self) -> bool:
+        return bool(self.folded or self.shared or (self.running and self.running.filled))
 
     def part(self, first_rank: bool, now: int) -> Part | None:
-        """All that this rank has to add. `now` is the stage's step under way."""
+        """All that this rank has to add. `now` is the epoch's step under way."""
         parts = [self._with_values(len(self.values)), self.shared if first_rank else None]
         if self.running is not None and self.running.filled:
-            parts.insert(0, self.running.part(now if self.at == ON_DEVICE else -1))
+            at = now if self.running.at is None else self.running.at
+            parts.insert(0, self.running.part(at if self.at == ON_DEVICE else -1))
         return merge(self.reduce, parts)
 
     def step_value(self, first_rank: bool, now: int) -> float | None:
         """A step's only value is delivered as it is, whatever its weight."""
-        if len(self.values) == 1 and not (self.folded or self.shared or self.running):
+        if len(self.values) == 1 and not self._has_parts():
             return float(self.values[0])
         part = self.part(first_rank, now)
         return None if part is None else result(self.reduce, part)

@@ -37,6 +37,7 @@ class Timeline:
 
     def end_step(self, step: int | None) -> None:
         stage = self.current.stage
+        self.current.count_step()
         stage.steps.move_to(stage.steps.following)
         if step is not None:
             self.steps.move_to(step)

@@ -5,7 +5,7 @@ import sys
 from numbers import Real
 from typing import Any
 
-from hooklog._core.text import printable
+from hooklog._core.text import plain, printable
 from hooklog._logbook.errors import InvalidLogError
 
 Number = Any  # a float, a Later, or a detached torch tensor without dimensions
@@ -43,6 +43,8 @@ def as_number(value: Any) -> Number | None:
         if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "c") == "c":
             return None
         return Later(value.copy())  # the original may be donated to the next jitted call
+    if getattr(value, "mask", False):  # item() would give what lies under the mask
+        return math.nan
     item = value.item() if hasattr(value, "item") else None
     return as_number(item) if isinstance(item, Real) else None
 
@@ -51,22 +53,26 @@ def _from_torch(torch: Any, tensor: Any) -> Number | None:
     if tensor.numel() != 1 or tensor.dtype.is_complex:
         return None
     if not is_compiling():
-        plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-        if plain and tensor.is_cpu:
-            return float(tensor.item())
-        if not plain or tensor.is_mps:  # MPS has no float64 to keep a running sum in
+        is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+        if is_plain and tensor.is_cpu:
+            try:
+                return float(tensor.item())
+            except RuntimeError:  # under torch.vmap it stands for a whole batch
+                return None
+        if not is_plain or tensor.is_mps:  # MPS has no float64 to keep a running sum in
             return Later(tensor.detach().clone())
     return tensor.detach().reshape(())
 
 
-def check_name(name: object) -> None:
+def check_name(name: object) -> str:
     if not isinstance(name, str) or not name.strip():
         problem = f"{_describe(name)} is no name. Pass a non-empty string first."
         raise InvalidLogError(None, "name", f"Cannot log: {problem}")
+    return plain(name)
 
 
 def check_value(name: str, value: object) -> Number:
-    number = as_number(value)
+    number = _as_traceable(value)
     if number is None:
         traced = "Tracer" in type(value).__name__
         fix = "Return it from the JAX transformation" if traced else "Reduce it to one number"
@@ -77,11 +83,16 @@ def check_value(name: str, value: object) -> Number:
 
 def check_weight(name: str, weight: Any) -> Number:
     """A weight that is still on a device cannot be looked at: a bad one makes the mean NaN."""
-    number = weight if isinstance(weight, int | float) and is_compiling() else as_number(weight)
+    number = _as_traceable(weight)
     if number is None or (isinstance(number, int | float) and not 0 <= number < math.inf):
         problem = f"its weight is {_describe(weight)}.\nPass a finite number, 0 or more."
         raise InvalidLogError(name, "weight", problem)
     return number
+
+
+def _as_traceable(value: object) -> Number | None:
+    """Traced, float() of a changing integer would round it to single precision."""
+    return value if isinstance(value, int | float) and is_compiling() else as_number(value)
 
 
 def _describe(value: object) -> str:
