@@ -60,6 +60,7 @@ def make_trainer(folder):
         logger=CSVLogger(folder),
         log_every_n_steps=10,
         enable_progress_bar=False,
+        enable_model_summary=False,
     )
 
 

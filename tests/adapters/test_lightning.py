@@ -99,7 +99,7 @@ def test_lightnings_private_names_mean_what_the_adapter_takes_them_to_mean(tmp_p
                 hook=_private.current_hook(self),
                 step=_private.logger_step(run),
                 prog_bar=_private.earlier_options(self, "x", True)["prog_bar"],
-                during=(_private.is_in_batch(run), _private.is_collecting(run)),
+                during=_private.is_in_batch(run),
             )
             return self(batch)
 
@@ -113,10 +113,9 @@ def test_lightnings_private_names_mean_what_the_adapter_takes_them_to_mean(tmp_p
         "hook": "training_step",
         "step": 3,
         "prog_bar": True,
-        "during": (True, True),
+        "during": True,
         "after": False,
     }
-    assert not _private.is_collecting(run)
     _private.write(run, {"y": 2.0})
     _private.show(run, monitors={"y": 3.0}, progress_bar={"y": 4.0})
     assert heard == [{"x"}] * 4 + [set()]

@@ -89,10 +89,10 @@ class _Attachment:
         )
 
     def _call(self, /, hook_name: Hook, *args: Any, **kwargs: Any) -> Any:
-        name = name_of(hook_name)
+        name = hook_name if type(hook_name) is str else name_of(hook_name)
         if name == "on_after_setup":  # which fires before setup() returns
             self._adopt_modules()
-        with self.book.hook(name):
+        with self.book.validator.hook(name):
             return type(self._fabric).call(self._fabric, name, *args, **kwargs)
 
     def _set_up(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,7 +100,7 @@ class _Attachment:
         self._adopt_modules()
         if method != "setup_module":
             for part in made if isinstance(made, tuple) else (made,):
-                if "_callbacks" in vars(part):
+                if vars(part).get("_callbacks"):
                     part._callbacks = [_AfterStep(self.book, part._callbacks)]
         return made
 

@@ -65,7 +65,7 @@ class Gate:
         try:
             levels = self._levels(hook, call)
             check_value_of(call, self._takes_dicts)
-            collected = self._native_levels(module, native, levels)
+            collected = self._native_levels(native, levels)
             if collected == levels:
                 self._collect(module, call, levels, native_log)
             elif _has_nowhere_to_deliver(module):
@@ -82,7 +82,7 @@ class Gate:
         hook, native = self._hooks(module)
         levels = self._levels(hook, call)
         check_value_of(call, self._takes_dicts)
-        if self._native_levels(module, native, levels) == levels:
+        if self._native_levels(native, levels) == levels:
             resolved = call._replace(options={**call.options, **levels._asdict()})
             if fault := fault_of(module, resolved, str(native)):
                 raise fault
@@ -90,12 +90,15 @@ class Gate:
     def _hooks(self, module: Any) -> tuple[str | None, str | None]:
         """The innermost hook, and Lightning's. It may fire its own inside one of the user's."""
         native = _private.current_hook(module)
-        own, opened_in = self._own.open[-1] if self._own.open else (native, native)
+        own, opened_in = self._own.open[-1]
         return own if opened_in == native else native, native
 
     def _levels(self, hook: str | None, call: Call) -> Levels:
-        options = call.options
-        levels, fault = self.validator._judge(hook, options["on_step"], options["on_epoch"])
+        on_step, on_epoch = call.options["on_step"], call.options["on_epoch"]
+        try:
+            levels, fault = self.validator._verdicts[hook][on_step][on_epoch], None
+        except (KeyError, TypeError):
+            levels, fault = self.validator._judge(hook, on_step, on_epoch)
         if isinstance(fault, NoActiveHookError):
             fault.args = (_NO_HOOK,)
         if levels == NOWHERE:
@@ -110,10 +113,10 @@ class Gate:
             self.validator._report(fault, outcome)
         return levels
 
-    def _native_levels(self, module: Any, native: str | None, levels: Levels) -> Levels:
+    def _native_levels(self, native: str | None, levels: Levels) -> Levels:
         """Those of `levels` that Lightning delivers from its hook `native`."""
         rule = None if native is None else self._table.get(native)
-        if rule is None or not _private.is_collecting(_private.trainer_of(module)):
+        if rule is None:
             return NOWHERE
         return levels if True in rule["allowed_on_step"] else Levels(False, levels.on_epoch)
 
@@ -172,4 +175,4 @@ class _OwnHooks(threading.local):
     """The user's open hooks, each with the hook of Lightning's in which it was opened."""
 
     def __init__(self) -> None:
-        self.open: list[tuple[str, str | None]] = []
+        self.open: list[tuple[str | None, str | None]] = [(None, None)]

@@ -30,7 +30,9 @@ def current_hook(module: Any) -> str | None:
     if trainer is None:
         return None
     hook: str | None = module._current_fx_name
-    return None if trainer.interrupted and hook not in _AFTER_A_FAILURE else hook
+    # trainer.interrupted compares enums in Python, which is slow for a check at each call.
+    interrupted = trainer.state.status._value_ == "interrupted"
+    return None if interrupted and hook not in _AFTER_A_FAILURE else hook
 
 
 def clearing_stale_hook(trainer_property: property) -> property:
@@ -57,14 +59,11 @@ def native_table(package: ModuleType) -> Mapping[str, Any]:
     return table
 
 
-def is_collecting(trainer: Any) -> bool:
-    """Whether a loop is running that collects logged values. A predict loop does not."""
-    return trainer._results is not None
-
-
 def earlier_options(module: Any, name: str, add_dataloader_idx: bool) -> dict[str, object]:
     """The options with which the current hook has logged `name` before, if it has."""
     results = module._trainer._results
+    if results is None:
+        return {}
     key = f"{module._current_fx_name}.{name}"
     if add_dataloader_idx and results.dataloader_idx is not None:
         key += f".{results.dataloader_idx}"
