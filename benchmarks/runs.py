@@ -24,7 +24,8 @@ from hooklog.runs import compare_runs
 start = time.process_time()
 result = compare_runs(sys.argv[1], sys.argv[2])
 result.html()
-peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+unit = 1 if sys.platform == "darwin" else 1024
+peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 print(time.process_time() - start, peak / 1e6, result.compared, result.first_divergence.step)
 """
 

@@ -37,7 +37,8 @@ def test_the_first_divergence_is_the_earliest_step_of_any_key(tmp_path):
     assert (first.step, first.key, first.count, first.size) == (2, "norm", 4, 5.0)
     assert keys(result.mismatched) == ["norm", "loss"]
     assert str(result).splitlines()[0] == (
-        "First divergence at step 2: `norm`: A 1.0, B 3.0, off by 2; 4 of 6 values differ, by up to 5"
+        "First divergence at step 2: `norm`: A 1.0, B 3.0, off by 2; "
+        "4 of 6 values differ, by up to 5"
     )
     assert pickle.loads(pickle.dumps(result)) == result
 

@@ -1,7 +1,5 @@
 import json
 import math
-import subprocess
-import sys
 
 import pytest
 
@@ -69,10 +67,3 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_report(capsys, tmp_path
     assert main(["diff", "a", "b", "--html", "no/page.html"]) == 2
     out, err = capsys.readouterr()
     assert out.startswith("First divergence") and "no/page.html" in err
-
-
-def test_without_the_extra_the_command_names_it():
-    code = "import sys; sys.modules['numpy'] = None; import runpy"
-    code += "; runpy.run_module('hooklog', run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", code, "diff", "a", "b"], capture_output=True)
-    assert done.returncode == 2 and b'pip install ".[runs]"' in done.stderr

@@ -11,6 +11,8 @@ from tests.runs.helpers import diff, keys, snap, stored
 
 X = np.arange(16, dtype="float32").reshape(4, 4)
 
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation")  # inside Keras
+
 
 def network(optimizer, fit=True):
     keras.utils.set_random_seed(0)

@@ -28,6 +28,12 @@ def test_two_ranks_record_one_run_each_with_its_shard(folder):
     assert found.detail.startswith("1 of 8 elements, most by 1 at [1, 2]")
 
 
+def test_state_that_is_split_among_the_ranks_is_stored_under_the_modules_own_names(folder):
+    matched = compare_runs(folder / "zero", folder / "zero").matched
+    counts = [matched.count(key) for key in ("weight", "weight.exp_avg", "bias.exp_avg")]
+    assert counts == [2, 1, 1]
+
+
 @pytest.mark.parametrize(("rank", "rows"), [(0, 3), (1, 2)])
 def test_the_audit_holds_slots_to_the_shard_of_their_parameter(folder, rank, rows):
     report = json.loads((folder / f"{rank}.json").read_text())

@@ -1,4 +1,4 @@
-"""Kills, full disks and inputs past the limits, each in a process of its own."""
+"""Kills, full disks, inputs past the limits and missing packages, each in a process of its own."""
 
 import json
 import subprocess
@@ -128,3 +128,10 @@ compare_runs("run", "run").html()
 print({"torch", "keras", "jax"} & set(sys.modules))
 """
     assert output(code, tmp_path) == "set()\n"
+
+
+def test_without_the_extra_hooklog_diff_names_it():
+    code = "import sys; sys.modules['numpy'] = None; import runpy"
+    code += "; runpy.run_module('hooklog', run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", code, "diff", "a", "b"], capture_output=True)
+    assert done.returncode == 2 and b'pip install ".[runs]"' in done.stderr

@@ -350,6 +350,8 @@ def test_wrong_arguments_are_refused():
         (lambda: found(model.parameters(), []), "generator is no model"),
         (lambda: found(model, [model]), "Sequential is no optimizer"),
         (lambda: found(model, [], ignore=["step_counts"]), "Did you mean `step_count`"),
+        (lambda: found(model, [], lr={"*": "1e-3"}), "is no rate"),
+        (lambda: found(model, [], table={}), "dict is no table"),
     ):
         with pytest.raises(OptimizerError, match=words):
             call()

@@ -9,6 +9,7 @@ import torch
 from torch import distributed, nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from hooklog import Logbook, Registry
 from hooklog.runs import RunRecorder, audit_optimizers
@@ -49,6 +50,14 @@ with contextlib.suppress(RuntimeError):  # torch 2.13 makes the state, but canno
     factored.step()
 assert "row_var" in factored.state[model.weight]
 report = {"healthy": audit(model, optimizer), "factored": audit([model.weight], factored)}
+
+replicated = nn.parallel.DistributedDataParallel(nn.Linear(4, 5))
+zero = ZeroRedundancyOptimizer(replicated.parameters(), optim.Adam)
+replicated(torch.ones(2, 4)).sum().backward()
+zero.step()
+with RunRecorder(folder / "zero") as recorder:
+    recorder.snapshot("end", model=replicated, optimizers=zero)
+
 state = optimizer.state[model.weight]
 state["exp_avg"] = state["exp_avg"].full_tensor()
 state["exp_avg_sq"] = state["exp_avg_sq"].redistribute(placements=[distributed.tensor.Shard(1)])

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal, get_args
 
 from hooklog._core.text import did_you_mean, printable
@@ -11,7 +12,7 @@ from hooklog.runs._closeness import find_pattern
 from hooklog.runs._errors import OptimizerError
 from hooklog.runs._models import Parameter, parameters_of, shape_of
 from hooklog.runs._optimizers import Optimizer, view_optimizers
-from hooklog.runs._table import OptimizerTable, Slot
+from hooklog.runs._table import OptimizerTable, Slot, table_or_default
 from hooklog.runs._values import local_shard
 
 Kind = Literal[
@@ -59,16 +60,18 @@ def audit_optimizers(
     for kind in ignored.difference(kinds := get_args(Kind)):
         hint = did_you_mean(str(kind), kinds) or f" The kinds: {', '.join(kinds)}."
         raise OptimizerError(f"there is no kind of finding `{kind}`.{hint}", kind)
-    table = OptimizerTable() if table is None else table
+    rates = lr if isinstance(lr, Mapping) else {} if lr is None else {"*": lr}
+    if not all(isinstance(key, str) and isinstance(rate, Real) for key, rate in rates.items()):
+        raise OptimizerError(f"lr={lr!r:.100} is no rate. Pass a number, or numbers by pattern.")
+    slots = table_or_default(table)
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
     findings = list(_coverage(known.values(), views))
     for view in views:
-        findings += _slots(view, table.get(view.name))
-        findings += _steps(view, table.get(view.name, {}), steps)
+        findings += _slots(view, slots.get(view.name))
+        findings += _steps(view, slots.get(view.name, {}), steps)
         findings += _decay(view, decay)
-    if lr is not None:
-        findings += _rates(views, lr if isinstance(lr, Mapping) else {"*": lr})
+    findings += _rates(views, rates)
     return [finding for finding in dict.fromkeys(findings) if finding.kind not in ignored]
 
 

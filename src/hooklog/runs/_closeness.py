@@ -84,7 +84,7 @@ class Verdict(NamedTuple):
 
 def judge(a: Any, b: Any, limits: Limits) -> Verdict:
     """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
-    if type(a) is type(b) and not isinstance(a, np.ndarray) and a == b:
+    if _identical(a, b):
         return Verdict(False, 0.0)
     sides = _sides(a, b)
     if type(a) is type(b) is int:
@@ -112,6 +112,12 @@ def judge(a: Any, b: Any, limits: Limits) -> Verdict:
     sides = _sides(flat_x[worst].item(), flat_y[worst].item())
     detail = f"{count} of {x.size} elements, most by {worst_size:.3g} at {where}: {sides}"
     return Verdict(True, worst_size, detail)
+
+
+def _identical(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    return bool(a.dtype == b.dtype and np.array_equal(a, b) if type(a) is np.ndarray else a == b)
 
 
 def _sides(a: Any, b: Any) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from numbers import Integral
 from tempfile import gettempdir
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -94,6 +94,18 @@ def _span(step: int | None, since: int | None) -> tuple[float, float] | None:
     return None if since is None else (since, math.inf)
 
 
+class _Side(NamedTuple):
+    """One run's part of a column. `paired` indexes the rows that the other run has too."""
+
+    name: str
+    rows: Array
+    paired: Array
+    value: Callable[[Any], Any]
+
+    def has_numbers(self) -> bool:
+        return bool(((self.rows["offset"] == FLOAT) | ~np.isnan(self.rows["value"])).any())
+
+
 class _Job:
     """Adds each column's outcome to the result."""
 
@@ -120,73 +132,82 @@ class _Job:
             self.in_both[rank][number] = self.in_span[number]
 
     def add(self, column: Column, limits: Limits) -> None:
-        a, b = self._rows(column)
-        get_a, get_b = self.runs[0].values(a), self.runs[1].values(b)
-        in_a, in_b = _pair(a["at"], b["at"])
-        differs, sizes = measure(a["value"][in_a], b["value"][in_b], limits)
-        section, key, drawn = column.section, column.key, column.section in STEPPED
+        rows_a, rows_b = self._rows(column)
+        in_a, in_b = _pair(rows_a["at"], rows_b["at"])
+        a = _Side("A", rows_a, in_a, self.runs[0].values(rows_a))
+        b = _Side("B", rows_b, in_b, self.runs[1].values(rows_b))
+        differs, sizes = self._judge_pairs(column, a, b, limits)
+        mismatched = self._mismatch(column, a, b, limits, differs, sizes)
+        only_in_a, only_in_b = self._unpaired(column, a), self._unpaired(column, b)
 
-        # Floats are settled above, all at once. The rest, and the user's say, go one by one.
-        other = (a["offset"][in_a] != FLOAT) | (b["offset"][in_b] != FLOAT)
-        for pair in range(len(in_a)) if self.compare else np.flatnonzero(other):
-            x, y = get_a(in_a[pair]), get_b(in_b[pair])
+        result = self.result
+        result.compared += len(in_a)
+        result.matched += [column.key] if len(in_a) and not mismatched else []
+        result.mismatched += mismatched
+        result.only_in_a += only_in_a
+        result.only_in_b += only_in_b
+        if column.section in STEPPED and (a.has_numbers() or b.has_numbers()):
+            curves = [(side.rows["at"], side.rows["value"]) for side in (a, b)]
+            curves.append((rows_a["at"][in_a], sizes))
+            thinned = [Curve.thinned(steps, values, self.points) for steps, values in curves]
+            arrays = any(len(side.rows) and np.ndim(side.value(0)) for side in (a, b))
+            found = mismatched + only_in_a + only_in_b
+            chart = Chart(column.rank, column.section, column.key, arrays, found, *thinned)
+            result._charts.append(chart)
+
+    def _judge_pairs(
+        self, column: Column, a: _Side, b: _Side, limits: Limits
+    ) -> tuple[Array, Array]:
+        """Floats are settled all at once. Other values, and the user's say, go one by one."""
+        differs, sizes = measure(a.rows["value"][a.paired], b.rows["value"][b.paired], limits)
+        other = (a.rows["offset"][a.paired] != FLOAT) | (b.rows["offset"][b.paired] != FLOAT)
+        key, drawn = column.key, column.section in STEPPED
+        for pair in range(len(other)) if self.compare else np.flatnonzero(other):
+            x, y = a.value(a.paired[pair]), b.value(b.paired[pair])
             if other[pair]:
                 differs[pair], sizes[pair], _ = judge(x, y, limits)
                 if drawn:
-                    a["value"][in_a[pair]], b["value"][in_b[pair]] = magnitude(x), magnitude(y)
-            if (same := self._ask(section, key, x, y)) is not None:
+                    a.rows["value"][a.paired[pair]] = magnitude(x)
+                    b.rows["value"][b.paired[pair]] = magnitude(y)
+            if (same := self._ask(column.section, key, x, y)) is not None:
                 differs[pair] = not same
+        return differs, sizes
 
-        found = []
-        self.result.compared += len(in_a)
-        if count := int(differs.sum()):
-            first = differs.argmax()
-            verdict = judge(get_a(in_a[first]), get_b(in_b[first]), limits)
-            detail = verdict.detail or "refused by `compare`"
-            size = float(np.fmax.reduce(sizes[differs]))
-            if section == "random":
-                detail, size = "another random state", math.nan
-            if len(in_a) > 1:
-                most = f", by up to {size:.3g}" if count > 1 and size > 0 else ""
-                detail += f"; {count} of {len(in_a)} values differ{most}"
-            found.append(self._difference(column, a["at"], in_a[first], count, size, detail))
-            self.result.mismatched.append(found[-1])
-        elif len(in_a):
-            self.result.matched.append(key)
+    def _mismatch(
+        self, column: Column, a: _Side, b: _Side, limits: Limits, differs: Array, sizes: Array
+    ) -> list[Difference]:
+        if not (count := int(differs.sum())):
+            return []
+        first = differs.argmax()
+        verdict = judge(a.value(a.paired[first]), b.value(b.paired[first]), limits)
+        detail = verdict.detail or "refused by `compare`"
+        size = float(np.fmax.reduce(sizes[differs]))
+        if column.section == "random" and verdict.differs:
+            detail, size = "another random state", math.nan
+        if len(differs) > 1:
+            most = f", by up to {size:.3g}" if count > 1 and size > 0 else ""
+            detail += f"; {count} of {len(differs)} values differ{most}"
+        return [self._difference(column, a.rows["at"], a.paired[first], count, size, detail)]
 
-        for side, rows, get, paired, only in (
-            ("A", a, get_a, in_a, self.result.only_in_a),
-            ("B", b, get_b, in_b, self.result.only_in_b),
-        ):
-            alone = np.ones(len(rows), bool)
-            alone[paired] = False
-            for index in np.flatnonzero(
-                alone if self.compare else alone & (rows["offset"] != FLOAT)
-            ):
-                value = get(index)
-                rows["value"][index] = magnitude(value)
-                if self._ask(section, key, *((value, None) if side == "A" else (None, value))):
-                    alone[index] = False
-            if count := int(alone.sum()):
-                first = alone.argmax()
-                detail = f"only in {side}"
-                detail += "" if section == "snapshot" else f": {show(get(first))}"
-                if count > 1:
-                    last = f", up to step {rows['at'][alone][-1]}" if drawn else ""
-                    detail += f"; {count} such values{last}"
-                found.append(self._difference(column, rows["at"], first, count, math.nan, detail))
-                only.append(found[-1])
-
-        if drawn and not (
-            np.isnan(a["value"]).all() and np.isnan(b["value"]).all() and other.any()
-        ):
-            curves = (a["at"], a["value"]), (b["at"], b["value"]), (a["at"][in_a], sizes)
-            thinned = [Curve.thinned(steps, values, self.points) for steps, values in curves]
-            arrays = any(len(rows) and np.ndim(get(0)) for rows, get in ((a, get_a), (b, get_b)))
-            if len(a) or len(b):
-                self.result._charts.append(
-                    Chart(column.rank, section, key, arrays, found, *thinned)
-                )
+    def _unpaired(self, column: Column, side: _Side) -> list[Difference]:
+        rows, key = side.rows, column.key
+        alone = np.ones(len(rows), bool)
+        alone[side.paired] = False
+        for index in np.flatnonzero(alone if self.compare else alone & (rows["offset"] != FLOAT)):
+            value = side.value(index)
+            rows["value"][index] = magnitude(value)
+            pair = (value, None) if side.name == "A" else (None, value)
+            alone[index] = not self._ask(column.section, key, *pair)
+        if not (count := int(alone.sum())):
+            return []
+        first = alone.argmax()
+        detail = f"only in {side.name}"
+        if column.section != "snapshot":
+            detail += f": {show(side.value(first))}"
+        if count > 1:
+            last = f", up to step {rows['at'][alone][-1]}" if column.section in STEPPED else ""
+            detail += f"; {count} such values{last}"
+        return [self._difference(column, rows["at"], first, count, math.nan, detail)]
 
     def _rows(self, column: Column) -> list[Array]:
         """The rows of both runs that are to be compared, in the order of their steps."""

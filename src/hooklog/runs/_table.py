@@ -112,7 +112,7 @@ def state_shape(
 
     It is None for a slot whose shape does not follow from any one parameter, as in L-BFGS.
     """
-    known = _built_in() if table is None else table
+    known = table_or_default(table)
     if not isinstance(optimizer, str) or optimizer not in known:
         hint = did_you_mean(str(optimizer), known)
         fix = "If it is your own, register it in an OptimizerTable and pass that as `table`."
@@ -132,6 +132,14 @@ def state_shape(
         problem = f"{optimizer} keeps no `{slot}` for a parameter of shape {shape}."
         raise OptimizerError(f"{problem} Its slots for that shape: {names}.", slot)
     return slots[slot].shape_for(shape)
+
+
+def table_or_default(table: OptimizerTable | None) -> Mapping[str, Mapping[str, Slot]]:
+    if table is None:
+        return _built_in()
+    if not isinstance(table, OptimizerTable):
+        raise OptimizerError(f"a {type(table).__name__} is no table. Pass an OptimizerTable.")
+    return table
 
 
 @cache
