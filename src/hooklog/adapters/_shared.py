@@ -104,3 +104,15 @@ def pooled(book: Logbook, states: list[dict[str, Any]]) -> dict[str, Any]:
     for saved in states:
         state._validate(saved)
     return state.combine(states, book._on_rank_conflict)
+
+
+def epoch_state(book: Logbook, sync: bool) -> dict[str, Any]:
+    """A state that loads on any rank, for a framework that never resumes in the middle of a step.
+
+    Without `sync` it starts no collective, and holds this rank's values alone.
+    """
+    saved = book.state_dict(sync=True) if sync else pooled(book, [book.state_dict()])
+    for stage in saved["stages"].values():
+        for epoch in stage["epochs"]:
+            epoch["step"] = []
+    return saved
