@@ -239,6 +239,29 @@ def test_a_flag_that_a_callback_changes_stops_nothing(fit):
     assert fit(Flagged(), Hush())[1] is None
 
 
+def test_a_key_that_a_part_of_the_model_logs_stops_nothing(fit):
+    class Part:
+        def report(self):
+            self.write("extra", 1.0)
+
+    class Whole(Net):
+        def on_train_epoch_end(self):
+            self.part.report()
+
+    net = Whole()
+    net.part = Part()
+    net.part.write = net.log
+    assert fit(net, EarlyStopping("extra"))[1:] == (None, [])
+
+
+def test_a_callback_that_calls_super_hides_no_typo(fit):
+    class Polite(pl.Callback):
+        def on_train_epoch_end(self, trainer, pl_module):
+            super().on_train_epoch_end(trainer, pl_module)
+
+    assert "HL006" in str(fit(Net(), Polite(), EarlyStopping("val_err"))[1])
+
+
 def test_the_mixins_registry_and_warn_mode_are_honoured(fit):
     class Mixed(HookLogMixin, LogsAtTheEnd):
         pass

@@ -3,7 +3,8 @@
 import re
 import textwrap
 
-from hooklog._check.project import Options, check
+from hooklog._check.policy import Options
+from hooklog._check.run import check
 from hooklog._cli.config import find_config
 
 HEAD = "import lightning as L\n"
@@ -21,7 +22,7 @@ def write(folder, files):
 def reports(folder, files, *paths, **options):
     write(folder, files)
     given = [str(folder / path) for path in paths or ["."]]
-    return check(given, Options(find_config, **options)).reports
+    return check(given, find_config, Options(**options)).reports
 
 
 def found(folder, files, *paths, **options):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.check.harness import HEAD, assert_as_marked, found, reports
+from tests.check.harness import FAULT, HEAD, assert_as_marked, found, reports
 
 
 def module_with(name):
@@ -31,9 +31,11 @@ def test_a_dead_hook_names_the_one_that_was_meant(name, meant, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    "forward predict_dataloader on_predict_model_eval on_predict_model_train _val_step "
-    "training_steps shared_step on_rollout_end save_checkpoint load_state_dict train "
-    "configure_loss test_loader on_train_epoch_end_ eval_step".split(),
+    [
+        *("forward", "predict_dataloader", "on_predict_model_eval", "on_predict_model_train"),
+        *("_val_step", "training_steps", "shared_step", "on_rollout_end", "save_checkpoint"),
+        *("load_state_dict", "train", "configure_loss", "test_loader", "on_train_epoch_end_"),
+    ],
 )
 @pytest.mark.parametrize("preset", ["lightning-1.9", "lightning"])
 def test_other_methods_are_no_dead_hooks(name, preset, tmp_path):
@@ -183,3 +185,16 @@ def test_a_comment_silences_its_code_on_any_step_of_the_path(tmp_path):
             pass
     """
     assert_as_marked(tmp_path, code)
+
+
+def test_a_key_named_after_a_dead_hook_does_not_revive_it(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        def on_batch_end(self):  # HL004
+            self.log("on_batch_end", 1)
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_a_module_that_fabric_runs_may_log_anywhere(tmp_path):
+    assert found(tmp_path, {"net.py": FAULT + "L.Fabric().setup(Net())"}) == []

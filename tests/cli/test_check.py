@@ -2,12 +2,15 @@ import gc
 import json
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from hooklog._check.run import PARALLEL_FROM
 from hooklog._cli.main import main
-from tests.check.harness import FAULT, write
+from tests.check.harness import FAULT, found, write
 
 TWO_FAULTS = FAULT + "    def on_epoch_end(self): ...\n"
 
@@ -28,8 +31,9 @@ def codes(result):
 
 def test_text_shows_the_line_the_path_and_the_fix(run):
     code = FAULT.replace("self.log(", "self.write()\n    def write(self):\n        self.log(")
+    thresholds = gc.get_threshold()
     status, out, err = run({"net.py": code})
-    assert (status, gc.isenabled()) == (1, True)
+    assert (status, gc.get_threshold()) == (1, thresholds)
     assert out.splitlines() == [
         "net.py:6:9: HL001 log() is not allowed in `on_train_end`: the last epoch has already "
         "been written.",
@@ -129,3 +133,14 @@ def test_the_pre_commit_hook_runs_the_checker(run):
     program, command, *options = shlex.split(re.search("entry: (.*)", hooks)[1])
     assert (program, command) == ("hooklog", "check")
     assert run({"net.py": FAULT}, *options, "net.py")[0] == 1
+
+
+def test_many_projects_give_the_same_reports_on_several_cores(tmp_path):
+    files = {f"{name}/{n}.py": "" for name in "ab" for n in range(PARALLEL_FROM // 2)}
+    files |= {"a/setup.py": FAULT, "b/setup.py": TWO_FAULTS}
+    write(tmp_path, files)
+    command = [sys.executable, "-m", "hooklog", "check", "--format", "json"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    said = [(it["path"], it["line"], it["code"]) for it in json.loads(done.stdout)]
+    assert (done.returncode, said) == (1, found(tmp_path, {}, "a") + found(tmp_path, {}, "b"))
+    assert len(said) == 3

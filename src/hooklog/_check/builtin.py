@@ -23,10 +23,12 @@ from hooklog._check.values import (
     truth,
 )
 
+INHERITED = External("<inherited>")  # a framework's own method, called through super()
+
 _PURE = {"lower", "upper", "strip", "startswith", "endswith", "removeprefix", "removesuffix"}
 _KEEP_ARGUMENTS = re.compile(
     r"builtins\.(len|print|isinstance|issubclass|hasattr|getattr|type|id|repr|sum|sorted|list)"
-    r"|torch\..*"
+    r"|torch\..*|copy\..*|<inherited>"
 )
 
 

@@ -145,9 +145,9 @@ class SourceClass(Class):
             elif isinstance(base, External) and (role := lightning.role_of(base.name)):
                 if name in lightning.LOGS and role is Role.MODULE:
                     return lightning.LOGS[name]
-                if name in lightning.history()[0] and name not in lightning.history()[1]:
-                    if lightning.calls(role, name):
-                        return MISSING  # Lightning's own hides that of a later base
+                ever, removed = lightning.history()
+                if name in ever and name not in removed and lightning.calls(role, name):
+                    return MISSING  # Lightning's own hides that of a later base
         if name in lightning.LOGS and self.role is Role.DATA and not self.has_unknown_base:
             return lightning.LOGS[name]
         return MISSING
@@ -181,9 +181,11 @@ class SourceClass(Class):
         stores = [store for source in self.sources for store in source.stores.get(name, ())]
         own = [store for store in stores if store.receiver == "self" and _owner(store) in owners]
         foreign = any(store.receiver != "self" for store in stores)
+        if not stores:
+            return MISSING
         if not own:
-            is_data = foreign and not isinstance(self.member(name), Function | Log)
-            return UNKNOWN if is_data else MISSING
+            is_method = name in lightning.LOGS or isinstance(self.member(name), Function | Log)
+            return UNKNOWN if foreign and not is_method else MISSING
         statement, parents = own[0].statement, own[0].parents
         if (
             len(own) > 1

@@ -93,7 +93,8 @@ def diagnose(name: str, role: Role, rules: Mapping[str, Rule]) -> tuple[str, str
         return None
     own = role in (Role.OWN, Role.OWN_CALLBACK)
     ever, removed = lightning.history()
-    if not own and name in removed and (role is not Role.DATA and lightning.calls(role, name)):
+    was_hook = role is Role.MODULE or (role is Role.CALLBACK and lightning.calls(role, name))
+    if name in removed and was_hook:
         refused = role is Role.MODULE and name in lightning.REFUSED
         effect = "Lightning refuses a module that has it" if refused else "it is never called"
         successor = _SUCCESSORS.get(name)
@@ -145,6 +146,7 @@ def mentions(name: str, family: Iterable[str], others: Iterable[str]) -> bool:
     tails = "|".join(re.escape("_".join(parts[index:])) for index in range(1, len(parts))) or word
     built = rf"""getattr\([^\n]*(?:\}}|["'])_(?:{tails})["']"""
     by_name = rf"""(?:getattr|hasattr|call\w*|_hook\w*)\([^()]{{0,200}}["']{word}["']"""
-    inside = re.compile(rf"""(?<!super\(\))\.{word}\b|["']{word}["']|= *{word}\b|{built}""")
+    quoted = rf"""(?<!log\()(?<!print\()["']{word}["']"""
+    inside = re.compile(rf"(?<!super\(\))\.{word}\b|{quoted}|= *{word}\b|{built}")
     outside = re.compile(rf"(?<!super\(\))(?<!\bself)\.{word}\b|{by_name}")
     return any(map(inside.search, family)) or any(map(outside.search, others))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hooklog._check.source import SourceError, read_bytes
 from hooklog._core.errors import HookLogError
@@ -39,7 +39,7 @@ class Patterns(NamedTuple):
     def of(cls, folder: str, lines: Iterable[str]) -> "Patterns":
         from pathspec import GitIgnoreSpec  # many runs need none
 
-        valid = []
+        valid: list[Any] = []
         for line in lines:
             try:
                 valid += GitIgnoreSpec.from_lines([line]).patterns
@@ -115,7 +115,8 @@ def _ignore_files(folder: str) -> Iterator[Patterns]:
 
 def _ignored_above(top: str) -> list[Patterns]:
     """The patterns of the repository around `top`, but for those that would hide all of it."""
-    folders, folder = [], top
+    folders: list[str] = []
+    folder = top
     while not os.path.exists(os.path.join(folder, ".git")):
         if folder == os.path.dirname(folder):
             return []

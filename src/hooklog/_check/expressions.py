@@ -135,6 +135,9 @@ class Evaluator:
         huge = type(node.value) is int and node.value > 10**20  # it could not even be printed
         return node.value if is_constant(node.value) and not huge else UNKNOWN
 
+    def on_Slice(self, node: ast.Slice) -> Value:
+        return UNKNOWN
+
     def on_Name(self, node: ast.Name) -> Value:
         return self.lookup(node.id)
 
@@ -232,8 +235,7 @@ class Evaluator:
         if not isinstance(node.op, ast.Not):
             return -value if type(value) is int and isinstance(node.op, ast.USub) else UNKNOWN
         if value is RANK or type(value) is RankTest:
-            test = RankTest(True, True) if value is RANK else value
-            return RankTest(test.when_false, test.when_true)
+            return RankTest(leaves_ranks_out(value, False), leaves_ranks_out(value, True))
         known = truth(value)
         return UNKNOWN if known is None else not known
 

@@ -208,6 +208,9 @@ class Flow(Evaluator):
         self.returned.append(self.lazy(node.value) if node.value else None)
         return Exit.RETURN
 
+    def on_Assert(self, node: ast.Assert) -> None:
+        pass
+
     def on_Raise(self, node: ast.Raise) -> Exit:
         return Exit.RAISE
 
@@ -244,7 +247,8 @@ class Flow(Evaluator):
         leaves = (ast.Break, ast.Return)
         if items is None or any(isinstance(part, leaves) for part, _ in statements(node.body)):
             self.assign(node.target, UNKNOWN)
-            return self._repeat(MISSING, node)
+            self._repeat(MISSING, node)
+            return None
         mark = len(self.branches)
         for item in items:
             self.assign(node.target, item)
@@ -256,10 +260,10 @@ class Flow(Evaluator):
 
     on_AsyncFor = on_For
 
-    def on_While(self, node: ast.While) -> Exit | None:
+    def on_While(self, node: ast.While) -> None:
         self.forget(node.body)
-        test = self.value(node.test)
-        return self.block(node.orelse) if truth(test) is False else self._repeat(UNKNOWN, node)
+        if truth(self.value(node.test)) is not False:
+            self._repeat(UNKNOWN, node)
 
     def _repeat(self, test: Value, node: ast.For | ast.AsyncFor | ast.While) -> None:
         returns = len(self.returned)

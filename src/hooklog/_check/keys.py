@@ -36,7 +36,7 @@ class Keys:
     @classmethod
     def of(cls, traces: Iterable[Trace], until_unknown: bool = False) -> "Keys":
         """With `until_unknown`, it stops where any key at all has become possible."""
-        keys = []
+        keys: list[Key] = []
         for trace in traces:
             keys += map(Key, trace.loose_keys)
             for call in trace.calls:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 
 from hooklog._check.values import COUNTER, RANK, UNKNOWN, External, Log, RankTest, Role, Value
 from hooklog._core.rulefile import preset_names, preset_path, read_rule_file
@@ -42,6 +42,7 @@ _DATA = re.compile(r"setup|teardown|prepare_data|\w+_dataloader|\w+_batch_transf
 _MODULE_ONLY = re.compile(r"(?!on_|setup|teardown).*|\w+_(dataloader|transfer)|\w+_model_\w+")
 
 
+@lru_cache(maxsize=4096)
 def role_of(name: str) -> Role | None:
     """The role of the class with this dotted name, if it is Lightning's."""
     package, *parts = name.split(".")
@@ -141,6 +142,7 @@ _STATES = {
 }
 
 
+@lru_cache(maxsize=4096)
 def external(name: str) -> Value:
     """The value of a name from outside the project."""
     if name == "typing.TYPE_CHECKING":

@@ -6,13 +6,14 @@ import inspect
 import linecache
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 
 from hooklog._check import lightning
 from hooklog._check.expressions import MAX_ITEMS
-from hooklog._check.source import MAX_CODE_BYTES, Source, SourceError
+from hooklog._check.source import MAX_CODE_BYTES, Def, Source, SourceError, check_size
 from hooklog._check.values import (
     MISSING,
     UNKNOWN,
@@ -44,6 +45,8 @@ class Live:
 
     def __init__(self) -> None:
         self.sources: dict[str, Source | None] = {}
+        self._definitions: dict[tuple[str, str, int], Def] = {}
+        self._changes: dict[tuple[Source, str], bool] = {}
         self._functions: dict[tuple[FunctionType, Class | None], Value] = {}
         self._classes: dict[type, LiveClass] = {}
 
@@ -61,25 +64,29 @@ class Live:
     def _function(self, outer: FunctionType, owner: Class | None) -> Value:
         inner = inspect.unwrap(outer)
         source = self._source(inner) if isinstance(inner, FunctionType) else None
-        for node, _ in source.definitions if source else ():
-            first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-            if (node.name, first) == (inner.__code__.co_name, inner.__code__.co_firstlineno):
-                if source is None or isinstance(node, ast.ClassDef):
-                    continue
-                found = Function(node, source, _Globals(self, inner, source), owner)
-                if inner is not outer and not found.decorators:
-                    found.decorators = ["wrapped after its definition"]
-                return found
-        return UNKNOWN
+        if source is None:
+            return UNKNOWN
+        code = inner.__code__
+        node = self._definitions.get((source.path, code.co_name, code.co_firstlineno))
+        if node is None:
+            return UNKNOWN
+        found = Function(node, source, _Globals(self, inner, source), owner)
+        if inner is not outer and not found.decorators:
+            found.decorators = ["wrapped after its definition"]
+        return found
 
     def _source(self, function: FunctionType) -> Source | None:
         path = function.__code__.co_filename
         if path not in self.sources:
+            self.sources[path] = None
             text = "".join(linecache.getlines(path, function.__globals__))
-            try:
-                self.sources[path] = Source(path, text) if len(text) <= MAX_CODE_BYTES else None
-            except SourceError:
-                self.sources[path] = None
+            with suppress(SourceError):
+                check_size(len(text), MAX_CODE_BYTES)
+                source = self.sources[path] = Source(path, text)
+                for node, _ in source.definitions:
+                    if not isinstance(node, ast.ClassDef):
+                        first = min(part.lineno for part in (node, *node.decorator_list))
+                        self._definitions[path, node.name, first] = node
         return self.sources[path]
 
     def value(self, thing: object, depth: int = 0) -> Value:
@@ -112,13 +119,13 @@ class Live:
 
     def may_change(self, name: str) -> bool:
         """Whether code that was read sets an attribute of this name after `__init__`."""
-        for source in filter(None, self.sources.values()):
-            parents = [store.parents for store in source.stores.get(name, ())]
-            if any(where and getattr(where[-1], "name", "") != "__init__" for where in parents):
-                return True
-            if name in source.text and source.changes(name):
-                return True
-        return False
+        sources = [source for source in self.sources.values() if source]
+        for source in sources:
+            if (source, name) not in self._changes:
+                places = [store.parents for store in source.stores.get(name, ()) if store.parents]
+                later = any(getattr(place[-1], "name", "") != "__init__" for place in places)
+                self._changes[source, name] = later or source.changes(name)
+        return any(self._changes[source, name] for source in sources)
 
 
 class _Holder:
@@ -201,6 +208,10 @@ class LiveClass(Class):
         return UNKNOWN if self.live.may_change(name) else self.live.value(held)
 
     def methods(self) -> dict[str, Function]:
+        return self._methods
+
+    @cached_property
+    def _methods(self) -> dict[str, Function]:
         members = {name: self.member(name) for name in self.code if name not in self._held}
         return {name: member for name, member in members.items() if type(member) is Function}
 

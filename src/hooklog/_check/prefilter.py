@@ -52,7 +52,7 @@ def select(
     done: set[tuple[str, str]] = set()
     while work:
         home, name = work.pop()
-        paths = users.pop(name.encode(), [])
+        paths = users.pop(name.encode(), []) if name not in (".log", ".log_dict") else []
         if not name.startswith("."):  # it may be reached through its module
             stem = os.path.basename(home.source.path.removesuffix(".py").removesuffix("/__init__"))
             paths += [

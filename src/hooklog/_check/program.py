@@ -4,8 +4,8 @@ import ast
 import builtins
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property, partial
 
 from hooklog._check import lightning
 from hooklog._check.classes import SourceClass, likeliest
@@ -22,9 +22,7 @@ from hooklog._check.values import (
     Link,
     Table,
     Value,
-    force,
     fresh,
-    join,
     truth,
 )
 
@@ -40,6 +38,7 @@ class Program:
         self.files: dict[str, Scope | None] = {}
         self.failures: dict[str, SourceError] = {}
         self._tops: dict[tuple[str, str], Value] = {}
+        self._roots, self.module = cache(self._find_roots), cache(self._find_module)
 
     def load(self, path: str) -> "Scope | None":
         if path not in self.files:
@@ -55,7 +54,7 @@ class Program:
                 self.files[path] = Scope(self, source, source.tree.body)
         return self.files[path]
 
-    def module(self, stem: str) -> "Module | None":
+    def _find_module(self, stem: str) -> "Module | None":
         """The module whose path, without `.py`, is `stem`."""
         for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
             if os.path.isfile(path):
@@ -67,24 +66,21 @@ class Program:
         if name in _OUTSIDE:
             return External(name)
         if (name, folder) not in self._tops:
-            found = [self.module(os.path.join(root, name)) for root in self._roots(name, folder)]
+            others = self._elsewhere.get(name, set())
+            # A script may be run from inside a package, so its own folder comes last in any case.
+            roots = [*self._roots(folder), *(others if len(others) == 1 else ()), folder]
+            found = [self.module(os.path.join(root, name)) for root in roots]
             modules = sorted(filter(None, found), key=lambda module: module.path is None)
             self._tops[name, folder] = modules[0] if modules else External(name)
         return self._tops[name, folder]
 
-    def _roots(self, name: str, folder: str) -> Iterator[str]:
-        script = folder
-        while True:
-            if not os.path.isfile(os.path.join(folder, "__init__.py")) or folder == self.root:
-                yield from (folder, os.path.join(folder, "src"))
-            if folder == os.path.dirname(folder):
-                break
-            if folder == self.root and os.path.basename(folder) != name:
-                break
-            folder = os.path.dirname(folder)
-        if len(self._elsewhere.get(name, ())) == 1:
-            yield from self._elsewhere[name]
-        yield script  # which may be run from inside a package
+    def _find_roots(self, folder: str) -> list[str]:
+        """The folders from `folder` up to the repository's that are no package, and their `src`."""
+        is_package = os.path.isfile(os.path.join(folder, "__init__.py")) and folder != self.root
+        here = [] if is_package else filter(os.path.isdir, (folder, os.path.join(folder, "src")))
+        parent = os.path.dirname(folder)
+        is_top = parent == folder or os.path.exists(os.path.join(folder, ".git"))
+        return [*here, *([parent] if is_top else self._roots(parent))]
 
 
 class Module:
@@ -153,6 +149,14 @@ class Scope:
                 found.setdefault(name, []).append(item)
         return found
 
+    @cached_property
+    def _parameters(self) -> set[str]:
+        spec: ast.arguments | None = getattr(self.node, "args", None)
+        if spec is None:
+            return set()
+        params = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+        return {param.arg for param in params if param}
+
     def lookup(self, name: str, before: int = sys.maxsize) -> Value:
         found = self.find(name, before)
         if found is not MISSING:
@@ -169,8 +173,7 @@ class Scope:
         return fresh(self._values[name, before])
 
     def _find(self, name: str, before: int) -> Value:
-        spec = getattr(self.node, "args", None)
-        if spec and any(getattr(part, "arg", None) == name for part in ast.walk(spec)):
+        if name in self._parameters:
             return UNKNOWN
         found = [item for item in self.bindings.get(name, ()) if item[0].lineno < before]
         if not found:

@@ -51,7 +51,7 @@ class Report:
             steps = [f"{name} ({_where(place, self.place.path)})" for name, place in self.route]
             lines.append(f"  path: {' -> '.join(steps)}")
         lines.append(f"  fix: {self.fix}")
-        return "\n".join(map(_inert, lines))
+        return "\n".join(map(inert, lines))
 
 
 def _where(place: Place, here: str | None = None) -> str:
@@ -61,7 +61,7 @@ def _where(place: Place, here: str | None = None) -> str:
     return f"{shown(place.path)}:{cell}{place.line}"
 
 
-def _inert(line: str) -> str:
+def inert(line: str) -> str:
     """GitHub's runner obeys a line of any output that starts with `::`, or has `##[` in it."""
     line = printable(line.replace("\t", " ")).replace("##[", "##\\[")
     return f"./{line}" if line.lstrip().startswith("::") else line

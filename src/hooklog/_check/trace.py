@@ -219,7 +219,7 @@ class _Frame(Flow):
             if name in lightning.LOGS and cls is None:
                 own = owner.role is Role.OWN
                 return Bound(Log((), name != "log") if own else lightning.LOGS[name], (plain,))
-            return UNKNOWN
+            return builtin.INHERITED if owner.after else UNKNOWN
         if type(member) is Function:
             decorators = member.decorators
             if "property" in decorators:
@@ -277,8 +277,9 @@ class _Frame(Flow):
             params = self.function.node.args.args
             this = args[1] if len(args) > 1 else self.lookup(params[0].arg) if params else None
             after = force(args[0]) if args else self.function.owner
-            fits = type(this) is Instance and isinstance(after, Class)
-            return replace(this, after=after) if fits else self.run.lose_sight()
+            if type(this) is Instance and isinstance(after, Class):
+                return replace(this, after=after)
+            return self.run.lose_sight() if _can_log(this) else UNKNOWN
         if name == "builtins.getattr" and len(args) > 1 and type(args[0]) is Instance:
             wanted = force(args[1])
             return self._of_instance(args[0], wanted, node) if type(wanted) is str else UNKNOWN

@@ -116,7 +116,7 @@ def _clashes(calls: Iterable[LogCall], trace: Trace, distributed: bool) -> Itera
             )
         # With several loaders, the suffix keeps calls that differ in this option apart.
         suffix = call.option("add_dataloader_idx")
-        if HOLE in call.key or not is_constant(suffix):
+        if HOLE in call.key or not is_constant(suffix) or _may_lack_its_key(call):
             continue
         options = _options(call, trace.rules[hook])
         if not distributed:
@@ -139,6 +139,11 @@ def _clashes(calls: Iterable[LogCall], trace: Trace, distributed: bool) -> Itera
                 )
                 break
         rivals.append((call, options))
+
+
+def _may_lack_its_key(call: LogCall) -> bool:
+    last = call.branches[-1].doubt if call.branches else None
+    return call.path[-1].name == "log_dict" and last is Doubt.EMPTY
 
 
 def _lone_syncs(calls: Iterable[LogCall]) -> Iterator[Finding]:

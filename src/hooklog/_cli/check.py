@@ -8,7 +8,6 @@ from pathlib import Path
 from hooklog._cli.config import add_config_options, find_config
 from hooklog._core.errors import RuleError
 from hooklog._core.rulefile import preset_path, read_rule_file
-from hooklog._core.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +33,9 @@ def _codes(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from hooklog._check.project import Options, check
-    from hooklog._check.report import FORMATS
+    from hooklog._check.policy import Options
+    from hooklog._check.report import FORMATS, inert
+    from hooklog._check.run import check
 
     # Refused now, even if there turns out to be no file to check.
     if args.preset:
@@ -43,23 +43,25 @@ def run(args: argparse.Namespace) -> int:
     if args.config:
         read_rule_file(args.config)
     options = Options(
-        config_of=lambda folder: args.config or _nearest(folder) or _nearest(Path.cwd()),
         preset=args.preset,
         preset_alone=bool(args.preset and not args.config),
         select=args.select,
         ignore=args.ignore or (),
         exclude=args.exclude or (),
     )
+
+    def config_of(folder: Path) -> Path | None:
+        return args.config or _nearest(folder) or _nearest(Path.cwd())
+
     # The collector would walk the syntax trees again and again, which doubles the time.
-    collects = gc.isenabled()
-    gc.disable()
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
     try:
-        result = check(args.paths, options)
+        result = check(args.paths, config_of, options)
     finally:
-        if collects:
-            gc.enable()
+        gc.set_threshold(*thresholds)
     for note in result.notes:
-        print(f"hooklog: {printable(note)}", file=sys.stderr, flush=True)
+        print(inert(f"hooklog: {note}"), file=sys.stderr, flush=True)
     if output := FORMATS[args.format](result.reports):
         print(output, flush=True)
     found, files = len(result.reports), result.files

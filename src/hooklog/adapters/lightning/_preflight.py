@@ -8,23 +8,26 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from hooklog._check.live import Live
 from hooklog._core.errors import HookLogError, HookLogWarning
 from hooklog._core.extras import require
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._installed import OLDEST, PACKAGES, ROOTS, package_of
+from hooklog.adapters.lightning._preflight_run import Problem, Run
 
 if TYPE_CHECKING:
-    from hooklog.adapters.lightning._preflight_run import Problem
-
     _Callback = Any
 else:
     _Callback = object
 
 
+_OF_ONE_RUN = ("log", "log_dict", "_live", "_observed")
+
+
 class PreflightError(HookLogError):
     """The run is certain to fail. `problems` has the code and the text of each fault."""
 
-    def __init__(self, problems: Sequence["Problem"]) -> None:
+    def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = tuple((problem.code, problem.text) for problem in problems)
         count = f"{len(problems)} faults that are" if len(problems) > 1 else "a fault that is"
         texts = "\n\n".join(problem.text for problem in problems)
@@ -37,6 +40,7 @@ class Preflight(_Callback):  # type: ignore[misc]
     It raises one error for all that is certain to fail, and warns about the rest.
     """
 
+    _live: Live | None = None  # the source, read once for the checks of one run
     _observed: frozenset[str] | None = None  # the keys of the sanity check, once it has run
     _in_training_mode = True
 
@@ -49,12 +53,12 @@ class Preflight(_Callback):  # type: ignore[misc]
         return callback
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name[:3] != "log"}
+        state = {name: value for name, value in vars(self).items() if name not in _OF_ONE_RUN}
         return Preflight.__new__, (_plain(type(self)),), state
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self.__class__ = _for_packages(_plain(type(self)), (package_of(type(trainer)),))
-        self._observed, self._in_training_mode = None, pl_module.training
+        self._live, self._observed, self._in_training_mode = Live(), None, pl_module.training
         self._check(trainer, pl_module, "start" if stage != "fit" else "setup")
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -69,12 +73,11 @@ class Preflight(_Callback):  # type: ignore[misc]
 
     def _check(self, trainer: Any, module: Any, moment: str) -> None:
         """Most is known at the start, so it speaks earlier only if the run would not get there."""
-        from hooklog.adapters.lightning._preflight_run import Run
-
-        run = Run(trainer, module, self._in_training_mode)
+        run = Run(trainer, module, self._live or Live(), self._in_training_mode)
         problems = run.hook_problems()
         if moment != "start" and not any(run.fails_before_start(p, moment) for p in problems):
             return
+        self._live = None
         problems += run.monitor_problems(self._observed, loaders_are_ready=moment != "setup")
         for problem in problems if trainer.is_global_zero else ():
             if not problem.certain:

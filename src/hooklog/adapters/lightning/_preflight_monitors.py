@@ -30,9 +30,64 @@ def first_validation(trainer: Any) -> float:
     return float(every - 1 + (part if 0 < part < math.inf else 1e-9))
 
 
+def monitors_of(trainer: Any, package: Any) -> list[_Monitor]:
+    # LearningRateMonitor logs under a scheduler's name.
+    rates = tuple(config.name for config in trainer.lr_scheduler_configs if config.name)
+    return [
+        it
+        for it in (*_callbacks(trainer, package.callbacks), *_schedulers(trainer))
+        if isinstance(it.key, str) and not is_built_in(it.key) and not it.key.startswith(rates)
+    ]
+
+
+def _callbacks(trainer: Any, callbacks: Any) -> Iterator[_Monitor]:
+    for callback in trainer.callbacks:
+        kind = type(callback)
+        # A subclass may find its value anywhere.
+        own = [base for base in kind.__mro__ if not is_library(base)]
+        plain = not any(
+            callable(method) and name != "__init__"
+            for base in own
+            for name, method in vars(base).items()
+        )
+        at_epoch_end = _private.decides_at_epoch_end(callback)
+        if isinstance(callback, callbacks.EarlyStopping):
+            decides = at_epoch_end or _validates(trainer)
+            strict = plain and callback.strict and decides
+            each_epoch = at_epoch_end or trainer.val_check_interval == 1.0
+            first = 1 if at_epoch_end else None
+            yield _Monitor(kind.__name__, callback.monitor, strict, first, each_epoch)
+        elif isinstance(callback, callbacks.ModelCheckpoint) and callback.save_top_k != 0:
+            epochs = callback.every_n_epochs
+            turned_off = trainer.limit_val_batches == 0
+            strict = plain and not turned_off and _reaches(trainer, epochs)
+            each_epoch = epochs > 0 and trainer.val_check_interval == 1.0
+            yield _Monitor(kind.__name__, callback.monitor, strict, None, each_epoch)
+
+
+def _schedulers(trainer: Any) -> Iterator[_Monitor]:
+    for config in trainer.lr_scheduler_configs:
+        if config.reduce_on_plateau and trainer.lightning_module.automatic_optimization:
+            each_epoch, batches = config.interval == "epoch", trainer.num_training_batches
+            first = config.frequency / (1 if each_epoch else batches or 1)
+            strict = config.strict and _reaches(trainer, first) and (each_epoch or 0 < first <= 1)
+            yield _Monitor("The plateau scheduler", config.monitor, strict, first, each_epoch)
+
+
+def _reaches(trainer: Any, epochs: float) -> bool:
+    if trainer.max_steps != -1 and epochs > 1:
+        return False
+    return trainer.max_epochs in (-1, None) or bool(epochs <= trainer.max_epochs)
+
+
+def _validates(trainer: Any) -> bool:
+    lasts = trainer.max_epochs in (-1, None) or first_validation(trainer) <= trainer.max_epochs
+    return bool(trainer.enable_validation and lasts)
+
+
 @dataclass
-class Monitors:
-    """`observed` has the keys of the sanity check, and `written` the strings of unread code."""
+class Supply:
+    """The keys of a run. `observed` are the sanity check's; `written`, strings of unread code."""
 
     trainer: Any
     keys: Keys
@@ -40,60 +95,7 @@ class Monitors:
     loaders: int | None
     written: Sequence[str] | None
 
-    def faults(self, package: Any) -> Iterator[Fault]:
-        names = [config.name for config in self.trainer.lr_scheduler_configs if config.name]
-        for monitor in (*self._callbacks(package.callbacks), *self._schedulers()):
-            # LearningRateMonitor logs under a scheduler's name.
-            if isinstance(monitor.key, str) and not is_built_in(monitor.key):
-                fault = None if monitor.key.startswith(tuple(names)) else self._fault(monitor)
-                yield from [fault] if fault else []
-
-    def _callbacks(self, callbacks: Any) -> Iterator[_Monitor]:
-        trainer = self.trainer
-        for callback in trainer.callbacks:
-            kind = type(callback)
-            # A subclass may find its value anywhere.
-            own = [base for base in kind.__mro__ if not is_library(base)]
-            plain = not any(
-                callable(method) and name != "__init__"
-                for base in own
-                for name, method in vars(base).items()
-            )
-            at_epoch_end = _private.decides_at_epoch_end(callback)
-            if isinstance(callback, callbacks.EarlyStopping):
-                decides = at_epoch_end or self._validates()
-                strict = plain and callback.strict and decides
-                each_epoch = at_epoch_end or trainer.val_check_interval == 1.0
-                first = 1 if at_epoch_end else None
-                yield _Monitor(kind.__name__, callback.monitor, strict, first, each_epoch)
-            elif isinstance(callback, callbacks.ModelCheckpoint) and callback.save_top_k != 0:
-                epochs = callback.every_n_epochs
-                turned_off = trainer.limit_val_batches == 0
-                strict = plain and not turned_off and self._reaches(epochs)
-                each_epoch = epochs > 0 and trainer.val_check_interval == 1.0
-                yield _Monitor(kind.__name__, callback.monitor, strict, None, each_epoch)
-
-    def _schedulers(self) -> Iterator[_Monitor]:
-        trainer = self.trainer
-        for config in trainer.lr_scheduler_configs:
-            if config.reduce_on_plateau and trainer.lightning_module.automatic_optimization:
-                each_epoch, batches = config.interval == "epoch", trainer.num_training_batches
-                first = config.frequency / (1 if each_epoch else batches or 1)
-                strict = config.strict and self._reaches(first) and (each_epoch or 0 < first <= 1)
-                yield _Monitor("The plateau scheduler", config.monitor, strict, first, each_epoch)
-
-    def _reaches(self, epochs: float) -> bool:
-        trainer = self.trainer
-        if trainer.max_steps != -1 and epochs > 1:
-            return False
-        return trainer.max_epochs in (-1, None) or bool(epochs <= trainer.max_epochs)
-
-    def _validates(self) -> bool:
-        trainer = self.trainer
-        lasts = trainer.max_epochs in (-1, None) or first_validation(trainer) <= trainer.max_epochs
-        return bool(trainer.enable_validation and lasts)
-
-    def _fault(self, monitor: _Monitor) -> Fault | None:
+    def fault(self, monitor: _Monitor) -> Fault | None:
         who, key, trainer = monitor.who, monitor.key, self.trainer
         named = self.keys.matching(key)
         found = [it for it in named if self._has_suffix_of(it, key)]
@@ -102,7 +104,7 @@ class Monitors:
         if not found and not seen:
             message, fix = not_logged(who, key, names)
             if named:
-                fix = f"Mind the suffix: with {self.loaders} validation loader(s), it is {'there' if self.loaders != 1 else 'absent'}."
+                fix = "Mind the suffix `/dataloader_idx_N`: only several loaders add it, from 0."
             return "HL006", message, fix, monitor.strict
         if all(it.stage == "validate" for it in found):
             needs = f"{who} monitors `{key}`, which only validation logs"
@@ -125,7 +127,7 @@ class Monitors:
                     fix,
                     certain,
                 )
-            if not self._validates():
+            if not _validates(trainer):
                 fix = "Validate more often, or train for longer."
                 return "HL006", f"{needs}, and the run ends before its first one.", fix, False
         if found and monitor.each_epoch and all(it.last_batch for it in found):

@@ -1,11 +1,13 @@
 """The checker's findings for one live run, and which of them are certain to stop it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from inspect import ismethod
+from types import CodeType
 from typing import Any, NamedTuple
 
 from hooklog._check import lightning
-from hooklog._check.dead_hooks import dead_hooks, diagnose, mentions, suspects
+from hooklog._check.dead_hooks import dead_hooks, diagnose, mentions
 from hooklog._check.finding import Finding
 from hooklog._check.keys import Key, Keys
 from hooklog._check.live import Live, LiveClass, is_library, strings
@@ -19,7 +21,7 @@ from hooklog._core.text import printable
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._installed import package_of, preset_of
 from hooklog.adapters.lightning._mixin import HookLogMixin
-from hooklog.adapters.lightning._preflight_monitors import Monitors, first_validation
+from hooklog.adapters.lightning._preflight_monitors import Supply, first_validation, monitors_of
 
 _IN_EVERY_RUN = r"setup|teardown|configure_model|on_\w+_batch_transfer|transfer_batch_to_device"
 _IN_EVERY_FIT = r"on_(fit|train)_\w*(start|end)|training_\w+|configure_optimizers"
@@ -36,17 +38,18 @@ class Problem(NamedTuple):
 
 
 class Run:
-    def __init__(self, trainer: Any, module: Any, in_training_mode: bool) -> None:
+    def __init__(self, trainer: Any, module: Any, live: Live, in_training_mode: bool) -> None:
         self.trainer, self.module = trainer, module
-        self.package: Any = package_of(type(trainer))
+        package: Any = package_of(type(trainer))
+        self.package = package
         self.stage: str = trainer.state.fn.value
         mixin: Any = module if isinstance(module, HookLogMixin) else HookLogMixin
         self.raises = mixin.hooklog_on_violation == "raise"
         self.rules = mixin.hooklog_registry
         if self.rules is None:
-            self.rules = Registry.preset(preset_of(self.package.__version__))
+            self.rules = Registry.preset(preset_of(package.__version__))
 
-        self.live = Live()
+        self.live = live
         model = LiveClass(self.live, type(module), module, Role.MODULE)
         callbacks = [LiveClass(self.live, type(it), it, Role.CALLBACK) for it in trainer.callbacks]
         self.classes = [model, *callbacks]
@@ -57,11 +60,7 @@ class Run:
             Trace(cls, cls.role or Role.MODULE, self.rules, model, known) for cls in self.classes
         ]
         for trace in self.traces:
-            try:
-                trace.follow_hooks()
-                trace.follow_the_rest()
-            except RecursionError:
-                trace.loose_keys.add(HOLE)
+            _follow(trace.follow_hooks, trace)
 
     def hook_problems(self) -> list[Problem]:
         findings = list(self._dead_hooks())
@@ -80,12 +79,15 @@ class Run:
     def monitor_problems(
         self, observed: frozenset[str] | None, loaders_are_ready: bool
     ) -> list[Problem]:
-        if self.stage != "fit":
+        monitors = monitors_of(self.trainer, self.package) if self.stage == "fit" else []
+        if not monitors:
             return []
+        for trace in self.traces:
+            _follow(trace.follow_the_rest, trace)
         keys = Keys.of(self.traces)
         unread = [item for methods in self.unread.values() for item in methods.items()]
         parts = (self.trainer, self.trainer.strategy, self.trainer.fit_loop)
-        if unread or not all(is_library(type(part)) for part in parts):
+        if unread or not all(is_library(type(it)) for it in parts) or self._others_can_log():
             keys.keys.append(Key(HOLE))
         keys.keys += map(Key, _private.monitored_keys(self.trainer))
         validates = self.trainer.enable_validation
@@ -97,12 +99,24 @@ class Run:
             for text in strings(code)
         ]
         loaders = _private.validation_loaders(self.trainer) if loaders_are_ready else None
-        blind = any(code and {"log", "log_dict"} & {*code.co_names} for _, code in unread)
-        monitors = Monitors(self.trainer, keys, observed, loaders, written if blind else None)
+        blind = any(_says_log(code) for _, code in unread)
+        supply = Supply(self.trainer, keys, observed, loaders, written if blind else None)
         return [
             Problem(code, f"{code} {printable(message)}\n  fix: {printable(fix)}", certain)
-            for code, message, fix, certain in monitors.faults(self.package)
+            for code, message, fix, certain in filter(None, map(supply.fault, monitors))
         ]
+
+    def _others_can_log(self) -> bool:
+        """Whether a part of the model or of a callback holds the model, its `log` or a trainer."""
+        model, callbacks = self.module, self.trainer.callbacks
+        parts = [it for owner in (model, *callbacks) for it in vars(owner).values()]
+        parts = [it for it in (*model.modules(), *parts) if not is_library(type(it))]
+        return any(
+            held is model or held is self.trainer or (ismethod(held) and held.__self__ is model)
+            for part in parts
+            if part is not model and not any(part is callback for callback in callbacks)
+            for held in getattr(part, "__dict__", {}).values()
+        )
 
     def _problem(self, finding: Finding) -> Problem:
         report = Report.of(finding)
@@ -147,17 +161,26 @@ class Run:
 
     def _without_source(self) -> Iterator[Problem]:
         """Compiled code still tells a method's name, and the names that it uses."""
-        is_suspect = suspects(self.rules)
         for trace, methods in zip(self.traces, self.unread.values(), strict=True):
             for name, code in methods.items():
                 where = f"{trace.cls.name}.{name}"
                 rule = self.rules.get(name) if lightning.calls(trace.role, name) else None
-                if rule and not rule.allowed_on_step:
-                    if code and {"log", "log_dict"} & {*code.co_names}:
-                        error = LoggingForbiddenError(name, rule.reason, rule.instead)
-                        text = f"{printable(where)} has no source, and seems to log. HL001 {error}"
-                        yield Problem("HL001", text, False, hook=name)
-                elif is_suspect(name) and not self._may_be_called(name):
-                    if dead := diagnose(name, trace.role, self.rules):
-                        text = printable(f"{where}: HL004 {dead[0]} {dead[1]}")
-                        yield Problem("HL004", text, False, hook=name)
+                if rule and not rule.allowed_on_step and _says_log(code):
+                    error = LoggingForbiddenError(name, rule.reason, rule.instead)
+                    text = f"{printable(where)} has no source, and seems to log. HL001 {error}"
+                    yield Problem("HL001", text, False, hook=name)
+                dead = diagnose(name, trace.role, self.rules)
+                if dead and not self._may_be_called(name):
+                    text = printable(f"{where}: HL004 {dead[0]} {dead[1]}")
+                    yield Problem("HL004", text, False, hook=name)
+
+
+def _says_log(code: CodeType | None) -> bool:
+    return code is not None and not lightning.LOGS.keys().isdisjoint(code.co_names)
+
+
+def _follow(follow: Callable[[], None], trace: Trace) -> None:
+    try:
+        follow()
+    except RecursionError:  # code that nests too deeply to be read must still be free to run
+        trace.loose_keys.add(HOLE)
