@@ -1,0 +1,80 @@
+"""A tiny Trainer: an epoch is four batches of two rows, and each row's `x` is its number."""
+
+import torch
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
+
+from hooklog.adapters.transformers import HookLogMixin
+
+
+def rows(count):
+    return [{"x": torch.tensor([float(n)]), "labels": torch.zeros(1)} for n in range(count)]
+
+
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        torch.nn.init.ones_(self.weight)
+        torch.nn.init.ones_(self.bias)
+
+    def forward(self, x, labels=None):
+        y = super().forward(x)
+        return {"loss": (y - labels).pow(2).mean(), "logits": y}
+
+
+class Plain(HookLogMixin, Trainer):
+    pass
+
+
+class InOrder(Trainer):
+    def _get_train_sampler(self, *args):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+class Logging(HookLogMixin, InOrder):
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        self.logbook.log("x", inputs["x"].mean(), on_epoch=True, weight=len(inputs["x"]))
+        return super().compute_loss(model, inputs, *args, **kwargs)
+
+
+class Logger(TrainerCallback):
+    """Hears what TensorBoard and the other integrations hear."""
+
+    def __init__(self):
+        self.rows = []
+
+    def on_log(self, args, state, control, logs, **kwargs):
+        self.rows += [(key, state.global_step, value) for key, value in logs.items()]
+
+
+def on(event, action):
+    """A callback that calls `action(logbook, state)` in `event`."""
+
+    def method(self, args, state, control, logbook, **kwargs):
+        action(logbook, state)
+
+    return type(f"On_{event}", (TrainerCallback,), {event: method})()
+
+
+def build(folder, cls=Plain, *, evals=None, callbacks=(), metrics=None, model=None, **options):
+    defaults = {
+        "num_train_epochs": 2,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+    args = TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **defaults | options)
+    trainer = cls(
+        model or Net(),
+        args,
+        train_dataset=rows(8),
+        eval_dataset=rows(5) if evals is None else evals,
+        callbacks=list(callbacks),
+        compute_metrics=metrics,
+    )
+    trainer.remove_callback(PrinterCallback)
+    return trainer
+
+
+def series(trainer, key):
+    return [(row["step"], row[key]) for row in trainer.state.log_history if key in row]
