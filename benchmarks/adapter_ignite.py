@@ -42,8 +42,9 @@ def native_engines(net, optimizer):
 def train(engines):
     net, optimizer, *loaders = example["set_up"]()
     with tempfile.TemporaryDirectory() as folder, TensorboardLogger(folder) as logger:
+        trainer, evaluator = engines(net, optimizer)
         start = time.perf_counter()
-        example["fit"](*engines(net, optimizer), *loaders, logger)
+        example["fit"](trainer, evaluator, *loaders, logger)
         return time.perf_counter() - start
 
 

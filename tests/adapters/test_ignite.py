@@ -1,6 +1,8 @@
 import itertools
 import runpy
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -368,7 +370,18 @@ def test_a_second_attach_and_something_that_is_no_engine_are_refused():
 def test_the_example_learns_the_digits(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["example", "--folder", str(tmp_path)])
     with torch.random.fork_rng():
-        runpy.run_path(Path(__file__).parents[2] / "examples/ignite_digits.py", run_name="__main__")
+        runpy.run_path(
+            str(Path(__file__).parents[2] / "examples/ignite_digits.py"), run_name="__main__"
+        )
     rows = scalars(tmp_path)
     assert [step for tag, step, _ in rows if tag == "train/loss_step"] == list(range(1, 236))
     assert max(value for tag, _, value in rows if tag == "val/accuracy") > 0.85
+
+
+@pytest.mark.parametrize("found", [None, SimpleNamespace(__version__="0.1")], ids=["none", "old"])
+def test_a_framework_that_is_missing_or_too_old_names_the_extra(found, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ignite", found)
+    with pytest.raises(
+        ImportError, match=r"hooklog\[ignite\] needs .*(cannot be imported|found 0.1)"
+    ):
+        runpy.run_path(sys.modules["hooklog.adapters.ignite"].__file__)

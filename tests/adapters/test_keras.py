@@ -3,9 +3,11 @@
 import itertools
 import pickle
 import runpy
+import sys
 import threading
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import pytest
@@ -365,7 +367,16 @@ def test_two_hooklogs_or_a_list_without_a_model_are_refused():
 
 def test_the_example_learns_the_digits(tmp_path, monkeypatch):
     monkeypatch.setattr("sys.argv", ["example", "--folder", str(tmp_path)])
-    runpy.run_path(Path(__file__).parents[2] / "examples/keras_digits.py", run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/keras_digits.py"), run_name="__main__")
     last = {key: float(column(tmp_path / "log.csv", key)[-1]) for key in ("loss", "peak_loss")}
     assert last["loss"] <= last["peak_loss"] < 1
     assert float(column(tmp_path / "log.csv", "val_worst_recall")[-1]) > 0.3
+
+
+@pytest.mark.parametrize("found", [None, SimpleNamespace(__version__="0.1")], ids=["none", "old"])
+def test_a_framework_that_is_missing_or_too_old_names_the_extra(found, monkeypatch):
+    monkeypatch.setitem(sys.modules, "keras", found)
+    with pytest.raises(
+        ImportError, match=r"hooklog\[keras\] needs .*(cannot be imported|found 0.1)"
+    ):
+        runpy.run_path(sys.modules["hooklog.adapters.keras"].__file__)

@@ -1,3 +1,4 @@
+import importlib.util
 import pickle
 
 import keras
@@ -156,3 +157,12 @@ def test_a_run_that_ends_before_a_key_was_due_is_not_faulted():
     assert fit([HookLog([stopper("scores"), early, Late()])], epochs=5)["score"] == [1, 1]
     assert fit([HookLog([stopper("scores", start_from_epoch=2), Late()])])["score"] == [1, 1]
     assert fit([HookLog([stopper("scores"), Late()])], epochs=4, initial_epoch=3)["score"] == [1]
+
+
+def test_a_key_that_an_installed_package_writes_is_sound(tmp_path):
+    (path := tmp_path / "site-packages" / "scoring.py").parent.mkdir()
+    path.write_text("def add(logs):\n    logs['scored'] = 1.0\n")
+    spec = importlib.util.spec_from_file_location("scoring", path)
+    spec.loader.exec_module(scoring := importlib.util.module_from_spec(spec))
+    producer = LambdaCallback(on_epoch_end=lambda epoch, logs: epoch and scoring.add(logs))
+    assert fit([HookLog([producer, stopper("scored")])])["scored"] == [1]

@@ -87,3 +87,10 @@ def test_a_name_that_the_source_does_not_spell_may_be_anything(root):
 
 def test_a_key_that_the_source_does_not_spell_may_be_anything():
     assert usage(lambda logs, more: logs.update(more)).stored == {ANY}
+
+
+def test_a_reach_too_large_to_read_may_do_anything():
+    chain = None
+    for _ in range(5000):
+        chain = [chain]
+    assert usage(lambda: chain).stored == {ANY}

@@ -10,6 +10,7 @@ from hooklog._logbook.errors import KeyConflictError
 from hooklog.adapters._shared import report
 
 T = TypeVar("T")
+Action = Callable[[], None]
 
 
 class Role(Enum):
@@ -38,15 +39,16 @@ class Order(Generic[T]):
         self._early = [pair for pair in self._early if pair[1] is not wanted]
         return taken
 
-    def walk(self, peek: Callable[[], None], deliver: Callable[[], None]) -> Iterator[T]:
-        """Yield each to be called. `deliver` may be a collective, so its count is fixed."""
+    def walk(self, peek: Action, deliver: Action, again: Action | None = None) -> Iterator[T]:
+        """Yield each to be called. Delivering may be a collective, so no callback affects it."""
         for item, role in self._early:
             if role is Role.WRITES_AND_PEEKS:
                 peek()
             yield item
         deliver()
         yield from self._middle
-        deliver()
+        if again is not None:
+            again()
         yield from self._late
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from hooklog._core.extras import require
 
-require("ignite", "ignite", "0.5.1")
+require("ignite", "ignite", "0.5.3")
 
 from ignite.engine import Engine  # noqa: E402
 

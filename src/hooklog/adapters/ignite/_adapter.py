@@ -1,7 +1,9 @@
 """Ignite's events, translated. The engine's private names are touched here alone."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 from ignite.engine import Engine, Events, State
@@ -14,7 +16,9 @@ from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.record import Level, Record, Sink
 from hooklog.adapters._handover import Guest, Order
 from hooklog.adapters._shared import abandon, follow, open_logbook, undelivered, warn
-from hooklog.adapters.ignite._handlers import Handler, keys_read, order_of, write_to_loggers
+from hooklog.adapters.ignite._handlers import Handler, call, keys_read, order_of, write_to_loggers
+
+_BEFORE_EACH_STEP = {"get_batch_started", "get_batch_completed", "iteration_started"}
 
 
 class Adapter:
@@ -46,11 +50,10 @@ class Adapter:
         self._summaries: dict[str, float] = {}
         self._hooks: dict[Any, str] = {}
         self._orders: dict[str, tuple[list[Handler], Order[Handler]]] = {}
-        self._running = self._interrupted = self._step_ended = False
+        self._running = self._interrupted = False
 
         # A handler of our own could not enclose the others, nor see what a run ended with.
         self._ignite_run, self._process = engine.run, engine._process_function
-        self._ignite_fire = engine._fire_event
         vars(engine).update(run=self._run, _fire_event=self._fire, _process_function=self._step)
 
     def _run(self, *args: Any, **kwargs: Any) -> State:
@@ -58,45 +61,50 @@ class Adapter:
         try:
             state = self._ignite_run(*args, **kwargs)
             if self._running and not self._interrupted:
-                self._catch_up()
                 self._finish(self.book.end_epoch)
             return state
         finally:
             if self._running and not self._interrupted:
-                self._finish(self._abandon)
+                self._finish(partial(abandon, self.book))
 
     def _step(self, engine: Engine, batch: Any) -> Any:
         with self.book.hook("process_function"):
             return self._process(engine, batch)
 
     def _fire(self, event: Any, *args: Any, **kwargs: Any) -> None:
+        """In place of the engine's own, which cannot pause between two handlers."""
+        engine = self._engine
+        engine.last_event_name = event
         hook = self._hooks.get(event) or self._name(event)
+        listed = engine._event_handlers[event]
+        if not listed and hook in _BEFORE_EACH_STEP:
+            return
+        engine.logger.debug("Firing handlers for event %s", event)
         with self.book.hook(hook):
             match hook:
                 case "iteration_completed":
-                    self._iteration_completed(event)
+                    self._iteration_completed(listed)
                     return
                 case "epoch_completed":
-                    self._epoch_completed(event)
+                    self._epoch_completed(listed)
                     return
                 case "completed":
-                    self._completed(event)
+                    self._completed(listed)
                     return
                 case "started":
                     self._start()
                 case "epoch_started":
-                    self._guest.withdraw(self._engine.state.metrics)
+                    self._guest.withdraw(engine.state.metrics)
                     self._follow()
                 case "interrupt":
                     self._interrupted = True
-            self._ignite_fire(event, *args, **kwargs)
-        if hook == "terminate_single_epoch":
-            if self._engine.should_terminate_single_epoch == "skip_epoch_completed":
-                self._catch_up()
-                self.book.flush()
-                self._write_epoch_late()
-        elif hook == "exception_raised" and isinstance(args[0], HookLogError):
+            for handler in listed:
+                call(handler, args, kwargs)
+        if hook == "exception_raised" and isinstance(args[0], HookLogError):
             warn(self.book, f"An EXCEPTION_RAISED handler swallowed this error: {args[0]}")
+        skips = engine.should_terminate_single_epoch == "skip_epoch_completed"
+        if hook == "terminate_single_epoch" and skips:
+            self._deliver_the_rest(self.book.flush)
 
     def _name(self, event: Any) -> str:
         """To Ignite, a filtered event and the string of its name are the registered event."""
@@ -107,7 +115,7 @@ class Adapter:
 
     def _start(self) -> None:
         if self._running:  # an interrupted run that was not resumed
-            self._finish(self._abandon)
+            self._finish(partial(abandon, self.book))
         self._guest.withdraw(self._engine.state.metrics)
         self.book.begin_epoch(self._stage)
         self._running = True
@@ -117,67 +125,57 @@ class Adapter:
         state = self._trainer.state
         follow(self.book, step=state.iteration, epoch=max(state.epoch - 1, 0))
 
-    def _iteration_completed(self, event: Any) -> None:
-        self._step_ended = False
+    def _iteration_completed(self, listed: list[Handler]) -> None:
         try:
-            self._fire_in_order(event, "step", self._end_step)
+            self._call_in_order("iteration_completed", listed, "step", self._end_step)
         finally:
             self._fresh.clear()
             self._guest.withdraw(self._engine.state.metrics)
-        self._catch_up()
+        self._deliver_stranded_step()
 
     def _end_step(self) -> None:
-        if not self._step_ended or undelivered(self.book, "step"):
-            self._step_ended = True
-            self.book.end_step(self._trainer.state.iteration)
+        self.book.end_step(self._trainer.state.iteration)
         self._guest.show(self._engine.state.metrics, self._fresh)
 
-    def _epoch_completed(self, event: Any) -> None:
-        self._catch_up()
+    def _epoch_completed(self, listed: list[Handler]) -> None:
         self._flush()
         try:
-            self._fire_in_order(event, "epoch", self._flush)
+            self._call_in_order("epoch_completed", listed, "epoch", self._flush)
         finally:
             self._fresh.clear()
-        self._catch_up()
-        self.book.flush()
-        self._write_epoch_late()
+        self._deliver_the_rest(self.book.flush)
 
-    def _completed(self, event: Any) -> None:
-        self._catch_up()
+    def _completed(self, listed: list[Handler]) -> None:
+        def deliver() -> None:
+            self._flush()
+            self._show_summaries()
+
         self._flush()
         try:
-            self._fire_in_order(event, "epoch", self._flush_with_summaries)
+            self._call_in_order("completed", listed, "epoch", deliver)
         finally:
-            for key in keys_read(self._engine._event_handlers[event], self._fresh):
+            for key in keys_read(listed, self._fresh):
                 del self._fresh[key]
 
     def _flush(self) -> None:
+        self._deliver_stranded_step()
         self.book.flush()
         self._guest.show(self._engine.state.metrics, self._fresh)
-
-    def _flush_with_summaries(self) -> None:
-        self._flush()
-        self._show_summaries()
 
     def _show_summaries(self) -> None:
         self._guest.show_summaries(self._engine.state.metrics, self._summaries)
         self._summaries.clear()
 
-    def _abandon(self) -> None:
-        try:
-            self._catch_up()
-        finally:
-            abandon(self.book)
-
     def _finish(self, end_epoch: Callable[[], None]) -> None:
         self._running = False
-        end_epoch()
-        self._write_epoch_late()
+        try:
+            self._deliver_the_rest(end_epoch)
+        finally:
+            abandon(self.book)
         self._show_summaries()
 
-    def _catch_up(self) -> None:
-        """Deliver step values that no ITERATION_COMPLETED is left to carry."""
+    def _deliver_stranded_step(self) -> None:
+        """Step values that no ITERATION_COMPLETED is left to carry."""
         if undelivered(self.book, "step"):
             waiting, self._fresh = self._fresh, {}
             self.book.end_step(self._trainer.state.iteration)
@@ -185,45 +183,36 @@ class Adapter:
             handlers = self._engine._event_handlers[Events.ITERATION_COMPLETED]
             write_to_loggers(self._engine, handlers, late)
 
-    def _write_epoch_late(self) -> None:
-        """Deliver epoch values that no EPOCH_COMPLETED is left to carry."""
+    def _deliver_the_rest(self, reduce: Callable[[], None]) -> None:
+        """Those, and epoch values that no EPOCH_COMPLETED is left to carry."""
+        self._deliver_stranded_step()
+        reduce()
         late, self._fresh = self._fresh, {}
         self._guest.show(self._engine.state.metrics, late)
         write_to_loggers(self._engine, self._engine._event_handlers[Events.EPOCH_COMPLETED], late)
 
-    def _fire_in_order(self, event: Any, level: Level, deliver: Callable[[], None]) -> None:
-        table = self._engine._event_handlers
-        listed = table[event]
-        known, order = self._orders.get(self._hooks[event], ([], None))
+    def _call_in_order(
+        self, hook: str, listed: list[Handler], level: Level, deliver: Callable[[], None]
+    ) -> None:
+        known, order = self._orders.get(hook, ([], None))
         if order is None or len(known) != len(listed) or any(map(operator.is_not, known, listed)):
-            known, order = self._orders[self._hooks[event]] = list(listed), order_of(listed)
+            known, order = self._orders[hook] = list(listed), order_of(listed)
 
         def peek() -> None:
             values = self._fresh | undelivered(self.book, level)
             self._guest.show(self._engine.state.metrics, values)
 
-        def handlers() -> Iterator[Handler]:
-            table[event] = listed  # before the first handler, which may add or remove others
-            for handler in order.walk(peek, deliver):
-                called.append(handler)
-                yield handler
-            while len(listed) > len(called):
-                called.append(listed[len(called)])
-                yield called[-1]
-
-        # Ignite still calls the handlers itself, each with the arguments that it expects.
-        called: list[Handler] = []
-        stand_in: Any = handlers()
+        called = []
         try:
-            table[event] = stand_in
-            self._ignite_fire(event)
+            for handler in order.walk(peek, deliver):
+                called.append(id(handler))
+                call(handler)
         except BaseException:
-            skipped = [handler for handler in known if id(handler) not in map(id, called)]
+            skipped = [handler for handler in known if id(handler) not in called]
             write_to_loggers(self._engine, skipped, self._fresh)
             raise
-        finally:
-            if table[event] is stand_in:
-                table[event] = listed
+        for handler in islice(listed, len(known), None):  # added by one of the others
+            call(handler)
 
     def _hear(self, record: Record) -> None:
         (self._summaries if record.level == "summary" else self._fresh).update(record.values)

@@ -26,6 +26,15 @@ _READERS = (
 )
 
 
+def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
+    """As an engine does: the engine if it was asked for, the event's arguments, then its own."""
+    function, own, own_kwargs = handler
+    if own and isinstance(own[0], weakref.ref):
+        function(own[0](), *args, *own[1:], **{**own_kwargs, **kwargs})
+    else:
+        function(*args, *own, **{**own_kwargs, **kwargs})
+
+
 def order_of(handlers: list[Handler]) -> Order[Handler]:
     source = Source("ignite", [_unwrapped(handler[0]) for handler in handlers])
 
@@ -67,7 +76,7 @@ def write_to_loggers(engine: Engine, handlers: list[Handler], values: Mapping[st
 
 def _loggers(handlers: Iterable[Handler]) -> Iterator[tuple[BaseOutputHandler, Handler]]:
     for function, args, kwargs in handlers:
-        args = tuple(arg for arg in args if not isinstance(arg, Engine | weakref.ref))
+        args = tuple(arg for arg in args if not isinstance(arg, weakref.ref))
         output = _unwrapped(function)
         if isinstance(output, BaseOutputHandler) and args and not isinstance(args[0], ProgressBar):
             yield output, (function, args, kwargs)

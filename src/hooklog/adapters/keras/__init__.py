@@ -5,7 +5,7 @@ from typing import Any, final
 
 from hooklog._core.extras import require
 
-require("keras", "keras", "3.8")
+require("keras", "keras", "3.11")
 
 from keras.callbacks import Callback  # noqa: E402
 

@@ -49,7 +49,7 @@ class Dispatcher(Callback):  # type: ignore[misc]
         super().__init__()
         super().set_model(model)
         self._book, self._inbox, self._callbacks = book, inbox, callbacks
-        self._source = Source("keras", [*callbacks, model])
+        self._source = Source("keras", [model, *callbacks, *(c.on_epoch_end for c in callbacks)])
         self._orders: dict[str, Order[Callback]] = {}
         self._watch: Watch | None = None  # during `fit`
         self._depth = self._step = self._epoch_start = 0
@@ -201,21 +201,18 @@ class Dispatcher(Callback):  # type: ignore[misc]
                 fresh.update(stranded := self._inbox.of(stage, "step"))
                 stranded.clear()
             guest.show(host, fresh)
+            if hook == "on_epoch_end" and self._watch is not None and deliveries > 1:
+                self._watch.after_epoch(args[0], host)
 
         def peek() -> None:
             guest.show(host, fresh | undelivered(book, level))
 
-        def deliver_and_check() -> None:
-            deliver()
-            if hook == "on_epoch_end" and self._watch is not None:
-                self._watch.after_epoch(args[0], host)
-
         if level == "epoch":
-            deliver()
+            deliver()  # the batches' values, for the producers to read
         if hook not in self._orders:
             role = partial(role_of, hook=hook, model=self._model, source=self._source)
             self._orders[hook] = Order(self._callbacks, role)
-        for callback in self._orders[hook].walk(peek, deliver_and_check):
+        for callback in self._orders[hook].walk(peek, deliver, again=deliver):
             if hook == "on_epoch_end" and isinstance(callback, CSVLogger):
                 widen(callback, host, book)
             getattr(callback, hook)(*args, **kwargs)

@@ -38,6 +38,8 @@ class Watch:
                 model.loss,
                 *(layer.call for layer in _internals.layers(model)),
             )
+            if self._usage.calls_a_package and self._usage.passes_on:
+                self._usage.give_up()
             self._returned = source.usage(*steps).strings
             self._has_own_steps = not all(map(_is_keras, steps))
             self._validates = _internals.will_validate()
