@@ -41,7 +41,7 @@ _INERT = (
 )
 _ATTRIBUTE = re.compile(r"\.(?<!torch\.)(\w+)")
 _LET_GO = re.compile(r"(?:self|trainer)[,)\n]")
-MAX_BASES = 200
+MAX_BASES = 60  # past this, those in the middle count as unknown
 
 
 class SourceClass(Class):
@@ -177,7 +177,7 @@ class SourceClass(Class):
         return fresh(self._attributes[name])
 
     def _attribute(self, name: str) -> Value:
-        owners = {base.node: base for base in self.lineage}
+        owners: dict[ast.stmt, SourceClass] = {base.node: base for base in self.lineage}
         stores = [store for source in self.sources for store in source.stores.get(name, ())]
         own = [store for store in stores if store.receiver == "self" and _owner(store) in owners]
         foreign = any(store.receiver != "self" for store in stores)
@@ -191,8 +191,8 @@ class SourceClass(Class):
             len(own) > 1
             or foreign
             or not isinstance(statement, ast.Assign | ast.AnnAssign)
-            or getattr(parents[-1], "name", "") != "__init__"
-            or statement not in getattr(parents[-1], "body", ())
+            or parents[-1].name != "__init__"
+            or statement not in parents[-1].body
             or isinstance(getattr(statement, "targets", [None])[0], ast.Tuple | ast.List)
             or not isinstance(statement.value, _SIMPLE)
         ):
@@ -208,13 +208,15 @@ class SourceClass(Class):
     @cached_property
     def _loggers(self) -> set[str]:
         """The methods that log or hand the object on, and those that name such a method."""
-        names = {"", *lightning.LOGS}
+        names = ["", *lightning.LOGS]
         methods = [method for base in self.lineage for method in base._mentions]
-        while found := {
-            n for n, words in methods if n not in names and not names.isdisjoint(words)
-        }:
-            names |= found
-        return names
+        callers: dict[str, list[str]] = {}
+        for name, words in methods:
+            for word in words:
+                callers.setdefault(word, []).append(name)
+        for name in names:  # grows while it is read
+            names += callers.pop(name, ())
+        return set(names)
 
     @cached_property
     def _mentions(self) -> list[tuple[str, set[str]]]:
@@ -256,9 +258,9 @@ def likeliest(values: list[Value]) -> Value:
     return kinds[0] if kinds else join(*values)
 
 
-def _owner(store: Store) -> ast.ClassDef:
+def _owner(store: Store) -> ast.stmt:
     classes = [node for node in store.parents if isinstance(node, ast.ClassDef)]
-    return classes[-1] if classes else None  # type: ignore[return-value]
+    return classes[-1] if classes else store.statement
 
 
 def _signature(method: Value) -> Log:

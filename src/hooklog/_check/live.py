@@ -123,7 +123,7 @@ class Live:
         for source in sources:
             if (source, name) not in self._changes:
                 places = [store.parents for store in source.stores.get(name, ()) if store.parents]
-                later = any(getattr(place[-1], "name", "") != "__init__" for place in places)
+                later = any(place[-1].name != "__init__" for place in places)
                 self._changes[source, name] = later or source.changes(name)
         return any(self._changes[source, name] for source in sources)
 

@@ -38,7 +38,7 @@ def monitor_faults(
         monitor = _monitor(node, file)
         if monitor is None or type(monitor.key) is not str or is_built_in(monitor.key):
             continue
-        parents = _parents(node, file)
+        parents = file.source.around(node.lineno)
         owners = [file.inner(*parents[: index + 1]).cls for index in range(len(parents))]
         owner = next((cls for cls in reversed(owners) if cls and cls.role is Role.MODULE), None)
         if owner not in keys_of:
@@ -49,7 +49,7 @@ def monitor_faults(
             continue
         found = keys.matching(monitor.key)
         path = [Step(monitor.who, source, monitor.node)]
-        hook = getattr(parents[-1], "name", None) if owner else None
+        hook = parents[-1].name if owner else None
         if not found:
             yield Finding("HL006", *not_logged(monitor.who, monitor.key, keys.names), hook, path)
         elif monitor.each_epoch and all(key.last_batch for key in found):
@@ -75,17 +75,8 @@ def _candidates(source: Source) -> Iterator[ast.Call | ast.Dict]:
                 nodes.append(child)
 
 
-def _parents(node: ast.expr, file: Scope) -> tuple[ast.stmt, ...]:
-    around = [
-        (*parents, inner)
-        for inner, parents in file.source.definitions
-        if inner.lineno <= node.lineno <= (inner.end_lineno or 0)
-    ]
-    return around[-1] if around else ()
-
-
 def _value(node: ast.expr, file: Scope) -> Value:
-    scope = file.inner(*_parents(node, file))
+    scope = file.inner(*file.source.around(node.lineno))
     return scope.evaluator(node).value(node)
 
 
@@ -107,11 +98,11 @@ def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
             "save_top_k" in given and _value(given["save_top_k"], file) == 0
         ):
             return None
-        by_step = given.keys() & _BY_STEP or "val_check_interval" in file.source.text
+        by_step = given.keys() & _BY_STEP or file.source.has("val_check_interval")
         return _Monitor(who, _value(given["monitor"], file), node, not by_step)
     # Lightning reads "monitor" for a plateau scheduler only, and for no other.
-    parents = _parents(node, file)
-    in_hook = parents and getattr(parents[-1], "name", "") == "configure_optimizers"
+    parents = file.source.around(node.lineno)
+    in_hook = parents and parents[-1].name == "configure_optimizers"
     if not in_hook or "Plateau" not in file.source.segment(parents[-1]):
         return None
     if not given.keys() & {"scheduler", "lr_scheduler"} or None in given:
@@ -119,7 +110,7 @@ def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
     cls = file.inner(*parents[:-1]).cls
     if cls is None or cls.role is not Role.MODULE:
         return None
-    if any("automatic_optimization" in source.text for source in cls.sources):
+    if any(source.has("automatic_optimization") for source in cls.sources):
         return None
     each_epoch = "interval" not in given or _value(given["interval"], file) == "epoch"
     return _Monitor("The plateau scheduler", _value(given["monitor"], file), node, each_epoch)
@@ -147,7 +138,7 @@ def _in_view(
     if not trains or any(cls.has_unknown_base for cls in models | (callbacks & used)):
         return []
     # A class that logs nothing, and that this file does not train, is a base for other people's.
-    if ".fit(" not in file.source.text and not any(map(_logs, models)):
+    if not file.source.has(".fit(") and not any(map(_logs, models)):
         return []
     return [*models, *callbacks]
 
@@ -180,7 +171,7 @@ def _handed_to_trainer(calls: list[ast.Call], file: Scope) -> Iterator[ast.expr]
         elif isinstance(node, ast.BinOp):
             found += [node.left, node.right]
         elif isinstance(node, ast.Name):
-            for scope in dict.fromkeys([file.inner(*_parents(node, file)), file]):
+            for scope in dict.fromkeys([file.inner(*file.source.around(node.lineno)), file]):
                 bound = scope.bindings.get(node.id, ())
                 found += filter(None, [getattr(statement, "value", None) for statement, _ in bound])
         elif not isinstance(node, ast.Constant):

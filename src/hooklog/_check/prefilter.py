@@ -8,20 +8,25 @@ which is what makes `re` fast.
 import ast
 import os
 import re
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from itertools import accumulate
 
 from hooklog._check.monitors import may_monitor
 from hooklog._check.program import Program, Scope
+from hooklog._check.source import TOO_DEEP, SourceError
 
 _LIBRARIES = ("torch", "np", "numpy", "jnp", "math", "tf", "mx", "wandb", "console", "experiment")
-_RECEIVER = r"\.(?:(?<=self\.)|(?<=\)\.)|(?<=module\.)|(?<=model\.)|(?<=trainer\.))"
-_METHOD = re.compile(rf"{_RECEIVER}\w+".encode())
+_METHOD = re.compile(rb"\.(?:(?<=self\.)|(?<=\)\.)|(?<=module\.)|(?<=model\.)|(?<=trainer\.))\w+")
 _IMPORTED = re.compile(rb"import +(\([^)]{0,4000}|.*)")
 _DEF = re.compile(rb"def +(\w+)")
-_ARGUMENTS = re.compile(r"\([^)]{0,500}\)?")
 _GUARDED_LOG = re.compile(rb"""log *= *["'](\w+)""")
 _WORD = re.compile(rb"\w+")
+_RECEIVER = re.compile(r"(?<![\w.])(\w+)(?:\([\w, ]*\)|\.lightning_module)?$")
+_ARGUMENTS = re.compile(r"\([^)]{0,500}\)?")
+
+_Mark = tuple[int, set[str]]  # a place in the text, and the objects that are used there
 
 
 def select(
@@ -33,37 +38,36 @@ def select(
     """The files that may hold a fault, parsed. `is_suspect` knows the names of dead hooks."""
     guards = [data for data in files.values() if b"guard(" in data]
     named = {name.decode() for data in guards for name in _GUARDED_LOG.findall(data)}
-    log = _log_call({"log", "log_dict", program.settings.log, *named})
-    log_bytes = re.compile(log.encode())
+    logs = {"log", "log_dict", program.settings.log, *named}
+    log_call = re.compile(_log_call(logs).encode())
     defined = {path: set(_DEF.findall(data)) for path, data in files.items() if b"class " in data}
     dead = {name for name in set().union(*defined.values()) if is_suspect(name.decode())}
     first = {*always, *(path for path, names in defined.items() if names & dead)}
-    first |= {path for path, data in files.items() if log_bytes.search(data) or _counts(data)}
-    chosen = {path: program.load(path) for path in files if path in first}
+    first |= {path for path, data in files.items() if log_call.search(data) or _counts(data)}
 
+    read = cache(lambda path: (scope := program.load(path)) and _File(scope))
     work = [
-        (file, name)
-        for path, file in chosen.items()
-        for mark in (log, *(rf"def {name.decode()}\b" for name in dead & defined.get(path, set())))
-        if file
-        for name in _holders(file, mark)
+        (path, name)
+        for path in sorted(first)
+        for name in ("", *(f"def {name.decode()}" for name in dead & defined.get(path, set())))
     ]
-    users = _users(files) if work else {}
-    done: set[tuple[str, str]] = set()
-    while work:
-        home, name = work.pop()
-        paths = users.pop(name.encode(), []) if name not in (".log", ".log_dict") else []
-        if not name.startswith("."):  # it may be reached through its module
-            stem = os.path.basename(home.source.path.removesuffix(".py").removesuffix("/__init__"))
-            paths += [
-                path for path in users.get(os.fsencode(stem), ()) if name.encode() in files[path]
-            ]
-        for path in (home.source.path, *paths):
-            if (path, name) not in done:
-                done.add((path, name))
-                file = chosen[path] = program.load(path)
-                work += [(file, found) for found in _holders(file, _use(name))] if file else []
-    return [file for _, file in sorted(chosen.items()) if file]
+    users, done = cache(lambda: _users(files)), set(work)
+    for path, name in work:  # grows while it is read
+        try:
+            file = read(path)
+            found = [*file.holders(file.uses(name) if name else file.logs(logs))] if file else []
+        except RecursionError:
+            program.failures[path] = SourceError(*TOO_DEEP)
+            continue
+        for holder in found:
+            paths = [path, *(() if holder[1:] in logs else users().pop(holder.encode(), ()))]
+            if not holder.startswith("."):  # it may be reached through its module
+                stem = os.path.basename(path.removesuffix(".py").removesuffix(f"{os.sep}__init__"))
+                importers = users().get(os.fsencode(stem), ())
+                paths += [other for other in importers if holder.encode() in files[other]]
+            work += sorted({(other, holder) for other in paths} - done)
+            done.update((other, holder) for other in paths)
+    return list(filter(None, map(program.load, sorted({path for path, _ in work}))))
 
 
 def _log_call(methods: set[str]) -> str:
@@ -74,9 +78,8 @@ def _log_call(methods: set[str]) -> str:
 
 
 def _counts(data: bytes) -> bool:
-    if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # UTF-16, which hides what it holds
-        return True
-    return may_monitor(data)
+    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))  # which hides what it holds
+    return is_utf16 or may_monitor(data)
 
 
 def _users(files: Mapping[str, bytes]) -> dict[bytes, list[str]]:
@@ -90,44 +93,53 @@ def _users(files: Mapping[str, bytes]) -> dict[bytes, list[str]]:
     return users
 
 
-def _use(name: str) -> str:
-    return rf"{re.escape(name)}\b" + r"|self\(" * (name == ".forward")
+class _File:
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.text = scope, scope.source.text
 
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return list(accumulate(len(line) + 1 for line in self.scope.source.lines))
 
-def _holders(file: Scope, mark: str) -> Iterator[str]:
-    """The `.methods`, functions and mixins that do what `mark` finds, with an object given."""
-    text, rows, row, at = file.source.text, [], 1, 0
-    objects = []
-    for match in re.finditer(mark, text):
-        row, at = row + text.count("\n", at, match.start()), match.start()
-        rows.append(row)
-        objects.append(_objects(text, match))
-    mixins = set()
-    for node, parents in file.source.definitions if rows else ():
-        last = node.body[0].lineno - 1 if isinstance(node, ast.ClassDef) else node.end_lineno or 0
-        inside = objects[bisect_left(rows, node.lineno) : bisect_right(rows, last)]
-        if not inside:
-            continue
-        if isinstance(node, ast.ClassDef):
-            mixins.add((*parents, node))
-        elif not node.name.startswith("__"):
-            params = {"super", *(param.arg for param in (*node.args.args, *node.args.kwonlyargs))}
-            is_method = bool(parents) and isinstance(parents[-1], ast.ClassDef)
-            cls = file.inner(*parents).cls if is_method else None
-            if (cls and cls.role) or any(params & words for words in inside):
-                if is_method or not parents:
-                    yield "." * is_method + node.name
-                mixins.add(parents)
-    classes = [file.inner(*nodes).cls for nodes in mixins]
-    yield from (cls.name for cls in classes if cls and cls.role is None)
+    @cached_property
+    def _attributes(self) -> dict[str, list[int]]:
+        found: dict[str, list[int]] = {}
+        for match in re.finditer(r"\.\w+", self.text):
+            found.setdefault(match[0], []).append(match.start())
+        return found
 
+    def _received(self, at: int) -> _Mark:
+        return at, set(_RECEIVER.findall(self.text[max(0, at - 50) : at]))
 
-def _objects(text: str, match: re.Match[str]) -> set[str]:
-    """The receiver of a method; the arguments of a function."""
-    if match[0].startswith(("def ", "self(")):
-        return {"self"}
-    if match[0].startswith("."):
-        before = text[max(0, match.start() - 50) : match.start()]
-        return set(re.findall(r"(?<![\w.])(\w+)(?:\([\w, ]*\)|\.lightning_module)?$", before))
-    call = _ARGUMENTS.match(text, match.end())
-    return set(re.findall(r"(?<![\w.])(\w+)\s*[,)]", call[0])) if call else set()
+    def logs(self, methods: set[str]) -> list[_Mark]:
+        return [self._received(it.start()) for it in re.finditer(_log_call(methods), self.text)]
+
+    def uses(self, name: str) -> Iterator[_Mark]:
+        """Each use of a `.method` with its receiver, or of a function with its arguments."""
+        if name.startswith("."):
+            yield from map(self._received, self._attributes.get(name, ()))
+            name = "self(" if name == ".forward" else ""
+        for match in re.finditer(re.escape(name), self.text) if name else ():
+            call = _ARGUMENTS.match(self.text, match.end())
+            given = re.findall(r"(?<![\w.])(\w+)\s*[,)]", call[0]) if call else []
+            yield match.start(), {"self"} if name.startswith(("def ", "self(")) else set(given)
+
+    def holders(self, marks: Iterable[_Mark]) -> Iterator[str]:
+        """The `.methods`, functions and mixins that do what is marked with an object given."""
+        found: dict[str, None] = {}
+        for at, objects in marks:
+            row = bisect_right(self._line_ends, at) + 1
+            nodes = self.scope.source.around(row)
+            cls = None
+            for depth, node in enumerate(nodes, 1):
+                if isinstance(node, ast.ClassDef):
+                    cls = self.scope.inner(*nodes[:depth]).cls
+                    counts = depth == len(nodes) and row <= node.body[0].lineno  # as a base
+                else:
+                    params = [param.arg for param in (*node.args.args, *node.args.kwonlyargs)]
+                    counts = bool(cls and cls.role) or not objects.isdisjoint(["super", *params])
+                    if counts and not node.name.startswith("__") and (cls or depth == 1):
+                        found[f".{node.name}" if cls else node.name] = None
+                if counts and cls and cls.role is None:
+                    found[cls.name] = None
+        return iter(found)

@@ -4,6 +4,7 @@ import ast
 import builtins
 import os
 import sys
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from functools import cache, cached_property, partial
 
@@ -175,16 +176,17 @@ class Scope:
     def _find(self, name: str, before: int) -> Value:
         if name in self._parameters:
             return UNKNOWN
-        found = [item for item in self.bindings.get(name, ()) if item[0].lineno < before]
-        if not found:
+        found = self.bindings.get(name, [])
+        end = bisect_left(found, before, key=lambda item: item[0].lineno)
+        if not end:
             return self._starred(name)
-        last = max((index for index, item in enumerate(found) if not item[1]), default=0)
-        values = [self._bound_by(node, name) for node, _ in found[last:]]
+        last = next((index for index in reversed(range(end)) if not found[index][1]), 0)
+        values = [self._bound_by(node, name) for node, _ in found[last:end]]
         if len(values) > 1:
             return Link(partial(likeliest, values))
         value, node = values[0], found[last][0]
         if isinstance(node, ast.Assign | ast.AnnAssign) and type(value) not in (Link, External):
-            declared = f"global {name}" in self.source.text
+            declared = self.source.has("global ") and self.source.has(f"global {name}")
             changed = type(value) in (Table, tuple) and (
                 not truth(value) or self.source.changes(name)
             )

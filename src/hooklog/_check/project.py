@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from os import sep
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ class Project:
         self.contents: dict[str, bytes] = {}
         self.traces: dict[SourceClass, Trace] = {}
         self.full_traces: dict[SourceClass, Trace] = {}
-        self._mentioned: dict[str, list[str]] = {}
+        self._files_with, self._mentions = cache(self._find_files_with), cache(mentions)
 
     def check(self, files: Sequence[Found], asked: tuple[str, ...]) -> Result:
         """`asked` has the paths of the whole call, each with a final separator."""
@@ -100,7 +100,7 @@ class Project:
             rules, own_rules = self.policy.rules, self.policy.own_rules
             if cls.role in (Role.OWN, Role.OWN_CALLBACK):
                 rules = own_rules or rules
-            elif "Fabric(" in cls.source.text and "Trainer(" not in cls.source.text:
+            elif cls.source.has("Fabric(") and not cls.source.has("Trainer("):
                 rules = {}  # Fabric has no hooks of its own, and lets a module log anywhere
             if names_a_registry(cls):
                 registry = registry_of(cls)
@@ -129,22 +129,17 @@ class Project:
         removed_in, oldest = lightning.history()[1].get(name), self.policy.oldest
         if cls.has_unknown_base or (removed_in and oldest and oldest < release(removed_in)):
             return True
-        family = [source.text for source in cls.sources]
         others = self._files_with(name)
+        family = [source.text for source in cls.sources]
         heirs = re.compile(rf"class \w+\([^)]{{0,500}}\b{re.escape(cls.name)}\b")
         family += [text for text in others if cls.name in text and heirs.search(text)]
-        return mentions(name, family, others)
+        return self._mentions(name, tuple(family), others)
 
-    def _files_with(self, name: str) -> list[str]:
+    def _find_files_with(self, name: str) -> tuple[str, ...]:
         """The text of the files that do more with `name` than define it."""
-        if name not in self._mentioned:
-            word = name.encode()
-            self._mentioned[name] = [
-                data.decode(errors="replace")
-                for data in self.contents.values()
-                if data.count(word) > data.count(b"def " + word)
-            ]
-        return self._mentioned[name]
+        word, files = name.encode(), self.contents.values()
+        found = [data for data in files if data.count(word) > data.count(b"def " + word)]
+        return tuple(data.decode(errors="replace") for data in found)
 
     def _monitors(self, file: Scope) -> Iterator[Finding]:
         if self.policy.codes & {"HL006", "HL007"}:

@@ -4,10 +4,13 @@ import ast
 import io
 import os
 import re
+import symtable
+import sys
 import tokenize
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,6 +21,7 @@ MAX_FILE_BYTES = 64 * 2**20  # a notebook is mostly its outputs
 TOO_DEEP = "its code nests too deeply", "Split the longest expression or chain of `elif`."
 
 Def = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Def | ast.ClassDef
 Located = ast.stmt | ast.expr
 _IGNORE = re.compile(r"#\s*hooklog:\s*ignore\b(?:\s*\[([^]]*)\]|(?!\s*\[))", re.IGNORECASE)
 
@@ -45,7 +49,7 @@ class Store(NamedTuple):
 
     receiver: str
     statement: ast.stmt
-    parents: tuple[ast.stmt, ...]
+    parents: tuple[Definition, ...]
 
 
 def shown(path: str) -> str:
@@ -82,6 +86,10 @@ def parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about escapes in other people's strings
+            if sys.version_info < (3, 11) and len(text) > 20_000:
+                # Its ast.parse crashes on a very long `a + b + ...`, which symtable refuses.
+                with suppress(SyntaxError):
+                    symtable.symtable(text, "", "exec")
             return ast.parse(text)
     except (RecursionError, MemoryError):
         raise SourceError(*TOO_DEEP) from None
@@ -141,11 +149,12 @@ class Source:
     def __init__(self, path: str, text: str, cells: Sequence[tuple[int, int]] = ()) -> None:
         self.path, self.text, self.cells = path, text, cells
         self.tree = parse(text)
-        self.definitions: list[tuple[Def | ast.ClassDef, tuple[ast.stmt, ...]]] = []
+        self.definitions: list[tuple[Definition, tuple[Definition, ...]]] = []
         self.stores: dict[str, list[Store]] = {}
+        self._has: dict[str, bool] = {}
         self._index(self.tree.body, ())
 
-    def _index(self, body: list[ast.stmt], parents: tuple[ast.stmt, ...]) -> None:
+    def _index(self, body: list[ast.stmt], parents: tuple[Definition, ...]) -> None:
         for node, _ in statements(body):
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
                 self.definitions.append((node, parents))
@@ -158,6 +167,17 @@ class Source:
     @cached_property
     def lines(self) -> list[str]:
         return self.text.split("\n")
+
+    def around(self, line: int) -> tuple[Definition, ...]:
+        """The definitions that hold this line, the outermost first."""
+        index = bisect_right(self.definitions, line, key=lambda found: found[0].lineno)
+        node, parents = self.definitions[index - 1] if index else (None, ())
+        return tuple(it for it in (*parents, node) if it and line <= (it.end_lineno or 0))
+
+    def has(self, text: str) -> bool:
+        if text not in self._has:
+            self._has[text] = text in self.text
+        return self._has[text]
 
     def segment(self, node: Located) -> str:
         return "\n".join(self.lines[node.lineno - 1 : node.end_lineno])
