@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
+from math import ceil
 from typing import Any
 
 from hooklog._core.registry import Registry
+from hooklog._logbook.record import Record
 from hooklog._logbook.timeline import TRAIN
 from hooklog.adapters import _shared
 from hooklog.adapters.transformers._monitor import Monitor
@@ -45,7 +47,7 @@ class Bridge:
         self.read_settings()
         self.handler = handler
         handler.call_event = self._call_event
-        wrappers = {
+        wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
             "training_step": partial(self._in_hook, "training_step"),
             "prediction_step": partial(self._in_hook, "prediction_step"),
@@ -58,10 +60,10 @@ class Bridge:
         }
         for name, wrapper in wrappers.items():
             method = getattr(type(self._trainer), name).__get__(self._trainer)
-            wrapped = partial(wrapper, partial(_call_method, self._trainer, name))  # type: ignore[arg-type]
+            wrapped = partial(wrapper, partial(_call_method, self._trainer, name))
             setattr(self._trainer, name, update_wrapper(wrapped, method, updated=()))
 
-    def _publish(self, record: Any) -> None:
+    def _publish(self, record: Record) -> None:
         self._rows.publish(record)
 
     # The Trainer's methods. Each wrapper takes the method first.
@@ -136,7 +138,7 @@ class Bridge:
     def _call_event(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         trainer, book = self._trainer, self.book
         if event == "on_log":
-            self._rows.reserve(kwargs["logs"])
+            self._rows.note_trainers_row(kwargs["logs"])
         trainer.control = control
         fire = partial(dispatch, trainer, book, event, args, state, kwargs)
         if event == "on_step_end":
@@ -167,15 +169,16 @@ class Bridge:
 
     def _begin_training(self, fire: Callable[[], None], args: Any, state: Any) -> None:
         self._rows.hold()  # loggers are set up in this event
-        if self._saved is not None or _shared.depth_of(self.book):  # a retry with smaller batches
+        # An epoch is open only if auto_find_batch_size is trying again.
+        if self._saved is not None or _shared.depth_of(self.book):
             self._deliver_leftovers(sync=False)
         self._epoch_number = self._next_epoch_number = int(state.epoch or 0)
         if self._saved is not None:
             self.book.load_state_dict(self._saved)
             self._saved = None
             # Saved on its last step, the epoch was still open, but the Trainer will not end it.
-            if args.ignore_data_skip or state.epoch == self._epoch_number:
-                self._epoch_number -= state.epoch == self._epoch_number > 0
+            if args.ignore_data_skip or state.epoch % 1 == 0:
+                self._epoch_number = max(ceil(state.epoch) - 1, 0)
                 self._deliver_leftovers(sync=True)
         self._follow()
         try:

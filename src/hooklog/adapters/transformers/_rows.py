@@ -1,6 +1,6 @@
 """Writes a logbook's records as rows of the Trainer's log."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from copy import copy
 from typing import Any
 
@@ -13,10 +13,10 @@ from hooklog._logbook.timeline import TRAIN
 from hooklog.adapters import _shared
 
 # What the Trainer adds to the metrics of an evaluation or a run, after the prefix.
-OWN_METRICS = ("loss", "runtime", "samples_per_second", "steps_per_second")
-OWN_METRICS += ("tokens_per_second", "model_preparation_time")
-_OWN_KEYS = ("loss", "grad_norm", "learning_rate", "epoch", "step", "total_flos")
-_OWN_KEYS += ("num_input_tokens_seen",)
+_RATES = ("samples_per_second", "steps_per_second", "tokens_per_second")
+OWN_METRICS = ("loss", "runtime", "model_preparation_time", *_RATES)
+_COUNTS = ("epoch", "step", "total_flos", "num_input_tokens_seen")
+_OWN_KEYS = ("loss", "grad_norm", "learning_rate", *_COUNTS)
 
 # The logbook's "train" is the training itself, not an evaluation under that prefix.
 _TRAINING_SET = "train_set"
@@ -74,6 +74,13 @@ class Rows:
 
     def reserve(self, keys: Iterable[str]) -> None:
         self._taken.update(keys)
+
+    def note_trainers_row(self, keys: Collection[str]) -> None:
+        self.reserve(keys)
+        for key in keys:
+            if self._names.get((TRAIN, key)) == key:
+                problem = f"`{printable(key)}` is in the Trainer's own rows and in the logbook's"
+                _shared.warn(self._book, f"{problem}, so one series has both.\nRename one.")
 
     def add_to(self, metrics: dict[str, float]) -> None:
         """Put in the evaluation's values that no `metrics` has received yet."""

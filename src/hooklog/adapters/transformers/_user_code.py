@@ -9,8 +9,8 @@ from transformers import Trainer
 
 _LIBRARIES = ("transformers", "torch", "peft", "hooklog")
 # Overrides of these never hold an evaluation's metrics after the prefix has been put on.
-_HARMLESS = ("__", "compute_loss", "training_step", "prediction_step", "create_", "get_", "_get_")
-_HARMLESS += ("_prepare_input", "save_model", "_save")
+_STEPS = ("compute_loss", "training_step", "prediction_step", "_prepare_input")
+_HARMLESS = (*_STEPS, "__", "create_", "get_", "_get_", "save_model", "_save")
 
 
 def can_edit_metrics(trainer: Any) -> bool:

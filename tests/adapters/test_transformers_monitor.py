@@ -1,0 +1,186 @@
+import pickle
+
+import pytest
+import torch
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    EarlyStoppingCallback,
+    TrainerCallback,
+)
+
+from hooklog import HookLogWarning
+from hooklog.adapters.transformers import MonitorError
+from tests.adapters import transformers_kit as kit
+from tests.adapters.accelerate_kit import fresh_state
+from tests.adapters.transformers_kit import Logging, Plain, on, rows
+
+DEV = {"dev": rows(4)}
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    with fresh_state():
+        yield
+
+
+@pytest.fixture
+def build(tmp_path):
+    def build(monitor, cls=Plain, **options):
+        defaults = {"eval_strategy": "epoch", "save_strategy": "epoch", "num_train_epochs": 4}
+        return kit.build(tmp_path, cls, metric_for_best_model=monitor, **defaults | options)
+
+    return build
+
+
+def failure(trainer):
+    with pytest.raises(MonitorError) as caught:
+        trainer.train()
+    return pickle.loads(pickle.dumps(caught.value)), trainer.state.global_step
+
+
+def peak_at_step_8(book, state):
+    book.log("score", -abs(state.global_step - 8))
+
+
+@pytest.mark.parametrize("stopper_first", [True, False])
+@pytest.mark.parametrize("event", ["on_prediction_step", "on_evaluate", "on_epoch_end"])
+@pytest.mark.parametrize(
+    ("evals", "monitor"), [(None, "score"), (DEV | {"b": rows(2)}, "dev_score")]
+)
+def test_the_best_checkpoint_and_early_stopping_see_a_logged_value(
+    build, stopper_first, event, evals, monitor
+):
+    callbacks = [on(event, peak_at_step_8), EarlyStoppingCallback()][:: -1 if stopper_first else 1]
+    trainer = build(monitor, evals=evals, callbacks=callbacks, load_best_model_at_end=True)
+    assert trainer.train().global_step == 12
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-8")
+
+
+def test_a_later_callback_finds_the_value_in_the_metrics(build):
+    seen = []
+
+    class Reader(TrainerCallback):
+        def on_evaluate(self, args, state, control, metrics, **kwargs):
+            seen.append(metrics["eval_score"])
+
+    build("score", callbacks=[on("on_evaluate", peak_at_step_8), Reader()]).train()
+    assert seen == [-4, 0, -4, -8]
+
+
+def test_a_plateau_scheduler_sees_a_logged_value(build):
+    trainer = build("x", Logging, lr_scheduler_type="reduce_lr_on_plateau")
+    trainer.train()
+    assert trainer.lr_scheduler.best == 2.0
+
+
+@pytest.mark.parametrize("cls", [Plain, Logging])
+@pytest.mark.parametrize("name", ["loss", "accuracy"])
+def test_a_key_without_its_sets_name_is_reported_before_the_first_step(build, cls, name):
+    callbacks = [EarlyStoppingCallback(), on("on_evaluate", peak_at_step_8)]
+    trainer = build(name, cls, evals=DEV, callbacks=callbacks, metrics=lambda _: {"accuracy": 1})
+    error, step = failure(trainer)
+    assert (step, error.key, error.near[0]) == (0, f"eval_{name}", f"eval_dev_{name}")
+
+
+def test_a_key_that_no_code_could_compute_is_reported_before_the_first_step(build):
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = BertForSequenceClassification(BertConfig(vocab_size=8, intermediate_size=4, **sizes))
+    error, step = failure(build("los", model=model))
+    assert (step, error.near[0]) == (0, "eval_loss")
+
+
+def test_a_plateau_scheduler_without_a_monitor_is_reported_before_the_first_step(build):
+    trainer = build(None)
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), lr=0.1)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(trainer.optimizer)
+    error, step = failure(trainer)
+    assert step == 0
+    assert "ReduceLROnPlateau" in str(error)
+
+
+@pytest.mark.parametrize("scheduler", ["linear", "reduce_lr_on_plateau"])
+def test_a_misspelt_key_is_reported_at_the_first_evaluation(build, scheduler):
+    callback = on("on_evaluate", peak_at_step_8)
+    error, step = failure(build("scroe", callbacks=[callback], lr_scheduler_type=scheduler))
+    assert (step, error.near[0]) == (4, "eval_score")
+
+
+def test_an_evaluation_at_the_start_warns_of_a_missing_key(build):
+    trainer = build("acuracy", metrics=lambda _: {"accuracy": 1}, eval_on_start=True)
+    with pytest.warns(HookLogWarning, match="at the start lacks. Did you mean `eval_accuracy`"):
+        failure(trainer)
+
+
+class Averaging(Plain):
+    def evaluate(self, *args, **kwargs):
+        metrics = super().evaluate(*args, **kwargs)
+        self.logbook.log("mean", 1.0)
+        return metrics
+
+
+def test_a_key_that_comes_too_late_for_early_stopping_is_reported(build):
+    error, step = failure(build("mean", Averaging, callbacks=[EarlyStoppingCallback()]))
+    assert step == 4
+    assert "EarlyStoppingCallback monitors `eval_mean`" in str(error)
+
+
+def test_warn_mode_warns_before_the_first_step_and_goes_on(build):
+    trainer = build("loss", evals=DEV)
+    trainer.hooklog_on_violation = "warn"
+    with pytest.warns(HookLogWarning, match="eval_dev_loss"):
+        assert failure(trainer)[1] == 4
+
+
+class EditsMetrics(TrainerCallback):
+    def on_evaluate(self, args, state, control, **kwargs):
+        kwargs["metrics"]["eval_mean"] = 1.0
+
+
+class EditsLogs(TrainerCallback):
+    def on_log(self, args, state, control, logs=None, **kwargs):
+        (lambda: logs.update(eval_mean=1.0))()
+
+
+class EditsInLog(Plain):
+    def log(self, logs, *args):
+        logs["eval_mean"] = 1.0
+        super().log(logs, *args)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"cls": Averaging},
+        {"cls": EditsInLog},
+        {"callbacks": [EditsMetrics()]},
+        {"callbacks": [EditsLogs()]},
+        {"eval_strategy": "no"},
+        {"eval_delay": 9},
+    ],
+)
+def test_a_sound_run_is_not_stopped(build, options):
+    assert build("mean", evals=DEV, num_train_epochs=1, **options).train().global_step == 4
+
+
+def test_a_patched_evaluate_or_a_model_that_logs_may_bring_the_key(build):
+    trainer = build("mean", evals=DEV, num_train_epochs=1)
+    trainer.evaluate = lambda **_: {"eval_mean": 1.0}
+    trainer.train()
+    assert trainer.state.best_metric == 1
+
+    trainer = build("mean", num_train_epochs=1)
+    trainer.model.register_forward_hook(lambda *_: trainer.logbook.log("mean", 2))
+    trainer.train()
+    assert trainer.state.best_metric == 2
+
+
+def test_an_evaluation_on_the_side_need_not_have_the_key(build):
+    trainer = build("loss", callbacks=[EarlyStoppingCallback(9)], num_train_epochs=1)
+    trainer.add_callback(on("on_step_end", lambda *_: trainer.evaluate(metric_key_prefix="side")))
+    assert trainer.train().global_step == 4
+
+
+def test_another_key_error_is_left_as_it_is(build):
+    with pytest.raises(KeyError, match="eval_loss"):
+        build("loss", callbacks=[on("on_evaluate", lambda *_: {}["eval_loss"])]).train()
