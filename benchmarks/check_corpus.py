@@ -69,6 +69,15 @@ def on_predict_start(self{args}):
     def report(module):
         module.log("planted", 1.0)  # PLANTED HL001
     report({module})
+
+def on_fit_end(self{args}):
+    for key in self.planted_keys:
+        if self.planted_flag:
+            self.planted_report_{n}(self.log, key)
+
+@staticmethod
+def planted_report_{n}(write, key):
+    write(key, 1.0)  # PLANTED HL001
 """
 
 

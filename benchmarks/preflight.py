@@ -60,7 +60,7 @@ def main():
             logger=False,
             max_epochs=1,
         ).fit(model, data, data)
-    verdict("Seconds in Preflight, with its imports", preflight.seconds, at_most=1)
+    verdict("Seconds in Preflight", preflight.seconds, at_most=1)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import os
 import pickle
@@ -204,6 +205,23 @@ def test_what_need_not_stop_the_run_is_one_warning(make, options, words, fit):
     assert words in said
 
 
+def test_a_call_that_a_context_or_a_generator_may_keep_from_raising_stops_nothing(fit):
+    class Quiet(contextlib.suppress):
+        pass
+
+    class Guarded(Net):
+        def on_train_end(self):
+            with Quiet(Exception):
+                self.log("best", 1.0)
+            self.rows()
+
+        def rows(self):
+            yield self.log("row", 1.0)
+
+    run, error, _ = fit(Guarded())
+    assert (error, run.state.finished) == (None, True)
+
+
 def test_a_test_run_is_refused_for_its_own_hooks(tmp_path):
     with pytest.raises(HookLogError, match="on_test_end"):
         trainer(tmp_path, callbacks=[Preflight()]).test(Later(), data())
@@ -245,7 +263,7 @@ def test_a_key_that_a_part_of_the_model_logs_stops_nothing(fit):
             self.write("extra", 1.0)
 
     class Whole(Net):
-        def on_train_epoch_end(self):
+        def on_train_epoch_start(self):
             self.part.report()
 
     net = Whole()

@@ -39,6 +39,7 @@ _INERT = (
     "typing.",
     "typing_extensions.",
 )
+_GUARD = External("hooklog.guard")
 _ATTRIBUTE = re.compile(r"\.(?<!torch\.)(\w+)")
 _LET_GO = re.compile(r"(?:self|trainer)[,)\n]")
 MAX_BASES = 60  # past this, those in the middle count as unknown
@@ -97,9 +98,7 @@ class SourceClass(Class):
         """The nearest class with hooklog's `@guard`, and that call."""
         for base in self.lineage:
             for call in base.node.decorator_list:
-                if isinstance(call, ast.Call) and getattr(
-                    base._head.lazy(call.func), "name", None
-                ) in ("hooklog.guard", "hooklog._core.guard.guard"):
+                if isinstance(call, ast.Call) and base._head.lazy(call.func) == _GUARD:
                     return base, call
         return None
 
@@ -131,14 +130,8 @@ class SourceClass(Class):
     def member(self, name: str, after: Class | None = None) -> Value:
         mro = self.mro
         for base in mro[mro.index(after) + 1 :] if after in mro else mro:
-            if self.role is Role.OWN and name == self._own_log[0]:
-                # The guard wraps each override that takes the levels, so those are no detour.
-                found = base.scope.find(name) if isinstance(base, SourceClass) else MISSING
-                log = _signature(found)
-                if base is (self._own_log[1] or mro[-1]) or (
-                    self.guard and "on_step" in log.positions
-                ):
-                    return log if found is not MISSING else self._inherited_log(name, base)
+            if self.role is Role.OWN and (log := self._own_log_at(base, name)):
+                return log
             if isinstance(base, SourceClass):
                 if name in base.scope.bindings:
                     return base._settled(name, base.scope.find(name))
@@ -152,10 +145,18 @@ class SourceClass(Class):
             return lightning.LOGS[name]
         return MISSING
 
-    def _inherited_log(self, name: str, base: Value) -> Log:
-        later = base.lineage if isinstance(base, SourceClass) else []
-        found = [cls.scope.find(name) for cls in later if name in cls.scope.bindings]
-        return _signature(found[0] if found else None)
+    def _own_log_at(self, base: Value, name: str) -> Log | None:
+        """A home-made trainer's logging method, if the search for `name` ends at `base`."""
+        wanted, home = self._own_log
+        if name != wanted:
+            return None
+        lineage = base.lineage if isinstance(base, SourceClass) else []
+        found = [cls.scope.find(name) for cls in lineage if name in cls.scope.bindings]
+        spec = found[0].node.args if found and isinstance(found[0], Function) else None
+        log = Log(tuple(it.arg for it in [*spec.posonlyargs, *spec.args][1:]) if spec else ())
+        # The guard wraps each override that takes the levels, so such a one is no detour.
+        ends = base is (home or self.mro[-1]) or (self.guard and "on_step" in log.positions)
+        return log if ends else None
 
     def _settled(self, name: str, value: Value) -> Value:
         """`value`, if an attribute that starts out so can be trusted to stay so."""
@@ -177,12 +178,12 @@ class SourceClass(Class):
         return fresh(self._attributes[name])
 
     def _attribute(self, name: str) -> Value:
-        owners: dict[ast.stmt, SourceClass] = {base.node: base for base in self.lineage}
         stores = [store for source in self.sources for store in source.stores.get(name, ())]
-        own = [store for store in stores if store.receiver == "self" and _owner(store) in owners]
-        foreign = any(store.receiver != "self" for store in stores)
         if not stores:
             return MISSING
+        owners: dict[ast.stmt, SourceClass] = {base.node: base for base in self.lineage}
+        own = [store for store in stores if store.receiver == "self" and _owner(store) in owners]
+        foreign = any(store.receiver != "self" for store in stores)
         if not own:
             is_method = name in lightning.LOGS or isinstance(self.member(name), Function | Log)
             return UNKNOWN if foreign and not is_method else MISSING
@@ -261,10 +262,3 @@ def likeliest(values: list[Value]) -> Value:
 def _owner(store: Store) -> ast.stmt:
     classes = [node for node in store.parents if isinstance(node, ast.ClassDef)]
     return classes[-1] if classes else store.statement
-
-
-def _signature(method: Value) -> Log:
-    if not isinstance(method, Function):
-        return Log(())
-    spec = method.node.args
-    return Log(tuple(param.arg for param in [*spec.posonlyargs, *spec.args][1:]))

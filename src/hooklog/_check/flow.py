@@ -22,13 +22,14 @@ from hooklog._check.values import (
     truth,
 )
 
+_LETS_THROUGH = re.compile(r"no_grad|enable_grad|inference_mode|autocast|open|hook")
 _CATCHES = re.compile(r"\b((Base|Misconfiguration)?Exception|(HookLog|Logging\w+|Level\w+)Error)$")
 
 
 class Doubt(IntEnum):
     """Why a piece of code may not run."""
 
-    EMPTY = 0  # a collection may have no items
+    SLIGHT = 0  # a collection may be empty, or an unknown `with` may catch the error
     IN_HOOK = 1  # a condition in the hook itself
     IN_HELPER = 2  # one in a helper, which may be what tells its callers apart
     IN_LOG = 3  # one in an overridden `log`, which is there to keep bad calls out
@@ -67,7 +68,7 @@ class Flow(Evaluator):
         """MISSING is the test of a loop over unknown items."""
         if leaves_ranks_out(test, arm):
             return Branch(Doubt.IN_HOOK, some_ranks=True)
-        return Branch(Doubt.EMPTY if test is MISSING else self.doubt)
+        return Branch(Doubt.SLIGHT if test is MISSING else self.doubt)
 
     def maybe(self, test: Value, arm: bool, run: Callable[[], Value]) -> Value:
         return self.within(self.branch(test, arm), run)
@@ -290,26 +291,21 @@ class Flow(Evaluator):
 
     on_TryStar = on_Try
 
-    def catching(self, run: Arm) -> Exit | None:
-        caught = Branch(Doubt.CAUGHT)
+    def catching(self, run: Arm, doubt: Doubt = Doubt.CAUGHT) -> Exit | None:
+        caught = Branch(doubt)
         self.branches.append(caught)
         result = run()
         self.branches.remove(caught)
         return None if result is Exit.RAISE else result
 
     def on_With(self, node: ast.With | ast.AsyncWith) -> Exit | None:
-        catches = False
         for item in node.items:
-            manager = item.context_expr
-            self.lazy(manager)
+            self.lazy(item.context_expr)
             if item.optional_vars:
                 self.assign(item.optional_vars, UNKNOWN)
-            if isinstance(manager, ast.Call):
-                name = dotted(manager.func).rpartition(".")[2]
-                catches |= name == "suppress" and any(map(_covers, manager.args))
-                catches |= name in ("raises", "assertRaises")
+        doubts = [it for item in node.items if (it := _may_catch(item.context_expr)) is not None]
         body = partial(self.block, node.body)
-        return self.catching(body) if catches else body()
+        return self.catching(body, max(doubts)) if doubts else body()
 
     on_AsyncWith = on_With
 
@@ -317,6 +313,16 @@ class Flow(Evaluator):
 def _covers(kind: ast.expr) -> bool:
     kinds = kind.elts if isinstance(kind, ast.Tuple) else [kind]
     return any(_CATCHES.search(dotted(one)) for one in kinds)
+
+
+def _may_catch(manager: ast.expr) -> Doubt | None:
+    call = manager if isinstance(manager, ast.Call) else None
+    name = dotted(call.func if call else manager).rpartition(".")[2]
+    if name in ("raises", "assertRaises") or (
+        call and name == "suppress" and any(map(_covers, call.args))
+    ):
+        return Doubt.CAUGHT
+    return None if _LETS_THROUGH.fullmatch(name) else Doubt.SLIGHT
 
 
 def _swallows(handler: ast.ExceptHandler) -> bool:

@@ -117,6 +117,10 @@ class Live:
                 return table
         return UNKNOWN
 
+    def says(self, *texts: str) -> bool:
+        """Whether code that was read holds one of `texts`."""
+        return any(source.has(text) for source in self.sources.values() if source for text in texts)
+
     def may_change(self, name: str) -> bool:
         """Whether code that was read sets an attribute of this name after `__init__`."""
         sources = [source for source in self.sources.values() if source]
@@ -203,9 +207,11 @@ class LiveClass(Class):
         held = self._held.get("_hparams" if name == "hparams" else name, MISSING)
         if held is MISSING or (name in lightning.LOGS and self.role is Role.CALLBACK):
             return MISSING
-        if name == "hparams":
-            return _Holder(self.live, held) if isinstance(held, dict) else UNKNOWN
-        return UNKNOWN if self.live.may_change(name) else self.live.value(held)
+        if self.live.may_change(name) or self.live.says("setattr("):
+            return UNKNOWN
+        if name == "hparams" and isinstance(held, dict):
+            return _Holder(self.live, held)
+        return self.live.value(held)
 
     def methods(self) -> dict[str, Function]:
         return self._methods

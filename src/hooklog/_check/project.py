@@ -35,9 +35,9 @@ class Result(NamedTuple):
 class Project:
     """`elsewhere` has the folders in which the checked packages lie, by the package's name."""
 
-    def __init__(self, folder: str, policy: Policy, elsewhere: Mapping[str, set[str]]) -> None:
-        self.folder, self.policy, self.elsewhere = folder, policy, elsewhere
-        self.program = Program(folder, policy.settings, elsewhere)
+    def __init__(self, root: str, policy: Policy, elsewhere: Mapping[str, set[str]]) -> None:
+        self.root, self.policy, self.elsewhere = root, policy, elsewhere
+        self.program = Program(root, policy.settings, elsewhere)
         self.contents: dict[str, bytes] = {}
         self.traces: dict[SourceClass, Trace] = {}
         self.full_traces: dict[SourceClass, Trace] = {}
@@ -90,9 +90,7 @@ class Project:
             return False
         names = {*re.findall(rb"from +(\w+)", data), *re.findall(rb"\nimport +(\w+)", b"\n" + data)}
         homes = [self.elsewhere.get(name.decode(), ()) for name in names]
-        return any(
-            len(it) == 1 and not (min(it) + sep).startswith(self.folder + sep) for it in homes
-        )
+        return any(len(it) == 1 and not (min(it) + sep).startswith(self.root + sep) for it in homes)
 
     def _trace(self, cls: SourceClass) -> Trace:
         if cls not in self.traces:
@@ -105,7 +103,9 @@ class Project:
             if names_a_registry(cls):
                 registry = registry_of(cls)
                 rules = registry if registry is not None else rules if own_rules else {}
-            self.traces[cls] = Trace(cls, cls.role, rules, quick=True)
+            self.traces[cls] = Trace(
+                cls, cls.role, rules, quick=True, own_log=self.policy.settings.log
+            )
             self.traces[cls].follow_hooks()
         return self.traces[cls]
 

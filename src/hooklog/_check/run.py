@@ -44,7 +44,8 @@ def _check_project(
     options: Options, elsewhere: dict[str, set[str]], asked: tuple[str, ...], job: _Job
 ) -> Result:
     folder, config, files = job
-    return Project(folder, Policy(folder, config, options), elsewhere).check(files, asked)
+    project = Project(files[0].root or "", Policy(folder, config, options), elsewhere)
+    return project.check(files, asked)
 
 
 def _spread(work: Callable[[_Job], Result], jobs: list[_Job]) -> list[Result]:

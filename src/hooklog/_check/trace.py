@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 
 from hooklog._check import builtin, lightning
 from hooklog._check.finding import Step
@@ -28,6 +27,7 @@ from hooklog._check.values import (
     dotted,
     force,
     join,
+    matches,
     pattern_of,
 )
 from hooklog._core.rule import Rule
@@ -72,10 +72,12 @@ class Trace:
     module: Class | None = None  # the class that a callback is given, if that is known
     known: Mapping[str, Value] = field(default_factory=dict)  # facts of a live run
     quick: bool = False  # passes over code that cannot log, and so knows fewer keys
+    own_log: str = "log"  # the logging method of the trainer that a home-made callback is given
     calls: list[LogCall] = field(default_factory=list)
     # Keys that may reach a monitor in ways that are not followed.
     loose_keys: set[str] = field(default_factory=set)
     visited: set[ast.AST] = field(default_factory=set)
+    taken: list[str] = field(default_factory=list)  # patterns of methods that are used as values
 
     def follow_hooks(self) -> None:
         for name, method in self.cls.methods().items():
@@ -84,9 +86,14 @@ class Trace:
                 _Run(self, name).start(name, method)
 
     def follow_the_rest(self) -> None:
-        """The methods that no hook was seen to call may still run, and log."""
-        for name, method in self.cls.methods().items():
+        """Other methods may still run, and those used as values may get other arguments."""
+        methods = self.cls.methods()
+        for name, method in methods.items():
             if method.node not in self.visited:
+                _Run(self, None).start(name, method)
+        taken = set(self.taken)
+        for name, method in methods.items():
+            if name not in self.rules and any(matches(pattern, name) for pattern in taken):
                 _Run(self, None).start(name, method)
 
 
@@ -146,6 +153,8 @@ class _Run:
         if not all(map(_PLAIN_DECORATOR.fullmatch, decorators)):
             self.branches.append(Branch(doubt))
             frame.returned.append(UNKNOWN)
+        elif function.may_yield:  # its body runs only if someone iterates
+            self.branches.append(Branch(Doubt.SLIGHT))
         self.trace.visited.add(node)
         self.active.append(node)
         self.path.append(step)
@@ -197,6 +206,12 @@ class _Frame(Flow):
         self.run.steps += len(body)
         return super().block(body)
 
+    def on_Attribute(self, node: ast.Attribute) -> Value:
+        value = super().on_Attribute(node)
+        if type(value) is Bound:
+            self.run.trace.taken.append(node.attr)
+        return value
+
     def attribute(self, owner: Value, name: str, node: ast.expr) -> Value:
         if type(owner) is Instance:
             return self._of_instance(owner, name, node)
@@ -216,9 +231,10 @@ class _Frame(Flow):
         if member is MISSING:
             if name in lightning.LOGS and owner.role is Role.CALLBACK:  # Lightning sets these
                 return self._of_instance(self.run.module, name, node)
-            if name in lightning.LOGS and cls is None:
-                own = owner.role is Role.OWN
-                return Bound(Log((), name != "log") if own else lightning.LOGS[name], (plain,))
+            if cls is None and owner.role is Role.OWN and name == self.run.trace.own_log:
+                return Bound(Log(()), (plain,))
+            if cls is None and owner.role is Role.MODULE and name in lightning.LOGS:
+                return Bound(lightning.LOGS[name], (plain,))
             return builtin.INHERITED if owner.after else UNKNOWN
         if type(member) is Function:
             decorators = member.decorators
@@ -257,11 +273,9 @@ class _Frame(Flow):
             function = self._of_instance(function, "forward", node)
         if type(function) is Bound:
             merged = Table({**function.options, **options.items}, options.exact)
-            merged.exact &= not merged.items.keys() & {ANY}
-            known = function.args and function.args[-1] is MISSING
-            return self.call(
-                function.function, [*function.args, *([] if known else args)], merged, node
-            )
+            merged.exact &= ANY not in merged.items
+            args = [*function.args, *(() if MISSING in function.args[-1:] else args)]
+            return self.call(function.function, args, merged, node)
         if type(function) is Log:
             return self._log(function, args[1:], options, node)
         if type(function) is Function:
@@ -282,7 +296,10 @@ class _Frame(Flow):
             return self.run.lose_sight() if _can_log(this) else UNKNOWN
         if name == "builtins.getattr" and len(args) > 1 and type(args[0]) is Instance:
             wanted = force(args[1])
-            return self._of_instance(args[0], wanted, node) if type(wanted) is str else UNKNOWN
+            if type(wanted) is str:
+                return self._of_instance(args[0], wanted, node)
+            self.run.trace.taken.append(pattern_of(wanted))
+            return UNKNOWN
         if name.startswith(f"{_METRICS.name}.") and name.endswith(("update", "setdefault")):
             return self.run.lose_sight()
         return builtin.call(name, args, options, self.table())
@@ -342,14 +359,15 @@ class _Frame(Flow):
         if log.many:
             keys = list(first.items) if type(first) is Table else [ANY]
             if type(first) is not Table or not first.exact:
-                branches += (Branch(Doubt.EMPTY),)
+                branches += (Branch(Doubt.SLIGHT),)
         path = (*self.run.path, Step("log_dict" if log.many else "log", self.function.source, node))
         # Where `log` is overridden, the fault is in the call of the override.
         if self.doubt is Doubt.IN_LOG:
             path = path[: [step.name in lightning.LOGS for step in path].index(True) + 1]
         self.run.steps += len(keys)
-        add = partial(LogCall, self.run.hook, given=given, path=path, branches=branches)
-        self.run.trace.calls += [add(key=pattern_of(key)) for key in keys]
+        for key in keys:
+            call = LogCall(self.run.hook, pattern_of(key), given, path, branches)
+            self.run.trace.calls.append(call)
 
 
 def _can_log(value: Value) -> bool:

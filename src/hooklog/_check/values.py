@@ -128,6 +128,10 @@ class Function:
         return getattr(self.node, "name", "lambda")
 
     @cached_property
+    def may_yield(self) -> bool:
+        return "yield" in self.source.segment(self.node)
+
+    @cached_property
     def decorators(self) -> list[str]:
         """As they are written, without arguments."""
         nodes = getattr(self.node, "decorator_list", ())

@@ -143,7 +143,7 @@ def _clashes(calls: Iterable[LogCall], trace: Trace, distributed: bool) -> Itera
 
 def _may_lack_its_key(call: LogCall) -> bool:
     last = call.branches[-1].doubt if call.branches else None
-    return call.path[-1].name == "log_dict" and last is Doubt.EMPTY
+    return call.path[-1].name == "log_dict" and last is Doubt.SLIGHT
 
 
 def _lone_syncs(calls: Iterable[LogCall]) -> Iterator[Finding]:

@@ -109,24 +109,15 @@ class Supply:
         if all(it.stage == "validate" for it in found):
             needs = f"{who} monitors `{key}`, which only validation logs"
             if not trainer.enable_validation:
-                why = (
-                    "`limit_val_batches` is 0"
-                    if trainer.limit_val_batches == 0
-                    else "there is no validation loader"
-                )
+                off = trainer.limit_val_batches == 0
+                why = "`limit_val_batches` is 0" if off else "there is no validation loader"
                 fix = "Give the run a validation, or monitor a key of the training."
                 return "HL006", f"{needs}, and {why}.", fix, monitor.strict
             fix = "Validate more often, or let it decide less often (a scheduler's `frequency`)."
             if monitor.first is not None and monitor.first < first_validation(trainer):
-                certain = (
-                    monitor.strict and trainer.ckpt_path is None and trainer.current_epoch == 0
-                )
-                return (
-                    "HL006",
-                    f"{needs}, and it decides before the first validation.",
-                    fix,
-                    certain,
-                )
+                is_fresh = trainer.ckpt_path is None and trainer.current_epoch == 0
+                message = f"{needs}, and it decides before the first validation."
+                return "HL006", message, fix, monitor.strict and is_fresh
             if not _validates(trainer):
                 fix = "Validate more often, or train for longer."
                 return "HL006", f"{needs}, and the run ends before its first one.", fix, False
@@ -134,12 +125,7 @@ class Supply:
             return "HL007", *last_batch_only(who, key), False
         if not seen and self._is_unlikely(key, found):
             message, fix = not_logged(who, key, {*names, *(self.written or ())} - {key})
-            return (
-                "HL006",
-                message.replace("no call produces", "no call seems to produce"),
-                fix,
-                False,
-            )
+            return "HL006", message.replace("call produces", "call seems to produce"), fix, False
         return None
 
     def _is_unlikely(self, name: str, found: list[Key]) -> bool:
@@ -179,6 +165,6 @@ class Supply:
 
 
 def _shows_in_sanity_check(key: Key) -> bool:
-    if key.call is None or key.stage != "validate" or (key.call.doubt or Doubt.EMPTY) > Doubt.EMPTY:
+    if key.call is None or key.stage != "validate" or key.call.doubt not in (None, Doubt.SLIGHT):
         return False
-    return not any("sanity_check" in step.source.text for step in key.call.path)
+    return not any(step.source.has("sanity_check") for step in key.call.path)

@@ -55,7 +55,8 @@ class Run:
         self.classes = [model, *callbacks]
         # All source is read first, since any of it may change an attribute of the model.
         self.unread = {cls: cls.unread() for cls in self.classes}
-        known = {} if in_training_mode else {"training": UNKNOWN}
+        switches = live.says("self.eval(", "self.train(", "module.eval(", "module.train(")
+        known = {"training": UNKNOWN} if switches or not in_training_mode else {}
         self.traces = [
             Trace(cls, cls.role or Role.MODULE, self.rules, model, known) for cls in self.classes
         ]
