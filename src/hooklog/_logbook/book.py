@@ -130,10 +130,12 @@ class Logbook:
         with self._lock:
             if self._is_open():
                 number = None if step is None else self._step_number(step)
-                epoch = self._timeline.current
-                values = epoch.take_step_values(self._ranks.is_first())
+                epoch, first = self._timeline.current, self._ranks.is_first()
+                values = epoch.take_step_values(first)
                 self._timeline.end_step(number)
-                self._send(self._timeline.records("step", epoch, values), epoch.sync)
+                if values:
+                    record = self._timeline.record("step", epoch, values)
+                    self._delivery.send([record], to_sinks=first or not epoch.sync)
 
     def begin_epoch(self, stage: str = TRAIN, *, sync: bool = True) -> None:
         """Open an epoch inside the current one. With `sync=False` it is this rank's alone."""

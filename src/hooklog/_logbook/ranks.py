@@ -63,4 +63,5 @@ class Ranks:
 
 def _engine() -> Any:
     dist = sys.modules.get("torch.distributed")
-    return dist if dist is not None and dist.is_available() and dist.is_initialized() else None
+    # A build without torch.distributed has the module, but not this function.
+    return dist if getattr(dist, "is_initialized", bool)() else None

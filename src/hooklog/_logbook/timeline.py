@@ -53,10 +53,10 @@ class Timeline:
     def all_epochs(self) -> Iterator[Epoch]:
         return (epoch for stage in self.stages.values() for epoch in stage.epochs)
 
+    def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
+        stage = epoch.stage
+        return Record(level, stage.name, self.steps.now, stage.steps.now, self.epochs.now, values)
+
     def records(self, level: Level, epoch: Epoch, *groups: dict[str, float]) -> list[Record]:
         """A record for each group of values that is not empty."""
-        if not any(groups):
-            return []
-        stage = epoch.stage
-        where = (stage.name, self.steps.now, stage.steps.now, self.epochs.now)
-        return [Record(level, *where, values) for values in groups if values]
+        return [self.record(level, epoch, values) for values in groups if values]
