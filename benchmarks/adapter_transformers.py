@@ -11,7 +11,6 @@ from pathlib import Path
 import torch
 from timing import overhead
 from transformers import PrinterCallback, Trainer, TrainerCallback
-from transformers.utils.logging import disable_progress_bar
 
 example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "transformers_digits.py"))
 
@@ -24,7 +23,7 @@ class Native(Trainer):
 
     def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
         loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **kwargs)
-        hits = outputs.logits.argmax(1) == inputs["labels"]
+        hits = outputs["logits"].argmax(1) == inputs["labels"]
         accuracy = hits.float().mean().item()
         for key in ("accuracy_step", "accuracy_epoch") if model.training else ("eval_accuracy",):
             self.sums[key][0] += accuracy * len(hits)
@@ -46,7 +45,7 @@ class Rows(TrainerCallback):
         self.write(control, self.trainer.take("accuracy_step"))
 
     def on_epoch_end(self, args, state, control, model, **kwargs):
-        norm = model.classifier.weight.norm().item()
+        norm = model.head.weight.norm().item()
         self.write(control, self.trainer.take("accuracy_epoch") | {"head_norm": norm})
 
     def write(self, control, values):
@@ -66,5 +65,4 @@ def train(*classes):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    disable_progress_bar()
-    overhead("Transformers", partial(train, Native, Rows), train, rounds=15)
+    overhead("Transformers", partial(train, Native, Rows), train, rounds=25)

@@ -1,3 +1,4 @@
+import functools
 import pickle
 
 import pytest
@@ -6,6 +7,7 @@ from transformers import (
     BertConfig,
     BertForSequenceClassification,
     EarlyStoppingCallback,
+    Trainer,
     TrainerCallback,
 )
 
@@ -173,6 +175,12 @@ def test_a_patched_evaluate_or_a_model_that_logs_may_bring_the_key(build):
     trainer.model.register_forward_hook(lambda *_: trainer.logbook.log("mean", 2))
     trainer.train()
     assert trainer.state.best_metric == 2
+
+
+def test_a_patch_of_the_trainer_class_may_bring_the_key(build, monkeypatch):
+    patch = functools.wraps(Trainer.evaluate)(lambda self, **_: {"eval_mean": 1.0})
+    monkeypatch.setattr(Trainer, "evaluate", patch)
+    assert build("mean", evals=DEV, num_train_epochs=1).train().global_step == 4
 
 
 def test_an_evaluation_on_the_side_need_not_have_the_key(build):

@@ -2,7 +2,7 @@
 
 from hooklog._core.extras import require as _require
 
-_require("transformers", "transformers", "4.57")
+_require("transformers", "transformers", "4.57.1")
 _require("accelerate", "transformers")
 
 from hooklog.adapters._monitors import MonitorError  # noqa: E402

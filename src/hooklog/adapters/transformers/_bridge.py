@@ -23,8 +23,6 @@ class Bridge:
     is a closure: a hyperparameter search may pickle the Trainer.
     """
 
-    handler: Any
-
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._preset = Registry.preset("transformers")
@@ -45,7 +43,6 @@ class Bridge:
 
     def connect(self, handler: Any) -> None:
         self.read_settings()
-        self.handler = handler
         handler.call_event = self._call_event
         wrappers: dict[str, Callable[..., Any]] = {
             "train": self._train,
@@ -61,7 +58,9 @@ class Bridge:
         for name, wrapper in wrappers.items():
             method = getattr(type(self._trainer), name).__get__(self._trainer)
             wrapped = partial(wrapper, partial(_call_method, self._trainer, name))
-            setattr(self._trainer, name, update_wrapper(wrapped, method, updated=()))
+            setattr(
+                self._trainer, name, update_wrapper(wrapped, method, ("__name__", "__doc__"), ())
+            )
 
     def _publish(self, record: Record) -> None:
         self._rows.publish(record)
@@ -202,7 +201,7 @@ class Bridge:
         catch_up()
         waiting = []
         with self._epoch(stage_for(prefix)):
-            for callback in self.handler.callbacks:
+            for callback in self._trainer.callback_handler.callbacks:
                 if self._monitor.must_wait(callback, metrics):
                     waiting.append(callback)
                 else:

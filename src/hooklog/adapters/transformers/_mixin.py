@@ -10,6 +10,18 @@ from hooklog._logbook.record import Sink
 from hooklog.adapters.transformers._bridge import Bridge
 
 
+class _ConnectOnAssignment:
+    """Hears Trainer.__init__ set its callback handler, just before the first event.
+
+    Unlike an __init__ of ours, this works wherever the mixin stands among the bases. Without a
+    __get__, reading the attribute costs nothing.
+    """
+
+    def __set__(self, trainer: "HookLogMixin", handler: object) -> None:
+        vars(trainer)["callback_handler"] = handler
+        _bridge_of(trainer).connect(handler)
+
+
 class HookLogMixin:
     """Gives a Trainer a `logbook`: `class MyTrainer(HookLogMixin, Trainer)`.
 
@@ -30,15 +42,7 @@ class HookLogMixin:
         return bridge.book
 
     if not TYPE_CHECKING:
-        # Trainer.__init__ assigns this just before its first event. Unlike an __init__ of ours,
-        # a property hears of that wherever the mixin stands among the bases.
-        @property
-        def callback_handler(self):
-            return _bridge_of(self).handler
-
-        @callback_handler.setter
-        def callback_handler(self, handler):
-            _bridge_of(self).connect(handler)
+        callback_handler = _ConnectOnAssignment()
 
 
 def _bridge_of(trainer: HookLogMixin) -> Bridge:

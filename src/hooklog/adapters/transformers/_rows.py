@@ -38,8 +38,8 @@ def dispatch(
     """Fire `event` as a hook, with the handler's own dispatcher, on `callbacks` or on all."""
     handler = trainer.callback_handler
     if callbacks is not None:
-        handler = copy(handler)
-        handler.callbacks = callbacks
+        whole, handler = handler, object.__new__(type(handler))  # copy(), less its cost
+        vars(handler).update(vars(whole), callbacks=callbacks)
     with book.hook(event):
         trainer.control = type(handler).call_event(
             handler, event, args, state, trainer.control, **kwargs, logbook=book

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
-_LIBRARIES = ("transformers", "torch", "peft", "hooklog")
+_LIBRARIES = ("transformers", "torch", "accelerate", "peft", "contextlib", "hooklog")
 # Overrides of these never hold an evaluation's metrics after the prefix has been put on.
 _STEPS = ("compute_loss", "training_step", "prediction_step", "_prepare_input")
 _HARMLESS = (*_STEPS, "__", "create_", "get_", "_get_", "save_model", "_save")
@@ -38,10 +38,12 @@ def can_log(trainer: Any) -> bool:
 
 
 def _own_methods(trainer: Any) -> Iterator[str]:
-    """The names of the methods that the user wrote, in a subclass or onto the instance."""
-    for cls in type(trainer).__mro__:
-        if cls is not object and not _is_library(cls):
-            yield from (n for n, it in vars(cls).items() if hasattr(it, "__get__"))
+    """The names of the methods that the user wrote, in a subclass or as a patch."""
+    for cls in type(trainer).__mro__[:-1]:
+        for name, it in vars(cls).items():
+            patched = inspect.isfunction(it) and not _is_library(it)
+            if patched or (hasattr(it, "__get__") and not _is_library(cls)):
+                yield name
     for name, value in vars(trainer).items():
         if callable(getattr(Trainer, name, None)) and not _is_library(
             getattr(value, "func", value)
@@ -65,4 +67,6 @@ def _touches(method: Any, argument: str) -> bool:
 
 
 def _is_library(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", None)).partition(".")[0] in _LIBRARIES
+    # A function's globals tell where it was written, whatever functools.wraps has copied onto it.
+    home = getattr(thing, "__globals__", {}).get("__name__", getattr(thing, "__module__", None))
+    return str(home).partition(".")[0] in _LIBRARIES
