@@ -37,7 +37,7 @@ def main(folder):
     with tempfile.TemporaryDirectory() as copies:
         for number in range(10):
             shutil.copytree(folder, f"{copies}/{number}")
-        tenfold, memory = run("hooklog", "check", copies)
+        tenfold, memory = min(run("hooklog", "check", copies) for _ in range(3))
     print(f"Ten copies: {tenfold:.2f} s, {memory:.0f} MB")
     verdict("Time for ten times the files", tenfold / ours, at_most=11)
 

@@ -272,6 +272,12 @@ def test_a_key_that_a_part_of_the_model_logs_stops_nothing(fit):
     assert fit(net, EarlyStopping("extra"))[1:] == (None, [])
 
 
+def test_a_method_put_back_on_the_instance_as_ddp_does_hides_no_typo(fit):
+    net = Net()
+    net.forward = net.forward
+    assert "HL006" in str(fit(net, EarlyStopping("val_err"))[1])
+
+
 def test_a_callback_that_calls_super_hides_no_typo(fit):
     class Polite(pl.Callback):
         def on_train_epoch_end(self, trainer, pl_module):

@@ -179,7 +179,12 @@ class LiveClass(Class):
         self, live: Live, kind: type, instance: object = None, role: Role | None = None
     ) -> None:
         self.live, self.kind, self.name, self._role = live, kind, kind.__name__, role
-        self._held: Mapping[str, object] = getattr(instance, "__dict__", {})
+        # DDP leaves `forward` on the instance, bound to what the class has anyway.
+        self._held: Mapping[str, object] = {
+            name: held
+            for name, held in getattr(instance, "__dict__", {}).items()
+            if not (inspect.ismethod(held) and held.__func__ is getattr(kind, name, None))
+        }
 
     @property
     def role(self) -> Role | None:
