@@ -148,10 +148,49 @@ def test_tolerances_go_by_the_first_pattern_that_matches(tmp_path):
     assert diff(tmp_path, a, b, rtol=0.1).ok
 
 
-def test_the_default_atol_does_not_hide_a_small_setting(tmp_path):
+def test_an_atol_for_all_keys_does_not_hide_a_small_setting(tmp_path):
     a, b = ([snap(config={"eps": eps})] for eps in (1e-8, 1e-7))
     assert keys(diff(tmp_path, a, b).mismatched) == ["eps"]
-    assert diff(tmp_path, a, b, atol=1e-3).ok
+    assert not diff(tmp_path, a, b, atol=1e-3).ok
+    assert not diff(tmp_path, a, b, atol={"loss": 1, "*": 1e-3}).ok
+    assert diff(tmp_path, a, b, atol={"config:*": 1e-3, "*": 0}).ok
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: np.array([x])])
+def test_an_integer_is_exact_beside_a_float(tmp_path, wrap):
+    assert not diff_values(tmp_path, wrap(10**6), wrap(10**6 + 1.0)).ok
+    assert not diff_values(tmp_path, wrap(10**6 + 1.0), wrap(10**6)).ok
+    assert diff_values(tmp_path, wrap(10**6), wrap(1e6)).ok
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_random_generator_is_compared_by_its_state(tmp_path, make):
+    for event in (lambda value: snap(config={"x": value}), lambda value: (0, {"x": value})):
+        assert diff(tmp_path, [event(make(0))], [event(make(0))]).ok
+        assert keys(diff(tmp_path, [event(make(0))], [event(make(1))]).mismatched) == ["x"]
+
+
+def test_slots_and_bytes_are_stored_whole(tmp_path):
+    class Crop:
+        __slots__ = ("size", "unset")
+
+        def __init__(self, size):
+            self.size = size
+
+    a, b = ([snap(config={"crop": Crop(n), "raw": b"x at 0x%d" % n})] for n in (1, 2))
+    assert keys(diff(tmp_path, a, b).mismatched) == ["crop.size", "raw"]
+
+
+def test_since_takes_in_the_snapshot_from_which_both_runs_set_out(tmp_path):
+    def setting_out(seed):
+        return [lambda _: np.random.seed(seed), snap("epoch 1"), *LOSSES[3:]]
+
+    state = np.random.get_state()
+    straight = [snap("epoch 0"), *LOSSES[:3], snap("saved"), *setting_out(0)]
+    assert diff(tmp_path, straight, setting_out(0), since=3).ok
+    assert keys(diff(tmp_path, straight, setting_out(1), since=3).mismatched) == ["numpy"]
+    assert diff(tmp_path, straight, setting_out(1), since=4).ok
+    np.random.set_state(state)
 
 
 @pytest.mark.parametrize(

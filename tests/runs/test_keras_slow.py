@@ -93,6 +93,15 @@ def test_two_models_of_one_process_match_although_keras_numbers_their_layers_on(
     assert any("seed_generator_state" in key for key in result.matched)
 
 
+def test_the_layers_inside_a_bidirectional_one_are_counted_anew_too(tmp_path):
+    def model():
+        keras.utils.set_random_seed(0)
+        layer = keras.layers.Bidirectional(keras.layers.GRU(2))
+        return keras.Sequential([keras.Input((3, 2)), layer])
+
+    assert diff(tmp_path, [snap(model=model())], [snap(model=model())]).ok
+
+
 def test_another_class_or_schedule_differs(tmp_path):
     result = diff(tmp_path, snapshot(optimizers.Adam()), snapshot(optimizers.Lamb()))
     assert "[0].class" in keys(result.mismatched)

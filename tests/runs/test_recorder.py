@@ -1,3 +1,4 @@
+import copy
 import json
 import pickle
 
@@ -9,6 +10,11 @@ from hooklog.runs import RunError, RunRecorder, _recorder, compare_runs
 from tests.runs.helpers import diff_values, step, stored, write
 
 GRID = np.arange(12.0).reshape(3, 4)
+
+
+class Broken:
+    def to_dict(self):
+        return {}["missing"]
 
 
 def nested(depth):
@@ -129,6 +135,8 @@ def test_an_exception_leaves_the_run_unfinished(tmp_path):
         (lambda r: r.dump(0, GRID), "has no names"),
         (lambda r: r(step(0, x=None)), "must be numbers"),
         (lambda r: r(step(0, level="batch", x=1)), "its level"),
+        (lambda r: r(step(0)._replace(values=[1.0])), "must be numbers"),
+        (lambda r: r.snapshot("s", config={"c": Broken()}), "`c` cannot be stored"),
         (pickle.dumps, "one in each process"),
     ],
 )
@@ -141,6 +149,12 @@ def test_a_refused_call_stores_nothing_and_the_run_goes_on(tmp_path, monkeypatch
     result = compare_runs(tmp_path, tmp_path)
     assert result.ok and result.compared == 1
     assert [path.name for path in tmp_path.iterdir()] == ["rank-0.jsonl"]
+
+
+def test_a_deep_copy_of_its_owner_writes_to_the_same_run(tmp_path):
+    with RunRecorder(tmp_path) as recorder:
+        copy.deepcopy({"recorder": recorder})["recorder"].dump(0, {"x": 1})
+    assert compare_runs(tmp_path, tmp_path).matched == ["x"]
 
 
 def test_a_large_dump_is_cut_into_parts(tmp_path, monkeypatch):

@@ -85,3 +85,6 @@ def test_a_file_is_laid_over_the_built_in_table(tmp_path):
     path.write_text("format = 2")
     with pytest.raises(RuleError, match="reads format 1, not 2"):
         OptimizerTable.load(path)
+    path.write_text('format = "1"')
+    with pytest.raises(RuleError, match="format: it should be a valid integer"):
+        OptimizerTable.load(path)

@@ -8,6 +8,7 @@ import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
+from accelerate.scheduler import AcceleratedScheduler
 from lightning import Fabric
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -93,7 +94,25 @@ def test_state_loaded_in_another_order_shows_by_parameter_name(tmp_path):
         "b.exp_avg",
         "b.exp_avg_sq",
     }
-    assert "#0.exp_avg" in diff(tmp_path, *[[snap(optimizers=old)]] * 2).matched
+    assert "paired by position" not in str(result)
+    unnamed = diff(tmp_path, [snap(optimizers=old)], [snap(optimizers=new)])
+    assert "#0.exp_avg" in unnamed.matched and "paired by position" in str(unnamed)
+
+
+def test_a_large_step_count_is_exact_although_torch_keeps_a_float(tmp_path):
+    def at(count):
+        model = network()
+        optimizer = train(model, optim.Adam(model.parameters()))
+        optimizer.state[model[0].bias]["step"].fill_(count)
+        return [snap(model=model, optimizers=optimizer)]
+
+    assert keys(diff(tmp_path, at(200_000), at(200_001)).mismatched) == ["0.bias.step"]
+
+
+def test_a_generator_is_compared_by_its_state(tmp_path):
+    same, again, other = (torch.Generator().manual_seed(seed) for seed in (0, 0, 1))
+    assert diff_values(tmp_path, same, again).ok
+    assert not diff_values(tmp_path, same, other).ok
 
 
 def test_the_order_of_parameters_groups_and_optimizers_makes_no_difference(tmp_path):
@@ -145,6 +164,13 @@ def test_wrappers_do_not_change_the_names(tmp_path):
         assert found(wrapped, proxy) == []
 
 
+def test_a_wrapped_scheduler_goes_by_its_own_class(tmp_path):
+    optimizer = optim.SGD(network().parameters())
+    scheduler = lr_scheduler.StepLR(optimizer, 1)
+    wrapped = AcceleratedScheduler(scheduler, optimizer)
+    assert diff(tmp_path, [snap(schedulers=scheduler)], [snap(schedulers=wrapped)]).ok
+
+
 def test_a_resume_that_restarts_the_random_stream_is_found(tmp_path):
     class Net(HookLogMixin, pl.LightningModule):
         def __init__(self, recorder):
@@ -174,7 +200,7 @@ def test_a_resume_that_restarts_the_random_stream_is_found(tmp_path):
             default_root_dir=tmp_path,
         )
         loader = torch.utils.data.DataLoader(torch.arange(8.0), batch_size=2, shuffle=True)
-        trainer.fit(Net(recorder), loader, ckpt_path=checkpoint)
+        trainer.fit(copy.deepcopy(Net(recorder)), loader, ckpt_path=checkpoint)
         return trainer.checkpoint_callback.best_model_path
 
     with warnings.catch_warnings(), pytest.MonkeyPatch.context() as patch:
@@ -238,6 +264,14 @@ def test_the_table_agrees_with_the_real_optimizer(cls):
     assert seen == set(slots)
 
 
+@pytest.mark.parametrize("cls", CLASSES, ids=lambda cls: cls.__name__)
+def test_loading_its_own_state_does_not_change_an_optimizer(tmp_path, cls):
+    model = nn.Linear(2, 2, bias=False)
+    saved, loaded = cls(model.parameters()), cls(model.parameters())
+    loaded.load_state_dict(saved.state_dict())
+    assert diff(tmp_path, *([snap(model=model, optimizers=each)] for each in (saved, loaded))).ok
+
+
 def test_a_parameter_in_no_optimizer_or_in_two_is_named():
     model = network()
     model[0].bias.requires_grad_(False)
@@ -269,6 +303,24 @@ def test_missing_and_misshapen_slots_and_a_stray_step_count_are_named():
         ("step_count", "2.weight"),
     ]
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"])
+    for plain in (7, 7.0):
+        optimizer.state[model[2].weight]["step"] = plain
+        assert ("step_count", "2.weight") in found(model, optimizer)
+
+
+def test_a_parameter_that_the_loss_does_not_reach_needs_no_state():
+    model = nn.ModuleDict({"used": network(), "pooler": nn.Linear(2, 2, bias=False)})
+    optimizer = train(model.used, optim.Adam(model.parameters()))
+    assert found(model, optimizer, steps=2) == []
+    optimizer.zero_grad()  # now it looks like state that was lost
+    assert found(model, optimizer) == [("missing_slot", "pooler.weight")]
+
+
+def test_embeddings_and_lone_vectors_need_no_decay():
+    model = nn.ModuleDict({"tokens": nn.Embedding(4, 2), "head": nn.Linear(2, 2)})
+    model.layer_scale = nn.Parameter(torch.ones(2))
+    optimizer = optim.Adam(model.parameters())
+    assert found(model, optimizer, decay=True) == [("expected_decay", "head.weight")]
 
 
 def test_an_option_of_one_group_switches_a_slot_on_for_that_group():

@@ -133,8 +133,13 @@ def _slots(view: Optimizer, slots: Mapping[str, Slot] | None) -> Iterator[Findin
             yield Finding(
                 "missing_slot", None, f"{view.name} has no `{name}`. Load its state again."
             )
+    with_gradient = {
+        each.name for each, _ in view.members() if getattr(each.value, "grad", None) is not None
+    }
     for parameter, group in view.members():
         state = view.state.get(parameter.name, {})
+        if not state and with_gradient and parameter.name not in with_gradient:
+            continue  # the loss does not reach it, so torch has rightly made no state
         rank = len(shape_of(parameter.value))
         missing = []
         for name, slot in slots.items():
@@ -148,7 +153,7 @@ def _slots(view: Optimizer, slots: Mapping[str, Slot] | None) -> Iterator[Findin
                 fix = "Was its state saved for other parameters, another order or another sharding?"
                 yield _about("misshapen_slot", parameter, f"{text} {fix}")
         if missing and parameter.trainable:
-            why = "Its state is incomplete." if state else "Has it never had a gradient?"
+            why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
             text = f"has no {', '.join(missing)} in {view.name}. {why}"
             yield _about("missing_slot", parameter, text)
 
@@ -176,12 +181,10 @@ def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
 
 def _steps(view: Optimizer, slots: Mapping[str, Slot], expected: int | None) -> Iterator[Finding]:
     counts = [
-        (parameter, int(step))
+        (parameter, step)
         for parameter, _ in view.members()
-        if (step := view.state.get(parameter.name, {}).get("step")) is not None
-        and parameter.trainable
-        and math.prod(shape_of(step)) == 1
-        and math.isfinite(step)
+        if parameter.trainable
+        and type(step := view.state.get(parameter.name, {}).get("step")) is int
     ]
     votes = Counter(count for _, count in counts)
     usual = max(votes, key=lambda count: (votes[count], count), default=view.steps)
@@ -208,7 +211,7 @@ def _decay(view: Optimizer, expected: bool) -> Iterator[Finding]:
         if parameter.role and group.decay:
             text = f"is {parameter.role}, and {view.name} decays it by {group.decay:g}."
             yield _about("weight_decay", parameter, f"{text} Exclude it from weight decay.")
-        elif expected and not parameter.role and not group.decay:
+        elif expected and not group.decay and parameter.usually_decayed:
             text = f"is a weight, and {view.name} does not decay it. Set its `weight_decay`."
             yield _about("expected_decay", parameter, text)
 

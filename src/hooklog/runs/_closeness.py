@@ -14,7 +14,7 @@ from hooklog.runs._values import Array
 ATOL, RTOL = 1e-6, 1e-5
 Tolerance = float | Mapping[str, float]
 
-# The default `atol` would take eps=1e-8 for eps=1e-7, so it does not apply to these.
+# An `atol` that suits a loss takes lr=1e-5 for lr=5e-5, so the one for all keys skips these.
 _SETTINGS = ("config", "optimizers", "schedulers")
 _BLOCK = 2**18
 
@@ -36,24 +36,25 @@ class Tolerances:
     """`atol` and `rtol`, each one number or numbers by key pattern."""
 
     def __init__(self, atol: Tolerance, rtol: Tolerance) -> None:
-        self._atol = _by_pattern("atol", atol, ATOL)
-        self._rtol = _by_pattern("rtol", rtol, RTOL)
+        self._atol = _by_pattern("atol", atol)
+        self._rtol = _by_pattern("rtol", rtol)
 
     def of(self, section: str, key: str) -> Limits:
         def pick(table: dict[str, float], default: float) -> float:
             pattern = find_pattern(table, key, f"{section}:{key}")
             return default if pattern is None else table[pattern]
 
-        return Limits(pick(self._atol, 0 if section in _SETTINGS else ATOL), pick(self._rtol, RTOL))
+        atol = self._atol | {"*": 0} if section in _SETTINGS else self._atol
+        return Limits(pick(atol, ATOL), pick(self._rtol, RTOL))
 
 
-def _by_pattern(name: str, given: Any, default: float) -> dict[str, float]:
+def _by_pattern(name: str, given: Any) -> dict[str, float]:
     table = given if isinstance(given, Mapping) else {"*": given}
     for pattern, value in table.items():
         if not (isinstance(pattern, str) and isinstance(value, Real) and float(value) >= 0):
             fix = "Pass a number that is 0 or more, or a dict of them by key pattern."
             raise RunError(f"{name}={given!r:.100} is no tolerance. {fix}")
-    return {} if given == default else {pattern: float(value) for pattern, value in table.items()}
+    return {pattern: float(value) for pattern, value in table.items()}
 
 
 def measure(a: Array, b: Array, limits: Limits) -> tuple[Array, Array]:
@@ -94,6 +95,8 @@ def judge(a: Any, b: Any, limits: Limits) -> Verdict:
         return Verdict(True, detail=sides)
     if x.shape != y.shape:
         return Verdict(True, detail=f"shape {x.shape} in A, {y.shape} in B")
+    if any(np.asarray(each).dtype.kind in "iuO" for each in (a, b)):
+        limits = Limits(0, 0)  # an integer is exact beside a float too
     count, size, worst, worst_size = 0, 0.0, 0, -1.0
     flat_x, flat_y = x.reshape(-1), y.reshape(-1)
     for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy

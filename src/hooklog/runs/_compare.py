@@ -122,14 +122,19 @@ class _Job:
         self.runs, self.snapshots, self.span = (run_a, run_b), snapshots, span
         self.compare, self.result = compare, result
         self.points = Curve.points_for(columns)
-        self.in_span = np.array(
-            [not span or any(span[0] <= s <= span[1] for s in steps) for steps in snapshots.steps],
-            bool,
-        )
+        first, last = span or (0, 0)
+
+        def taken_after(low: float) -> Array:
+            found = [not span or any(low <= s <= last for s in steps) for steps in snapshots.steps]
+            return np.array(found, bool)
+
+        self.in_span = taken_after(first)
+        # With `since`, the state from which a resumed run sets out counts too, if both have it.
+        wanted = taken_after(first - 1) if last == math.inf else self.in_span
         # A snapshot that one run lacks is one difference, and not one for each of its values.
         self.in_both = {rank: np.zeros_like(self.in_span) for rank, _ in run_a.taken | run_b.taken}
         for rank, number in run_a.taken & run_b.taken:
-            self.in_both[rank][number] = self.in_span[number]
+            self.in_both[rank][number] = wanted[number]
 
     def add(self, column: Column, limits: Limits) -> None:
         rows_a, rows_b = self._rows(column)
@@ -183,7 +188,7 @@ class _Job:
         detail = verdict.detail or "refused by `compare`"
         size = float(np.fmax.reduce(sizes[differs]))
         if column.section == "random" and verdict.differs:
-            detail, size = "another random state", math.nan
+            detail, size = "another random state (is it seeded, and restored?)", math.nan
         if len(differs) > 1:
             most = f", by up to {size:.3g}" if count > 1 and size > 0 else ""
             detail += f"; {count} of {len(differs)} values differ{most}"

@@ -33,6 +33,13 @@ class Parameter(NamedTuple):
             return "part of a normalisation layer"
         return "a bias" if _BIAS.search(self.name) else None
 
+    @property
+    def usually_decayed(self) -> bool:
+        """Recipes differ on embeddings, and on lone vectors such as a layer's scale."""
+        weight = len(shape_of(self.value)) > 1 or self.name.endswith("weight")  # FSDP flattens it
+        embedding = any("Embedding" in cls.__name__ for cls in type(self.layer).__mro__)
+        return weight and not (embedding or self.role)
+
 
 def identity(value: Any) -> int:
     """The same number for a Keras variable and for the torch parameter inside it."""
@@ -105,7 +112,8 @@ def _renumbered(layers: list[Any], variables: list[Any]) -> dict[str, str]:
     new_names = {}
     for name in sorted(names, key=lambda name: (len(name), name)):
         stem = re.sub(r"_\d+$", "", name)
-        if stem.replace("_", "") in automatic:
+        # Bidirectional puts these words before the name of the layer that it wraps.
+        if re.sub("^(forward|backward)_|_", "", stem) in automatic:
             new_names[name] = f"{stem}_{counts[stem]}" if counts[stem] else stem
             counts[stem] += 1
     return new_names

@@ -74,7 +74,9 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> Optimizer:
     state = optimizer.state
     if instance_of(optimizer, "torch.distributed.optim", "ZeroRedundancyOptimizer"):
         state = optimizer.optim.state
-    view = Optimizer(type(optimizer), dict(getattr(optimizer, "defaults", {})))
+    # Loading a state adds this default where it is missing, and a resume is no difference.
+    defaults = {"differentiable": False, **getattr(optimizer, "defaults", {})}
+    view = Optimizer(type(optimizer), defaults)
     for group in optimizer.param_groups:
         parameters = [_named(value, known) for value in group["params"]]
         # Loading a state overwrites `param_names`, so they cannot be trusted.
@@ -83,7 +85,12 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> Optimizer:
         view.groups.append(Group(parameters, options, lr, float(group.get("weight_decay") or 0)))
         for parameter, value in zip(parameters, group["params"], strict=True):
             if state.get(value):  # indexing would add an entry to the user's defaultdict
-                view.state[parameter.name] = dict(state[value])
+                view.state[parameter.name] = slots = dict(state[value])
+                # torch counts in a float, on which a tolerance would take 100000 for 100001.
+                step: Any = slots.get("step")
+                number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
+                if number and float(step).is_integer():
+                    slots["step"] = int(step)
     return view
 
 

@@ -78,7 +78,7 @@ class RunRecorder:
                 "epoch": _whole(epoch),
                 "values": {key: float(value) for key, value in values.items()},
             }
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
             fix = "Its values must be numbers; `dump` takes other values."
             raise RunError(f"a record cannot be stored ({reason(error)}). {fix}") from None
         self._write([line])
@@ -126,8 +126,13 @@ class RunRecorder:
             self.close()
         self._file.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """A copy of its owner, as for weight averaging, writes to the same run."""
+        return self
+
     def __reduce__(self) -> NoReturn:
-        raise RunError("a recorder cannot be copied. Make one in each process.", self.path)
+        fix = "Make one in each process, and save a model's state_dict() rather than the model."
+        raise RunError(f"a recorder cannot be pickled. {fix}", self.path)
 
     def _remove_old_files(self, ranks: int) -> None:
         """This rank's own, and those of ranks that the new run does not have."""

@@ -1,6 +1,7 @@
 """The outcome of a comparison, and its report."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,11 @@ if TYPE_CHECKING:
 
 STEPPED = ("step", "epoch", "dump")
 _SECTION_NAMES = {"random": "random state", "state": "optimizer state"}
+_UNNAMED = re.compile(r"^#\d+$")
+_BY_POSITION = (
+    "Parameters without a name were paired by position, which can hide swapped optimizer state. "
+    "Pass `model` to `snapshot`."
+)
 
 
 @dataclass(frozen=True)
@@ -87,8 +93,9 @@ class Comparison:
 def headlines(result: Comparison) -> list[str]:
     """The verdict, and then what else a reader must know before the lists."""
     first = result.first_divergence
+    caveats = [_BY_POSITION] if any(map(_UNNAMED.search, result.matched)) else []
     if first is None:
-        return result.problems or ["The runs match."]
+        return (result.problems or ["The runs match."]) + caveats
     lines = [f"First divergence at {first}"]
     unequal = _first(result.mismatched)
     if unequal and unequal is not first:
@@ -97,7 +104,7 @@ def headlines(result: Comparison) -> list[str]:
         sections = (each.section for each in result.mismatched if each.label == earliest.label)
         names = ", ".join(_SECTION_NAMES.get(name, name) for name in dict.fromkeys(sections))
         lines.append(f"First unequal {place(earliest)}: {names}")
-    return lines + result.problems
+    return lines + result.problems + caveats
 
 
 def tally(result: Comparison) -> str:

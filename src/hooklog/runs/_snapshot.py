@@ -1,6 +1,5 @@
 """What a snapshot holds, section by section."""
 
-import json
 import random
 import sys
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from hooklog.runs._models import parameters_of
 from hooklog.runs._optimizers import Optimizer, as_list, view_optimizers
+from hooklog.runs._values import instance_of, packed
 
 
 def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> dict[str, Any]:
@@ -44,6 +44,8 @@ def _settings(view: Optimizer) -> dict[str, Any]:
 
 
 def _scheduler(scheduler: Any) -> Any:
+    if instance_of(scheduler, "accelerate.scheduler", "AcceleratedScheduler"):
+        scheduler = scheduler.scheduler
     if not hasattr(scheduler, "state_dict"):
         return scheduler
     state = {"class": type(scheduler), **scheduler.state_dict()}
@@ -53,10 +55,6 @@ def _scheduler(scheduler: Any) -> Any:
 
 
 def _random_state() -> dict[str, Any]:
-    def packed(state: object) -> Any:
-        return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
-
-    # Each is one array of bytes: no tolerance applies, and each gives at most one difference.
     state = {"python": packed(random.getstate())}
     state["numpy"] = packed(np.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):

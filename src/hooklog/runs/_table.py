@@ -154,8 +154,8 @@ def _built_in() -> dict[str, dict[str, Slot]]:
 
 def _read(path: Path) -> dict[str, dict[str, Slot]]:
     data = read_document(path)
-    if (version := data.get("format", FORMAT)) != FORMAT:
-        problem = f"this hooklog reads format {FORMAT}, not {version!r:.100}. Upgrade hooklog."
+    if type(version := data.get("format")) is int and version != FORMAT:
+        problem = f"this hooklog reads format {FORMAT}, not {version}. Upgrade hooklog."
         raise RuleError(problem, path, "format")
     file = validate(_TableFile, data, path, "")
     return {name: _parse(name, slots, path) for name, slots in file.optimizers.items()}

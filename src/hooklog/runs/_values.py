@@ -1,11 +1,14 @@
 """From users' nested values and tensors to paths and plain leaves."""
 
 import dataclasses
+import json
+import random
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum
 from functools import partial
+from inspect import getmembers, ismemberdescriptor
 from os import PathLike
 from types import SimpleNamespace
 from typing import Any
@@ -53,7 +56,7 @@ def flatten(
         raise RunError(f"`{key_of(path[:3])}` {problem}")
     try:
         plain = _plain(value, describe)
-    except (TypeError, ValueError, RuntimeError, MemoryError) as error:
+    except Exception as error:  # it runs the object's own code, such as `to_dict`
         fix = "Pass arrays, numbers and strings, or lists and dicts of them."
         raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
     if not isinstance(plain, dict | list) or not plain:
@@ -75,6 +78,8 @@ def _plain(value: Any, describe: bool) -> Any:
         return list(value.unbind()) if value.is_nested else _from_numpy(_from_torch(value))
     if isinstance(value, Enum | PathLike | bytes | bytearray | str):
         return _text(value)
+    if (state := _generator_state(value)) is not None:
+        return state
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, np.ma.MaskedArray):
@@ -98,6 +103,21 @@ def _plain(value: Any, describe: bool) -> Any:
     return _describe(value)
 
 
+def packed(state: object) -> Array:
+    """A random state as bytes: no tolerance applies, and it gives at most one difference."""
+    return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
+
+
+def _generator_state(value: Any) -> Array | None:
+    if isinstance(value, random.Random):
+        return packed(value.getstate())
+    if isinstance(value, np.random.RandomState):
+        return packed(value.get_state(legacy=False))
+    if isinstance(value, np.random.Generator):
+        return packed(value.bit_generator.state)
+    return _from_torch(value.get_state()) if instance_of(value, "torch", "Generator") else None
+
+
 def _describe(value: Any) -> Any:
     if isinstance(value, type):
         return class_name(value)
@@ -107,8 +127,10 @@ def _describe(value: Any) -> Any:
         if callable(getattr(value, method, None)):
             return {"class": type(value), **getattr(value, method)()}
     if repr(value) == object.__repr__(value):
-        fields = getattr(value, "__dict__", {})
-        return {"class": type(value)} | {k: v for k, v in fields.items() if not k.startswith("_")}
+        slots = [name for name, _ in getmembers(type(value), ismemberdescriptor)]
+        names = [*getattr(value, "__dict__", ()), *slots]
+        fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+        return {"class": type(value)} | fields
     return _text(value)
 
 
@@ -117,6 +139,8 @@ def _text(value: Any) -> str:
         return value.value if isinstance(value.value, str) else str(value.name)
     if isinstance(value, str | PathLike):
         return str(value)
+    if isinstance(value, bytes | bytearray):
+        return repr(value)
     # An address is another one in each process.
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
