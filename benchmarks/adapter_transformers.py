@@ -65,4 +65,4 @@ def train(*classes):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    overhead("Transformers", partial(train, Native, Rows), train, rounds=25)
+    overhead("Transformers", partial(train, Native, Rows), train)
