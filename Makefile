@@ -7,6 +7,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/train.py
 
 test: lint .venv/lightning-1.9
+	tests/install-programs
 	$(BIN)/pytest -n 2 --dist loadfile
 
 quick: .venv/ready
@@ -16,6 +17,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy tests/typing/usage.py
 	$(BIN)/lint-imports
 
 # The tests that need no framework, on the interpreter that PYTHON names.

@@ -19,8 +19,7 @@ OFFLINE = [
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need Chromium on PATH."
+    chromium = shutil.which("chromium")  # else the one that playwright has installed
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=OFFLINE)
 
