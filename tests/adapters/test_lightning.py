@@ -478,7 +478,7 @@ def test_a_checkpoint_holds_nothing_of_hooklog_and_resumes(tmp_path):
 def test_a_trained_module_still_converts_to_torchscript(tmp_path):
     model = Recorded()
     model.hooklog_registry = rules()
-    fit(model, tmp_path)
+    _run = fit(model, tmp_path)  # before 2.0, the module holds its trainer weakly
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         assert model.to_torchscript()(torch.ones(2)) == model(torch.ones(2))
@@ -507,3 +507,58 @@ def test_a_compiled_module_logs_alike_and_is_not_compiled_again_at_each_step(tmp
     assert 1 <= len(graphs) <= 4
     assert logger.of("mean")[:4] == MEANS
     assert logger.of("reward") == [(3, 3.5), (7, 3.5), (11, 3.5)]
+
+
+def test_a_base_class_with_defaults_of_its_own_gets_only_what_was_passed(tmp_path):
+    class Team(Plain):
+        def log(self, name, value, **options):
+            super().log(name, value, **{"on_step": False, "on_epoch": True, **options})
+
+        def training_step(self, batch, batch_idx):
+            self.log("team", batch.mean())
+            self.log("mine", batch.mean(), on_step=True, on_epoch=False)
+            self.log_dict({"several": batch.mean()})
+            return self(batch)
+
+    class Net(HookLogMixin, Team):
+        pass
+
+    rows = fit(Net(), tmp_path).logger.rows
+    assert rows == fit(Team(), tmp_path).logger.rows
+    assert ("team", 3, 3.5) in rows
+
+
+def test_log_dict_leaves_a_value_to_the_users_own_log_before_judging_it(tmp_path):
+    class Net(Base):
+        def log(self, name, value, **options):
+            if not isinstance(value, str):
+                super().log(name, value, **options)
+
+        def training_step(self, batch, batch_idx):
+            self.log_dict({"mean": batch.mean(), "note": "text"})
+            return self(batch)
+
+    assert fit(Net(), tmp_path).logger.of("mean") == MEANS
+
+
+@pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
+def test_the_tuners_trials_reach_no_sink(search, tmp_path):
+    class Net(Base):
+        lr, batch_size = 0.001, 2
+
+        def training_step(self, batch, batch_idx):
+            self.log("mean", batch.mean())
+            trials.append(batch_idx)
+            return self(batch)
+
+        def train_dataloader(self):
+            return data()
+
+        validation_step = pl.LightningModule.validation_step
+
+    trials, records, model, run = [], [], Net(), trainer(tmp_path)
+    model.hooklog_sinks = [records.append]
+    tuner = run.tuner if BEFORE_2 else pl.tuner.Tuner(run)
+    limit = {"num_training": 3} if search == "lr_find" else {"max_trials": 1}
+    getattr(tuner, search)(model, **limit)
+    assert (bool(trials), records) == (True, [])

@@ -10,12 +10,16 @@ from hooklog._core.text import printable
 from hooklog._logbook.errors import InvalidLogError, KeyConflictError
 from hooklog._logbook.values import check_name, check_value
 from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning._signatures import Options
 
 
 class Call(NamedTuple):
     name: str
     value: Any
     options: Mapping[str, Any]
+
+    def but(self, **options: Any) -> "Call":
+        return self._replace(options=Options(self.options, **options))
 
     def leaves(self) -> Iterator["Call"]:
         """The call itself, or one for each item of a dict, which Lightning took before 2.0."""

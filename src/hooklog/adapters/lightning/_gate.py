@@ -82,10 +82,9 @@ class Gate:
         hook, native = self._hooks(module)
         levels = self._levels(hook, call)
         check_value_of(call, self._takes_dicts)
-        if self._native_levels(native, levels) == levels:
-            resolved = call._replace(options={**call.options, **levels._asdict()})
-            if fault := fault_of(module, resolved, str(native)):
-                raise fault
+        collects = self._native_levels(native, levels) == levels
+        if collects and (fault := fault_of(module, call.but(**levels._asdict()), str(native))):
+            raise fault
 
     def _hooks(self, module: Any) -> tuple[str | None, str | None]:
         """The innermost hook, and Lightning's. It may fire its own inside one of the user's."""
@@ -125,12 +124,16 @@ class Gate:
     ) -> None:
         """Leave the value to Lightning."""
         _private.listen(_private.trainer_of(module), _records.Listener)
-        options = {**call.options, "on_step": levels.on_step, "on_epoch": levels.on_epoch}
+        hook = str(_private.current_hook(module))
+        needed = {
+            option: level
+            for option, level in levels._asdict().items()
+            if call.options[option] is not None or level != self._table[hook][f"default_{option}"]
+        }
         try:
-            native_log(call.name, call.value, **options)
+            native_log(call.name, call.value, **{**call.options, **needed})
         except self._refusal as error:
-            hook = str(_private.current_hook(module))
-            fault = fault_of(module, call._replace(options=options), hook)
+            fault = fault_of(module, call.but(**levels._asdict()), hook)
             raise fault or InvalidLogError(call.name, "options", printable(error)) from error
 
     def _bypass(
@@ -146,8 +149,7 @@ class Gate:
         if epoch_key is not None and collected.on_epoch:
             self._collect(module, call._replace(name=epoch_key), collected, native_log)
             # Monitors know a forked key by its plain name too.
-            unlogged = {**call.options, "logger": False, "prog_bar": False}
-            self._collect(module, call._replace(options=unlogged), collected, native_log)
+            self._collect(module, call.but(logger=False, prog_bar=False), collected, native_log)
             epoch_key = None
         if step_key is not None:
             _direct.deliver(module, call._replace(name=step_key), "step")

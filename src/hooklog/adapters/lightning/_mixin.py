@@ -14,10 +14,11 @@ from hooklog._core.rule import Hook
 from hooklog._core.validator import OnViolation
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Sink
-from hooklog.adapters.lightning import _fabric, _private
+from hooklog.adapters.lightning import _fabric, _private, _signatures
 from hooklog.adapters.lightning._call import Call
 from hooklog.adapters.lightning._gate import Gate
 from hooklog.adapters.lightning._installed import package_of, require_either
+from hooklog.adapters.lightning._signatures import Options
 
 require_either()
 torch = require("torch", "lightning")
@@ -68,53 +69,27 @@ class HookLogMixin:
         return _gate_of(self).hook(self, name)
 
     @_uncompiled
-    def log(
-        self,
-        name: str,
-        value: Any,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: str | Callable[[Any], Any] = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: Any = None,
-        add_dataloader_idx: bool = True,
-        batch_size: int | None = None,
-        metric_attribute: str | None = None,
-        rank_zero_only: bool = False,
-    ) -> None:
+    @_signatures.like(_signatures.log)
+    def log(self, options: Options) -> None:
         """`LightningModule.log`, under the rule of the current hook."""
-        options = _options(locals(), "name", "value")
+        name, value = options.pop("name"), options.pop("value")
         if book := _fabric.logbook_of(self):
             _fabric.relay(book, book.log, (name, value), options)
         else:
             _gate_of(self).log(self, Call(name, value, options), super().log)  # type: ignore[misc]
 
     @_uncompiled
-    def log_dict(
-        self,
-        dictionary: Any,
-        prog_bar: bool = False,
-        logger: bool | None = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: str | Callable[[Any], Any] = "mean",
-        enable_graph: bool = False,
-        sync_dist: bool = False,
-        sync_dist_group: Any = None,
-        add_dataloader_idx: bool = True,
-        batch_size: int | None = None,
-        rank_zero_only: bool = False,
-    ) -> None:
+    @_signatures.like(_signatures.log_dict)
+    def log_dict(self, options: Options) -> None:
         """`LightningModule.log_dict`: all of the values or, if one is refused, none."""
-        options = _options(locals(), "dictionary")
+        dictionary = options.pop("dictionary")
         if book := _fabric.logbook_of(self):
             _fabric.relay(book, book.log_dict, (dictionary,), options)
             return
-        # The members of a MetricCollection stand or fall together.
-        if self.hooklog_on_violation == "raise" and isinstance(dictionary, Mapping):
+        # The members of a MetricCollection stand or fall together, and a `log` of the user's
+        # may yet rename, convert or drop a value.
+        rehearses = type(self).log is HookLogMixin.log and isinstance(dictionary, Mapping)
+        if rehearses and self.hooklog_on_violation == "raise":
             for name, value in dictionary.items():
                 _gate_of(self).rehearse(self, Call(name, value, options))
         super().log_dict(dictionary, **options)  # type: ignore[misc]
@@ -182,13 +157,6 @@ def _gate_of(module: HookLogMixin) -> Gate:
             )
         gate = vars(module)[_GATE] = Gate(package, registry, on_violation)
     return gate
-
-
-def _options(arguments: Mapping[str, Any], *others: str) -> dict[str, Any]:
-    options = dict(arguments)
-    for name in ("self", "__class__", *others):
-        del options[name]
-    return options
 
 
 def _is_ours(value: object) -> bool:

@@ -1,13 +1,19 @@
 """The one place that touches Lightning's private names. They are the same from 1.9.5 on."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from importlib import import_module
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
+
+from hooklog.adapters.lightning._installed import PACKAGES
 
 # The hooks that can run while a trainer stands interrupted.
 _AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
+_TRIALS = {
+    f"{top}.tuner.{name}" for top in PACKAGES for name in ("lr_finder", "batch_size_scaling")
+}
 
 
 def trainer_of(module: Any) -> Any:
@@ -89,6 +95,14 @@ def is_in_batch(trainer: Any) -> bool:
     if hasattr(connector, "_epoch_end_reached"):  # before 2.0
         return not connector._epoch_end_reached
     return connector._first_loop_iter is not None
+
+
+def is_tuning() -> bool:
+    """Whether the Tuner is making a trial run, which it hides from the loggers."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") not in _TRIALS:
+        frame = frame.f_back
+    return frame is not None
 
 
 def listen(trainer: Any, make_listener: Callable[[Any], Callable[..., None]]) -> None:

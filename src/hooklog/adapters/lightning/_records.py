@@ -43,6 +43,8 @@ def send(
 ) -> None:
     if not (sinks and metrics) or (trainer is not None and not trainer.is_global_zero):
         return
+    if _private.is_tuning():
+        return
     leaves = (leaf for name, value in metrics.items() for leaf in Call(name, value, {}).leaves())
     values = {leaf.name: float(leaf.value) for leaf in leaves}
     stage, step, epoch = "train", 0, 0
