@@ -324,16 +324,6 @@ def test_a_team_can_make_the_rules_stricter():
         fit([hooks, logging(hooks, "on_epoch_begin", "n")])
 
 
-def test_a_value_logged_where_the_source_does_not_show_it_is_not_lost_silently():
-    from operator import methodcaller
-
-    hooks = HookLog([LambdaCallback(on_epoch_end=lambda *_: hidden(hooks.logbook))])
-    hidden = methodcaller("log", "hidden", 3)
-    with pytest.warns(HookLogWarning, match="`hidden` was logged in `on_epoch_end`"):
-        fit([hooks], epochs=1)
-    assert hooks.logbook.read("hidden").value == 3
-
-
 def test_a_model_saved_during_the_fit_holds_nothing_of_hooklog(tmp_path):
     net = model()
     net.hooks = hooks = HookLog([ModelCheckpoint(tmp_path / "net.keras")])

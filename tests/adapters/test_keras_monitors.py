@@ -166,3 +166,33 @@ def test_a_key_that_an_installed_package_writes_is_sound(tmp_path):
     spec.loader.exec_module(scoring := importlib.util.module_from_spec(spec))
     producer = LambdaCallback(on_epoch_end=lambda epoch, logs: epoch and scoring.add(logs))
     assert fit([HookLog([producer, stopper("scored")])])["scored"] == [1]
+
+
+@pytest.mark.parametrize("place", ["metric", "loss", "schedule", "kept logs"])
+def test_a_key_that_comes_late_from_outside_the_hooks_source_is_sound(place):
+    def log():
+        if hooks.logbook.validator.can_log() and len(net.history.epoch) == 1:
+            hooks.logbook.log("late", 1, on_step=False, on_epoch=True)
+
+    class Metric(keras.metrics.MeanAbsoluteError):
+        def update_state(self, *args, **kwargs):
+            log()
+            super().update_state(*args, **kwargs)
+
+    class Loss(keras.losses.MeanSquaredError):
+        def call(self, *args):
+            log()
+            return super().call(*args)
+
+    class Keeps(Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.kept = logs
+            if epoch:
+                self.kept["late"] = 1
+
+    net, hooks = model(), HookLog([stopper("late")])
+    loss, metrics = Loss() if place == "loss" else "mse", [Metric()] if place == "metric" else None
+    net.compile("sgd", loss, metrics=metrics, run_eagerly=True)
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: log() or 0.01)
+    hooks.callbacks += {"schedule": [schedule], "kept logs": [Keeps()]}.get(place, [])
+    assert fit([hooks], net)["late"] == [1]

@@ -1,5 +1,6 @@
 import functools
 import math
+import weakref
 
 import pytest
 
@@ -78,7 +79,7 @@ def test_a_callbacks_own_store_and_other_functions_named_log_are_not_writes():
         lambda: map(book.log, "ab", [1, 2]),
         lambda name: getattr(book, name)("x", 1),
         functools.partial(book.log, "x"),
-        eval("lambda: None"),
+        eval("lambda: book.log('x', 1)"),
     ],
 )
 def test_a_name_that_the_source_does_not_spell_may_be_anything(root):
@@ -94,3 +95,21 @@ def test_a_reach_too_large_to_read_may_do_anything():
     for _ in range(5000):
         chain = [chain]
     assert usage(lambda: chain).stored == {ANY}
+
+
+@pytest.mark.parametrize("statement", ["logs['a'] = 1", "logs |= more", "logs.update(more)"])
+def test_code_without_a_source_is_judged_by_its_words(statement):
+    exec(f"def writes(logs): {statement}\ndef reads(logs): print(logs['a'])", space := {})
+    assert usage(space["writes"]).stored == {ANY}
+    assert not usage(space["reads"]).writes
+
+
+def test_reading_runs_no_code_of_the_objects_that_it_meets():
+    class Touchy:
+        __slots__ = ("__weakref__",)
+
+        def __getattribute__(self, name):
+            raise ZeroDivisionError
+
+    touchy, gone = Touchy(), weakref.proxy(Touchy())
+    assert usage(lambda: (touchy.x, gone.x, helper())).logged == {"helped"}

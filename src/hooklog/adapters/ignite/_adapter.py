@@ -199,16 +199,23 @@ class Adapter:
             known, order = self._orders[hook] = list(listed), order_of(listed)
 
         def peek() -> None:
-            values = self._fresh | undelivered(self.book, level)
-            self._guest.show(self._engine.state.metrics, values)
+            self._guest.show(self._engine.state.metrics, self._fresh | pending())
 
-        called = []
+        def again() -> None:
+            if level == "epoch" or pending():
+                before = dict(self._fresh)
+                deliver()
+                new = {key: it for key, it in self._fresh.items() if it is not before.get(key)}
+                write_to_loggers(self._engine, called, new)
+
+        pending = partial(undelivered, self.book, level)
+        called: list[Handler] = []
         try:
-            for handler in order.walk(peek, deliver):
-                called.append(id(handler))
+            for handler in order.walk(peek, deliver, again, pending):
+                called.append(handler)
                 call(handler)
         except BaseException:
-            skipped = [handler for handler in known if id(handler) not in called]
+            skipped = [handler for handler in known if id(handler) not in map(id, called)]
             write_to_loggers(self._engine, skipped, self._fresh)
             raise
         for handler in islice(listed, len(known), None):  # added by one of the others

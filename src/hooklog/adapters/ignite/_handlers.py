@@ -12,18 +12,14 @@ from ignite.handlers.base_logger import BaseOutputHandler
 from ignite.handlers.fbresearch_logger import FBResearchLogger
 from ignite.metrics import Metric
 
-from hooklog.adapters._handover import Order, Role
+from hooklog._logbook.book import Logbook
+from hooklog.adapters._handover import Order, Role, role_without_writes
 from hooklog.adapters._source import Source
 
 Handler = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
-_READERS = (
-    BaseOutputHandler,
-    Checkpoint,
-    EarlyStopping,
-    FBResearchLogger,
-    ReduceLROnPlateauScheduler,
-)
+_LOGGERS = (BaseOutputHandler, FBResearchLogger)
+_MONITORS = (Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler)
 
 
 def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
@@ -44,14 +40,20 @@ def order_of(handlers: list[Handler]) -> Order[Handler]:
         owner = getattr(function, "__self__", function)
         if isinstance(owner, Metric):
             return Role.WRITES if function == owner.completed else Role.NEITHER
-        if isinstance(owner, _READERS):
-            return Role.READS
+        if type(owner) is Checkpoint and owner.score_function is None:
+            saves_book = any(isinstance(part, Logbook) for part in owner.to_save.values())
+            return Role.READS if saves_book else Role.FOLLOWS
+        if isinstance(owner, _LOGGERS + _MONITORS):
+            return Role.LOGS if isinstance(owner, _LOGGERS) else Role.READS
         usage = source.usage(function, *args, *kwargs.values())
         reads = usage.names & {"metrics", "read"}
         # Running an evaluator, or firing an event, gives other handlers their turn to write.
-        if usage.writes or usage.names & {"summary", "run", "fire_event"}:
+        runs = "run" in usage.names and any(issubclass(kind, Engine) for kind in usage.kinds)
+        if usage.writes or runs or usage.names & {"summary", "fire_event"}:
             return Role.WRITES_AND_PEEKS if reads else Role.WRITES
-        return Role.READS if reads else Role.NEITHER
+        # A package that is given the metrics, and no logbook, is taken for a tracker.
+        unsure = usage.unsure and (Logbook in usage.kinds or not reads)
+        return role_without_writes(usage, reads, unsure)
 
     return Order(handlers, role)
 

@@ -2,7 +2,9 @@
 
 import csv
 import os
+import re
 import shutil
+from collections.abc import Collection
 from typing import Any
 
 from keras import callbacks as builtin
@@ -10,11 +12,12 @@ from keras.callbacks import Callback, CSVLogger
 
 from hooklog._core.text import printable
 from hooklog._logbook.book import Logbook
-from hooklog.adapters._handover import Role
+from hooklog.adapters._handover import Order, Role, role_without_writes
 from hooklog.adapters._shared import warn
 from hooklog.adapters._source import Source
+from hooklog.adapters.keras import _internals
 
-_READERS = (
+_LOGGERS = (
     builtin.BackupAndRestore,  # after a backup, an epoch that was not yet logged never would be
     builtin.CSVLogger,
     builtin.History,
@@ -23,19 +26,61 @@ _READERS = (
     builtin.TensorBoard,
 )
 _ALIASES = {"on_train_batch_end": "on_batch_end"}
+_ADD_THE_RATE = (builtin.LearningRateScheduler, builtin.ReduceLROnPlateau)
+_DECISIONS = ("on_epoch_end", "get_monitor_value", "_save_model", "_should_save_model")
 
 
-def role_of(callback: Callback, hook: str, model: Any, source: Source) -> Role:
-    methods = [getattr(callback, name) for name in (hook, _ALIASES.get(hook, hook))]
-    usage = source.usage(*methods, model)
-    ends_epoch = hook == "on_epoch_end"
-    if isinstance(callback, _READERS) or isinstance(getattr(callback, "monitor", None), str):
-        adds_rate = ends_epoch and isinstance(callback, builtin.ReduceLROnPlateau)
-        return Role.DECIDES_AND_WRITES if usage.writes or adds_rate else Role.READS
-    reads = usage.names & {"read", *map(_name_of_logs, methods)}
-    if usage.writes or (ends_epoch and isinstance(callback, builtin.LearningRateScheduler)):
-        return Role.WRITES_AND_PEEKS if reads else Role.WRITES
-    return Role.READS if reads else Role.NEITHER
+def order_of(
+    callbacks: list[Callback], hook: str, logs: Collection[str], model: Any, source: Source
+) -> Order[Callback]:
+    """`logs` are the keys that are there before any callback has run."""
+    names = (hook, _ALIASES.get(hook, hook))
+    methods = {id(it): [getattr(it, name) for name in names] for it in callbacks}
+    usages = {key: source.usage(*roots, model) for key, roots in methods.items()}
+    validates = _internals.will_validate()
+    written = {key for usage in usages.values() for key in usage.stored | usage.logged}
+    settled = {*logs, *(f"val_{key}" for key in logs if validates)} - written
+
+    def role(callback: Callback) -> Role:
+        usage = usages[id(callback)]
+        writes = usage.writes or (hook == "on_epoch_end" and adds_rate(callback))
+        reads = usage.names & {"read", *map(_name_of_logs, methods[id(callback)])}
+        if _is_keras_monitor(callback) and _needs(callback) <= settled:
+            return Role.WRITES if writes else Role.FOLLOWS
+        if isinstance(callback, _LOGGERS) and not writes:
+            return Role.LOGS
+        if isinstance(callback, _LOGGERS) or isinstance(getattr(callback, "monitor", None), str):
+            return Role.READS_AND_WRITES if writes else Role.READS
+        if writes:
+            return Role.WRITES_AND_PEEKS if reads else Role.WRITES
+        return role_without_writes(usage, reads, usage.unsure)
+
+    return Order(callbacks, role)
+
+
+def adds_rate(callback: Callback) -> bool:
+    return isinstance(callback, _ADD_THE_RATE)
+
+
+def decides(callback: Callback) -> bool:
+    """Whether it can do nothing without the key in its `monitor`."""
+    watches = isinstance(callback, builtin.EarlyStopping | builtin.ReduceLROnPlateau)
+    return (watches or getattr(callback, "save_best_only", False)) and _is_keras_monitor(callback)
+
+
+def is_keras(method: Any) -> bool:
+    return str(getattr(method, "__module__", "")).startswith("keras.")
+
+
+def _is_keras_monitor(callback: Callback) -> bool:
+    """A subclass that decides in its own way may give `monitor` another meaning."""
+    methods = (getattr(callback, name) for name in _DECISIONS if hasattr(callback, name))
+    return isinstance(getattr(callback, "monitor", None), str) and all(map(is_keras, methods))
+
+
+def _needs(monitor: Callback) -> set[str]:
+    in_file_name = set(re.findall(r"\{(\w+)", str(getattr(monitor, "filepath", ""))))
+    return (in_file_name - {"epoch", "batch"}) | ({monitor.monitor} if decides(monitor) else set())
 
 
 def _name_of_logs(method: Any) -> str:

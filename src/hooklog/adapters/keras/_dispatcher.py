@@ -15,7 +15,7 @@ from hooklog.adapters._handover import Guest, Order
 from hooklog.adapters._shared import abandon, depth_of, follow, undelivered, warn
 from hooklog.adapters._source import Source
 from hooklog.adapters.keras import _internals
-from hooklog.adapters.keras._callbacks import role_of, widen
+from hooklog.adapters.keras._callbacks import decides, order_of, widen
 from hooklog.adapters.keras._watch import Watch
 
 Logs = dict[str, Any]
@@ -51,6 +51,7 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._book, self._inbox, self._callbacks = book, inbox, callbacks
         self._source = Source("keras", [model, *callbacks, *(c.on_epoch_end for c in callbacks)])
         self._orders: dict[str, Order[Callback]] = {}
+        self._monitors = {id(callback) for callback in callbacks if decides(callback)}
         self._watch: Watch | None = None  # during `fit`
         self._depth = self._step = self._epoch_start = 0
         self._undo: Callable[[], None] = lambda: None
@@ -94,6 +95,8 @@ class Dispatcher(Callback):  # type: ignore[misc]
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
         with self._scope("on_epoch_end"):
             self._hand_over("on_epoch_end", "train", "epoch", logs, epoch, logs)
+            if self._watch is not None:
+                self._watch.after_epoch(epoch, logs)
 
     def on_train_end(self, logs: Logs) -> None:
         self._call("on_train_end", logs)
@@ -189,41 +192,45 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._undo()
         book, fresh = self._book, self._inbox.of(stage, level)
         guest = Guest(book, f"the `logs` of `{hook}`")
-        deliveries = 0
+        pending = partial(undelivered, book, level)
+        called: list[Callback] = []
 
-        def deliver() -> None:
-            nonlocal deliveries
-            deliveries += 1
-            if (level == "step" and deliveries == 1) or undelivered(book, "step"):
+        def deliver(ends_step: bool = level == "step") -> None:
+            if ends_step or undelivered(book, "step"):
                 book.end_step(None if stage == "test" else self._step)
             if level == "epoch":
                 book.flush()
                 fresh.update(stranded := self._inbox.of(stage, "step"))
                 stranded.clear()
             guest.show(host, fresh)
-            if hook == "on_epoch_end" and self._watch is not None and deliveries > 1:
-                self._watch.after_epoch(args[0], host)
+
+        def again() -> None:
+            late = pending()
+            if late and any(map(order.only_reads, called)):
+                warn(
+                    book,
+                    f"`{printable(', '.join(late))}` was logged in `{hook}` after a logger had "
+                    "run, by a callback whose source shows no log() call. That logger misses this "
+                    "value; the sinks have it.\nList the callback before the loggers.",
+                )
+            if late or level == "epoch":
+                deliver(ends_step=False)
 
         def peek() -> None:
-            guest.show(host, fresh | undelivered(book, level))
+            guest.show(host, fresh | pending())
+
+        def lacks(callback: Callback) -> bool:
+            return id(callback) in self._monitors and callback.monitor not in host
 
         if level == "epoch":
             deliver()  # the batches' values, for the producers to read
         if hook not in self._orders:
-            role = partial(role_of, hook=hook, model=self._model, source=self._source)
-            self._orders[hook] = Order(self._callbacks, role)
-        for callback in self._orders[hook].walk(peek, deliver, again=deliver):
+            self._orders[hook] = order_of(self._callbacks, hook, host, self._model, self._source)
+        order = self._orders[hook]
+        for callback in order.walk(peek, deliver, again, pending, lacks):
             if hook == "on_epoch_end" and isinstance(callback, CSVLogger):
                 widen(callback, host, book)
+            called.append(callback)
             getattr(callback, hook)(*args, **kwargs)
-        if late := undelivered(book, level):
-            warn(
-                book,
-                f"`{printable(', '.join(late))}` was logged in `{hook}` by a callback that ran "
-                "among the loggers, since it reads `logs` or its source shows no log() call. The "
-                "sinks and logbook.read() have the value, and Keras's loggers do not.\nCall "
-                "log() in the hook of a callback of its own.",
-            )
-        if late or level == "epoch":
-            deliver()
+        again()
         fresh.clear()

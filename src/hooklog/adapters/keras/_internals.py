@@ -105,5 +105,18 @@ def batches_trained(model: Any) -> int:
     return 0 if count is None else int(keras.ops.convert_to_numpy(count))
 
 
-def layers(model: Any) -> list[Any]:
-    return list(model._flatten_layers())
+def code_in_steps(model: Any) -> list[Any]:
+    """What Keras's own steps call of the user's: layers, losses, metrics and the optimizer."""
+    metrics = getattr(model, "_compile_metrics", None)
+    given = [getattr(metrics, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
+    parts = keras.tree.flatten([model.loss, model.optimizer, given, model.metrics])
+    methods = ("call", "fn", "update_state", "result", "update_step")
+    return [
+        model.compute_loss,
+        *parts,
+        *(
+            getattr(part, name, None)
+            for part in parts + model._flatten_layers()
+            for name in methods
+        ),
+    ]

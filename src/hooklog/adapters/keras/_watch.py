@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from typing import Any
 
-from keras import callbacks as builtin
 from keras.callbacks import Callback
 
 from hooklog._logbook.book import Logbook
@@ -12,11 +11,10 @@ from hooklog.adapters._monitors import MonitorError
 from hooklog.adapters._shared import declared, report
 from hooklog.adapters._source import ANY, Source
 from hooklog.adapters.keras import _internals
+from hooklog.adapters.keras._callbacks import adds_rate, decides, is_keras
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _STEPS = ("train_step", "test_step", "compute_metrics", "get_metrics_result")
-_DECISIONS = ("on_epoch_end", "get_monitor_value", "_save_model", "_should_save_model")
-_ADD_THE_RATE = (builtin.LearningRateScheduler, builtin.ReduceLROnPlateau)
 
 
 class Watch:
@@ -26,24 +24,23 @@ class Watch:
         self, book: Logbook, callbacks: list[Callback], model: Any, source: Source
     ) -> None:
         self._book = book
-        self._waiting = [callback for callback in callbacks if _decides(callback)]
+        self._waiting = [callback for callback in callbacks if decides(callback)]
         self._seen: dict[Level, set[str]] = {"step": set(), "epoch": set()}
         self._epochs: list[int] = []
         if self._waiting:
             steps = [getattr(model, name) for name in _STEPS]
             self._usage = source.usage(
                 *(getattr(callback, hook) for callback in callbacks for hook in _HOOKS),
+                *(getattr(callback, "schedule", None) for callback in callbacks),
                 *steps,
-                model.compute_loss,
-                model.loss,
-                *(layer.call for layer in _internals.layers(model)),
+                *_internals.code_in_steps(model),
             )
-            if self._usage.calls_a_package and self._usage.passes_on:
+            if self._usage.unsure or self._usage.modules:
                 self._usage.give_up()
             self._returned = source.usage(*steps).strings
-            self._has_own_steps = not all(map(_is_keras, steps))
+            self._has_own_steps = not all(map(is_keras, steps))
             self._validates = _internals.will_validate()
-            self._adds_rate = any(isinstance(callback, _ADD_THE_RATE) for callback in callbacks)
+            self._adds_rate = any(map(adds_rate, callbacks))
             self._first_batch: set[str] | None = None
 
     def after_batch(self, logs: Collection[str]) -> None:
@@ -128,18 +125,5 @@ class Watch:
         report(self._book, error, "The run goes on.")
 
 
-def _decides(callback: Callback) -> bool:
-    """A subclass that decides in its own way may give `monitor` another meaning."""
-    watches = isinstance(callback, builtin.EarlyStopping | builtin.ReduceLROnPlateau)
-    if not (watches or getattr(callback, "save_best_only", False)):
-        return False
-    methods = (getattr(callback, name) for name in _DECISIONS if hasattr(callback, name))
-    return isinstance(getattr(callback, "monitor", None), str) and all(map(_is_keras, methods))
-
-
 def _level(callback: Callback) -> Level:
     return "epoch" if getattr(callback, "save_freq", "epoch") == "epoch" else "step"
-
-
-def _is_keras(method: Any) -> bool:
-    return str(getattr(method, "__module__", "")).startswith("keras.")
