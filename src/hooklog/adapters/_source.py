@@ -66,6 +66,7 @@ class Source:
             if len(found) > _MOST_OBJECTS:
                 usage.give_up()
                 break
+            named = len(usage.names)
             for item in new:
                 if type(item) is MethodType and item.__func__ in (Logbook.log, Logbook.log_dict):
                     usage.logged.add(ANY)
@@ -73,7 +74,8 @@ class Source:
                     self._read(item.__code__, usage)
                 elif type(item) is FunctionType and _package(item) not in self._never:
                     unread.append(item)
-            new = [part for item in found.values() for part in self._parts(item, usage.names)]
+            to_open = found.values() if len(usage.names) > named else new
+            new = [part for item in to_open for part in self._parts(item, usage.names)]
             new += map(sys.modules.get, usage.modules)
         usage.kinds = set(map(type, found.values()))
         usage.modules = {name for name in usage.modules if _top(name) not in self._never}
@@ -103,8 +105,8 @@ class Source:
             classes: Any = item if issubclass(kind, type) else kind
             if issubclass(kind, type) and classes.__name__ in names:  # so it may be called
                 names = {*names, "__init__"}
-            for space in map(_attributes, (*classes.__mro__, item)):
-                yield from [space[name] for name in names.intersection(space)]
+            for space in map(_attributes, (*classes.__mro__[:-1], item)):
+                yield from [space[name] for name in space.keys() & names]
             # Bound methods, cells, properties and slots hold their parts under no name.
             if issubclass(kind, _CONTAINERS):
                 yield from gc.get_referents(item) if len(item) <= _LARGEST_CONTAINER else ()  # type: ignore[arg-type]
