@@ -111,6 +111,14 @@ def test_a_broken_pyproject_of_someone_elses_is_passed_over(run):
     assert codes(run(files, "--format", "json")) == ["HL001"]
 
 
+def test_every_command_stops_at_a_broken_pyproject_only_if_it_has_our_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").touch()
+    for text, status in (("name = {{ x }}", 0), ("[tool.hooklog]\nname = {{ x }}", 2)):
+        (tmp_path / "pyproject.toml").write_text(text)
+        assert (main(["check"]), main(["rules"])) == (status, status)
+
+
 @pytest.mark.parametrize(
     ("settings", "arguments", "words"),
     [

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 from hooklog._cli.config import add_config_options, find_config
-from hooklog._core.errors import RuleError
 from hooklog._core.rulefile import preset_path, read_rule_file
 
 
@@ -51,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     )
 
     def config_of(folder: Path) -> Path | None:
-        return args.config or _nearest(folder) or _nearest(Path.cwd())
+        return args.config or find_config(folder) or find_config(Path.cwd())
 
     # The collector would walk the syntax trees again and again, which doubles the time.
     thresholds = gc.get_threshold()
@@ -68,14 +67,3 @@ def run(args: argparse.Namespace) -> int:
     summary = f"{found or 'no'} finding{'s' * (found != 1)} in {files} file{'s' * (files != 1)}"
     print(f"hooklog: {summary}", file=sys.stderr)
     return 1 if found else 0
-
-
-def _nearest(folder: Path) -> Path | None:
-    """As `find_config`, but past a broken pyproject.toml that is none of ours: a template's."""
-    try:
-        return find_config(folder)
-    except RuleError as error:
-        path = Path(error.path or "")
-        if path.parent == path.parent.parent or b"tool.hooklog" in path.read_bytes():
-            raise
-        return _nearest(path.parent.parent)

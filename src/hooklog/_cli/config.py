@@ -1,9 +1,11 @@
 """Which configuration is in force."""
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
-from hooklog._core.document import read_document
+from hooklog._core.document import MAX_BYTES, read_document
+from hooklog._core.errors import RuleError
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:
@@ -20,8 +22,18 @@ def find_config(start: Path) -> Path | None:
         own, project = folder / "hooklog.toml", folder / "pyproject.toml"
         if own.is_file():
             return own
-        if project.is_file():
-            tools = read_document(project).get("tool")
-            if isinstance(tools, dict) and "hooklog" in tools:
-                return project
+        if project.is_file() and _is_ours(project):
+            return project
     return None
+
+
+def _is_ours(project: Path) -> bool:
+    try:
+        tools = read_document(project).get("tool")
+    except RuleError:
+        # A broken one, such as a template's, counts only if it was meant for us.
+        with suppress(OSError), project.open("rb") as file:
+            if b"tool.hooklog" in file.read(MAX_BYTES).replace(b"\0", b""):  # also as UTF-16
+                raise
+        return False
+    return isinstance(tools, dict) and "hooklog" in tools
