@@ -93,51 +93,14 @@ def test_an_epochs_decision_on_a_step_key_is_reported(tmp_path):
     ModelCheckpoint(monitor="last")  # HL007
     EarlyStopping("both_step")  # HL007
     ModelCheckpoint(monitor="last", every_n_train_steps=10)
+    ModelCheckpoint(monitor="last", save_top_k=-1)
+    EarlyStopping("last", patience=10**9, check_finite=True)
     ModelCheckpoint(monitor="both")
     ModelCheckpoint(monitor="latest")
     ModelCheckpoint(monitor="step")
     ModelCheckpoint(monitor="both/dataloader_idx_1")
     """
     assert_as_marked(tmp_path, code)
-
-
-MODEL = f"""{HEAD}class Net(L.LightningModule):
-    def training_step(self, batch): ...
-    def validation_step(self, batch):
-        self.log("val_loss", 1)
-"""
-SCRIPT = """\
-from lightning.pytorch.callbacks import ModelCheckpoint
-import lightning as L, library
-from net import Net
-def main(config):
-    key = "val/loss"
-    best = ModelCheckpoint(monitor=key)
-    model = {model}
-    L.Trainer(callbacks=[best, {callback}]).fit(model)
-"""
-
-
-@pytest.mark.parametrize(
-    ("model", "callback", "more", "speaks"),
-    [
-        ("Net()", "", "", True),
-        ("Net.load_from_checkpoint(config)", "", "", True),
-        ("library.instantiate(config) or Net()", "", "", False),
-        ("Net()", "library.Evaluator()", "", False),
-        ("Net()", "*config", "", False),
-        ("Net()", "", "        self.log_dict(self.metrics(batch))", False),
-        ("Net()", "", "        self.log(f'val/{batch.name}', 1)", False),
-        ("Net()", "", "        self.log(f'test/{batch.name}', 1)", True),
-        ("Net()", "", "    def called_from_outside(self): self.log('val/loss', 1)", False),
-    ],
-)
-def test_a_monitor_is_judged_only_where_all_keys_are_in_view(
-    model, callback, more, speaks, tmp_path
-):
-    files = {"net.py": MODEL + more, "train.py": SCRIPT.format(model=model, callback=callback)}
-    said = [(it.code, it.place.line, "`val_loss`" in it.message) for it in reports(tmp_path, files)]
-    assert said == [("HL006", 6, True)] * speaks
 
 
 def test_a_sync_that_only_one_rank_reaches_is_reported(tmp_path):

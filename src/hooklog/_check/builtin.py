@@ -28,7 +28,7 @@ INHERITED = External("<inherited>")  # a framework's own method, called through 
 _PURE = {"lower", "upper", "strip", "startswith", "endswith", "removeprefix", "removesuffix"}
 _KEEP_ARGUMENTS = re.compile(
     r"builtins\.(len|print|isinstance|issubclass|hasattr|getattr|type|id|repr|sum|sorted|list)"
-    r"|torch\..*|copy\..*|<inherited>"
+    r"|(torch|copy|timm|torchinfo|wandb)\..*|<inherited>"
 )
 
 
@@ -65,6 +65,9 @@ def call(name: str, args: list[Value], options: Table, new: Table) -> Value:
         return Bound(first, tuple(args[1:]), options.items)
     if name == "typing.cast" and len(args) == 2 and args[1] is not MISSING:
         return args[1]
+    if name.endswith((".utilities.grad_norm", ".utilities.grads.grad_norm")):
+        new.put(Text(f"grad_{HOLE}"), UNKNOWN)
+        return new
     if name == "torch.distributed.get_rank":
         return RANK
     return UNKNOWN if _KEEP_ARGUMENTS.fullmatch(name) else MISSING

@@ -155,6 +155,9 @@ class Flow(Evaluator):
 
     def on_Expr(self, node: ast.Expr) -> None:
         self.lazy(node.value)
+        for arg in node.value.args if type(node.value) is ast.Call else ():
+            if type(arg) is ast.Name and type(self.locals.get(arg.id)) is tuple:
+                self.locals[arg.id] = UNKNOWN  # a list, which the call may have changed
 
     def on_Assign(self, node: ast.Assign) -> None:
         value = self.lazy(node.value)

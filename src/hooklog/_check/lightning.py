@@ -8,6 +8,7 @@ from hooklog._check.values import COUNTER, RANK, UNKNOWN, External, Log, RankTes
 from hooklog._core.rulefile import preset_names, preset_path, read_rule_file
 
 PACKAGES = ("lightning", "pytorch_lightning")
+MONITORS = ("ModelCheckpoint", "EarlyStopping")
 TRAINER = External("<trainer>")
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx")

@@ -1,28 +1,30 @@
 """HL006 and HL007 in source code: the monitors of a file, against the models that it uses."""
 
 import ast
-import re
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
 from hooklog._check import lightning
 from hooklog._check.classes import SourceClass
 from hooklog._check.finding import Finding, Step
 from hooklog._check.keys import Keys, is_built_in, last_batch_only, not_logged
+from hooklog._check.origins import Origins
 from hooklog._check.program import Scope
 from hooklog._check.source import Source
 from hooklog._check.trace import Trace
 from hooklog._check.values import External, Role, Value, dotted
 
-_MONITORS = ("ModelCheckpoint", "EarlyStopping")
+_CHOICES = (ast.If, ast.IfExp, ast.Match, ast.Dict, ast.Tuple)
 _BY_STEP = {"every_n_train_steps", "train_time_interval", None}
+_FOR_DIVERGENCE = {"check_finite", "divergence_threshold"}  # which one batch is enough to show
 
 
 class _Monitor(NamedTuple):
     who: str
     key: Value
-    node: ast.expr
     each_epoch: bool
 
 
@@ -33,22 +35,28 @@ def monitor_faults(
     source = file.source
     if not may_monitor(source.text.encode(errors="replace")):
         return
+    origins = cache(partial(Origins, file))
+    made = [(node, file) for node in _candidates(source)]
+    if source.has(".fit("):
+        made += [it for it in origins().calls if it[1] is not file and _is_always_made(*it)]
     keys_of: dict[SourceClass | None, Keys | None] = {}
-    for node in _candidates(source):
-        monitor = _monitor(node, file)
+    for node, home in made:
+        monitor = _monitor(node, home)
         if monitor is None or type(monitor.key) is not str or is_built_in(monitor.key):
             continue
-        parents = file.source.around(node.lineno)
+        if any(store.receiver != "self" for store in source.stores.get("monitor", ())):
+            return
+        parents = source.around(node.lineno) if home is file else ()
         owners = [file.inner(*parents[: index + 1]).cls for index in range(len(parents))]
         owner = next((cls for cls in reversed(owners) if cls and cls.role is Role.MODULE), None)
         if owner not in keys_of:
-            classes = _in_view(file, owner, traces)
+            classes = _in_view(file, owner, traces, origins)
             keys_of[owner] = Keys.of(map(trace, classes), until_unknown=True) if classes else None
         keys = keys_of[owner]
         if keys is None:
             continue
         found = keys.matching(monitor.key)
-        path = [Step(monitor.who, source, monitor.node)]
+        path = [Step(monitor.who, home.source, node)]
         hook = parents[-1].name if owner else None
         if not found:
             yield Finding("HL006", *not_logged(monitor.who, monitor.key, keys.names), hook, path)
@@ -57,8 +65,10 @@ def monitor_faults(
 
 
 def may_monitor(data: bytes) -> bool:
-    return b"EarlyStopping(" in data or (
-        b"monitor" in data and (b"ModelCheckpoint(" in data or b"Plateau" in data)
+    return (
+        b"EarlyStopping(" in data
+        or (b"monitor" in data and (b"ModelCheckpoint(" in data or b"Plateau" in data))
+        or (b"callbacks=" in data and b".fit(" in data and b"lightning" in data)
     )
 
 
@@ -70,14 +80,15 @@ def _candidates(source: Source) -> Iterator[ast.Call | ast.Dict]:
         if isinstance(node, ast.Call | ast.Dict):
             yield node
         for child in ast.iter_child_nodes(node):
-            first, last = getattr(child, "lineno", 1), getattr(child, "end_lineno", rows[-1])
+            first, last = getattr(child, "lineno", 1), getattr(child, "end_lineno", math.inf)
             if bisect_left(rows, first) < bisect_right(rows, last):
                 nodes.append(child)
 
 
-def _value(node: ast.expr, file: Scope) -> Value:
-    scope = file.inner(*file.source.around(node.lineno))
-    return scope.evaluator(node).value(node)
+def _is_always_made(node: ast.Call, home: Scope) -> bool:
+    """A function that has a choice of monitors may make this one for other models only."""
+    parents = home.source.around(node.lineno)
+    return bool(parents) and not any(isinstance(it, _CHOICES) for it in ast.walk(parents[-1]))
 
 
 def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
@@ -89,17 +100,19 @@ def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
         given = {word.arg: word.value for word in node.keywords}
         if node.args and dotted(node.func).endswith("EarlyStopping"):
             given["monitor"] = node.args[0]
-    if "monitor" not in given or ("strict" in given and _value(given["strict"], file) is not True):
+    if "monitor" not in given or ("strict" in given and file.value(given["strict"]) is not True):
         return None
     if isinstance(node, ast.Call) and dotted(node.func) != "dict":
-        callback = _value(node.func, file)
+        callback = file.value(node.func)
         who = callback.name.rpartition(".")[2] if lightning.is_lightning(callback) else ""
-        if who not in _MONITORS or (
-            "save_top_k" in given and _value(given["save_top_k"], file) == 0
-        ):
+        known = {name: file.value(value) for name, value in given.items()}
+        by_step, kept = given.keys() & _BY_STEP, known.get("save_top_k")
+        never_saves = kept == 0 or (known.get("every_n_epochs") == 0 and not by_step)
+        if who not in lightning.MONITORS or never_saves:
             return None
-        by_step = given.keys() & _BY_STEP or file.source.has("val_check_interval")
-        return _Monitor(who, _value(given["monitor"], file), node, not by_step)
+        step_is_meant = by_step or kept == -1 or given.keys() & _FOR_DIVERGENCE
+        each_epoch = not (step_is_meant or file.source.has("val_check_interval"))
+        return _Monitor(who, known["monitor"], each_epoch)
     # Lightning reads "monitor" for a plateau scheduler only, and for no other.
     parents = file.source.around(node.lineno)
     in_hook = parents and parents[-1].name == "configure_optimizers"
@@ -112,28 +125,34 @@ def _monitor(node: ast.Call | ast.Dict, file: Scope) -> _Monitor | None:
         return None
     if any(source.has("automatic_optimization") for source in cls.sources):
         return None
-    each_epoch = "interval" not in given or _value(given["interval"], file) == "epoch"
-    return _Monitor("The plateau scheduler", _value(given["monitor"], file), node, each_epoch)
+    each_epoch = "interval" not in given or file.value(given["interval"]) == "epoch"
+    return _Monitor("The plateau scheduler", file.value(given["monitor"]), each_epoch)
 
 
 def _in_view(
     file: Scope,
     owner: SourceClass | None,
     traces: Mapping[SourceClass, Trace],
+    origins: Callable[[], Origins],
 ) -> list[SourceClass]:
     """The classes whose keys a monitor may see. Empty if there may be others."""
     used = {cls for cls in traces if cls.source is file.source}
+    # A model's own monitor holds for every run of it, however the script makes the model.
+    if not all(_can_be_read(it) for it in origins().makers if not owner or type(it) is External):
+        return []
     if owner is None:
-        calls = [node for node in ast.walk(file.source.tree) if isinstance(node, ast.Call)]
-        if not all(_is_ours(node, file) for node in _handed_to_trainer(calls, file)):
-            return []
-        names = [part for call in calls for part in (call.func, *call.args)]
+        made = [maker for maker in origins().makers if isinstance(maker, SourceClass)]
+        used -= {base for cls in made for base in cls.lineage}  # they count through their heirs
+        names = [part for call in origins().index.calls for part in (call.func, *call.args)]
         names += [name.value for name in names if isinstance(name, ast.Attribute)]
-        values = [_value(name, file) for name in names if _names_a_class(name)]
-        used |= {value for value in values if isinstance(value, SourceClass)}
+        values = [file.value(name) for name in names if _names_a_class(name)]
+        used |= {value for value in (*values, *made) if isinstance(value, SourceClass)}
     models = {owner} if owner else {cls for cls in used if cls.role is Role.MODULE}
     models |= {cls for cls in traces if models.intersection(cls.lineage)}
     callbacks = {cls for cls in (*used, *traces) if cls.role is Role.CALLBACK}
+    own = [hook for cls in models if (hook := cls.methods().get("configure_callbacks"))]
+    if own and not all(map(_can_be_read, Origins(file, own).makers)):
+        return []
     trains = any("training_step" in cls.methods() for cls in models)
     if not trains or any(cls.has_unknown_base for cls in models | (callbacks & used)):
         return []
@@ -152,41 +171,9 @@ def _names_a_class(node: ast.expr) -> bool:
     return not name.startswith(".") and name.rpartition(".")[2][:1].isupper()
 
 
-def _handed_to_trainer(calls: list[ast.Call], file: Scope) -> Iterator[ast.expr]:
-    """The expressions that make the models and the callbacks."""
-    found: list[ast.expr] = []
-    for call in calls:
-        name = dotted(call.func)
-        if name.endswith(".fit") or re.search(r"callbacks\.(append|extend|insert)$", name):
-            found += call.args[-1:] if "callbacks" in name else call.args[:1]
-        wanted = ("callbacks", "model") if name.endswith(".fit") else ("callbacks",)
-        found += [word.value for word in call.keywords if word.arg in wanted]
-    seen = set()
-    for node in found:  # grows while it is read
-        if node in seen:
-            continue
-        seen.add(node)
-        if isinstance(node, ast.List | ast.Tuple):
-            found += node.elts
-        elif isinstance(node, ast.BinOp):
-            found += [node.left, node.right]
-        elif isinstance(node, ast.Name):
-            for scope in dict.fromkeys([file.inner(*file.source.around(node.lineno)), file]):
-                bound = scope.bindings.get(node.id, ())
-                found += filter(None, [getattr(statement, "value", None) for statement, _ in bound])
-        elif not isinstance(node, ast.Constant):
-            yield node
-
-
-def _is_ours(node: ast.expr, file: Scope) -> bool:
-    """Whether `node` makes one of Lightning's own callbacks, or a class that can be read."""
-    if not isinstance(node, ast.Call):
-        return False
-    maker = node.func
-    if isinstance(maker, ast.Attribute) and maker.attr == "load_from_checkpoint":
-        maker = maker.value
-    made = _value(maker, file)
-    if isinstance(made, External):
-        plain = not made.name.endswith(("LambdaCallback", "BoringModel"))
-        return plain and lightning.role_of(made.name) is not None
-    return isinstance(made, SourceClass) and made.role is not None
+def _can_be_read(maker: Value) -> bool:
+    """Whether it is one of Lightning's own callbacks, or a class with source."""
+    if isinstance(maker, External):
+        plain = not maker.name.endswith(("LambdaCallback", "BoringModel"))
+        return plain and lightning.role_of(maker.name) is not None
+    return isinstance(maker, SourceClass) and maker.role is not None

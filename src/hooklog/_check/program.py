@@ -151,7 +151,7 @@ class Scope:
         return found
 
     @cached_property
-    def _parameters(self) -> set[str]:
+    def parameters(self) -> set[str]:
         spec: ast.arguments | None = getattr(self.node, "args", None)
         if spec is None:
             return set()
@@ -174,14 +174,14 @@ class Scope:
         return fresh(self._values[name, before])
 
     def _find(self, name: str, before: int) -> Value:
-        if name in self._parameters:
+        if name in self.parameters:
             return UNKNOWN
         found = self.bindings.get(name, [])
         end = bisect_left(found, before, key=lambda item: item[0].lineno)
         if not end:
             return self._starred(name)
         last = next((index for index in reversed(range(end)) if not found[index][1]), 0)
-        values = [self._bound_by(node, name) for node, _ in found[last:end]]
+        values = [self.bound_by(node, name) for node, _ in found[last:end]]
         if len(values) > 1:
             return Link(partial(likeliest, values))
         value, node = values[0], found[last][0]
@@ -194,7 +194,7 @@ class Scope:
                 return UNKNOWN
         return value
 
-    def _bound_by(self, node: ast.stmt, name: str) -> Value:
+    def bound_by(self, node: ast.stmt, name: str) -> Value:
         if isinstance(node, ast.Import | ast.ImportFrom):
             return self.imported(node, next(a for a in node.names if _bound_name(a) == name))
         if isinstance(node, ast.ClassDef):
@@ -224,6 +224,10 @@ class Scope:
     def evaluator(self, node: ast.stmt | ast.expr) -> Evaluator:
         """For an expression that runs when the scope's body gets to `node`."""
         return Evaluator(_Above(self, node.lineno))
+
+    def value(self, node: ast.expr) -> Value:
+        """Of an expression anywhere in this file."""
+        return self.inner(*self.source.around(node.lineno)).evaluator(node).value(node)
 
     def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
         if isinstance(statement, ast.Import):

@@ -38,9 +38,9 @@ _SHORT = 15  # lines; a helper that makes a key, the options or a condition is s
 
 _PLAIN_DECORATOR = re.compile(
     r"torch\..*|(.*\.)?(override|final|no_grad|inference_mode|autocast|staticmethod|classmethod"
-    r"|abstractmethod|property|wraps|contextmanager|rank_zero_only)"
+    r"|abstractmethod|(cached_)?property|setter|wraps|contextmanager|rank_zero_only|beartype)"
 )
-_METRICS = External(f"{lightning.TRAINER.name}.callback_metrics")
+_TRACKER = re.compile(r"wandb|mlflow|logging|self\.logger|.*\.experiment|.*trainer\.logger")
 
 
 @dataclass(eq=False)
@@ -78,6 +78,14 @@ class Trace:
     loose_keys: set[str] = field(default_factory=set)
     visited: set[ast.AST] = field(default_factory=set)
     taken: list[str] = field(default_factory=list)  # patterns of methods that are used as values
+    lent: list[tuple[str, Table, int]] = field(default_factory=list)  # dict attributes, with sizes
+    grown: set[str] = field(default_factory=set)
+
+    def lend(self, name: str, held: Value) -> Value:
+        """Each reader of an attribute gets a copy, and so misses the keys that another adds."""
+        if type(held) is Table:
+            self.lent.append((name, held, len(held.items)))
+        return UNKNOWN if name in self.grown else held
 
     def follow_hooks(self) -> None:
         for name, method in self.cls.methods().items():
@@ -91,6 +99,9 @@ class Trace:
         for name, method in methods.items():
             if method.node not in self.visited:
                 _Run(self, None).start(name, method)
+        self.grown = {name for name, table, size in self.lent if len(table.items) > size}
+        if self.grown:
+            self.follow_hooks()
         taken = set(self.taken)
         for name, method in methods.items():
             if name not in self.rules and any(matches(pattern, name) for pattern in taken):
@@ -152,7 +163,8 @@ class _Run:
             self.branches.append(Branch(Doubt.IN_HOOK, some_ranks=True))
         if not all(map(_PLAIN_DECORATOR.fullmatch, decorators)):
             self.branches.append(Branch(doubt))
-            frame.returned.append(UNKNOWN)
+            wrapper_may_log = function.name != "__init__" and any(map(_can_log, args))
+            frame.returned.append(self.lose_sight() if wrapper_may_log else UNKNOWN)
         elif function.may_yield:  # its body runs only if someone iterates
             self.branches.append(Branch(Doubt.SLIGHT))
         self.trace.visited.add(node)
@@ -226,7 +238,7 @@ class _Frame(Flow):
         if name in self.run.facts and owner.role in (Role.MODULE, Role.DATA):
             return self.run.facts[name]
         if cls and not owner.after and (held := cls.attribute(name)) is not MISSING:
-            return held
+            return self.run.trace.lend(name, held)
         member = cls.member(name, owner.after) if cls else MISSING
         if member is MISSING:
             if name in lightning.LOGS and owner.role is Role.CALLBACK:  # Lightning sets these
@@ -246,7 +258,8 @@ class _Frame(Flow):
         return Bound(member, (plain,)) if type(member) is Log else member
 
     def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
-        if owner == _METRICS and isinstance(target, ast.Subscript):
+        is_metrics = type(owner) is External and owner.name.endswith("callback_metrics")
+        if is_metrics and isinstance(target, ast.Subscript):
             self.run.trace.loose_keys.add(pattern_of(self.value(target.slice)))
         elif type(owner) is not Table:
             self._hand_over([value], target)
@@ -300,7 +313,7 @@ class _Frame(Flow):
                 return self._of_instance(args[0], wanted, node)
             self.run.trace.taken.append(pattern_of(wanted))
             return UNKNOWN
-        if name.startswith(f"{_METRICS.name}.") and name.endswith(("update", "setdefault")):
+        if name.endswith(("callback_metrics.update", "callback_metrics.setdefault")):
             return self.run.lose_sight()
         return builtin.call(name, args, options, self.table())
 
@@ -313,6 +326,8 @@ class _Frame(Flow):
                 return hook in run.trace.rules and bool(run.trace.rules[hook].allowed_on_step)
         elif name in ("eval", "train") and type(self.locals.get(owner)) is Instance:
             run.facts["training"] = UNKNOWN
+        elif _TRACKER.fullmatch(owner):
+            return UNKNOWN
         elif name == "log_dict":  # on something that may be the module
             run.lose_sight()
         elif name == "log" and len(given) > 1:

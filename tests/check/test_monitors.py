@@ -1,0 +1,121 @@
+"""HL006 in a small project: a model, some helpers, and a script with a misspelt monitor."""
+
+import pytest
+
+from tests.check.harness import HEAD, assert_as_marked, reports
+
+MODEL = f"""{HEAD}import library, timm, wandb
+class Net(L.LightningModule):
+    def training_step(self, batch): ...
+    def validation_step(self, batch):
+        self.log("val_loss", 1)
+"""
+HELPERS = """\
+import library
+from net import Net
+MODELS = {"net": Net}
+def build(config):
+    return Net(config) if config.new else Net.load_from_checkpoint(config.path)
+def borrow(config):
+    return library.Net()
+"""
+SCRIPT = """\
+from lightning.pytorch.callbacks import LearningRateMonitor, ModelCheckpoint
+from sklearn.preprocessing import StandardScaler
+import helpers, lightning as L, library, net, torch
+def main(config):
+    key = "val/loss"
+    best = ModelCheckpoint(monitor=key)
+    {}
+"""
+FIT = "L.Trainer(callbacks=[best]).fit({})"
+PLAIN = FIT.format("net.Net()")
+
+
+def said(folder, lines, more=""):
+    files = {"net.py": MODEL + more, "helpers.py": HELPERS, "train.py": SCRIPT.format(lines)}
+    found = reports(folder, files, "train.py")
+    return [(it.code, it.place.line, "`val_loss`" in it.message) for it in found]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        PLAIN,
+        FIT.format("helpers.build(config)"),
+        FIT.format("helpers.MODELS[config.name](config)"),
+        FIT.format("torch.compile(net.Net().to('cuda'))"),
+        FIT.format("net.Net(), **config"),
+        "self.model = net.Net(); " + FIT.format("model=self.model"),
+        FIT.format("config") + "\nmain(net.Net())",
+        "scaler = StandardScaler(); scaler.fit(config.data); " + PLAIN,
+        "L.Trainer(callbacks=[best] if config else None).fit(net.Net())",
+        "used = [best]; used += [LearningRateMonitor()]; L.Trainer(callbacks=used).fit(net.Net())",
+    ],
+)
+def test_the_model_and_the_callbacks_are_followed_to_where_they_are_made(lines, tmp_path):
+    assert said(tmp_path, lines) == [("HL006", 6, True)]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        FIT.format("library.instantiate(config) or net.Net()"),
+        FIT.format("helpers.borrow(config) or net.Net()"),
+        "net.Net(); " + FIT.format("config"),
+        "net.Net(); " + FIT.format("**config"),
+        "best.monitor = 'val_loss'; " + PLAIN,
+        "L.Trainer(callbacks=[best, library.Evaluator()]).fit(net.Net())",
+        "L.Trainer(callbacks=[best, *config]).fit(net.Net())",
+        "L.Trainer(**{'callbacks': [best, library.Evaluator()]}).fit(net.Net())",
+        "used = [best]; used.append(library.Evaluator()); L.Trainer(callbacks=used).fit(net.Net())",
+        "run = L.Trainer(callbacks=[best]); run.callbacks += [library.Eval()]; run.fit(net.Net())",
+        "library.Trainer(callbacks=[best]).fit(net.Net())",
+        "library.run(net.Net(), [ModelCheckpoint(monitor=key), library.Evaluator()])",
+    ],
+)
+def test_a_model_or_a_callback_that_cannot_be_read_may_log_the_key(lines, tmp_path):
+    assert said(tmp_path, lines) == []
+
+
+@pytest.mark.parametrize(
+    ("more", "speaks"),
+    [
+        ("        self.log_dict(self.metrics(batch))", False),
+        ("        self.log(f'val/{batch.name}', 1)", False),
+        ("    def called_from_outside(self): self.log('val/loss', 1)", False),
+        ("    def configure_callbacks(self): return [library.Evaluator()]", False),
+        ("    @library.validated()\n    def __init__(self): ...", True),
+        ("        self.log(f'test/{batch.name}', 1)", True),
+        ("        wandb.log({'image': batch}, step=1); self.logger.watch(self)", True),
+        ("    def configure_optimizers(self): return timm.optim.create_optimizer_v2(self)", True),
+    ],
+)
+def test_a_monitor_is_judged_only_where_all_keys_are_in_view(more, speaks, tmp_path):
+    assert said(tmp_path, PLAIN, more) == [("HL006", 6, True)] * speaks
+
+
+def test_a_base_that_leaves_a_method_to_the_fitted_class_hides_nothing(tmp_path):
+    code = """
+    class Base(L.LightningModule):
+        def loss(self): raise NotImplementedError
+        def training_step(self, batch): self.log("loss", self.loss(), on_epoch=True)
+    class Net(Base):
+        def loss(self): return 1
+    L.Trainer(callbacks=[L.pytorch.callbacks.EarlyStopping("los")]).fit(Net())  # HL006
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_a_monitor_from_another_file_is_judged_unless_it_is_one_of_a_choice(tmp_path):
+    monitors = """
+    from lightning.pytorch.callbacks import EarlyStopping
+    def always():
+        return [EarlyStopping("val/loss")]  # HL006
+    def for_task(task):
+        return [EarlyStopping("val_iou")] if task == "masks" else []
+    """
+    script = f"""{HEAD}import monitors, net
+L.Trainer(callbacks=monitors.always() + monitors.for_task("boxes")).fit(net.Net())
+"""
+    assert_as_marked(tmp_path, {"net.py": MODEL, "monitors.py": monitors, "train.py": script})
