@@ -2,6 +2,7 @@ import contextlib
 import copy
 import os
 import pickle
+import runpy
 import subprocess
 import sys
 import warnings
@@ -15,6 +16,7 @@ from hooklog.adapters.lightning import HookLogMixin, Preflight
 from tests.adapters.lightning_kit import Plain, data, pl, rules, trainer
 
 Checkpoint, EarlyStopping = pl.callbacks.ModelCheckpoint, pl.callbacks.EarlyStopping
+AT_ONCE = 1 if pl.__version__.startswith("1.") else {"hours": 0}  # by the clock, where that exists
 
 
 class Net(Plain):
@@ -86,6 +88,11 @@ def test_it_speaks_before_a_hook_of_the_set_up_fails(fit):
     assert len(fit(Faulty())[1].problems) == 2
 
 
+class ByLoader(Plain):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log(f"err{dataloader_idx}", 1.0, add_dataloader_idx=False)
+
+
 def stopper(key, **options):
     return lambda: (Net(), EarlyStopping(key, **options))
 
@@ -141,16 +148,20 @@ def test_a_checkpoint_that_would_never_be_saved_is_refused(key, options, fit):
         (stopper("val/err"), {"fast_dev_run": True}),
         (stopper("val/err/dataloader_idx_1"), {"loaders": 2}),
         (stopper("total"), {"loaders": 2}),
+        (lambda: (ByLoader(), EarlyStopping("err1")), {"loaders": 2}),
         (stopper("loss"), {"loaders": 0}),
         (stopper("loss_epoch"), {}),
         (plateau("val/err"), {}),
         (plateau("val/err", frequency=2), {"check_val_every_n_epoch": 2}),
         (plateau("val/err", interval="step", frequency=2), {"val_check_interval": 2}),
+        (plateau("val/err", interval="step", frequency=3), {"accumulate_grad_batches": 2}),
         (plateau("last", interval="step"), {}),
+        (stopper("val/err", check_on_train_epoch_end=False), {"val_check_interval": AT_ONCE}),
         (lambda: (Net(prefix="dev"), Checkpoint(monitor="dev/err")), {}),
         (lambda: (Net(), Checkpoint(monitor="step", mode="max")), {}),
         (lambda: (Net(), Checkpoint(monitor="last", every_n_train_steps=2)), {}),
         (lambda: (Net(), Checkpoint(monitor="unused", save_top_k=0)), {}),
+        (lambda: (Net(), Checkpoint(monitor="last", save_top_k=-1)), {}),
         (
             lambda: (
                 Net(),
@@ -194,6 +205,7 @@ class Computed(Plain):
         (lambda: (Later(),), {}, "on_test_end"),
         (lambda: (Misspelt(),), {}, "HL004"),
         (stopper("last"), {}, "HL007"),
+        (lambda: (Net(), Checkpoint(monitor="val/err", save_last=True)), {"loaders": 0}, "loader"),
         (stopper("val_err", strict=False), {}, "HL006"),
         (stopper("val/err"), {"check_val_every_n_epoch": 3}, "ends before"),
         (lambda: (Computed(), EarlyStopping("val_ac", strict=False)), {}, "mean `val_acc`"),
@@ -341,3 +353,16 @@ def test_all_this_holds_for_pytorch_lightning(path, tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout[-6000:]
+
+
+def test_a_monitor_that_a_hook_sets_later_does_not_stop_the_run(fit, tmp_path):
+    # In a file of its own, since such a line counts for all the classes beside it.
+    path = tmp_path / "late.py"
+    path.write_text(
+        "class Late(Net):\n"
+        "    def on_train_epoch_start(self):\n"
+        "        self.trainer.early_stopping_callback.monitor = 'val/err'\n"
+    )
+    late = runpy.run_path(str(path), {"Net": Net})["Late"]
+    run, error, _ = fit(late(), EarlyStopping("to be set"))
+    assert (error, run.state.finished) == (None, True)

@@ -18,7 +18,7 @@ class _Monitor(NamedTuple):
     who: str
     key: str
     strict: bool  # without its key it raises, or never saves
-    first: float | None  # epochs until it first decides; None if that follows a validation
+    first: float | None  # epochs until it first decides; None if unknown, or after a validation
     each_epoch: bool
 
 
@@ -35,12 +35,16 @@ def monitors_of(trainer: Any, package: Any) -> list[_Monitor]:
     rates = tuple(config.name for config in trainer.lr_scheduler_configs if config.name)
     return [
         it
-        for it in (*_callbacks(trainer, package.callbacks), *_schedulers(trainer))
+        for it in (
+            *_callbacks(trainer, package.callbacks),
+            *_schedulers(trainer, package.callbacks),
+        )
         if isinstance(it.key, str) and not is_built_in(it.key) and not it.key.startswith(rates)
     ]
 
 
 def _callbacks(trainer: Any, callbacks: Any) -> Iterator[_Monitor]:
+    once_an_epoch = getattr(trainer, "val_check_interval", None) == 1.0  # unset if it is a time
     for callback in trainer.callbacks:
         kind = type(callback)
         # A subclass may find its value anywhere.
@@ -54,23 +58,40 @@ def _callbacks(trainer: Any, callbacks: Any) -> Iterator[_Monitor]:
         if isinstance(callback, callbacks.EarlyStopping):
             decides = at_epoch_end or _validates(trainer)
             strict = plain and callback.strict and decides
-            each_epoch = at_epoch_end or trainer.val_check_interval == 1.0
+            each_epoch = at_epoch_end or once_an_epoch
             first = 1 if at_epoch_end else None
             yield _Monitor(kind.__name__, callback.monitor, strict, first, each_epoch)
-        elif isinstance(callback, callbacks.ModelCheckpoint) and callback.save_top_k != 0:
+        elif isinstance(callback, callbacks.ModelCheckpoint) and _keeps_the_best(callback):
             epochs = callback.every_n_epochs
-            turned_off = trainer.limit_val_batches == 0
-            strict = plain and not turned_off and _reaches(trainer, epochs)
-            each_epoch = epochs > 0 and trainer.val_check_interval == 1.0
+            # Without a validation Lightning does not raise, and `save_last` still saves.
+            may_do_without = trainer.limit_val_batches == 0 or callback.save_last
+            strict = plain and _reaches(trainer, epochs)
+            strict = strict and (trainer.enable_validation or not may_do_without)
+            chooses = callback.save_top_k > 0
+            each_epoch = chooses and epochs > 0 and once_an_epoch
             yield _Monitor(kind.__name__, callback.monitor, strict, None, each_epoch)
 
 
-def _schedulers(trainer: Any) -> Iterator[_Monitor]:
+def _keeps_the_best(checkpoint: Any) -> bool:
+    never = "'every_n_train_steps': 0, 'every_n_epochs': 0, 'train_time_interval': None"
+    return checkpoint.save_top_k != 0 and never not in checkpoint.state_key
+
+
+def _schedulers(trainer: Any, callbacks: Any) -> Iterator[_Monitor]:
+    batches, group = trainer.num_training_batches, trainer.accumulate_grad_batches
+    varies = any(
+        isinstance(it, callbacks.GradientAccumulationScheduler) and it.scheduling != {0: group}
+        for it in trainer.callbacks
+    )
     for config in trainer.lr_scheduler_configs:
         if config.reduce_on_plateau and trainer.lightning_module.automatic_optimization:
-            each_epoch, batches = config.interval == "epoch", trainer.num_training_batches
-            first = config.frequency / (1 if each_epoch else batches or 1)
-            strict = config.strict and _reaches(trainer, first) and (each_epoch or 0 < first <= 1)
+            each_epoch = config.interval == "epoch"
+            first, reached = config.frequency, _reaches(trainer, config.frequency)
+            if not each_epoch:  # it decides after a batch that also ends an accumulation
+                is_known = 0 < batches < math.inf and not varies
+                first = math.lcm(config.frequency, group) / batches if is_known else None
+                reached = first is not None and first <= 1 and _reaches(trainer, first)
+            strict = config.strict and reached
             yield _Monitor("The plateau scheduler", config.monitor, strict, first, each_epoch)
 
 
@@ -135,7 +156,15 @@ class Supply:
         if self.written is not None:
             stem = SUFFIX.sub("", name).removesuffix("_step").removesuffix("_epoch")
             return not {name, stem} & {*self.written}
-        return self.observed is not None and all(map(_shows_in_sanity_check, found))
+        return self.observed is not None and all(map(self._shows_in_sanity_check, found))
+
+    def _shows_in_sanity_check(self, key: Key) -> bool:
+        call = key.call
+        if call is None or key.stage != "validate" or call.doubt not in (None, Doubt.SLIGHT):
+            return False
+        # With several loaders, Lightning drops the sanity check's batch keys unseen.
+        is_kept = self.loaders == 1 or call.hook == "on_validation_epoch_end"
+        return is_kept and not any(step.source.has("sanity_check") for step in call.path)
 
     def _has_suffix_of(self, key: Key, name: str) -> bool:
         """With several loaders, the keys of a validation step end in the loader's number."""
@@ -162,9 +191,3 @@ class Supply:
                     )
                 else:
                     yield key.pattern
-
-
-def _shows_in_sanity_check(key: Key) -> bool:
-    if key.call is None or key.stage != "validate" or key.call.doubt not in (None, Doubt.SLIGHT):
-        return False
-    return not any(step.source.has("sanity_check") for step in key.call.path)

@@ -27,6 +27,7 @@ _IN_EVERY_RUN = r"setup|teardown|configure_model|on_\w+_batch_transfer|transfer_
 _IN_EVERY_FIT = r"on_(fit|train)_\w*(start|end)|training_\w+|configure_optimizers"
 _IF_AUTOMATIC = r"\w*(backward|optimizer_step|zero_grad)|configure_gradient_clipping"
 _BEFORE_ALL = r"setup|configure_\w*(model|optimizers)|on_(fit|train|validation|sanity_check)_start"
+_SETTINGS = ("monitor", "limit_val_batches", "check_val_every_n_epoch", "val_check_batch")
 
 
 class Problem(NamedTuple):
@@ -102,9 +103,10 @@ class Run:
         loaders = _private.validation_loaders(self.trainer) if loaders_are_ready else None
         blind = any(_says_log(code) for _, code in unread)
         supply = Supply(self.trainer, keys, observed, loaders, written if blind else None)
+        stays = not any(map(self.live.may_change, _SETTINGS))
         return [
-            Problem(code, f"{code} {printable(message)}\n  fix: {printable(fix)}", certain)
-            for code, message, fix, certain in filter(None, map(supply.fault, monitors))
+            Problem(code, f"{code} {printable(message)}\n  fix: {printable(fix)}", sure and stays)
+            for code, message, fix, sure in filter(None, map(supply.fault, monitors))
         ]
 
     def _others_can_log(self) -> bool:
