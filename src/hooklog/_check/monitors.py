@@ -15,7 +15,7 @@ from hooklog._check.origins import Origins
 from hooklog._check.program import Scope
 from hooklog._check.source import Source
 from hooklog._check.trace import Trace
-from hooklog._check.values import External, Role, Value, dotted
+from hooklog._check.values import HOLE, External, Role, Value, dotted
 
 _CHOICES = (ast.If, ast.IfExp, ast.Match, ast.Dict, ast.Tuple)
 _BY_STEP = {"every_n_train_steps", "train_time_interval", None}
@@ -29,17 +29,23 @@ class _Monitor(NamedTuple):
 
 
 def monitor_faults(
-    file: Scope, traces: Mapping[SourceClass, Trace], trace: Callable[[SourceClass], Trace]
+    file: Scope, traces: Mapping[SourceClass, Trace], trace: Callable[[SourceClass, bool], Trace]
 ) -> Iterator[Finding]:
-    """`traces` has the project's classes that were read, and `trace` reads another."""
+    """`traces` has the project's classes that were read, and `trace` reads one, fully or not."""
     source = file.source
-    if not may_monitor(source.text.encode(errors="replace")):
+    data = source.text.encode(errors="replace")
+    if not may_monitor(data):
         return
     origins = cache(partial(Origins, file))
     made = [(node, file) for node in _candidates(source)]
-    if source.has(".fit("):
+    if _may_borrow(data):
         made += [it for it in origins().calls if it[1] is not file and _is_always_made(*it)]
-    keys_of: dict[SourceClass | None, Keys | None] = {}
+    in_view = cache(lambda owner: tuple(_in_view(file, owner, traces, origins)))
+
+    @cache
+    def keys_of(classes: tuple[SourceClass, ...], fully: bool) -> Keys:
+        return Keys.of((trace(cls, fully) for cls in classes), until_unknown=True)
+
     for node, home in made:
         monitor = _monitor(node, home)
         if monitor is None or type(monitor.key) is not str or is_built_in(monitor.key):
@@ -49,12 +55,10 @@ def monitor_faults(
         parents = source.around(node.lineno) if home is file else ()
         owners = [file.inner(*parents[: index + 1]).cls for index in range(len(parents))]
         owner = next((cls for cls in reversed(owners) if cls and cls.role is Role.MODULE), None)
-        if owner not in keys_of:
-            classes = _in_view(file, owner, traces, origins)
-            keys_of[owner] = Keys.of(map(trace, classes), until_unknown=True) if classes else None
-        keys = keys_of[owner]
-        if keys is None:
+        classes = in_view(owner)
+        if not classes or _is_plainly_logged(monitor.key, keys_of(classes, fully=False)):
             continue
+        keys = keys_of(classes, fully=True)
         found = keys.matching(monitor.key)
         path = [Step(monitor.who, home.source, node)]
         hook = parents[-1].name if owner else None
@@ -64,12 +68,24 @@ def monitor_faults(
             yield Finding("HL007", *last_batch_only(monitor.who, monitor.key), hook, path)
 
 
+def _is_plainly_logged(name: str, keys: Keys) -> bool:
+    """Most monitors are sound, which the quick traces show without reading every helper."""
+    found = keys.matching(name)
+    return any(key.call and not (key.last_batch or key.pattern.endswith(HOLE)) for key in found)
+
+
 def may_monitor(data: bytes) -> bool:
     return (
         b"EarlyStopping(" in data
         or (b"monitor" in data and (b"ModelCheckpoint(" in data or b"Plateau" in data))
-        or (b"callbacks=" in data and b".fit(" in data and b"lightning" in data)
+        or _may_borrow(data)
     )
+
+
+def _may_borrow(data: bytes) -> bool:
+    """Whether it is a script that may get all its monitors from another file."""
+    fits = b"callbacks=" in data and b".fit(" in data and b"lightning" in data
+    return fits and b"EarlyStopping(" not in data and b"ModelCheckpoint(" not in data
 
 
 def _candidates(source: Source) -> Iterator[ast.Call | ast.Dict]:
@@ -138,10 +154,11 @@ def _in_view(
     """The classes whose keys a monitor may see. Empty if there may be others."""
     used = {cls for cls in traces if cls.source is file.source}
     # A model's own monitor holds for every run of it, however the script makes the model.
-    if not all(_can_be_read(it) for it in origins().makers if not owner or type(it) is External):
+    makers = origins().makers if not owner or file.source.has("callbacks") else []
+    if not all(_can_be_read(it) for it in makers if not owner or type(it) is External):
         return []
     if owner is None:
-        made = [maker for maker in origins().makers if isinstance(maker, SourceClass)]
+        made = [maker for maker in makers if isinstance(maker, SourceClass)]
         used -= {base for cls in made for base in cls.lineage}  # they count through their heirs
         names = [part for call in origins().index.calls for part in (call.func, *call.args)]
         names += [name.value for name in names if isinstance(name, ast.Attribute)]

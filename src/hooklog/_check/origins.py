@@ -25,9 +25,10 @@ class Origins:
         self.makers: list[Value] = []
         self.calls: list[tuple[ast.Call, Scope]] = []
         self._file, self._index = file, cache(_Index)
-        self.index = index = self._index(file.source)
-        fitted = [model for call in index.calls for model in self._fitted(call)]
-        work = [(thing, file) for thing in given or (*index.callbacks, *fitted)]
+        if not given:
+            fitted = [model for call in self.index.calls for model in self._fitted(call)]
+            given = [*self.index.callbacks, *fitted]
+        work = [(thing, file) for thing in given]
         seen = set()
         for thing, home in work:  # grows while it is read
             thing = force(thing)
@@ -47,6 +48,10 @@ class Origins:
                 work += [(part, home) for part in thing.items.values()]
             else:
                 self.makers.append(thing)
+
+    @property
+    def index(self) -> "_Index":
+        return self._index(self._file.source)
 
     def _fitted(self, call: ast.Call) -> list[Value]:
         """The model of a `fit`. Another library's trainer may bring callbacks of its own."""
@@ -77,7 +82,8 @@ class Origins:
                 self.calls.append((node, file))
                 return [func]
             case ast.Name(name):
-                return [*self._named(node, file), *self._index(file.source).put.get(name, ())]
+                put = self._index(file.source).put if file.source.changes(name) else {}
+                return [*self._named(node, file), *put.get(name, ())]
             case ast.Attribute(ast.Name("self")):
                 return self._index(file.source).put.get(dotted(node), [UNKNOWN])
         return [file.value(node)]
@@ -114,7 +120,11 @@ class _Index:
     def __init__(self, source: Source) -> None:
         self.calls: list[ast.Call] = []
         self.put: dict[str, list[Value]] = {}
-        for node in ast.walk(source.tree):
+        nodes: list[ast.AST] = [source.tree]
+        for node in nodes:  # grows while it is read; half of all nodes are leaves
+            if type(node) in (ast.Name, ast.Constant, ast.Load, ast.arguments, ast.ImportFrom):
+                continue
+            nodes += ast.iter_child_nodes(node)
             if isinstance(node, ast.Call):
                 self.calls.append(node)
                 if isinstance(node.func, ast.Attribute) and node.func.attr in _ADDS:

@@ -109,10 +109,12 @@ class Project:
             self.traces[cls].follow_hooks()
         return self.traces[cls]
 
-    def _trace_fully(self, cls: SourceClass) -> Trace:
+    def _trace_keys(self, cls: SourceClass, fully: bool) -> Trace:
+        if not fully:
+            return self._trace(cls)
         if cls not in self.full_traces:
             quick = self._trace(cls)
-            self.full_traces[cls] = trace = Trace(cls, quick.role, quick.rules)
+            self.full_traces[cls] = trace = Trace(cls, quick.role, quick.rules, for_keys=True)
             trace.follow_hooks()
             trace.follow_the_rest()
         return self.full_traces[cls]
@@ -143,7 +145,7 @@ class Project:
 
     def _monitors(self, file: Scope) -> Iterator[Finding]:
         if self.policy.codes & {"HL006", "HL007"}:
-            yield from monitor_faults(file, self.traces, self._trace_fully)
+            yield from monitor_faults(file, self.traces, self._trace_keys)
 
 
 def _is_unconditional(cls: SourceClass, name: str) -> bool:

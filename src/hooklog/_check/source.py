@@ -184,7 +184,9 @@ class Source:
 
     def changes(self, name: str) -> bool:
         """Whether the file may change the content of a list or dict of this name."""
-        change = r"(\[.*\] *[-+|]?=[^=]|\.(update|pop|setdefault|append|extend|add|remove)\()"
+        change = (
+            r"(\[.*\] *[-+|]?=[^=]|\.(update|pop|setdefault|append|extend|insert|add|remove)\()"
+        )
         return re.search(re.escape(name) + change, self.text) is not None
 
     def place(self, node: Located) -> Place:

@@ -72,6 +72,7 @@ class Trace:
     module: Class | None = None  # the class that a callback is given, if that is known
     known: Mapping[str, Value] = field(default_factory=dict)  # facts of a live run
     quick: bool = False  # passes over code that cannot log, and so knows fewer keys
+    for_keys: bool = False  # stops once any key at all has become possible
     own_log: str = "log"  # the logging method of the trainer that a home-made callback is given
     calls: list[LogCall] = field(default_factory=list)
     # Keys that may reach a monitor in ways that are not followed.
@@ -154,6 +155,8 @@ class _Run:
         self, function: Function, args: list[Value], options: Table, step: Step, doubt: Doubt
     ) -> Value:
         node = function.node
+        if self.trace.for_keys and ANY.pattern in self.trace.loose_keys:
+            return UNKNOWN
         if len(self.active) > MAX_DEPTH or self.active.count(node) > 1 or self.steps > MAX_STEPS:
             return self.lose_sight()
         frame, mark = _Frame(self, function, doubt), len(self.branches)
