@@ -1,5 +1,6 @@
 """Timing that the benchmarks share."""
 
+import gc
 import statistics
 import time
 import timeit
@@ -32,15 +33,19 @@ def verdict(label, value, *, at_least=None, at_most=None):
     print(f"{label}: {value:.2f} (target {target}: {'met' if met else 'MISSED'})")
 
 
-def overhead(label, plain, adapted, *, rounds=15):
+def overhead(label, plain, adapted, *, rounds=25):
     """Print what an adapter adds. Each callable trains once and returns the seconds it took.
 
     The figure is the median over pairs of runs, whose order alternates.
     """
     plain(), adapted()
+    gc.freeze()  # one full collection over a framework's objects outweighs any adapter
     added = []
     for turn in range(rounds):
-        seconds = {run: run() for run in ((plain, adapted) if turn % 2 else (adapted, plain))}
+        seconds = {}
+        for run in (plain, adapted) if turn % 2 else (adapted, plain):
+            gc.collect()
+            seconds[run] = run()
         added.append(100 * (seconds[adapted] / seconds[plain] - 1))
     low, middle, high = statistics.quantiles(added)
     print(f"{label}: {seconds[plain]:.2f} s without hooklog; quartiles {low:+.1f}% to {high:+.1f}%")
