@@ -91,7 +91,9 @@ def test_a_reader_that_is_attached_first_sees_this_epochs_value(through):
     assert seen == [1, 2, 3]
 
 
-@pytest.mark.parametrize("order", itertools.permutations(["attach", "logger", "producer"]), ids=str)
+@pytest.mark.parametrize(
+    "order", list(itertools.permutations(["attach", "logger", "producer"])), ids=str
+)
 def test_a_value_arrives_once_whatever_was_attached_first(order, board):
     engine = Engine(lambda engine, batch: None)
     for step in order:
@@ -156,7 +158,9 @@ def test_a_second_run_does_not_repeat_the_values_of_the_first():
     assert engine.run(["second"]).metrics == {"second": 1}
 
 
-@pytest.mark.parametrize("fired", [Backward.DONE, Backward.DONE(every=2), "DONE"], ids=repr)
+@pytest.mark.parametrize(
+    "fired", [Backward.DONE, Backward.DONE(every=2), "DONE"], ids=["plain", "filtered", "by name"]
+)
 def test_an_event_of_ones_own_is_a_hook_with_its_own_rule(fired, board):
     def process(engine, batch):
         engine.fire_event(fired)
