@@ -14,6 +14,15 @@ class InvalidLogError(HookLogError, ValueError):
         super().__init__(problem if key is None else f"Cannot log `{printable(key)}`: {problem}")
 
 
+def both_levels_off(key: str, hook: object) -> InvalidLogError:
+    return InvalidLogError(
+        key,
+        "on_epoch",
+        f"on_step and on_epoch are both False in `{printable(hook)}`, so it would go nowhere."
+        "\nPass on_step=True or on_epoch=True.",
+    )
+
+
 class KeyConflictError(HookLogError):
     """Two calls in one stage would write to one key. `option` names what differs."""
 

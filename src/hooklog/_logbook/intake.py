@@ -9,7 +9,7 @@ from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator
 from hooklog._logbook.epoch import Epoch
-from hooklog._logbook.errors import InvalidLogError
+from hooklog._logbook.errors import InvalidLogError, both_levels_off
 from hooklog._logbook.exact import REDUCTIONS, Reduce
 from hooklog._logbook.keys import Spec
 from hooklog._logbook.values import as_number, check_name, check_value, check_weight, is_compiling
@@ -64,12 +64,7 @@ def refuse(validator: Validator, error: HookLogError, name: Any, value: object) 
 def _spec_of(name: str, hook: str, levels: Levels, reduce: Reduce) -> Spec:
     name = check_name(name)
     if levels == NOWHERE:
-        raise InvalidLogError(
-            name,
-            "on_epoch",
-            f"on_step and on_epoch are both False in `{printable(hook)}`, so it would go nowhere."
-            "\nPass on_step=True or on_epoch=True.",
-        )
+        raise both_levels_off(name, hook)
     if not isinstance(reduce, str) or reduce not in REDUCTIONS:
         problem = f"reduce={reduce!r:.60} is unknown.{did_you_mean(str(reduce), REDUCTIONS)}"
         raise InvalidLogError(

@@ -19,7 +19,7 @@ from hooklog._core.registry import Registry
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import printable
 from hooklog._core.validator import Validator
-from hooklog._logbook.errors import InvalidLogError, KeyConflictError
+from hooklog._logbook.errors import InvalidLogError, KeyConflictError, both_levels_off
 from hooklog._logbook.values import as_number
 from hooklog.adapters.lightning import _direct, _private, _records
 from hooklog.adapters.lightning._call import Call, check_value_of, fault_of, is_metric
@@ -101,12 +101,7 @@ class Gate:
         if isinstance(fault, NoActiveHookError):
             fault.args = (_NO_HOOK,)
         if levels == NOWHERE:
-            raise fault or InvalidLogError(
-                call.name,
-                "on_epoch",
-                f"on_step and on_epoch are both False in `{printable(hook)}`, so it would go "
-                "nowhere.\nPass on_step=True or on_epoch=True.",
-            )
+            raise fault or both_levels_off(call.name, hook)
         if fault is not None:
             outcome = f"It is logged with on_step={levels.on_step}, on_epoch={levels.on_epoch}."
             self.validator._report(fault, outcome)
