@@ -22,12 +22,15 @@ __all__ = [
     "Logbook",
     "LogbookStateError",
     "LoggingForbiddenError",
+    "MissingExtraError",
     "NoActiveHookError",
     "Reading",
     "Record",
+    "Reduce",
     "Registry",
     "Rule",
     "RuleError",
+    "Sink",
     "UnknownHookError",
     "UnknownKeyError",
     "Validator",
@@ -35,6 +38,7 @@ __all__ = [
 ]
 
 if _typing.TYPE_CHECKING:
+    from hooklog._core.extras import MissingExtraError
     from hooklog._core.guard import guard
     from hooklog._core.levels import Levels
     from hooklog._core.registry import Registry
@@ -47,11 +51,13 @@ if _typing.TYPE_CHECKING:
         LogbookStateError,
         UnknownKeyError,
     )
-    from hooklog._logbook.record import Reading, Record
+    from hooklog._logbook.exact import Reduce
+    from hooklog._logbook.record import Reading, Record, Sink
 else:
     # Loaded on first use: the validator does not pay for the logbook, and the pytest plugin,
     # which every test suite in the environment imports, does not pay for pydantic.
     _HOMES = {
+        "_core.extras": ["MissingExtraError"],
         "_core.guard": ["guard"],
         "_core.levels": ["Levels"],
         "_core.registry": ["Registry"],
@@ -64,7 +70,8 @@ else:
             "LogbookStateError",
             "UnknownKeyError",
         ],
-        "_logbook.record": ["Reading", "Record"],
+        "_logbook.exact": ["Reduce"],
+        "_logbook.record": ["Reading", "Record", "Sink"],
     }
 
     def __getattr__(name):

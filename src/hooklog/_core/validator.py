@@ -2,7 +2,7 @@
 
 import threading
 from contextlib import AbstractContextManager
-from typing import Any, Literal
+from typing import Any
 
 from hooklog._core.errors import (
     HookLogError,
@@ -14,10 +14,9 @@ from hooklog._core.errors import (
 )
 from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.registry import Registry
+from hooklog._core.reporter import OnViolation as OnViolation
+from hooklog._core.reporter import Reporter
 from hooklog._core.rule import Hook, hook_name
-from hooklog._core.warn import Warner
-
-OnViolation = Literal["raise", "warn"]
 
 
 class Validator:
@@ -40,7 +39,7 @@ class Validator:
         self.registry = registry
         self.on_violation = on_violation
         self._verdicts = registry._verdicts
-        self._warn = Warner(stacklevel)
+        self._warn = self.reporter = Reporter(on_violation, stacklevel=stacklevel)
         self._thread = _Thread()
 
     def resolve(
@@ -75,13 +74,13 @@ class Validator:
         return bool(self._verdicts.get(self.current if hook is None else hook_name(hook)))
 
     def _resolve_slowly(self, hook: Hook | None, on_step: object, on_epoch: object) -> Levels:
-        levels, error = self._judge(hook, on_step, on_epoch)
+        levels, error = self.judge(hook, on_step, on_epoch)
         if error is not None:
             self._report(error, f"Going on with on_step={levels[0]}, on_epoch={levels[1]}.")
         return levels
 
-    def _judge(
-        self, hook: Hook | None, on_step: object, on_epoch: object
+    def judge(
+        self, hook: Hook | None, on_step: object = None, on_epoch: object = None
     ) -> tuple[Levels, HookLogError | None]:
         """The levels to go on with, and the call's first fault if it has one."""
         if hook is None:
@@ -105,12 +104,10 @@ class Validator:
         return self._verdicts[name][chosen[0]][chosen[1]], error
 
     def _report(self, error: HookLogError, outcome: str) -> None:
-        """Raise `error`; in warn mode, warn of it and of what happens instead."""
-        if self.on_violation == "raise":
-            raise error
-        # A message may show the offending value, which can differ at each call.
-        fault = (type(error), *(vars(error).get(fact) for fact in ("hook", "option", "key")))
-        self._warn(f"{error}\n{outcome}", repr(fault))
+        self.reporter.on_violation = self.on_violation
+        self.reporter.report(error, outcome)
+
+    _judge = judge
 
     def __getstate__(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k not in ("_verdicts", "_thread")}

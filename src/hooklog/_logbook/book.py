@@ -52,6 +52,7 @@ class Logbook:
         if on_violation not in ("raise", rules.on_violation):
             self._reporter = Validator(rules.registry, on_violation=on_violation)
             self._reporter._warn = rules._warn
+            self._reporter.reporter.packages = rules.reporter.packages
         self._timeline = Timeline()
         self._delivery = Delivery(sinks, rules._warn)
         self._ranks = Ranks(group)
@@ -136,6 +137,13 @@ class Logbook:
                 if values:
                     record = self._timeline.record("step", epoch, values)
                     self._delivery.send([record], to_sinks=first or not epoch.sync)
+
+    def move_to(self, step: int | None = None, epoch: int | None = None) -> None:
+        """Put these counters on the records to come, without ending a step."""
+        if step is not None:
+            self._timeline.steps.move_to(step)
+        if epoch is not None:
+            self._timeline.epochs.move_to(epoch)
 
     def begin_epoch(self, stage: str = TRAIN, *, sync: bool = True) -> None:
         """Open an epoch inside the current one. With `sync=False` it is this rank's alone."""

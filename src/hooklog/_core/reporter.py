@@ -1,0 +1,76 @@
+"""Raising a fault, or warning of it at the user's own line."""
+
+import sys
+import warnings
+from collections.abc import Hashable, Iterable
+from types import FrameType
+from typing import Literal
+
+from hooklog._core.errors import HookLogError, HookLogWarning, RuleError
+
+OnViolation = Literal["raise", "warn"]
+
+
+class Reporter:
+    """Raises faults or, in warn mode, warns of each one once for each line of the user's code.
+
+    Args:
+        on_violation: `"raise"` or `"warn"`.
+        stacklevel: 1 points a warning at the first caller outside hooklog, 2 at its caller.
+        packages: Top-level packages, such as a framework, that a warning skips on its way to
+            the user's line.
+
+    Raises:
+        RuleError: `on_violation` is neither of the two.
+    """
+
+    def __init__(
+        self,
+        on_violation: OnViolation = "raise",
+        *,
+        stacklevel: int = 1,
+        packages: Iterable[str] = (),
+    ) -> None:
+        if on_violation not in ("raise", "warn"):
+            raise RuleError(f'on_violation must be "raise" or "warn", got {on_violation!r}.')
+        self.on_violation = on_violation
+        self.stacklevel = stacklevel
+        self.packages = {"hooklog", "contextlib", *packages}
+        self._seen: set[Hashable] = set()
+
+    def report(self, error: HookLogError, outcome: str) -> None:
+        """Raise `error`. In warn mode, warn of it and of the `outcome`: what happens instead."""
+        if self.on_violation == "raise":
+            raise error
+        # The message may show the offending value, which can differ at each call.
+        fault = (type(error), *(vars(error).get(fact) for fact in ("hook", "option", "key")))
+        self.warn(f"{error}\n{outcome}", repr(fault))
+
+    def warn(self, message: str, fault: Hashable = None) -> None:
+        """Give a `HookLogWarning`, unless this line of the user's code has had it already.
+
+        Args:
+            message: The text.
+            fault: What tells this fault from others, if the text varies from call to call.
+        """
+        site, level = self.call_site()
+        if (site, fault or message) not in self._seen:
+            warnings.warn(message, HookLogWarning, stacklevel=level)
+            self._seen.add((site, fault or message))
+
+    def call_site(self) -> tuple[str, int]:
+        """Return the user's `file:line`, and its stack level as this method's caller sees it."""
+        frame, level, remaining = sys._getframe(1), 1, self.stacklevel
+        while frame.f_back is not None:
+            remaining -= not self._relays(frame, frame.f_back)
+            if remaining <= 0:
+                break
+            frame, level = frame.f_back, level + 1
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
+
+    def _relays(self, frame: FrameType, caller: FrameType) -> bool:
+        """Whether `frame` only passes the call on: it is ours, or a `log` that @guard wrapped."""
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        return package in self.packages or caller.f_code.co_name == "guarded_log"
+
+    __call__ = warn
