@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test quick lint test-core
+.PHONY: demo test quick lint test-core test-lowest test-tensorflow
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/train.py
 
 test: lint .venv/lightning-1.9
 	tests/install-programs
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(PYTEST)
 
 quick: .venv/ready
 	$(BIN)/pytest -q --ignore-glob='*_slow.py' --ignore=tests/adapters
@@ -25,9 +26,29 @@ CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.ca
 test-core: $(CORE)/ready
 	$(CORE)/bin/pytest -q --ignore-glob='*_slow.py' tests/core tests/cli tests/logbook tests/check
 
-# The oldest Lightning that the adapter serves. Its tests put this folder on PYTHONPATH.
-.venv/lightning-1.9: | .venv/ready
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ pytorch-lightning==1.9.5 'setuptools<81'
+# Tests with these words in their names start an environment of their own, in `make test`.
+SKIP_NESTED := not on_jax and not pytorch_lightning
+OVERLAYS := $(CURDIR)/.venv
+
+# The lowest version that each extra admits.
+test-lowest: .venv/lowest-frameworks .venv/lowest-libraries
+	PYTHONPATH=$(OVERLAYS)/lowest-frameworks $(PYTEST) -k '$(SKIP_NESTED)' \
+		tests/adapters tests/runs/test_keras_slow.py
+	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(PYTEST) --ignore-glob='*_slow.py' \
+		tests/runs tests/sinks/test_real_trackers_slow.py::test_tensorboard
+
+# The Keras tests on TensorFlow, with the newest Keras and with the lowest.
+KERAS_TESTS := -k 'keras and $(SKIP_NESTED)' tests/*/test_keras*.py tests/adapters/test_conformance.py
+test-tensorflow: export KERAS_BACKEND := tensorflow
+test-tensorflow: .venv/tensorflow .venv/lowest-frameworks
+	PYTHONPATH=$(OVERLAYS)/tensorflow $(PYTEST) $(KERAS_TESTS)
+	PYTHONPATH=$(OVERLAYS)/tensorflow:$(OVERLAYS)/lowest-frameworks $(PYTEST) $(KERAS_TESTS)
+
+# An overlay is a folder of packages that hide those of .venv when it is on PYTHONPATH, so that
+# torch is installed only once.
+.venv/%: .ci/%.txt | .venv/ready
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<
 
 .venv/ready: GROUP := dev
 .venv-demo/ready: GROUP := demo
