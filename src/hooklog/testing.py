@@ -1,33 +1,199 @@
-"""Helpers for the tests of a trainer that uses hooklog."""
+"""Checks for the tests of a trainer or an adapter that uses hooklog."""
 
+import itertools
+import math
+import re
 import warnings
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from fnmatch import fnmatchcase
+from statistics import fmean
+from typing import SupportsFloat
 
-from hooklog._core.errors import HookLogWarning
+from hooklog._core.errors import HookLogError, HookLogWarning, LoggingForbiddenError
 from hooklog._core.registry import Registry
 
-__all__ = ["assert_covers"]
+__all__ = ["Probe", "assert_conforms", "assert_covers"]
+
+_OPTIONS = list(itertools.product([None, False, True], repeat=2))
+_Place = tuple[Hashable, int]
+_Row = tuple[str, int, SupportsFloat]
 
 
 def assert_covers(
-    registry: Registry, *classes: type, pattern: str | Iterable[str] = "on_*"
+    registry: Registry, *classes: type, pattern: str | Iterable[str] = "on_*", exact: bool = False
 ) -> None:
-    """Fail if the classes have methods, inherited or not, that match a pattern and lack a rule."""
+    """Check that each hook of some classes has a rule.
+
+    Args:
+        registry: The rules.
+        *classes: The classes whose methods, inherited or not, are the hooks.
+        pattern: One or several shell-style patterns for the names of hooks.
+        exact: Also check that each rule whose name matches a pattern has a method.
+
+    Raises:
+        AssertionError: A hook has no rule or, with `exact`, a rule has no hook.
+    """
     __tracebackhide__ = True
     patterns = [pattern] if isinstance(pattern, str) else list(pattern)
-    hooks = [
-        (cls, name)
+    hooks = {
+        f"{cls.__name__}.{name}": name
         for cls in classes
-        for name in dir(cls)
-        if any(fnmatchcase(name, each) for each in patterns) and callable(getattr(cls, name))
-    ]
+        for name in _matching(dir(cls), patterns)
+        if callable(getattr(cls, name))
+    }
     if not hooks:
         problem = f"No method matches {pattern!r}, so nothing was checked. Pass your `pattern=`."
         warnings.warn(problem, HookLogWarning, stacklevel=2)
-    missing = [f"{cls.__name__}.{name}" for cls, name in hooks if name not in registry]
-    if missing:
-        raise AssertionError(
-            f"These hooks have no rule: {', '.join(missing)}.\n"
-            "Add each to your rule file, or call registry.register(name, rule)."
+    missing = [method for method, name in hooks.items() if name not in registry]
+    gone = [name for name in _matching(registry, patterns) if name not in hooks.values()]
+    _fail_on(
+        _listed(
+            "These hooks have no rule",
+            missing,
+            "Add each to your rule file, or call registry.register(name, rule).",
         )
+        + _listed("These rules have no hook", gone if exact else [], "Rename or remove each.")
+    )
+
+
+class Probe:
+    """Logs in every way there is, and notes what should come of it. `assert_conforms` makes one.
+
+    Attributes:
+        registry: The rules that the adapter is held to.
+    """
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self._names: dict[tuple[str, bool | None, bool | None], str] = {}
+        self._expected: dict[str, dict[_Place, list[float]]] = defaultdict(dict)
+        self._faults: dict[str, None] = {}
+        self._count = itertools.count(1)
+
+    def __call__(
+        self,
+        hook: str,
+        log: Callable[..., object],
+        *,
+        step: _Place | None = None,
+        epoch: _Place | None = None,
+    ) -> None:
+        """Call `log(name, value, on_step=, on_epoch=)` with each pair of options.
+
+        Args:
+            hook: The hook that is running.
+            log: The function with which a user logs there.
+            step: A pair `(group, position)`. Step values with equal groups must be averaged into
+                one row, which the framework's logger must get at that position. Work both out
+                from the framework's counters. Leave it out if the hook allows no step values.
+            epoch: The same for epoch values.
+
+        Raises:
+            TypeError: The hook allows a level whose place was left out.
+        """
+        rule = self.registry[hook]
+        for options in _OPTIONS:
+            name = self._names.setdefault((hook, *options), f"probe{len(self._names)}")
+            value = float(next(self._count) ** 2 % 251)  # irregular, so that a wrong mean shows
+            on_step, on_epoch = rule.fill(*options)
+            is_allowed = on_step in rule.allowed_on_step and on_epoch in rule.allowed_on_epoch
+            is_legal = is_allowed and (on_step or on_epoch)
+            try:
+                log(name, value, on_step=options[0], on_epoch=options[1])
+            except HookLogError as error:
+                self._check_refusal(name, hook, is_legal, error)
+                continue
+            if not is_legal:
+                self._note(name, "was accepted, though the rule refuses it")
+            elif on_step and on_epoch:
+                self._expect(f"{name}_step", value, hook, "step", step)
+                self._expect(f"{name}_epoch", value, hook, "epoch", epoch)
+            else:
+                self._expect(name, value, hook, *(("step", step) if on_step else ("epoch", epoch)))
+
+    def _check_refusal(self, name: str, hook: str, is_legal: bool, error: HookLogError) -> None:
+        if is_legal:
+            self._note(name, f"was refused, though the rule allows it: {error}")
+        elif hook not in str(error):
+            self._note(name, f"was refused without naming the hook: {error}")
+        elif isinstance(error, LoggingForbiddenError) and not error.reason:
+            self._note(name, "was refused without a reason")
+
+    def _expect(self, key: str, value: float, hook: str, level: str, place: _Place | None) -> None:
+        if place is None:
+            raise TypeError(f"`{hook}` allows {level} values. Pass {level}=(group, position).")
+        self._expected[key].setdefault(place, []).append(value)
+
+    def _compare(self, rows: Iterable[_Row]) -> None:
+        arrived = defaultdict(list)
+        for key, position, value in rows:
+            if found := re.search(r"probe\d+(_step|_epoch)?", key):
+                arrived[found[0]].append((position, float(value)))
+        for key in [*self._expected, *(arrived.keys() - self._expected.keys())]:
+            groups = self._expected[key].items()
+            wanted = sorted((position, fmean(values)) for (_, position), values in groups)
+            if not _are_close(sorted(arrived[key]), wanted):
+                self._note(key, f"gave the rows {arrived[key]} for `{key}`, and not {wanted}")
+
+    def _note(self, key: str, fault: str) -> None:
+        calls = {name: call for call, name in self._names.items()}
+        hook, on_step, on_epoch = calls[key.partition("_")[0]]
+        self._faults[f"In `{hook}`, log(on_step={on_step}, on_epoch={on_epoch}) {fault}"] = None
+
+
+def assert_conforms(
+    registry: Registry, run: Callable[[Probe], Iterable[_Row]], *, unreachable: Iterable[str] = ()
+) -> None:
+    """Check an adapter's promise against a real run of its framework.
+
+    In each hook, every logging call must be refused as the rule says, or else reach the
+    framework's logger exactly once, at its step, and averaged as asked.
+
+    Args:
+        registry: The adapter's rules.
+        run: Takes a `Probe`, trains, and calls the probe in every hook. It returns the
+            `(key, step, value)` rows that the framework's own logger got.
+        unreachable: Hooks that no test run can reach. Their rules must forbid logging.
+
+    Raises:
+        AssertionError: The promise is broken, or the run left a hook out.
+    """
+    __tracebackhide__ = True
+    probe, excused = Probe(registry), set(unreachable)
+    probe._compare(run(probe))
+    reached = {hook for hook, _, _ in probe._names}
+    missed = [hook for hook in registry if hook not in reached | excused]
+    inexcusable = [hook for hook in excused if hook in reached or registry[hook].allowed_on_step]
+    _fail_on(
+        _listed("The run never probed these hooks", missed, "Call the probe in each.")
+        + _listed(
+            "These hooks were reached, or allow logging",
+            sorted(inexcusable),
+            "Take them out of `unreachable`.",
+        )
+        + list(probe._faults)
+        + ([] if probe._expected else ["No call was accepted, so no row was checked."])
+    )
+
+
+def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+
+
+def _are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -> bool:
+    """Compare rows as far as float32 goes, which is what many loggers store."""
+    return len(rows) == len(wanted) and all(
+        row[0] == other[0] and math.isclose(row[1], other[1], rel_tol=1e-5)
+        for row, other in zip(rows, wanted, strict=True)
+    )
+
+
+def _listed(problem: str, names: list[str], advice: str) -> list[str]:
+    return [f"{problem}: {', '.join(names)}.\n{advice}"] if names else []
+
+
+def _fail_on(faults: list[str]) -> None:
+    __tracebackhide__ = True
+    if faults:
+        raise AssertionError("\n".join(faults))

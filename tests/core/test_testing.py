@@ -1,7 +1,7 @@
 import pytest
 
-from hooklog import HookLogWarning, Registry
-from hooklog.testing import assert_covers
+from hooklog import HookLogWarning, Logbook, Registry, Rule
+from hooklog.testing import assert_conforms, assert_covers
 
 
 class Callback:
@@ -35,3 +35,66 @@ def test_several_patterns():
 def test_it_warns_if_nothing_matches():
     with pytest.warns(HookLogWarning, match="nothing was checked"):
         assert_covers(Registry(), Child, pattern="before_*")
+
+
+def test_exact_also_names_the_rules_whose_hook_is_gone():
+    hooks = ["on_train_start", "on_rollout_end", "on_renamed", "on_gpu", "opened_by_hand"]
+    registry = Registry(dict.fromkeys(hooks, Rule.epoch_only()))
+    assert_covers(registry, Callback)
+    with pytest.raises(AssertionError, match=r"^These rules have no hook: on_renamed, on_gpu\.\n"):
+        assert_covers(registry, Callback, exact=True)
+    assert_covers(registry, Callback, pattern="on_train_*", exact=True)
+
+
+RULES = {"batch": Rule.step_default(), "done": Rule.forbidden("the run is over")}
+
+
+def loop(rules=RULES, hooks=("batch", "done"), spoil=lambda rows: rows):
+    def run(probe):
+        records = []
+        book = Logbook(Registry(rules), sinks=[records.append])
+        with book.epoch():
+            for step in range(3):
+                for hook in hooks:
+                    with book.hook(hook):
+                        probe(hook, book.log, step=(step, step), epoch=(0, 2))
+                book.end_step()
+        return spoil([(f"train/{k}", r.step, v) for r in records for k, v in r.values.items()])
+
+    return run
+
+
+def test_a_sound_loop_conforms_whatever_else_its_logger_gets():
+    assert_conforms(Registry(RULES), loop(spoil=lambda rows: [*rows, ("note", None, "text")]))
+    assert_conforms(Registry(RULES), loop(hooks=["batch"]), unreachable=["done"])
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        (loop(spoil=lambda rows: rows[1:]), "`batch`, log.on_step=None, on_epoch=None. gave"),
+        (loop(spoil=lambda rows: rows + rows[:1]), "gave the rows"),
+        (loop(spoil=lambda rows: [(k, s + 1, v) for k, s, v in rows]), "gave the rows"),
+        (loop(spoil=lambda rows: [(k, s, v * 1.001) for k, s, v in rows]), "gave the rows"),
+        (loop(spoil=lambda rows: [*rows, ("probe9", 0, 1.0)]), r"`done`.* and not \[\]"),
+        (loop(RULES | {"done": Rule.step_default()}), "`done`.* was accepted"),
+        (loop(RULES | {"batch": Rule.epoch_only()}), "`batch`.* was refused, though"),
+        (loop(RULES | {"done": Rule.forbidden()}), "without a reason"),
+        (loop(hooks=["batch"]), "never probed these hooks: done"),
+        (loop(hooks=["done"]), "No call was accepted"),
+    ],
+)
+def test_each_kind_of_broken_promise_is_named(run, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_conforms(Registry(RULES), run)
+
+
+@pytest.mark.parametrize(("hook", "probed"), [("batch", ["done"]), ("done", ["batch", "done"])])
+def test_only_a_forbidden_hook_that_was_not_reached_may_be_excused(hook, probed):
+    with pytest.raises(AssertionError, match=f"or allow logging: {hook}"):
+        assert_conforms(Registry(RULES), loop(hooks=probed), unreachable=[hook])
+
+
+def test_a_place_that_is_left_out_is_asked_for():
+    with pytest.raises(TypeError, match=r"Pass step=\(group, position\)"):
+        assert_conforms(Registry(RULES), lambda probe: probe("batch", lambda *_, **__: None))
