@@ -30,6 +30,9 @@ test-core: $(CORE)/ready
 SKIP_NESTED := not on_jax and not pytorch_lightning
 OVERLAYS := $(CURDIR)/.venv
 
+# The newest huggingface_hub declares a pytest plugin, which the one that hides it does not have.
+test-lowest test-tensorflow: export PYTEST_ADDOPTS := -p no:huggingface_hub
+
 # The lowest version that each extra admits.
 test-lowest: .venv/lowest-frameworks .venv/lowest-libraries
 	PYTHONPATH=$(OVERLAYS)/lowest-frameworks $(PYTEST) -k '$(SKIP_NESTED)' \
