@@ -22,7 +22,7 @@ _REPORT_LINES = 40
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
     parser.getgroup("hooklog").addoption(
-        _FLAG, action="store_true", help="write the baselines of `hooklog_baseline` anew"
+        _FLAG, action="store_true", help="rewrite the baselines of `hooklog_baseline`"
     )
 
 
@@ -30,16 +30,18 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
 def hooklog_baseline(
     request: "pytest.FixtureRequest", tmp_path_factory: "pytest.TempPathFactory"
 ) -> Callable[..., AbstractContextManager["RunRecorder"]]:
-    """`with hooklog_baseline(path=None, **options) as recorder:` holds a run to a stored one.
+    """Record a run, and fail the test unless it matches a stored one.
 
-    `path` is relative to the test's file, and the options are those of `compare_runs`.
+    Use it as `with hooklog_baseline(path=None, **options) as recorder:`. `path` is the baseline's
+    folder, relative to the test's file, and the options are those of `compare_runs`.
+    `pytest --hooklog-update` writes the baselines.
     """
     from hooklog.runs import RunRecorder, compare_runs
 
     used: set[Path] = set()
 
     @contextmanager
-    def hold(path: str | Path | None = None, **options: Any) -> Iterator[RunRecorder]:
+    def record(path: str | Path | None = None, **options: Any) -> Iterator[RunRecorder]:
         __tracebackhide__ = True
         baseline = request.path.parent / (path or _default_path(request))
         if baseline in used:
@@ -57,8 +59,9 @@ def hooklog_baseline(
             page = run.with_name("diff.html")
             page.write_text(result.html(), encoding="utf-8")
             lines = str(result).splitlines()
-            lines[_REPORT_LINES:] = ["  ..."] if lines[_REPORT_LINES:] else []
-            fix = f"If the change is meant, run `pytest {_FLAG}`."
+            if len(lines) > _REPORT_LINES:
+                lines[_REPORT_LINES:] = ["  ..."]
+            fix = f"If the change is intended, run `pytest {_FLAG}`."
             last = "The baseline was not written." if update else f"A is the baseline. {fix}"
             _fail("\n".join([*lines, "", f"Curves: {page}", last]))
         if update:
@@ -66,7 +69,7 @@ def hooklog_baseline(
             RunRecorder(baseline, overwrite=True, ranks=1).close()
             shutil.copytree(run, baseline, dirs_exist_ok=True)
 
-    return hold
+    return record
 
 
 def _default_path(request: "pytest.FixtureRequest") -> Path:

@@ -6,8 +6,10 @@ import pickle
 import random
 from argparse import Namespace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -206,7 +208,7 @@ def test_since_takes_in_the_snapshot_from_which_both_runs_set_out(tmp_path):
     ],
 )
 def test_bad_options_are_refused(tmp_path, options):
-    with pytest.raises(RunError, match=r"Pass|Return"):
+    with pytest.raises(RunError, match=r"must be|Pass one|Return"):
         diff(tmp_path, LOSSES, LOSSES, **options)
 
 
@@ -356,6 +358,74 @@ def test_a_configuration_of_objects_is_stored_as_fields_and_text(tmp_path):
     assert diff(tmp_path, [snap(config=config(1))], [snap(config=config(1))]).ok
     found = diff(tmp_path, [snap(config=config(1))], [snap(config=config(2))]).mismatched
     assert keys(found) == ["mode", "data.root", "augment.flip", "tags[1]", "make.keywords.ndigits"]
+
+
+@dataclasses.dataclass
+class Fields:
+    width: int = 1
+
+
+class Model(pydantic.BaseModel):
+    width: int = 1
+
+
+class Row(NamedTuple):
+    width: int = 1
+
+
+class Printed:
+    def __repr__(self):
+        return "Printed()"
+
+
+class Exported:
+    def to_dict(self):
+        return {"width": 1}
+
+
+@pytest.mark.parametrize("base", [object, Fields, Model, Row, Printed, Exported, Namespace, dict])
+@pytest.mark.parametrize("kind", [property, functools.cached_property])
+def test_configurations_that_differ_in_a_property_differ(tmp_path, base, kind):
+    def config(rate):
+        class Config(base):
+            lr = kind(lambda self: rate)
+
+        return [snap(config={"train": Config()})]
+
+    assert diff(tmp_path, config(0.1), config(0.1)).ok
+    assert keys(diff(tmp_path, config(0.1), config(0.2)).mismatched) == ["train.lr"]
+
+
+@pytest.mark.parametrize("make", [lambda cls: cls, lambda cls: cls()], ids=["class", "instance"])
+def test_configurations_that_differ_in_a_class_attribute_differ(tmp_path, make):
+    def config(rate):
+        class Config:
+            class optimizer:
+                lr = rate
+
+        return [snap(config=make(Config))]
+
+    assert keys(diff(tmp_path, config(0.1), config(0.2)).mismatched) == ["optimizer.lr"]
+
+
+def test_awkward_properties_are_stored_and_leave_the_object_as_it_was(tmp_path):
+    class Config(Model):
+        not_yet = property(lambda self: self.missing)
+        parent = property(lambda self: Config())
+        cached = functools.cached_property(lambda self: 3)
+
+    seen, config = {}, Config()
+    events = [snap(config=config)]
+    diff(
+        tmp_path, events, events, ignore=["random:*", "s"], compare=lambda *a: seen.update([a[1:3]])
+    )
+    assert seen == {
+        "width": 1,
+        "not_yet": "<raises AttributeError>",
+        "parent.width": 1,
+        "cached": 3,
+    }
+    assert vars(config) == {"width": 1}
 
 
 def test_users_text_cannot_drive_the_terminal(tmp_path):

@@ -37,10 +37,13 @@ def snapshot(optimizer):
     return [take]
 
 
+MULTI = getattr(optimizers, "MultiOptimizer", None)  # the lowest Keras has none
+
+
 def make(cls, **options):
     if cls is optimizers.LossScaleOptimizer:
         return cls(optimizers.SGD(momentum=0.9))
-    if cls is optimizers.MultiOptimizer:
+    if cls is MULTI:
         return cls(optimizers.OptimizerMap(optimizers.SGD(), {".*p2": optimizers.Adam()}))
     return cls(**options)
 
@@ -61,7 +64,7 @@ def test_the_table_agrees_with_the_real_optimizer(tmp_path, cls):
     switches = {"amsgrad": True, "momentum": 0.9, "centered": True, "use_ema": True}
     switches["gradient_accumulation_steps"] = 2
     accepted = inspect.signature(cls.__init__).parameters
-    wraps = cls in (optimizers.LossScaleOptimizer, optimizers.MultiOptimizer)
+    wraps = cls in (optimizers.LossScaleOptimizer, MULTI)
     for options in [{}, *({key: value} for key, value in switches.items() if key in accepted)]:
         shapes = [(5,), (5, 7), (3, 5, 7)]
         model = {f"p{len(s)}": keras.Variable(np.ones(s, "f4"), name=f"p{len(s)}") for s in shapes}

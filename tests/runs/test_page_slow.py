@@ -96,11 +96,16 @@ def test_a_long_run_stays_light_and_keeps_a_spike_of_one_step(show, tmp_path):
     assert box(figure, "path.a")["height"] == 0 and box(figure, "path.b")["height"] > 100
 
 
-def test_among_many_keys_the_one_that_differs_comes_first(show, tmp_path):
-    values = {f"layer{i}/norm": 1.0 for i in range(1000)}
+def test_among_many_keys_those_that_differ_come_first_and_the_page_stays_small(show, tmp_path):
+    values = {f"layer{i}/norm": 1.0 for i in range(3000)}
+    changed = values | {f"layer{i}/norm": 2.0 for i in range(1800, 3000)}
     a = [step(i, **values) for i in range(3)]
-    page = show(diff(tmp_path, a, [*a[:2], step(2, **values | {"layer777/norm": 2.0})]))
-    assert page.locator("figure").count() == 1000
+    b = [a[0], step(1, **values | {"layer777/norm": 2.0}), step(2, **changed)]
+    page = show(diff(tmp_path, a, b))
+    assert page.locator("figure").count() == page.locator("figure.differs").count() == 1000
     assert page.locator("figcaption code").first.inner_text() == "layer777/norm"
+    assert "Only 1,000 of 3,000 keys are drawn" in page.inner_text("header")
+    assert page.locator("tr[data-key]").count() == 1000
+    assert "the first 1,000 of 1,201" in page.inner_text("summary")
     page.set_viewport_size({"width": 400, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 400

@@ -28,6 +28,11 @@ def test_two_ranks_record_one_run_each_with_its_shard(folder):
     assert found.detail.startswith("1 of 8 elements, most by 1 at [1, 2]")
 
 
+def test_a_validation_changes_neither_the_snapshot_nor_the_audit_of_a_sharded_model(folder):
+    assert compare_runs(folder / "base", folder / "validated").ok
+    assert json.loads((folder / "0.json").read_text())["validated"] == []
+
+
 def test_state_that_is_split_among_the_ranks_is_stored_under_the_modules_own_names(folder):
     matched = compare_runs(folder / "zero", folder / "zero").matched
     counts = [matched.count(key) for key in ("weight", "weight.exp_avg", "bias.exp_avg")]

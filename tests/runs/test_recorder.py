@@ -1,6 +1,9 @@
 import copy
 import json
+import multiprocessing
 import pickle
+import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -98,6 +101,62 @@ def test_a_recorder_whose_run_was_overwritten_says_so(tmp_path):
     assert compare_runs(tmp_path, tmp_path).ok
 
 
+@pytest.mark.parametrize("overwrite", ["False", "no", 1, None])
+def test_overwrite_takes_only_a_bool(tmp_path, overwrite):
+    write(tmp_path, (0, {"x": 1}))
+    with pytest.raises(RunError, match="overwrite must be True or False"):
+        RunRecorder(tmp_path, overwrite=overwrite)
+    assert compare_runs(tmp_path, tmp_path).ok
+
+
+def test_a_left_over_recorder_cannot_touch_the_run_that_replaced_its_own(tmp_path):
+    old = RunRecorder(tmp_path / "a")
+    write(tmp_path / "a", (0, {"x": GRID}))
+    old(step(0, y=1.0))
+    with pytest.raises(RunError, match="another recorder"):
+        old.dump(0, {"x": -GRID})
+    old.close()
+    assert compare_runs(tmp_path / "a", write(tmp_path / "b", (0, {"x": GRID}))).ok
+
+
+def fork(function):
+    process = multiprocessing.get_context("fork").Process(target=function)
+    process.start()
+    return process
+
+
+def test_a_forked_child_adds_to_the_run_and_cannot_end_it(tmp_path):
+    with RunRecorder(tmp_path / "a") as recorder:
+        child = fork(lambda: (recorder.dump(0, {"batch": GRID}), recorder.close()))
+        child.join()
+        recorder.dump(0, {"weight": -GRID})
+    expected = write(tmp_path / "b", (0, {"batch": GRID, "weight": -GRID}))
+    assert child.exitcode == 0 and compare_runs(tmp_path / "a", expected).ok
+
+
+@pytest.mark.parametrize("kind", ["fork", "thread"])
+def test_a_writer_that_outlives_the_run_is_refused_and_does_no_damage(tmp_path, kind):
+    for attempt in range(10):
+        recorder = RunRecorder(folder := tmp_path / str(attempt))
+        writing = multiprocessing.get_context("fork").Event()
+
+        def write_until_refused(recorder=recorder, writing=writing):
+            with suppress(RunError):
+                while True:
+                    recorder(step(0, x=1.0))
+                    writing.set()
+
+        if kind == "fork":
+            writer = fork(write_until_refused)
+        else:
+            (writer := threading.Thread(target=write_until_refused, daemon=True)).start()
+        assert writing.wait(60)
+        recorder.close()
+        writer.join(60)
+        assert not writer.is_alive() and not getattr(writer, "exitcode", 0)
+        assert compare_runs(folder, folder).ok
+
+
 def test_a_file_in_the_way_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(RunError, match="file: no run can be written"):
@@ -130,9 +189,9 @@ def test_an_exception_leaves_the_run_unfinished(tmp_path):
         (lambda r: r.dump(0, {"fine": GRID, "deep": nested(32)}), "more than 32 levels"),
         (lambda r: r.dump(0, {"fine": GRID, "text": "x" * 2**24}), "more than 16 MiB"),
         (lambda r: r.dump(0, {"fine": GRID, "huge": 10**5000}), "cannot be stored"),
-        (lambda r: r.dump(0.5, {"x": 1}), "no step"),
-        (lambda r: r.dump(2**63, {"x": 1}), "no step"),
-        (lambda r: r.dump(0, GRID), "has no names"),
+        (lambda r: r.dump(0.5, {"x": 1}), "must be an integer"),
+        (lambda r: r.dump(2**63, {"x": 1}), "must be an integer"),
+        (lambda r: r.dump(0, GRID), "must be a dict"),
         (lambda r: r(step(0, x=None)), "must be numbers"),
         (lambda r: r(step(0, level="batch", x=1)), "its level"),
         (lambda r: r(step(0)._replace(values=[1.0])), "must be numbers"),

@@ -43,8 +43,8 @@ def test_a_shard_has_the_shape_of_a_parameter_of_its_size():
         (("torch.adam", "step", ()), "Did you mean `torch.Adam`"),
         (("torch.Adam", "momentum", (2,)), "Its slots: step, exp_avg"),
         (("torch.Adafactor", "row_var", (2,)), "for that shape: step, variance"),
-        (("torch.Adam", "exp_avg", (2, -1)), "is no shape"),
-        (("torch.Adam", "exp_avg", 3), "is no shape"),
+        (("torch.Adam", "exp_avg", (2, -1)), "must be sizes"),
+        (("torch.Adam", "exp_avg", 3), "must be sizes"),
     ],
 )
 def test_an_unknown_name_slot_or_shape_is_a_value_error(arguments, words):
@@ -70,7 +70,7 @@ def test_a_registered_optimizer_is_in_that_table_alone():
         ("Mine", {"m": "matrix"}, "Mine.m.shape: it should be 'parameter'"),
         ("Mine", {"m": {"shape": "row", "keepdims": True}}, "Did you mean `keepdim`"),
         ("Mine", ["m"], "as a dict"),
-        (None, {}, "names no optimizer"),
+        (None, {}, "must be a class"),
     ],
 )
 def test_a_bad_registration_is_refused(name, slots, words):

@@ -281,6 +281,43 @@ def test_a_parameter_in_no_optimizer_or_in_two_is_named():
     assert not any(each.state for each in both)
 
 
+@pytest.mark.parametrize(
+    "copies",
+    [
+        lambda model: [nn.utils.parameters_to_vector(model.parameters()).detach()],
+        lambda model: [nn.Parameter(nn.utils.parameters_to_vector(model.parameters())[:9])],
+        lambda model: [parameter.detach().clone() for parameter in model.parameters()],
+    ],
+    ids=["flat", "flat shard", "master weights"],
+)
+def test_an_optimizer_that_trains_copies_is_unchecked(copies):
+    model = network()
+    optimizer = optim.AdamW(tensors := copies(model))
+    for tensor in tensors:
+        tensor.grad = torch.ones_like(tensor)
+    optimizer.step()
+    assert found(model, optimizer, steps=1, lr={"0.*": 1, "*": 2}) == [("unchecked", None)]
+    assert ("expected_steps", None) in found(model, optimizer, steps=2)
+    assert "Trained through copies" in describe_optimizers(model, optimizer)
+
+
+def test_the_optimizer_of_another_model_or_of_one_number_is_not_taken_for_copies():
+    model = network()
+    for other in (network().parameters(), [torch.zeros(1, requires_grad=True)]):
+        assert [kind for kind, _ in found(model, optim.Adam(other))] == ["no_optimizer"] * 5
+
+
+def test_state_that_is_in_no_group_between_steps_is_in_a_snapshot(tmp_path):
+    def snapshot(gradient):  # as DeepSpeed's ZeRO-3 leaves its optimizer
+        optimizer = optim.Adam([flat := torch.zeros(4)])
+        flat.grad = torch.full([4], gradient)
+        optimizer.step()
+        optimizer.param_groups[0]["params"] = []
+        return [snap(optimizers=optimizer)]
+
+    assert "#0.exp_avg" in keys(diff(tmp_path, snapshot(1.0), snapshot(-1.0)).mismatched)
+
+
 def test_tied_and_lazy_parameters_are_no_fault(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.LazyLinear(2))
     model[1].weight = model[0].weight
@@ -399,11 +436,11 @@ def test_a_users_optimizer_is_unchecked_until_it_is_registered():
 def test_wrong_arguments_are_refused():
     model = network()
     for call, words in (
-        (lambda: found(model.parameters(), []), "generator is no model"),
-        (lambda: found(model, [model]), "Sequential is no optimizer"),
+        (lambda: found(model.parameters(), []), "model must be .* got generator"),
+        (lambda: found(model, [model]), "Keras optimizer, got Sequential"),
         (lambda: found(model, [], ignore=["step_counts"]), "Did you mean `step_count`"),
-        (lambda: found(model, [], lr={"*": "1e-3"}), "is no rate"),
-        (lambda: found(model, [], table={}), "dict is no table"),
+        (lambda: found(model, [], lr={"*": "1e-3"}), "lr must be a number"),
+        (lambda: found(model, [], table={}), "OptimizerTable, got dict"),
     ):
         with pytest.raises(OptimizerError, match=words):
             call()

@@ -19,6 +19,13 @@ distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, worl
 mesh = init_device_mesh("cpu", (2,))
 
 
+def validate(model):
+    """With no backward pass, FSDP2 leaves gathered copies in place of the root's shards."""
+    with torch.no_grad():
+        model(torch.ones(2, 4))
+    assert not isinstance(model.weight, distributed.tensor.DTensor)
+
+
 def train(name):
     torch.manual_seed(0)
     model = fully_shard(nn.Linear(4, 5), mesh=mesh)  # five rows: the shards are uneven
@@ -32,6 +39,8 @@ def train(name):
             optimizer.step()
             book.log("loss", loss, hook="training_step")
             book.end_step()
+        if name == "validated":
+            validate(model)
         if name == "changed" and rank == 1:
             model.weight.detach().to_local()[1, 2] += 1
         recorder.snapshot("end", model=model, optimizers=optimizer)
@@ -44,12 +53,14 @@ def audit(model, optimizer):
 
 train("changed")
 train("same")
+validated = audit(*train("validated"))
 model, optimizer = train("base")
 factored = optim.Adafactor([model.weight])
 with contextlib.suppress(RuntimeError):  # torch 2.13 makes the state, but cannot finish the step
     factored.step()
 assert "row_var" in factored.state[model.weight]
 report = {"healthy": audit(model, optimizer), "factored": audit([model.weight], factored)}
+report["validated"] = validated
 
 replicated = nn.parallel.DistributedDataParallel(nn.Linear(4, 5))
 zero = ZeroRedundancyOptimizer(replicated.parameters(), optim.Adam)

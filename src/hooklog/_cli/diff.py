@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `hooklog diff`."""
     parser.add_argument("a", metavar="A", help="the folder of one run")
     parser.add_argument("b", metavar="B", help="the folder of the other")
     for option, kind in (("--atol", "absolute"), ("--rtol", "relative")):
@@ -29,20 +30,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--ignore", action="append", metavar="PATTERN", help="keys to leave out; may be repeated"
     )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a page of curves")
-    parser.add_argument("--format", choices=("text", "json"), default="text")
+    parser.add_argument("--format", choices=("text", "json"), default="text", help="of the report")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the report, and return 0 if the runs match and 1 if not."""
     from hooklog.runs import RunError, compare_runs
 
-    tolerances: dict[str, Any] = {}
-    for name in ("atol", "rtol"):
-        # A bare number is for the keys that no pattern matches, wherever it stands.
-        given = dict(sorted(getattr(args, name) or (), key=lambda pair: pair[0] is None))
-        if list(given) == [None]:
-            tolerances[name] = given[None]
-        elif given:
-            tolerances[name] = {pattern or "*": value for pattern, value in given.items()}
+    tolerances = {name: _by_pattern(getattr(args, name)) for name in ("atol", "rtol")}
     result = compare_runs(
         args.a, args.b, step=args.step, since=args.since, ignore=args.ignore or (), **tolerances
     )
@@ -50,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         if args.html:
             args.html.write_text(result.html(), encoding="utf-8")
     except OSError as error:
-        problem = f"the page cannot be written ({error.strerror}). Name another file."
+        problem = f"the page cannot be written ({error.strerror}). Give --html another path."
         raise RunError(problem, args.html) from None
     finally:  # the comparison may have taken long, so it is shown in any case
         print(_json(result) if args.format == "json" else result)
@@ -62,7 +57,14 @@ def _tolerance(text: str) -> tuple[str | None, float]:
     try:
         return pattern or None, float(number)
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 1e-4 or 'loss*=1e-4'") from None
+        problem = f"expected a number such as 1e-4, or 'loss*=1e-4', got {text!r}"
+        raise argparse.ArgumentTypeError(problem) from None
+
+
+def _by_pattern(given: list[tuple[str | None, float]] | None) -> Any:
+    # A bare number is for the keys that no pattern matches, wherever it stands.
+    ordered = sorted(given or (), key=lambda pair: pair[0] is None)
+    return {pattern or "*": value for pattern, value in ordered}
 
 
 def _json(result: "Comparison") -> str:

@@ -11,7 +11,7 @@ from hooklog._core.text import did_you_mean, printable
 from hooklog.runs._closeness import find_pattern
 from hooklog.runs._errors import OptimizerError
 from hooklog.runs._models import Parameter, parameters_of, shape_of
-from hooklog.runs._optimizers import Optimizer, view_optimizers
+from hooklog.runs._optimizers import Group, OptimizerView, view_optimizers
 from hooklog.runs._table import OptimizerTable, Slot, table_or_default
 from hooklog.runs._values import local_shard
 
@@ -31,7 +31,13 @@ Kind = Literal[
 
 @dataclass(frozen=True)
 class Finding:
-    """`parameter` is the model's name for it, or None if the finding is about a whole optimizer."""
+    """One result of `audit_optimizers`.
+
+    Attributes:
+        kind: What sort of fault it is, such as "no_optimizer".
+        parameter: The model's name for the parameter, or None if it is about a whole optimizer.
+        message: The fault and its remedy, in words.
+    """
 
     kind: Kind
     parameter: str | None
@@ -51,111 +57,174 @@ def audit_optimizers(
     decay: bool = False,
     lr: float | Mapping[str, float] | None = None,
 ) -> list[Finding]:
-    """What is wrong with the optimizers of `model`, less the kinds in `ignore`. It changes nothing.
+    """Find faults in the set-up and state of a model's optimizers, without changing anything.
 
-    The last three are expectations: the number of `steps` taken, that all weights `decay`, and the
-    learning rate, as one number or as numbers by pattern of parameter names.
+    Args:
+        model: A torch module, a Keras model, or a dict of modules and parameters by name.
+        optimizers: One torch or Keras optimizer, or several.
+        table: The slots that each optimizer keeps, if yours is not in the built-in table.
+        ignore: Kinds of finding to leave out.
+        steps: The number of steps that each optimizer should have taken.
+        decay: Whether all weights should be decayed.
+        lr: The expected learning rate: a number, or numbers by pattern of parameter names.
+
+    Returns:
+        The findings. The list is empty if all is well.
+
+    Raises:
+        OptimizerError: If an argument has the wrong type, or `ignore` names an unknown kind.
     """
-    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-    for kind in ignored.difference(kinds := get_args(Kind)):
-        hint = did_you_mean(str(kind), kinds) or f" The kinds: {', '.join(kinds)}."
-        raise OptimizerError(f"there is no kind of finding `{kind}`.{hint}", kind)
-    rates = lr if isinstance(lr, Mapping) else {} if lr is None else {"*": lr}
-    if not all(isinstance(key, str) and isinstance(rate, Real) for key, rate in rates.items()):
-        raise OptimizerError(f"lr={lr!r:.100} is no rate. Pass a number, or numbers by pattern.")
-    slots = table_or_default(table)
+    ignored, rates, slots = _check_kinds(ignore), _check_rates(lr), table_or_default(table)
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
     findings = list(_coverage(known.values(), views))
     for view in views:
         findings += _slots(view, slots.get(view.name))
-        findings += _steps(view, slots.get(view.name, {}), steps)
+        findings += _step_counts(view, slots.get(view.name, {}), steps)
         findings += _decay(view, decay)
     findings += _rates(views, rates)
+    findings += _unused_patterns(views, rates)
     return [finding for finding in dict.fromkeys(findings) if finding.kind not in ignored]
 
 
 def describe_optimizers(model: Any, optimizers: Any) -> str:
-    """A summary to read: each group's learning rate, decay and parameters."""
+    """Summarise each group's learning rate, decay and parameters.
+
+    Args:
+        model: A torch module, a Keras model, or a dict of modules and parameters by name.
+        optimizers: One torch or Keras optimizer, or several.
+
+    Returns:
+        Text to print. It also lists the trainable parameters that are in no optimizer.
+
+    Raises:
+        OptimizerError: If an argument has the wrong type.
+    """
     known = parameters_of(model)
-    lines, held = [], set()
-
-    def listed(parameters: Iterable[Parameter]) -> Iterator[str]:
-        for each in parameters:
-            held.add(each.name)
-            yield f"    {each.name} {shape_of(each.value)}{'' if each.trainable else ' frozen'}"
-
-    for view in view_optimizers(optimizers, known):
-        lines.append(view.name)
-        for number, group in enumerate(view.groups):
-            size = sum(math.prod(shape_of(each.value)) for each in group.parameters)
-            rate = "not set" if group.lr is None else f"{group.lr:g}"
-            lines.append(f"  group {number}: lr {rate}, decay {group.decay:g}, {size:,} elements")
-            lines += listed(group.parameters)
+    views = view_optimizers(optimizers, known)
+    lines = [line for view in views for line in _describe(view)]
+    held = {parameter.name for view in views for parameter, _ in view.members()}
     if left := [each for each in known.values() if each.trainable and each.name not in held]:
-        lines += ["In no optimizer", *listed(left)]
+        lines += [_left_out_title(views), *map(_listed, left)]
     return "\n".join(map(printable, lines))
+
+
+def _describe(view: OptimizerView) -> Iterator[str]:
+    yield view.name
+    for number, group in enumerate(view.groups):
+        size = sum(math.prod(shape_of(each.value)) for each in group.parameters)
+        rate = "not set" if group.lr is None else f"{group.lr:g}"
+        yield f"  group {number}: lr {rate}, decay {group.decay:g}, {size:,} elements"
+        yield from map(_listed, group.parameters)
+
+
+def _left_out_title(views: list[OptimizerView]) -> str:
+    copied = any(view.holds_copies for view in views)
+    return "Trained through copies, or in no optimizer" if copied else "In no optimizer"
+
+
+def _listed(parameter: Parameter) -> str:
+    frozen = "" if parameter.trainable else " frozen"
+    return f"    {parameter.name} {shape_of(parameter.value)}{frozen}"
+
+
+def _check_kinds(ignore: Iterable[str]) -> set[str]:
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    for kind in ignored.difference(kinds := get_args(Kind)):
+        hint = did_you_mean(str(kind), kinds) or f" The kinds are {', '.join(kinds)}."
+        raise OptimizerError(f"unknown kind of finding `{kind}`.{hint}", kind)
+    return ignored
+
+
+def _check_rates(lr: Any) -> Mapping[str, float]:
+    if lr is None:
+        return {}
+    rates = lr if isinstance(lr, Mapping) else {"*": lr}
+    if not all(isinstance(key, str) and isinstance(rate, Real) for key, rate in rates.items()):
+        raise OptimizerError(f"lr must be a number, or a dict of them by pattern, got {lr!r:.100}.")
+    return rates
 
 
 def _about(kind: Kind, parameter: Parameter, text: str) -> Finding:
     return Finding(kind, parameter.name, f"`{printable(parameter.name)}` {text}")
 
 
-def _coverage(parameters: Iterable[Parameter], views: list[Optimizer]) -> Iterator[Finding]:
+def _coverage(parameters: Iterable[Parameter], views: list[OptimizerView]) -> Iterator[Finding]:
     owners = defaultdict(list)
     for view in views:
         for parameter, _ in view.members():
             owners[parameter.name].append(view)
-    for parameter in filter(lambda each: each.trainable, parameters):
-        found = owners[parameter.name]
-        if not found:
-            text = "is trainable, but in no optimizer. Add it to one, or freeze it."
-            yield _about("no_optimizer", parameter, text)
-        elif len(found) > 1 and all(view.built for view in found):
-            names = " and by ".join(view.name for view in found)
-            yield _about("two_optimizers", parameter, f"is updated by {names}. Keep it in one.")
-        elif len(found) > 1:
-            text = "Of several Keras optimizers, one is not built, so its variables are unknown."
-            yield Finding("unchecked", None, f"{text} Call its build(variables) first.")
+    copier = next((view for view in views if view.holds_copies), None)
+    for parameter in parameters:
+        if parameter.trainable:
+            yield from _owner_count(parameter, owners[parameter.name], copier)
 
 
-def _slots(view: Optimizer, slots: Mapping[str, Slot] | None) -> Iterator[Finding]:
+def _owner_count(
+    parameter: Parameter, owners: list[OptimizerView], copier: OptimizerView | None
+) -> Iterator[Finding]:
+    if not owners and copier:
+        text = f"{copier.name} holds none of the model's parameters, and seems to train copies of "
+        text += "them, as DeepSpeed's ZeRO does. Which parameters it trains, and how, is unchecked."
+        yield Finding("unchecked", None, text)
+    elif not owners:
+        text = "is trainable, but in no optimizer. Add it to one, or freeze it."
+        yield _about("no_optimizer", parameter, text)
+    elif len(owners) > 1 and all(view.built for view in owners):
+        names = " and by ".join(view.name for view in owners)
+        yield _about("two_optimizers", parameter, f"is updated by {names}. Keep it in one.")
+    elif len(owners) > 1:
+        text = "Of several Keras optimizers, one is not built, so its variables are unknown."
+        yield Finding("unchecked", None, f"{text} Call its build(variables) first.")
+
+
+def _slots(view: OptimizerView, slots: Mapping[str, Slot] | None) -> Iterator[Finding]:
     if slots is None:
         text = f"{view.name} is not in the table, so its slots are unchecked."
         yield Finding("unchecked", None, f"{text} Register it in an OptimizerTable.")
-        return
     # torch makes its state in the first step, and Keras when the optimizer is built.
-    if not (view.built and (view.state or view.shared)):
-        return
-    anywhere = set(view.shared).union(*view.state.values())
+    elif view.built and (view.state or view.shared):
+        yield from _shared_slots(view, slots)
+        own = {name: slot for name, slot in slots.items() if not slot.shared}
+        for parameter, group in _members_with_state_due(view):
+            yield from _parameter_slots(view, parameter, group, own)
+
+
+def _shared_slots(view: OptimizerView, slots: Mapping[str, Slot]) -> Iterator[Finding]:
+    present = set(view.shared).union(*view.state.values())
     for name, slot in slots.items():
-        if slot.shared and name not in anywhere and _required(slot, view.defaults):
-            yield Finding(
-                "missing_slot", None, f"{view.name} has no `{name}`. Load its state again."
-            )
-    with_gradient = {
-        each.name for each, _ in view.members() if getattr(each.value, "grad", None) is not None
-    }
-    for parameter, group in view.members():
-        state = view.state.get(parameter.name, {})
-        if not state and with_gradient and parameter.name not in with_gradient:
-            continue  # the loss does not reach it, so torch has rightly made no state
-        rank = len(shape_of(parameter.value))
-        missing = []
-        for name, slot in slots.items():
-            if slot.shared:
-                continue
-            if state.get(name) is None:
-                if slot.kept_for(rank) and _required(slot, group.options):
-                    missing.append(f"`{name}`")
-            elif wrong := _wrong_shape(slot, state[name], parameter.value):
-                text = f"has `{name}` of {wrong} in {view.name}."
-                fix = "Was its state saved for other parameters, another order or another sharding?"
-                yield _about("misshapen_slot", parameter, f"{text} {fix}")
-        if missing and parameter.trainable:
-            why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
-            text = f"has no {', '.join(missing)} in {view.name}. {why}"
-            yield _about("missing_slot", parameter, text)
+        if slot.shared and name not in present and _required(slot, view.defaults):
+            text = f"{view.name} has no `{name}`. Load its state again."
+            yield Finding("missing_slot", None, text)
+
+
+def _members_with_state_due(view: OptimizerView) -> list[tuple[Parameter, Group]]:
+    """torch rightly makes no state for a parameter that the loss does not reach."""
+    members = view.members()
+    reached = {each.name for each, _ in members if getattr(each.value, "grad", None) is not None}
+    if not reached:  # the gradients are cleared, so there is no telling
+        return members
+    reached.update(view.state)
+    return [(parameter, group) for parameter, group in members if parameter.name in reached]
+
+
+def _parameter_slots(
+    view: OptimizerView, parameter: Parameter, group: Group, slots: Mapping[str, Slot]
+) -> Iterator[Finding]:
+    state = view.state.get(parameter.name, {})
+    missing = []
+    for name, slot in slots.items():
+        if state.get(name) is None:
+            if slot.kept_for(len(shape_of(parameter.value))) and _required(slot, group.options):
+                missing.append(f"`{name}`")
+        elif wrong := _wrong_shape(slot, state[name], parameter.value):
+            text = f"has `{name}` of {wrong} in {view.name}."
+            fix = "Was its state saved for other parameters, another order or another sharding?"
+            yield _about("misshapen_slot", parameter, f"{text} {fix}")
+    if missing and parameter.trainable:
+        why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
+        text = f"has no {', '.join(missing)} in {view.name}. {why}"
+        yield _about("missing_slot", parameter, text)
 
 
 def _required(slot: Slot, options: Mapping[str, Any]) -> bool:
@@ -179,11 +248,13 @@ def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
     return None
 
 
-def _steps(view: Optimizer, slots: Mapping[str, Slot], expected: int | None) -> Iterator[Finding]:
+def _step_counts(
+    view: OptimizerView, slots: Mapping[str, Slot], expected: int | None
+) -> Iterator[Finding]:
     counts = [
         (parameter, step)
         for parameter, _ in view.members()
-        if parameter.trainable
+        if (parameter.trainable or view.holds_copies)
         and type(step := view.state.get(parameter.name, {}).get("step")) is int
     ]
     votes = Counter(count for _, count in counts)
@@ -192,40 +263,52 @@ def _steps(view: Optimizer, slots: Mapping[str, Slot], expected: int | None) -> 
         if count != usual:
             text = f"is at step {count} in {view.name}, and the others are at {usual}."
             yield _about("step_count", parameter, f"{text} Did it miss gradients, or join late?")
-    if expected is None or not view.groups:
-        return
+    if expected is not None and view.groups:
+        yield from _expected_steps(view, slots, usual, expected)
+
+
+def _expected_steps(
+    view: OptimizerView, slots: Mapping[str, Slot], usual: int | None, expected: int
+) -> Iterator[Finding]:
     if usual is None and "step" in slots and not view.state:
         usual = 0
     if usual is None:
-        text = f"{view.name} keeps no step count, so `steps` is unchecked."
+        text = f"{view.name} shows no step count, so `steps` is unchecked."
         yield Finding("unchecked", None, text)
     elif usual != expected:
         text = f"{view.name} is at step {usual}, not {expected}. Was its state restored?"
         yield Finding("expected_steps", None, text)
 
 
-def _decay(view: Optimizer, expected: bool) -> Iterator[Finding]:
+def _decay(view: OptimizerView, expected: bool) -> Iterator[Finding]:
     for parameter, group in view.members():
         if not parameter.trainable:
             continue
-        if parameter.role and group.decay:
-            text = f"is {parameter.role}, and {view.name} decays it by {group.decay:g}."
+        if parameter.undecayed_kind and group.decay:
+            text = f"is {parameter.undecayed_kind}, and {view.name} decays it by {group.decay:g}."
             yield _about("weight_decay", parameter, f"{text} Exclude it from weight decay.")
         elif expected and not group.decay and parameter.usually_decayed:
             text = f"is a weight, and {view.name} does not decay it. Set its `weight_decay`."
             yield _about("expected_decay", parameter, text)
 
 
-def _rates(views: list[Optimizer], expected: Mapping[str, float]) -> Iterator[Finding]:
-    members = [member for view in views for member in view.members()]
-    for parameter, group in members:
-        pattern = find_pattern(expected, parameter.name)
-        # Keras keeps the rate as a float32.
-        if pattern and not math.isclose(group.lr or 0, expected[pattern], rel_tol=1e-6):
-            text = f"has the learning rate {group.lr or 0:.7g}, not {expected[pattern]:.7g}."
-            yield _about("expected_lr", parameter, text)
-    names = [parameter.name for parameter, _ in members]
-    for pattern in expected:
+def _rates(views: list[OptimizerView], expected: Mapping[str, float]) -> Iterator[Finding]:
+    for view in views:
+        if view.holds_copies and list(expected) != ["*"]:
+            continue  # a copy has no name by which to pick a pattern
+        for parameter, group in view.members():
+            pattern, lr = find_pattern(expected, parameter.name), group.lr or 0
+            # Keras keeps the rate as a float32.
+            if pattern and not math.isclose(lr, expected[pattern], rel_tol=1e-6):
+                text = f"has the learning rate {lr:.7g}, not {expected[pattern]:.7g}."
+                yield _about("expected_lr", parameter, text)
+
+
+def _unused_patterns(views: list[OptimizerView], patterns: Iterable[str]) -> Iterator[Finding]:
+    if any(view.holds_copies for view in views):
+        return
+    names = [parameter.name for view in views for parameter, _ in view.members()]
+    for pattern in patterns:
         if find_pattern([pattern], *names) is None:
             text = f"`{printable(pattern)}` matches no parameter in an optimizer."
             yield Finding("expected_lr", None, text + did_you_mean(pattern, names))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from typing_extensions import Self
 
-from hooklog.runs._result import Difference
+from hooklog.runs._difference import Difference
 from hooklog.runs._values import Array
 
 _LEFT, _RIGHT = 70, 508
@@ -58,8 +58,13 @@ class Chart(NamedTuple):
         """Where the curves part; if they never do, where one of them is first alone."""
         return self.differences[0].step if self.differences else None
 
+    def priority(self, first: Difference | None) -> tuple[bool, bool, int]:
+        """A sort key: the chart of the `first` divergence, then the others that differ, by step."""
+        step = self.divergence()
+        return first not in self.differences, step is None, step or 0
+
     def svg(self) -> str:
-        """It holds numbers only, and none of the user's text."""
+        """The drawing. It holds only numbers, so nothing in it needs escaping."""
         steps = np.concatenate([self.a.steps, self.b.steps])
         x = _Axis(steps, _LEFT, _RIGHT)
         y = _Axis(np.concatenate([self.a.values, self.b.values]), _BOTTOM, _TOP)
@@ -101,7 +106,7 @@ class _Axis:
         return self.start + share * (self.end - self.start)
 
     def ticks(self) -> list[tuple[float, str]]:
-        """With enough digits to tell them apart."""
+        """The lowest, middle and highest value, each with enough digits to tell them apart."""
         values = sorted({self.low, self.low / 2 + self.high / 2, self.high})
         for digits in (3, 4, 5, 6):
             texts = [f"{value:.{digits}g}" for value in values]

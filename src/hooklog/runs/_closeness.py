@@ -12,9 +12,9 @@ from hooklog.runs._errors import RunError
 from hooklog.runs._values import Array
 
 ATOL, RTOL = 1e-6, 1e-5
-Tolerance = float | Mapping[str, float]
+ToleranceOption = float | Mapping[str, float]
 
-# An `atol` that suits a loss takes lr=1e-5 for lr=5e-5, so the one for all keys skips these.
+# An `atol` that suits a loss would equate lr=1e-5 and lr=5e-5, so the general one skips these.
 _SETTINGS = ("config", "optimizers", "schedulers")
 _BLOCK = 2**18
 
@@ -27,7 +27,7 @@ def find_pattern(patterns: Iterable[str], *names: str) -> str | None:
     return None
 
 
-class Limits(NamedTuple):
+class Tolerance(NamedTuple):
     atol: float
     rtol: float
 
@@ -35,29 +35,29 @@ class Limits(NamedTuple):
 class Tolerances:
     """`atol` and `rtol`, each one number or numbers by key pattern."""
 
-    def __init__(self, atol: Tolerance, rtol: Tolerance) -> None:
+    def __init__(self, atol: ToleranceOption, rtol: ToleranceOption) -> None:
         self._atol = _by_pattern("atol", atol)
         self._rtol = _by_pattern("rtol", rtol)
 
-    def of(self, section: str, key: str) -> Limits:
+    def of(self, section: str, key: str) -> Tolerance:
         def pick(table: dict[str, float], default: float) -> float:
             pattern = find_pattern(table, key, f"{section}:{key}")
             return default if pattern is None else table[pattern]
 
         atol = self._atol | {"*": 0} if section in _SETTINGS else self._atol
-        return Limits(pick(atol, ATOL), pick(self._rtol, RTOL))
+        return Tolerance(pick(atol, ATOL), pick(self._rtol, RTOL))
 
 
 def _by_pattern(name: str, given: Any) -> dict[str, float]:
     table = given if isinstance(given, Mapping) else {"*": given}
     for pattern, value in table.items():
         if not (isinstance(pattern, str) and isinstance(value, Real) and float(value) >= 0):
-            fix = "Pass a number that is 0 or more, or a dict of them by key pattern."
-            raise RunError(f"{name}={given!r:.100} is no tolerance. {fix}")
+            wanted = "a number that is 0 or more, or a dict of them by key pattern"
+            raise RunError(f"{name} must be {wanted}, got {given!r:.100}.")
     return {pattern: float(value) for pattern, value in table.items()}
 
 
-def measure(a: Array, b: Array, limits: Limits) -> tuple[Array, Array]:
+def measure(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     """Which elements differ, and the distance of each pair: infinite from NaN to a number."""
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
         differs = a != b
@@ -71,11 +71,11 @@ def measure(a: Array, b: Array, limits: Limits) -> tuple[Array, Array]:
         same = (a == b) | (np.isnan(a) & np.isnan(b))
         finite = np.isfinite(a) & np.isfinite(b)
         distance = np.where(same, 0.0, np.where(finite, abs(a - b), np.inf))
-        close = distance <= limits.atol + limits.rtol * np.maximum(abs(a), abs(b))
+        close = distance <= tolerance.atol + tolerance.rtol * np.maximum(abs(a), abs(b))
     return ~(same | (finite & close)), distance
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     """`size` is the largest distance, NaN where there is none. `detail` words the difference."""
 
     differs: bool
@@ -83,38 +83,42 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
-def judge(a: Any, b: Any, limits: Limits) -> Verdict:
+def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> Outcome:
     """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
     if _identical(a, b):
-        return Verdict(False, 0.0)
+        return Outcome(False, 0.0)
     sides = _sides(a, b)
     if type(a) is type(b) is int:
-        return Verdict(True, _float(abs(a - b)), f"{sides}, off by {_float(abs(a - b)):.3g}")
+        return Outcome(True, _float(abs(a - b)), f"{sides}, off by {_float(abs(a - b)):.3g}")
     x, y = _numbers(a), _numbers(b)
     if x is None or y is None or (x.dtype == bool) != (y.dtype == bool):
-        return Verdict(True, detail=sides)
+        return Outcome(True, detail=sides)
     if x.shape != y.shape:
-        return Verdict(True, detail=f"shape {x.shape} in A, {y.shape} in B")
-    if any(np.asarray(each).dtype.kind in "iuO" for each in (a, b)):
-        limits = Limits(0, 0)  # an integer is exact beside a float too
+        return Outcome(True, detail=f"shape {x.shape} in A, {y.shape} in B")
+    if {np.asarray(a).dtype.kind, np.asarray(b).dtype.kind} & set("iuO"):
+        tolerance = Tolerance(0, 0)  # an integer is exact beside a float too
+    return _compare_elements(x, y, tolerance, sides)
+
+
+def _compare_elements(x: Array, y: Array, tolerance: Tolerance, sides: str) -> Outcome:
     count, size, worst, worst_size = 0, 0.0, 0, -1.0
     flat_x, flat_y = x.reshape(-1), y.reshape(-1)
     for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy
         block = slice(start, start + _BLOCK)
-        differs, distance = measure(flat_x[block], flat_y[block], limits)
+        differs, distance = measure(flat_x[block], flat_y[block], tolerance)
         count += int(differs.sum())
         size = max(size, float(distance.max()))
         index = int(np.where(differs, distance, -1).argmax())
         if differs[index] and distance[index] > worst_size:
             worst, worst_size = start + index, float(distance[index])
     if not count:
-        return Verdict(False, size)
+        return Outcome(False, size)
     if not x.ndim:
-        return Verdict(True, size, sides if x.dtype == bool else f"{sides}, off by {size:.3g}")
+        return Outcome(True, size, sides if x.dtype == bool else f"{sides}, off by {size:.3g}")
     where = list(map(int, np.unravel_index(worst, x.shape)))
     sides = _sides(flat_x[worst].item(), flat_y[worst].item())
     detail = f"{count} of {x.size} elements, most by {worst_size:.3g} at {where}: {sides}"
-    return Verdict(True, worst_size, detail)
+    return Outcome(True, worst_size, detail)
 
 
 def _identical(a: Any, b: Any) -> bool:

@@ -18,9 +18,9 @@ from hooklog.runs._format import LEVELS, MAX_DEPTH, SNAPSHOT_SECTIONS, KeyPath, 
 from hooklog.runs._reader import RunReader
 from hooklog.runs._values import Array
 
-# `at` is a step, or the number of a snapshot, and `tie` orders the values of one step. A float is
+# `at` is a step, or the number of a snapshot, and `order` sorts the values of one step. A float is
 # in `value`; any other leaf is in the scratch file, at `offset`.
-ROW = np.dtype([("at", "<i8"), ("tie", "<i8"), ("value", "<f8"), ("offset", "<i8")])
+ROW = np.dtype([("at", "<i8"), ("order", "<i8"), ("value", "<f8"), ("offset", "<i8")])
 FLOAT = -1
 _pack = struct.Struct("<qqdq").pack
 _BUFFER = 8 * 2**20
@@ -72,7 +72,7 @@ class Columns:
     def load(self) -> None:
         by_stage: defaultdict[Any, dict[str, bytearray]] = defaultdict(dict)
         buffered = 0
-        with self.reader.blame():
+        with self.reader.reporting_damage():
             for rank, line in self.reader.lines():
                 values = line["values"]
                 try:
@@ -88,11 +88,11 @@ class Columns:
                     buffered = 0
 
     def keys(self) -> list[Column]:
-        """In the order in which they first appear."""
+        """The columns, in the order in which they first appear."""
         return list(self._buffers)
 
-    def rows(self, column: Column) -> Array:
-        """In the order in which they were written. Each column can be taken once."""
+    def pop_rows(self, column: Column) -> Array:
+        """Remove a column and return its rows, in the order in which they were written."""
         data = bytearray()
         for offset, size in self._spilled.pop(column, ()):
             self._scratch.seek(offset)
@@ -118,7 +118,7 @@ class Columns:
         self.reader.close()
 
     def _add_record(self, rank: int, line: Any, buffers: dict[str, bytearray]) -> None:
-        step, tie = line["step"], line["stage_step"]
+        step, order = line["step"], line["stage_step"]
         for key, value in line["values"].items():
             buffer = buffers.get(key)
             if buffer is None:
@@ -127,36 +127,41 @@ class Columns:
                     raise ValueError("its level or its stage is unknown")
                 column = Column(rank, level, "" if level == "summary" else stage, (key,))
                 buffer = buffers[key] = self._buffers[column]
-            buffer += _pack(step, tie, value, FLOAT)
+            buffer += _pack(step, order, value, FLOAT)
 
     def _add_leaves(self, rank: int, line: Any) -> None:
-        section, at = line["section"], line["step"]
-        if section in SNAPSHOT_SECTIONS:
-            label, repeat = line["label"], line["repeat"]
-            if not (type(label) is str and type(repeat) is int and type(at) in (int, type(None))):
-                raise ValueError("its label or its step is not valid")
-            at = self._snapshots.number(label, repeat, at)
-            if (rank, at) not in self.taken:
-                self.taken.add((rank, at))
-                column = Column(rank, "snapshot", "", (self._snapshots.labels[at],))
-                self._buffers[column] += _pack(at, 0, np.nan, self._keep(label))
-        elif section != "dump":
+        section = line["section"]
+        if section != "dump" and section not in SNAPSHOT_SECTIONS:
             raise ValueError("its section is unknown")
+        at = line["step"] if section == "dump" else self._add_snapshot(rank, line)
         if "arrays" in line:
-            self.reader.arrays_file(line["arrays"])
+            self.reader.check_arrays_file(line["arrays"])
         for path, leaf in line["values"]:
             if len(path) > MAX_DEPTH or not {str, int}.issuperset(map(type, path)):
                 raise ValueError("a key is not valid")
-            if type(leaf) in (list, dict) and leaf:
-                entry = {"array": str(leaf["array"]), "crc32": int(leaf["crc32"])}
-                leaf = entry | {"complex": bool(leaf.get("complex")), "file": line["arrays"]}
-            value, offset = (leaf, FLOAT) if type(leaf) is float else (np.nan, self._keep(leaf))
-            self._buffers[Column(rank, section, "", tuple(path))] += _pack(at, 0, value, offset)
+            self._buffers[Column(rank, section, "", tuple(path))] += self._row(at, leaf, line)
 
-    def _keep(self, leaf: Any) -> int:
+    def _add_snapshot(self, rank: int, line: Any) -> int:
+        """Note that the line's snapshot was taken, and return its number."""
+        label, repeat, step = line["label"], line["repeat"], line["step"]
+        if not (type(label) is str and type(repeat) is int and type(step) in (int, type(None))):
+            raise ValueError("its label or its step is not valid")
+        number = self._snapshots.number(label, repeat, step)
+        if (rank, number) not in self.taken:
+            self.taken.add((rank, number))
+            column = Column(rank, "snapshot", "", (self._snapshots.labels[number],))
+            self._buffers[column] += self._row(number, label, line)
+        return number
+
+    def _row(self, at: int, leaf: Any, line: Any) -> bytes:
+        if type(leaf) is float:
+            return _pack(at, 0, leaf, FLOAT)
+        if type(leaf) in (list, dict) and leaf:
+            entry = {"array": str(leaf["array"]), "crc32": int(leaf["crc32"])}
+            leaf = entry | {"complex": bool(leaf.get("complex")), "file": line["arrays"]}
         offset = self._scratch.tell()
         self._scratch.write(json.dumps(leaf).encode() + b"\n")
-        return offset
+        return _pack(at, 0, np.nan, offset)
 
     def _spill(self) -> None:
         for column, buffer in self._buffers.items():

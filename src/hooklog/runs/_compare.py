@@ -14,20 +14,21 @@ from hooklog.runs._chart import Chart, Curve
 from hooklog.runs._closeness import (
     ATOL,
     RTOL,
-    Limits,
     Tolerance,
+    ToleranceOption,
     Tolerances,
+    compare_leaves,
     find_pattern,
-    judge,
     magnitude,
     measure,
     show,
 )
 from hooklog.runs._columns import FLOAT, Column, Columns, Snapshots
+from hooklog.runs._difference import Difference
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import SNAPSHOT_SECTIONS
+from hooklog.runs._format import SNAPSHOT_SECTIONS, STEPPED
 from hooklog.runs._reader import RunReader
-from hooklog.runs._result import STEPPED, Comparison, Difference
+from hooklog.runs._result import Comparison, in_run_order
 from hooklog.runs._values import Array
 
 Compare = Callable[[str, str, Any, Any], bool | None]
@@ -37,58 +38,74 @@ def compare_runs(
     a: str | os.PathLike[str],
     b: str | os.PathLike[str],
     *,
-    atol: Tolerance = ATOL,
-    rtol: Tolerance = RTOL,
+    atol: ToleranceOption = ATOL,
+    rtol: ToleranceOption = RTOL,
     step: int | None = None,
     compare: Compare | None = None,
     since: int | None = None,
     ignore: Iterable[str] = (),
 ) -> Comparison:
-    """Compare the runs in the folders `a` and `b`: all steps, one `step`, or those `since` one.
+    """Compare two recorded runs, and find the first step and key at which they differ.
 
-    Floats are equal if |a - b| <= atol + rtol * max(|a|, |b|). Each tolerance is a number, or
-    numbers by key pattern. Keys that match a pattern in `ignore` are left out.
-    `compare(section, key, a, b)` may return True, False, or None for the usual comparison; it gets
-    None for a value that one run lacks.
+    Floats are equal if |a - b| <= atol + rtol * max(|a|, |b|). All else must be the same.
+
+    Args:
+        a: The folder of one run.
+        b: The folder of the other.
+        atol: The absolute tolerance: a number, or a dict of them by key pattern.
+        rtol: The relative tolerance, likewise.
+        step: Compare only this step.
+        compare: Called as `compare(section, key, a, b)` for each pair of values, with None for
+            one that a run lacks. It returns True, False, or None for the usual comparison.
+        since: Compare only this step and the later ones.
+        ignore: Patterns of keys to leave out.
+
+    Returns:
+        The result, which prints as a report. Its `ok` says whether the runs match.
+
+    Raises:
+        RunError: If an argument is wrong, or a run is missing or damaged.
     """
-    tolerances = Tolerances(atol, rtol)
-    span = _span(step, since)
+    tolerances, span = Tolerances(atol, rtol), _span(step, since)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     snapshots = Snapshots()
     with (
         closing(Columns(RunReader(a), snapshots)) as run_a,
         closing(Columns(RunReader(b), snapshots)) as run_b,
     ):
-        result = Comparison(os.fspath(a), os.fspath(b))
-        for side, run in (("A", run_a), ("B", run_b)):
-            try:
-                run.load()
-            except OSError as error:
-                problem = (
-                    f"no room for scratch files ({reason(error)}). Set TMPDIR to another disk."
-                )
-                raise RunError(problem, gettempdir()) from error
-            result.problems += [f"{side} is unfinished: {why}." for why in run.reader.problems]
-            if not run.keys():
-                result.problems.append(f"{side} is empty: it holds no value.")
+        result = Comparison(os.fspath(a), os.fspath(b), _load(run_a, "A") + _load(run_b, "B"))
         columns = dict.fromkeys(run_a.keys() + run_b.keys())
-        job = _Job(run_a, run_b, snapshots, span, compare, result, len(columns))
+        comparer = _ColumnComparer(run_a, run_b, snapshots, span, compare, result, len(columns))
         for column in columns:
             key = column.key
             if find_pattern(ignore, key, f"{column.section}:{key}") is None:
-                job.add(column, tolerances.of(column.section, key))
-    if not (result.compared or result.problems or result.only_in_a or result.only_in_b):
+                comparer.add(column, tolerances.of(column.section, key))
+    if result.ok and not result.compared:
         where = "" if step is None else f" at step {step}"
         result.problems.append(f"Nothing was compared: the runs have no value to compare{where}.")
-    return result._sorted()
+    for differences in (result.mismatched, result.only_in_a, result.only_in_b):
+        differences.sort(key=in_run_order)
+    return result
+
+
+def _load(run: Columns, name: str) -> list[str]:
+    """Read a run, and return the reasons why it cannot pass."""
+    try:
+        run.load()
+    except OSError as error:
+        problem = f"scratch files cannot be written ({reason(error)}). Set TMPDIR to another disk."
+        raise RunError(problem, gettempdir()) from error
+    problems = [f"{name} is unfinished: {why}." for why in run.reader.problems]
+    return problems if run.keys() else [*problems, f"{name} is empty: it holds no value."]
 
 
 def _span(step: int | None, since: int | None) -> tuple[float, float] | None:
-    for given in (step, since):
+    """The first and last step to compare, or None for all."""
+    for name, given in (("step", step), ("since", since)):
         if given is not None and not isinstance(given, Integral):
-            raise RunError(f"{given!r:.100} is no step. Pass an integer.")
+            raise RunError(f"{name} must be an integer, got {given!r:.100}.")
     if step is not None and since is not None:
-        raise RunError("`step` and `since` exclude each other. Pass one of them.")
+        raise RunError("`step` and `since` cannot be used together. Pass one of them.")
     if step is not None:
         return step, step
     return None if since is None else (since, math.inf)
@@ -106,7 +123,7 @@ class _Side(NamedTuple):
         return bool(((self.rows["offset"] == FLOAT) | ~np.isnan(self.rows["value"])).any())
 
 
-class _Job:
+class _ColumnComparer:
     """Adds each column's outcome to the result."""
 
     def __init__(
@@ -129,20 +146,20 @@ class _Job:
             return np.array(found, bool)
 
         self.in_span = taken_after(first)
-        # With `since`, the state from which a resumed run sets out counts too, if both have it.
+        # With `since`, the snapshot that a resumed run starts from counts too, if both have it.
         wanted = taken_after(first - 1) if last == math.inf else self.in_span
         # A snapshot that one run lacks is one difference, and not one for each of its values.
         self.in_both = {rank: np.zeros_like(self.in_span) for rank, _ in run_a.taken | run_b.taken}
         for rank, number in run_a.taken & run_b.taken:
             self.in_both[rank][number] = wanted[number]
 
-    def add(self, column: Column, limits: Limits) -> None:
+    def add(self, column: Column, tolerance: Tolerance) -> None:
         rows_a, rows_b = self._rows(column)
         in_a, in_b = _pair(rows_a["at"], rows_b["at"])
         a = _Side("A", rows_a, in_a, self.runs[0].values(rows_a))
         b = _Side("B", rows_b, in_b, self.runs[1].values(rows_b))
-        differs, sizes = self._judge_pairs(column, a, b, limits)
-        mismatched = self._mismatch(column, a, b, limits, differs, sizes)
+        differs, sizes = self._compare_pairs(column, a, b, tolerance)
+        mismatched = self._mismatch(column, a, b, tolerance, differs, sizes)
         only_in_a, only_in_b = self._unpaired(column, a), self._unpaired(column, b)
 
         result = self.result
@@ -160,34 +177,34 @@ class _Job:
             chart = Chart(column.rank, column.section, column.key, arrays, found, *thinned)
             result._charts.append(chart)
 
-    def _judge_pairs(
-        self, column: Column, a: _Side, b: _Side, limits: Limits
+    def _compare_pairs(
+        self, column: Column, a: _Side, b: _Side, tolerance: Tolerance
     ) -> tuple[Array, Array]:
-        """Floats are settled all at once. Other values, and the user's say, go one by one."""
-        differs, sizes = measure(a.rows["value"][a.paired], b.rows["value"][b.paired], limits)
+        """Whether each pair differs, and by how much. Floats are compared all at once."""
+        differs, sizes = measure(a.rows["value"][a.paired], b.rows["value"][b.paired], tolerance)
         other = (a.rows["offset"][a.paired] != FLOAT) | (b.rows["offset"][b.paired] != FLOAT)
         key, drawn = column.key, column.section in STEPPED
         for pair in range(len(other)) if self.compare else np.flatnonzero(other):
             x, y = a.value(a.paired[pair]), b.value(b.paired[pair])
             if other[pair]:
-                differs[pair], sizes[pair], _ = judge(x, y, limits)
+                differs[pair], sizes[pair], _ = compare_leaves(x, y, tolerance)
                 if drawn:
                     a.rows["value"][a.paired[pair]] = magnitude(x)
                     b.rows["value"][b.paired[pair]] = magnitude(y)
-            if (same := self._ask(column.section, key, x, y)) is not None:
+            if (same := self._ask_user(column.section, key, x, y)) is not None:
                 differs[pair] = not same
         return differs, sizes
 
     def _mismatch(
-        self, column: Column, a: _Side, b: _Side, limits: Limits, differs: Array, sizes: Array
+        self, column: Column, a: _Side, b: _Side, tolerance: Tolerance, differs: Array, sizes: Array
     ) -> list[Difference]:
         if not (count := int(differs.sum())):
             return []
         first = differs.argmax()
-        verdict = judge(a.value(a.paired[first]), b.value(b.paired[first]), limits)
-        detail = verdict.detail or "refused by `compare`"
+        outcome = compare_leaves(a.value(a.paired[first]), b.value(b.paired[first]), tolerance)
+        detail = outcome.detail or "refused by `compare`"
         size = float(np.fmax.reduce(sizes[differs]))
-        if column.section == "random" and verdict.differs:
+        if column.section == "random" and outcome.differs:
             detail, size = "another random state (is it seeded, and restored?)", math.nan
         if len(differs) > 1:
             most = f", by up to {size:.3g}" if count > 1 and size > 0 else ""
@@ -202,7 +219,7 @@ class _Job:
             value = side.value(index)
             rows["value"][index] = magnitude(value)
             pair = (value, None) if side.name == "A" else (None, value)
-            alone[index] = not self._ask(column.section, key, *pair)
+            alone[index] = not self._ask_user(column.section, key, *pair)
         if not (count := int(alone.sum())):
             return []
         first = alone.argmax()
@@ -216,8 +233,8 @@ class _Job:
 
     def _rows(self, column: Column) -> list[Array]:
         """The rows of both runs that are to be compared, in the order of their steps."""
-        both = [run.rows(column) for run in self.runs]
-        if column.section == "summary":  # the last one stands, whenever it was written
+        both = [run.pop_rows(column) for run in self.runs]
+        if column.section == "summary":  # only the last value counts, at whatever step
             both = [rows[-1:] for rows in both]
             both[0]["at"] = both[1]["at"] = np.concatenate(both)["at"].max()
         for side, rows in enumerate(both):
@@ -228,11 +245,11 @@ class _Job:
             elif self.span:
                 rows = rows[(rows["at"] >= self.span[0]) & (rows["at"] <= self.span[1])]
             if not (rows["at"][1:] > rows["at"][:-1]).all():
-                rows = rows[np.lexsort((rows["tie"], rows["at"]))]
+                rows = rows[np.lexsort((rows["order"], rows["at"]))]
             both[side] = rows
         return both
 
-    def _ask(self, section: str, key: str, a: Any, b: Any) -> bool | None:
+    def _ask_user(self, section: str, key: str, a: Any, b: Any) -> bool | None:
         answer = self.compare(section, key, a, b) if self.compare else None
         if answer is None or isinstance(answer, bool | np.bool_):
             return answer

@@ -5,7 +5,12 @@ from hooklog._core.text import printable
 
 
 class RunError(HookLogError):
-    """A run cannot be written, read or compared as asked."""
+    """A run cannot be written, read or compared as asked.
+
+    Attributes:
+        path: The file or folder at fault, or None.
+        line: The line of the log at fault, or None.
+    """
 
     def __init__(self, problem: str, path: object = None, line: int | None = None) -> None:
         self.path = None if path is None else str(path)
@@ -15,7 +20,11 @@ class RunError(HookLogError):
 
 
 class OptimizerError(HookLogError, ValueError):
-    """An unknown optimizer, slot or kind of finding, or an object that is no model or optimizer."""
+    """An optimizer, slot or kind of finding is unknown, or an argument has the wrong type.
+
+    Attributes:
+        name: The unknown name, or None.
+    """
 
     def __init__(self, problem: str, name: str | None = None) -> None:
         self.name = name

@@ -9,6 +9,7 @@ MAX_LINE = 16 * 2**20
 MAX_DEPTH = 32
 
 LEVELS = ("step", "epoch", "summary")
+STEPPED = ("step", "epoch", "dump")  # the sections whose values lie along the step axis
 SNAPSHOT_SECTIONS = ("config", "random", "optimizers", "schedulers", "parameters", "state")
 
 LOG_NAME = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.jsonl")
@@ -32,7 +33,7 @@ def key_of(path: KeyPath) -> str:
 
 
 def checksum(log: Path, length: int) -> int:
-    """The CRC-32 of a log's first bytes, less the carriage returns that git may have added."""
+    """The CRC-32 of a log's first bytes, without the carriage returns that git may have added."""
     crc = 0
     with log.open("rb") as file:
         while block := file.read(min(length, 2**20)):

@@ -24,12 +24,11 @@ class Parameter(NamedTuple):
     layer: Any = None
 
     @property
-    def role(self) -> str | None:
+    def undecayed_kind(self) -> str | None:
         """What it is, if it is of a kind that is not usually decayed."""
         classes = [cls.__name__ for cls in type(self.layer).__mro__]
-        # A class such as WeightNormLinear has matrices, and is no normalisation layer.
-        flat = sum(size > 1 for size in shape_of(self.value)) <= 1 or "LayerNorm" in classes
-        if flat and any(map(_NORM.search, classes)):
+        # A class such as WeightNormLinear has matrices, and is not a normalisation layer.
+        if (is_flat(self.value) or "LayerNorm" in classes) and any(map(_NORM.search, classes)):
             return "part of a normalisation layer"
         return "a bias" if _BIAS.search(self.name) else None
 
@@ -38,7 +37,7 @@ class Parameter(NamedTuple):
         """Recipes differ on embeddings, and on lone vectors such as a layer's scale."""
         weight = len(shape_of(self.value)) > 1 or self.name.endswith("weight")  # FSDP flattens it
         embedding = any("Embedding" in cls.__name__ for cls in type(self.layer).__mro__)
-        return weight and not (embedding or self.role)
+        return weight and not (embedding or self.undecayed_kind)
 
 
 def identity(value: Any) -> int:
@@ -53,11 +52,15 @@ def shape_of(value: Any) -> tuple[int, ...]:
     return tuple(getattr(value, "shape", ()))
 
 
+def is_flat(value: Any) -> bool:
+    return sum(size > 1 for size in shape_of(value)) <= 1
+
+
 def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]:
     """Each parameter once, by `identity`. `renumber` makes Keras's names the same in any run."""
     found: dict[int, Parameter] = {}
     uses: Counter[str] = Counter()
-    for parameter in _walk(model, "", renumber):
+    for parameter in _walk(model, "", renumber, {}):
         if identity(parameter.value) not in found:
             uses[name := parameter.name] += 1
             name += f"#{uses[name]}" if uses[name] > 1 else ""
@@ -65,30 +68,52 @@ def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]
     return found
 
 
-def _walk(model: Any, prefix: str, renumber: bool) -> Iterator[Parameter]:
+def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> Iterator[Parameter]:
     if instance_of(model, "keras", "Layer"):  # first: on the torch back end it is a Module too
         yield from _walk_keras(model, prefix, renumber)
     elif instance_of(model, "torch.nn", "Module"):
-        for name, value in model.named_parameters(recurse=False):
-            yield Parameter(prefix + name, value, value.requires_grad, model)
-        for name, value in model.named_buffers(recurse=False):
-            yield Parameter(prefix + name, value, False, model)
-        parallel = sys.modules["torch"].nn.parallel
-        wraps = isinstance(model, parallel.DataParallel | parallel.DistributedDataParallel)
-        for name, child in model.named_children():
-            inner = prefix if wraps or name in _WRAPPED else f"{prefix}{name}."
-            yield from _walk(child, inner, renumber)
+        yield from _walk_torch(model, prefix, renumber, shards)
     elif isinstance(model, Mapping | list | tuple):
         for name, part in model.items() if isinstance(model, Mapping) else enumerate(model):
-            yield from _walk(part, f"{prefix}{name}.", renumber)
+            yield from _walk(part, f"{prefix}{name}.", renumber, shards)
     elif prefix and hasattr(model, "shape"):
         trainable = getattr(model, "trainable", getattr(model, "requires_grad", False))
         yield Parameter(prefix[:-1], model, trainable)
     else:
         raise OptimizerError(
-            f"a {type(model).__name__} is no model. Pass a torch module, a Keras model, or a dict "
-            "of modules and parameters by name."
+            "model must be a torch module, a Keras model, or a dict of modules and parameters by "
+            f"name, got {type(model).__name__}."
         )
+
+
+def _walk_torch(
+    module: Any, prefix: str, renumber: bool, shards: dict[int, Any]
+) -> Iterator[Parameter]:
+    shards.update(_fsdp_shards(module))
+    for name, value in module.named_parameters(recurse=False):
+        value = shards.get(id(value), value)
+        yield Parameter(prefix + name, value, value.requires_grad, module)
+    for name, value in module.named_buffers(recurse=False):
+        yield Parameter(prefix + name, value, False, module)
+    parallel = sys.modules["torch"].nn.parallel
+    wraps = isinstance(module, parallel.DataParallel | parallel.DistributedDataParallel)
+    for name, child in module.named_children():
+        inner = prefix if wraps or name in _WRAPPED else f"{prefix}{name}."
+        yield from _walk(child, inner, renumber, shards)
+
+
+def _fsdp_shards(module: Any) -> Iterator[tuple[int, Any]]:
+    """Yield the id of each tensor that an FSDP2 module shows, with the shard that is trained.
+
+    After a forward pass with no backward pass, as in a validation, it shows gathered copies.
+    """
+    if hasattr(type(module), "_get_fsdp_state"):
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for group in filter(None, groups):
+            for parameter in group.fsdp_params:
+                owner = parameter._module_info
+                yield id(getattr(owner.module, owner.param_name)), parameter.sharded_param
 
 
 def _walk_keras(model: Any, prefix: str, renumber: bool) -> Iterator[Parameter]:

@@ -1,11 +1,13 @@
 """One view of torch and Keras optimizers, for snapshots and for the audit."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hooklog.runs._errors import OptimizerError
-from hooklog.runs._models import Parameter, identity
+from hooklog.runs._models import Parameter, identity, is_flat, shape_of
 from hooklog.runs._values import class_name, instance_of
 
 
@@ -19,7 +21,7 @@ class Group(NamedTuple):
 
 
 @dataclass
-class Optimizer:
+class OptimizerView:
     """`state` holds each parameter's slots by its name, and `shared` the slots of them all."""
 
     cls: type
@@ -29,6 +31,7 @@ class Optimizer:
     shared: dict[str, Any] = field(default_factory=dict)
     steps: int | None = None  # where it has one count for all parameters
     built: bool = True
+    holds_copies: bool = False  # as far as can be seen; see `_looks_like_copies`
 
     @property
     def name(self) -> str:
@@ -47,9 +50,9 @@ def as_list(things: Any) -> list[Any]:
     return [] if things is None else [things]
 
 
-def view_optimizers(optimizers: Any, known: dict[int, Parameter]) -> list[Optimizer]:
+def view_optimizers(optimizers: Any, known: dict[int, Parameter]) -> list[OptimizerView]:
     """A parameter that `known` lacks is added to it, under a number in place of a name."""
-    views: list[Optimizer] = []
+    views: list[OptimizerView] = []
     for optimizer in as_list(optimizers):
         if instance_of(optimizer, "keras.optimizers", "Optimizer"):
             trainable = [parameter.value for parameter in known.values() if parameter.trainable]
@@ -58,8 +61,17 @@ def view_optimizers(optimizers: Any, known: dict[int, Parameter]) -> list[Optimi
             views.append(_view_torch(optimizer, known))
         else:
             name = type(optimizer).__name__
-            raise OptimizerError(f"a {name} is no optimizer. Pass torch or Keras optimizers.", name)
+            raise OptimizerError(f"expected a torch or Keras optimizer, got {name}.", name)
+    _rule_out_copies(views, known)
     return views
+
+
+def _rule_out_copies(views: list[OptimizerView], known: dict[int, Parameter]) -> None:
+    """If each trainable parameter is in an optimizer, there is nothing to be a copy of."""
+    held = {parameter.name for view in views for parameter, _ in view.members()}
+    if all(each.name in held for each in known.values() if each.trainable):
+        for view in views:
+            view.holds_copies = False
 
 
 def _named(value: Any, known: dict[int, Parameter]) -> Parameter:
@@ -67,7 +79,7 @@ def _named(value: Any, known: dict[int, Parameter]) -> Parameter:
     return known.setdefault(identity(value), Parameter(f"#{len(known)}", value, trainable))
 
 
-def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> Optimizer:
+def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
     # Lightning, Fabric and Accelerate hand out proxies, which have no state of their own.
     while getattr(getattr(optimizer, "optimizer", None), "state", None) is optimizer.state:
         optimizer = optimizer.optimizer
@@ -76,32 +88,56 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> Optimizer:
         state = optimizer.optim.state
     # Loading a state adds this default where it is missing, and a resume is no difference.
     defaults = {"differentiable": False, **getattr(optimizer, "defaults", {})}
-    view = Optimizer(type(optimizer), defaults)
-    for group in optimizer.param_groups:
-        parameters = [_named(value, known) for value in group["params"]]
-        # Loading a state overwrites `param_names`, so they cannot be trusted.
-        options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-        lr = None if group.get("lr") is None else float(group["lr"])
-        view.groups.append(Group(parameters, options, lr, float(group.get("weight_decay") or 0)))
-        for parameter, value in zip(parameters, group["params"], strict=True):
-            if state.get(value):  # indexing would add an entry to the user's defaultdict
-                view.state[parameter.name] = slots = dict(state[value])
-                # torch counts in a float, on which a tolerance would take 100000 for 100001.
-                step: Any = slots.get("step")
-                number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
-                if number and float(step).is_integer():
-                    slots["step"] = int(step)
+    # Between steps, DeepSpeed's ZeRO-3 has its tensors in the state and not in the groups.
+    tensors = [each for group in optimizer.param_groups for each in group["params"]] or list(state)
+    view = OptimizerView(type(optimizer), defaults, holds_copies=_looks_like_copies(tensors, known))
+    view.groups = [_torch_group(group, known) for group in optimizer.param_groups]
+    for tensor in tensors:
+        if state.get(tensor):  # indexing would add an entry to the user's defaultdict
+            view.state[_named(tensor, known).name] = _with_integer_step(state[tensor])
     return view
 
 
-def _view_keras(optimizer: Any, known: dict[int, Parameter], due: list[Any]) -> Iterator[Optimizer]:
-    """`due` are the variables that `fit` will build it for, if it is not built yet."""
-    variables = optimizer._trainable_variables if optimizer.built else due
+def _looks_like_copies(tensors: list[Any], known: dict[int, Parameter]) -> bool:
+    """Whether these may be master copies of the model's parameters.
+
+    Such copies are flat, or are plain tensors. The parameters of another model are neither, and
+    a lone number, such as a learned temperature, is too small.
+    """
+    if not tensors:  # ZeRO-3 before its first step, which marks the parameters that it took
+        return any(hasattr(parameter.value, "ds_id") for parameter in known.values())
+    return sum(math.prod(shape_of(tensor)) for tensor in tensors) > 1 and all(
+        id(tensor) not in known
+        and (is_flat(tensor) or not instance_of(tensor, "torch.nn", "Parameter"))
+        for tensor in tensors
+    )
+
+
+def _torch_group(group: dict[str, Any], known: dict[int, Parameter]) -> Group:
+    parameters = [_named(value, known) for value in group["params"]]
+    # Loading a state overwrites `param_names`, so they cannot be trusted.
+    options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+    lr = None if group.get("lr") is None else float(group["lr"])
+    return Group(parameters, options, lr, float(group.get("weight_decay") or 0))
+
+
+def _with_integer_step(slots: dict[str, Any]) -> dict[str, Any]:
+    """torch counts steps in a float, on which a tolerance would take 100000 for 100001."""
+    step: Any = slots.get("step")
+    is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
+    return {**slots, "step": int(step)} if is_number and float(step).is_integer() else dict(slots)
+
+
+def _view_keras(
+    optimizer: Any, known: dict[int, Parameter], planned: list[Any]
+) -> Iterator[OptimizerView]:
+    """`planned` are the variables that `fit` will build it for, if it is not built yet."""
+    variables = optimizer._trainable_variables if optimizer.built else planned
     hidden = ("name", "inner_optimizer", "optimizer_map")
     config = {k: v for k, v in optimizer.get_config().items() if k not in hidden}
-    view = Optimizer(type(optimizer), config, built=optimizer.built)
+    view = OptimizerView(type(optimizer), config, built=optimizer.built)
     parameters = [_named(value, known) for value in variables]
-    _find_keras_slots(optimizer, parameters, view)
+    _add_slots_by_name(view, _add_slots_by_position(view, optimizer, parameters), parameters)
     yield view
     if instance_of(optimizer, "keras.optimizers", "LossScaleOptimizer"):
         yield from _view_keras(optimizer.inner_optimizer, known, variables)
@@ -113,52 +149,72 @@ def _view_keras(optimizer: Any, known: dict[int, Parameter], due: list[Any]) -> 
             yield from _view_keras(inner, known, share)
     else:
         view.steps = int(_number(optimizer.iterations))
-        rate = _number(optimizer.learning_rate)
-        groups: dict[tuple[float, float], list[Parameter]] = {}
-        for parameter in parameters:
-            factor, decay = _keras_options(optimizer, parameter.value)
-            groups.setdefault((rate * factor, decay), []).append(parameter)
-        for (lr, decay), members in groups.items():
-            options = config | {"learning_rate": lr, "weight_decay": decay}
-            view.groups.append(Group(members, options, lr, decay))
+        view.groups = _keras_groups(optimizer, parameters, config)
 
 
 def _number(value: Any) -> float:
     return float(value.numpy() if instance_of(value, "keras", "Variable") else value)
 
 
-def _keras_options(optimizer: Any, variable: Any) -> tuple[float, float]:
-    """The factor on the learning rate, and the decay."""
-    factor, decay = 1.0, optimizer.weight_decay
-    if instance_of(optimizer, "keras.optimizers", "Muon") and optimizer._should_use_adamw(variable):
-        factor, decay = optimizer.adam_lr_ratio, optimizer.adam_weight_decay
-    excluded = optimizer._is_excluded_from_weight_decay(variable)
-    return factor, 0.0 if excluded else float(decay or 0)
+def _keras_groups(
+    optimizer: Any, parameters: list[Parameter], config: dict[str, Any]
+) -> list[Group]:
+    """Keras has no groups, so parameters with the same learning rate and decay form one."""
+    is_muon = instance_of(optimizer, "keras.optimizers", "Muon")
+    rate = _number(optimizer.learning_rate)
+    groups: dict[tuple[float, float], list[Parameter]] = {}
+    for parameter in parameters:
+        lr, decay = rate, optimizer.weight_decay
+        if is_muon and optimizer._should_use_adamw(parameter.value):
+            lr, decay = lr * optimizer.adam_lr_ratio, getattr(optimizer, "adam_weight_decay", decay)
+        if _excluded_from_decay(optimizer, parameter.value):
+            decay = 0
+        groups.setdefault((lr, float(decay or 0)), []).append(parameter)
+    return [
+        Group(members, config | {"learning_rate": lr, "weight_decay": decay}, lr, decay)
+        for (lr, decay), members in groups.items()
+    ]
 
 
-def _find_keras_slots(optimizer: Any, parameters: list[Parameter], view: Optimizer) -> None:
-    """Keras has no table of state: a slot is a list in some attribute, in the variables' order."""
-    prefixes = [getattr(each.value, "path", "").replace("/", "_") + "_" for each in parameters]
-    placed = set()
+def _excluded_from_decay(optimizer: Any, variable: Any) -> bool:
+    """Keras's own method for this has changed between releases, and these attributes have not."""
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    listed = optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ())
+    return listed or bool(pattern and re.search(pattern, variable.name))
+
+
+def _slot_prefix(parameter: Parameter) -> str:
+    return getattr(parameter.value, "path", "").replace("/", "_") + "_"
+
+
+def _add_slots_by_position(
+    view: OptimizerView, optimizer: Any, parameters: list[Parameter]
+) -> list[Any]:
+    """Add the slots that Keras keeps in lists, in the variables' order. Return the others."""
+    others = {id(slot): slot for slot in optimizer._variables}
     for attribute, held in vars(optimizer).items():
         if instance_of(held, "keras", "Variable"):
-            numbered = held.name.startswith("variable")
-            view.shared[attribute if numbered else held.name] = held
-            placed.add(id(held))
+            view.shared[attribute if held.name.startswith("variable") else held.name] = held
+            others.pop(id(held), None)
         elif isinstance(held, list) and attribute not in ("_variables", "_trainable_variables"):
-            for parameter, prefix, slot in zip(parameters, prefixes, held, strict=False):
+            for parameter, slot in zip(parameters, held, strict=False):
                 if instance_of(slot, "keras", "Variable"):
+                    prefix = _slot_prefix(parameter)
                     name = slot.name[len(prefix) :] if slot.name.startswith(prefix) else attribute
                     view.state.setdefault(parameter.name, {})[name] = slot
-                    placed.add(id(slot))
-    listed = {name for slots in view.state.values() for name in slots}
-    # A user's optimizer may keep them in another way. Then their names tell whose they are.
-    for slot in optimizer._variables:
-        if id(slot) not in placed:
-            owners = [i for i, prefix in enumerate(prefixes) if slot.name.startswith(prefix)]
-            if not owners:
-                view.shared[slot.name] = slot
-                continue
-            owner = max(owners, key=lambda i: len(prefixes[i]))
-            if (name := slot.name[len(prefixes[owner]) :]) not in listed:
-                view.state.setdefault(parameters[owner].name, {})[name] = slot
+                    others.pop(id(slot), None)
+    return list(others.values())
+
+
+def _add_slots_by_name(view: OptimizerView, slots: list[Any], parameters: list[Parameter]) -> None:
+    """An optimizer may keep slots in another way. Then their names tell whose they are."""
+    found = {name for state in view.state.values() for name in state}
+    prefixes = {each.name: _slot_prefix(each) for each in parameters}
+    for slot in slots:
+        owners = [owner for owner, prefix in prefixes.items() if slot.name.startswith(prefix)]
+        if not owners:
+            view.shared[slot.name] = slot
+            continue
+        owner = max(owners, key=lambda owner: len(prefixes[owner]))
+        if (name := slot.name.removeprefix(prefixes[owner])) not in found:
+            view.state.setdefault(owner, {})[name] = slot

@@ -9,9 +9,10 @@ from string import Template
 
 from hooklog._core.text import printable
 from hooklog.runs._chart import Chart
-from hooklog.runs._result import Comparison, Difference, headlines, listings, place, subject, tally
+from hooklog.runs._difference import Difference, place, subject
 
 _OPEN_ROWS = 300  # a longer table starts folded
+_MAX_ITEMS = 1000  # charts on the page, and rows in a table; a browser is slow with many more
 
 _SCRIPT = """
 const search = document.getElementById("search"), differing = document.getElementById("differing");
@@ -25,29 +26,31 @@ search.oninput = differing.oninput = filter;
 """
 
 
-def render(result: Comparison) -> str:
-    verdict, *notes = headlines(result)
-    first = result.first_divergence
-    if first:
-        verdict, notes = (
-            f"First divergence at {place(first)}: {subject(first)}",
-            [first.detail, *notes],
+def render(
+    folders: tuple[str, str],
+    ok: bool,
+    headlines: list[str],
+    tally: str,
+    charts: list[Chart],
+    tables: dict[str, list[Difference]],
+) -> str:
+    """The page. Of long lists of charts and differences, it shows the first."""
+    verdict, *notes = headlines
+    if len(charts) > _MAX_ITEMS:
+        notes.append(
+            f"Only {_MAX_ITEMS:,} of {len(charts):,} keys are drawn, those that differ first. "
+            "To see others, leave keys out with `--ignore`."
         )
-
-    def order(chart: Chart) -> tuple[bool, bool, int]:
-        step = chart.divergence()
-        return first not in chart.differences, step is None, step or 0
-
     template = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     return Template(template).substitute(
-        state="ok" if result.ok else "bad",
+        state="ok" if ok else "bad",
         verdict=_marked_up(verdict),
         notes="".join(f"<p>{_marked_up(note)}</p>" for note in notes),
-        a=_escape(result.a),
-        b=_escape(result.b),
-        tally=tally(result),
-        charts="\n".join(map(_figure, sorted(result._charts, key=order))),
-        tables="\n".join(_table(title, found) for title, found in listings(result)),
+        a=_escape(folders[0]),
+        b=_escape(folders[1]),
+        tally=tally,
+        charts="\n".join(map(_figure, charts[:_MAX_ITEMS])),
+        tables="\n".join(_table(title, found) for title, found in tables.items()),
         script=_SCRIPT,
         script_hash=base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode(),
     )
@@ -78,10 +81,13 @@ def _table(title: str, differences: list[Difference]) -> str:
         f'<tr data-key="{_escape(f"{each.section}:{each.key}")}"><td>{_marked_up(place(each))}'
         f"<td>{_marked_up(subject(each))}"
         f"<td>{'' if each.size is None else f'{each.size:.3g}'}<td>{_escape(each.detail)}"
-        for each in differences
+        for each in differences[:_MAX_ITEMS]
     )
+    count = f"{len(differences):,}"
+    if len(differences) > _MAX_ITEMS:
+        count = f"the first {_MAX_ITEMS:,} of {count}; the text report lists all"
     return (
         f"<details{' open' * (len(differences) <= _OPEN_ROWS)}>"
-        f"<summary>{title} <small>{len(differences)}</small></summary><table>"
+        f"<summary>{title} <small>{count}</small></summary><table>"
         f"<tr><th>First at<th>Key<th>Largest distance<th>Detail\n{rows}</table></details>"
     )

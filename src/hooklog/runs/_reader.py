@@ -1,4 +1,4 @@
-"""Reads a run's files, and trusts none of them."""
+"""Reads a run's files, and checks them for damage."""
 
 import json
 import os
@@ -19,8 +19,6 @@ from hooklog.runs._values import Array
 _RESTORE = "Restore the file, or record the run again."
 _HEADER_START = b'{"hooklog_run":'
 _DTYPES = {"BOOL", "F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"}
-
-_decode = json.JSONDecoder().raw_decode
 
 
 class RunReader:
@@ -46,7 +44,7 @@ class RunReader:
             )
 
     @contextmanager
-    def blame(self) -> Iterator[None]:
+    def reporting_damage(self) -> Iterator[None]:
         """Turn a failure to make sense of the current line into an error that names it."""
         try:
             yield
@@ -54,10 +52,10 @@ class RunReader:
             why = f"it lacks {error}" if isinstance(error, KeyError) else reason(error)
             raise RunError(f"damaged ({why}). {_RESTORE}", *self._where) from None
 
-    def arrays_file(self, name: str) -> Path:
+    def check_arrays_file(self, name: str) -> None:
         if not _format.ARRAYS_NAME.fullmatch(name):
             raise ValueError(f"{name!r:.100} is not the name of a file in the run's own folder")
-        return self._inside(name)
+        self._plain_file(name)
 
     def array(self, entry: dict[str, Any]) -> Array:
         """The array that a line refers to."""
@@ -81,7 +79,7 @@ class RunReader:
         self._open_arrays.cache_clear()
 
     def _find_logs(self) -> dict[int, Path]:
-        fix = "Name the folder that was given to RunRecorder."
+        fix = "Pass the folder that was given to RunRecorder."
         try:
             names = os.listdir(self.path)
         except (OSError, ValueError) as error:
@@ -89,22 +87,22 @@ class RunReader:
                 f"no run can be read there ({reason(error)}). {fix}", self.path
             ) from None
         matches = filter(None, map(_format.LOG_NAME.fullmatch, names))
-        logs = {int(match[1]): self._inside(match[0]) for match in matches}
+        logs = {int(match[1]): self._plain_file(match[0]) for match in matches}
         if not logs:
             raise RunError(f"not a run: it has no {_format.log_name(0)}. {fix}", self.path)
         return logs
 
-    def _inside(self, name: str) -> Path:
+    def _plain_file(self, name: str) -> Path:
         path = self.path / name
         if os.path.islink(path):
-            problem = "a link, which could lead out of the run's folder. Put the file itself there."
+            problem = "a link, which may lead out of the run. Replace it with the file itself."
             raise RunError(problem, path)
         if not os.path.isfile(path):
             raise RunError(f"missing, or not a plain file. {_RESTORE}", path)
         return path
 
     def _read_log(self, rank: int, log: Path) -> Generator[tuple[int, Any], None, bool]:
-        """Yields its lines, and returns whether it is finished."""
+        """Yield its lines, and return whether it is finished."""
         try:
             with log.open("rb") as file:
                 read = partial(file.readline, _format.MAX_LINE + 2)
@@ -116,22 +114,19 @@ class RunReader:
                         if len(raw) > _format.MAX_LINE:
                             raise ValueError(f"it is longer than {_format.MAX_LINE >> 20} MiB")
                         break  # the writer stopped in the middle of this line
-                    text = raw.decode()
-                    line, end = _decode(text)
-                    if not text[end:].isspace():
-                        raise ValueError("two records share a line")
+                    line = json.loads(raw.decode())
                     if number == 1:
                         self._check_header(line, rank, log)
-                    elif "end" not in line:
-                        yield rank, line
-                    elif line["end"] != _format.checksum(log, file.tell() - len(raw)):
-                        raise RunError(f"damaged (it does not match its checksum). {_RESTORE}", log)
-                    elif read().strip():
-                        raise ValueError("something follows the end marker")
-                    else:
+                    elif "end" in line:
+                        _check_end(line, log, file.tell() - len(raw), rest=read())
                         return True
+                    else:
+                        yield rank, line
         except OSError as error:
-            raise RunError(f"cannot be read ({reason(error)}). Check its rights.", log) from None
+            problem = (
+                f"cannot be read ({reason(error)}). Check that you have permission to read it."
+            )
+            raise RunError(problem, log) from None
         return False
 
     def _check_header(self, header: Any, rank: int, log: Path) -> None:
@@ -143,5 +138,12 @@ class RunReader:
             raise RunError(problem, log)
         if header["rank"] != rank or not rank < header["ranks"]:
             raise ValueError("its rank does not fit its name")
-        # The first rank may have begun before it launched the others, and think itself alone.
+        # The first rank may have written its header before it launched the others.
         self._ranks = max(self._ranks, header["ranks"])
+
+
+def _check_end(marker: Any, log: Path, length: int, rest: bytes) -> None:
+    if marker["end"] != _format.checksum(log, length):
+        raise RunError(f"damaged (it does not match its checksum). {_RESTORE}", log)
+    if rest.strip():
+        raise ValueError("something follows the end marker")

@@ -3,51 +3,33 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-from typing_extensions import Self
 
 from hooklog._core.text import printable
+from hooklog.runs import _page
+from hooklog.runs._chart import Chart
+from hooklog.runs._difference import SECTION_NAMES, Difference, place, subject
+from hooklog.runs._format import STEPPED
 
-if TYPE_CHECKING:
-    from hooklog.runs._chart import Chart
-
-STEPPED = ("step", "epoch", "dump")
-_SECTION_NAMES = {"random": "random state", "state": "optimizer state"}
 _UNNAMED = re.compile(r"^#\d+$")
 _BY_POSITION = (
     "Parameters without a name were paired by position, which can hide swapped optimizer state. "
-    "Pass `model` to `snapshot`."
+    "Pass the `model` that holds them to `snapshot`."
 )
-
-
-@dataclass(frozen=True)
-class Difference:
-    """The `count` values of one key that differ, or that one run lacks.
-
-    `step`, and `label` in a snapshot, place the first of them. `size` is the largest distance, if
-    they are numbers.
-    """
-
-    section: str
-    key: str
-    step: int | None
-    label: str | None
-    rank: int
-    count: int
-    size: float | None
-    detail: str
-
-    def __str__(self) -> str:
-        return printable(f"{place(self)}: {subject(self)}: {self.detail}")
 
 
 @dataclass
 class Comparison:
-    """What `compare_runs` found. It prints as a report.
+    """What `compare_runs` found. It prints as a report, and is true if the runs match.
 
-    `matched` names the keys whose pairs of values all agree, and `compared` counts all pairs.
-    `problems` says which run is unfinished or empty. Differences are in the order of their steps.
+    Attributes:
+        a: The folder of one run.
+        b: The folder of the other.
+        problems: Sentences that say which run is unfinished or empty.
+        compared: The number of pairs of values.
+        matched: The keys whose pairs all agree.
+        mismatched: A difference for each key with unequal values, in the order of their steps.
+        only_in_a: The same for keys with values that B lacks.
+        only_in_b: The same for keys with values that A lacks.
     """
 
     a: str
@@ -58,10 +40,11 @@ class Comparison:
     mismatched: list[Difference] = field(default_factory=list)
     only_in_a: list[Difference] = field(default_factory=list)
     only_in_b: list[Difference] = field(default_factory=list)
-    _charts: "list[Chart]" = field(default_factory=list, init=False, repr=False, compare=False)
+    _charts: list[Chart] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
+        """Whether the runs match, and both are finished and hold values."""
         return not (self.problems or self.mismatched or self.only_in_a or self.only_in_b)
 
     @property
@@ -70,77 +53,63 @@ class Comparison:
         return _first(self.mismatched + self.only_in_a + self.only_in_b)
 
     def html(self) -> str:
-        """One self-contained page, with the two curves of each key overlaid."""
-        from hooklog.runs._page import render
-
-        return render(self)
+        """Return one self-contained page, with the two curves of each key overlaid."""
+        headlines = self._headlines()
+        if first := self.first_divergence:
+            headlines[:1] = f"First divergence at {place(first)}: {subject(first)}", first.detail
+        charts = sorted(self._charts, key=lambda chart: chart.priority(first))
+        return _page.render(
+            (self.a, self.b), self.ok, headlines, self._tally(), charts, self._listings()
+        )
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        lines = [*headlines(self), "", f"A: {self.a}", f"B: {self.b}", tally(self)]
-        for title, differences in listings(self):
+        lines = [*self._headlines(), "", f"A: {self.a}", f"B: {self.b}", self._tally()]
+        for title, differences in self._listings().items():
             lines += ["", f"{title}:", *(f"  {difference}" for difference in differences)]
         return "\n".join(map(printable, lines))
 
-    def _sorted(self) -> Self:
-        for differences in (self.mismatched, self.only_in_a, self.only_in_b):
-            differences.sort(key=_moment)
-        return self
+    def _headlines(self) -> list[str]:
+        """The verdict, and then what else a reader must know before the lists."""
+        first = self.first_divergence
+        caveats = [_BY_POSITION] if any(map(_UNNAMED.search, self.matched)) else []
+        if first is None:
+            return (self.problems or ["The runs match."]) + caveats
+        lines = [f"First divergence at {first}"]
+        unequal = _first(self.mismatched)
+        if unequal and unequal is not first:
+            lines.append(f"First unequal value at {unequal}")
+        if in_snapshots := [each for each in self.mismatched if each.label is not None]:
+            lines.append(_first_unequal_snapshot(in_snapshots))
+        return lines + self.problems + caveats
+
+    def _tally(self) -> str:
+        return (
+            f"Pairs of values: {self.compared}. Keys: {len(self.matched)} matched, "
+            f"{len(self.mismatched)} mismatched, {len(self.only_in_a)} with values only in A, "
+            f"{len(self.only_in_b)} only in B."
+        )
+
+    def _listings(self) -> dict[str, list[Difference]]:
+        titles = ("Mismatched", "Only in A", "Only in B")
+        lists = (self.mismatched, self.only_in_a, self.only_in_b)
+        return {title: found for title, found in zip(titles, lists, strict=True) if found}
 
 
-def headlines(result: Comparison) -> list[str]:
-    """The verdict, and then what else a reader must know before the lists."""
-    first = result.first_divergence
-    caveats = [_BY_POSITION] if any(map(_UNNAMED.search, result.matched)) else []
-    if first is None:
-        return (result.problems or ["The runs match."]) + caveats
-    lines = [f"First divergence at {first}"]
-    unequal = _first(result.mismatched)
-    if unequal and unequal is not first:
-        lines.append(f"First unequal value at {unequal}")
-    if earliest := next((each for each in result.mismatched if each.label is not None), None):
-        sections = (each.section for each in result.mismatched if each.label == earliest.label)
-        names = ", ".join(_SECTION_NAMES.get(name, name) for name in dict.fromkeys(sections))
-        lines.append(f"First unequal {place(earliest)}: {names}")
-    return lines + result.problems + caveats
-
-
-def tally(result: Comparison) -> str:
-    return (
-        f"Pairs of values: {result.compared}. Keys: {len(result.matched)} matched, "
-        f"{len(result.mismatched)} mismatched, {len(result.only_in_a)} with values only in A, "
-        f"{len(result.only_in_b)} only in B."
-    )
-
-
-def listings(result: Comparison) -> list[tuple[str, list[Difference]]]:
-    titles = ("Mismatched", "Only in A", "Only in B")
-    lists = (result.mismatched, result.only_in_a, result.only_in_b)
-    return [(title, found) for title, found in zip(titles, lists, strict=True) if found]
-
-
-def place(difference: Difference) -> str:
-    rank = f", rank {difference.rank}" if difference.rank else ""
-    if difference.label is None:
-        return f"step {difference.step}{rank}"
-    after = "" if difference.step is None else f" (after step {difference.step})"
-    return f"snapshot `{difference.label}`{after}{rank}"
-
-
-def subject(difference: Difference) -> str:
-    if difference.section == "snapshot":
-        return "all of it"
-    section = _SECTION_NAMES.get(difference.section, difference.section)
-    return f"`{difference.key}`" if section == "step" else f"{section} `{difference.key}`"
-
-
-def _moment(difference: Difference) -> tuple[float, bool, bool]:
+def in_run_order(difference: Difference) -> tuple[float, bool, bool]:
+    """A sort key: by step, and within it step values, then epoch values, then snapshots."""
     step = -math.inf if difference.step is None else difference.step
     return step, difference.section not in STEPPED, difference.section == "epoch"
 
 
 def _first(differences: list[Difference]) -> Difference | None:
     stepped = [each for each in differences if each.section in STEPPED]
-    return min(stepped or differences, key=_moment, default=None)
+    return min(stepped or differences, key=in_run_order, default=None)
+
+
+def _first_unequal_snapshot(differences: list[Difference]) -> str:
+    sections = (each.section for each in differences if each.label == differences[0].label)
+    names = ", ".join(SECTION_NAMES.get(name, name) for name in dict.fromkeys(sections))
+    return f"First unequal {place(differences[0])}: {names}"

@@ -7,32 +7,36 @@ from typing import Any
 import numpy as np
 
 from hooklog.runs._models import parameters_of
-from hooklog.runs._optimizers import Optimizer, as_list, view_optimizers
-from hooklog.runs._values import instance_of, packed
+from hooklog.runs._optimizers import OptimizerView, as_list, view_optimizers
+from hooklog.runs._values import class_name, instance_of, state_bytes
 
 
 def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> dict[str, Any]:
     known = parameters_of({} if model is None else model, renumber=True)
     views = view_optimizers(optimizers, known)
-    # By name, so that the order in which they were passed makes no difference.
+    # Sorted by name, so that the order in which they were passed makes no difference.
     views.sort(key=lambda view: min((each.name for each, _ in view.members()), default=""))
     values = {parameter.name: parameter.value for parameter in known.values()}
     seeds = {name: values.pop(name) for name in list(values) if "seed_generator_state" in name}
-    state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
-    for index, view in enumerate(views):
-        for name, slots in view.state.items():
-            state[f"{name} in optimizer {index}" if name in state else name] = slots
     return {
         "config": {} if config is None else config,
         "random": _random_state() | seeds,
         "optimizers": [_settings(view) for view in views],
         "schedulers": [_scheduler(scheduler) for scheduler in as_list(schedulers)],
         "parameters": values,
-        "state": state,
+        "state": _optimizer_state(views),
     }
 
 
-def _settings(view: Optimizer) -> dict[str, Any]:
+def _optimizer_state(views: list[OptimizerView]) -> dict[str | int, Any]:
+    state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
+    for index, view in enumerate(views):
+        for name, slots in view.state.items():
+            state[f"{name} in optimizer {index}" if name in state else name] = slots
+    return state
+
+
+def _settings(view: OptimizerView) -> dict[str, Any]:
     """A group goes by the first of its parameters' names in the alphabet, not by its position."""
     groups = {}
     group_of: dict[str, str] = {}
@@ -48,15 +52,15 @@ def _scheduler(scheduler: Any) -> Any:
         scheduler = scheduler.scheduler
     if not hasattr(scheduler, "state_dict"):
         return scheduler
-    state = {"class": type(scheduler), **scheduler.state_dict()}
+    state = {"class": class_name(type(scheduler)), **scheduler.state_dict()}
     if "_schedulers" in state:  # a chain's own state leaves out the classes of its links
         state["_schedulers"] = [_scheduler(link) for link in scheduler._schedulers]
     return state
 
 
 def _random_state() -> dict[str, Any]:
-    state = {"python": packed(random.getstate())}
-    state["numpy"] = packed(np.random.get_state(legacy=False))
+    state = {"python": state_bytes(random.getstate())}
+    state["numpy"] = state_bytes(np.random.get_state(legacy=False))
     if torch := sys.modules.get("torch"):
         state["torch"] = torch.get_rng_state()
         if torch.cuda.is_initialized():

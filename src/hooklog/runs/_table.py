@@ -3,6 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
@@ -63,14 +64,21 @@ class _TableFile(BaseModel):
 
 
 class OptimizerTable(Mapping[str, Mapping[str, Slot]]):
-    """The slots of each optimizer, by name. A new table holds those of torch and Keras."""
+    """A mapping from each optimizer's name, such as "torch.Adam", to the slots of its state.
+
+    A new table holds the optimizers of torch and Keras.
+    """
 
     def __init__(self) -> None:
         self._slots = {name: dict(slots) for name, slots in _built_in().items()}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """The built-in table, with the optimizers of a TOML or JSON file laid over it."""
+        """Return the built-in table with the optimizers of the TOML or JSON file `path` added.
+
+        Raises:
+            RuleError: If the file cannot be read or is not a valid table.
+        """
         table = cls()
         table._slots |= _read(Path(path))
         return table
@@ -78,10 +86,19 @@ class OptimizerTable(Mapping[str, Mapping[str, Slot]]):
     def register(
         self, optimizer: str | type, slots: Mapping[str, Any], *, replace: bool = False
     ) -> None:
-        """Add an optimizer, by its class or the class's name. A slot is written as in a file."""
+        """Add an optimizer.
+
+        Args:
+            optimizer: Its class, or the name of its class.
+            slots: Each slot by name, written as in a file: `{"exp_avg": "parameter"}`.
+            replace: Whether it may take the place of an optimizer of the same name.
+
+        Raises:
+            RuleError: If a slot is not valid, or the name is taken and `replace` is false.
+        """
         name = class_name(optimizer) if isinstance(optimizer, type) else optimizer
         if not isinstance(name, str) or not name.strip():
-            raise RuleError(f"{name!r:.100} names no optimizer. Pass its class, or the name of it.")
+            raise RuleError(f"optimizer must be a class or the name of one, got {name!r:.100}.")
         if not isinstance(slots, Mapping):
             raise RuleError('pass its slots as a dict, such as {"exp_avg": "parameter"}.', key=name)
         if name in self._slots and not replace:
@@ -108,25 +125,30 @@ def state_shape(
     *,
     table: OptimizerTable | None = None,
 ) -> Shape | None:
-    """The shape of a state slot for a parameter, or for a shard of one, of `parameter_shape`.
+    """Work out the shape of one slot of an optimizer's state.
 
-    It is None for a slot whose shape does not follow from any one parameter, as in L-BFGS.
+    Args:
+        optimizer: Its name in the table, such as "torch.Adam".
+        slot: The slot's name, such as "exp_avg".
+        parameter_shape: The shape of the parameter, or of one shard of it.
+        table: A table with your own optimizers. The default is the built-in one.
+
+    Returns:
+        The shape, or None if it does not follow from any one parameter, as in L-BFGS.
+
+    Raises:
+        OptimizerError: If a name is unknown, or such a parameter does not have that slot.
     """
     known = table_or_default(table)
     if not isinstance(optimizer, str) or optimizer not in known:
         hint = did_you_mean(str(optimizer), known)
         fix = "If it is your own, register it in an OptimizerTable and pass that as `table`."
-        raise OptimizerError(f"there is no optimizer `{optimizer}`.{hint} {fix}", str(optimizer))
+        raise OptimizerError(f"unknown optimizer `{optimizer}`.{hint} {fix}", str(optimizer))
     slots = known[optimizer]
     if slot not in slots:
         names = ", ".join(slots) or "none"
         raise OptimizerError(f"{optimizer} has no slot `{slot}`. Its slots: {names}.", slot)
-    try:
-        shape = tuple(map(operator.index, parameter_shape))
-    except TypeError:
-        shape = (-1,)
-    if any(size < 0 for size in shape):
-        raise OptimizerError(f"{parameter_shape!r:.100} is no shape. Pass one such as (64, 32).")
+    shape = _as_shape(parameter_shape)
     if not slots[slot].kept_for(len(shape)):
         names = ", ".join(name for name in slots if slots[name].kept_for(len(shape))) or "none"
         problem = f"{optimizer} keeps no `{slot}` for a parameter of shape {shape}."
@@ -134,11 +156,18 @@ def state_shape(
     return slots[slot].shape_for(shape)
 
 
+def _as_shape(sizes: Iterable[int]) -> Shape:
+    with suppress(TypeError):
+        if min(shape := tuple(map(operator.index, sizes)), default=0) >= 0:
+            return shape
+    raise OptimizerError(f"parameter_shape must be sizes such as (64, 32), got {sizes!r:.100}.")
+
+
 def table_or_default(table: OptimizerTable | None) -> Mapping[str, Mapping[str, Slot]]:
     if table is None:
         return _built_in()
     if not isinstance(table, OptimizerTable):
-        raise OptimizerError(f"a {type(table).__name__} is no table. Pass an OptimizerTable.")
+        raise OptimizerError(f"table must be an OptimizerTable, got {type(table).__name__}.")
     return table
 
 
@@ -155,7 +184,8 @@ def _built_in() -> dict[str, dict[str, Slot]]:
 def _read(path: Path) -> dict[str, dict[str, Slot]]:
     data = read_document(path)
     if type(version := data.get("format")) is int and version != FORMAT:
-        problem = f"this hooklog reads format {FORMAT}, not {version}. Upgrade hooklog."
+        fix = "Upgrade hooklog." if version > FORMAT else f"Write `format = {FORMAT}`."
+        problem = f"this hooklog reads format {FORMAT}, not {version}. {fix}"
         raise RuleError(problem, path, "format")
     file = validate(_TableFile, data, path, "")
     return {name: _parse(name, slots, path) for name, slots in file.optimizers.items()}

@@ -5,9 +5,10 @@ import json
 import random
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence, Set
+from argparse import Namespace
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from enum import Enum
-from functools import partial
+from functools import cached_property, partial
 from inspect import getmembers, ismemberdescriptor
 from os import PathLike
 from types import SimpleNamespace
@@ -21,6 +22,10 @@ from hooklog.runs._errors import RunError, reason
 from hooklog.runs._format import MAX_DEPTH, KeyPath, key_of
 
 Array = NDArray[Any]
+
+# The properties of these packages' classes are machinery, not settings.
+_LIBRARIES = {"keras", "lightning", "pydantic", "pytorch_lightning", "torch", "transformers"}
+_LIBRARIES |= sys.stdlib_module_names
 
 
 def instance_of(value: object, module: str, name: str) -> bool:
@@ -43,79 +48,140 @@ def local_shard(tensor: Any) -> Any:
 
 
 def flatten(
-    value: Any, *, describe: bool, path: KeyPath = (), parents: tuple[int, ...] = ()
+    value: Any,
+    *,
+    describe: bool,
+    path: KeyPath = (),
+    parents: tuple[int, ...] = (),
+    inside: tuple[type, ...] = (),
 ) -> Iterator[tuple[KeyPath, Any]]:
-    """Each leaf with its path. A leaf is a JSON scalar, an empty list or dict, or an array.
+    """Yield each leaf with its path. A leaf is a JSON scalar, an empty list or dict, or an array.
 
     With `describe`, an object that is not data gives its fields or its text; without, an error.
+    `inside` has the classes whose properties led here. Theirs are not read again, since a
+    property such as `parent` may return a new object for ever.
     """
     if describe and id(value) in parents:
         value = "<cycle>"
     if len(path) > MAX_DEPTH:
         problem = f"nests more than {MAX_DEPTH} levels deep, or holds itself. Flatten it."
         raise RunError(f"`{key_of(path[:3])}` {problem}")
+    plain = _plain_or_error(value, describe, path)
+    descend = partial(flatten, describe=describe, parents=(*parents, id(value)))
+    children = _children(plain)
+    if not children:
+        yield path, plain
+    for key, child in children:
+        yield from descend(child, path=(*path, key), inside=inside)
+    cls = value if isinstance(value, type) else type(value)
+    if describe and cls not in inside:
+        for key, child in _class_level_values(value, cls, skip=dict(children)):
+            yield from descend(child, path=(*path, key), inside=(*inside, cls))
+
+
+def _children(plain: Any) -> list[tuple[str | int, Any]]:
+    if isinstance(plain, dict):
+        return [(k if type(k) in (str, int) else _text(k), item) for k, item in plain.items()]
+    return list(enumerate(plain)) if isinstance(plain, list) else []
+
+
+def _class_level_values(value: Any, cls: type, skip: Container[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the public properties and class attributes, which an object's fields leave out."""
+    if issubclass(cls, Enum) or hasattr(cls, "__array__"):
+        return
+    for name, member in _public_members(cls).items():
+        if name in skip:
+            continue
+        if not hasattr(member, "__get__"):
+            yield name, getattr(value, name)
+        elif value is not cls and isinstance(member, property | cached_property):
+            yield name, _read_property(value, name, member)
+
+
+def _public_members(cls: type) -> dict[str, Any]:
+    # pydantic copies its own machinery, such as `model_config`, into each subclass.
+    inherited = vars(BaseModel) if issubclass(cls, BaseModel) else ()
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if base.__module__.partition(".")[0] not in _LIBRARIES
+        for name, member in vars(base).items()
+        if not name.startswith("_") and name not in inherited
+    }
+
+
+def _read_property(value: Any, name: str, member: Any) -> Any:
     try:
-        plain = _plain(value, describe)
+        if isinstance(member, cached_property) and name not in vars(value):
+            return member.func(value)  # filling the cache early could change the run
+        return getattr(value, name)
+    except Exception as error:  # such as a property that is valid only later in the run
+        return f"<raises {type(error).__name__}>"
+
+
+def _plain_or_error(value: Any, describe: bool, path: KeyPath) -> Any:
+    try:
+        return _plain(value, describe)
     except Exception as error:  # it runs the object's own code, such as `to_dict`
         fix = "Pass arrays, numbers and strings, or lists and dicts of them."
         raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
-    if not isinstance(plain, dict | list) or not plain:
-        yield path, plain
-        return
-    for key, item in plain.items() if isinstance(plain, dict) else enumerate(plain):
-        part = key if type(key) in (str, int) else _text(key)
-        yield from flatten(
-            item, describe=describe, path=(*path, part), parents=(*parents, id(value))
-        )
 
 
 def _plain(value: Any, describe: bool) -> Any:
+    """`value` as a leaf, or as a dict or list of its parts."""
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, Enum | PathLike | bytes | bytearray | str):
+        return _text(value)
+    for convert in (_generator_state, _as_array, _as_container):
+        if not isinstance(value, type) and (plain := convert(value)) is not NotImplemented:
+            return plain
+    if not describe:
+        raise TypeError(f"{type(value).__name__} is not plain data")
+    return _describe(value)
+
+
+def _as_array(value: Any) -> Any:
     if instance_of(value, "keras", "Variable"):
         value = value.value
     if instance_of(value, "torch", "Tensor"):
         return list(value.unbind()) if value.is_nested else _from_numpy(_from_torch(value))
-    if isinstance(value, Enum | PathLike | bytes | bytearray | str):
-        return _text(value)
-    if (state := _generator_state(value)) is not None:
-        return state
-    if isinstance(value, Mapping):
-        return dict(value)
     if isinstance(value, np.ma.MaskedArray):
         return {"data": value.filled(0), "mask": np.ma.getmaskarray(value)}
-    if isinstance(value, type):
-        pass
-    elif isinstance(value, int | float | complex) or hasattr(value, "__array__"):
+    if isinstance(value, Mapping):  # it may answer to any attribute
+        return NotImplemented
+    if isinstance(value, int | float | complex) or hasattr(value, "__array__"):
         return _from_numpy(np.asarray(value))
-    elif isinstance(value, Sequence):
-        return list(value)
-    elif isinstance(value, Set):
-        return sorted(value, key=_text)
-    elif dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, BaseModel):
+    return NotImplemented
+
+
+def _as_container(value: Any) -> Any:
+    if isinstance(value, Mapping | BaseModel):
         return dict(value)
-    elif isinstance(value, SimpleNamespace) or instance_of(value, "argparse", "Namespace"):
-        return vars(value)
-    if not describe:
-        raise TypeError(f"a {type(value).__name__} is not data, and nothing is pickled")
-    return _describe(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    if isinstance(value, Set):
+        return sorted(value, key=_text)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, SimpleNamespace | Namespace) else NotImplemented
 
 
-def packed(state: object) -> Array:
+def state_bytes(state: object) -> Array:
     """A random state as bytes: no tolerance applies, and it gives at most one difference."""
     return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
 
 
-def _generator_state(value: Any) -> Array | None:
+def _generator_state(value: Any) -> Any:
     if isinstance(value, random.Random):
-        return packed(value.getstate())
+        return state_bytes(value.getstate())
     if isinstance(value, np.random.RandomState):
-        return packed(value.get_state(legacy=False))
+        return state_bytes(value.get_state(legacy=False))
     if isinstance(value, np.random.Generator):
-        return packed(value.bit_generator.state)
-    return _from_torch(value.get_state()) if instance_of(value, "torch", "Generator") else None
+        return state_bytes(value.bit_generator.state)
+    if instance_of(value, "torch", "Generator"):
+        return _from_torch(value.get_state())
+    return NotImplemented
 
 
 def _describe(value: Any) -> Any:
@@ -125,12 +191,12 @@ def _describe(value: Any) -> Any:
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
     for method in ("to_dict", "get_config"):
         if callable(getattr(value, method, None)):
-            return {"class": type(value), **getattr(value, method)()}
+            return {"class": class_name(type(value)), **getattr(value, method)()}
     if repr(value) == object.__repr__(value):
         slots = [name for name, _ in getmembers(type(value), ismemberdescriptor)]
         names = [*getattr(value, "__dict__", ()), *slots]
         fields = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
-        return {"class": type(value)} | fields
+        return {"class": class_name(type(value))} | fields
     return _text(value)
 
 
@@ -141,7 +207,7 @@ def _text(value: Any) -> str:
         return str(value)
     if isinstance(value, bytes | bytearray):
         return repr(value)
-    # An address is another one in each process.
+    # An object's address differs in each process.
     return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
 
 
