@@ -1,3 +1,5 @@
+import io
+
 from hooklog import Record
 from hooklog.sinks import ConsoleSink
 
@@ -25,3 +27,9 @@ def test_step_values_are_thinned_but_a_rare_key_is_shown(capsys):
         "13",
         "23",
     ]
+
+
+def test_what_the_encoding_lacks_is_escaped():
+    file = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    ConsoleSink(file=file)(Record("summary", "train", 0, 0, 0, {"λé": 1.0}))
+    assert file.buffer.getvalue().split()[1] == b"\\u03bb\xe9=1"

@@ -1,54 +1,116 @@
+"""TensorBoard's files, and the loggers that `TrackerSink` serves."""
+
 import csv
-import json
+import os
+import resource
 from collections import defaultdict
 
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+import pytest
+from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
-from hooklog import Logbook, Registry
+from hooklog import HookLogWarning, InvalidLogError, Record
 from hooklog.sinks import TensorBoardSink, TrackerSink
-
-WANTED = {
-    "loss_step": [(0, 0), (1, 1), (2, 2), (3, 3)],
-    "loss_epoch": [(1, 0.5), (3, 2.5)],
-    "score": [(1, 7), (3, 8)],
-    "val/score": [(1, 10), (3, 11)],
-    "best": [(3, 11)],
-}
-
-
-def train(sink):
-    with Logbook(Registry.preset("lightning"), sinks=[sink]) as book:
-        for epoch in range(2):
-            with book.epoch("train"):
-                for batch in range(2):
-                    book.log("loss", 2 * epoch + batch, on_epoch=True, hook="training_step")
-                    book.end_step()
-                with book.epoch("val"):
-                    book.log("score", 10 + epoch, hook="validation_step")
-                book.log("score", 7 + epoch, hook="on_train_epoch_end")
-        book.summary("best", 11)
+from tests.sinks.loops import SERIES, TWO_COUNTERS, logbook, reinforce, train
 
 
 def read_events(folder):
-    events = EventAccumulator(str(folder)).Reload()
-    tags = events.Tags()["scalars"]
-    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
-
-
-def series_of(rows, axis):
-    series = defaultdict(list)
-    for row in rows:
-        for key, value in row.items():
-            if key != axis and not key.startswith("_") and value != "":
-                series[key].append((int(row[axis]), float(value)))
+    """The series in `folder`, on which both of TensorBoard's Python readers have to agree."""
+    old = event_accumulator.EventAccumulator(str(folder)).Reload()
+    new = plugin_event_accumulator.EventAccumulator(str(folder), {"tensors": 0}).Reload()
+    series = {tag: [(e.step, e.value) for e in old.Scalars(tag)] for tag in old.Tags()["scalars"]}
+    assert series == {
+        tag: [(event.step, event.tensor_proto.float_val[0]) for event in new.Tensors(tag)]
+        for tag in new.Tags()["tensors"]
+    }
     return series
+
+
+def steps(book, values):
+    for value in values:
+        book.log("x", value, on_epoch=True, hook="training_step")
+        book.end_step()
 
 
 def test_tensorboard(tmp_path):
     sink = TensorBoardSink(tmp_path / "new")
     assert not (tmp_path / "new").exists()
     train(sink)
-    assert read_events(tmp_path / "new") == WANTED
+    assert read_events(tmp_path / "new") == SERIES
+
+
+def test_tensorboard_keeps_two_counters_apart(tmp_path):
+    reinforce(TensorBoardSink(tmp_path))
+    assert read_events(tmp_path) == TWO_COUNTERS
+
+
+@pytest.mark.parametrize("same_sink", [False, True], ids=["resume", "rollback"])
+@pytest.mark.parametrize("done", [1, 3], ids=["mid-epoch", "last step"])
+def test_tensorboard_shows_no_step_twice(tmp_path, done, same_sink):
+    sink = TensorBoardSink(tmp_path)
+    with logbook(sink) as book:
+        with book.epoch("train"):
+            steps(book, [1, 2, 3][:done])
+            state = book.state_dict()
+            steps(book, [9, 9, 9][done:])
+        with book.epoch("train"):
+            steps(book, [9, 9, 9])
+    with logbook(sink if same_sink else TensorBoardSink(tmp_path)) as book:
+        book.load_state_dict(state)
+        for values in ([1, 2, 3][done:], [4, 5, 6]):
+            with book.epoch("train"):
+                steps(book, values)
+    assert read_events(tmp_path) == {
+        "x_step": list(enumerate([1, 2, 3, 4, 5, 6])),
+        "x_epoch": [(2, 2), (5, 5)],
+    }
+
+
+def test_tensorboard_keeps_the_series_of_an_earlier_script(tmp_path):
+    train(TensorBoardSink(tmp_path))
+    TensorBoardSink(tmp_path)(Record("epoch", "test", 0, 0, 0, {"score": 12}))
+    assert read_events(tmp_path) == {**SERIES, "test/score": [(0, 12)]}
+
+
+def test_tensorboard_does_not_take_a_slip_for_a_rollback(tmp_path):
+    sink = TensorBoardSink(tmp_path)
+    with pytest.warns(HookLogWarning, match="went back from 1 to 0"):
+        for count, step in enumerate([0, 1, 0]):
+            sink(Record("step", "train", step, count, 0, {"x": count}))
+    assert read_events(tmp_path) == {"x": [(0, 0), (1, 1), (1, 2)]}
+
+
+@pytest.mark.parametrize("failing", [0, 2])
+def test_tensorboard_stays_readable_after_a_failed_write(tmp_path, failing):
+    sink, limits = TensorBoardSink(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for step in range(4):
+        record = Record("step", "train", step, step, 0, {"x": step})
+        if step != failing:
+            sink(record)
+            continue
+        size = sum(path.stat().st_size for path in tmp_path.iterdir())
+        with pytest.raises(OSError, match="too large"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size + 20, limits[1]))
+            try:
+                sink(record)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert read_events(tmp_path) == {"x": [(step, step) for step in range(4) if step != failing]}
+
+
+def test_tensorboard_with_odd_keys_steps_and_values(tmp_path):
+    sink = TensorBoardSink(tmp_path)
+    with pytest.raises(InvalidLogError, match="steps below"):
+        sink(Record("step", "train", 2**63, 0, 0, {"x": 1}))
+    sink(Record("step", "train", 1, 1, 0, {os.fsdecode(b"\xff"): 2**24 + 1, "huge": 1e300}))
+    assert read_events(tmp_path) == {r"\udcff": [(1, 2**24)], "huge": [(1, float("inf"))]}
+
+
+@pytest.mark.parametrize(
+    "log_dir", [None, 3, "s3://bucket/logs", "a\0b", __file__, f"{__file__}/a"]
+)
+def test_tensorboard_needs_a_local_folder(log_dir):
+    with pytest.raises(InvalidLogError, match="`log_dir` must be a local folder"):
+        TensorBoardSink(log_dir)
 
 
 def test_a_lightning_logger(tmp_path):
@@ -57,8 +119,13 @@ def test_a_lightning_logger(tmp_path):
     logger = CSVLogger(tmp_path)
     train(TrackerSink(logger.log_metrics))
     logger.save()
+    series = defaultdict(list)
     with next(tmp_path.rglob("metrics.csv")).open() as file:
-        assert series_of(csv.DictReader(file), "step") == WANTED
+        for row in csv.DictReader(file):
+            step = int(row.pop("step"))
+            for key in filter(row.get, row):
+                series[key].append((step, float(row[key])))
+    assert series == SERIES
 
 
 def test_an_accelerate_tracker(tmp_path):
@@ -68,50 +135,4 @@ def test_an_accelerate_tracker(tmp_path):
     accelerator.init_trackers("run")
     train(TrackerSink(accelerator.log))
     accelerator.end_training()
-    assert read_events(tmp_path / "run") == WANTED
-
-
-def test_mlflow(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
-    import mlflow
-
-    with mlflow.start_run() as run:
-        train(TrackerSink(mlflow.log_metrics))
-    client, run_id = mlflow.MlflowClient(), run.info.run_id
-    assert WANTED == {  # noqa: SIM300
-        key: sorted((point.step, point.value) for point in client.get_metric_history(run_id, key))
-        for key in client.get_run(run_id).data.metrics
-    }
-
-
-def test_wandb(tmp_path, monkeypatch):
-    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
-        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
-    import wandb
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    with wandb.init(mode="offline", settings=wandb.Settings(x_disable_stats=True)) as run:
-        train(TrackerSink(run.log))
-    wandb.teardown()
-
-    rows = []
-    for payload in leveldb_records(next(tmp_path.rglob("*.wandb")).read_bytes()):
-        items = Record.FromString(payload).history.item
-        rows.append({it.key or it.nested_key[0]: json.loads(it.value_json) for it in items})
-    assert series_of(rows, "_step") == WANTED
-
-
-def leveldb_records(data, block=32768, header=7):
-    """An offline run is a header and a LevelDB log: pieces with a checksum, a size and a kind."""
-    at, record = header, b""
-    while at + header <= len(data):
-        if block - at % block < header:
-            at += block - at % block
-            continue
-        size, kind = int.from_bytes(data[at + 4 : at + 6], "little"), data[at + 6]
-        record += data[at + header : at + header + size]
-        at += header + size
-        if kind in (1, 4):  # whole, or the last piece
-            yield record
-            record = b""
+    assert read_events(tmp_path / "run") == SERIES

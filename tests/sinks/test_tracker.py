@@ -32,3 +32,16 @@ def test_the_step_never_goes_backwards(sink, calls):
             sink(Record("step", "train", step, 0, 0, {"x": 1}))
     assert [step for step, _ in calls] == [5, 5, 5, 6]
     assert len(seen) == 1
+
+
+def test_a_second_value_at_one_step_is_warned_of_once(sink, calls):
+    with pytest.warns(HookLogWarning, match="`val/x` has a second value at step 4") as seen:
+        for batch in range(3):
+            sink(Record("step", "val", 4, batch, 0, {"x": batch}))
+    assert (len(seen), len(calls)) == (1, 3)
+
+
+def test_a_summary_may_be_replaced(sink, calls):
+    for best in (1, 2):
+        sink(Record("summary", "train", 4, 0, 0, {"best": best}))
+    assert calls == [(4, "best"), (4, "best")]

@@ -1,32 +1,128 @@
 """TensorBoard's event files."""
 
+import io
 import os
 import time
 import uuid
 from pathlib import Path
 from typing import Any
 
-from hooklog._core.extras import require
+from hooklog import InvalidLogError, Record
+from hooklog.integration import SeriesNames, require
+from hooklog.sinks._arguments import bad_argument
 from hooklog.sinks._tracker import TrackerSink
 
 
 class TensorBoardSink(TrackerSink):
-    """Writes scalars into a local folder. Each record is written at once: nothing needs closing."""
+    """Writes scalars, as float32, into a local folder. Nothing is buffered or needs closing.
+
+    After a resume or a rollback, a series' new points replace its old ones from the same step on.
+
+    Args:
+        log_dir: The folder. It is made when the first record arrives.
+
+    Raises:
+        InvalidLogError: `log_dir` cannot be a local folder.
+        MissingExtraError: The `tensorboard` extra is not installed.
+    """
 
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         require("tensorboard", "tensorboard")
-        name = f"events.out.tfevents.{int(time.time())}.hooklog.{uuid.uuid4().hex[:8]}"
-        self._path = Path(log_dir, name).absolute()
         super().__init__(self._write)
+        self._folder = _local_folder(log_dir)
+        self._names = SeriesNames(clean=_as_utf8)
+        self._path: Path | None = None
+        self._last_steps: dict[tuple[str, str], tuple[int, int]] = {}
+        self._is_resumed = False
+        self._written: set[str] = set()
+
+    def __call__(self, record: Record) -> None:
+        """Write the values of `record`.
+
+        Raises:
+            InvalidLogError: The step does not fit into 64 bits.
+            OSError: The write failed. The file stays readable, and later records are written.
+        """
+        if record.step >= 2**63:
+            problem = f"TensorBoard takes steps below 2**63, got {record.step}."
+            raise InvalidLogError(None, "step", f"{problem}\nCount the steps in larger units.")
+        kind = record.stage, record.level
+        step, stage_step = self._last_steps.get(kind, (0, 0))
+        # The user may set any step, but a stage's own count goes back only in a rollback.
+        if record.step < step and record.stage_step < stage_step:
+            self._roll_back()
+        self._last_steps[kind] = record.step, record.stage_step
+        super().__call__(record)
+
+    def _axis_of(self, record: Record) -> str | None:
+        return None if record.level == "summary" else record.stage
+
+    def _roll_back(self) -> None:
+        """Go on in a new file, as a resumed run would."""
+        self._path = None
+        for memory in (self._last_steps, self._written, self._highest_steps, self._last_points):
+            memory.clear()
 
     def _write(self, values: dict[str, float], step: int) -> None:
-        event: Any = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
-        writer = require("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter
-        scalars = [{"tag": key, "simple_value": value} for key, value in values.items()]
-        events = [event(wall_time=time.time(), step=step, summary={"value": scalars})]
-        if not self._path.exists():  # not before, so that the other ranks leave no empty files
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            events.insert(0, event(wall_time=time.time(), file_version="brain.Event:2"))
-        with self._path.open("ab") as file:
-            for each in events:
-                writer(file).write(each.SerializeToString())
+        path, events = (self._path, []) if self._path else self._new_file()
+        new = {name: values[name] for name in values if name not in self._written}
+        if self._is_resumed and new:
+            # The step back from this empty event makes readers drop the old points of `new`.
+            events += [_scalars({}, step + 1), _scalars(new, step)]
+            values = {name: values[name] for name in values if name not in new}
+        _append(path, [*events, _scalars(values, step)] if values else events)
+        self._path = path
+        self._written.update(new)
+
+    def _new_file(self) -> tuple[Path, list[dict[str, Any]]]:
+        """Return its path, which sorts after the older files, and its first event.
+
+        In version 2 of the format, a restart drops the later points of all series, also those
+        that another script wrote. In version 1, a step back drops those of the one series.
+        """
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._is_resumed = any(self._folder.glob("*tfevents*"))
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.hooklog.{nanoseconds:09}.{uuid.uuid4().hex[:8]}"
+        version = 1 if self._is_resumed else 2
+        return self._folder / name, [{"file_version": f"brain.Event:{version}"}]
+
+
+def _scalars(values: dict[str, float], step: int) -> dict[str, Any]:
+    scalars = [{"tag": name, "simple_value": float(value)} for name, value in values.items()]
+    return {"step": step, "summary": {"value": scalars}}
+
+
+def _append(path: Path, events: list[dict[str, Any]]) -> None:
+    """Write all of `events` or none: no reader gets past half of one."""
+    event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
+    writer = require("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter
+    data = io.BytesIO()
+    for fields in events:
+        writer(data).write(event(wall_time=time.time(), **fields).SerializeToString())
+    file = path.open("ab")
+    size = file.tell()
+    try:
+        with file:
+            file.write(data.getvalue())
+    except OSError:
+        if size:
+            os.truncate(path, size)
+        else:
+            path.unlink()
+        raise
+
+
+def _local_folder(log_dir: str | os.PathLike[str]) -> Path:
+    if isinstance(log_dir, str | os.PathLike) and "://" not in str(log_dir):
+        folder = Path(log_dir).absolute()
+        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+        if nearest.is_dir() and "\0" not in str(folder):
+            return folder
+    fix = 'Pass a path such as "logs/run1", which is no URL and has no file in its way.'
+    raise bad_argument("log_dir", "a local folder", log_dir, fix)
+
+
+def _as_utf8(name: str) -> str:
+    """Return `name` without the lone surrogates that an undecodable file name has."""
+    return name.encode(errors="backslashreplace").decode()
