@@ -1,0 +1,81 @@
+"""Changing a framework's functions as the user's script imports them."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def after_import(patches: Mapping[str, Callable[[ModuleType], None]]) -> None:
+    """Give each named module to its patch, once the script has imported it."""
+    sys.meta_path.insert(0, _Finder(patches))
+
+
+class _Finder:
+    def __init__(self, patches: Mapping[str, Callable[[ModuleType], None]]) -> None:
+        self.patches = dict(patches)
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name not in self.patches:
+            return None
+        patch = self.patches.pop(name)  # so that the other finders answer the next line
+        spec = find_spec(name)
+        self.patches[name] = patch
+        if spec is not None and spec.loader is not None:
+
+            @wrap(spec.loader, "exec_module")
+            def execute(original: Function, module: ModuleType) -> None:
+                original(module)
+                if module.__name__ == name:  # an archive has one loader for many modules
+                    patch(module)
+
+        return spec
+
+
+def wrap(owner: object, name: str) -> Callable[[Function], None]:
+    """Decorate a function that replaces `owner.name`, and gets the original as first argument."""
+
+    def install(around: Function) -> None:
+        raw = inspect.getattr_static(owner, name)
+        original = raw.__func__ if isinstance(raw, classmethod) else getattr(owner, name)
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(owner, name, classmethod(wrapper) if isinstance(raw, classmethod) else wrapper)
+
+    return install
+
+
+def rewrite(owner: object, name: str, /, **changes: Callable[[Any], Any]) -> None:
+    """Pass some arguments of `owner.name`, or their defaults, through a function each."""
+
+    @wrap(owner, name)
+    def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        bound = inspect.signature(original).bind(*args, **kwargs)
+        for parameter in bound.signature.parameters.values():
+            if parameter.name in changes:
+                given = bound.arguments.get(parameter.name, parameter.default)
+                bound.arguments[parameter.name] = changes[parameter.name](given)
+        return original(*bound.args, **bound.kwargs)
+
+
+@contextmanager
+def overridden(owner: object, **values: object) -> Iterator[None]:
+    """A context in which `owner` has these attributes."""
+    with ExitStack() as undo:
+        for name, value in values.items():
+            if name in vars(owner):
+                undo.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                undo.callback(delattr, owner, name)
+            setattr(owner, name, value)
+        yield

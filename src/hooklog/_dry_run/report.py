@@ -1,0 +1,81 @@
+"""The outcome of a dry run, as text and as JSON."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, astuple
+
+from hooklog._check.report import inert
+from hooklog._dry_run.session import Key, Run
+
+FORMAT = 1
+
+
+class Outcome:
+    """The runs of a command that ended with `script_status`, and the verdict on them."""
+
+    def __init__(self, script_status: int, runs: Sequence[Run]) -> None:
+        # Several ranks, or the trials of a search, tell the same story.
+        self.runs = list({repr(run): run for run in runs}.values())
+        self.failure = _failure(script_status, runs)
+        faults = {fault for run in runs for fault in run.faults}
+        self.errors = sum(fault.severity == "error" for fault in faults)
+        self.warnings = len(faults) - self.errors
+        self.status = 2 if self.failure else 1 if self.errors else 0
+
+    def summary(self) -> str:
+        counts = f"{_count(self.errors, 'error')}, {_count(self.warnings, 'warning')}"
+        return f"{self.failure} Until then: {counts}." if self.failure else counts
+
+    def as_json(self) -> str:
+        document = {
+            "format": FORMAT,
+            "status": self.status,
+            "failure": self.failure,
+            "runs": [asdict(run) for run in self.runs],
+        }
+        return json.dumps(document, indent=2).replace("##[", "##\\u005b")  # see `inert`
+
+    def as_text(self) -> str:
+        return "\n\n".join("\n".join(map(inert, _lines(run))) for run in self.runs)
+
+
+def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
+    if script_status != 0:
+        cut = " Code that needs a whole loop, or a logger's files, fails in a dry run only."
+        return f"The script failed with exit status {script_status}.{cut * bool(runs)}"
+    if not all(run.finished for run in runs):
+        return "A run broke off before its end, though the script did not fail."
+    if not any(run.steps for run in runs):
+        return "The script trained nothing with Lightning's or Transformers' Trainer, or Keras."
+    return None
+
+
+def _lines(run: Run) -> Iterator[str]:
+    length = f", {_count(run.steps, 'step')} in {_count(run.epochs, 'epoch')}" if run.steps else ""
+    ending = "" if run.finished else ", not finished"
+    yield f"{run.framework} {run.call} of {run.model}{length}{ending}"
+    yield from _table(("Key", "Hook", "Stage", "Level"), map(astuple, run.keys))
+    monitors = [(it.watcher, it.key, _source(it.fed_by)) for it in run.monitors]
+    yield from _table(("Monitor", "Key", "Fed by"), monitors)
+    for fault in run.faults:
+        place = f"{fault.place}: " if fault.place else ""
+        yield ""
+        yield f"{place}{fault.severity} {fault.code} {fault.message}"
+        yield f"  fix: {fault.fix}"
+
+
+def _source(key: Key | None) -> str:
+    return f"{key.key} from {key.hook}" if key else "not seen"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    cells = [[inert(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    if len(cells) > 1:
+        yield ""
+        for row in cells:
+            yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,68 @@
+import json
+
+import pytest
+
+from tests.dry_run.kit import assert_faults, dry_run
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    (folder / "best.keras").write_text("the real run's")
+    return dry_run(folder, "--format", "json", "keras_runs.py", project="scripts/keras_runs.py")
+
+
+def test_faults_are_exit_status_1(result):
+    assert (result.status, json.loads(result.output)["failure"]) == (1, None), result.errors[-4000:]
+
+
+def test_loggers_and_checkpoints_write_nothing(result):
+    assert (result.new_files, result.lost_files) == ([], [])
+
+
+def test_a_million_epochs_are_cut_and_predictions_stay_whole(result):
+    assert [result.run(model)["steps"] for model in ("Sequential", "Stream")] == [6, 6]
+    assert "predicted rows: 20000.0" in result.errors
+
+
+def test_a_sound_run_shows_its_keys_and_monitors(result):
+    assert result.faults("Sequential") == []
+    assert result.keys("Sequential") == {
+        *(
+            (key, "train_step", "train", level)
+            for key in ("loss", "mae")
+            for level in ("step", "epoch")
+        ),
+        ("val_loss", "test_step", "val", "epoch"),
+        ("val_mae", "test_step", "val", "epoch"),
+        ("score", "on_epoch_end", "train", "epoch"),
+    }
+    assert result.monitors("Sequential") == {
+        ("EarlyStopping", "score", "score"),
+        ("ModelCheckpoint", "val_loss", "val_loss"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("model", "wanted"),
+    [
+        (
+            "Faulty",
+            [
+                (
+                    "error HL006",
+                    "`val_mea`, which was not seen in the dry run. Did you mean `val_mae`",
+                ),
+                ("error HL006", "`score`, which a later callback"),
+                ("error HL006", "`filepath` that uses `val_los`"),
+            ],
+        ),
+        ("NoValidation", [("error HL006", "Pass `validation_data`")]),
+        ("RareValidation", [("warning HL006", "900000 of 1000000 epochs")]),
+        ("NeverValidates", [("error HL006", "5 of 5 epochs")]),
+        ("ByBatch", [("error HL006", "not in `logs` in `on_train_batch_end`")]),
+        ("WithHookLog", [("error HL001", "`on_train_end`")]),
+    ],
+)
+def test_all_faults_come_at_once(result, model, wanted):
+    assert_faults(result.faults(model), *wanted)

@@ -1,0 +1,38 @@
+from tests.dry_run.kit import dry_run
+
+
+def test_a_hydra_sweep_shows_the_misspelt_monitor_of_one_job(tmp_path):
+    words = "train.py", "--multirun", "monitor=val/mae,val_mse"
+    result = dry_run(tmp_path, *words, project="hydra_project")
+    assert result.status == 1, result.errors[-4000:]
+    assert "ModelCheckpoint  val/mae  val/mae from validation_step" in result.output
+    assert "ModelCheckpoint  val_mse  not seen" in result.output
+    assert "Did you mean `val/mse`" in result.output
+    # Hydra is the user's own code, and keeps its configuration and its log as ever.
+    written = [name for name in result.new_files if (tmp_path / name).is_file()]
+    assert [name for name in written if not name.endswith((".yaml", "train.log"))] == []
+    assert not any("version_0" in name for name in written)
+
+
+def test_a_lightning_cli_module_on_two_ranks_passes_and_writes_nothing(tmp_path):
+    ranks = "--trainer.strategy=ddp", "--trainer.devices=2"
+    words = "--format", "json", "--batches", "2", "--epochs", "3", "-m", "main", "fit"
+    result = dry_run(tmp_path, *words, "--config", "config.yaml", *ranks, project="cli_project")
+    assert (result.status, result.new_files) == (0, []), result.errors[-4000:]
+    assert result.run("Regressor")["steps"] == 6
+    assert result.monitors("Regressor") == {
+        ("EarlyStopping", "val_err", "val_err"),
+        ("The plateau scheduler", "val_err", "val_err"),
+    }
+
+
+def test_a_torch_loop_is_stopped_and_is_no_pass(tmp_path):
+    (tmp_path / "loop.py").write_text(
+        "import torch\n"
+        "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
+        "for _ in range(10**9):\n"
+        "    optimizer.step()\n"
+    )
+    result = dry_run(tmp_path, "loop.py")
+    assert result.status == 2
+    assert "stopped the script after 100 optimizer steps" in result.errors

@@ -1,0 +1,56 @@
+import json
+
+import pytest
+
+from tests.dry_run.kit import assert_faults, dry_run
+
+
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    words = "--format", "json", "transformers_runs.py"
+    return dry_run(tmp_path_factory.mktemp("runs"), *words, project="scripts/transformers_runs.py")
+
+
+def test_faults_are_exit_status_1(result):
+    assert (result.status, json.loads(result.output)["failure"]) == (1, None), result.errors[-4000:]
+
+
+def test_trackers_and_checkpoints_write_nothing(result):
+    assert result.new_files == []
+
+
+def test_a_million_epochs_and_each_evaluation_are_cut(result):
+    run = result.run("Sound")
+    assert (run["epochs"], run["steps"]) == (2, 6)
+    assert "evaluated rows: 24" in result.errors
+
+
+@pytest.mark.parametrize("model", ["Sound", "ByBatch"])
+def test_a_sound_run_shows_its_keys_and_its_monitor(result, model):
+    assert result.faults(model) == []
+    assert result.keys(model) >= {
+        ("loss", "log", "train", "step"),
+        ("eval_rows", "evaluate", "eval", "epoch"),
+        ("train_loss", "log", "train", "epoch"),
+    }
+    assert result.monitors(model) == {("metric_for_best_model", "eval_rows", "eval_rows")}
+
+
+@pytest.mark.parametrize(
+    ("model", "wanted"),
+    [
+        ("NamedSets", [("error HL006", "not seen in the dry run. Did you mean `eval_dev_loss`")]),
+        ("Short", [("warning HL006", "no evaluation is due")]),
+        (
+            "Faulty",
+            [
+                ("error HL001", "drop its own row"),
+                ("error HL001", "without end"),
+                ("error HL010", "`extra` is a Tensor"),
+            ],
+        ),
+        ("WithMixin", [("error HL001", "`on_train_end`")]),
+    ],
+)
+def test_all_faults_come_at_once(result, model, wanted):
+    assert_faults(result.faults(model), *wanted)
