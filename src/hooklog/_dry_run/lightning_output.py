@@ -33,7 +33,7 @@ def _patch_loggers(session: Session, trainer_class: type, loggers: Any) -> None:
         return None
 
     store = (session.folder / "mlruns").as_uri()
-    redirected = {
+    redirected: dict[type, dict[str, Function]] = {
         loggers.CSVLogger: {"save_dir": session.to_write},
         loggers.TensorBoardLogger: {"save_dir": session.to_write},
         loggers.WandbLogger: {"save_dir": session.to_write, "dir": unset, "log_model": unset},

@@ -68,7 +68,7 @@ def patch(session: Session, module: Any) -> None:
 
 
 def _redirect(session: Session, module: Any) -> None:
-    real_folders = {}
+    real_folders: dict[str, str] = {}
 
     def redirected(args: Any) -> Any:
         args = args or module.TrainingArguments("tmp_trainer")
