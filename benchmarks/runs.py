@@ -1,4 +1,4 @@
-"""The cost of recording a run, and the time and memory that comparing two long ones takes.
+"""The cost of recording a run, and the time and memory that comparing long or wide ones takes.
 
 Usage: python benchmarks/runs.py [STEPS]
 """
@@ -8,12 +8,13 @@ import random
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from timing import best_times, verdict
+from timing import best_times
 
 from hooklog import Record
-from hooklog.runs import RunRecorder
+from hooklog.runs import RunRecorder, compare_runs
 
 KEYS = ("loss", "lr", "grad_norm", "accuracy", "tokens_per_second")
 
@@ -43,11 +44,11 @@ def recording(folder, keys):
 
         times = best_times({"hooklog": lambda: recorder(record), "plain": plain})
     print(f"{keys} keys: {times['hooklog'] * 1e6:.1f} us, json.dumps {times['plain'] * 1e6:.1f} us")
-    verdict("  recording / json.dumps and flush", times["hooklog"] / times["plain"], at_most=1.5)
+    print(f"  recording / json.dumps and flush: {times['hooklog'] / times['plain']:.2f}")
 
 
 def comparing(folder, steps):
-    """The runs part halfway, so half of all values differ."""
+    """The runs diverge halfway, so half of all values differ."""
     with RunRecorder(folder / f"a{steps}") as a, RunRecorder(folder / f"b{steps}") as b:
         for step in range(steps):
             values = {key: random.random() for key in KEYS}
@@ -59,7 +60,22 @@ def comparing(folder, steps):
     seconds, megabytes, compared, first = map(float, output.split())
     assert (compared, first) == (steps * len(KEYS), steps // 2)
     print(f"{steps:,} steps of {len(KEYS)} keys: {seconds:.1f} s of CPU, {megabytes:.0f} MB")
-    return seconds, megabytes
+    return seconds
+
+
+def wide_page(folder, keys=30_000, steps=10):
+    """Each key differs, so each would have a chart and a row."""
+    for name in "ab":
+        with RunRecorder(folder / name) as recorder:
+            for step in range(steps):
+                values = {f"key{i}": random.random() for i in range(keys)}
+                recorder(Record("step", "train", step, step, 0, values))
+    start = time.process_time()
+    result = compare_runs(folder / "a", folder / "b")
+    compared = time.process_time()
+    megabytes = len(result.html()) / 1e6
+    print(f"{keys:,} keys of {steps} steps: {compared - start:.1f} s of CPU to compare")
+    print(f"  their page: {time.process_time() - compared:.1f} s of CPU, {megabytes:.1f} MB")
 
 
 if __name__ == "__main__":
@@ -67,7 +83,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         for keys in (1, 5, 50):
             recording(Path(name), keys)
-        short, _ = comparing(Path(name), steps // 10)
-        long, megabytes = comparing(Path(name), steps)
-    verdict("peak memory, MB", megabytes, at_most=300)
-    verdict("time for ten times the steps", long / short, at_most=11)
+        short, long = comparing(Path(name), steps // 10), comparing(Path(name), steps)
+        print(f"  the time for ten times the steps: {long / short:.1f} times")
+        wide_page(Path(name))

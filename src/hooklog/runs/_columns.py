@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hooklog._logbook.timeline import TRAIN
+from hooklog._logbook.series_names import series_name
 from hooklog.runs._format import LEVELS, MAX_DEPTH, SNAPSHOT_SECTIONS, KeyPath, key_of
 from hooklog.runs._reader import RunReader
 from hooklog.runs._values import Array
@@ -34,10 +34,8 @@ class Column(NamedTuple):
 
     @property
     def key(self) -> str:
-        """As a tracker shows it: stages other than training give a prefix."""
-        key = key_of(self.path)
-        bare = self.stage in ("", TRAIN) or key.startswith((f"{self.stage}/", f"{self.stage}_"))
-        return key if bare else f"{self.stage}/{key}"
+        """Its name as a tracker shows it: stages other than training give a prefix."""
+        return series_name(self.stage or None, key_of(self.path))
 
 
 class Snapshots:

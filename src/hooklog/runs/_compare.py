@@ -213,6 +213,8 @@ class _ColumnComparer:
 
     def _unpaired(self, column: Column, side: _Side) -> list[Difference]:
         rows, key = side.rows, column.key
+        if len(side.paired) == len(rows):
+            return []
         alone = np.ones(len(rows), bool)
         alone[side.paired] = False
         for index in np.flatnonzero(alone if self.compare else alone & (rows["offset"] != FLOAT)):

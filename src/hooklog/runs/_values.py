@@ -24,8 +24,8 @@ from hooklog.runs._format import MAX_DEPTH, KeyPath, key_of
 Array = NDArray[Any]
 
 # The properties of these packages' classes are machinery, not settings.
-_LIBRARIES = {"keras", "lightning", "pydantic", "pytorch_lightning", "torch", "transformers"}
-_LIBRARIES |= sys.stdlib_module_names
+_LIBRARIES = {"keras", "lightning", "pytorch_lightning", "torch", "transformers"}
+_LIBRARIES |= {"omegaconf", "pydantic", *sys.stdlib_module_names}
 
 
 def instance_of(value: object, module: str, name: str) -> bool:
