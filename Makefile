@@ -34,9 +34,11 @@ OVERLAYS := $(CURDIR)/.venv
 test-lowest test-tensorflow: export PYTEST_ADDOPTS := -p no:huggingface_hub
 
 # The lowest version that each extra admits.
-test-lowest: .venv/lowest-frameworks .venv/lowest-libraries
+test-lowest: .venv/lowest-frameworks .venv/lowest-accelerate .venv/lowest-libraries
 	PYTHONPATH=$(OVERLAYS)/lowest-frameworks $(PYTEST) -k '$(SKIP_NESTED)' \
 		tests/adapters tests/runs/test_keras_slow.py
+	PYTHONPATH=$(OVERLAYS)/lowest-accelerate $(PYTEST) -k accelerate \
+		tests/adapters/test_accelerate*.py tests/adapters/test_conformance.py
 	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(PYTEST) --ignore-glob='*_slow.py' \
 		tests/runs tests/sinks/test_real_trackers_slow.py::test_tensorboard
 
