@@ -19,10 +19,16 @@ def write(folder, files):
         path.write_bytes(data)
 
 
-def reports(folder, files, *paths, **options):
+def result(folder, files, *paths, **options):
+    # Most examples leave out the hooks' arguments, which only the tests of HL009 are about.
+    options.setdefault("ignore", ["HL009"])
     write(folder, files)
     given = [str(folder / path) for path in paths or ["."]]
-    return check(given, find_config, Options(**options)).reports
+    return check(given, find_config, Options(**options))
+
+
+def reports(folder, files, *paths, **options):
+    return result(folder, files, *paths, **options).findings
 
 
 def found(folder, files, *paths, **options):

@@ -138,8 +138,8 @@ def test_a_comment_silences_its_code_on_any_step_of_the_path(tmp_path):
             self.log("a", 1)  # hooklog: ignore[HL001]
             self.log(
                 "b", 1,
-            )  # noqa  # hooklog: ignore[HL002, HL001]
-            self.log("c", 1)  # hooklog: ignore[HL002]  # HL001
+            )  # noqa  # hooklog: ignore[HL012, HL001] as it is caught further up
+            self.log("c", 1)  # hooklog: ignore[HL002]  # HL001  # HL011
             self.log("# hooklog: ignore[HL001]", 1)  # HL001
             self.write()  # hooklog: ignore
         def write(self):

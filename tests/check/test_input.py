@@ -67,7 +67,7 @@ def test_a_notebook_is_checked_past_its_magics(tmp_path):
         ("bad.py", FAULT.encode("utf-16")),
         ("bad.py", FAULT + "#" * MAX_CODE_BYTES),
         ("bad.py", FAULT + "x = " + "(" * 500 + ")" * 500),
-        ("bad.py", FAULT + "        x = " + "1 + " * 2000 + "1"),
+        ("bad.py", "x = " + "1 + " * 2000 + "1\n" + FAULT.replace("L.L", "x.L")),
         ("bad.py", FAULT + "        x = " + "1 + " * 200_000 + "1"),
         ("bad.ipynb", notebook(FAULT)[:-9]),
         ("bad.ipynb", notebook(FAULT, "def (")),

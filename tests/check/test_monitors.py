@@ -49,6 +49,7 @@ def said(folder, lines, more=""):
         "self.model = net.Net(); " + FIT.format("model=self.model"),
         FIT.format("config") + "\nmain(net.Net())",
         "scaler = StandardScaler(); scaler.fit(config.data); " + PLAIN,
+        "L.Trainer(callbacks=[best, *config]).fit(net.Net())",
         "L.Trainer(callbacks=[best] if config else None).fit(net.Net())",
         "used = [best]; used += [LearningRateMonitor()]; L.Trainer(callbacks=used).fit(net.Net())",
     ],
@@ -66,7 +67,6 @@ def test_the_model_and_the_callbacks_are_followed_to_where_they_are_made(lines, 
         "net.Net(); " + FIT.format("**config"),
         "best.monitor = 'val_loss'; " + PLAIN,
         "L.Trainer(callbacks=[best, library.Evaluator()]).fit(net.Net())",
-        "L.Trainer(callbacks=[best, *config]).fit(net.Net())",
         "L.Trainer(**{'callbacks': [best, library.Evaluator()]}).fit(net.Net())",
         "used = [best]; used.append(library.Evaluator()); L.Trainer(callbacks=used).fit(net.Net())",
         "run = L.Trainer(callbacks=[best]); run.callbacks += [library.Eval()]; run.fit(net.Net())",
@@ -107,13 +107,13 @@ def test_a_base_that_leaves_a_method_to_the_fitted_class_hides_nothing(tmp_path)
     assert_as_marked(tmp_path, code)
 
 
-def test_a_monitor_from_another_file_is_judged_unless_it_is_one_of_a_choice(tmp_path):
+def test_a_monitor_from_another_file_is_held_against_all_models(tmp_path):
     monitors = """
     from lightning.pytorch.callbacks import EarlyStopping
     def always():
         return [EarlyStopping("val/loss")]  # HL006
     def for_task(task):
-        return [EarlyStopping("val_iou")] if task == "masks" else []
+        return [EarlyStopping("val_iou")] if task == "masks" else []  # HL006
     """
     script = f"""{HEAD}import monitors, net
 L.Trainer(callbacks=monitors.always() + monitors.for_task("boxes")).fit(net.Net())

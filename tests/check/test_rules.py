@@ -2,7 +2,7 @@
 
 import pytest
 
-from hooklog._check.requirement import detect_preset
+from hooklog._check.readers.requirement import detect_preset
 from tests.check.harness import HEAD, assert_as_marked, found, write
 
 

@@ -71,7 +71,7 @@ def test_names_and_keys_stay_text(form, run):
     code += f"        self.log({key}, 1, True)  # \x1b[0m ##[group]"
     folder = "::warning::\x1b[31m\n::add-mask::x"
     files = {f"{folder}/net.py": code, f"{folder}/requirements.txt": "lightning==2.5"}
-    status, out, err = run(files, "--format", form)
+    status, out, err = run(files, "--format", form, "--ignore", "HL009", "--verbose")
     assert (status, "HL005" in out) == (1, True)
     assert (out + err).replace("\n", "").isprintable()
     assert "##[" not in out + err

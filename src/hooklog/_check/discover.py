@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 _SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", ".venv", "venv", "__pycache__"}
 _SKIPPED |= {"node_modules", "site-packages", "dist-packages"}
+YAML = (".yaml", ".yml")
+_SUFFIXES = (".py", ".ipynb", *YAML)
 _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 _PROJECT = re.compile(
     r"\.git|hooklog\.toml|pyproject\.toml|setup\.cfg|Pipfile|PKG-INFO|.*\.dist-info"
@@ -37,6 +39,7 @@ class Patterns(NamedTuple):
 
     @classmethod
     def of(cls, folder: str, lines: Iterable[str]) -> "Patterns":
+        """The patterns of these lines, without those that are not valid."""
         from pathspec import GitIgnoreSpec  # many runs need none
 
         valid: list[Any] = []
@@ -55,27 +58,41 @@ class Patterns(NamedTuple):
 
 
 class Found(NamedTuple):
+    """A file to read."""
+
     path: str
     root: str | None  # of its project, if anything marks one
-    named: bool  # it was given as such, not found in a folder
+    named: bool = False  # it was given as such, not found in a folder
+    asked: bool = True  # it is to be checked, not just a part of the same project
 
 
 def discover(paths: Sequence[str]) -> list[Found]:
-    found: dict[str, Found] = {}
+    """The files in `paths`, and the other files of their projects. Raises PathError."""
     roots: dict[str, str | None] = {}
-    for given in paths:
-        path = os.path.abspath(given)
-        if os.path.isdir(path):
-            files: Iterable[Found] = _walk(path, _root_of(os.path.dirname(path), roots))
-        elif os.path.isfile(path):
-            files = [Found(path, _root_of(os.path.dirname(path), roots), named=True)]
-        else:
-            raise PathError(given)
-        for file in files:
-            real = os.path.realpath(file.path) if os.path.islink(file.path) else file.path
-            if real not in found or file.named or real == file.path != found[real].path:
-                found[real] = file
+    files = [file for given in paths for file in _files_in(given, roots)]
+    covered = tuple(os.path.join(os.path.abspath(path), "") for path in paths)
+    for root in {file.root for file in files}:
+        if root and not os.path.join(root, "").startswith(covered):
+            files += [it._replace(asked=False) for it in _walk(root, root) if it.root == root]
+    found: dict[str, Found] = {}
+    for file in sorted(files, key=_preference):
+        is_link = os.path.islink(file.path)
+        found.setdefault(os.path.realpath(file.path) if is_link else file.path, file)
     return list(found.values())
+
+
+def _preference(file: Found) -> tuple[bool, bool, bool, str]:
+    """Of several ways to one file, the first counts."""
+    return not file.named, not file.asked, os.path.islink(file.path), file.path
+
+
+def _files_in(given: str, roots: dict[str, str | None]) -> Iterable[Found]:
+    path = os.path.abspath(given)
+    if os.path.isdir(path):
+        return _walk(path, _root_of(os.path.dirname(path), roots))
+    if os.path.isfile(path):
+        return [Found(path, _root_of(os.path.dirname(path), roots), named=True)]
+    raise PathError(given)
 
 
 def _is_root(names: Sequence[str]) -> bool:
@@ -126,6 +143,12 @@ def _ignored_above(top: str) -> list[Patterns]:
     return [patterns for patterns in found if not patterns.verdict(f"{top}/")]
 
 
+def _ignored_in(folder: str, names: list[str], outer: list[Patterns]) -> list[Patterns]:
+    if ".git" in names:  # a repository of its own
+        return list(_ignore_files(folder))
+    return [*outer, *_ignore_files(folder)] if ".gitignore" in names else outer
+
+
 def _walk(top: str, top_root: str | None) -> Iterator[Found]:
     """Links to folders are not followed, as git does not follow them."""
     stack = [(top, top_root, _ignored_above(top))]
@@ -135,17 +158,25 @@ def _walk(top: str, top_root: str | None) -> Iterator[Found]:
         names = [entry.name for entry in entries]
         if folder != top and _ENVIRONMENT.intersection(names):
             continue
-        if ".git" in names or ".gitignore" in names:
-            ignores = [*([] if ".git" in names else ignores), *_ignore_files(folder)]
+        ignores = _ignored_in(folder, names, ignores)
         root = folder if _is_root(names) else root
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False):
-                if entry.name not in _SKIPPED and not _ignored(f"{entry.path}/", ignores):
-                    stack.append((entry.path, root, ignores))
-            elif entry.name.lower().endswith((".py", ".ipynb")):
-                is_file = os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()
-                if is_file and not _ignored(entry.path, ignores):
-                    yield Found(entry.path, root, named=False)
+            if _is_wanted_folder(entry, ignores):
+                stack.append((entry.path, root, ignores))
+            elif _is_wanted_file(entry, ignores):
+                yield Found(entry.path, root)
+
+
+def _is_wanted_folder(entry: os.DirEntry[str], ignores: list[Patterns]) -> bool:
+    is_folder = entry.is_dir(follow_symlinks=False)
+    return is_folder and entry.name not in _SKIPPED and not _ignored(f"{entry.path}/", ignores)
+
+
+def _is_wanted_file(entry: os.DirEntry[str], ignores: list[Patterns]) -> bool:
+    if not entry.name.lower().endswith(_SUFFIXES):
+        return False
+    is_file = os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()
+    return is_file and not _ignored(entry.path, ignores)
 
 
 def _ignored(path: str, ignores: list[Patterns]) -> bool:

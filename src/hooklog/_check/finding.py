@@ -1,33 +1,33 @@
-"""A fault, where it is, and how the hook gets there."""
+"""What judging gives: a fault, or the reason why something could not be judged."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
-from hooklog._check.source import Located, Source
+from hooklog._check.place import Place, Step
 
-CODES = tuple(f"HL00{number}" for number in range(9))
-
-
-class Step(NamedTuple):
-    """One link from a hook to a log call: the hook's `def`, or a call of `name`."""
-
-    name: str
-    source: Source
-    node: Located
+CODES = tuple(f"HL{number:03}" for number in range(12))
 
 
 @dataclass(frozen=True)
 class Finding:
-    """The last step of `path` is at fault. A `certain` one raises whenever its hook runs."""
+    """A fault at `place`. A `certain` one raises whenever its hook runs."""
 
     code: str
+    place: Place
     message: str
     fix: str
-    hook: str | None
-    path: Sequence[Step]
-    certain: bool = False
+    hook: str | None = None
+    path: tuple[Step, ...] = field(default=(), compare=False)  # from the hook to the fault
+    certain: bool = field(default=False, compare=False)
 
-    @property
-    def silenced(self) -> bool:
-        return any(step.source.ignores(self.code, step.node) for step in self.path)
+    def order(self) -> tuple[object, ...]:
+        """A key that sorts findings as the files are read."""
+        return *self.place.order(), self.code, self.message
+
+
+class Skip(NamedTuple):
+    """Something that could not be judged. `reason` is a clause without a full stop."""
+
+    what: Literal["class", "call", "monitor", "file"]
+    place: Place
+    reason: str

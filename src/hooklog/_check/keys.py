@@ -1,22 +1,19 @@
-"""The keys that Lightning's monitors can see, and whether a monitored key is among them."""
+"""Monitors, and the keys that they can see."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hooklog._check import lightning
-from hooklog._check.trace import LogCall, Trace
-from hooklog._check.values import COUNTER, HOLE, matches
-from hooklog._check.verdicts import levels
+from hooklog._check.evaluator.values import COUNTER, HOLE, matches
+from hooklog._check.facts import LogCall, Trace
+from hooklog._check.frameworks import LOGBOOK, Framework
+from hooklog._check.place import Step
 from hooklog._core.levels import Levels, key_names
-from hooklog._core.text import did_you_mean
-
-SUFFIX = re.compile(r"/dataloader_idx_(\d{1,9})$")
 
 
 class Key(NamedTuple):
-    """A name that may reach `callback_metrics`, before any loader's suffix."""
+    """A name that may reach a monitor, before any suffix of the framework's."""
 
     pattern: str
     call: LogCall | None = None
@@ -24,82 +21,88 @@ class Key(NamedTuple):
 
     @property
     def stage(self) -> str | None:
-        return lightning.stage_of(self.call.hook) if self.call else None
+        """The loop in which it is logged, if that is known."""
+        return self.call.framework.stage_of(self.call.hook) if self.call else None
 
 
-@dataclass
-class Keys:
-    """All that some classes may log."""
+class LoggedKeys:
+    """The keys that some traces may give the monitors of a fit."""
 
-    keys: list[Key]
+    def __init__(self, framework: Framework, traces: Iterable[Trace] = ()) -> None:
+        self.framework = framework
+        self.tracker_keys: set[str] = set()  # these reach no monitor
+        self.files: set[str] = set()  # where the calls stand
+        self._exact: dict[str, list[Key]] = {}
+        self._partial: dict[str, list[Key]] = {}
+        for trace in dict.fromkeys(traces):
+            self.tracker_keys |= trace.tracker_keys
+            self.files.update(step.place.path for call in trace.calls for step in call.path)
+            self.add(*keys_of(trace))
 
-    @classmethod
-    def of(cls, traces: Iterable[Trace], until_unknown: bool = False) -> "Keys":
-        """With `until_unknown`, it stops where any key at all has become possible."""
-        keys: list[Key] = []
-        for trace in traces:
-            keys += map(Key, trace.loose_keys)
-            for call in trace.calls:
-                keys += _keys_of(call, trace)
-            if until_unknown and HOLE in trace.loose_keys:
-                break
-        return cls(keys)
+    def __iter__(self) -> Iterator[Key]:
+        for keys in (*self._exact.values(), *self._partial.values()):
+            yield from keys
 
-    def matching(self, monitor: str) -> list[Key]:
-        """The keys of a fit that can be `monitor`, if there are as many loaders as it needs."""
-        names = {monitor, SUFFIX.sub("", monitor)}
-        return [
-            key
-            for key in self.keys
-            if key.stage not in ("test", "predict")
-            and any(matches(key.pattern, name) for name in names)
-        ]
+    def add(self, *keys: Key) -> None:
+        """Add keys, but for those of the stages that no monitor sees."""
+        for key in keys:
+            if key.stage not in self.framework.monitors.unseen_stages:
+                group = self._partial if HOLE in key.pattern else self._exact
+                group.setdefault(key.pattern, []).append(key)
 
     @property
     def names(self) -> list[str]:
-        keys = [key for key in self.keys if key.stage not in ("test", "predict")]
-        return sorted({key.pattern for key in keys if HOLE not in key.pattern})
+        """The keys that are fully known."""
+        return sorted(self._exact)
+
+    def matching(self, monitor: str) -> list[Key]:
+        """The keys that can be `monitor`, if there are as many loaders as it needs."""
+        names = {monitor, re.sub(self.framework.monitors.suffix, "", monitor)}
+        found = [key for name in names for key in self._exact.get(name, ())]
+        for pattern, keys in self._partial.items():
+            if any(matches(pattern, name) for name in names):
+                found += keys
+        return found
 
 
-def _keys_of(call: LogCall, trace: Trace) -> list[Key]:
-    rule = trace.rules.get(call.hook or "")
-    step, epoch = levels(call, rule) if rule and rule.allowed_on_step else (None, None)
-    if type(step) is not bool or type(epoch) is not bool:
-        return [
-            Key(name or "", call) for name in (call.key, *key_names(call.key, Levels(True, True)))
-        ]
-    step_key, epoch_key = key_names(call.key, Levels(step, epoch))
+@dataclass(frozen=True)
+class Monitor:
+    """Something that decides on the value of `key`, with the keys that it is held against."""
+
+    owner: str  # as a message names it
+    key: str
+    step: Step
+    keys: LoggedKeys
+    hook: str | None = None
+    each_epoch: bool = False  # it decides once an epoch, and means the epoch's value
+    tentative: bool = False  # it is only named like a monitor, or may be overridden
+    unseen_code: str = ""  # what else may log the key, as the subject of a sentence
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the framework logs the key by itself."""
+        return bool(re.fullmatch(self.keys.framework.monitors.built_in, self.key))
+
+
+def keys_of(trace: Trace) -> Iterator[Key]:
+    """Each name that the calls of a trace may give a monitor."""
+    yield from map(Key, trace.other_keys)
+    for call in trace.calls:
+        if call.framework is not LOGBOOK:
+            yield from _keys_of_call(call)
+
+
+def _keys_of_call(call: LogCall) -> list[Key]:
+    step_key, epoch_key = key_names(call.key, call.levels or Levels(True, True))
     keys = [Key(name, call) for name in {call.key, epoch_key}] if epoch_key else []
-    # The step values of an evaluation go to the loggers only.
-    if step_key and lightning.stage_of(call.hook) not in ("validate", "test"):
-        keys.append(Key(step_key, call, last_batch=not _counts(call)))
+    stage = call.framework.stage_of(call.hook)
+    if step_key and (not call.levels or stage not in call.framework.monitors.unseen_step_stages):
+        keys.append(Key(step_key, call, last_batch=bool(call.levels) and not _is_count(call)))
     return keys
 
 
-def _counts(call: LogCall) -> bool:
+def _is_count(call: LogCall) -> bool:
     """Whether the value is a step's number, which a monitor follows to keep the latest."""
     named = re.fullmatch(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)", call.key)
-    return call.option("value") is COUNTER or (named is not None and "loss" not in call.key)
-
-
-def is_built_in(monitor: str) -> bool:
-    """Lightning itself makes these: counters, learning rates and throughput."""
-    return monitor in ("epoch", "step") or bool(re.match(r"lr[-/]|.*_per_sec$", monitor))
-
-
-def not_logged(who: str, monitor: str, names: Iterable[str]) -> tuple[str, str]:
-    """The message and the fix of HL006."""
-    names = sorted(names)
-    listed = f" The keys are {', '.join(f'`{name}`' for name in names[:10])}." if names else ""
-    hint = did_you_mean(monitor, names) or listed
-    message = f"{who} monitors `{monitor}`, which no call produces for a monitor.{hint}"
-    return message, "Monitor a key that is logged, or log this one with on_epoch=True."
-
-
-def last_batch_only(who: str, monitor: str) -> tuple[str, str]:
-    """The message and the fix of HL007."""
-    return (
-        f"{who} decides once an epoch on `{monitor}`, which is logged for each step only: it "
-        "sees the last batch, not the mean.",
-        f"Log it with on_epoch=True, and monitor `{monitor.removesuffix('_step')}_epoch`.",
-    )
+    is_counter = call.option("value") is COUNTER or call.value is COUNTER
+    return is_counter or (named is not None and "loss" not in call.key)

@@ -1,20 +1,21 @@
 """What is in force for one project: its rules, its codes and the paths that it leaves out."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
-from hooklog._check.discover import Patterns
-from hooklog._check.requirement import Target, detect_preset
-from hooklog._check.settings import Settings
-from hooklog._check.source import shown
-from hooklog._core.errors import RuleError
-from hooklog._core.rule import Rule
-from hooklog._core.rulefile import load_rules, preset_path
+from packaging.version import Version
 
-Rules = Mapping[str, Rule]
+from hooklog._check.discover import Patterns
+from hooklog._check.place import display_path
+from hooklog._check.readers.requirement import Target, detect_preset
+from hooklog._check.settings import Settings
+from hooklog._core.errors import RuleError
+from hooklog._core.registry import Registry
+from hooklog._core.rulefile import load_rules
+
+_MONITORS_SEE_ONLY_LOGS = Version("1.5")  # earlier, they also saw what a step returned
 
 
 @dataclass(frozen=True)
@@ -40,27 +41,27 @@ class Policy:
         self._excludes = [Patterns.of(base, lines) for base, lines in excludes if lines]
 
         target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
-        preset, why, self.oldest = target
-        if self.oldest and self.oldest < (1, 5):  # monitors then also saw what a step returned
+        self.oldest_release = target.oldest
+        if target.oldest and target.oldest < _MONITORS_SEE_ONLY_LOGS:
             self.codes -= {"HL006", "HL007"}
-        self.rules = _preset(preset)
-        self.own_rules = self.rules if options.preset else {}
-        self.note = f"using the preset {preset} ({why})"
+        self.rules = Registry.preset(target.preset)
+        self.own_rules = self.rules if options.preset else None
+        self.note = f"using the preset {target.preset} ({target.why})"
         if config and not options.preset_alone:
-            self.rules = load_rules(config, preset)
-            self.note = f"using {shown(str(config))} over the preset {preset} ({why})"
-            try:
-                self.own_rules = load_rules(config, options.preset)
-            except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
-                self.own_rules = self.rules
-            else:
-                if self.own_rules == self.rules and not options.preset:
-                    self.note = f"using the rules of {shown(str(config))}"
+            self._read_rules(config, target, options.preset)
+
+    def _read_rules(self, config: Path, target: Target, asked: str | None) -> None:
+        name = display_path(str(config))
+        self.rules = Registry(load_rules(config, target.preset))
+        self.note = f"using {name} over the preset {target.preset} ({target.why})"
+        try:
+            self.own_rules = Registry(load_rules(config, asked)) or None
+        except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
+            self.own_rules = self.rules
+        else:
+            if self.own_rules == self.rules and not asked:
+                self.note = f"using the rules of {name}"
 
     def excludes(self, path: str) -> bool:
+        """Whether the settings or the command line leave this file out."""
         return any(patterns.verdict(path) for patterns in self._excludes)
-
-
-@cache
-def _preset(name: str) -> Rules:
-    return load_rules(preset_path(name))

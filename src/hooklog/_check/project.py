@@ -1,154 +1,184 @@
-"""Checking the files of one project."""
+"""Checking one project: reading its files, judging the facts, and keeping what was asked for."""
 
-import ast
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache, partial
-from os import sep
+from dataclasses import replace
 from typing import NamedTuple
 
-from hooklog._check import lightning
-from hooklog._check.classes import SourceClass
-from hooklog._check.dead_hooks import dead_hooks, mentions, suspects
-from hooklog._check.discover import Found
-from hooklog._check.finding import Finding
-from hooklog._check.monitors import monitor_faults
-from hooklog._check.notebook import code_cells
+from hooklog._check import codes
+from hooklog._check.codes import (
+    hl000_unreadable_file,
+    hl006_missing_key,
+    hl007_last_batch,
+    hl011_bad_ignore,
+)
+from hooklog._check.discover import YAML, Found
+from hooklog._check.facts import Facts
+from hooklog._check.finding import Finding, Skip
+from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING
+from hooklog._check.ignores import Ignores
+from hooklog._check.keys import Monitor
+from hooklog._check.place import Place
 from hooklog._check.policy import Policy
-from hooklog._check.prefilter import select
-from hooklog._check.program import Program, Scope
-from hooklog._check.registries import names_a_registry, registry_of
-from hooklog._check.report import Report
-from hooklog._check.source import MAX_CODE_BYTES, TOO_DEEP, SourceError, read_bytes
-from hooklog._check.trace import Trace
-from hooklog._check.values import Role
-from hooklog._check.verdicts import call_faults
-from hooklog._core.extras import release
+from hooklog._check.readers.configs import ConfigFile
+from hooklog._check.readers.notebook import code_cells
+from hooklog._check.readers.pairing import MonitorReader
+from hooklog._check.readers.prefilter import Prefilter
+from hooklog._check.readers.program import Program
+from hooklog._check.readers.python import PythonReader
+from hooklog._check.readers.usage import ProjectVocabulary, imports
+from hooklog._check.source import MAX_CODE_BYTES, SourceError, read_bytes
 
 
 class Result(NamedTuple):
-    reports: list[Report]
-    notes: list[str]  # which rules were used
+    """The outcome of a check."""
+
+    findings: list[Finding]
+    skips: list[Skip]
+    judged: set[tuple[str, Place]]  # each class, call and monitor that was looked at
+    notes: list[str]  # which rules were used, and what kind of project it is
     files: int
 
 
 class Project:
-    """`elsewhere` has the folders in which the checked packages lie, by the package's name."""
+    """One project, of which all `files` are read.
 
-    def __init__(self, root: str, policy: Policy, elsewhere: Mapping[str, set[str]]) -> None:
-        self.root, self.policy, self.elsewhere = root, policy, elsewhere
-        self.program = Program(root, policy.settings, elsewhere)
-        self.contents: dict[str, bytes] = {}
-        self.traces: dict[SourceClass, Trace] = {}
-        self.full_traces: dict[SourceClass, Trace] = {}
-        self._files_with, self._mentions = cache(self._find_files_with), cache(mentions)
+    `elsewhere` has the folders in which the checked packages lie, by the package's name. `asked`
+    has the paths of the whole call, each with a final separator.
+    """
 
-    def check(self, files: Sequence[Found], asked: tuple[str, ...]) -> Result:
-        """`asked` has the paths of the whole call, each with a final separator."""
-        policy, failures = self.policy, self.program.failures
-        chosen = self._read([file for file in files if not policy.excludes(file.path)])
-        findings: list[Finding] = []
-        for step in (self._dead_hooks, self._monitors):
-            for file in chosen:
-                try:
-                    findings += step(file)
-                except RecursionError:
-                    failures[file.source.path] = SourceError(*TOO_DEEP)
-        findings += call_faults(list(self.traces.values()))
-        reports = [Report.of_failure(*it) for it in failures.items() if not policy.excludes(it[0])]
-        for finding in findings:
-            # A fault in a file that was not asked for is shown where the checked code leads to it.
-            inside = [
-                index
-                for index, path in enumerate(step.source.path for step in finding.path)
-                if (path + sep).startswith(asked)
-                and not (path in failures or policy.excludes(path))
-            ]
-            if inside and not finding.silenced:
-                reports.append(Report.of(finding, inside[-1]))
-        reports = [report for report in reports if report.code in policy.codes]
-        return Result(reports, [policy.note], len(self.contents))
-
-    def _read(self, files: Sequence[Found]) -> list[Scope]:
-        always = []
-        for path, _, named in files:
+    def __init__(
+        self,
+        files: Sequence[Found],
+        policy: Policy,
+        elsewhere: Mapping[str, set[str]],
+        asked: tuple[str, ...],
+    ) -> None:
+        self._policy, self._asked = policy, asked
+        self._program = Program(files[0].root or "", policy.settings, elsewhere)
+        self._configs: list[ConfigFile] = []
+        self._contents: dict[str, bytes] = {}
+        for file in files:
             try:
-                data = read_bytes(path)
-                if path.lower().endswith(".ipynb"):
-                    data = "\n".join(code_cells(data).values()).encode(errors="replace")
+                self._load(file.path)
             except SourceError as error:
-                self.program.failures[path] = error
-                continue
-            self.contents[path] = data[: MAX_CODE_BYTES + 1]
-            if named or len(data) > MAX_CODE_BYTES or self._builds_on_another_project(data):
-                always.append(path)
-        return select(self.program, self.contents, always, suspects(self.policy.rules))
+                self._program.failures[file.path] = error
+        self._prefilter = Prefilter(self._program, self._contents)
+        named = [file.path for file in files if file.named and file.path in self._contents]
+        self._python = PythonReader(self._program, self._prefilter, policy, named)
 
-    def _builds_on_another_project(self, data: bytes) -> bool:
-        """The helpers of another project are not known by name, so any hook may call them."""
-        if b"def on_" not in data and b"def predict_step" not in data:
+    def _load(self, path: str) -> None:
+        data = read_bytes(path)
+        if path.lower().endswith(YAML):
+            self._configs.append(ConfigFile(path, data[: MAX_CODE_BYTES + 1]))
+            return
+        if path.lower().endswith(".ipynb"):
+            data = "\n".join(code_cells(data).values()).encode(errors="replace")
+        self._contents[path] = data[: MAX_CODE_BYTES + 1]
+
+    def check(self) -> Result:
+        """Judge the whole project, and keep what concerns the files that were asked for."""
+        facts = self._python.facts()
+        has_monitors = self._policy.codes & {"HL006", "HL007"}
+        monitors = MonitorReader(self._python, self._configs).read() if has_monitors else []
+        outcomes = [*codes.judge(facts), *self._python.skips, *self._judge_monitors(monitors)]
+        # A monitor elsewhere is reported too if a key that it misses may have been renamed here.
+        watched = {it.step.place for it in monitors if self._is_fed_by_asked_file(it)}
+        findings, skips = self._apply_ignores(outcomes)
+        shown = [it for found in findings if (it := self._as_shown(found, watched))]
+        shown += self._failures()
+        judged = {it for it in _subjects(facts, monitors) if self._is_asked(it[1].path)}
+        return Result(
+            [finding for finding in shown if finding.code in self._policy.codes],
+            [skip for skip in (*skips, *self._broken_configs()) if self._is_asked(skip.place.path)],
+            judged,
+            [self._policy.note, *self._notes(facts)],
+            self._count_files(),
+        )
+
+    def _is_asked(self, path: str) -> bool:
+        return (path + os.sep).startswith(self._asked) and not self._policy.excludes(path)
+
+    def _is_fed_by_asked_file(self, monitor: Monitor | Skip) -> bool:
+        if isinstance(monitor, Skip) or self._policy.excludes(monitor.step.place.path):
             return False
-        names = {*re.findall(rb"from +(\w+)", data), *re.findall(rb"\nimport +(\w+)", b"\n" + data)}
-        homes = [self.elsewhere.get(name.decode(), ()) for name in names]
-        return any(len(it) == 1 and not (min(it) + sep).startswith(self.root + sep) for it in homes)
+        return any(map(self._is_asked, monitor.keys.files))
 
-    def _trace(self, cls: SourceClass) -> Trace:
-        if cls not in self.traces:
-            assert cls.role is not None
-            rules, own_rules = self.policy.rules, self.policy.own_rules
-            if cls.role in (Role.OWN, Role.OWN_CALLBACK):
-                rules = own_rules or rules
-            elif cls.source.has("Fabric(") and not cls.source.has("Trainer("):
-                rules = {}  # Fabric has no hooks of its own, and lets a module log anywhere
-            if names_a_registry(cls):
-                registry = registry_of(cls)
-                rules = registry if registry is not None else rules if own_rules else {}
-            self.traces[cls] = Trace(
-                cls, cls.role, rules, quick=True, own_log=self.policy.settings.log
+    def _count_files(self) -> int:
+        configs = [config.path for config in self._configs if "monitor" in config.text]
+        return sum(map(self._is_asked, [*self._contents, *configs]))
+
+    def _judge_monitors(self, monitors: list[Monitor | Skip]) -> Iterator[Finding | Skip]:
+        vocabulary = ProjectVocabulary(self._prefilter.search, self._settings, self._words)
+        for monitor in monitors:
+            if isinstance(monitor, Skip):
+                yield monitor
+            elif it := hl006_missing_key.check(monitor, vocabulary) or hl007_last_batch.check(
+                monitor
+            ):
+                yield it
+
+    def _settings(self, pattern: str) -> Iterator[str]:
+        return (text for config in self._configs for text in config.strings(pattern))
+
+    def _words(self) -> set[str]:
+        found = (re.findall("[a-z]+", config.text.lower()) for config in self._configs)
+        return self._prefilter.words().union(*found)
+
+    def _apply_ignores(self, outcomes: list[Finding | Skip]) -> tuple[list[Finding], list[Skip]]:
+        """Drop what the comments silence, and add the faults of the comments themselves."""
+        ignores = Ignores(file.source for file in self._program.files.values() if file)
+        for place, text in (it for config in self._configs for it in config.comments()):
+            ignores.add(place, text)
+        found = [it for it in outcomes if isinstance(it, Finding)]
+        faulty = {finding.place for finding in found if finding.code != "HL010"}
+        skips = [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]
+        findings = [finding for finding in found if not ignores.silences(finding)]
+        return [*findings, *self._judge_ignores(ignores, skips)], skips
+
+    def _judge_ignores(self, ignores: Ignores, skips: list[Skip]) -> Iterator[Finding]:
+        unjudged = {skip.place.path for skip in skips} | self._program.failures.keys()
+        for comment in ignores:
+            yield from hl011_bad_ignore.check(comment, comment.place.path not in unjudged)
+
+    def _as_shown(self, finding: Finding, watched: set[Place]) -> Finding | None:
+        """A fault in a file that was not asked for is shown where the checked code leads to it."""
+        places = [step.place for step in finding.path] or [finding.place]
+        failures = self._program.failures
+        inside = [it for it in places if self._is_asked(it.path) and it.path not in failures]
+        if inside:
+            return replace(finding, place=inside[-1])
+        return finding if finding.code == "HL006" and finding.place in watched else None
+
+    def _failures(self) -> list[Finding]:
+        failures = self._program.failures.items()
+        return [hl000_unreadable_file.check(*it) for it in failures if self._is_asked(it[0])]
+
+    def _broken_configs(self) -> Iterator[Skip]:
+        """Templates are often not valid YAML, so this is no finding."""
+        for config in self._configs:
+            if config.error and "monitor" in config.text:
+                yield Skip("file", Place(config.path, config.error.line), config.error.problem)
+
+    def _notes(self, facts: Facts) -> Iterator[str]:
+        if any(cls.framework is LIGHTNING for cls in facts.classes):
+            return
+        for framework in FRAMEWORKS:
+            sources = self._prefilter.search("|".join(framework.packages))
+            if framework.uses_logbook and any(imports(it, framework.packages) for it in sources):
+                yield (
+                    f"this project uses {framework.title}: only calls on a logbook are checked, "
+                    "and no monitors (`hooklog dry-run` checks those)"
+                )
+        if not facts.classes and not facts.calls:
+            yield (
+                "recognised no Lightning class, no class with @guard and no call on a logbook; "
+                "name a home-made trainer's base in the setting `bases`"
             )
-            self.traces[cls].follow_hooks()
-        return self.traces[cls]
-
-    def _trace_keys(self, cls: SourceClass, fully: bool) -> Trace:
-        if not fully:
-            return self._trace(cls)
-        if cls not in self.full_traces:
-            quick = self._trace(cls)
-            self.full_traces[cls] = trace = Trace(cls, quick.role, quick.rules, for_keys=True)
-            trace.follow_hooks()
-            trace.follow_the_rest()
-        return self.full_traces[cls]
-
-    def _dead_hooks(self, file: Scope) -> Iterator[Finding]:
-        """Traces each class of the file on the way."""
-        for node, parents in file.source.definitions:
-            cls = file.inner(*parents, node).cls if isinstance(node, ast.ClassDef) else None
-            if cls and cls.role and (rules := self._trace(cls).rules):
-                found = dead_hooks(cls.methods(), cls.role, rules, partial(self._may_call, cls))
-                yield from (it for it in found if _is_unconditional(cls, str(it.hook)))
-
-    def _may_call(self, cls: SourceClass, name: str) -> bool:
-        removed_in, oldest = lightning.history()[1].get(name), self.policy.oldest
-        if cls.has_unknown_base or (removed_in and oldest and oldest < release(removed_in)):
-            return True
-        others = self._files_with(name)
-        family = [source.text for source in cls.sources]
-        heirs = re.compile(rf"class \w+\([^)]{{0,500}}\b{re.escape(cls.name)}\b")
-        family += [text for text in others if cls.name in text and heirs.search(text)]
-        return self._mentions(name, tuple(family), others)
-
-    def _find_files_with(self, name: str) -> tuple[str, ...]:
-        """The text of the files that do more with `name` than define it."""
-        word, files = name.encode(), self.contents.values()
-        found = [data for data in files if data.count(word) > data.count(b"def " + word)]
-        return tuple(data.decode(errors="replace") for data in found)
-
-    def _monitors(self, file: Scope) -> Iterator[Finding]:
-        if self.policy.codes & {"HL006", "HL007"}:
-            yield from monitor_faults(file, self.traces, self._trace_keys)
 
 
-def _is_unconditional(cls: SourceClass, name: str) -> bool:
-    """A method under an `if` is often there for some versions of Lightning only."""
-    bindings = next(base.scope.bindings for base in cls.lineage if name in base.scope.bindings)
-    return not bindings[name][-1][1]
+def _subjects(facts: Facts, monitors: list[Monitor | Skip]) -> Iterator[tuple[str, Place]]:
+    yield from (("class", cls.place) for cls in facts.classes)
+    yield from (("call", call.place) for call in facts.calls)
+    yield from (("monitor", it.step.place) for it in monitors if isinstance(it, Monitor))

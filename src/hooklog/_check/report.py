@@ -1,105 +1,100 @@
 """Findings as they are shown: text, JSON and GitHub annotations."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-from hooklog._check.finding import Finding
-from hooklog._check.source import Place, SourceError, shown
+from hooklog._check.finding import Finding, Skip
+from hooklog._check.place import Place, display_path
 from hooklog._core.text import printable
 
 _MAX_LINE = 200
 
 
-@dataclass(frozen=True)
-class Report:
-    """A finding without its syntax trees. `route` has the steps from the hook to the call."""
+def finding_text(finding: Finding) -> str:
+    """A finding for a terminal: its place and message, the line, the path and the fix."""
+    place = finding.place
+    lines = [f"{_where(place)}:{place.column}: {finding.code} {finding.message}"]
+    if place.text:
+        lines.append(f"  {place.line} | {place.text.strip()[:_MAX_LINE]}")
+    if len(finding.path) > 1:
+        steps = [f"{step.name} ({_where(step.place, place.path)})" for step in finding.path]
+        lines.append(f"  path: {' -> '.join(steps)}")
+    lines.append(f"  fix: {finding.fix}")
+    return "\n".join(map(inert, lines))
 
-    code: str
-    place: Place
-    message: str
-    fix: str
-    hook: str | None = None
-    route: tuple[tuple[str, Place], ...] = field(default=(), compare=False)
 
-    @classmethod
-    def of(cls, finding: Finding, at: int = -1) -> "Report":
-        route = tuple((step.name, step.source.place(step.node)) for step in finding.path)
-        return cls(finding.code, route[at][1], finding.message, finding.fix, finding.hook, route)
+def skip_text(skip: Skip) -> str:
+    """One line that says what was skipped, and why."""
+    return f"{_where(skip.place)}: skipped this {skip.what}: {skip.reason}"
 
-    @classmethod
-    def of_failure(cls, path: str, error: SourceError) -> "Report":
-        place = Place(path, error.line, cell=error.cell)
-        return cls("HL000", place, f"This file is not checked: {error.problem}.", error.fix)
 
-    def order(self) -> tuple[object, ...]:
-        path, line, column, cell, _ = self.place
-        return path, cell or 0, line, column, self.code, self.message
+def summary(findings: int, files: int, judged: Counter[str], skipped: Counter[str]) -> str:
+    """The last line. The counters have the number of each kind of thing."""
+    done = ", ".join(_count(judged[what], what) for what in ("class", "call", "monitor"))
+    kinds = [what for what in ("class", "call", "monitor", "file") if skipped[what]]
+    left = ", ".join(_count(skipped[what], what) for what in kinds) or "nothing"
+    found = _count(findings, "finding") if findings else "no findings"
+    return f"{found} in {_count(files, 'file')}; judged {done}; skipped {left}"
 
-    @property
-    def full_message(self) -> str:
-        """For the formats that have no other place for the cell and the route."""
-        cell = f"In cell {self.place.cell}: " if self.place.cell else ""
-        route = " -> ".join(name for name, _ in self.route)
-        return cell + self.message + (f" Path: {route}." if len(self.route) > 2 else "")
 
-    def text(self) -> str:
-        lines = [f"{_where(self.place)}:{self.place.column}: {self.code} {self.message}"]
-        if self.place.text:
-            lines.append(f"  {self.place.line} | {self.place.text.strip()[:_MAX_LINE]}")
-        if len(self.route) > 1:
-            steps = [f"{name} ({_where(place, self.place.path)})" for name, place in self.route]
-            lines.append(f"  path: {' -> '.join(steps)}")
-        lines.append(f"  fix: {self.fix}")
-        return "\n".join(map(inert, lines))
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
+def _full_message(finding: Finding) -> str:
+    """For the formats that have no other place for the cell and the path."""
+    cell = f"In cell {finding.place.cell}: " if finding.place.cell else ""
+    path = " -> ".join(step.name for step in finding.path)
+    return cell + finding.message + (f" Path: {path}." if len(finding.path) > 2 else "")
 
 
 def _where(place: Place, here: str | None = None) -> str:
     cell = f"cell {place.cell}:" if place.cell else ""
     if place.path == here:
         return f"{cell or 'line '}{place.line}"
-    return f"{shown(place.path)}:{cell}{place.line}"
+    return f"{display_path(place.path)}:{cell}{place.line}"
 
 
 def inert(line: str) -> str:
-    """GitHub's runner obeys a line of any output that starts with `::`, or has `##[` in it."""
+    """`line` made harmless for a terminal, and for GitHub's runner, which obeys `::` and `##[`."""
     line = printable(line.replace("\t", " ")).replace("##[", "##\\[")
     return f"./{line}" if line.lstrip().startswith("::") else line
 
 
-def as_text(reports: Sequence[Report]) -> str:
-    return "\n\n".join(report.text() for report in reports)
+def _as_text(findings: Sequence[Finding]) -> str:
+    return "\n\n".join(finding_text(finding) for finding in findings)
 
 
-def as_json(reports: Sequence[Report]) -> str:
+def _as_json(findings: Sequence[Finding]) -> str:
     rows = [
         {
-            "code": report.code,
-            "path": shown(report.place.path),
-            "line": report.place.line,
-            "column": report.place.column,
-            "message": report.full_message,
-            "hook": report.hook,
-            "fix": report.fix,
+            "code": finding.code,
+            "path": display_path(finding.place.path),
+            "line": finding.place.line,
+            "column": finding.place.column,
+            "message": _full_message(finding),
+            "hook": finding.hook,
+            "fix": finding.fix,
         }
-        for report in reports
+        for finding in findings
     ]
     return json.dumps(rows, indent=2).replace("##[", "##\\u005b")
 
 
-def as_github(reports: Sequence[Report]) -> str:
+def _as_github(findings: Sequence[Finding]) -> str:
     def data(text: str) -> str:
         text = text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
         return printable(text).replace("##[", "##\\[")
 
     lines = []
-    for report in reports:
-        path, line, column, cell, _ = report.place
-        file = data(shown(path)).replace(":", "%3A").replace(",", "%2C")
+    for finding in findings:
+        path, line, column, cell, _ = finding.place
+        file = data(display_path(path)).replace(":", "%3A").replace(",", "%2C")
         at = "" if cell else f",line={line},col={column}"  # GitHub counts the lines of the JSON
-        text = data(f"{report.code} {report.full_message}\n{report.fix}")
-        lines.append(f"::error file={file}{at},title=hooklog {report.code}::{text}")
+        text = data(f"{finding.code} {_full_message(finding)}\n{finding.fix}")
+        lines.append(f"::error file={file}{at},title=hooklog {finding.code}::{text}")
     return "\n".join(lines)
 
 
-FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+FORMATS = {"text": _as_text, "json": _as_json, "github": _as_github}

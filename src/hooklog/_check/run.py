@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from hooklog._check.discover import Found, discover
+from hooklog._check.finding import Finding
 from hooklog._check.policy import Options, Policy
 from hooklog._check.project import Project, Result
-from hooklog._check.report import Report
 
 PARALLEL_FROM = 500  # files
 _MAX_WORKERS = 4  # each holds one project's syntax trees
@@ -21,8 +21,20 @@ _Job = tuple[str, Path | None, list[Found]]
 def check(
     paths: Sequence[str], config_of: Callable[[Path], Path | None], options: Options
 ) -> Result:
-    """`config_of` finds the configuration of a folder."""
+    """Check files and folders. `config_of` finds the configuration of a folder.
+
+    Raises:
+        HookLogError: A path does not exist, or a configuration is wrong.
+    """
     files = discover(paths)
+    jobs = _jobs(files, config_of)
+    asked = tuple(os.path.join(os.path.abspath(path), "") for path in paths)
+    work = partial(_check_project, options, _packages(files), asked)
+    return _merge(_spread(work, jobs) if len(files) >= PARALLEL_FROM else list(map(work, jobs)))
+
+
+def _jobs(files: list[Found], config_of: Callable[[Path], Path | None]) -> list[_Job]:
+    """One for each project, the largest first."""
     projects: dict[str | None, list[Found]] = {}
     for file in files:
         projects.setdefault(file.root, []).append(file)
@@ -30,12 +42,16 @@ def check(
     for root, members in sorted(projects.items(), key=lambda item: -len(item[1])):
         folder = root or os.path.commonpath([os.path.dirname(file.path) for file in members])
         jobs.append((folder, config_of(Path(folder)), members))
-    asked = tuple(os.path.join(os.path.abspath(path), "") for path in paths)
-    work = partial(_check_project, options, _packages(files), asked)
-    results = _spread(work, jobs) if len(files) >= PARALLEL_FROM else list(map(work, jobs))
+    return jobs
+
+
+def _merge(results: list[Result]) -> Result:
+    skips = {skip[:2]: skip for result in results for skip in result.skips}
     return Result(
-        sorted({report for result in results for report in result.reports}, key=Report.order),
-        sorted({note for result in results for note in result.notes}),
+        sorted({it for result in results for it in result.findings}, key=Finding.order),
+        sorted(skips.values(), key=lambda skip: skip.place.order()),
+        {it for result in results for it in result.judged} - skips.keys(),
+        list(dict.fromkeys(note for result in results for note in result.notes)),
         sum(result.files for result in results),
     )
 
@@ -44,8 +60,7 @@ def _check_project(
     options: Options, elsewhere: dict[str, set[str]], asked: tuple[str, ...], job: _Job
 ) -> Result:
     folder, config, files = job
-    project = Project(files[0].root or "", Policy(folder, config, options), elsewhere)
-    return project.check(files, asked)
+    return Project(files, Policy(folder, config, options), elsewhere, asked).check()
 
 
 def _spread(work: Callable[[_Job], Result], jobs: list[_Job]) -> list[Result]:

@@ -7,12 +7,14 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict, field_validator
 
 from hooklog._check.finding import CODES
-from hooklog._check.values import Role
+from hooklog._check.frameworks import ClassKind
 from hooklog._core.fileformat import validate
 from hooklog._core.rulefile import read_rule_file
 
 
 class Settings(BaseModel):
+    """The keys of the table, as docs/check.md describes them."""
+
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     select: tuple[str, ...] = CODES
@@ -29,24 +31,27 @@ class Settings(BaseModel):
 
     @classmethod
     def read(cls, path: Path | None) -> "Settings":
+        """The settings in a rule file, or the defaults. Raises RuleError."""
         if path is None:
             return cls()
         prefix = "tool.hooklog.check." if path.name.lower() == "pyproject.toml" else "check."
         return validate(cls, read_rule_file(path).check, path, prefix)
 
-    def role_of(self, name: str, path: str | None = None) -> Role | None:
-        """The role of a class that the settings name: by its import, or by its name and file."""
+    def kind_of(self, name: str, path: str | None = None) -> ClassKind | None:
+        """The kind of a class that the settings name: by its import, or by its name and file."""
+        if not self.bases and not self.callbacks:
+            return None
         module = re.split(r"[/\\]", os.path.splitext(path)[0]) if path else name.split(".")[:-1]
-        for role, names in ((Role.OWN, self.bases), (Role.OWN_CALLBACK, self.callbacks)):
+        for kind, names in ((ClassKind.MODULE, self.bases), (ClassKind.CALLBACK, self.callbacks)):
             for *parts, last in (re.split("[.:]", named) for named in names):
                 # A class is often named by the package that exports it, not by its own module.
                 if last == name.rpartition(".")[2] and set(parts) <= set(module):
-                    return role
+                    return kind
         return None
 
 
 def codes(prefix: str) -> list[str]:
-    """The codes that start with `prefix`."""
+    """The codes that start with `prefix`. Raises ValueError if there are none."""
     found = [code for code in CODES if code.startswith(prefix.strip().upper())]
     if not found:
         raise ValueError(f"there is no code {prefix!r:.40}. They run from HL000 to {CODES[-1]}.")

@@ -3,13 +3,19 @@
 import argparse
 import gc
 import sys
+from collections import Counter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from hooklog._cli.config import add_config_options, find_config
 from hooklog._core.rulefile import preset_path, read_rule_file
 
+if TYPE_CHECKING:
+    from hooklog._check.project import Result
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `hooklog check`."""
     parser.add_argument(
         "paths", nargs="*", default=["."], metavar="PATH", help="files and folders (default: .)"
     )
@@ -19,6 +25,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--exclude", action="append", metavar="PATTERN", help="leave out paths, as in .gitignore"
     )
+    parser.add_argument("--verbose", action="store_true", help="say what was skipped, and why")
+    parser.add_argument("--strict", action="store_true", help="fail if anything was skipped")
     add_config_options(parser)
 
 
@@ -32,8 +40,25 @@ def _codes(text: str) -> list[str]:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the findings. The exit status is 1 if there are any, or with --strict any skips."""
+    from hooklog._check.report import FORMATS, inert, skip_text, summary
+
+    result = _check(args)
+    notes = [*result.notes, *map(skip_text, result.skips if args.verbose or args.strict else ())]
+    for note in notes:
+        print(inert(f"hooklog: {note}"), file=sys.stderr, flush=True)
+    if output := FORMATS[args.format](result.findings):
+        print(output, flush=True)
+    judged = Counter[str](what for what, _ in result.judged)
+    skipped = Counter[str](skip.what for skip in result.skips)
+    last_line = summary(len(result.findings), result.files, judged, skipped)
+    hint = " (--verbose says why)" if skipped and not (args.verbose or args.strict) else ""
+    print(f"hooklog: {last_line}{hint}", file=sys.stderr)
+    return 1 if result.findings or (args.strict and skipped) else 0
+
+
+def _check(args: argparse.Namespace) -> "Result":
     from hooklog._check.policy import Options
-    from hooklog._check.report import FORMATS, inert
     from hooklog._check.run import check
 
     # Refused now, even if there turns out to be no file to check.
@@ -56,14 +81,6 @@ def run(args: argparse.Namespace) -> int:
     thresholds = gc.get_threshold()
     gc.set_threshold(1_000_000)
     try:
-        result = check(args.paths, config_of, options)
+        return check(args.paths, config_of, options)
     finally:
         gc.set_threshold(*thresholds)
-    for note in result.notes:
-        print(inert(f"hooklog: {note}"), file=sys.stderr, flush=True)
-    if output := FORMATS[args.format](result.reports):
-        print(output, flush=True)
-    found, files = len(result.reports), result.files
-    summary = f"{found or 'no'} finding{'s' * (found != 1)} in {files} file{'s' * (files != 1)}"
-    print(f"hooklog: {summary}", file=sys.stderr)
-    return 1 if found else 0

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from hooklog._check.live import Live
+from hooklog._check.readers.live import Live
 from hooklog._core.errors import HookLogError, HookLogWarning
 from hooklog._core.extras import require
 from hooklog.adapters.lightning import _private

@@ -1,16 +1,20 @@
 """Each monitor of a live run, against the keys that will be there when it decides."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hooklog._check.flow import Doubt
-from hooklog._check.keys import SUFFIX, Key, Keys, is_built_in, last_batch_only, not_logged
-from hooklog._check.live import is_library
-from hooklog._check.values import HOLE, matches
+from hooklog._check.codes import hl006_missing_key, hl007_last_batch
+from hooklog._check.evaluator.values import HOLE, matches
+from hooklog._check.facts import BranchKind
+from hooklog._check.frameworks import LIGHTNING
+from hooklog._check.keys import Key, LoggedKeys
+from hooklog._check.readers.live import is_library
 from hooklog.adapters.lightning import _private
 
+SUFFIX = re.compile(LIGHTNING.monitors.suffix)
 Fault = tuple[str, str, str, bool]  # the code, the message, the fix, and whether it is certain
 
 
@@ -39,7 +43,9 @@ def monitors_of(trainer: Any, package: Any) -> list[_Monitor]:
             *_callbacks(trainer, package.callbacks),
             *_schedulers(trainer, package.callbacks),
         )
-        if isinstance(it.key, str) and not is_built_in(it.key) and not it.key.startswith(rates)
+        if isinstance(it.key, str)
+        and not re.fullmatch(LIGHTNING.monitors.built_in, it.key)
+        and not it.key.startswith(rates)
     ]
 
 
@@ -111,10 +117,11 @@ class Supply:
     """The keys of a run. `observed` are the sanity check's; `written`, strings of unread code."""
 
     trainer: Any
-    keys: Keys
+    keys: LoggedKeys
     observed: frozenset[str] | None
     loaders: int | None
     written: Sequence[str] | None
+    tests_for_sanity_check: bool
 
     def fault(self, monitor: _Monitor) -> Fault | None:
         who, key, trainer = monitor.who, monitor.key, self.trainer
@@ -123,7 +130,7 @@ class Supply:
         seen = key in (self.observed or ())
         names = {*(self.observed or ()), *self._names()} - {key}
         if not found and not seen:
-            message, fix = not_logged(who, key, names)
+            message, fix = hl006_missing_key.text(who, key, names)
             if named:
                 fix = "Mind the suffix `/dataloader_idx_N`: only several loaders add it, from 0."
             return "HL006", message, fix, monitor.strict
@@ -143,10 +150,12 @@ class Supply:
                 fix = "Validate more often, or train for longer."
                 return "HL006", f"{needs}, and the run ends before its first one.", fix, False
         if found and monitor.each_epoch and all(it.last_batch for it in found):
-            return "HL007", *last_batch_only(who, key), False
+            return "HL007", *hl007_last_batch.text(who, key), False
         if not seen and self._is_unlikely(key, found):
-            message, fix = not_logged(who, key, {*names, *(self.written or ())} - {key})
-            return "HL006", message.replace("call produces", "call seems to produce"), fix, False
+            message, fix = hl006_missing_key.text(
+                who, key, {*names, *(self.written or ())} - {key}, sure=False
+            )
+            return "HL006", message, fix, False
         return None
 
     def _is_unlikely(self, name: str, found: list[Key]) -> bool:
@@ -160,11 +169,15 @@ class Supply:
 
     def _shows_in_sanity_check(self, key: Key) -> bool:
         call = key.call
-        if call is None or key.stage != "validate" or call.doubt not in (None, Doubt.SLIGHT):
+        if (
+            call is None
+            or key.stage != "validate"
+            or call.condition not in (None, BranchKind.LIKELY)
+        ):
             return False
         # With several loaders, Lightning drops the sanity check's batch keys unseen.
         is_kept = self.loaders == 1 or call.hook == "on_validation_epoch_end"
-        return is_kept and not any(step.source.has("sanity_check") for step in call.path)
+        return is_kept and not self.tests_for_sanity_check
 
     def _has_suffix_of(self, key: Key, name: str) -> bool:
         """With several loaders, the keys of a validation step end in the loader's number."""
@@ -183,7 +196,7 @@ class Supply:
         return per_batch and key.call.option("add_dataloader_idx") in (None, True)
 
     def _names(self) -> Iterator[str]:
-        for key in self.keys.keys:
+        for key in self.keys:
             if HOLE not in key.pattern and key.stage not in ("test", "predict"):
                 if self._is_suffixed(key):
                     yield from (

@@ -1,23 +1,28 @@
 """The checker's findings for one live run, and which of them are certain to stop it."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from inspect import ismethod
 from types import CodeType
 from typing import Any, NamedTuple
 
-from hooklog._check import lightning
-from hooklog._check.dead_hooks import dead_hooks, diagnose, mentions
+from hooklog._check import codes
+from hooklog._check.codes.hl004_dead_hook import diagnose
+from hooklog._check.evaluator.trace import Context
+from hooklog._check.evaluator.values import HOLE, UNKNOWN
+from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding
-from hooklog._check.keys import Key, Keys
-from hooklog._check.live import Live, LiveClass, is_library, strings
-from hooklog._check.report import Report
-from hooklog._check.trace import Trace
-from hooklog._check.values import HOLE, UNKNOWN, Role
-from hooklog._check.verdicts import call_faults
+from hooklog._check.frameworks import LIGHTNING, ClassKind
+from hooklog._check.ignores import Ignores
+from hooklog._check.keys import Key, LoggedKeys
+from hooklog._check.readers.hooks import ClassReader
+from hooklog._check.readers.live import Live, LiveClass, is_library, strings
+from hooklog._check.readers.usage import is_called_from_inside
+from hooklog._check.report import finding_text
 from hooklog._core.errors import LoggingForbiddenError
 from hooklog._core.registry import Registry
 from hooklog._core.text import printable
+from hooklog._core.validator import Validator
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._installed import package_of, preset_of
 from hooklog.adapters.lightning._mixin import HookLogMixin
@@ -51,24 +56,29 @@ class Run:
             self.rules = Registry.preset(preset_of(package.__version__))
 
         self.live = live
-        model = LiveClass(self.live, type(module), module, Role.MODULE)
-        callbacks = [LiveClass(self.live, type(it), it, Role.CALLBACK) for it in trainer.callbacks]
+        model = LiveClass(self.live, type(module), module, ClassKind.MODULE, LIGHTNING)
+        callbacks = [
+            LiveClass(self.live, type(it), it, ClassKind.CALLBACK, LIGHTNING)
+            for it in trainer.callbacks
+        ]
         self.classes = [model, *callbacks]
         # All source is read first, since any of it may change an attribute of the model.
         self.unread = {cls: cls.unread() for cls in self.classes}
-        switches = live.says("self.eval(", "self.train(", "module.eval(", "module.train(")
+        switches = any(re.search(r"(self|module)\.\w+$", it) for it in live.calls("eval", "train"))
         known = {"training": UNKNOWN} if switches or not in_training_mode else {}
-        self.traces = [
-            Trace(cls, cls.role or Role.MODULE, self.rules, model, known) for cls in self.classes
-        ]
-        for trace in self.traces:
-            _follow(trace.follow_hooks, trace)
+        context = Context(LIGHTNING, Validator(self.rules), model, known)
+        self.readers = [ClassReader(cls, context) for cls in self.classes]
 
     def hook_problems(self) -> list[Problem]:
-        findings = list(self._dead_hooks())
-        if not getattr(self.trainer, "barebones", False):  # which turns logging off
-            findings += call_faults(self.traces, distributed=self.trainer.world_size > 1)
-        problems = [self._problem(finding) for finding in findings if not finding.silenced]
+        classes = [it.facts(cls.place) for it, cls in zip(self.readers, self.classes, strict=True)]
+        for facts in classes:
+            facts.is_called = self._may_be_called
+            if getattr(self.trainer, "barebones", False):  # which turns logging off
+                facts.traces = []
+        found = list(codes.judge(Facts(classes, distributed=self.trainer.world_size > 1)))
+        ignores = Ignores(self.live.files)
+        findings = [it for it in found if isinstance(it, Finding) and not ignores.silences(it)]
+        problems = [self._problem(finding) for finding in findings]
         problems += self._without_source()
         if self.stage != "fit":  # a fit speaks of the runs that may follow it; those do not
             problems = [p for p in problems if self._is_sure_to_run(p.hook or "")]
@@ -84,25 +94,24 @@ class Run:
         monitors = monitors_of(self.trainer, self.package) if self.stage == "fit" else []
         if not monitors:
             return []
-        for trace in self.traces:
-            _follow(trace.follow_the_rest, trace)
-        keys = Keys.of(self.traces)
+        keys = LoggedKeys(LIGHTNING, [trace for it in self.readers for trace in it.all_traces])
         unread = [item for methods in self.unread.values() for item in methods.items()]
         parts = (self.trainer, self.trainer.strategy, self.trainer.fit_loop)
         if unread or not all(is_library(type(it)) for it in parts) or self._others_can_log():
-            keys.keys.append(Key(HOLE))
-        keys.keys += map(Key, _private.monitored_keys(self.trainer))
+            keys.add(Key(HOLE))
+        keys.add(*map(Key, _private.monitored_keys(self.trainer)))
         validates = self.trainer.enable_validation
         written = [
             text
             for name, code in unread
             if re.fullmatch(r"\w+_step|on_\w+|\w*log\w*", name)
-            and (validates or lightning.stage_of(name) != "validate")
+            and (validates or LIGHTNING.stage_of(name) != "validate")
             for text in strings(code)
         ]
         loaders = _private.validation_loaders(self.trainer) if loaders_are_ready else None
         blind = any(_says_log(code) for _, code in unread)
-        supply = Supply(self.trainer, keys, observed, loaders, written if blind else None)
+        tests = any(source.mentions("sanity_checking") for source in self.live.files)
+        supply = Supply(self.trainer, keys, observed, loaders, written if blind else None, tests)
         stays = not any(map(self.live.may_change, _SETTINGS))
         return [
             Problem(code, f"{code} {printable(message)}\n  fix: {printable(fix)}", sure and stays)
@@ -122,17 +131,18 @@ class Run:
         )
 
     def _problem(self, finding: Finding) -> Problem:
-        report = Report.of(finding)
-        raises = finding.certain and (self.raises or finding.code == "HL004")
+        raises = finding.certain and (self.raises or finding.code in ("HL004", "HL009"))
         certain = raises and self._is_sure_to_run(finding.hook or "")
-        return Problem(finding.code, report.text(), certain, report.place[:2], finding.hook)
+        return Problem(
+            finding.code, finding_text(finding), certain, finding.place[:2], finding.hook
+        )
 
     def _is_sure_to_run(self, hook: str) -> bool:
-        if hook not in lightning.history()[0]:
+        if hook not in LIGHTNING.hooks:
             return False
         if re.fullmatch(_IN_EVERY_RUN, hook):
             return True
-        trainer, stage = self.trainer, lightning.stage_of(hook)
+        trainer, stage = self.trainer, LIGHTNING.stage_of(hook)
         if "dataloader" in hook or "_model_" in hook:
             return False
         if self.stage != "fit":
@@ -153,37 +163,27 @@ class Run:
         return bool(automatic or re.fullmatch(_IN_EVERY_FIT, hook))
 
     def _may_be_called(self, name: str) -> bool:
-        texts = [source.text for source in self.live.sources.values() if source]
-        codes = [code for cls in self.classes for code in cls.code.values() if code]
+        called = any(is_called_from_inside(name, source) for source in self.live.files)
+        compiled = [code for cls in self.classes for code in cls.code.values() if code]
         unread = any(self.unread.values())
-        return mentions(name, texts, ()) or (unread and any(name in c.co_names for c in codes))
-
-    def _dead_hooks(self) -> Iterator[Finding]:
-        for trace in self.traces:
-            yield from dead_hooks(trace.cls.methods(), trace.role, self.rules, self._may_be_called)
+        return called or (unread and any(name in c.co_names for c in compiled))
 
     def _without_source(self) -> Iterator[Problem]:
         """Compiled code still tells a method's name, and the names that it uses."""
-        for trace, methods in zip(self.traces, self.unread.values(), strict=True):
+        for cls, methods in self.unread.items():
+            kind = cls.kind or ClassKind.MODULE
             for name, code in methods.items():
-                where = f"{trace.cls.name}.{name}"
-                rule = self.rules.get(name) if lightning.calls(trace.role, name) else None
+                where = f"{cls.name}.{name}"
+                rule = self.rules.get(name) if LIGHTNING.has_hook(kind, name) else None
                 if rule and not rule.allowed_on_step and _says_log(code):
                     error = LoggingForbiddenError(name, rule.reason, rule.instead)
                     text = f"{printable(where)} has no source, and seems to log. HL001 {error}"
                     yield Problem("HL001", text, False, hook=name)
-                dead = diagnose(name, trace.role, self.rules)
+                dead = diagnose(name, kind, LIGHTNING, self.rules)
                 if dead and not self._may_be_called(name):
                     text = printable(f"{where}: HL004 {dead[0]} {dead[1]}")
                     yield Problem("HL004", text, False, hook=name)
 
 
 def _says_log(code: CodeType | None) -> bool:
-    return code is not None and not lightning.LOGS.keys().isdisjoint(code.co_names)
-
-
-def _follow(follow: Callable[[], None], trace: Trace) -> None:
-    try:
-        follow()
-    except RecursionError:  # code that nests too deeply to be read must still be free to run
-        trace.loose_keys.add(HOLE)
+    return code is not None and not LIGHTNING.log.keys().isdisjoint(code.co_names)

@@ -3,46 +3,32 @@
 import ast
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from enum import Enum, IntEnum
+from enum import Enum
 from functools import partial
 
-from hooklog._check import builtin
-from hooklog._check.expressions import Evaluator, contains, leaves_ranks_out
-from hooklog._check.source import Def, statements, targets
-from hooklog._check.values import (
+from hooklog._check.evaluator import builtin
+from hooklog._check.evaluator.expressions import Evaluator, contains, leaves_ranks_out
+from hooklog._check.evaluator.values import (
     MISSING,
     UNKNOWN,
+    DictValue,
     Function,
-    Table,
+    RegistryValue,
     Value,
-    dotted,
     force,
     join,
     truth,
 )
+from hooklog._check.facts import Branch, BranchKind
+from hooklog._check.source import Def, dotted, statements, targets
 
 _LETS_THROUGH = re.compile(r"no_grad|enable_grad|inference_mode|autocast|open|hook")
 _CATCHES = re.compile(r"\b((Base|Misconfiguration)?Exception|(HookLog|Logging\w+|Level\w+)Error)$")
 
 
-class Doubt(IntEnum):
-    """Why a piece of code may not run."""
-
-    SLIGHT = 0  # a collection may be empty, or an unknown `with` may catch the error
-    IN_HOOK = 1  # a condition in the hook itself
-    IN_HELPER = 2  # one in a helper, which may be what tells its callers apart
-    IN_LOG = 3  # one in an overridden `log`, which is there to keep bad calls out
-    CAUGHT = 4  # it runs, but its error is handled
-
-
-@dataclass(frozen=True, eq=False)
-class Branch:
-    doubt: Doubt
-    some_ranks: bool = False
-
-
 class Exit(Enum):
+    """How a block is left early. Of several arms that exit, the last of these counts."""
+
     RAISE, RETURN, BREAK, CONTINUE = range(4)
 
 
@@ -52,12 +38,14 @@ Arm = Callable[[], Exit | None]
 class Flow(Evaluator):
     """Runs a function on what is known of its values, and takes both arms of an unknown test."""
 
-    def __init__(self, function: Function, branches: list[Branch], doubt: Doubt) -> None:
+    def __init__(self, function: Function, branches: list[Branch], branch_kind: BranchKind) -> None:
         super().__init__(function.names)
-        self.function, self.branches, self.doubt = function, branches, doubt
+        self.function, self.branches = function, branches
+        self.branch_kind = branch_kind  # of this function's own conditions
         self.returned: list[Value] = []
 
     def block(self, body: Sequence[ast.stmt]) -> Exit | None:
+        """Run statements until one of them exits."""
         for statement in body:
             result = self.lazy(statement)
             if type(result) is Exit:
@@ -65,23 +53,20 @@ class Flow(Evaluator):
         return None
 
     def branch(self, test: Value, arm: bool) -> Branch:
-        """MISSING is the test of a loop over unknown items."""
+        """The branch for one arm of a test. MISSING is the test of a loop over unknown items."""
         if leaves_ranks_out(test, arm):
-            return Branch(Doubt.IN_HOOK, some_ranks=True)
-        return Branch(Doubt.SLIGHT if test is MISSING else self.doubt)
+            return Branch(BranchKind.IN_HOOK, some_ranks=True)
+        return Branch(BranchKind.LIKELY if test is MISSING else self.branch_kind)
 
     def maybe(self, test: Value, arm: bool, run: Callable[[], Value]) -> Value:
-        return self.within(self.branch(test, arm), run)
-
-    def within(self, branch: Branch, run: Callable[[], Value]) -> Value:
         mark = len(self.branches)
-        self.branches.append(branch)
+        self.branches.append(self.branch(test, arm))
         result = run()
         del self.branches[mark:]
         return result
 
     def either(self, arms: Sequence[tuple[Branch | None, Arm]]) -> Exit | None:
-        """Run arms of which Python runs one. An arm that exits leaves the rest in doubt."""
+        """Run arms of which Python runs one. After an arm that exits, the rest is a branch."""
         mark, before = len(self.branches), self.locals
         exits, onward, opened, nested = [], [], [], []
         for branch, run in arms:
@@ -98,29 +83,25 @@ class Flow(Evaluator):
             del self.branches[mark:]
         if not onward:
             return max(exits, key=lambda result: result.value)
-        self.locals = onward[0]
-        for other in onward[1:]:
-            for name, value in other.items():
-                if self.locals.setdefault(name, value) is not value:
-                    self.locals[name] = join(self.locals[name], value)
+        self.locals = _merge(onward)
         if any(result is not Exit.RAISE for result in exits):
-            self.branches += opened[:1] or [Branch(self.doubt)]
+            self.branches += opened[:1] or [Branch(self.branch_kind)]
         if nested:
-            doubt = max(branch.doubt for branch in nested)
-            self.branches.append(Branch(doubt, any(branch.some_ranks for branch in nested)))
+            self.branches.append(_combine(nested))
         return None
 
     def choose(self, test: Value, when_true: Arm, when_false: Arm) -> Exit | None:
+        """Run the arm that `test` selects, or both if it is unknown."""
         known = truth(test)
         if known is not None:
             return when_true() if known else when_false()
         arms = [(self.branch(test, True), when_true), (self.branch(test, False), when_false)]
         return self.either(arms)
 
-    def table(self) -> Table:
-        return Table(branches=len(self.branches))
+    def new_dict(self) -> DictValue:
+        return DictValue(branches=len(self.branches))
 
-    def change(self, table: Table, do: Callable[[], Value]) -> Value:
+    def change(self, table: DictValue, do: Callable[[], Value]) -> Value:
         """What a branch changes in a dict from outside it may or may not be so afterwards."""
         if len(self.branches) <= table.branches:
             return do()
@@ -130,9 +111,11 @@ class Flow(Evaluator):
                 table.items[key], table.exact = UNKNOWN, False
         return result
 
-    def call_method(self, owner: Value, name: str, args: list[Value], options: Table) -> Value:
+    def call_method(self, owner: Value, name: str, args: list[Value], options: DictValue) -> Value:
+        if type(owner) is RegistryValue and self.branches:
+            owner.rules = None
         do = partial(super().call_method, owner, name, args, options)
-        return self.change(owner, do) if type(owner) is Table else do()
+        return self.change(owner, do) if type(owner) is DictValue else do()
 
     def assign(self, target: ast.expr, value: Value) -> None:
         if isinstance(target, ast.Subscript | ast.Attribute):
@@ -141,7 +124,8 @@ class Flow(Evaluator):
             super().assign(target, value)
 
     def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
-        if type(owner) is Table and isinstance(target, ast.Subscript):
+        """Set an item or an attribute of `owner`."""
+        if type(owner) is DictValue and isinstance(target, ast.Subscript):
             self.change(owner, partial(owner.put, self.value(target.slice), value))
         elif type(owner) is tuple:
             self.assign(target.value, UNKNOWN)
@@ -170,7 +154,7 @@ class Flow(Evaluator):
 
     def on_AugAssign(self, node: ast.AugAssign) -> None:
         old, change = self.lazy(node.target), self.lazy(node.value)
-        if type(old) is Table:
+        if type(old) is DictValue:
             self.change(old, partial(old.update, force(change)))
         else:
             self.assign(node.target, self.combine(old, node.op, change))
@@ -179,9 +163,9 @@ class Flow(Evaluator):
         for target in node.targets:
             if (
                 isinstance(target, ast.Subscript)
-                and type(owner := self.lazy(target.value)) is Table
+                and type(owner := self.lazy(target.value)) is DictValue
             ):
-                self.call_method(owner, "pop", [self.value(target.slice)], Table())
+                self.call_method(owner, "pop", [self.value(target.slice)], DictValue())
 
     def on_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -234,17 +218,19 @@ class Flow(Evaluator):
     def _match(self, subject: Value, cases: list[ast.match_case]) -> Exit | None:
         if not cases:
             return None
-        pattern = cases[0].pattern
-        parts = pattern.patterns if isinstance(pattern, ast.MatchOr) else [pattern]
-        wanted = [self.value(p.value) if isinstance(p, ast.MatchValue) else UNKNOWN for p in parts]
-        wildcard = isinstance(pattern, ast.MatchAs) and pattern.pattern is None
-        found = wildcard or contains(tuple(wanted), subject)
-        for part in ast.walk(pattern):
-            if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
-                self.locals[part.name] = UNKNOWN
+        found = self._fits(subject, cases[0].pattern)
         test = UNKNOWN if found is None or (found and cases[0].guard) else found
         arms = partial(self.block, cases[0].body), partial(self._match, subject, cases[1:])
         return self.choose(test, *arms)
+
+    def _fits(self, subject: Value, pattern: ast.pattern) -> bool | None:
+        parts = pattern.patterns if isinstance(pattern, ast.MatchOr) else [pattern]
+        wanted = [self.value(p.value) if isinstance(p, ast.MatchValue) else UNKNOWN for p in parts]
+        for part in ast.walk(pattern):
+            if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
+                self.locals[part.name] = UNKNOWN
+        wildcard = isinstance(pattern, ast.MatchAs) and pattern.pattern is None
+        return wildcard or contains(tuple(wanted), subject)
 
     def on_For(self, node: ast.For | ast.AsyncFor) -> Exit | None:
         items = builtin.sequence(self.value(node.iter))
@@ -276,7 +262,7 @@ class Flow(Evaluator):
         self.maybe(UNKNOWN, True, partial(self.block, node.orelse))
         self.forget([node])
         if len(self.returned) > returns:
-            self.branches.append(Branch(self.doubt))
+            self.branches.append(Branch(self.branch_kind))
 
     def on_Try(self, node: ast.Try) -> Exit | None:
         def attempt() -> Exit | None:
@@ -288,14 +274,17 @@ class Flow(Evaluator):
             self.forget(node.body)
             return self.block(handler.body)
 
-        handlers = [(Branch(self.doubt), partial(handle, handler)) for handler in node.handlers]
+        handlers = [
+            (Branch(self.branch_kind), partial(handle, handler)) for handler in node.handlers
+        ]
         result = self.either([(None, attempt), *handlers])
         return self.block(node.finalbody) or result
 
     on_TryStar = on_Try
 
-    def catching(self, run: Arm, doubt: Doubt = Doubt.CAUGHT) -> Exit | None:
-        caught = Branch(doubt)
+    def catching(self, run: Arm, kind: BranchKind = BranchKind.CAUGHT) -> Exit | None:
+        """Run code whose errors are, or may be, handled."""
+        caught = Branch(kind)
         self.branches.append(caught)
         result = run()
         self.branches.remove(caught)
@@ -306,11 +295,25 @@ class Flow(Evaluator):
             self.lazy(item.context_expr)
             if item.optional_vars:
                 self.assign(item.optional_vars, UNKNOWN)
-        doubts = [it for item in node.items if (it := _may_catch(item.context_expr)) is not None]
+        kinds = [it for item in node.items if (it := _may_catch(item.context_expr)) is not None]
         body = partial(self.block, node.body)
-        return self.catching(body, max(doubts)) if doubts else body()
+        return self.catching(body, max(kinds)) if kinds else body()
 
     on_AsyncWith = on_With
+
+
+def _merge(arms: list[dict[str, Value]]) -> dict[str, Value]:
+    """The variables after one of several arms has run."""
+    merged, *others = arms
+    for other in others:
+        for name, value in other.items():
+            if merged.setdefault(name, value) is not value:
+                merged[name] = join(merged[name], value)
+    return merged
+
+
+def _combine(branches: list[Branch]) -> Branch:
+    return Branch(max(it.kind for it in branches), any(it.some_ranks for it in branches))
 
 
 def _covers(kind: ast.expr) -> bool:
@@ -318,14 +321,14 @@ def _covers(kind: ast.expr) -> bool:
     return any(_CATCHES.search(dotted(one)) for one in kinds)
 
 
-def _may_catch(manager: ast.expr) -> Doubt | None:
+def _may_catch(manager: ast.expr) -> BranchKind | None:
     call = manager if isinstance(manager, ast.Call) else None
     name = dotted(call.func if call else manager).rpartition(".")[2]
     if name in ("raises", "assertRaises") or (
         call and name == "suppress" and any(map(_covers, call.args))
     ):
-        return Doubt.CAUGHT
-    return None if _LETS_THROUGH.fullmatch(name) else Doubt.SLIGHT
+        return BranchKind.CAUGHT
+    return None if _LETS_THROUGH.fullmatch(name) else BranchKind.LIKELY
 
 
 def _swallows(handler: ast.ExceptHandler) -> bool:

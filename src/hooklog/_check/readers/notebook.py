@@ -7,8 +7,8 @@ import textwrap
 from hooklog._check.source import (
     MAX_CODE_BYTES,
     MAX_FILE_BYTES,
-    Source,
     SourceError,
+    SourceFile,
     check_size,
     parse,
 )
@@ -24,7 +24,7 @@ _MAX_RETRIES = 20
 
 
 def code_cells(data: bytes) -> dict[int, str]:
-    """The text of each Python cell, by its number among all cells."""
+    """The text of each Python cell, by its number among all cells. Raises SourceError."""
     check_size(len(data), MAX_FILE_BYTES)
     try:
         book = json.loads(data)
@@ -42,13 +42,14 @@ def code_cells(data: bytes) -> dict[int, str]:
     return cells
 
 
-def notebook_source(path: str, data: bytes) -> Source:
+def notebook_source(path: str, data: bytes) -> SourceFile:
+    """The code cells of a notebook as one file. Raises SourceError."""
     lines: list[str] = []
     starts = []
     for number, text in code_cells(data).items():
         starts.append((len(lines) + 1, number))
         lines += _without_magics(text, number)
-    return Source(path, "\n".join(lines), starts)
+    return SourceFile(path, "\n".join(lines), starts)
 
 
 def _without_magics(text: str, number: int) -> list[str]:

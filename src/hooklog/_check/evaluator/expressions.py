@@ -2,27 +2,27 @@
 
 import ast
 import operator
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from hooklog._check import builtin, lightning
-from hooklog._check.values import (
-    ANY,
-    HOLE,
+from hooklog._check.evaluator import builtin, own_api
+from hooklog._check.evaluator.values import (
     MISSING,
     RANK,
+    TRAINER,
     UNKNOWN,
     Bound,
     Class,
+    DictValue,
     External,
     Function,
     Instance,
-    Link,
+    Lazy,
+    LogbookValue,
     Names,
+    Pattern,
     RankTest,
-    Table,
-    Text,
+    RegistryValue,
     Value,
     force,
     is_constant,
@@ -31,13 +31,25 @@ from hooklog._check.values import (
     text_of,
     truth,
 )
+from hooklog._check.frameworks import LOGBOOK
 
 MAX_ITEMS = 32  # a longer sequence counts as unknown
-_ORDER = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+_ORDER: dict[type, Callable[[Any, Any], bool]] = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+_PLAIN_OWNERS = (str, Pattern, DictValue, tuple, RegistryValue)
+# These methods are worth parsing another file for, to learn what their owner is.
+_FORCING_METHODS = ("format", "get", "items", "update", "setdefault", "pop", "register")
 
 
 class Evaluator:
-    """Evaluates expressions, and calls nothing of the project's. `Frame` adds the calls."""
+    """Evaluates expressions, and calls nothing of the project's. `_Frame` adds the calls.
+
+    The method `on_X` gives the value of a node of type `ast.X`.
+    """
 
     handlers: ClassVar[dict[type, Callable[[Any, Any], Any]]] = {}
 
@@ -45,21 +57,24 @@ class Evaluator:
         cls.handlers = _handlers(cls)
 
     def __init__(self, outer: Names) -> None:
-        self.outer = outer
+        self.outer, self.source = outer, outer.source
         self.locals: dict[str, Value] = {}
         self.unrolled = 0
 
     def lookup(self, name: str) -> Value:
+        """The value of a variable."""
         return self.locals[name] if name in self.locals else self.outer.lookup(name)
 
     def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+        """The value that one name of an import statement gets."""
         return self.outer.imported(statement, alias)
 
     def value(self, node: ast.expr) -> Value:
+        """The value of an expression, with imports followed."""
         return force(self.lazy(node))
 
     def lazy(self, node: ast.AST) -> Value:
-        """The value, or a link to it."""
+        """The value of an expression, which may be a `Lazy`."""
         handler = self.handlers.get(type(node))
         if handler is not None:
             return handler(self, node)
@@ -82,6 +97,7 @@ class Evaluator:
         return known is not None
 
     def assign(self, target: ast.expr, value: Value) -> None:
+        """Do `target = value`."""
         if isinstance(target, ast.Name):
             self.locals[target.id] = value
         elif isinstance(target, ast.Starred):
@@ -91,34 +107,44 @@ class Evaluator:
             for index, part in enumerate(target.elts):
                 self.assign(part, value[index] if fits else UNKNOWN)
 
-    def table(self) -> Table:
-        return Table()
+    def new_dict(self) -> DictValue:
+        """An empty dict that is made here."""
+        return DictValue()
 
     def attribute(self, owner: Value, name: str, node: ast.expr) -> Value:
-        if type(owner) is Link:
-            return Link(lambda: self.attribute(force(owner), name, node))
+        """`owner.name`."""
+        if type(owner) is Lazy:
+            return Lazy(lambda: self.attribute(force(owner), name, node))
         if type(owner) is External:
-            return lightning.external(f"{owner.name}.{name}")
+            return builtin.external(f"{owner.name}.{name}")
         if isinstance(owner, Class):
-            member = owner.member(name)
-            if isinstance(member, Function) and "classmethod" in member.decorators:
-                return Bound(member, (owner,))
-            return UNKNOWN if member is MISSING else member
+            return _class_attribute(owner, name)
+        if type(owner) is LogbookValue:
+            return _logbook_attribute(owner, name)
         if type(owner) is str and name == "value":  # an enum that stands for its string
             return owner
         return owner.lookup(name) if hasattr(owner, "lookup") else UNKNOWN
 
-    def call(self, function: Value, args: list[Value], options: Table, node: ast.Call) -> Value:
-        """`args` ends in MISSING if an unknown number of them follow."""
-        if type(function) is External:
-            result = builtin.call(function.name, args, options, self.table())
-            return UNKNOWN if result is MISSING else result
-        return UNKNOWN
+    def call(self, function: Value, args: list[Value], options: DictValue, node: ast.Call) -> Value:
+        """The result of a call. `args` ends in MISSING if an unknown number of them follow."""
+        known = type(function) is External
+        result = self.call_external(function.name, args, options) if known else MISSING
+        return UNKNOWN if result is MISSING else result
 
-    def call_method(self, owner: Value, name: str, args: list[Value], options: Table) -> Value:
+    def call_external(self, name: str, args: list[Value], options: DictValue) -> Value:
+        """The result of a function from outside the project; MISSING if it may do anything."""
+        if name.startswith("hooklog."):
+            return own_api.call(name.removeprefix("hooklog."), args, options, self.source.path)
+        return builtin.call(name, args, options, self.new_dict())
+
+    def call_method(self, owner: Value, name: str, args: list[Value], options: DictValue) -> Value:
+        """The result of a method of a string, a dict, a list or a registry."""
+        if type(owner) is RegistryValue and name == "register":
+            own_api.register(owner, args, options)
         return builtin.call_method(owner, name, args, options)
 
     def sequence(self, nodes: Sequence[ast.expr]) -> list[Value]:
+        """The items of a display or a call, up to a MISSING where a `*` hides the rest."""
         values: list[Value] = []
         for node in nodes:
             if isinstance(node, ast.Starred):
@@ -160,7 +186,7 @@ class Evaluator:
     on_List = on_Set = on_Tuple
 
     def on_Dict(self, node: ast.Dict) -> Value:
-        table = self.table()
+        table = self.new_dict()
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
                 table.update(self.value(value))
@@ -169,11 +195,11 @@ class Evaluator:
         return table
 
     def on_DictComp(self, node: ast.DictComp) -> Value:
-        table = self.table()
+        table = self.new_dict()
         exact = self._comprehend(
             node.generators, lambda: table.put(self.value(node.key), self.lazy(node.value))
         )
-        return table if exact else join(table, Table())
+        return table if exact else join(table, DictValue())
 
     def on_ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp) -> Value:
         self._comprehend(node.generators, lambda: self.lazy(node.elt))
@@ -206,19 +232,13 @@ class Evaluator:
         return self.combine(self.lazy(node.left), node.op, self.lazy(node.right))
 
     def combine(self, left: Value, op: ast.operator, right: Value) -> Value:
-        if isinstance(op, ast.Add) and {type(left), type(right)} & {str, Text}:
+        """The result of a binary operator."""
+        if isinstance(op, ast.Add) and {type(left), type(right)} & {str, Pattern}:
             return text_of(pattern_of(force(left)) + pattern_of(force(right)))
         if isinstance(op, ast.Mod) and type(left) is str:
-            parts = iter(right if type(right) is tuple else [right])
-
-            def fill(field: re.Match[str]) -> str:
-                value = next(parts, UNKNOWN)
-                return pattern_of(force(value)) if field[0] in ("%s", "%d") else HOLE
-
-            filled = re.sub(r"%(\(\w*\))?[-+#\d.]*.", fill, left)
-            return ANY if "%%" in left else text_of(filled)
-        if isinstance(op, ast.BitOr) and Table in (type(left), type(right)):
-            table = self.table()
+            return builtin.percent_format(left, right)
+        if isinstance(op, ast.BitOr) and DictValue in (type(left), type(right)):
+            table = self.new_dict()
             table.update(force(left))
             table.update(force(right))
             return table
@@ -226,8 +246,8 @@ class Evaluator:
 
     def on_Subscript(self, node: ast.Subscript) -> Value:
         owner, key = self.lazy(node.value), self.lazy(node.slice)
-        if type(owner) is Link:
-            return Link(lambda: builtin.item(force(owner), key))
+        if type(owner) is Lazy:
+            return Lazy(lambda: builtin.item(force(owner), key))
         return builtin.item(owner, key)
 
     def on_UnaryOp(self, node: ast.UnaryOp) -> Value:
@@ -269,50 +289,37 @@ class Evaluator:
 
     def on_Compare(self, node: ast.Compare) -> Value:
         left, right, *more = [self.lazy(part) for part in (node.left, *node.comparators)]
-        op = type(node.ops[0])
         if more or left is UNKNOWN or right is UNKNOWN:
             return UNKNOWN
-        left, right = force(left), force(right)
-        if left is RANK or right is RANK:
-            number = right if left is RANK else left
-            splits = type(number) is int and (op in (ast.Eq, ast.NotEq, ast.Gt) and number == 0)
-            return RankTest(True, True) if splits or type(number) is tuple else UNKNOWN
-        if op in _ORDER:
-            numbers = {type(left), type(right)} <= {int, float}
-            return _ORDER[op](left, right) if numbers else UNKNOWN
-        found = contains(right, left) if op in (ast.In, ast.NotIn) else equal(left, right)
-        return UNKNOWN if found is None else found is (op in (ast.Eq, ast.Is, ast.In))
+        return _compare(force(left), type(node.ops[0]), force(right))
 
     def on_Call(self, node: ast.Call) -> Value:
         method = node.func if isinstance(node.func, ast.Attribute) else None
         owner = self.lazy(method.value if method else node.func)
-        args, options = self.sequence(node.args), Table()
-        for keyword in node.keywords:
-            if keyword.arg is None:
-                extra = self.value(keyword.value)
-                # A repeated keyword is an error, so the plain ones stand whatever `extra` holds.
-                if type(extra) is Table and not extra.is_open:
-                    options.items.update(extra.items)
-                else:
-                    options.update(UNKNOWN)
-            else:
-                options.items[keyword.arg] = self.lazy(keyword.value)
+        args, options = self.sequence(node.args), self._options(node.keywords)
         if method is None:
             return self.call(owner, args, options, node)
-        if type(owner) is Link and method.attr in (
-            "format",
-            "get",
-            "items",
-            "update",
-            "setdefault",
-            "pop",
-        ):
+        if method.attr in _FORCING_METHODS:
             owner = force(owner)
-        if type(owner) in (str, Text, Table, tuple):
-            if type(owner) is tuple and isinstance(method.value, ast.Name):
-                self.locals[method.value.id] = UNKNOWN  # a list, which the call may change
-            return self.call_method(owner, method.attr, args, options)
-        return self.call(self.attribute(owner, method.attr, method), args, options, node)
+        if type(owner) not in _PLAIN_OWNERS:
+            return self.call(self.attribute(owner, method.attr, method), args, options, node)
+        if type(owner) is tuple and isinstance(method.value, ast.Name):
+            self.locals[method.value.id] = UNKNOWN  # a list, which the call may change
+        return self.call_method(owner, method.attr, args, options)
+
+    def _options(self, keywords: list[ast.keyword]) -> DictValue:
+        options = DictValue()
+        for keyword in keywords:
+            if keyword.arg is not None:
+                options.items[keyword.arg] = self.lazy(keyword.value)
+                continue
+            extra = self.value(keyword.value)
+            # A repeated keyword is an error, so the plain ones stand whatever `extra` holds.
+            if type(extra) is DictValue and not extra.is_open:
+                options.items.update(extra.items)
+            else:
+                options.update(UNKNOWN)
+        return options
 
 
 def _handlers(cls: type) -> dict[type, Callable[[Any, Any], Any]]:
@@ -323,24 +330,58 @@ def _handlers(cls: type) -> dict[type, Callable[[Any, Any], Any]]:
 Evaluator.handlers = _handlers(Evaluator)
 
 
+def _class_attribute(cls: Class, name: str) -> Value:
+    member = cls.member(name)
+    if isinstance(member, Function) and "classmethod" in member.decorators:
+        return Bound(member, (cls,))
+    return UNKNOWN if member is MISSING else member
+
+
+def _logbook_attribute(book: LogbookValue, name: str) -> Value:
+    if name in LOGBOOK.log:
+        return Bound(LOGBOOK.log[name], (book,))
+    if name == "registry":
+        return book.registry
+    # A logbook stands for its validator too, and for what only holds it, such as Keras's HookLog.
+    return book if name in ("logbook", "validator") else UNKNOWN
+
+
+def _compare(left: Value, op: type[ast.cmpop], right: Value) -> Value:
+    if left is RANK or right is RANK:
+        return _compare_rank(op, right if left is RANK else left)
+    if op in _ORDER:
+        numbers = {type(left), type(right)} <= {int, float}
+        return _ORDER[op](left, right) if numbers else UNKNOWN
+    found = contains(right, left) if op in (ast.In, ast.NotIn) else equal(left, right)
+    return UNKNOWN if found is None else found is (op in (ast.Eq, ast.Is, ast.In))
+
+
+def _compare_rank(op: type[ast.cmpop], other: Value) -> Value:
+    splits = type(other) is int and other == 0 and op in (ast.Eq, ast.NotEq, ast.Gt)
+    return RankTest(True, True) if splits or type(other) is tuple else UNKNOWN
+
+
 def leaves_ranks_out(test: Value, arm: bool) -> bool:
+    """Whether only some ranks get `arm` as the outcome of `test`."""
     if type(test) is RankTest:
         return test.when_true if arm else test.when_false
     return test is RANK
 
 
 def equal(a: Value, b: Value) -> bool | None:
+    """`a == b`, or None if that is not known."""
     if is_constant(a) and is_constant(b):
-        # Lightning's enums, which stand here as strings, compare in any letter case.
+        # A framework's enums, which stand here as strings, may compare in any letter case.
         if type(a) is type(b) is str and a != b and a.lower() == b.lower():
             return None
         return bool(a == b)
     other = b if a is None else a if b is None else UNKNOWN
-    exists = type(other) in (Text, Table, tuple, Instance)
-    return False if exists or other == lightning.TRAINER else None
+    exists = type(other) in (Pattern, DictValue, tuple, Instance)
+    return False if exists or other == TRAINER else None
 
 
 def contains(whole: Value, part: Value) -> bool | None:
+    """`part in whole`, or None if that is not known."""
     if type(whole) is type(part) is str:
         return part in whole
     items = builtin.sequence(whole)

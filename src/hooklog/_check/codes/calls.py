@@ -1,0 +1,58 @@
+"""What the codes for log calls share: when a faulty call is reported, and when it is skipped."""
+
+from collections.abc import Iterator
+
+from hooklog._check.evaluator.values import is_constant
+from hooklog._check.facts import BranchKind, Facts, LogCall
+from hooklog._check.finding import Finding, Skip
+from hooklog._core.errors import HookLogError
+
+
+def may_raise(call: LogCall) -> bool:
+    """Whether a fault of the call would surface, if its conditions hold."""
+    return call.condition is None or call.condition < BranchKind.IN_LOG
+
+
+def finding(code: str, message: str, fix: str, call: LogCall, certain: bool = True) -> Finding:
+    """A finding at a call. It is certain only if no condition stands before the call."""
+    sure = certain and not call.branches
+    return Finding(code, call.place, message, fix, call.hook, call.path, sure)
+
+
+def message_and_fix(error: HookLogError) -> tuple[str, str]:
+    """The two lines of one of the validator's errors."""
+    message, _, fix = str(error).partition("\n")
+    return message, fix
+
+
+def report(code: str, text: tuple[str, str], call: LogCall, facts: Facts) -> list[Finding | Skip]:
+    """The finding for a call that its hook refuses, unless a condition may keep it away."""
+    if call.condition is BranchKind.CAUGHT:
+        return []
+    if call.condition is BranchKind.IN_LOG:
+        return [Skip("call", call.place, "an overridden `log` may hold the call back")]
+    shared = call.place in facts.legal_places or any(it.name == "forward" for it in call.path)
+    if shared and call.condition is BranchKind.IN_HELPER:
+        return [Skip("call", call.place, f"an unknown condition may keep `{call.hook}` from it")]
+    return [finding(code, *text, call)]
+
+
+def unjudged(facts: Facts) -> Iterator[Skip]:
+    """The calls whose verdict depends on something unknown."""
+    in_a_hook = {call.place for call in facts.calls if call.hook is not None}
+    for call in facts.calls:
+        if reason := _why_unjudged(call, call.place in in_a_hook):
+            yield Skip("call", call.place, reason)
+
+
+def _why_unjudged(call: LogCall, seen_in_a_hook: bool) -> str | None:
+    if call.validator is None:
+        return None if seen_in_a_hook else "its rules cannot be read from the source"
+    if not call.validator.registry:  # a logbook without rules allows everything
+        return None
+    if call.hook is None:
+        return None if seen_in_a_hook else "the hook that it runs in is not known"
+    unknown = [it for it in ("on_step", "on_epoch") if not is_constant(call.option(it))]
+    if call.fault or call.is_legal or not unknown:
+        return None
+    return f"the value of `{unknown[0]}` is not known"

@@ -1,0 +1,19 @@
+"""HL001: logging in a hook that may not log."""
+
+from collections.abc import Iterator
+
+from hooklog._check.codes.calls import message_and_fix, report
+from hooklog._check.facts import Facts
+from hooklog._check.finding import Finding, Skip
+from hooklog._check.frameworks import ClassKind
+from hooklog._core.errors import LoggingForbiddenError
+
+
+def check(facts: Facts) -> Iterator[Finding | Skip]:
+    """The calls that the validator forbids, and all calls of a data module."""
+    for call in facts.calls:
+        error = call.fault
+        if call.caller is ClassKind.DATA_MODULE and call.hook:
+            error = LoggingForbiddenError(call.hook, "a data module cannot log", "on_train_start")
+        if isinstance(error, LoggingForbiddenError):
+            yield from report("HL001", message_and_fix(error), call, facts)

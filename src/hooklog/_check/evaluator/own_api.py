@@ -1,0 +1,87 @@
+"""Calls of hooklog's own API in the checked code, which make registries and logbooks.
+
+Where all arguments are plain data, the real constructor is called with them.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hooklog._check.evaluator.values import (
+    MISSING,
+    UNKNOWN,
+    DictValue,
+    LogbookValue,
+    RegistryValue,
+    Value,
+    force,
+    is_constant,
+)
+from hooklog._core.errors import HookLogError
+from hooklog._core.registry import Registry
+from hooklog._core.rule import SHAPES, Rule
+
+_MAKERS: dict[str, Callable[..., object]] = {
+    "Registry": Registry,
+    "Registry.preset": Registry.preset,
+    "Rule": Rule,
+    **{f"Rule.{shape.__name__}": shape for shape in SHAPES.values()},
+}
+# The calls that give an adapter's logbook, with its preset.
+_ADAPTERS = {
+    "adapters.accelerate.attach": "accelerate",
+    "adapters.fabric.attach": "fabric",
+    "adapters.ignite.attach": "ignite",
+    "adapters.keras.HookLog": "keras",
+}
+_BAD_ARGUMENTS = (HookLogError, ValueError, TypeError)
+
+
+def call(name: str, args: list[Value], options: DictValue, path: str) -> Value:
+    """The result of `hooklog.<name>` in the file at `path`; MISSING for other functions."""
+    if name == "Logbook":
+        return _logbook(args[0] if args else options.items.get("registry"), options, None)
+    if name in _ADAPTERS:
+        return _logbook(options.items.get("registry"), options, _ADAPTERS[name])
+    make = _MAKERS.get(name)
+    if name == "Registry.load":
+        make = lambda file: Registry.load(Path(path).parent / file)  # noqa: E731
+    if make is None:
+        return MISSING
+    try:
+        made = make(*map(_plain, args), **_plain(options))
+    except _BAD_ARGUMENTS:
+        made = None
+    if name.startswith("Registry"):
+        return RegistryValue(made if isinstance(made, Registry) else None)
+    return made or UNKNOWN
+
+
+def register(registry: RegistryValue, args: list[Value], options: DictValue) -> None:
+    """Do `registry.register(...)`. If the arguments are unknown, so are its rules from now on."""
+    try:
+        if registry.rules is not None:
+            registry.rules.register(*map(_plain, args), **_plain(options) | {"replace": True})
+    except _BAD_ARGUMENTS:
+        registry.rules = None
+
+
+def _logbook(given: Value, options: DictValue, preset: str | None) -> LogbookValue:
+    given = force(given)
+    if given is None and options.exact:
+        return LogbookValue(RegistryValue(Registry.preset(preset) if preset else Registry()))
+    return LogbookValue(given if type(given) is RegistryValue else RegistryValue())
+
+
+def _plain(value: Value) -> Any:
+    """`value` as a real object. Raises ValueError if a part of it is unknown."""
+    value = force(value)
+    if is_constant(value) or isinstance(value, Rule):
+        return value
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    if type(value) is DictValue and value.exact:
+        return {key: _plain(item) for key, item in value.items.items()}
+    if type(value) is RegistryValue and value.rules is not None:
+        return value.rules
+    raise ValueError(value)

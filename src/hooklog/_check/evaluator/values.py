@@ -1,0 +1,319 @@
+"""What the checker can know of a value: a Python constant, a tuple of values, or one of these."""
+
+import ast
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any, Protocol
+
+from hooklog._check.frameworks import ClassKind, Framework, LogMethod
+from hooklog._check.source import Def, SourceFile, dotted, is_inside
+from hooklog._core.registry import Registry
+
+Value = Any
+HOLE = "\0"
+MAX_TEXT = 1000
+
+_PLAIN_DECORATOR = re.compile(
+    r"torch\..*|(.*\.)?(override|final|no_grad|inference_mode|autocast|staticmethod|classmethod"
+    r"|abstractmethod|(cached_)?property|setter|wraps|contextmanager|rank_zero_only|beartype)"
+)
+
+
+class Sentinel(Enum):
+    """Values of which only the nature is known."""
+
+    UNKNOWN = "nothing is known"
+    MISSING = "there is no such name"
+    RANK = "the number of this process"
+    COUNTER = "a number that changes as the run goes on"
+
+
+UNKNOWN, MISSING, RANK, COUNTER = Sentinel
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A string that is known in part: each HOLE in `text` stands for any text."""
+
+    text: str
+
+
+ANY = Pattern(HOLE)
+
+
+@dataclass(frozen=True)
+class Flag:
+    """A bool as the class sets it. Flags exist to be changed, so it decides no branch."""
+
+    value: bool
+
+
+@dataclass(frozen=True)
+class RankTest:
+    """A condition of which the true arm, the false arm or both leave some ranks out."""
+
+    when_true: bool
+    when_false: bool
+
+
+@dataclass(frozen=True)
+class External:
+    """Something from outside the project, by its dotted name."""
+
+    name: str
+
+
+LOGBOOK_CLASS = External("hooklog.Logbook")
+TRAINER = External("<trainer>")
+INHERITED = External("<inherited>")  # a framework's own method, called through super()
+
+
+class Lazy:
+    """An imported name. Following it may parse a file, so that waits until its value counts."""
+
+    def __init__(self, follow: Callable[[], Value]) -> None:
+        self._follow: Callable[[], Value] | None = follow
+        self._value: Value = UNKNOWN  # which also ends a circle of imports
+
+    def follow(self) -> Value:
+        """Work the value out, once."""
+        follow, self._follow = self._follow, None
+        if follow is not None:
+            self._value = force(follow())
+        return self._value
+
+
+@dataclass(eq=False)
+class DictValue:
+    """A dict. Unless it is `exact`, a key with an unknown value may be absent."""
+
+    items: dict[Value, Value] = field(default_factory=dict)
+    exact: bool = True
+    branches: int = 0  # how many were open when it was made
+
+    @property
+    def is_open(self) -> bool:
+        """Whether some key is unknown, and so may stand for any of the others."""
+        return not self.exact and any(type(key) is Pattern for key in self.items)
+
+    def put(self, key: Value, value: Value) -> None:
+        """Do `self[key] = value`."""
+        if not is_constant(key):
+            key, self.exact = key if isinstance(key, Pattern) else ANY, False
+        self.items[key] = value
+
+    def copy(self) -> "DictValue":
+        """A shallow copy."""
+        return DictValue(dict(self.items), self.exact, self.branches)
+
+    def update(self, other: Value) -> None:
+        """Do `self.update(other)`. If `other` is unknown, any key may be there afterwards."""
+        if isinstance(other, DictValue):
+            self.items.update(other.items)
+            self.exact &= other.exact
+        else:
+            self.put(ANY, UNKNOWN)
+
+
+@dataclass(eq=False)
+class RegistryValue:
+    """A `Registry` of the checked code. `rules` is None if only running the code would tell."""
+
+    rules: Registry | None = None
+
+
+@dataclass(eq=False)
+class LogbookValue:
+    """A `Logbook` of the checked code, with its registry."""
+
+    registry: RegistryValue = field(default_factory=RegistryValue)
+
+
+class Names(Protocol):
+    """Where code finds the names that it does not set itself."""
+
+    source: SourceFile
+
+    def lookup(self, name: str) -> Value:
+        """The value of a name."""
+
+    def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+        """The value that one name of an import statement gets."""
+
+
+@dataclass(eq=False)
+class Function:
+    """A function that has source. `owner` is the class in whose body it stands."""
+
+    node: Def | ast.Lambda
+    source: SourceFile
+    names: Names
+    owner: "Class | None" = None
+    conditional: bool = False  # it is defined under an `if` or the like
+
+    @property
+    def name(self) -> str:
+        """The name in its `def`."""
+        return getattr(self.node, "name", "lambda")
+
+    @cached_property
+    def may_yield(self) -> bool:
+        """Whether it, or a function within it, is a generator."""
+        nodes = self.source.nodes_near("yield")
+        yields = [node for node in nodes if isinstance(node, ast.Yield | ast.YieldFrom)]
+        return any(is_inside(node, self.node) for node in yields)
+
+    @cached_property
+    def decorators(self) -> list[str]:
+        """Their dotted names as they are written, without arguments."""
+        nodes = getattr(self.node, "decorator_list", ())
+        return [dotted(node.func if isinstance(node, ast.Call) else node) for node in nodes]
+
+    @property
+    def is_wrapped(self) -> bool:
+        """Whether a decorator may change when it is called, or with which arguments."""
+        return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))
+
+    def has_decorator(self, name: str) -> bool:
+        """Whether the name of one of its decorators ends in `name`."""
+        return any(decorator.endswith(name) for decorator in self.decorators)
+
+
+@dataclass(frozen=True, eq=False)
+class Bound:
+    """A function with some of its arguments: a method, or a `functools.partial`."""
+
+    function: Value
+    args: tuple[Value, ...]
+    options: Mapping[str, Value] = field(default_factory=dict)
+
+
+class Class(ABC):
+    """A class, read from source or taken from a running program."""
+
+    name: str
+
+    @property
+    @abstractmethod
+    def kind(self) -> ClassKind | None:
+        """The part that it plays in its framework, if any."""
+
+    @property
+    @abstractmethod
+    def framework(self) -> Framework:
+        """The framework that calls its hooks."""
+
+    @property
+    def has_unknown_base(self) -> bool:
+        """Whether it inherits from a class whose code cannot be read."""
+        return False
+
+    @abstractmethod
+    def member(self, name: str, after: "Class | None" = None) -> Value:
+        """What the class, or its bases past `after`, define as `name`; else MISSING."""
+
+    @abstractmethod
+    def attribute(self, name: str) -> Value:
+        """What an instance holds as `name`; MISSING if that is up to the class."""
+
+    @abstractmethod
+    def methods(self) -> dict[str, Function]:
+        """The methods in force that have source."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    """An object of a known kind or a known class. With `after`, it stands for `super()`."""
+
+    kind: ClassKind | None
+    cls: Class | None = None
+    after: Class | None = None
+
+
+def force(value: Value) -> Value:
+    """The value itself, if it is a lazy one."""
+    return value.follow() if type(value) is Lazy else value
+
+
+def fresh(value: Value) -> Value:
+    """A value that outlives one function, as a copy that the function may change."""
+    if type(value) is Lazy:
+        return Lazy(lambda: fresh(value.follow()))
+    return value.copy() if type(value) is DictValue else value
+
+
+def is_constant(value: Value) -> bool:
+    """Whether `value` is None, a string, a bool or a number."""
+    return value is None or type(value) in (str, bool, int, float)
+
+
+def truth(value: Value) -> bool | None:
+    """`bool(value)`, or None if that is not known."""
+    if is_constant(value) or type(value) is tuple:
+        return bool(value)
+    if type(value) is DictValue and value.exact:
+        return bool(value.items)
+    return True if type(value) is Instance else None
+
+
+def can_log(value: Value) -> bool:
+    """Whether code that is given `value` can log with it."""
+    if type(value) is Bound:
+        return type(value.function) is LogMethod or "log" in getattr(value.function, "name", "")
+    if type(value) is tuple:
+        return any(type(item) is Instance for item in value)
+    return type(value) in (Instance, LogbookValue) or (type(value) is External and value == TRAINER)
+
+
+def join(*values: Value) -> Value:
+    """The value that is any of `values`."""
+    if values and _all_same(values):
+        return values[0]
+    if values and all(type(value) is DictValue for value in values):
+        return _join_dicts(values)
+    return UNKNOWN
+
+
+def _join_dicts(dicts: Sequence[DictValue]) -> DictValue:
+    joined = DictValue(exact=False)
+    for key in dict.fromkeys(key for it in dicts for key in it.items):
+        found = [it.items.get(key, UNKNOWN) for it in dicts]
+        joined.items[key] = found[0] if _all_same(found) else UNKNOWN
+    return joined
+
+
+def _all_same(values: Sequence[Value]) -> bool:
+    a = values[0]
+    return all(a is b or (type(a) is type(b) is not tuple and a == b) for b in values)
+
+
+def pattern_of(value: Value) -> str:
+    """`str(value)`, with holes."""
+    if type(value) is Pattern:
+        return value.text
+    return str(value) if type(value) in (str, int) else HOLE
+
+
+def text_of(pattern: str) -> str | Pattern:
+    """The value for a string that may have holes."""
+    if len(pattern) > MAX_TEXT:
+        return ANY
+    return Pattern(re.sub(f"{HOLE}+", HOLE, pattern)) if HOLE in pattern else pattern
+
+
+def matches(pattern: str, text: str) -> bool:
+    """Whether filling the holes of `pattern` can give `text`."""
+    first, *rest = pattern.split(HOLE)
+    if not rest or not text.startswith(first):
+        return text == pattern
+    at = len(first)
+    for part in rest[:-1]:
+        at = text.find(part, at)
+        if at < 0:
+            return False
+        at += len(part)
+    return text[at:].endswith(rest[-1])

@@ -1,0 +1,172 @@
+"""What the readers find and the codes judge. No fact holds a syntax tree."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from hooklog._check.evaluator.values import HOLE, UNKNOWN, Value, is_constant
+from hooklog._check.frameworks import ClassKind, Framework, LogMethod
+from hooklog._check.place import Place, Step
+from hooklog._core.errors import HookLogError
+from hooklog._core.levels import Levels
+from hooklog._core.validator import Validator
+
+
+class BranchKind(IntEnum):
+    """Why a call may not raise although it is faulty, from the weakest reason to the strongest."""
+
+    LIKELY = 0  # a collection may be empty, or an unknown `with` may catch the error
+    IN_HOOK = 1  # a condition in the hook itself
+    IN_HELPER = 2  # one in a helper, which may be what tells its callers apart
+    IN_LOG = 3  # one in an overridden `log`, which is there to keep bad calls out
+    CAUGHT = 4  # it runs, but its error is handled
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    """An unknown condition on the way to a call. With `some_ranks`, it tests the rank."""
+
+    kind: BranchKind
+    some_ranks: bool = False
+
+
+@dataclass(eq=False)
+class LogCall:
+    """One key of one call of a logging method, as one hook reaches it."""
+
+    framework: Framework
+    method: LogMethod
+    validator: Validator | None  # None if the rules are unknown
+    arguments: Mapping[str, Value]  # by name; a surplus positional one by its number, from "1"
+    complete: bool  # no `*args` or `**options` hides further arguments
+    path: tuple[Step, ...]  # from the hook's `def` to the call
+    branches: tuple[Branch, ...]
+    hook: str | None = None  # None if unknown
+    key: str = HOLE  # may have holes
+    value: Value = UNKNOWN
+    caller: ClassKind | None = None
+    stage: str | None = None  # as named in `hook(name, stage=...)`
+    overridable: bool = False  # a base that cannot be read may have its own logging method
+
+    def option(self, name: str) -> Value:
+        """The value of an argument: None if it is left out, UNKNOWN if it may be hidden."""
+        return self.arguments.get(name, None if self.complete else UNKNOWN)
+
+    @property
+    def place(self) -> Place:
+        """Where the call stands."""
+        return self.path[-1].place
+
+    @property
+    def condition(self) -> BranchKind | None:
+        """The strongest kind among its branches; None if it runs whenever its hook does."""
+        return max((branch.kind for branch in self.branches), default=None)
+
+    @cached_property
+    def verdicts(self) -> list[tuple[Levels, HookLogError | None]]:
+        """The validator's verdict on each call that this may be; none if its hook is unknown."""
+        if self.validator is None or self.hook is None or not self.validator.registry:
+            return []
+        given = map(self.option, ("on_step", "on_epoch"))
+        choices = [[it] if is_constant(it) else [None, True, False] for it in given]
+        return [self.validator.judge(self.hook, *options) for options in product(*choices)]
+
+    @property
+    def fault(self) -> HookLogError | None:
+        """The validator's error, if there is one whatever the unknown options are."""
+        faults = [fault for _, fault in self.verdicts]
+        return faults[0] if faults and all(faults) else None
+
+    @property
+    def levels(self) -> Levels | None:
+        """The levels at which it logs, if the validator lets it and they are known."""
+        found = {levels for levels, fault in self.verdicts if fault is None}
+        return found.pop() if len(found) == 1 else None
+
+    @property
+    def is_legal(self) -> bool:
+        """Whether its hook and its levels are right, whatever the unknown options are."""
+        return all(fault is None and any(levels) for levels, fault in self.verdicts)
+
+
+class MetricRead(NamedTuple):
+    """Code reads a key of the dict that monitors read. Without a default, a missing key raises."""
+
+    key: str  # may have holes
+    has_default: bool
+    path: tuple[Step, ...]
+    branches: tuple[Branch, ...]
+
+
+@dataclass(eq=False)
+class Trace:
+    """All that one method leads to. `hook` is None if it is not called as one."""
+
+    hook: str | None
+    calls: list[LogCall] = field(default_factory=list)
+    other_keys: set[str] = field(default_factory=set)  # may reach a monitor in unseen ways
+    tracker_keys: set[str] = field(default_factory=set)  # given straight to a tracker
+    reads: list[MetricRead] = field(default_factory=list)
+    cut_short: bool = False  # it went past one of the evaluator's limits
+
+
+class Method(NamedTuple):
+    """A method, as far as its `def` tells."""
+
+    step: Step
+    signature: inspect.Signature | None  # of a hook, without `self`; None if it may be changed
+    logs: bool  # it is no hook, and calls a logging method itself
+    is_wrapped: bool  # a decorator may change it, or register it
+    is_conditional: bool  # it stands under an `if`, as for some versions of the framework only
+
+
+def _never(name: str) -> bool:
+    return False
+
+
+@dataclass(eq=False)
+class ClassFacts:
+    """A class whose hooks a framework calls."""
+
+    place: Place
+    kind: ClassKind
+    framework: Framework
+    validator: Validator
+    methods: Mapping[str, Method]
+    traces: Sequence[Trace]  # of its hooks
+    has_unknown_base: bool = False
+    has_subclass: bool = False
+    is_called: Callable[[str], bool] = _never  # whether any code may call a method by its name
+    is_called_from_outside: Callable[[str], bool] = _never  # on an object other than `self`
+
+
+@dataclass(eq=False)
+class Facts:
+    """All that is known of one project, or of one live run."""
+
+    classes: Sequence[ClassFacts]
+    function_traces: Sequence[Trace] = ()  # of code outside hooks that uses a logbook
+    oldest_release: Version | None = None  # of the framework, if it is supported on purpose
+    distributed: bool = True
+
+    @cached_property
+    def traces(self) -> list[Trace]:
+        """Each trace once, though subclasses share theirs."""
+        shared = dict.fromkeys(trace for cls in self.classes for trace in cls.traces)
+        return [*shared, *self.function_traces]
+
+    @cached_property
+    def calls(self) -> list[LogCall]:
+        """The calls of all traces."""
+        return [call for trace in self.traces for call in trace.calls]
+
+    @cached_property
+    def legal_places(self) -> set[Place]:
+        """The calls that some hook reaches without a known fault."""
+        return {call.place for call in self.calls if call.verdicts and not call.fault}

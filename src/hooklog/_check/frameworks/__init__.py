@@ -1,0 +1,178 @@
+"""What the checker knows of each framework beyond its rules. The TOML files here hold the data."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from hooklog._core.document import read_document
+from hooklog._core.rulefile import preset_names, preset_path, read_rule_file
+
+
+class ClassKind(Enum):
+    """The part that a class plays in a framework."""
+
+    MODULE = "module"  # it has the logging method: a LightningModule, or a trainer
+    CALLBACK = "callback"
+    DATA_MODULE = "data-module"
+
+
+@dataclass(frozen=True, eq=False)
+class LogMethod:
+    """The parameters of a logging method, after `self`."""
+
+    positional: list[str] = field(default_factory=list)
+    keywords: list[str] = field(default_factory=list)
+    takes_dict: bool = False
+
+
+@dataclass(frozen=True)
+class Reductions:
+    """The option that names a reduction, and the values that it takes."""
+
+    option: str = ""
+    names: Collection[str] = ()
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    ignores_case: bool = False
+
+    def canonical(self, given: str) -> str:
+        """The usual spelling of a reduction, or of the dotted name of a function."""
+        given = given.lower() if self.ignores_case else given
+        return self.aliases.get(given, given)
+
+
+@dataclass(frozen=True)
+class Monitors:
+    """The classes that monitor a key, and the keys that they can see."""
+
+    classes: Collection[str] = ()
+    option: str = "monitor"
+    key_comes_first: Collection[str] = ()  # these classes also take the key by position
+    built_in: str = "(?!)"  # the keys that the framework logs by itself
+    suffix: str = "(?!)"  # what it may append to a key
+    unseen_stages: Collection[str] = ()  # their keys reach no monitor
+    unseen_step_stages: Collection[str] = ()  # their step values reach no monitor
+    opaque_classes: Collection[str] = ()  # the framework's own classes that may log any key
+
+
+@dataclass(eq=False)
+class Framework:
+    """One framework. A field that maps kinds, or that is called a pattern, holds regexes."""
+
+    title: str
+    packages: Collection[str] = ()
+    preset: str = ""
+    bases: Mapping[str, str] = field(default_factory=dict)  # by kind: names within a package
+    not_hooks: Mapping[str, str] = field(default_factory=dict)  # by kind: hooks that it lacks
+    stages: Mapping[str, str] = field(default_factory=dict)  # patterns of hooks; the first counts
+    runs_once: Collection[str] = ()  # hooks of a stage that do not repeat
+    successors: Mapping[str, str] = field(default_factory=dict)  # of the hooks that were removed
+    refused_hooks: Collection[str] = ()  # removed hooks that a module may not even have
+    signatures: Mapping[str, str] = field(default_factory=dict)  # by a pattern of hooks
+    signatures_since: str = ""  # the release that `signatures` and `log` describe
+    callback_arguments: Collection[str] = ()  # what each hook of a callback is given first
+    callbacks_get_log: bool = False  # a callback's `self.log` is the module's
+    log: Mapping[str, LogMethod] = field(default_factory=dict)  # the logging methods of a module
+    reductions: Reductions = field(default_factory=Reductions)
+    compared_options: Mapping[str, object] = field(default_factory=dict)  # with their defaults
+    monitors: Monitors = field(default_factory=Monitors)
+    trainer: str = ""  # the class that calls the hooks
+    hookless_trainer: str = ""  # a class that runs a module without its rules
+    trainer_attributes: Collection[str] = ()  # of the module: they hold the trainer
+    module_attributes: Collection[str] = ()  # of the trainer: they hold the module
+    hook_attribute: str = ""  # of the module: it names the current hook
+    metrics_attribute: str = "<none>"  # of the trainer: the dict that monitors read
+    state: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # trainer, by stage
+    mode_unknown_in: str = ""  # a pattern of the hooks in which `module.training` may be anything
+    constants: Mapping[str, object] = field(default_factory=dict)  # by a pattern of dotted names
+
+    def __post_init__(self) -> None:
+        self.stage_of, self.has_hook = cache(self._stage_of), cache(self._has_hook)
+
+    def __repr__(self) -> str:
+        return f"<Framework {self.title}>"
+
+    @property
+    def uses_logbook(self) -> bool:
+        """Whether it has no logging method, so that its hooks log with the adapter's `logbook`."""
+        return not self.log
+
+    @cached_property
+    def releases(self) -> dict[Version, str]:
+        """The preset of each release, the oldest first."""
+        found = [re.fullmatch(rf"{self.preset}-(\d+\.\d+)", name) for name in preset_names()]
+        return dict(sorted((Version(match[1]), match[0]) for match in found if match))
+
+    @cached_property
+    def hooks(self) -> frozenset[str]:
+        """Every hook that any release has had."""
+        names = [name for name in preset_names() if name.partition("-")[0] == self.preset]
+        return frozenset(hook for name in names for hook in _preset_file(name).hooks)
+
+    @cached_property
+    def removed(self) -> dict[str, Version]:
+        """The release that removed each hook that is gone."""
+        releases = self.releases.items()
+        return {hook: release for release, name in releases for hook in _preset_file(name).remove}
+
+    def is_current(self, hooks: Collection[str]) -> bool:
+        """Whether rules with these hooks are for a release that the signatures describe."""
+        since = Version(self.signatures_since or "0")
+        return not any(self.removed.get(hook) == since for hook in hooks)
+
+    def _has_hook(self, kind: ClassKind, hook: str) -> bool:
+        """Whether a class of this kind gets the hook. A user's own hook is for all kinds."""
+        if hook not in self.hooks and kind is not ClassKind.DATA_MODULE:
+            return True
+        return not re.fullmatch(self.not_hooks.get(kind.value, ""), hook)
+
+    def _stage_of(self, hook: str | None) -> str | None:
+        """The loop that one of the framework's own hooks belongs to."""
+        if hook is None or hook not in self.hooks:
+            return None
+        return next((stage for stage, it in self.stages.items() if re.search(it, hook)), None)
+
+
+@cache
+def _preset_file(name: str) -> Any:
+    return read_rule_file(preset_path(name))
+
+
+def _load(name: str) -> Framework:
+    data = read_document(Path(__file__).with_name(f"{name}.toml"))
+    data["log"] = {method: LogMethod(**table) for method, table in data.get("log", {}).items()}
+    data["reductions"] = Reductions(**data.get("reductions", {}))
+    data["monitors"] = Monitors(**data.get("monitors", {}))
+    return Framework(**data)
+
+
+LIGHTNING, LOGBOOK = _load("lightning"), _load("logbook")
+# A class with bases of several frameworks belongs to the first.
+FRAMEWORKS = (LIGHTNING, _load("keras"), _load("transformers"))
+
+
+@cache
+def home_made(log: str = "log") -> Framework:
+    """The framework of a user's own trainer, whose logging method is called `log`."""
+    return Framework("The trainer", callback_arguments=["module"], log={log: LogMethod()})
+
+
+def framework_of(name: str) -> Framework | None:
+    """The framework in whose packages a dotted name lies."""
+    package = name.partition(".")[0]
+    return next((framework for framework in FRAMEWORKS if package in framework.packages), None)
+
+
+@lru_cache(maxsize=4096)
+def kind_of(name: str) -> ClassKind | None:
+    """The kind of a framework's base class, given by its dotted name."""
+    framework = framework_of(name)
+    for kind, pattern in framework.bases.items() if framework else ():
+        if re.fullmatch(pattern, name.partition(".")[2]):
+            return ClassKind(kind)
+    return None

@@ -1,0 +1,132 @@
+"""The files of a project as modules: finding, parsing and looking into them, all on demand."""
+
+import ast
+import os
+import sys
+from collections.abc import Mapping
+from functools import cache, partial
+
+from hooklog._check.evaluator.builtin import external
+from hooklog._check.evaluator.values import MISSING, UNKNOWN, External, Lazy, Value, force
+from hooklog._check.frameworks import FRAMEWORKS, kind_of
+from hooklog._check.readers.classes import SourceClass
+from hooklog._check.readers.notebook import notebook_source
+from hooklog._check.readers.scope import Scope
+from hooklog._check.settings import Settings
+from hooklog._check.source import SourceError, SourceFile, decode, read_bytes
+
+# Never looked for in the project, where a `lightning.py` or a `typing.py` is some package's part.
+_OUTSIDE = {"hooklog", "numpy", "torch", *sys.stdlib_module_names}
+_OUTSIDE.update(package for framework in FRAMEWORKS for package in framework.packages)
+
+
+class Program:
+    """A project's modules. `elsewhere` has the folders of other checked packages, by name."""
+
+    def __init__(self, root: str, settings: Settings, elsewhere: Mapping[str, set[str]]) -> None:
+        self.root, self.settings, self._elsewhere = root, settings, elsewhere
+        self.files: dict[str, Scope | None] = {}
+        self.failures: dict[str, SourceError] = {}
+        self._tops: dict[tuple[str, str], Value] = {}
+        self._roots, self.module = cache(self._find_roots), cache(self._find_module)
+
+    def load(self, path: str) -> Scope | None:
+        """The scope of a file; None if it cannot be parsed, and then it is in `failures`."""
+        if path not in self.files:
+            self.files[path] = None
+            try:
+                if path.lower().endswith(".ipynb"):
+                    source = notebook_source(path, read_bytes(path))
+                else:
+                    source = SourceFile(path, decode(read_bytes(path)))
+            except SourceError as error:
+                self.failures[path] = error
+            else:
+                self.files[path] = Scope(self, source, source.tree.body)
+        return self.files[path]
+
+    def class_of(self, scope: Scope) -> SourceClass:
+        """The class whose body is `scope`."""
+        return SourceClass(scope, self.settings)
+
+    def imported(self, path: str, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+        """The value that one name of an import statement gets, in the file at `path`."""
+        if isinstance(node, ast.Import):
+            return self._import(path, alias.name if alias.asname else alias.name.partition(".")[0])
+        module = self._import(path, node.module, node.level)
+        if isinstance(module, External):
+            return external(f"{module.name}.{alias.name}")
+        if not isinstance(module, Module):
+            return UNKNOWN
+        if module.path == path:  # `from . import x` in the package itself
+            return module.submodule(alias.name) or UNKNOWN
+        return Lazy(partial(module.lookup, alias.name))
+
+    def starred(self, path: str, node: ast.ImportFrom, name: str) -> Value:
+        """The value that `from ... import *` gives `name`; else MISSING."""
+        module = self._import(path, node.module, node.level)
+        if isinstance(module, External) and kind_of(f"{module.name}.{name}"):
+            return External(f"{module.name}.{name}")
+        scope = isinstance(module, Module) and module.path and self.load(module.path)
+        return scope.find(name) if scope else MISSING
+
+    def resolve(self, path: str, name: str) -> Value:
+        """What a dotted name such as `package.module.Class` stands for, in the file at `path`."""
+        home, _, last = name.rpartition(".")
+        module = self._import(path, home) if all(map(str.isidentifier, name.split("."))) else None
+        return force(module.lookup(last)) if isinstance(module, Module) else External(name)
+
+    def _import(self, path: str, name: str | None, level: int = 0) -> Value:
+        parts, folder = name.split(".") if name else [], os.path.dirname(path)
+        if level:
+            module = self.module(os.path.normpath(folder + "/.." * (level - 1)))
+        else:
+            module = self._top(parts.pop(0), folder) if parts else None
+        for part in parts:
+            module = module.submodule(part) if isinstance(module, Module) else None
+        return module or (UNKNOWN if level else External(name or ""))
+
+    def _find_module(self, stem: str) -> "Module | None":
+        """The module whose path, without `.py`, is `stem`."""
+        for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+            if os.path.isfile(path):
+                return Module(self, stem, path)
+        return Module(self, stem, None) if os.path.isdir(stem) else None
+
+    def _top(self, name: str, folder: str) -> Value:
+        """What `import name` gives a file in `folder`."""
+        if name in _OUTSIDE:
+            return External(name)
+        if (name, folder) not in self._tops:
+            others = self._elsewhere.get(name, set())
+            # A script may be run from inside a package, so its own folder comes last in any case.
+            roots = [*self._roots(folder), *(others if len(others) == 1 else ()), folder]
+            found = [self.module(os.path.join(root, name)) for root in roots]
+            modules = sorted(filter(None, found), key=lambda module: module.path is None)
+            self._tops[name, folder] = modules[0] if modules else External(name)
+        return self._tops[name, folder]
+
+    def _find_roots(self, folder: str) -> list[str]:
+        """The folders from `folder` up to the repository's that are no package, and their `src`."""
+        is_package = os.path.isfile(os.path.join(folder, "__init__.py")) and folder != self.root
+        here = [] if is_package else filter(os.path.isdir, (folder, os.path.join(folder, "src")))
+        parent = os.path.dirname(folder)
+        is_top = parent == folder or os.path.exists(os.path.join(folder, ".git"))
+        return [*here, *([parent] if is_top else self._roots(parent))]
+
+
+class Module:
+    """A module or package of the project. A name space package has no `path`."""
+
+    def __init__(self, program: Program, stem: str, path: str | None) -> None:
+        self.program, self.stem, self.path = program, stem, path
+
+    def submodule(self, name: str) -> "Module | None":
+        """The module of this name in the package, if there is one."""
+        return self.program.module(os.path.join(self.stem, name))
+
+    def lookup(self, name: str) -> Value:
+        """The value of `module.name`."""
+        scope = self.program.load(self.path) if self.path else None
+        found = scope.find(name) if scope else MISSING
+        return (self.submodule(name) or UNKNOWN) if found is MISSING else found
