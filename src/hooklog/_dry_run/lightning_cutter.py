@@ -33,6 +33,8 @@ class Cutter:
         if not 0 <= trainer.max_epochs < last:
             self._override(trainer.fit_loop, max_epochs=last)
         self._override(trainer, check_val_every_n_epoch=1, _val_check_time_interval=None)
+        # Callbacks such as LearningRateMonitor give their keys at this interval.
+        self._override(trainer, log_every_n_steps=min(trainer.log_every_n_steps, 1))
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
         self.batches = 0

@@ -83,8 +83,8 @@ class Observer:
 
     def _add_keys(self, hook: str, given: Mapping[str, Any]) -> None:
         self.options.setdefault((hook, given["name"]), _options(given))
-        if self.trainer.sanity_checking:  # its values reach no logger and no monitor
-            return
+        if self.trainer.sanity_checking or getattr(self.trainer, "barebones", False):
+            return  # the value reaches no logger and no monitor
         levels, _ = self.validator.judge(hook, given["on_step"], given["on_epoch"])
         if not any(levels):  # the mixin let it through, in warn mode or in a hook of the user's
             levels = Levels(False, True)
