@@ -23,6 +23,7 @@ __all__ = [
     "LogbookStateError",
     "LoggingForbiddenError",
     "MissingExtraError",
+    "Monitor",
     "NoActiveHookError",
     "Reading",
     "Record",
@@ -31,6 +32,7 @@ __all__ = [
     "Rule",
     "RuleError",
     "Sink",
+    "Stage",
     "UnknownHookError",
     "UnknownKeyError",
     "Validator",
@@ -43,6 +45,7 @@ if _typing.TYPE_CHECKING:
     from hooklog._core.levels import Levels
     from hooklog._core.registry import Registry
     from hooklog._core.rule import Rule
+    from hooklog._core.stage import Stage
     from hooklog._core.validator import Validator
     from hooklog._logbook.book import Logbook
     from hooklog._logbook.errors import (
@@ -52,6 +55,7 @@ if _typing.TYPE_CHECKING:
         UnknownKeyError,
     )
     from hooklog._logbook.exact import Reduce
+    from hooklog._logbook.monitor import Monitor
     from hooklog._logbook.record import Reading, Record, Sink
 else:
     # Loaded on first use: the validator does not pay for the logbook, and the pytest plugin,
@@ -62,6 +66,7 @@ else:
         "_core.levels": ["Levels"],
         "_core.registry": ["Registry"],
         "_core.rule": ["Rule"],
+        "_core.stage": ["Stage"],
         "_core.validator": ["Validator"],
         "_logbook.book": ["Logbook"],
         "_logbook.errors": [
@@ -71,6 +76,7 @@ else:
             "UnknownKeyError",
         ],
         "_logbook.exact": ["Reduce"],
+        "_logbook.monitor": ["Monitor"],
         "_logbook.record": ["Reading", "Record", "Sink"],
     }
 

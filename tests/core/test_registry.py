@@ -35,8 +35,8 @@ def test_an_enum_member_stands_for_its_string_value_or_else_its_name():
     ("name", "rule", "hint"),
     [
         ("a", Rule.step_default(), "replace=True"),
-        ("b", "epoch-only", r"Rule\.epoch_only\(\)"),
-        ("b", Rule.epoch_only, r"Rule\.epoch_only\(\)"),
+        ("b", "epoch-onyl", "Did you mean `epoch-only`"),
+        ("b", Rule.epoch_only, "not a shape.*or a Rule"),
         ("", Rule.epoch_only(), "non-empty"),
         (None, Rule.epoch_only(), "non-empty"),
     ],

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hooklog import Registry, Rule, RuleError
-from hooklog._core.document import MAX_BYTES, MAX_DEPTH
+from hooklog._core.document import MAX_BYTES
+from hooklog._core.rulefile import MAX_CHAIN
 
 TOML = """\
 format = 1
@@ -121,14 +122,14 @@ def test_extends_is_relative_to_the_file_that_names_it(load):
         ("a.toml", 'extends = "b\\u0000.toml"', "extends: there is no file"),
         ("a.toml", 'extends = "lightening"', "extends: .*`lightning`"),
         ("a.toml", 'extends = "lightning"\nremove = ["backwards"]', "remove: .*`backward`"),
-        ("a.toml", "format = 2\nnew_key = 1", "format: .*Upgrade"),
+        ("a.toml", "format = 3\nnew_key = 1", "format: .*Upgrade"),
         ("a.toml", "format = true", "format: .*integer"),
         ("a.toml", b"# caf\xe9", "byte 5.*UTF-8"),
         ("a.yaml", "", "TOML or JSON"),
         ("a.toml", "#" * (MAX_BYTES + 1), "larger than 4 MiB"),
-        ("a.json", "[" * 100_000, "nests more than 32"),
-        ("a.toml", "a." * 100_000 + "a = 1", "nests more than 32"),
-        ("a.toml", '"a".' * 100_000 + "a = 1", "nests more than 32"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.toml", "a." * 100_000 + "a = 1", "nested too deeply"),
+        ("a.toml", '"a".' * 100_000 + "a = 1", "nested too deeply"),
         ("a.toml", "format = " + "9" * 100_000, "TOML|format"),
     ],
     ids=lambda value: str(value)[:30],
@@ -148,10 +149,10 @@ def test_a_missing_file_or_a_folder_is_a_rule_error(tmp_path):
 
 def test_a_chain_of_extends_has_a_limit(load):
     load("", "0.toml")
-    for number in range(1, MAX_DEPTH):
+    for number in range(1, MAX_CHAIN):
         assert len(load(f'extends = "{number - 1}.toml"', f"{number}.toml")) == 0
     with pytest.raises(RuleError, match="more than 32 files"):
-        load(f'extends = "{MAX_DEPTH - 1}.toml"')
+        load(f'extends = "{MAX_CHAIN - 1}.toml"')
 
 
 def test_brackets_and_dots_in_text_are_not_nesting(load):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import warnings
 from fractions import Fraction
 
 from hooklog import Logbook, Registry
@@ -35,6 +36,12 @@ def make_program(seed, ranks):
     return [*program, *[("end", None)] * depth, ("flush", None)]
 
 
+def begin(book, stage):
+    with warnings.catch_warnings():  # the programs nest a stage in itself on purpose
+        warnings.filterwarnings("ignore", "An epoch of stage")
+        book.begin_epoch(stage)
+
+
 def run(program, rank=0):
     """The (stage, values) of each epoch record that this rank's sink receives."""
     records, stages = [], []
@@ -47,7 +54,7 @@ def run(program, rank=0):
             book.end_step()
         elif kind == "begin":
             stages.append(first)
-            book.begin_epoch(first)
+            begin(book, first)
         elif kind == "end":
             stages.pop()
             book.end_epoch()
@@ -58,7 +65,7 @@ def run(program, rank=0):
             book = Logbook(RULES, sinks=[records.append])
             book.load_state_dict(json.loads(saved))
             for stage in stages:
-                book.begin_epoch(stage)
+                begin(book, stage)
     return [[record.stage, record.values] for record in records if record.level == "epoch"]
 
 

@@ -32,9 +32,9 @@ NOT_NUMBERS = [
 ]
 # Each follows a sound log("x", 1.0, on_epoch=True) in training_step.
 BAD_CALLS = [
-    ("", {}, InvalidLogError, "no name"),
-    (None, {}, InvalidLogError, "no name"),
-    (["x"], {}, InvalidLogError, "no name"),
+    ("", {}, InvalidLogError, "non-empty string"),
+    (None, {}, InvalidLogError, "non-empty string"),
+    (["x"], {}, InvalidLogError, "non-empty string"),
     ("x", {"weight": -1}, InvalidLogError, "weight is -1"),
     ("x", {"weight": math.nan}, InvalidLogError, "weight is nan"),
     ("x", {"weight": math.inf}, InvalidLogError, "weight is inf"),
@@ -164,7 +164,7 @@ def test_a_call_after_close(book, lenient, records, method, args):
         (lambda book: book.end_step(-1), "integer, 0 or more"),
         (lambda book: book.end_step(1.5), "integer, 0 or more"),
         (lambda book: book.end_epoch(), "No epoch is open"),
-        (lambda book: book.begin_epoch(3), "no stage"),
+        (lambda book: book.begin_epoch(3), "stage must be a name"),
         (lambda book: book.log_dict([("x", 1)]), "not a list"),
         (lambda book: Logbook(book.validator, sinks=print), "list of callables"),
     ],

@@ -72,7 +72,7 @@ def test_loading_does_not_drop_undelivered_values(book):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "Upgrade"),
+        ('"format": 1', '"format": 3', "Upgrade"),
         ('"rank": [0, 1]', '"rank": [1, 2]', "rank 1 of 2, and this is rank 0 of 1"),
         ('"rank": [0, 1]', '"rank": [0, 2]', "sync=True"),
         ('"stages"', '"other"', "At stages"),
@@ -105,4 +105,4 @@ def test_any_change_to_a_state_loads_or_gives_a_typed_error(data):
     node[key] = data.draw(st.sampled_from([None, -1, 3, 1.5, "x", "nan", True, [], {}, "-0x1p9"]))
     with contextlib.suppress(HookLogError), Logbook(RULES) as book:
         book.load_state_dict(saved)
-        assert book.state_dict()["format"] == 1
+        assert book.state_dict()["format"] == 2

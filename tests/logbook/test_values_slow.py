@@ -42,7 +42,7 @@ def test_a_tensor_on_a_device_is_not_read_before_its_delivery(reduce):
         for weight in [2, value] * 20:
             book.log("x", value, reduce=reduce, weight=weight)
             book.end_step()
-    with pytest.raises(RuntimeError, match="meta tensors"):
+    with pytest.raises(RuntimeError, match="meta tensor"):
         book.flush()
 
 

@@ -2,26 +2,15 @@
 
 import json
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
+import tomli
+
 from hooklog._core.errors import RuleError
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 MAX_BYTES = 4 * 2**20
-MAX_DEPTH = 32
 SUFFIXES = (".toml", ".json")
-
-# The closing quotes are optional so that an unterminated string is scanned only once.
-_STRING_OR_COMMENT = re.compile(
-    r'''"""(?:\\[\s\S]|[^\\])*?(?:"{3,5}|\\?\Z)|"(?:\\.|[^"\\\n])*"?|'''
-    r"""'''[\s\S]*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*"""
-)
 
 
 def read_document(path: Path) -> dict[str, Any]:
@@ -30,10 +19,11 @@ def read_document(path: Path) -> dict[str, Any]:
     if suffix not in SUFFIXES:
         raise RuleError("a rule file is TOML or JSON. Name a .toml or a .json file.", path)
     text = _read_text(path)
-    if _too_deep(text):
-        raise RuleError(f"it nests more than {MAX_DEPTH} levels deep. Flatten it.", path)
     try:
-        data = tomllib.loads(text) if suffix == ".toml" else _load_json(text)
+        # Unlike the standard library's copy, tomli refuses a very long dotted key at once.
+        data = tomli.loads(text) if suffix == ".toml" else _load_json(text)
+    except RecursionError:
+        raise RuleError("it is nested too deeply. Flatten it.", path) from None
     except ValueError as error:
         raise RuleError(f"not valid {suffix[1:].upper()}: {_explain(error, text)}", path) from None
     if not isinstance(data, dict):
@@ -55,17 +45,6 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         raise RuleError(f"byte {error.start} is not text. Save the file as UTF-8.", path) from None
     return re.sub(r"\r\n?", "\n", text)
-
-
-def _too_deep(text: str) -> bool:
-    """Measured before parsing: the parsers recurse on brackets, and crawl on long dotted keys."""
-    depth = dots = 0
-    for mark in re.findall(r"[][{}.,=\n]", _STRING_OR_COMMENT.sub("", text)):
-        depth += (mark in "[{") - (mark in "]}")
-        dots = dots + 1 if mark == "." else 0
-        if depth + dots > MAX_DEPTH:
-            return True
-    return False
 
 
 def _load_json(text: str) -> Any:

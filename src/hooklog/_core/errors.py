@@ -25,11 +25,11 @@ class HookLogWarning(UserWarning):
 
 
 class RuleError(HookLogError, ValueError):
-    """A bad rule, registration, preset name or rule file."""
+    """A bad rule, stage, registration, preset name or rule file. `path` and `key` say where."""
 
     def __init__(self, problem: str, path: object = None, key: str | None = None) -> None:
         self.path = None if path is None else str(path)
-        self.key = key
+        self.key, self.problem = key, problem
         super().__init__(": ".join(printable(part) for part in (path, key, problem) if part))
 
 
@@ -79,10 +79,10 @@ class LevelNotAllowedError(HookLogError):
 
 
 class NoActiveHookError(HookLogError):
-    """There is no current hook on this thread."""
+    """No hook is running."""
 
     def __init__(self) -> None:
         super().__init__(
-            "log() was called outside any hook, so no rule applies (each thread has its own "
-            "current hook).\nMove the call into a hook, or open one: `with validator.hook(name):`."
+            "log() was called outside any hook, so no rule applies.\n"
+            "Move the call into a hook, or open one: `with validator.hook(name):`."
         )

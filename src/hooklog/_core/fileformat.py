@@ -1,15 +1,20 @@
 """The shape of a rule file: from plain data to rules, and back."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from hooklog._core.errors import RuleError
-from hooklog._core.rule import SHAPES, Rule
+from hooklog._core.rule import SHAPES, Rule, rule_of_shape
+from hooklog._core.rule import normal_name as normal_name
+from hooklog._core.stage import Loop, Stage
 from hooklog._core.text import did_you_mean
 
-FORMAT = 1
+FORMAT = 2
+HookList = str | list[str]
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -22,6 +27,18 @@ class Forbidden(BaseModel):
     instead: str | None = None
 
 
+class StageTable(BaseModel):
+    """The hooks of one stage, each place in the order in which they fire."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    begin: HookList = Field([], description="The hooks that begin an epoch.")
+    step: HookList = Field([], description="The hooks of each batch.")
+    end: HookList = Field([], description="The hooks that end an epoch.")
+    training: bool | None = Field(None, description="Whether its steps advance the step axis.")
+    ends_step: str | Literal[False] | None = Field(None, description="The hook that ends a step.")
+
+
 class RuleFile(BaseModel):
     """A hooklog rule file."""
 
@@ -30,27 +47,52 @@ class RuleFile(BaseModel):
     format: Annotated[StrictInt, Field(ge=1, le=FORMAT)] = FORMAT
     extends: str | None = Field(None, description="A preset, or a path relative to this file.")
     remove: list[str] = Field([], description="Inherited hooks that no longer exist.")
+    before: Any = Field(None, description="The hooks that fire before the loop.")
+    after: Any = Field(None, description="The hooks that fire after the loop.")
+    stages: dict[str, Any] = Field({}, description="The hooks of each stage of the loop.")
     hooks: dict[str, Any] = Field({}, description="The rule of each hook.")
     check: dict[str, Any] = Field({}, description="The settings of `hooklog check`.")
 
 
 def parse_file(data: dict[str, Any], path: Path, prefix: str = "") -> RuleFile:
-    """Validate a file's table. In the result, the values of `hooks` are rules."""
+    """Validate a file's table. In the result, `hooks` holds rules and `stages` stages."""
     version = data.get("format")
     if isinstance(version, int) and version > FORMAT:
-        problem = f"this hooklog reads format {FORMAT}, not {version}. Upgrade hooklog."
+        problem = f"this hooklog reads formats up to {FORMAT}, not {version}. Upgrade hooklog."
         raise RuleError(problem, path, f"{prefix}format")
     file = validate(RuleFile, {k: v for k, v in data.items() if k != "$schema"}, path, prefix)
     for name, entry in file.hooks.items():
         if not name.strip():
             raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
         file.hooks[name] = _parse_rule(entry, path, f"{prefix}hooks.{name}")
+    _parse_stages(file, path, prefix)
     return file
 
 
-def normal_name(name: str) -> str:
-    """Names of shapes and presets are read in any letter case, and with `_` for `-`."""
-    return name.strip().lower().replace("_", "-")
+def _parse_stages(file: RuleFile, path: Path, prefix: str) -> None:
+    """Replace the tables of `file.stages` with stages, and check `before` and `after`."""
+    used = [key for key in ("stages", "before", "after") if key in file.model_fields_set]
+    if used and file.format < 2:
+        raise RuleError(f"format 1 has no `{used[0]}`. Write format = 2.", path, f"{prefix}format")
+    for name, table in file.stages.items():
+        place = f"{prefix}stages.{name}"
+        if not isinstance(table, dict):
+            problem = f"it must be a table with the keys begin, step and end, got {table!r:.60}."
+            raise RuleError(problem, path, place)
+        _refuse_unknown_keys(StageTable, table, path, f"{place}.")
+        with _located(path, f"{place}."):
+            file.stages[name] = Stage(**table)
+    with _located(path, prefix):
+        Loop(file.stages, **file.model_dump(include={"before", "after"}, exclude_none=True))
+
+
+@contextmanager
+def _located(path: Path, prefix: str) -> Iterator[None]:
+    """Add the file, and the way to the key, to an error that knows only the key."""
+    try:
+        yield
+    except RuleError as error:
+        raise RuleError(error.problem, path, f"{prefix}{error.key}") from None
 
 
 def _parse_rule(entry: object, path: Path, key: str) -> Rule:
@@ -61,19 +103,12 @@ def _parse_rule(entry: object, path: Path, key: str) -> Rule:
             table = validate(Forbidden, entry, path, f"{key}.")
             return Rule.forbidden(table.forbidden, table.instead)
         return validate(Rule, entry, path, f"{key}.")
-    if isinstance(entry, str) and normal_name(entry) in SHAPES:
-        return SHAPES[normal_name(entry)]()
-    problem = f"{entry!r:.100} is not a shape.{did_you_mean(str(entry), SHAPES)}"
-    raise RuleError(f"{problem} Write one of {', '.join(SHAPES)}, or a table.", path, key)
+    return rule_of_shape(entry, key=key, or_else="a table", path=path)
 
 
 def validate(model: type[Model], data: dict[str, Any], path: Path, prefix: str) -> Model:
     """`data` as a `model`, or a RuleError for its first fault. `prefix` leads to `data`."""
-    fields = model.model_fields
-    for key in data:
-        if key not in fields:
-            hint = did_you_mean(key, fields) or f" The keys here are {', '.join(fields)}."
-            raise RuleError(f"unknown key.{hint}", path, prefix + key)
+    _refuse_unknown_keys(model, data, path, prefix)
     try:
         return model.model_validate(data)
     except ValidationError as error:
@@ -88,6 +123,18 @@ def validate(model: type[Model], data: dict[str, Any], path: Path, prefix: str) 
     raise RuleError(problem, path, (prefix + ".".join(map(str, fault["loc"]))).rstrip("."))
 
 
+def _refuse_unknown_keys(
+    model: type[BaseModel], data: dict[str, Any], path: Path, prefix: str
+) -> None:
+    fields = model.model_fields
+    for key in data:
+        if key in ("before", "after") and model is StageTable:
+            raise RuleError("it belongs at the top, above the first table.", path, prefix + key)
+        if key not in fields:
+            hint = did_you_mean(key, fields) or f" The keys here are {', '.join(fields)}."
+            raise RuleError(f"unknown key.{hint}", path, prefix + key)
+
+
 def entry_of(rule: Rule) -> str | dict[str, Any]:
     """The shortest way to write `rule` in a file."""
     for name, shape in SHAPES.items():
@@ -98,14 +145,40 @@ def entry_of(rule: Rule) -> str | dict[str, Any]:
     return Forbidden(forbidden=rule.reason, instead=rule.instead).model_dump(exclude_none=True)
 
 
+def document_of(loop: Loop, overrides: Mapping[str, Rule]) -> dict[str, Any]:
+    """Return the rule file of these rules, as plain data in the oldest format that holds them."""
+    hooks = {name: entry_of(rule) for name, rule in overrides.items()}
+    if not loop:
+        return {"format": 1, "hooks": hooks}
+    stages = {
+        name: {key: value for key, value in vars(stage).items() if value not in (None, ())}
+        for name, stage in loop.stages.items()
+    }
+    return {
+        "format": FORMAT,
+        "before": loop.before,
+        "after": loop.after,
+        "stages": stages,
+        "hooks": hooks,
+    }
+
+
 def json_schema() -> dict[str, Any]:
-    """The JSON Schema of rule files."""
+    """Return the JSON Schema of rule files."""
     from pydantic import TypeAdapter
 
-    entries: Any = dict[str, Literal[tuple(SHAPES)] | Forbidden | Rule | None]  # type: ignore[misc]
-    hooks = TypeAdapter(entries).json_schema()
+    shapes: Any = Literal[tuple(SHAPES)]
     schema = RuleFile.model_json_schema()
-    schema["$defs"] = hooks.pop("$defs")
-    schema["properties"]["hooks"] |= hooks
+    schema["$defs"] = {}
+    kinds: dict[str, Any] = {
+        "hooks": dict[str, shapes | Forbidden | Rule | None],
+        "stages": dict[str, StageTable],
+        "before": HookList,
+        "after": HookList,
+    }
+    for key, kind in kinds.items():
+        part = TypeAdapter(kind).json_schema()
+        schema["$defs"] |= part.pop("$defs", {})
+        schema["properties"][key] |= part
     schema["properties"]["$schema"] = {"type": "string"}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

@@ -3,12 +3,15 @@
 import functools
 import inspect
 import types
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
+from hooklog._core import suspend
 from hooklog._core.errors import RuleError
 from hooklog._core.registry import Registry
-from hooklog._core.validator import OnViolation, Validator
+from hooklog._core.reporter import OnViolation
+from hooklog._core.validator import Validator
 
 Class = TypeVar("Class", bound=type)
 Method = Callable[..., Any]
@@ -18,10 +21,17 @@ _OPTIONS = ("on_step", "on_epoch")
 def guard(
     registry: Registry, *, log: str = "log", on_violation: OnViolation = "raise"
 ) -> Callable[[Class], Class]:
-    """Run each method that `registry` names as that hook, in the class and in its subclasses.
+    """Return a class decorator that runs each method that `registry` names as that hook.
 
-    The method named by `log` receives resolved `on_step` and `on_epoch`. Each instance gets a
-    `validator` of its own.
+    It covers the class and its subclasses. Each instance gets a `validator` of its own.
+
+    Args:
+        registry: The rules.
+        log: The name of the logging method, which then receives resolved `on_step` and `on_epoch`.
+        on_violation: As for `Validator`.
+
+    Raises:
+        RuleError: The class has no such method, or cannot hold the attribute `validator`.
     """
     new_validator = functools.partial(Validator, registry, on_violation=on_violation)
     new_validator()  # refuses bad arguments now, and not in the first hook
@@ -57,7 +67,7 @@ def guard(
         _wrap(cls, "__init__", _with_validator)
         cls.validator = property(get_validator, set_validator)  # type: ignore[attr-defined]
         cls.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
-        registry._listeners.append(lambda name: wrap(cls, [name]))
+        registry.listeners.append(lambda name: wrap(cls, [name]))
         return cls
 
     return decorate
@@ -106,34 +116,24 @@ def _with_validator(name: str, method: Method, call: Method) -> Method:
 
 def _as_hook(name: str, method: Method, call: Method) -> Method:
     def hook(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self.validator.hook(name):
-            return call(self, *args, **kwargs)
+        scope = self.validator.hook(name)
+        with scope:
+            result = call(self, *args, **kwargs)
+        # A decorator without functools.wraps hides that the method is a coroutine.
+        is_async = isinstance(result, (types.CoroutineType, types.AsyncGeneratorType))
+        return suspend.drive(scope, ExitStack(), result) if is_async else result
 
-    def generator(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return (yield from _resume_in(self.validator.hook(name), call(self, *args, **kwargs)))
+    def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return suspend.start_in(self.validator.hook(name), lambda: call(self, *args, **kwargs))
 
-    async def coroutine(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return await _resume_in(self.validator.hook(name), call(self, *args, **kwargs))
+    def decorated(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return suspend.drive(*start(self, *args, **kwargs))
 
-    if inspect.iscoroutinefunction(method):
-        return coroutine
-    return generator if inspect.isgeneratorfunction(method) else hook
-
-
-@types.coroutine
-def _resume_in(scope: Any, body: Any) -> Generator[Any, Any, Any]:
-    """Drive a generator or coroutine: the hook is current while it runs, not while it waits."""
-    resume, sent = body.send, None
-    while True:
-        try:
-            with scope:
-                item = resume(sent)
-        except StopIteration as stop:
-            return stop.value
-        try:
-            resume, sent = body.send, (yield item)
-        except BaseException as error:
-            resume, sent = body.throw, error
+    if suspend.runs_later(method):
+        return suspend.same_kind_as(method, start)
+    return (
+        decorated if suspend.runs_later(inspect.unwrap(method, stop=suspend.runs_later)) else hook
+    )
 
 
 def _positions(method: Method) -> list[float] | None:

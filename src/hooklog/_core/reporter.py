@@ -58,6 +58,12 @@ class Reporter:
             warnings.warn(message, HookLogWarning, stacklevel=level)
             self._seen.add((site, fault or message))
 
+    def warn_once(self, message: str, fault: Hashable = None) -> None:
+        """Like `warn`, but once in all, whichever line of the user's code has the fault."""
+        if (fault or message) not in self._seen:
+            self.warn(message, fault)
+            self._seen.add(fault or message)
+
     def call_site(self) -> tuple[str, int]:
         """Return the user's `file:line`, and its stack level as this method's caller sees it."""
         frame, level, remaining = sys._getframe(1), 1, self.stacklevel

@@ -7,19 +7,28 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, ConfigDict, StrictBool, model_validator
 from typing_extensions import Self
 
+from hooklog._core.errors import RuleError
+from hooklog._core.text import did_you_mean
+
 Hook = str | Enum
 Allowed = Annotated[tuple[StrictBool, ...], AfterValidator(lambda bools: tuple(sorted(set(bools))))]
 
 
 def hook_name(hook: Hook) -> str:
-    """An enum member stands for its value if that is a string, else for its name."""
+    """Return a hook's name. An enum member stands for its value if that is a string."""
     if isinstance(hook, Enum):
         return hook.value if isinstance(hook.value, str) else hook.name
     return hook
 
 
 class Rule(BaseModel):
-    """The values that a hook allows for `on_step` and `on_epoch`, and their defaults."""
+    """The values that a hook allows for `on_step` and `on_epoch`, and their defaults.
+
+    The class methods give the four usual shapes. For any other, pass the first four fields.
+
+    Raises:
+        pydantic.ValidationError: A default is not among its allowed values. It is a ValueError.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -75,7 +84,7 @@ class Rule(BaseModel):
     def fill(
         self, on_step: bool | None = None, on_epoch: bool | None = None
     ) -> tuple[bool | None, bool | None]:
-        """Put the defaults in place of None. Checks nothing; a forbidden hook has no defaults."""
+        """Return both options with the defaults in place of None, without checking them."""
         return (
             self.default_on_step if on_step is None else on_step,
             self.default_on_epoch if on_epoch is None else on_epoch,
@@ -88,3 +97,16 @@ SHAPES: dict[str, Callable[[], Rule]] = {
     "epoch-only": Rule.epoch_only,
     "forbidden": Rule.forbidden,
 }
+
+
+def normal_name(name: str) -> str:
+    """Names of shapes and presets are read in any letter case, and with `_` for `-`."""
+    return name.strip().lower().replace("_", "-")
+
+
+def rule_of_shape(shape: object, *, key: str, or_else: str, path: object = None) -> Rule:
+    """Return the rule that `shape` names. `or_else` is the other way to give one at `key`."""
+    if isinstance(shape, str) and normal_name(shape) in SHAPES:
+        return SHAPES[normal_name(shape)]()
+    problem = f"{shape!r:.100} is not a shape.{did_you_mean(str(shape), SHAPES)}"
+    raise RuleError(f"{problem} Write one of {', '.join(SHAPES)}, or {or_else}.", path, key)

@@ -3,12 +3,14 @@
 import os
 from pathlib import Path
 
-from hooklog._core.document import MAX_DEPTH, SUFFIXES, read_document
+from hooklog._core.document import SUFFIXES, read_document
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import RuleFile, normal_name, parse_file
-from hooklog._core.rule import Rule
+from hooklog._core.fileformat import RuleFile, parse_file
+from hooklog._core.rule import Rule, normal_name
+from hooklog._core.stage import Loop
 from hooklog._core.text import did_you_mean
 
+MAX_CHAIN = 32
 _PRESETS = Path(__file__).with_name("presets")
 
 
@@ -36,8 +38,30 @@ def read_rule_file(path: Path) -> RuleFile:
     return parse_file(tools["hooklog"], path, "tool.hooklog.")
 
 
-def load_rules(path: Path, base: str | None = None) -> dict[str, Rule]:
-    """The rules in force in a file. If its chain names no preset, it lies over preset `base`."""
+def load_chain(path: Path, base: str | None = None) -> tuple[Loop, dict[str, Rule]]:
+    """Return a file's loop, and the rules that it gives by name, with all that it extends.
+
+    If the chain of files names no preset, it lies over the preset `base`.
+    """
+    loop, rules = Loop(), dict[str, Rule]()
+    for link, file in reversed(_read_chain(path, base)):
+        inherited = {*rules, *loop.places, *loop.before, *loop.after}
+        for name in file.remove:
+            if name not in inherited:
+                hint = did_you_mean(name, inherited) or " Take it off the list, or set `extends`."
+                raise RuleError(f"`{name}` is not an inherited hook.{hint}", link, "remove")
+            rules.pop(name, None)
+        rules.update(file.hooks)
+        loop = _extended(loop.without(set(file.remove)), file, link)
+    return loop, rules
+
+
+def load_rules(path: Path, base: str | None = None) -> dict[str, Rule]:  # TEMP
+    loop, rules = load_chain(path, base)
+    return loop.rules() | rules
+
+
+def _read_chain(path: Path, base: str | None) -> list[tuple[Path, RuleFile]]:
     chain: list[tuple[Path, RuleFile]] = []
     link: Path | None = path
     while link is not None:
@@ -47,14 +71,16 @@ def load_rules(path: Path, base: str | None = None) -> dict[str, Rule]:
             link = _parent(file.extends, [seen for seen, _ in chain])
         else:
             link = preset_path(base) if base and link.parent != _PRESETS else None
-    rules: dict[str, Rule] = {}
-    for link, file in reversed(chain):
-        for name in dict.fromkeys(file.remove):
-            if rules.pop(name, None) is None:
-                hint = did_you_mean(name, rules) or " Take it off the list, or set `extends`."
-                raise RuleError(f"`{name}` is not an inherited hook.{hint}", link, "remove")
-        rules.update(file.hooks)
-    return rules
+    return chain
+
+
+def _extended(loop: Loop, file: RuleFile, path: Path) -> Loop:
+    before = loop.before if file.before is None else file.before
+    after = loop.after if file.after is None else file.after
+    try:
+        return Loop(loop.stages | file.stages, before, after)
+    except RuleError as error:
+        raise RuleError(error.problem, path, error.key) from None
 
 
 def _parent(extends: str, chain: list[Path]) -> Path:
@@ -67,8 +93,8 @@ def _parent(extends: str, chain: list[Path]) -> Path:
     elif any(parent.samefile(seen) for seen in chain):
         loop = " -> ".join(link.name for link in (*chain, parent))
         problem = f"the files form a loop: {loop}. Remove one `extends`."
-    elif len(chain) >= MAX_DEPTH:
-        problem = f"more than {MAX_DEPTH} files extend each other. Merge some."
+    elif len(chain) >= MAX_CHAIN:
+        problem = f"more than {MAX_CHAIN} files extend each other. Merge some."
     else:
         return parent
     raise RuleError(problem, child, "extends")

@@ -1,8 +1,7 @@
 """The verdict on one call to `log()`."""
 
-import threading
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from hooklog._core.errors import (
     HookLogError,
@@ -17,13 +16,27 @@ from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation as OnViolation
 from hooklog._core.reporter import Reporter
 from hooklog._core.rule import Hook, hook_name
+from hooklog._core.scope import RunningHooks, Scope, StageScope, VerdictKey
+from hooklog._core.tracker import StageTracker, check_stage
+
+
+class Verdict(NamedTuple):
+    """The levels to go on with, and the call's first fault if it has one."""
+
+    levels: Levels
+    fault: HookLogError | None
 
 
 class Validator:
     """Fills in and checks `on_step` and `on_epoch`, and knows which hook is running.
 
-    With `on_violation="warn"`, a fault is one warning for each call site. It points at the
-    validator's caller, or with `stacklevel=2` at the caller of the trainer's `log`.
+    Args:
+        registry: The rules. A later registration takes effect at once.
+        on_violation: With `"warn"`, a fault is one warning for each call site, not an error.
+        stacklevel: 1 points a warning at the validator's caller, 2 at the caller of your `log`.
+
+    Raises:
+        RuleError: An argument is not of the kind described.
     """
 
     def __init__(
@@ -31,89 +44,180 @@ class Validator:
     ) -> None:
         if not isinstance(registry, Registry):
             raise RuleError(
-                f"{registry!r:.80} is no Registry. Pass Registry(rules), Registry.preset(name) "
-                "or Registry.load(path)."
+                f"The rules must be a Registry, got {registry!r:.80}. Pass Registry(rules), "
+                "Registry.preset(name) or Registry.load(path)."
             )
-        if on_violation not in ("raise", "warn"):
-            raise RuleError(f'on_violation is "raise" or "warn", not {on_violation!r}.')
-        self.registry = registry
-        self.on_violation = on_violation
-        self._verdicts = registry._verdicts
-        self._warn = self.reporter = Reporter(on_violation, stacklevel=stacklevel)
-        self._thread = _Thread()
+        self._registry = registry
+        self.reporter = Reporter(on_violation, stacklevel=stacklevel)
+        self._start()
+
+    def _start(self) -> None:
+        """Make what a copy does not take along."""
+        # These two are shared with the logbook, which puts its own tracker in the list.
+        self.running = RunningHooks([])
+        self.trackers: list[StageTracker] = []
+        self.registry = self._registry
+
+    @property
+    def registry(self) -> Registry:
+        """The rules."""
+        return self._registry
+
+    @registry.setter
+    def registry(self, registry: Registry) -> None:
+        self._registry, self._verdicts = registry, registry.verdicts
+        self._own_tracker = StageTracker(registry.loop, self.reporter)
+        self._has_stages = bool(registry.loop)
+
+    @property
+    def on_violation(self) -> OnViolation:
+        """`"raise"` or `"warn"`."""
+        return self.reporter.on_violation
+
+    @on_violation.setter
+    def on_violation(self, mode: OnViolation) -> None:
+        self.reporter.on_violation = mode
 
     def resolve(
         self, hook: Hook, on_step: bool | None = None, on_epoch: bool | None = None
     ) -> Levels:
-        """Fill each None with the hook's default, and check both options."""
+        """Fill each None with the hook's default, and check both options.
+
+        Returns:
+            The levels. In warn mode, a level that is not allowed gives way to the allowed one,
+            and a hook that may not log gives `(False, False)`.
+
+        Raises:
+            UnknownHookError: The hook has no rule.
+            LoggingForbiddenError: The hook may not log.
+            LevelNotAllowedError: The hook does not allow that `on_step` or `on_epoch`.
+        """
         try:
             return self._verdicts[hook][on_step][on_epoch]
         except (KeyError, TypeError):
             pass
-        return self._resolve_slowly(hook, on_step, on_epoch)
+        return self._enforce(self.judge(hook, on_step, on_epoch))
 
     def resolve_current(self, on_step: bool | None = None, on_epoch: bool | None = None) -> Levels:
-        """`resolve` for the current hook."""
+        """`resolve` for the current hook. A thread with none uses the training thread's.
+
+        Raises:
+            NoActiveHookError: No hook is running. Other errors are those of `resolve`.
+        """
         try:
-            return self._verdicts[self._thread.hooks[-1]][on_step][on_epoch]
+            return self._verdicts[self.running.stack[-1].key][on_step][on_epoch]
         except (KeyError, TypeError):
             pass
-        return self._resolve_slowly(self.current, on_step, on_epoch)
+        return self._enforce(self.judge(self.running.in_force()[0].name, on_step, on_epoch))
 
-    def hook(self, name: Hook) -> AbstractContextManager[None, None]:
-        """A context in which `name` is the current hook. Entering it never raises."""
-        return _Scope(self._thread, name if type(name) is str else hook_name(name))
+    def judge(
+        self,
+        hook: Hook | None,
+        on_step: object = None,
+        on_epoch: object = None,
+        *,
+        stage: str | None = None,
+    ) -> Verdict:
+        """Give the verdict of `resolve`, but never raise or warn.
+
+        Args:
+            hook: The hook, or None for a call outside any hook.
+            on_step: The option as the caller gave it.
+            on_epoch: Likewise.
+            stage: For a hook of several stages, the one to judge by. By default the open one.
+
+        Returns:
+            `(levels, fault)`: the levels to go on with, and the error that `resolve` would raise,
+            or None. The levels are `(False, False)` if nothing may be logged.
+        """
+        if hook is None:
+            return Verdict(NOWHERE, NoActiveHookError())
+        name = hook_name(hook)
+        if not isinstance(name, str) or name not in self.registry:
+            return Verdict(NOWHERE, UnknownHookError(name, self.registry))
+        rule = self.registry[name]
+        if not rule.allowed_on_step:
+            return Verdict(NOWHERE, LoggingForbiddenError(name, rule.reason, rule.instead))
+        table = self._verdicts[self._key_of(name, stage)]
+        step, step_fault = _allowed(name, "on_step", on_step, table)
+        epoch, epoch_fault = _allowed(name, "on_epoch", on_epoch, table[None])
+        return Verdict(table[step][epoch], step_fault or epoch_fault)
+
+    def hook(self, name: Hook, *, stage: str | None = None) -> AbstractContextManager[None, None]:
+        """Return a context in which `name` is the current hook. Contexts nest.
+
+        Args:
+            name: The hook. It needs a rule only if something is logged in it.
+            stage: Where a hook stands in several stages, the one that the trainer is in.
+
+        Raises:
+            RuleError: `stage` is not a stage of the rules, or not one that shares this hook.
+        """
+        name = name if type(name) is str else hook_name(name)
+        if not (self._has_stages or self.trackers or stage is not None):
+            return Scope(self.running, name)
+        trackers = tuple(self.trackers) or (self._own_tracker,)
+        if stage is not None:
+            check_stage(trackers[-1].loop if self.trackers else self.registry.loop, name, stage)
+        return StageScope(self.running, name, stage, trackers, self._verdicts)
 
     @property
     def current(self) -> str | None:
-        """The name of the hook that this thread is in."""
-        return self._thread.hooks[-1]
+        """The name of the hook that this thread has entered, or None."""
+        return self.running.stack[-1].name
 
     def can_log(self, hook: Hook | None = None) -> bool:
-        """Whether `hook`, or the current hook, may log at all. False for an unknown one."""
-        return bool(self._verdicts.get(self.current if hook is None else hook_name(hook)))
+        """Return whether `hook`, or the current hook, may log at all. An unknown one may not."""
+        name = self.running.in_force()[0].name if hook is None else hook_name(hook)
+        return (
+            name is not None and name in self.registry and bool(self.registry[name].allowed_on_step)
+        )
 
-    def _resolve_slowly(self, hook: Hook | None, on_step: object, on_epoch: object) -> Levels:
-        levels, error = self.judge(hook, on_step, on_epoch)
-        if error is not None:
-            self._report(error, f"Going on with on_step={levels[0]}, on_epoch={levels[1]}.")
+    def _key_of(self, hook: str, stage: str | None) -> VerdictKey:
+        if hook in self._verdicts:
+            return hook
+        scope = self.running.in_force()[0]
+        if stage is None and scope.name == hook:
+            stage = scope.stage()
+        if stage is None or (hook, stage) not in self._verdicts:
+            loop = self.registry.loop
+            trackers = [each for each in self.trackers if each.loop is loop] or [self._own_tracker]
+            stage = trackers[-1].stage_of(hook, None)
+        return hook, stage
+
+    def _enforce(self, verdict: Verdict) -> Levels:
+        levels, fault = verdict
+        if fault is not None:
+            self.reporter.report(fault, f"Going on with on_step={levels[0]}, on_epoch={levels[1]}.")
         return levels
 
-    def judge(
-        self, hook: Hook | None, on_step: object = None, on_epoch: object = None
-    ) -> tuple[Levels, HookLogError | None]:
-        """The levels to go on with, and the call's first fault if it has one."""
-        if hook is None:
-            return NOWHERE, NoActiveHookError()
-        name = hook_name(hook)
-        if not isinstance(name, str) or name not in self._verdicts:
-            return NOWHERE, UnknownHookError(name, self.registry)
-        rule = self.registry[name]
-        if not rule.allowed_on_step:
-            return NOWHERE, LoggingForbiddenError(name, rule.reason, rule.instead)
-        error: HookLogError | None = None
-        chosen: list[bool | None] = []
-        for option, given, allowed in (
-            ("on_step", _as_bool(on_step), rule.allowed_on_step),
-            ("on_epoch", _as_bool(on_epoch), rule.allowed_on_epoch),
-        ):
-            if given is not None and not (isinstance(given, bool) and given in allowed):
-                error = error or LevelNotAllowedError(name, option, given, allowed)
-                given = None
-            chosen.append(given)
-        return self._verdicts[name][chosen[0]][chosen[1]], error
-
-    def _report(self, error: HookLogError, outcome: str) -> None:
-        self.reporter.on_violation = self.on_violation
-        self.reporter.report(error, outcome)
-
-    _judge = judge
-
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_verdicts", "_thread")}
+        made_anew = ("_verdicts", "running", "trackers", "_own_tracker", "_has_stages")
+        return {name: value for name, value in vars(self).items() if name not in made_anew}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _verdicts=state["registry"]._verdicts, _thread=_Thread())
+        vars(self).update(state)
+        self._start()
+
+    @property
+    def _warn(self) -> Reporter:  # TEMP
+        return self.reporter
+
+    def _report(self, error: HookLogError, outcome: str) -> None:  # TEMP
+        self.reporter.report(error, outcome)
+
+    _judge = judge  # TEMP
+
+
+def _allowed(
+    hook: str, option: str, given: object, table: dict[bool | None, Any]
+) -> tuple[bool | None, HookLogError | None]:
+    """Return `given` as a key of `table`; or None, for the default, and the fault."""
+    value = _as_bool(given)
+    if value is None or (isinstance(value, bool) and value in table):
+        return value, None
+    allowed = tuple(choice for choice in table if choice is not None)
+    return None, LevelNotAllowedError(hook, option, value, allowed)
 
 
 def _as_bool(value: object) -> Any:
@@ -124,24 +228,3 @@ def _as_bool(value: object) -> Any:
         return next((choice for choice in (True, False) if value == choice), value)
     except (TypeError, ValueError, RuntimeError):  # an array has no one truth value
         return value
-
-
-class _Thread(threading.local):
-    """The open hooks, innermost last. Not a ContextVar, which torch.compile cannot trace."""
-
-    def __init__(self) -> None:
-        self.hooks: list[str | None] = [None]
-
-
-class _Scope:
-    __slots__ = ("_name", "_thread")
-
-    def __init__(self, thread: _Thread, name: str) -> None:
-        self._thread = thread
-        self._name = name
-
-    def __enter__(self) -> None:
-        self._thread.hooks.append(self._name)
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._thread.hooks.pop()

@@ -1,17 +1,21 @@
 """The logbook of an adapter, whose loop belongs to a framework."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation
-from hooklog._logbook import state
+from hooklog._core.stage import Loop, Stage
+from hooklog._core.validator import Validator
+from hooklog._logbook import state, state_format
 from hooklog._logbook.book import Logbook
-from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.exact import result
+from hooklog._logbook.delivery import check_sinks
+from hooklog._logbook.epoch import results
+from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Level, Record, Sink
+from hooklog._logbook.timeline import Timeline
 
 
 class AdapterLogbook(Logbook):
@@ -23,7 +27,12 @@ class AdapterLogbook(Logbook):
             framework's own loggers and monitors.
         packages: The framework's top-level packages, which warnings skip on their way to the
             user's line.
-        sinks, on_violation, group: As for `Logbook`.
+        stages: Where the framework's hooks stand, so that they end steps and epochs. The rules
+            stay those of the registry.
+        same_hook: Hooks that may log the keys of another hook, each with that hook.
+        sinks: As for `Logbook`.
+        on_violation: As for `Logbook`.
+        group: As for `Logbook`.
     """
 
     def __init__(
@@ -32,75 +41,104 @@ class AdapterLogbook(Logbook):
         *,
         publish: Sink,
         packages: Iterable[str] = (),
+        stages: Mapping[str, Stage] | None = None,
+        same_hook: Mapping[str, str] | None = None,
         sinks: Iterable[Sink] = (),
         on_violation: OnViolation = "raise",
         group: Any = None,
     ) -> None:
+        self._stages = stages
         super().__init__(rules, sinks=sinks, on_violation=on_violation, group=group)
-        self._delivery.on_every_rank.append(publish)
+        self._aggregator.delivery.on_every_rank.append(publish)
+        self._intake.same_hook = dict(same_hook or {})
         self.validator.reporter.packages.update(packages)
 
     @property
     def stage(self) -> str:
         """The stage of the innermost open epoch."""
-        return self._timeline.current.stage.name
+        return self._aggregator.timeline.current.stage
 
     @property
     def depth(self) -> int:
         """How many epochs are open."""
-        return len(self._timeline.open)
+        return len(self._aggregator.timeline.open)
+
+    @property
+    def epoch_number(self) -> int:
+        """The number of the training epoch that records carry now."""
+        return self._aggregator.timeline.epochs.now
+
+    @property
+    def distributed(self) -> bool:
+        """Whether the process group has several ranks."""
+        return self._aggregator.ranks.are_several()
+
+    def configure(
+        self, rules: Registry, *, on_violation: OnViolation, sinks: Iterable[Sink], group: Any
+    ) -> None:
+        """Change the settings of a logbook that users may hold already. Its stages stay."""
+        checked, listed = Validator(rules, on_violation=on_violation), check_sinks(sinks)
+        self.validator.registry, self.validator.on_violation = rules, checked.on_violation
+        self._verdicts = self._intake.verdicts = rules.verdicts
+        self._aggregator.delivery.sinks, self._aggregator.ranks.group = listed, group
+
+    def end_epoch(self, *, keep_step: bool = False) -> None:
+        """As for `Logbook`. With `keep_step`, an unfinished step goes on in the next epoch."""
+        self._end_epoch(keep_step)
 
     def abandon(self, depth: int = 0) -> None:
         """After an exception: end the epochs beyond `depth` on this rank alone."""
-        self._abandon(depth)
+        with self._aggregator.lock:
+            self._aggregator.abandon(self._aggregator.timeline.open[depth:])
 
     def report(self, error: HookLogError, outcome: str) -> None:
         """Raise `error`. In warn mode, warn of it and of the `outcome`: what happens instead."""
-        self._reporter._report(error, outcome)
+        self._aggregator.reporter.report(error, outcome)
 
     def warn(self, message: str, fault: Hashable = None) -> None:
         """Warn once, at the user's line. `fault` tells faults apart if the text varies."""
-        self.validator.reporter.warn(message, fault)
+        self._aggregator.reporter.warn(message, fault)
 
     def pending(self, level: Level) -> dict[str, float]:
-        """Return what the open epoch holds at `level` on this rank, reduced so far."""
-        epoch = self._timeline.current
-        if level == "step" and not (epoch.stepping or epoch.on_device):
-            return {}
-        return {
-            str(spec.key_names()[level == "epoch"]): result(spec.reduce, part)
-            for spec, part in epoch.parts(level, first_rank=True)
-        }
+        """Return the numbers that the open epoch holds at `level` on this rank, reduced so far."""
+        with self._aggregator.lock:
+            epoch = self._aggregator.timeline.current
+            holding = epoch.holding(level)
+            return results(epoch.parts(level, True, holding), level) if holding else {}
 
     def declared(self, stage: str, level: Level) -> dict[str, str | None]:
         """Return each name logged in `stage` so far, with its key at `level` or None."""
-        found = self._timeline.stages.get(stage)
+        found = self._aggregator.timeline.stages.get(stage)
         specs = [spec for spec, _ in found.keys.by_key.values()] if found else []
-        return {spec.name: spec.key_names()[level == "epoch"] for spec in specs}
+        return {spec.name: spec.key(level) for spec in specs}
 
     def forward(self, record: Record) -> None:
         """Give the sinks a record that the framework itself reduced. Call it on one rank."""
-        quiet: Any = lambda *_: None  # noqa: E731
-        Delivery(self._delivery.sinks, quiet).send([record], to_sinks=True)
+        self._aggregator.delivery.forward(record)
+
+    def gather(self, content: Any) -> list[Any]:
+        """Return each rank's `content`, which JSON must be able to hold. It is a collective."""
+        return self._aggregator.ranks.exchange("gather an adapter's values", content)
 
     @contextmanager
     def muted(self) -> Iterator[None]:
         """A context for a framework's trial run: no sink hears of it, and it leaves no trace."""
-        from hooklog._logbook.readings import Readings
-        from hooklog._logbook.timeline import Timeline
-
-        kept = self._timeline, self._delivery.readings, self._delivery.sinks
-        self._timeline, self._delivery.readings, self._delivery.sinks = Timeline(), Readings(), []
+        aggregator, delivery = self._aggregator, self._aggregator.delivery
+        kept = aggregator.timeline, delivery.readings, delivery.sinks, delivery.watched
+        aggregator.timeline = Timeline(aggregator.timeline.loop)
+        delivery.readings, delivery.sinks, delivery.watched = Readings(), [], {}
+        aggregator.stop_quick_path()
         try:
             yield
         finally:
-            self._timeline, self._delivery.readings, self._delivery.sinks = kept
+            aggregator.timeline, delivery.readings, delivery.sinks, delivery.watched = kept
+            aggregator.stop_quick_path()
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """Return what `state_dict(sync=True)` would have given, from each rank's own state."""
         for saved in states:
-            state._validate(saved)
-        return state.combine(states, self._on_rank_conflict)
+            state_format.validate(saved)
+        return state.combine(states, self._aggregator)
 
     def portable_state(self, *, sync: bool) -> dict[str, Any]:
         """Return a state that loads on any rank, for a framework that resumes between steps.
@@ -108,7 +146,13 @@ class AdapterLogbook(Logbook):
         Without `sync` it starts no collective, and holds this rank's values alone.
         """
         saved = self.state_dict(sync=True) if sync else self.merge_states([self.state_dict()])
-        for stage in saved["stages"].values():
-            for epoch in stage["epochs"]:
-                epoch["step"] = []
-        return saved
+        return state.without_step_values(saved)
+
+    def _loop(self) -> Loop:
+        return super()._loop() if self._stages is None else Loop(self._stages)
+
+    def _connect(self, end_step: Callable[[], None] | None = None) -> None:
+        super()._connect(self.end_step)  # so that a subclass sees the steps that hooks end
+
+    def _check_nesting(self, stage: str) -> None:
+        """A framework may nest a stage in itself on purpose."""

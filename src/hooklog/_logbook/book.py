@@ -2,227 +2,447 @@
 
 import operator
 import sys
-import threading
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, SupportsFloat, SupportsIndex
 
 from typing_extensions import Self
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
+from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook
+from hooklog._core.stage import TRAIN, Loop
 from hooklog._core.text import plain, printable
-from hooklog._core.validator import OnViolation, Validator
+from hooklog._core.validator import Validator
 from hooklog._logbook import state
+from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.epoch import Epoch
-from hooklog._logbook.errors import InvalidLogError, KeyConflictError, LogbookStateError
-from hooklog._logbook.exact import Part, Reduce, result
-from hooklog._logbook.intake import admit, refuse
-from hooklog._logbook.keys import Spec
-from hooklog._logbook.pooling import reduce_epoch
+from hooklog._logbook.derived import Derived
+from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+from hooklog._logbook.exact import Reduce
+from hooklog._logbook.intake import Call, Intake
+from hooklog._logbook.metrics import Metric
+from hooklog._logbook.monitor import Mode, Monitor, Progress
+from hooklog._logbook.peek import Peek
 from hooklog._logbook.ranks import Ranks
-from hooklog._logbook.record import Reading, Record, Sink
-from hooklog._logbook.timeline import TRAIN, Timeline
-from hooklog._logbook.values import as_number, check_name, check_value, is_compiling
+from hooklog._logbook.record import Reading, Sink
+from hooklog._logbook.stages import LogbookTracker
+from hooklog._logbook.tally import HELD
+from hooklog._logbook.timeline import Counter
+from hooklog._logbook.values import as_number, check_name, check_value
 
 _MAX = sys.float_info.max
-_CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
+_MODULES = sys.modules
 
 
 class Logbook:
     """Checks each logged value, reduces it as asked, and delivers it to the sinks.
 
-    `rules` is a registry, or a validator to share. `group` is the torch.distributed process
-    group to reduce over, by default all ranks.
+    Use it in a `with` block, or call `close()` at the end.
+
+    Args:
+        rules: A registry, or a validator to share. If the rules have stages, the hooks end the
+            steps and the epochs. With no rules, `log` needs no hook, and its defaults follow the
+            open stage.
+        sinks: Callables that take each `Record`.
+        on_violation: With `"warn"`, no logging call stops the run. The default is the mode of a
+            shared validator, and otherwise `"raise"`.
+        group: The torch.distributed process group to reduce over. The default is all ranks.
+        window: Reduce step values over this many steps and over all ranks, into one record.
+
+    Raises:
+        RuleError: `rules` or `on_violation` is not of the kind described.
+        InvalidLogError: Nor is `sinks` or `window`.
     """
 
     def __init__(
         self,
-        rules: Registry | Validator,
+        rules: Registry | Validator | None = None,
         *,
         sinks: Iterable[Sink] = (),
-        on_violation: OnViolation = "raise",
+        on_violation: OnViolation | None = None,
         group: Any = None,
+        window: int | None = None,
     ) -> None:
-        if not isinstance(rules, Validator):
-            rules = Validator(rules, on_violation=on_violation)
-        self.validator = self._reporter = rules
-        if on_violation not in ("raise", rules.on_violation):
-            self._reporter = Validator(rules.registry, on_violation=on_violation)
-            self._reporter._warn = rules._warn
-            self._reporter.reporter.packages = rules.reporter.packages
-        self._timeline = Timeline()
-        self._delivery = Delivery(sinks, rules._warn)
-        self._ranks = Ranks(group)
-        self._closed = False
-        self._lock = threading.RLock()
+        if isinstance(rules, Validator):
+            self.validator = rules
+        else:
+            registry = Registry() if rules is None else rules
+            self.validator = Validator(registry, on_violation=on_violation or "raise")
+        reporter = shared = self.validator.reporter
+        if on_violation is not None and rules is self.validator:
+            reporter = Reporter(
+                on_violation, stacklevel=shared.stacklevel, packages=shared.packages
+            )
+        if window is not None:
+            window = _integer("window", window, least=1)
+        delivery = Delivery(sinks, reporter)
+        self._aggregator = Aggregator(self._loop(), delivery, Ranks(group), window)
+        self._intake = Intake(self.validator, self._aggregator, has_rules=rules is not None)
+        self._connect()
 
-    def hook(self, name: Hook) -> AbstractContextManager[None, None]:
-        """A context in which `name` is the current hook."""
-        return self.validator.hook(name)
+    def hook(self, name: Hook, *, stage: str | None = None) -> AbstractContextManager[None, None]:
+        """Return a context in which `name` is the current hook.
+
+        If the rules have stages, entering and leaving it also begin and end steps and epochs.
+
+        Args:
+            name: The hook.
+            stage: Where a hook stands in several stages, the one that the trainer is in.
+
+        Raises:
+            RuleError: `stage` is not a stage of the rules, or not one that shares this hook.
+        """
+        return self.validator.hook(name, stage=stage)
 
     def log(
         self,
         name: str,
-        value: SupportsFloat,
+        value: SupportsFloat | Metric,
         *,
         on_step: bool | None = None,
         on_epoch: bool | None = None,
         reduce: Reduce = "mean",
         weight: SupportsFloat = 1,
         hook: Hook | None = None,
+        sync: bool = True,
     ) -> None:
-        """Log one number. `weight` is its share in a mean; `hook` overrides the current hook."""
-        validator = self.validator
-        if hook is None:
-            hook = validator._thread.hooks[-1]
-        if not is_compiling():
-            self._lock.acquire()  # half the cost of `with`
-            try:
-                epoch = self._timeline.current
-                try:
-                    series = epoch.series[name]
-                    call = (hook, validator._verdicts[hook][on_step][on_epoch], reduce)
-                    repeated = call == series.call and not self._closed
-                except (KeyError, TypeError, ValueError):
-                    repeated = False
-                if repeated and type(weight) in (int, float) and 0 <= weight <= _MAX:  # type: ignore[operator]
-                    number = value if type(value) is float else as_number(value)
-                    if type(number) is float:
-                        return epoch.add_on_host(series, number, weight)
-                    if number is not None:
-                        return epoch.add(series, number, float(weight))
-            finally:
-                self._lock.release()
-        return self._admit([(name, value)], hook, on_step, on_epoch, reduce, weight)
+        """Log one value.
+
+        Args:
+            name: The key. At both levels it becomes `name_step` and `name_epoch`.
+            value: A number, or a one-element array or tensor. Or a metric object, with
+                `compute()` and `reset()`: it is computed when its epoch value is due, then reset.
+            on_step: Whether to deliver it when the step ends. The hook's rule has the default.
+            on_epoch: Whether to reduce it over the epoch. The hook's rule has the default.
+            reduce: `"mean"`, `"nanmean"`, `"sum"`, `"min"`, `"max"` or `"last"`.
+            weight: The value's share in a mean, such as the batch's size.
+            hook: The hook to log as, in place of the current one.
+            sync: False says that the value is the same on all ranks, and needs no reducing.
+
+        Raises:
+            HookLogError: An error of `Validator.resolve_current`, or one of these.
+            InvalidLogError: An argument cannot be logged.
+            KeyConflictError: The stage has this key from another hook, or with other options.
+            LogbookStateError: The logbook is closed, or this is a data worker.
+        """
+        # The quick path serves a call that repeats an accepted one, outside compiled code and
+        # outside a backward pass. It is written out, since each function call would show.
+        aggregator, torch = self._aggregator, _MODULES.get("torch")
+        try:
+            if torch is None or not (
+                torch.compiler.is_dynamo_compiling() or torch._C._current_graph_task_id() >= 0
+            ):
+                series = aggregator.quick[name]
+                key = self._running.stack[-1].key if hook is None else hook
+                repeats = series.call == (key, self._verdicts[key][on_step][on_epoch], reduce, sync)
+            else:
+                repeats = False
+        except (AttributeError, KeyError, TypeError, ValueError):
+            repeats = False
+        if repeats and (type(weight) is int or type(weight) is float) and 0 <= weight <= _MAX:
+            number = value if type(value) is float else as_number(value)
+            if type(number) is float and len(series.inbox) < HELD and not series.on_device:
+                series.inbox.append((number, weight))
+                series.owner.touched[name] = series
+                return
+            if number is not None:
+                with aggregator.lock:
+                    series.owner.add(series, number, weight)
+                return
+        self._intake.admit([(name, value)], Call(hook, on_step, on_epoch, reduce, weight, sync))
 
     def log_dict(
         self,
-        values: Mapping[str, SupportsFloat],
+        values: Mapping[str, SupportsFloat | Metric],
         *,
         on_step: bool | None = None,
         on_epoch: bool | None = None,
         reduce: Reduce = "mean",
         weight: SupportsFloat = 1,
         hook: Hook | None = None,
+        sync: bool = True,
     ) -> None:
         """`log` each item with the same options: all of them or, if one is refused, none."""
-        hook = self.validator.current if hook is None else hook
         if isinstance(values, Mapping):
-            self._admit(values.items(), hook, on_step, on_epoch, reduce, weight)
+            self._intake.admit(values.items(), Call(hook, on_step, on_epoch, reduce, weight, sync))
         else:
-            problem = f"log_dict() takes names with their values, not a {type(values).__name__}."
-            self._reporter._report(InvalidLogError(None, "values", problem), "Nothing is logged.")
+            kind = type(values).__name__
+            problem = f"log_dict() takes a dict of names and values, not a {kind}."
+            error = InvalidLogError(None, "values", problem)
+            self._aggregator.reporter.report(error, "Nothing is logged.")
 
     def summary(self, name: str, value: SupportsFloat) -> None:
-        """Deliver a value of the whole run, at once. Legal anywhere; the last one stands."""
-        try:
-            if self._closed:
-                raise LogbookStateError(_CLOSED)
-            values = {check_name(name): float(check_value(name, value))}
-        except HookLogError as error:
-            values = refuse(self._reporter, error, name, value)
-        self._summarise(values)
+        """Deliver a value of the whole run, at once. It is legal in any hook, and the last stands.
+
+        Raises:
+            InvalidLogError: The name or the value cannot be logged.
+            LogbookStateError: The logbook is closed, or this is a data worker.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            try:
+                if not aggregator.closing and (refusal := aggregator.refusal()):
+                    raise refusal
+                values = {check_name(name): float(check_value(name, value))}
+            except HookLogError as error:
+                values = aggregator.refuse(error, name, value)
+            aggregator.summarise(values)
+
+    def derive(self, name: str, function: Callable[..., SupportsFloat], *keys: str) -> None:
+        """Add `function(*values)` to each record that has all of `keys`, after all reducing.
+
+        `derive("ppl", math.exp, "loss")` gives `ppl`, or `ppl_step` and `ppl_epoch` if `loss` is
+        logged at both levels. An overflow or a division by zero gives NaN.
+
+        Raises:
+            InvalidLogError: An argument is not of the kind described, or the name is taken.
+        """
+        derived = Derived(check_name(name), function, tuple(map(check_name, keys)))
+        if not callable(function) or not keys:
+            problem = 'derive() takes a function and its keys: derive("ppl", math.exp, "loss").'
+            raise InvalidLogError(name, "keys" if callable(function) else "function", problem)
+        if name in self.derived or name in keys:
+            raise InvalidLogError(name, "name", "derive() needs a name of its own. Pass another.")
+        self._aggregator.delivery.derived.append(derived)
+
+    @property
+    def derived(self) -> Mapping[str, tuple[str, ...]]:
+        """The name of each derived value, with its keys."""
+        return {derived.name: derived.keys for derived in self._aggregator.delivery.derived}
+
+    def monitor(
+        self, key: str, *, stage: str, mode: Mode = "min", patience: int | None = None
+    ) -> Monitor:
+        """Follow the epoch values of `key`. The monitor is part of the saved state.
+
+        From now on, an epoch of `stage` that ends without the key is an `UnknownKeyError`.
+
+        Args:
+            key: The key.
+            stage: The stage in which it is logged.
+            mode: Whether less (`"min"`) or more (`"max"`) is better.
+            patience: After this many values in a row with no improvement, `should_stop` is True.
+
+        Returns:
+            An object with `best`, `improved` and `should_stop`.
+
+        Raises:
+            InvalidLogError: An argument is not of the kind described.
+        """
+        if mode not in ("min", "max"):
+            raise InvalidLogError(None, "mode", f'mode must be "min" or "max", got {mode!r:.60}.')
+        if patience is not None:
+            patience = _integer("patience", patience, least=0)
+        delivery, watched = self._aggregator.delivery, (_stage_name(stage), check_name(key), mode)
+        progress = delivery.watched.setdefault(watched, delivery.unclaimed.pop(watched, Progress()))
+        delivery.monitors.append(Monitor(key, stage, patience, progress))
+        return delivery.monitors[-1]
+
+    @property
+    def monitors(self) -> tuple[Monitor, ...]:
+        """What `monitor` has returned so far."""
+        return tuple(self._aggregator.delivery.monitors)
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
-        """Deliver this step's values. `step` sets the training axis, which otherwise counts."""
-        with self._lock:
-            if self._is_open():
-                number = None if step is None else self._step_number(step)
-                epoch, first = self._timeline.current, self._ranks.is_first()
-                values = epoch.take_step_values(first)
-                self._timeline.end_step(number)
-                if values:
-                    record = self._timeline.record("step", epoch, values)
-                    self._delivery.send([record], to_sinks=first or not epoch.sync)
+        """End a step, and deliver its values or, with a window, those of a full window.
 
-    def move_to(self, step: int | None = None, epoch: int | None = None) -> None:
-        """Put these counters on the records to come, without ending a step."""
-        if step is not None:
-            self._timeline.steps.move_to(step)
-        if epoch is not None:
-            self._timeline.epochs.move_to(epoch)
+        Args:
+            step: The step's place on the training axis, such as the tokens so far. By default
+                the training stages' steps are counted from 0.
 
-    def begin_epoch(self, stage: str = TRAIN, *, sync: bool = True) -> None:
-        """Open an epoch inside the current one. With `sync=False` it is this rank's alone."""
-        if not isinstance(stage, str) or not stage.strip():
-            problem = f'{stage!r:.60} is no stage. Pass a name such as "train" or "val".'
-            raise InvalidLogError(None, "stage", printable(problem))
-        with self._lock:
-            if self._is_open():
-                self._timeline.begin(plain(stage), sync)
+        Raises:
+            InvalidLogError: `step` is not an integer, 0 or more.
+            LogbookStateError: The logbook is closed, or the ranks do not meet as they should.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            if self._is_ready():
+                number = None if step is None else self._counter("step", step)
+                aggregator.end_step(aggregator.timeline.current, number)
+
+    def move_to(
+        self, step: SupportsIndex | None = None, epoch: SupportsIndex | None = None
+    ) -> None:
+        """Set the counters, without ending a step.
+
+        Args:
+            step: The number of the step under way. Records carry it from now on.
+            epoch: The number of the open training epoch or, if none is open, of the next.
+
+        Raises:
+            InvalidLogError: An argument is not an integer, 0 or more.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            if self._is_ready():
+                step = None if step is None else self._counter("step", step)
+                epoch = None if epoch is None else self._counter("epoch", epoch)
+                if step is not None:
+                    aggregator.timeline.steps = Counter(step, step)
+                if epoch is not None:
+                    aggregator.timeline.epochs = Counter(epoch, epoch)
+
+    def begin_epoch(
+        self, stage: str = TRAIN, *, sync: bool = True, training: bool | None = None
+    ) -> None:
+        """Open an epoch, inside the one that is open.
+
+        Args:
+            stage: The name of its stage.
+            sync: False makes it this rank's alone: it starts no collective.
+            training: Whether the stage's steps advance the step axis, from now on. By default
+                only those of `"train"` do.
+
+        Raises:
+            InvalidLogError: `stage` is not a name, or `training` not a bool.
+            LogbookStateError: The logbook is closed.
+        """
+        stage, aggregator = _stage_name(stage), self._aggregator
+        if not isinstance(training, bool | None):
+            raise InvalidLogError(None, "training", "training must be True or False.")
+        with aggregator.lock:
+            if self._is_ready():
+                self._check_nesting(stage)
+                if training is not None:
+                    aggregator.timeline.stage(stage).declare(training)
+                aggregator.begin_epoch(stage, sync=sync).by_hand = True
 
     def end_epoch(self) -> None:
-        """Reduce and deliver the innermost epoch's values, and close it."""
-        with self._lock:
-            if self._timeline.open:
-                self._end_epoch(self._timeline.current.sync)
-            elif self._is_open():
-                problem = "No epoch is open.\nCall begin_epoch() first, or use flush() instead."
-                self._reporter._report(LogbookStateError(problem), "The call is ignored.")
+        """Reduce and deliver the innermost epoch's values, and close it.
+
+        Raises:
+            LogbookStateError: No epoch is open, or the ranks do not meet as they should.
+            UnknownKeyError: The epoch had no value for a monitor.
+        """
+        self._end_epoch()
 
     @contextmanager
-    def epoch(self, stage: str = TRAIN, *, sync: bool = True) -> Iterator[None]:
+    def epoch(
+        self, stage: str = TRAIN, *, sync: bool = True, training: bool | None = None
+    ) -> Iterator[None]:
         """`begin_epoch` and `end_epoch`. After an exception, each rank delivers its own values."""
-        depth = len(self._timeline.open)
-        self.begin_epoch(stage, sync=sync)
+        aggregator = self._aggregator
+        self.begin_epoch(stage, sync=sync, training=training)
+        depth = max(len(aggregator.timeline.open) - 1, 0)
+        # Ending the last epoch of a background thread shows it those of the training thread.
+        is_background = aggregator.timeline.open is not aggregator.timeline.shared
+
+        def left_open() -> list[Any]:
+            timeline = aggregator.timeline
+            return (
+                [] if is_background and timeline.open is timeline.shared else timeline.open[depth:]
+            )
+
         try:
             yield
-            while len(self._timeline.open) > depth:
+            while left_open() and aggregator.refusal() is None:
                 self.end_epoch()
         finally:
-            self._abandon(depth)
+            with aggregator.lock:
+                aggregator.abandon([] if aggregator.origin.is_worker() else left_open())
 
     def flush(self) -> None:
-        """Reduce, deliver and reset the open epoch's values, without ending it."""
-        with self._lock:
-            if self._is_open():
-                epoch = self._timeline.current
-                reduced = reduce_epoch(epoch, self._ranks, epoch.sync, self._on_rank_conflict)
-                self._send(self._timeline.records("epoch", epoch, *reduced), epoch.sync)
+        """Reduce, deliver and reset the open epoch's values, without ending it.
+
+        Raises:
+            LogbookStateError: The logbook is closed, or the ranks do not meet as they should.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            if self._is_ready():
+                epoch = aggregator.timeline.current
+                aggregator.reduce(epoch, "flush", epoch.sync)
 
     def read(self, key: str, *, stage: str | None = None, stale_ok: bool = False) -> Reading:
-        """The last delivered value of `key`."""
-        with self._lock:
-            return self._delivery.readings.read(key, stage, stale_ok, self._timeline.stages)
+        """Return the last delivered value of `key`, with where it was delivered.
+
+        Args:
+            key: The key as the sinks get it, such as `loss_epoch`.
+            stage: Its stage, if several have it.
+            stale_ok: Whether an old epoch value will do while newer ones are undelivered.
+
+        Raises:
+            UnknownKeyError: Nothing has been delivered under that key.
+            LogbookStateError: Several stages have the key, or the value is stale.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            return aggregator.delivery.readings.read(
+                key, stage, stale_ok, aggregator.timeline.stages
+            )
+
+    def peek(self, key: str, *, stage: str | None = None) -> float:
+        """Return this rank's running value of `key`, for a progress bar. It resets nothing.
+
+        That is the value of the epoch so far or, for a step key, of the step or window so far.
+        Just after a delivery it is the delivered value.
+
+        Args:
+            key: The logged or derived name, or one of its keys, such as `loss_step`.
+            stage: Its stage. The default is the innermost open one that has the key.
+
+        Raises:
+            UnknownKeyError: Nothing has been logged under that key.
+            LogbookStateError: Several stages have the key, and none of them is open.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            peek = Peek(aggregator.timeline, aggregator.delivery.readings, aggregator.ranks, stage)
+            return peek.value(key, aggregator.delivery.derived)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
-        """This rank's state as plain data; with `sync`, a collective that gives all ranks'."""
-        with self._lock:
-            saved = state.save(self._timeline, self._delivery.readings, self._ranks.position())
+        """Return the counters, the undelivered values, the readings and the monitors.
+
+        Args:
+            sync: False gives this rank's state. True is a collective, whose result holds all
+                ranks' values and loads on any number of ranks.
+
+        Returns:
+            Plain data, which JSON can hold.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            saved = state.save(aggregator)
             if not sync:
                 return saved
-            several = self._ranks.are_several()
-            states = self._ranks.meet("save the state", saved) if several else [saved]
-            return state.combine(states, self._on_rank_conflict)
+            return state.combine(aggregator.ranks.exchange("save the state", saved), aggregator)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from a saved state. An epoch that was open continues when it is entered again."""
-        with self._lock:
-            if not self._is_open():
-                return
-            timeline, readings = state.load(state_dict, self._ranks.position())
-            waiting = [name for e in self._timeline.all_epochs() for name in e.waiting_names()]
-            if waiting:
-                raise LogbookStateError(
-                    f"Loading a state would drop undelivered values of `{printable(waiting[0])}`."
-                    "\nLoad it before logging, or call end_step() and flush() first."
-                )
-            for epoch in self._timeline.open:
-                timeline.begin(epoch.stage.name, epoch.sync)
-            self._timeline, self._delivery.readings = timeline, readings
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
+        """Go on from a saved state.
+
+        A hook in which it was saved counts as left. An epoch that was opened by hand goes on when
+        it is begun again.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+            discard: Whether to drop the values that are undelivered now, as in a rollback.
+
+        Raises:
+            LogbookStateError: The state is damaged or another rank's, or values would be dropped.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            if aggregator.accepts_calls():
+                state.load(state_dict, aggregator, discard)
 
     def close(self) -> None:
-        """Deliver what is pending on this rank, without a collective. Sinks stay open."""
-        with self._lock:
-            self._closed = True
+        """Deliver what is pending. Sinks stay open.
+
+        Only a logbook with a window meets the other ranks for that, and not during an exception.
+        """
+        aggregator, normally = self._aggregator, sys.exc_info()[1] is None
+        with aggregator.lock:
+            if aggregator.closed or aggregator.origin.is_worker():
+                return
             try:
-                self._abandon(0)
+                if normally:
+                    self._is_ready()
             finally:
-                drained = [self._drain(epoch, sync=False) for epoch in self._timeline.all_epochs()]
-                self._send([record for records in drained for record in records], sync=False)
+                if self._intake.tracker is not None:
+                    self.validator.trackers.remove(self._intake.tracker)
+                aggregator.close(normally)
 
     def __enter__(self) -> Self:
         return self
@@ -231,66 +451,69 @@ class Logbook:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_lock"}
+        return {**vars(self), "_running": None, "_verdicts": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _lock=threading.RLock())
+        vars(self).update(attributes)
+        self._connect()
 
-    def _admit(self, items: Iterable[tuple[str, object]], *options: Any) -> None:
-        if self._closed:
-            for name, value in items:
-                self._summarise(refuse(self._reporter, LogbookStateError(_CLOSED), name, value))
-        elif is_compiling():  # which cannot trace a lock
-            self._summarise(admit(self._reporter, self._timeline.current, items, *options))
-        else:
-            with self._lock:
-                self._summarise(admit(self._reporter, self._timeline.current, items, *options))
+    def _loop(self) -> Loop:
+        return self.validator.registry.loop
 
-    def _summarise(self, values: dict[str, float]) -> None:
-        if values:
-            with self._lock:
-                epoch = self._timeline.current
-                self._send(self._timeline.records("summary", epoch, values), epoch.sync)
+    def _connect(self, end_step: Callable[[], None] | None = None) -> None:
+        """Take what the quick path needs, and follow the validator's hooks through the stages."""
+        self._running, self._verdicts = self.validator.running, self._intake.verdicts
+        if self._aggregator.timeline.loop and not self._aggregator.closed:
+            self._intake.tracker = LogbookTracker(self._aggregator, end_step)
+            self.validator.trackers.append(self._intake.tracker)
 
-    def _is_open(self) -> bool:
-        if self._closed:
-            self._reporter._report(LogbookStateError(_CLOSED), "The call is ignored.")
-        return not self._closed
+    def _is_ready(self) -> bool:
+        """Return whether the logbook takes calls, after leaving any interrupted hook."""
+        if not self._aggregator.accepts_calls():
+            return False
+        if self._intake.tracker is not None:
+            self._intake.tracker.catch_up(self.validator.current)
+        return True
 
-    def _step_number(self, step: SupportsIndex) -> int | None:
+    def _end_epoch(self, keep_step: bool = False) -> None:
+        aggregator = self._aggregator
+        with aggregator.lock:
+            was_open = aggregator.timeline.open[-1:]
+            if not self._is_ready():
+                return
+            if not was_open:
+                problem = "No epoch is open.\nCall begin_epoch() first, or use flush() instead."
+                aggregator.reporter.report(LogbookStateError(problem), "The call is ignored.")
+            elif was_open[0] in aggregator.timeline.open:  # or an interrupted hook has ended it
+                aggregator.end_epoch(was_open[0], keep_step=keep_step)
+
+    def _check_nesting(self, stage: str) -> None:
+        if any(epoch.stage == stage for epoch in self._aggregator.timeline.open):
+            self._aggregator.reporter.warn_once(
+                f"An epoch of stage `{printable(stage)}` begins inside another one, whose values "
+                "will arrive late.\nCall end_epoch() first, or give this stage another name."
+            )
+
+    def _counter(self, name: str, number: SupportsIndex) -> int | None:
         try:
-            if (number := operator.index(step)) >= 0:
-                return number
-        except TypeError:
-            pass
-        problem = printable(f"end_step({step!r:.60}): a step is an integer, 0 or more.")
-        self._reporter._report(
-            InvalidLogError(None, "step", problem), "The step is counted instead."
-        )
-        return None
+            return _integer(name, number, least=0)
+        except InvalidLogError as error:
+            self._aggregator.reporter.report(error, f"The {name} is counted instead.")
+            return None
 
-    def _abandon(self, depth: int) -> None:
-        """End the epochs beyond `depth` without a collective: the other ranks may never come."""
-        with self._lock, ExitStack() as then:
-            for _ in self._timeline.open[depth:]:
-                then.callback(self._end_epoch, sync=False)
 
-    def _end_epoch(self, sync: bool) -> None:
-        records = self._drain(self._timeline.current, sync)
-        self._timeline.end()
-        self._send(records, sync)
+def _integer(name: str, number: SupportsIndex, least: int) -> int:
+    try:
+        if (integer := operator.index(number)) >= least:
+            return integer
+    except TypeError:
+        pass
+    problem = f"{name} must be an integer, {least} or more, got {number!r:.60}."
+    raise InvalidLogError(None, name, printable(problem))
 
-    def _drain(self, epoch: Epoch, sync: bool) -> list[Record]:
-        """Take all that `epoch` holds, the values of an unfinished step included."""
-        reduced = reduce_epoch(epoch, self._ranks, sync, self._on_rank_conflict, ending=True)
-        unfinished = epoch.take_step_values(self._ranks.is_first())
-        if unfinished:
-            self._timeline.enter_step(epoch)
-        records = self._timeline.records
-        return records("step", epoch, unfinished) + records("epoch", epoch, *reduced)
 
-    def _send(self, records: list[Record], sync: bool) -> None:
-        self._delivery.send(records, to_sinks=not sync or self._ranks.is_first())
-
-    def _on_rank_conflict(self, error: KeyConflictError, spec: Spec, part: Part) -> None:
-        self._summarise(refuse(self._reporter, error, spec.name, result(spec.reduce, part)))
+def _stage_name(stage: object) -> str:
+    if not isinstance(stage, str) or not stage.strip():
+        problem = f'stage must be a name such as "train" or "val", got {stage!r:.60}.'
+        raise InvalidLogError(None, "stage", printable(problem))
+    return plain(stage)

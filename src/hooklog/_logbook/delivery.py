@@ -1,44 +1,108 @@
-"""Handing records to the sinks."""
+"""Handing records to the monitors and the sinks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
+from hooklog._core.errors import HookLogError
+from hooklog._core.reporter import Reporter
 from hooklog._core.text import printable
-from hooklog._core.warn import Warner
-from hooklog._logbook.errors import InvalidLogError
+from hooklog._logbook.derived import Derived
+from hooklog._logbook.errors import InvalidLogError, UnknownKeyError
+from hooklog._logbook.monitor import Mode, Monitor, Progress
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Record, Sink
+from hooklog._logbook.timeline import Timeline
+
+Watched = dict[tuple[str, str, Mode], Progress]  # by stage, key and mode
 
 
 class Delivery:
-    def __init__(self, sinks: Iterable[Sink], warn: Warner) -> None:
-        self.sinks = list(sinks) if isinstance(sinks, Iterable) else []
-        if not isinstance(sinks, Iterable) or not all(map(callable, self.sinks)):
-            problem = "`sinks` is a list of callables that take a Record: sinks=[records.append]."
-            raise InvalidLogError(None, "sinks", problem)
+    """Delivers records. Whatever goes wrong on the way is raised once every sink has them all."""
+
+    def __init__(self, sinks: Iterable[Sink], reporter: Reporter) -> None:
+        self.sinks = check_sinks(sinks)
         # An adapter's way to its framework's monitors, which decide on every rank.
         self.on_every_rank: list[Sink] = []
+        self.reporter = reporter
         self.readings = Readings()
-        self._warn = warn
+        self.derived: list[Derived] = []
+        self.monitors: list[Monitor] = []
+        self.watched: Watched = {}
+        # A loaded state's, until monitor() claims them.
+        self.unclaimed: Watched = {}
+        self._postponed: list[Callable[[], object]] = []
         self._not_finite: set[tuple[str, str]] = set()
 
-    def send(self, records: list[Record], to_sinks: bool) -> None:
-        """Give every record to every sink, and only then raise what a sink raised."""
-        errors: list[Exception] = []
+    def postpone(self, action: Callable[..., object], *arguments: object) -> None:
+        """Call `action`, which may raise or warn, at the end of the next `send`."""
+        self._postponed.append(partial(action, *arguments))
+
+    def postpone_error(self, error: BaseException, outcome: str) -> None:
+        if isinstance(error, HookLogError):
+            self.postpone(self.reporter.report, error, outcome)
+        else:
+            self.postpone(_raise_all, [error])
+
+    def send(self, records: Sequence[Record], to_sinks: bool) -> None:
+        errors: list[BaseException] = []
+        sinks = self.on_every_rank + self.sinks if to_sinks else self.on_every_rank
         for record in records:
-            self.readings.note(record)
-            for sink in (*self.on_every_rank, *(self.sinks if to_sinks else ())):
-                try:
-                    # A copy each, so that a sink which edits it cannot affect the others.
-                    sink(Record(*record[:-1], dict(record.values)))
-                except Exception as error:
-                    errors.append(error)
-        try:
-            for record in records:
-                if not math.isfinite(sum(record.values.values())):
-                    self._warn_not_finite(record)
-        finally:
+            self._note(record)
+            errors += _give(record, sinks)
+        while self._postponed:
+            try:
+                self._postponed.pop(0)()
+            except Exception as error:
+                errors.append(error)
+        if errors:
             _raise_all(errors)
+
+    def forward(self, record: Record) -> None:
+        """Give `record` to the sinks as it is."""
+        _raise_all(_give(record, self.sinks))
+
+    def check_monitors(self, stage: str, complete: bool) -> None:
+        """An epoch of `stage` has ended. If it was `complete`, each monitor needs a value."""
+        missing = []
+        for (watched_stage, key, _), progress in self.watched.items():
+            if watched_stage == stage:
+                missing += [key] if complete and not progress.seen else []
+                progress.improved &= progress.seen
+                progress.seen = False
+        for key in missing:
+            error = UnknownKeyError(
+                key, self.readings.keys_of(stage, "epoch"), stage, monitored=True
+            )
+            self.reporter.report(error, "The monitor stays as it is.")
+
+    def never_used(self, timeline: Timeline) -> list[str]:
+        """Return a warning for each derived value and monitor that a slip has left empty."""
+        delivered = dict(self.readings.all()) if self.derived else {}
+        messages = [why for it in self.derived if (why := it.why_missing(delivered))]
+        ran = [name for name, stage in timeline.stages.items() if not stage.is_training]
+        return messages + [
+            printable(f"The monitor of `{it.key}` never had a value: no stage `{it.stage}` ran.")
+            + printable(f" Pass the stage that logs the key, such as `{ran[0]}`.")
+            for it in self.monitors
+            if ran and it.stage not in timeline.stages and it.stage not in timeline.loop.stages
+        ]
+
+    def _note(self, record: Record) -> None:
+        values: dict[str, float] = record.values  # type: ignore[assignment]
+        for derived in self.derived:
+            try:
+                derived.add_to(values, record.level)
+            except Exception as error:
+                self.postpone_error(error, "The record is delivered without the derived value.")
+        self.readings.note(record)
+        if record.level == "epoch":
+            for (stage, key, mode), progress in self.watched.items():
+                value = values.get(key, values.get(f"{key}_epoch"))
+                if stage == record.stage and value is not None:
+                    progress.update(value, mode)
+        if not math.isfinite(sum(values.values())):
+            self.postpone(self._warn_not_finite, record)
 
     def _warn_not_finite(self, record: Record) -> None:
         for key, value in record.values.items():
@@ -46,16 +110,47 @@ class Delivery:
             if not math.isfinite(value) and (record.stage, name) not in self._not_finite:
                 self._not_finite.add((record.stage, name))
                 span = "over the epoch up to" if record.level == "epoch" else "at"
-                self._warn(
+                self.reporter.warn(
                     printable(f"`{key}` is {value} {span} step {record.step} ({record.stage}). ")
                     + "It is delivered as it is; this key will not warn again."
                 )
 
 
-def _raise_all(errors: list[Exception]) -> None:
-    """Raise the first, with the others as its context, so that the traceback shows them all."""
-    if errors:
+def check_sinks(sinks: Iterable[Sink]) -> list[Sink]:
+    listed = list(sinks) if isinstance(sinks, Iterable) else []
+    if not isinstance(sinks, Iterable) or not all(map(callable, listed)):
+        problem = "`sinks` must be a list of callables that take a Record: sinks=[records.append]."
+        raise InvalidLogError(None, "sinks", problem)
+    for sink in listed:
+        if isinstance(sink, type) and any("__call__" in vars(base) for base in sink.__mro__):
+            problem = (
+                f"`sinks` has the class {sink.__name__}. Pass an instance: {sink.__name__}(...)."
+            )
+            raise InvalidLogError(None, "sinks", problem)
+    return listed
+
+
+def _give(record: Record, sinks: list[Sink]) -> list[BaseException]:
+    """Give `record` to each sink, and return what they raised, Ctrl-C included."""
+    errors = []
+    level, stage, step, stage_step, epoch, values = record
+    for sink in sinks:
         try:
-            _raise_all(errors[1:])
+            # A copy each, so that a sink which edits it cannot affect the others.
+            sink(Record(level, stage, step, stage_step, epoch, dict(values)))
+        except BaseException as error:
+            errors.append(error)
+    return errors
+
+
+def _raise_all(errors: list[BaseException]) -> None:
+    """Raise the first, with the others as its context, so that the traceback shows them all.
+
+    Ctrl-C goes first, or an `except Exception` would swallow it.
+    """
+    if errors:
+        first, *others = sorted(errors, key=lambda error: isinstance(error, Exception))
+        try:
+            _raise_all(others)
         finally:
-            raise errors[0]
+            raise first

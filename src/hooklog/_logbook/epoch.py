@@ -1,133 +1,192 @@
-"""Stages, and the values that one epoch of a stage has collected."""
+"""The values that one epoch of a stage has collected."""
 
 from hooklog._core.levels import Levels
-from hooklog._logbook.exact import Part
+from hooklog._core.tracker import OpenEpoch
+from hooklog._logbook.exact import Part, result
 from hooklog._logbook.keys import Keys, Spec
+from hooklog._logbook.metrics import Metrics
 from hooklog._logbook.running import in_double
-from hooklog._logbook.tally import HELD_UNREAD, Tally
-from hooklog._logbook.values import Later, Number
+from hooklog._logbook.tally import HELD_UNREAD, Entry, Tally, parts_of
+from hooklog._logbook.values import Number, Unread
 
-
-class Counter:
-    """A step axis. Steps count from 0; what is delivered between two carries the earlier one."""
-
-    def __init__(self, now: int = 0, following: int = 0) -> None:
-        self.now = now
-        self.following = following
-
-    def move_to(self, step: int) -> None:
-        self.now, self.following = step, step + 1
-
-
-class Stage:
-    """What lasts from one epoch of a stage to the next."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.keys = Keys(name)
-        self.steps = Counter()
-        # One for each depth to which the stage has been nested in itself. They are used again,
-        # because compiled code is specialised on them.
-        self.epochs = [Epoch(self)]
-
-    def epoch(self, depth: int) -> "Epoch":
-        while len(self.epochs) <= depth:
-            self.epochs.append(Epoch(self))
-        return self.epochs[depth]
+Parts = list[tuple[Spec, Part]]
 
 
 class Series:
     """One name in one epoch."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self.call = (spec.hook, Levels(spec.on_step, spec.on_epoch), spec.reduce)
+    def __init__(self, spec: Spec, owner: "Epoch") -> None:
+        self.spec, self.owner = spec, owner
+        self.name = spec.name
         self.step_key, self.epoch_key = spec.key_names()
         self.step = Tally(spec.reduce)
         self.epoch = Tally(spec.reduce)
+        # The call that was last accepted for it. One that is equal needs no further check.
+        self.call: tuple[object, Levels, str, bool] | None = None
+        # Where such calls put their floats, without a lock: appending to a list is atomic.
+        self.inbox: list[Entry] = []
         self.on_device = False
 
-    def at(self, level: str) -> tuple[Tally, str | None]:
-        return (self.step, self.step_key) if level == "step" else (self.epoch, self.epoch_key)
+    def tally(self, level: str) -> Tally:
+        return self.step if level == "step" else self.epoch
 
 
-class Epoch:
-    def __init__(self, stage: Stage) -> None:
-        self.stage = stage
+class Epoch(OpenEpoch):
+    """An epoch's values. It is used again for the stage's next epoch, since compiled code is
+    specialised on it.
+    """
+
+    def __init__(self, stage: str, keys: Keys) -> None:
+        super().__init__(stage)
+        self.keys = keys
         self.sync = True
-        self.resumed = False
-        self.steps = 0  # since its values were last delivered: tells which rank's is the `last`
+        self.counts = True
+        self.depth = 0  # how many epochs were open around it
+        # The steps since each level was last delivered. They tell which rank's value is `last`.
+        self.steps = self.window_steps = 0
         self.series: dict[str, Series] = {}
-        # Ending a step looks at these alone. Compiled code cannot add to `stepping` at each
-        # step without being compiled again, so its series stay in `on_device` for good.
-        self.stepping: dict[str, Series] = {}
-        self.on_device: dict[str, Series] = {}
+        self.metrics = Metrics()
+        self.restored_names: set[str] = set()
+        # The series with something in their inbox, and those with values at each level. A
+        # boundary looks at these alone, so its cost does not grow with the keys of the past.
+        self.touched: dict[str, Series] = {}
+        self.waiting: dict[str, dict[str, Series]] = {"step": {}, "epoch": {}}
+        # Compiled code cannot add to those at each step without being compiled again.
+        self.compiled: dict[str, Series] = {}
 
     def declare(self, spec: Spec, site: str) -> Series:
         if spec.name not in self.series:
-            self.stage.keys.add(spec, site)
-            self.series[spec.name] = Series(spec)
+            self.keys.add(spec, site)
+            self.series[spec.name] = Series(spec, self)
         return self.series[spec.name]
 
     def add(self, series: Series, value: Number, weight: Number) -> None:
-        if isinstance(value, Later) or isinstance(weight, Later):
+        """Add a number of any kind. The caller holds the lock."""
+        self._empty_inbox(series)
+        if isinstance(value, Unread) or isinstance(weight, Unread):
             series.step.held = series.epoch.held = HELD_UNREAD
-            self.add_on_host(series, _kept(value), _kept(weight))
-        elif isinstance(value, float) and isinstance(weight, float):
-            self.add_on_host(series, value, weight)
+            self._add_entries(series, [(_kept(value), _kept(weight))])
+        elif isinstance(value, float | int) and isinstance(weight, float | int):
+            self._add_entries(series, [(value, weight)])
         else:
-            self.add_on_device(series, value, weight)
+            self._add_on_device(series, value, weight, self.window_steps, self.steps)
+            self._mark(series)
 
-    def add_on_host(self, series: Series, value: Number, weight: Number) -> None:
-        at = self.steps
-        if series.step_key is not None:
-            series.step.add(value, weight, at)
-            self.stepping[series.step_key] = series
-        if series.epoch_key is not None:
-            series.epoch.add(value, weight, at)
+    def add_compiled(self, series: Series, value: Number, weight: Number) -> None:
+        if series.name not in self.compiled:
+            self.compiled[series.name] = series
+        self._add_on_device(series, value, weight, None, None)
 
-    def add_on_device(self, series: Series, value: Number, weight: Number) -> None:
-        value = in_double(value)
-        if not series.on_device:
-            series.on_device = True
-            self.on_device[series.step_key or series.spec.name] = series
-        if series.step_key is not None:
-            series.step.add_on_device(value, weight)
-        if series.epoch_key is not None:
-            series.epoch.add_on_device(value, weight)
+    def empty_inboxes(self) -> None:
+        for name in list(self.touched):
+            self._empty_inbox(self.touched.pop(name))
 
     def take_step_values(self, first_rank: bool) -> dict[str, float]:
-        waiting = self.stepping | self.on_device if self.on_device else self.stepping
-        values = {}
-        for key, series in waiting.items():
-            value = series.step.step_value(first_rank, self.steps)
-            if value is not None:
-                values[key] = value
-        for series in waiting.values():
-            series.step.clear()
-        self.stepping = {}
+        """Return this step's values, reduced on this rank alone, and forget them."""
+        values, touched, at = {}, self.touched, self.steps
+        stepping, waiting = self.waiting["step"], self.waiting["epoch"]
+        for name in list(touched):
+            series = touched.pop(name)
+            if len(series.inbox) != 1 or name in stepping or series.on_device:
+                self._empty_inbox(series)
+                continue
+            # The usual case, written out for speed: the step's only value for this key.
+            entry = series.inbox.pop(0)
+            if series.step_key is not None:
+                values[series.step_key] = entry[0]
+            if series.epoch_key is not None:
+                tally = series.epoch
+                tally.entries.append(entry)
+                tally.at, waiting[name] = at, series
+                if len(tally.entries) >= tally.held:
+                    tally.fold()
+        if stepping or self.compiled:
+            values |= self._reduce_step(first_rank)
+        self.window_steps = 0
         return values
 
     def count_step(self) -> None:
-        for series in self.on_device.values():
-            running = series.epoch.running
-            if running is not None and running.at is None:
-                running.at = self.steps
+        for series in self.compiled.values():
+            if series.step.at is None:
+                series.step.at = self.window_steps
+            if series.epoch.at is None:
+                series.epoch.at = self.steps
         self.steps += 1
+        self.window_steps += 1
 
-    def parts(self, level: str, first_rank: bool) -> list[tuple[Spec, Part]]:
-        tallies = ((series.spec, series.at(level)[0]) for series in self.series.values())
-        parts = ((spec, tally.part(first_rank, self.steps)) for spec, tally in tallies if tally)
-        return [(spec, part) for spec, part in parts if part is not None]
+    def holding(self, level: str) -> list[Series]:
+        """Return the series that have undelivered values at `level`."""
+        self.empty_inboxes()
+        return [it for it in (self.waiting[level] | self.compiled).values() if it.tally(level)]
 
-    def clear_epoch_values(self) -> None:
-        self.steps = 0
-        for series in self.series.values():
-            series.epoch.clear()
+    def parts(self, level: str, first_rank: bool, only: list[Series] | None = None) -> Parts:
+        holding = self.holding(level) if only is None else only
+        now = self.window_steps if level == "step" else self.steps
+        parts = parts_of([series.tally(level) for series in holding], first_rank, now)
+        return [
+            (it.spec, part) for it, part in zip(holding, parts, strict=True) if part is not None
+        ]
+
+    def clear(self, level: str) -> None:
+        for series in (self.waiting[level] | self.compiled).values():
+            series.tally(level).clear()
+        self.waiting[level] = {}
+        if level == "step":
+            self.window_steps = 0
+        else:
+            self.steps = 0
 
     def waiting_names(self) -> list[str]:
-        return [name for name, series in self.series.items() if series.step or series.epoch]
+        holding = (*self.holding("step"), *self.holding("epoch"))
+        return list(dict.fromkeys([*(series.name for series in holding), *self.metrics.logged]))
+
+    def _reduce_step(self, first_rank: bool) -> dict[str, float]:
+        holding = [it for it in (self.waiting["step"] | self.compiled).values() if it.step]
+        values = {}
+        for spec, part in self.parts("step", first_rank, holding):
+            series = self.series[spec.name]
+            # A step's only value is delivered as it is, whatever its weight.
+            only = series.step.only_entry()
+            values[str(series.step_key)] = float(only[0]) if only else result(spec.reduce, part)
+        self.clear("step")
+        return values
+
+    def _empty_inbox(self, series: Series) -> None:
+        # Another thread may append meanwhile, so only what was copied is deleted.
+        entries = series.inbox.copy()
+        if entries:
+            del series.inbox[: len(entries)]
+            # Once a series has values on a device, no call uses its inbox any more.
+            self._add_entries(series, entries, newest=not series.on_device)
+
+    def _add_entries(self, series: Series, entries: list[Entry], newest: bool = True) -> None:
+        if series.step_key is not None:
+            series.step.add(entries, self.window_steps, newest=newest)
+        if series.epoch_key is not None:
+            series.epoch.add(entries, self.steps, newest=newest)
+        self._mark(series)
+
+    def _add_on_device(
+        self, series: Series, value: Number, weight: Number, step: int | None, epoch: int | None
+    ) -> None:
+        value = in_double(value)
+        series.on_device = True
+        if series.step_key is not None:
+            series.step.add_on_device(value, weight, step)
+        if series.epoch_key is not None:
+            series.epoch.add_on_device(value, weight, epoch)
+
+    def _mark(self, series: Series) -> None:
+        if series.step_key is not None:
+            self.waiting["step"][series.name] = series
+        if series.epoch_key is not None:
+            self.waiting["epoch"][series.name] = series
+
+
+def results(parts: Parts, level: str) -> dict[str, float]:
+    """Return the value of each part, under its key at `level`."""
+    return {str(spec.key(level)): result(spec.reduce, part) for spec, part in parts}
 
 
 def _kept(number: Number) -> Number:
-    return number if isinstance(number, float | Later) else Later(number.clone())
+    return number if isinstance(number, float | int | Unread) else Unread(number.clone())

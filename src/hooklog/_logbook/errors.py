@@ -36,16 +36,23 @@ class LogbookStateError(HookLogError, RuntimeError):
 
 
 class UnknownKeyError(HookLogError, KeyError):
-    """No value has been delivered under this key."""
+    """No value has been delivered under `key`. `near` has the keys that look like it."""
 
-    def __init__(self, key: str, known: Iterable[str], stage: str | None = None) -> None:
+    def __init__(
+        self, key: str, known: Iterable[str], stage: str | None = None, *, monitored: bool = False
+    ) -> None:
         self.key, self.near = key, nearest(str(key), known)
         where = f" in stage `{printable(stage)}`" if stage else ""
-        super().__init__(
-            f"No value of `{printable(key)}` has been delivered{where}."
-            f"{did_you_mean(str(key), self.near)}\n"
-            "Step values arrive at end_step(), and epoch values at end_epoch() or flush()."
-        )
+        if monitored:
+            problem = (
+                f"An epoch{where} ended without a value of `{printable(key)}` for its monitor."
+            )
+            fix = "Log it in each epoch, with on_epoch=True, or monitor another key."
+        else:
+            problem = f"No value of `{printable(key)}` has been delivered{where}."
+            fix = "Step values arrive at end_step(), and epoch values at end_epoch() or flush()."
+        others = [other for other in self.near if other != key]
+        super().__init__(f"{problem}{did_you_mean(str(key), others)}\n{fix}")
 
     __str__ = Exception.__str__  # KeyError's own would put the message in quotes
 

@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-Reduce = Literal["mean", "sum", "min", "max", "last"]
+Reduce = Literal["mean", "nanmean", "sum", "min", "max", "last"]
 REDUCTIONS = get_args(Reduce)
+MEANS = ("mean", "nanmean")
 BITS = 2 * 1074  # enough for the product of two floats
 
 
@@ -22,25 +23,29 @@ class Part(NamedTuple):
     at: int = 0  # last: the epoch's step of the newest value
 
 
-def part_of(reduce: Reduce, values: list[float], weights: list[float], at: int) -> Part:
+def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], at: int) -> Part:
     """Reduce values, oldest first."""
     if reduce == "last":
-        return Part(other=values[-1], at=at)
+        return Part(other=float(values[-1]), at=at)
     if reduce in ("min", "max"):
-        return Part(other=_extreme(reduce, values))
+        return Part(other=float(_extreme(reduce, values)))
     if reduce == "sum":
         weights = [1] * len(values)
-    if len(values) > 2 and weights.count(weights[0]) == len(values):
-        # The usual case, and math.fsum shortens it many times faster than Python can add.
+    elif reduce == "nanmean":
+        weights = [0 if math.isnan(it) else w for it, w in zip(values, weights, strict=True)]
+    is_uniform = len(values) > 2 and weights.count(weights[0]) == len(values)
+    # The usual case, which math.fsum shortens many times faster than Python can add. It would
+    # round an integer that is too large for a float.
+    if is_uniform and int not in set(map(type, values)):
         terms, weight = _few_terms(values), weights[0]
         total, _, other, _ = _weighted_sum(terms, [weight] * len(terms))
         return Part(total, _weighted_sum([0.0], [weight]).weight * len(values), other)
     return _weighted_sum(values, weights)
 
 
-def _few_terms(values: list[float]) -> list[float]:
+def _few_terms(values: Sequence[float]) -> Sequence[float]:
     """Floats, usually one or two, with exactly the same sum."""
-    rest = values.copy()
+    rest = list(values)
     terms: list[float] = []
     try:
         while math.isfinite(term := math.fsum(rest)):
@@ -53,7 +58,7 @@ def _few_terms(values: list[float]) -> list[float]:
     return values
 
 
-def _weighted_sum(values: list[float], weights: list[float]) -> Part:
+def _weighted_sum(values: Sequence[float], weights: Sequence[float]) -> Part:
     total, weight_sum, other = 0, 0, 0.0
     for value, weight in zip(values, weights, strict=True):
         if not weight:  # the mean of an empty batch is NaN, and counts for nothing
@@ -84,10 +89,10 @@ def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:
 
 def result(reduce: Reduce, part: Part) -> float:
     """The correctly rounded result. A mean without any weight is NaN."""
-    if part.other or reduce not in ("mean", "sum"):
+    if part.other or reduce not in (*MEANS, "sum"):
         return part.other
     try:
-        return part.total / (part.weight if reduce == "mean" else 1 << BITS)
+        return part.total / (part.weight if reduce in MEANS else 1 << BITS)
     except ZeroDivisionError:
         return math.nan
     except OverflowError:

@@ -1,73 +1,201 @@
-"""Judging a call to `log()` in full. The logbook's fast path skips this for a repeated call."""
+"""Judging a call to `log()` in full. The logbook's quick path skips this for a repeated call."""
 
-from collections.abc import Iterable
-from typing import Any, cast
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, cast
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.levels import NOWHERE, Levels
+from hooklog._core.registry import Registry, Verdicts
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
-from hooklog._core.validator import Validator
+from hooklog._core.validator import Validator, Verdict
+from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.errors import InvalidLogError, both_levels_off
 from hooklog._logbook.exact import REDUCTIONS, Reduce
 from hooklog._logbook.keys import Spec
-from hooklog._logbook.values import as_number, check_name, check_value, check_weight, is_compiling
+from hooklog._logbook.metrics import is_metric, meets_other_ranks
+from hooklog._logbook.recompute import is_recomputing
+from hooklog._logbook.stages import LogbookTracker
+from hooklog._logbook.values import check_name, check_value, check_weight, is_compiling
+
+Items = Iterable[tuple[str, Any]]
+# What stands for the hook in a logbook with no rules, by whether the open stage trains.
+_NO_HOOK = {True: "a training stage", False: "an evaluation stage"}
+_STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "epoch-default"})
 
 
-def admit(
-    validator: Validator,
-    epoch: Epoch,
-    items: Iterable[tuple[str, object]],
-    hook: Hook | None,
-    on_step: bool | None,
-    on_epoch: bool | None,
-    reduce: Reduce,
-    weight: object,
-) -> dict[str, float]:
-    """Add all of `items` to `epoch`, or raise. In warn mode, return the numbers refused."""
-    levels, fault = validator._judge(hook, on_step, on_epoch)
-    if fault is not None and levels != NOWHERE:
-        validator._report(fault, f"It is logged with on_step={levels[0]}, on_epoch={levels[1]}.")
-    compiling, site = is_compiling(), ""
-    accepted = []
-    refused: dict[str, float] = {}
-    for name, value in items:
-        try:
-            if fault is not None and levels == NOWHERE:
-                raise fault
-            spec = _spec_of(name, hook_name(cast(Hook, hook)), levels, reduce)
-            entry = check_value(name, value), check_weight(name, weight)
-            if name not in epoch.series or epoch.series[name].spec != spec:
-                site = site or ("compiled code" if compiling else validator._warn.call_site()[0])
-                epoch.stage.keys.check(spec, site)
-        except HookLogError as error:
-            refused |= refuse(validator, error, name, value)
+class Call(NamedTuple):
+    """The options of one call."""
+
+    hook: Hook | None
+    on_step: bool | None
+    on_epoch: bool | None
+    reduce: Reduce
+    weight: Any
+    sync: bool
+
+
+class Intake:
+    def __init__(self, validator: Validator, aggregator: Aggregator, has_rules: bool) -> None:
+        self.validator = validator
+        self.aggregator = aggregator
+        self.tracker: LogbookTracker | None = None
+        self.same_hook: Mapping[str, str] = {}
+        self._defaults = None if has_rules else Validator(_STAGE_DEFAULTS)
+        # The legal calls of each hook, for the quick path.
+        self.verdicts: dict[object, Verdicts] = validator.registry.verdicts if has_rules else {}
+        self._logged_in_forward: set[str] = set()
+
+    def admit(self, items: Items, call: Call) -> None:
+        """Log all of `items`, or raise. In warn mode, the numbers refused go to the summary."""
+        aggregator = self.aggregator
+        if is_compiling() and not aggregator.closed:  # it cannot trace a lock
+            scope = self.validator.running.stack[-1]
+            hook = scope.name if call.hook is None else call.hook
+            self._add(aggregator.timeline.current, items, call._replace(hook=hook), scope.key)
+            return
+        with aggregator.lock:
+            if (refusal := aggregator.refusal()) is not None:
+                for name, value in items:
+                    aggregator.summarise(aggregator.refuse(refusal, name, value))
+            else:
+                self._admit(items, call)
+
+    def _admit(self, items: Items, call: Call) -> None:
+        scope, lender = self.validator.running.in_force()
+        hook = scope.name if call.hook is None else hook_name(call.hook)
+        epoch = None
+        if self.tracker is not None and isinstance(hook, str | None):
+            epoch = self.tracker.epoch_of(hook, scope)
+        epoch = epoch or self.aggregator.timeline.current_for(lender)
+        items = self._without_repeats(items, epoch, hook)
+        key = scope.key if call.hook is None else hook
+        self.aggregator.summarise(self._add(epoch, items, call._replace(hook=hook), key))
+        self.aggregator.allow_quick_path(epoch)
+        if self.tracker is not None:
+            self.tracker.catch_up(scope.name)
+
+    def _without_repeats(self, items: Items, epoch: Epoch, hook: str | None) -> Items:
+        """Leave out the values of code that runs for the second time."""
+        if is_recomputing():
+            logged = self._logged_in_forward
         else:
-            accepted.append((spec, entry))
-    for spec, entry in accepted:
-        (epoch.add_on_device if compiling else epoch.add)(epoch.declare(spec, site), *entry)
-    return refused
+            self._logged_in_forward.update(name for name, _ in items if isinstance(name, str))
+            if hook is None or hook != epoch.repeated_hook:
+                return items
+            logged = epoch.restored_names
+        return [item for item in items if not (isinstance(item[0], str) and item[0] in logged)]
 
+    def _add(self, epoch: Epoch, items: Items, call: Call, key: object) -> dict[str, float]:
+        """Add `items` to `epoch`, and return those that were refused in warn mode."""
+        validator = self.validator
+        if self._defaults is not None and call.hook is None:
+            validator = self._defaults
+            call = call._replace(hook=_NO_HOOK[self.aggregator.timeline.is_training(epoch)])
+            if not is_compiling():
+                self.verdicts[None] = validator.registry.verdicts[call.hook]
+        accepted = []
+        refused: dict[str, float] = {}
+        for name, value in items:
+            try:
+                accepted.append(self._check(validator, epoch, name, value, call))
+            except HookLogError as error:
+                refused |= self.aggregator.refuse(error, name, value)
+        for spec, site, value, weight in accepted:
+            self._store(epoch, spec, site, value, weight, key)
+        return refused
 
-def refuse(validator: Validator, error: HookLogError, name: Any, value: object) -> dict[str, float]:
-    """Raise `error`. In warn mode, return what can be saved of the call, for the summary."""
-    number = as_number(value)
-    if number is None:
-        validator._report(error, "Nothing is logged.")
-        return {}
-    key = plain(name) if isinstance(name, str) and name.strip() else repr(name)
-    validator._report(error, f"The value goes to the summary, as `{printable(key)}`.")
-    return {key: float(number)}
+    def _check(
+        self, validator: Validator, epoch: Epoch, name: str, value: Any, call: Call
+    ) -> tuple[Spec, str, Any, Any]:
+        """Return how the value is logged, the user's line, the value and its weight; or raise."""
+        metric = is_metric(value)
+        on_step = False if metric and call.on_step is None else call.on_step
+        on_epoch = True if metric and call.on_epoch is None else call.on_epoch
+        verdict = validator.judge(call.hook, on_step, on_epoch, stage=epoch.stage)
+        spec = self._spec_of(name, self._levels_of(verdict), call, metric)
+        if metric:
+            self._check_metric(epoch, spec, value)
+        else:
+            value = check_value(name, value)
+        weight, site = check_weight(name, call.weight), ""
+        if spec.name not in epoch.series or epoch.series[spec.name].spec != spec:
+            site = "compiled code" if is_compiling() else self.aggregator.reporter.call_site()[0]
+            epoch.keys.check(spec, site)
+        return spec, site, value, weight
 
+    def _levels_of(self, verdict: Verdict) -> Levels:
+        levels, fault = verdict
+        if fault is not None:
+            if levels == NOWHERE:
+                raise fault
+            outcome = f"It is logged with on_step={levels[0]}, on_epoch={levels[1]}."
+            self.aggregator.reporter.report(fault, outcome)
+        return levels
 
-def _spec_of(name: str, hook: str, levels: Levels, reduce: Reduce) -> Spec:
-    name = check_name(name)
-    if levels == NOWHERE:
-        raise both_levels_off(name, hook)
-    if not isinstance(reduce, str) or reduce not in REDUCTIONS:
-        problem = f"reduce={reduce!r:.60} is unknown.{did_you_mean(str(reduce), REDUCTIONS)}"
-        raise InvalidLogError(
-            name, "reduce", f"{printable(problem)}\nPass one of {', '.join(REDUCTIONS)}."
-        )
-    return Spec(name, plain(hook), levels.on_step, levels.on_epoch, cast(Reduce, plain(reduce)))
+    def _spec_of(self, name: str, levels: Levels, call: Call, metric: bool) -> Spec:
+        name, reduce = check_name(name), call.reduce
+        hook = plain(hook_name(cast(Hook, call.hook)))
+        if levels == NOWHERE:
+            raise both_levels_off(name, hook)
+        if not isinstance(reduce, str) or reduce not in REDUCTIONS:
+            problem = f"reduce={reduce!r:.60} is unknown.{did_you_mean(str(reduce), REDUCTIONS)}"
+            fix = f"Pass one of {', '.join(REDUCTIONS)}, or log a metric object."
+            raise InvalidLogError(name, "reduce", f"{printable(problem)}\n{fix}")
+        if not isinstance(call.sync, bool):
+            raise InvalidLogError(name, "sync", "sync must be True or False.")
+        hook = self.same_hook.get(hook, hook)
+        return Spec(name, hook, *levels, cast(Reduce, plain(reduce)), call.sync, metric)
+
+    def _check_metric(self, epoch: Epoch, spec: Spec, metric: Any) -> None:
+        others = (it for it in self.aggregator.timeline.all_epochs() if it is not epoch)
+        if spec.on_step:
+            problem = (
+                "a metric object has only an epoch value.\nLeave on_step out. For a step value, "
+                "log what the metric returns for the batch, under another name."
+            )
+        elif hasattr(metric, "items"):
+            problem = "it is a collection of metrics.\nLog them all: log_dict(dict(it.items()))."
+        elif other := next((it for it in others if it.metrics.holds(metric)), None):
+            problem = (
+                f"the same metric object is in use in stage `{printable(other.stage)}`, whose "
+                "batches it would mix in.\nMake one object for each stage."
+            )
+        elif epoch.metrics.logged.get(spec.name, (spec, metric))[1] is not metric:
+            problem = "another metric object has this name in this epoch.\nMake the metric once."
+        elif not epoch.sync and meets_other_ranks(metric) and self.aggregator.ranks.are_several():
+            problem = (
+                "this epoch has sync=False, but the metric's compute() would wait for the other "
+                "ranks.\nMake the metric with sync_on_compute=False."
+            )
+        else:
+            return
+        raise InvalidLogError(spec.name, "value", problem)
+
+    def _store(
+        self, epoch: Epoch, spec: Spec, site: str, value: Any, weight: Any, key: object
+    ) -> None:
+        series = epoch.declare(spec, site)
+        if spec.is_metric:
+            if epoch.metrics.add(spec, value):
+                self.aggregator.reporter.warn(
+                    f"The metric `{printable(spec.name)}` has lost the updates from before the "
+                    "resume, so this epoch's value covers only the later batches.\nSave the metric "
+                    "with your checkpoint; for torchmetrics, call its persistent(True)."
+                )
+        elif is_compiling():
+            epoch.add_compiled(series, value, weight)
+        else:
+            epoch.add(series, value, weight)
+            series.call = (key, Levels(spec.on_step, spec.on_epoch), spec.reduce, spec.sync)
+            if spec.on_step and epoch.sync and not self.aggregator.reducer.window:
+                self.aggregator.reducer.note_local("step value", spec.name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tracker": None, "verdicts": {}}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if self._defaults is None:
+            self.verdicts = self.validator.registry.verdicts

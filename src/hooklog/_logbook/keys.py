@@ -16,6 +16,11 @@ class Spec(NamedTuple):
     on_step: bool
     on_epoch: bool
     reduce: Reduce
+    sync: bool = True
+    is_metric: bool = False
+
+    def key(self, level: str) -> str | None:
+        return self.key_names()[level == "epoch"]
 
     def key_names(self) -> tuple[str | None, str | None]:
         return key_names(self.name, Levels(self.on_step, self.on_epoch))
@@ -28,6 +33,10 @@ class Keys:
         self.stage = stage
         self._by_name: dict[str, tuple[Spec, str]] = {}
         self.by_key: dict[str, tuple[Spec, str]] = {}
+
+    def find(self, name_or_key: str) -> Spec | None:
+        found = self.by_key.get(name_or_key) or self._by_name.get(name_or_key)
+        return found[0] if found else None
 
     def check(self, spec: Spec, site: str) -> None:
         firsts = [self.by_key.get(key) for key in spec.key_names() if key is not None]
@@ -45,7 +54,9 @@ class Keys:
     def _conflict(self, old: Spec, old_site: str, new: Spec, new_site: str) -> KeyConflictError:
         option = next(field for field in Spec._fields if getattr(old, field) != getattr(new, field))
         key, fix = new.name, "Give one of them another name."
-        if option == "name":
+        if old.name == new.name and old.is_metric != new.is_metric:
+            option, problem = "value", "is logged as a metric object and as a number"
+        elif option == "name":
             key = max(old.name, new.name, key=len)
             problem = f"is also what `{min(old.name, new.name, key=len)}` becomes at both levels"
         elif option == "hook":

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from hooklog._core.text import printable
@@ -12,7 +13,7 @@ class Ranks:
     """A process group. It is looked up at each use, since it may start after the logbook."""
 
     def __init__(self, group: Any) -> None:
-        self._group = group
+        self.group = group
         self._position = (0, 1)
 
     def __deepcopy__(self, memo: object) -> "Ranks":
@@ -20,39 +21,48 @@ class Ranks:
 
     def position(self) -> tuple[int, int]:
         """This rank, and how many there are. They outlast the group, for a late summary."""
-        dist = _engine()
+        dist = _distributed()
         if dist is not None:
-            rank = dist.get_rank(self._group)
-            self._position = (rank, dist.get_world_size(self._group)) if rank >= 0 else (0, 1)
+            rank = dist.get_rank(self.group)
+            self._position = (rank, dist.get_world_size(self.group)) if rank >= 0 else (0, 1)
         return self._position
 
     def is_first(self) -> bool:
         return self.position()[0] == 0
 
     def are_several(self) -> bool:
-        return _engine() is not None and self.position()[1] > 1
+        return _distributed() is not None and self.position()[1] > 1
 
-    def meet(self, purpose: str, content: Any) -> list[Any]:
-        """Each rank's `content`, in two collectives. All ranks raise if their purposes differ."""
-        messages = [json.loads(raw) for raw in self._gather(json.dumps([purpose, content]))]
-        if any(theirs != purpose for theirs, _ in messages):
-            doing = "; ".join(f"rank {rank} to {it}" for rank, (it, _) in enumerate(messages))
+    def exchange(self, purpose: str, content: Any) -> list[Any]:
+        """Return each rank's `content`, after two collectives.
+
+        All ranks raise if their purposes differ. `purpose` completes "They met to ...".
+        """
+        if not self.are_several():
+            return [content]
+        try:
+            gathered = self._gather(json.dumps([purpose, content]))
+        except RuntimeError as error:
             raise LogbookStateError(
-                f"The ranks are out of step. They met, {printable(doing)}.\nOpen the same stages "
-                "on every rank, or pass sync=False for an epoch that only some of them run."
-            )
-        return [content for _, content in messages]
+                f"Rank {self._position[0]} could not meet the other ranks to {printable(purpose)}."
+                " One of them has died, or has not made this call.\nLook at their output for the "
+                "first error. For an epoch that only some ranks run, pass sync=False."
+            ) from error
+        purposes, contents = zip(*map(json.loads, gathered), strict=True)
+        if len(set(purposes)) > 1:
+            raise out_of_step(purposes)
+        return list(contents)
 
     def _gather(self, text: str) -> list[bytes]:
         """As bytes, because all_gather_object would unpickle what it receives."""
-        torch, dist = sys.modules["torch"], _engine()
-        devices = [pair.split(":")[0] for pair in dist.get_backend_config(self._group).split(",")]
+        torch, dist = sys.modules["torch"], _distributed()
+        devices = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
         device = "cpu" if "cpu" in devices else devices[0]
 
         def gather(tensor: Any) -> list[Any]:
             mine = tensor.to(device)
             everyone = [torch.empty_like(mine) for _ in range(self.position()[1])]
-            dist.all_gather(everyone, mine, group=self._group)
+            dist.all_gather(everyone, mine, group=self.group)
             return everyone
 
         raw = text.encode()
@@ -61,7 +71,16 @@ class Ranks:
         return [bytes(tensor.tolist()) for tensor in gather(padded)]
 
 
-def _engine() -> Any:
+def out_of_step(purposes: Sequence[str]) -> LogbookStateError:
+    doing = "; ".join(f"rank {rank} to {purpose}" for rank, purpose in enumerate(purposes))
+    return LogbookStateError(
+        f"The ranks are out of step. They met, {printable(doing)}.\nRun the same epochs on every "
+        "rank, and let an exception that ends an epoch end it on all of them. For an epoch that "
+        "only some ranks run, pass sync=False."
+    )
+
+
+def _distributed() -> Any:
     dist = sys.modules.get("torch.distributed")
     # A build without torch.distributed has the module, but not this function.
     return dist if getattr(dist, "is_initialized", bool)() else None

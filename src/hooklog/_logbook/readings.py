@@ -3,55 +3,86 @@
 from collections.abc import Mapping
 
 from hooklog._core.text import printable
-from hooklog._logbook.epoch import Stage
 from hooklog._logbook.errors import LogbookStateError, UnknownKeyError
 from hooklog._logbook.record import Level, Reading, Record
+from hooklog._logbook.timeline import StageState
 
 
 class Readings:
     def __init__(self) -> None:
-        # By stage, then by key. Summaries are the whole run's, and stand under None.
-        self._last: dict[str | None, dict[str, tuple[float, tuple[Level, str, int, int]]]] = {}
+        # Each key's last record, by stage. Summaries are the whole run's, and stand under None.
+        self._last: dict[str | None, dict[str, Record]] = {}
 
     def note(self, record: Record) -> None:
-        where = (record.level, record.stage, record.step, record.epoch)
-        last = self._last.setdefault(None if record.level == "summary" else record.stage, {})
-        for key, value in record.values.items():
-            last[key] = value, where
+        stage = None if record.level == "summary" else record.stage
+        if stage not in self._last:
+            self._last[stage] = {}
+        last = self._last[stage]
+        for key in record.values:
+            last[key] = record
 
     def all(self) -> list[tuple[str, Reading]]:
         return [
-            (key, Reading(value, *where))
-            for last in self._last.values()
-            for key, (value, where) in last.items()
+            (key, _reading(key, it)) for last in self._last.values() for key, it in last.items()
         ]
 
-    def read(
-        self, key: str, stage: str | None, stale_ok: bool, stages: Mapping[str, Stage]
-    ) -> Reading:
-        names = [name for name in stages if stage in (None, name)]
+    def keys_of(self, stage: str, level: Level) -> list[str]:
+        return [key for key, record in self._last.get(stage, {}).items() if record.level == level]
+
+    def find(self, key: str, stage: str | None) -> Reading | None:
+        record = self._last.get(stage, {}).get(key)
+        return None if record is None else _reading(key, record)
+
+    def owner_of(self, key: str, stage: str | None, stages: Mapping[str, StageState]) -> str | None:
+        """Return the one stage that has `key`, if any. `stage` narrows the choice."""
         # A stage has a key from the first call on, or it would get another stage's value until
         # its own arrives.
-        owners = [n for n in names if key in self._last.get(n, ()) or key in stages[n].keys.by_key]
-        if len(owners) > 1:
-            choices = " or ".join(f"stage={owner!r}" for owner in owners)
-            raise LogbookStateError(f"Several stages have `{printable(key)}`.\nPass {choices}.")
-        if owners and not stale_ok and _is_stale(key, stages[owners[0]]):
+        owners = [
+            name
+            for name, state in stages.items()
+            if stage in (None, name) and (key in state.keys.by_key or self.find(key, name))
+        ]
+        return only_stage(key, owners)
+
+    def read(
+        self, key: str, stage: str | None, stale_ok: bool, stages: Mapping[str, StageState]
+    ) -> Reading:
+        owner = self.owner_of(key, stage, stages)
+        if owner is not None and not stale_ok and _is_stale(key, stages[owner]):
             raise LogbookStateError(
                 f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
-                "Call flush() or end the epoch first, or pass stale_ok=True for the previous value."
+                "Call flush() or end the epoch first, or pass stale_ok=True for the previous "
+                "value. peek() gives the running one."
             )
-        for place in (*owners, None):
-            if key in self._last.get(place, ()):
-                value, where = self._last[place][key]
-                return Reading(value, *where)
-        known = [other for place in (*names, None) for other in self._last.get(place, ())]
-        raise UnknownKeyError(key, known, stage)
+        reading = self.find(key, owner) or self.find(key, None)
+        if reading is None:
+            places = [
+                last for name, last in self._last.items() if None in (name, stage) or name == stage
+            ]
+            raise UnknownKeyError(key, [other for last in places for other in last], stage)
+        return reading
 
 
-def _is_stale(key: str, stage: Stage) -> bool:
+def only_stage(key: str, owners: list[str]) -> str | None:
+    """Return the stage that has `key`, or None if none has. Several are refused."""
+    if len(owners) > 1:
+        choices = " or ".join(f"stage={owner!r}" for owner in owners)
+        raise LogbookStateError(f"Several stages have `{printable(key)}`.\nPass {choices}.")
+    return owners[0] if owners else None
+
+
+def _reading(key: str, record: Record) -> Reading:
+    return Reading(record.values[key], record.level, record.stage, record.step, record.epoch)
+
+
+def _is_stale(key: str, stage: StageState) -> bool:
     if key not in stage.keys.by_key:
         return False
     spec, _ = stage.keys.by_key[key]
-    all_series = (epoch.series.get(spec.name) for epoch in stage.epochs)
-    return any(series and series.epoch_key == key and series.epoch for series in all_series)
+    if spec.key("epoch") != key:
+        return False
+    for epoch in stage.epochs:
+        series = epoch.series.get(spec.name)
+        if spec.name in epoch.metrics.logged or (series and (series.inbox or series.epoch)):
+            return True
+    return False

@@ -4,10 +4,10 @@ import math
 import sys
 from typing import Any
 
-from hooklog._logbook.exact import Part, Reduce, part_of
-from hooklog._logbook.values import Number
+from hooklog._logbook.exact import MEANS, Part, Reduce, part_of
+from hooklog._logbook.values import Number, Unread
 
-_EMPTY = {"mean": 0.0, "sum": 0.0, "min": math.inf, "max": -math.inf, "last": 0.0}
+_EMPTY = {"min": math.inf, "max": -math.inf}
 
 
 class Running:
@@ -15,7 +15,6 @@ class Running:
 
     def __init__(self, reduce: Reduce, like: Any) -> None:
         self.reduce = reduce
-        self.at: int | None = None  # the step of the newest value; None while that is under way
         self._empty(like)
 
     def reset(self) -> None:
@@ -24,14 +23,16 @@ class Running:
             self._empty(self.value)
 
     def _empty(self, like: Any) -> None:
-        self.value: Any = like.new_full((), _EMPTY[self.reduce])
+        self.value: Any = like.new_full((), _EMPTY.get(self.reduce, 0.0))
         self.weight: Any = like.new_zeros(())
         self.filled = False
 
     def add(self, value: Any, weight: Number) -> None:
         torch = sys.modules["torch"]
         so_far = self.value.to(value.device) if not value.is_cpu else self.value
-        if self.reduce == "mean":
+        if self.reduce == "nanmean":
+            weight = torch.where(value.isnan(), 0.0, in_double(weight))
+        if self.reduce in MEANS:
             if isinstance(weight, torch.Tensor):
                 weight = weight.to(value.dtype)
                 weight = torch.where((weight >= 0) & weight.isfinite(), weight, math.nan)
@@ -45,13 +46,16 @@ class Running:
             self.value = value
         else:
             self.value = (torch.minimum if self.reduce == "min" else torch.maximum)(so_far, value)
-        self.filled, self.at = True, None
+        self.filled = True
 
-    def part(self, at: int) -> Part:
-        """Waits for the device."""
-        if self.reduce != "mean":
-            return part_of(self.reduce, [self.value.item()], [1], at)
-        total, weight = (part_of("sum", [t.item()], [1], at) for t in (self.value, self.weight))
+    def totals(self) -> list[Unread]:
+        """Return the value and the weight, to be read with those of other keys; or nothing."""
+        return [Unread(self.value), Unread(self.weight)] if self.filled else []
+
+    def part(self, totals: list[Unread], at: int) -> Part:
+        if self.reduce not in MEANS:
+            return part_of(self.reduce, [float(totals[0])], [1], at)
+        total, weight = (part_of("sum", [float(it)], [1], at) for it in totals)
         return Part(total.total, weight.total, total.other)
 
 

@@ -1,158 +1,188 @@
-"""A logbook's state as plain data, for checkpoints. docs/logbook.md describes the format."""
+"""Saving and loading a logbook's state."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
-
-from pydantic import AfterValidator, NonNegativeInt, StringConstraints, TypeAdapter, ValidationError
-from typing_extensions import TypedDict
+from typing import Any
 
 from hooklog._core.text import printable
-from hooklog._logbook.epoch import Counter, Epoch
+from hooklog._logbook import state_format
+from hooklog._logbook.aggregator import Aggregator
+from hooklog._logbook.delivery import Delivery
+from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.errors import LogbookStateError
-from hooklog._logbook.exact import BITS
-from hooklog._logbook.keys import Spec
-from hooklog._logbook.pooling import OnConflict, decode_parts, encode_parts, pool
+from hooklog._logbook.monitor import Progress
+from hooklog._logbook.pooling import decode_parts, encode_parts, pool
 from hooklog._logbook.readings import Readings
-from hooklog._logbook.record import Level, Record
-from hooklog._logbook.timeline import Timeline
-
-FORMAT = 1
+from hooklog._logbook.record import Record
+from hooklog._logbook.timeline import Counter, Timeline
 
 
-def _in_range(text: str) -> str:
-    if int(text.split("p")[1]) < -BITS:
-        raise ValueError("its exponent is too small")
-    return text
-
-
-_Sum = Annotated[
-    str,
-    StringConstraints(pattern=r"^-?0x[0-9a-f]{1,2000}p-?[0-9]{1,4}$"),
-    AfterValidator(_in_range),
-]
-_Values = list[tuple[Spec, tuple[_Sum, _Sum, float, int]]]
-_Counter = tuple[NonNegativeInt, NonNegativeInt]
-
-
-class _Epoch(TypedDict):
-    open: bool
-    steps: NonNegativeInt
-    step: _Values
-    epoch: _Values
-
-
-class _Stage(TypedDict):
-    steps: _Counter
-    epochs: list[_Epoch]
-
-
-class _State(TypedDict):
-    format: Literal[1]
-    rank: tuple[NonNegativeInt, NonNegativeInt] | None
-    steps: _Counter
-    epochs: _Counter
-    stages: dict[str, _Stage]
-    readings: list[tuple[str, float, Level, str, int, int]]
-
-
-_STATE = TypeAdapter(_State)
-
-
-def save(timeline: Timeline, readings: Readings, position: tuple[int, int]) -> dict[str, Any]:
-    def save_epoch(epoch: Epoch) -> dict[str, Any]:
-        return {
-            "open": epoch.resumed or epoch in timeline.open,
-            "steps": epoch.steps,
-            "step": encode_parts(epoch.parts("step", position[0] == 0)),
-            "epoch": encode_parts(epoch.parts("epoch", position[0] == 0)),
-        }
-
+def save(aggregator: Aggregator) -> dict[str, Any]:
+    """Return this rank's state as plain data."""
+    timeline, delivery = aggregator.timeline, aggregator.delivery
+    position = aggregator.ranks.position()
     return {
-        "format": FORMAT,
+        "format": state_format.FORMAT,
         "rank": list(position),
         "steps": [timeline.steps.now, timeline.steps.following],
         "epochs": [timeline.epochs.now, timeline.epochs.following],
         "stages": {
             name: {
                 "steps": [stage.steps.now, stage.steps.following],
-                "epochs": [save_epoch(epoch) for epoch in stage.epochs],
+                "training": stage.is_training if stage.is_declared else None,
+                "epochs": [_save_epoch(it, timeline, position[0] == 0) for it in stage.epochs],
             }
             for name, stage in timeline.stages.items()
         },
-        "readings": [[key, repr(value), *where] for key, (value, *where) in readings.all()],
+        "readings": [[key, repr(value), *at] for key, (value, *at) in delivery.readings.all()],
+        "monitors": [
+            [*watched, None if it.best is None else repr(it.best), it.improved, it.waited, it.seen]
+            for watched, it in (delivery.unclaimed | delivery.watched).items()
+        ],
     }
 
 
-def combine(states: list[dict[str, Any]], on_conflict: OnConflict) -> dict[str, Any]:
-    """The first rank's state, with the epoch values of all ranks."""
-    whole: dict[str, Any] = {**states[0], "rank": None}
+def _save_epoch(epoch: Epoch, timeline: Timeline, first_rank: bool) -> dict[str, Any]:
+    alone = {it.name: entry for it in epoch.holding("step") if (entry := it.step.only_entry())}
+    hooks = {
+        "opened_it": epoch in timeline.shared and not epoch.by_hand,
+        "last": epoch.last_hook,
+        "interrupted": [*epoch.interrupted, *dict.fromkeys(reversed(epoch.running))],
+        "steps_have_a_start": epoch.steps_have_a_start,
+    }
+    return {
+        "open": epoch.resumed or epoch in timeline.all_open(),
+        "depth": epoch.depth,
+        "counts": epoch.counts,
+        "steps": epoch.steps,
+        "window_steps": epoch.window_steps,
+        "step": encode_parts(epoch.parts("step", first_rank)),
+        "epoch": encode_parts(epoch.parts("epoch", first_rank)),
+        # A part leaves these out, but a step's only value is delivered whatever its weight.
+        "weightless": {name: repr(float(it[0])) for name, it in alone.items() if not float(it[1])},
+        "metrics": epoch.metrics.save(),
+        "hooks": None if epoch.last_hook is None else hooks,
+    }
+
+
+def combine(states: list[Any], aggregator: Aggregator) -> dict[str, Any]:
+    """Return the first rank's state, with the values of all ranks that are reduced over them."""
+    levels = ["epoch", "step"] if aggregator.reducer.window else ["epoch"]
+    whole: dict[str, Any] = {**states[0], "rank": None, "stages": {}}
     for name in dict.fromkeys(name for state in states for name in state["stages"]):
         theirs = [state["stages"].get(name, {"epochs": []}) for state in states]
-        stage = whole["stages"].setdefault(name, next(s for s in theirs if s["epochs"]))
-        for depth in range(max(len(s["epochs"]) for s in theirs)):
-            epochs = [s["epochs"][depth : depth + 1] for s in theirs]
-            ranks = [decode_parts(found[0]["epoch"]) if found else [] for found in epochs]
-            if depth == len(stage["epochs"]):
-                stage["epochs"].append({"open": False, "steps": 0, "step": []})
-            stage["epochs"][depth]["epoch"] = encode_parts(pool(name, ranks, on_conflict))
+        stage = whole["stages"][name] = {**next(s for s in theirs if s["epochs"]), "epochs": []}
+        for number in range(max(len(it["epochs"]) for it in theirs)):
+            epochs = [(it["epochs"][number:] or [state_format.EMPTY_EPOCH])[0] for it in theirs]
+            pooled = {
+                level: encode_parts(
+                    pool(name, [it[level] for it in epochs], aggregator.on_rank_conflict)
+                )
+                for level in levels
+            }
+            stage["epochs"].append({**epochs[0], **pooled})
     return whole
 
 
-def load(saved: object, position: tuple[int, int]) -> tuple[Timeline, Readings]:
-    state = _validate(saved)
-    timeline, readings = Timeline(), Readings()
+def without_step_values(state: dict[str, Any]) -> dict[str, Any]:
+    for stage in state["stages"].values():
+        for epoch in stage["epochs"]:
+            epoch["step"] = []
+    return state
+
+
+def load(saved: object, aggregator: Aggregator, discard: bool) -> None:
+    """Replace the aggregator's state. A state that is refused changes nothing."""
+    state, old = state_format.validate(saved), aggregator.timeline
+    timeline = _load_timeline(state, aggregator)
+    waiting = [name for epoch in old.all_epochs() for name in epoch.waiting_names()]
+    if waiting and not discard:
+        raise LogbookStateError(
+            f"Loading a state would drop undelivered values of `{printable(waiting[0])}`.\n"
+            "Load it before logging, or call end_step() and flush() first. To roll back and drop "
+            "them, pass discard=True."
+        )
+    _keep_open_epochs(old, timeline)
+    aggregator.stop_quick_path()
+    aggregator.timeline, aggregator.has_own_values = timeline, True
+    _load_results(state, timeline, aggregator.delivery)
+
+
+def _load_timeline(state: Any, aggregator: Aggregator) -> Timeline:
+    timeline = Timeline(aggregator.timeline.loop)
     timeline.steps, timeline.epochs = Counter(*state["steps"]), Counter(*state["epochs"])
-    shared = state["rank"] in (None, (0, 1))  # one process's sums are whole too
-    for name, stage in state["stages"].items():
-        timeline.stage(name).steps = Counter(*stage["steps"])
-        for depth, epoch in enumerate(stage["epochs"]):
-            _load_epoch(timeline.stage(name).epoch(depth), epoch, shared)
-    owner = state["rank"] or position
-    if owner != position and any(epoch.waiting_names() for epoch in timeline.all_epochs()):
+    is_whole = state["rank"] in (None, (0, 1))  # one process's sums are whole too
+    for name, saved_stage in state["stages"].items():
+        stage = timeline.stage(name)
+        stage.steps = Counter(*saved_stage["steps"])
+        if saved_stage["training"] is not None and not stage.is_declared:
+            stage.declare(saved_stage["training"])
+        for number, saved in enumerate(saved_stage["epochs"]):
+            _load_values(stage.epoch(number), saved, is_whole, bool(aggregator.reducer.window))
+            _load_position(stage.epoch(number), saved, timeline)
+    timeline.shared.sort(key=lambda epoch: epoch.depth)
+    _check_owner(state["rank"], aggregator.ranks.position(), timeline)
+    return timeline
+
+
+def _check_owner(owner: Any, position: tuple[int, int], timeline: Timeline) -> None:
+    if owner not in (None, position) and any(it.waiting_names() for it in timeline.all_epochs()):
         raise LogbookStateError(
             f"This state holds the partial sums of rank {owner[0]} of {owner[1]}, "
             f"and this is rank {position[0]} of {position[1]}.\n"
             "Give each rank its own state, once the process group has started. Or save with "
             "state_dict(sync=True), whose result loads on any number of ranks."
         )
-    for key, value, level, name, step, number in state["readings"]:
-        timeline.stage(name)
-        readings.note(Record(level, name, step, 0, number, {key: value}))
-    return timeline, readings
 
 
-def _validate(saved: object) -> _State:
-    version = saved.get("format") if isinstance(saved, Mapping) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise LogbookStateError(
-            f"This state has format {version}, and this hooklog reads {FORMAT}.\nUpgrade hooklog."
-        )
-    try:
-        return _STATE.validate_python(saved)
-    except ValidationError as error:
-        fault = error.errors()[0]
-    where = ".".join(map(str, fault["loc"])) or "its top"
-    raise LogbookStateError(
-        printable(f"This is not a logbook's state. At {where}: {fault['msg']}.")
-        + "\nPass what state_dict() returned, unchanged."
-    )
-
-
-def _load_epoch(epoch: Epoch, saved: _Epoch, shared: bool) -> None:
-    epoch.resumed, epoch.steps = saved["open"], saved["steps"]
-    for level, values in (("step", saved["step"]), ("epoch", saved["epoch"])):
-        for spec, part in decode_parts(values):
-            epoch.stage.keys.check(spec, "the saved state")
-            series = epoch.declare(spec, "the saved state")
-            tally, key = series.at(level)
-            if key is None:
-                raise LogbookStateError(
-                    f"This state is damaged: `{printable(spec.name)}` has {level} values, but is "
-                    f"not logged with on_{level}.\nPass what state_dict() returned, unchanged."
-                )
-            if shared:
-                tally.shared = part._replace(at=-1)  # older than anything that a rank logs now
+def _load_values(epoch: Epoch, saved: Any, is_whole: bool, has_window: bool) -> None:
+    epoch.steps, epoch.window_steps = saved["steps"], saved["window_steps"] if has_window else 0
+    epoch.metrics.awaited = dict(saved["metrics"])
+    for level in ("step", "epoch"):
+        for spec, part in decode_parts(saved[level]):
+            if spec.key(level) is None:
+                raise state_format.damaged(f"`{spec.name}` has {level} values, but not on_{level}")
+            epoch.keys.check(spec, "the saved state")
+            series = epoch.waiting[level][spec.name] = epoch.declare(spec, "the saved state")
+            epoch.restored_names.add(spec.name)
+            if level == "step" and spec.name in saved["weightless"] and not has_window:
+                series.step.add([(saved["weightless"][spec.name], 0)], 0)
+            elif is_whole:
+                series.tally(level).shared = part._replace(at=-1)  # older than any new value
             else:
-                tally.folded = part
-            if level == "step":
-                epoch.stepping[key] = series
+                series.tally(level).folded = part
+
+
+def _load_position(epoch: Epoch, saved: Any, timeline: Timeline) -> None:
+    epoch.resumed, epoch.depth, epoch.counts = saved["open"], saved["depth"], saved["counts"]
+    hooks, loop = saved["hooks"], timeline.loop
+    known = loop.hooks_of(epoch.stage) if epoch.stage in loop.stages else ()
+    # Under other stages than those that saved it, the epoch goes on when it is next opened.
+    if hooks is None or not epoch.resumed or not {hooks["last"], *hooks["interrupted"]} <= {*known}:
+        return
+    epoch.last_hook, epoch.interrupted = hooks["last"], list(hooks["interrupted"])
+    epoch.steps_have_a_start = hooks["steps_have_a_start"]
+    if hooks["opened_it"]:
+        timeline.shared.append(epoch)
+
+
+def _keep_open_epochs(old: Timeline, new: Timeline) -> None:
+    """Carry over the epochs that the caller opened by hand, and will end."""
+    for name, stage in old.stages.items():
+        if stage.is_declared:
+            new.stage(name).declare(stage.is_training)
+    for epoch in old.open:
+        if epoch.by_hand:
+            new.begin(epoch.stage, sync=epoch.sync).by_hand = True
+    for name, stage in old.stages.items():
+        for number, epoch in enumerate(stage.epochs):
+            epoch.forget_hooks()
+            epoch.metrics.hand_over(new.stage(name).epoch(number).metrics)
+
+
+def _load_results(state: Any, timeline: Timeline, delivery: Delivery) -> None:
+    delivery.readings = Readings()
+    for key, value, level, stage, step, epoch in state["readings"]:
+        timeline.stage(stage)
+        delivery.readings.note(Record(level, stage, step, 0, epoch, {key: value}))
+    delivery.unclaimed = {tuple(it[:3]): Progress(*it[3:]) for it in state["monitors"]}
+    for watched, progress in delivery.watched.items():  # in place, since users hold the monitors
+        vars(progress).update(vars(delivery.unclaimed.pop(watched, Progress())))

@@ -1,82 +1,99 @@
 """The undelivered values of one key at one level."""
 
 import math
+from collections.abc import Sequence
 
-from hooklog._logbook.exact import Part, Reduce, merge, part_of, result
+from hooklog._logbook.exact import Part, Reduce, merge, part_of
 from hooklog._logbook.running import Running
-from hooklog._logbook.values import Number
+from hooklog._logbook.values import Number, Unread, read_together
 
 # How many values are held before they are folded into one part. Folding reads them, so where
 # that means asking a device, it waits until the older half has long been computed.
-HELD = 64
+HELD = 128
 HELD_UNREAD = 2048
-ON_DEVICE = -1
+
+Entry = tuple[Number, Number]  # a value and its weight
 
 
 class Tally:
     def __init__(self, reduce: Reduce) -> None:
         self.reduce = reduce
-        self.values: list[Number] = []
-        self.weights: list[Number] = []
+        self.entries: list[Entry] = []
         self.held = HELD
         self.folded: Part | None = None
         self.running: Running | None = None
-        self.at = 0  # the epoch's step of the newest value; ON_DEVICE if `running` has that
         # From a synced state. Every rank holds it and the first one counts it, so it does not
         # matter whether the process group was started before the state was loaded, or after.
         self.shared: Part | None = None
+        # For `last`: the step of the newest value. None stands for the step under way.
+        self.at: int | None = 0
+        self.newest_is_on_device = False
 
-    def add(self, value: Number, weight: Number, at: int) -> None:
-        values = self.values
-        values.append(value)
-        self.weights.append(weight)
-        self.at = at
-        if len(values) >= self.held:
-            count = HELD if self.held == HELD else HELD_UNREAD // 2
-            self.folded = self._with_values(count)
-            del values[:count], self.weights[:count]
+    def __bool__(self) -> bool:
+        return bool(self.entries) or self._has_parts()
 
-    def add_on_device(self, value: Number, weight: Number) -> None:
+    def add(self, entries: Sequence[Entry], at: int, *, newest: bool = True) -> None:
+        self.entries += entries
+        if newest:
+            self.at, self.newest_is_on_device = at, False
+        if len(self.entries) >= self.held:
+            self.fold()
+
+    def add_on_device(self, value: Number, weight: Number, at: int | None) -> None:
         if self.running is None:
             self.running = Running(self.reduce, value)
         self.running.add(value, weight)
-        self.at = ON_DEVICE
+        self.at, self.newest_is_on_device = at, True
 
-    def __bool__(self) -> bool:
-        return bool(self.values) or self._has_parts()
+    def fold(self) -> None:
+        count = len(self.entries) if self.held == HELD else HELD_UNREAD // 2
+        read_together(self._unread(count))
+        self.folded = self._with_entries(count, self.at or 0)
+        del self.entries[:count]
 
-    def _has_parts(self) -> bool:
-        return bool(self.folded or self.shared or (self.running and self.running.filled))
-
-    def part(self, first_rank: bool, now: int) -> Part | None:
-        """All that this rank has to add. `now` is the epoch's step under way."""
-        parts = [self._with_values(len(self.values)), self.shared if first_rank else None]
-        if self.running is not None and self.running.filled:
-            at = now if self.running.at is None else self.running.at
-            parts.insert(0, self.running.part(at if self.at == ON_DEVICE else -1))
-        return merge(self.reduce, parts)
-
-    def step_value(self, first_rank: bool, now: int) -> float | None:
-        """A step's only value is delivered as it is, whatever its weight."""
-        if len(self.values) == 1 and not self._has_parts():
-            return float(self.values[0])
-        part = self.part(first_rank, now)
-        return None if part is None else result(self.reduce, part)
+    def only_entry(self) -> Entry | None:
+        """Return the value and its weight, if just one was added."""
+        return self.entries[0] if len(self.entries) == 1 and not self._has_parts() else None
 
     def clear(self) -> None:
-        self.values.clear()
-        self.weights.clear()
+        self.entries.clear()
         self.folded = self.shared = None
         if self.running is not None and self.running.filled:
             self.running.reset()
 
-    def _with_values(self, count: int) -> Part | None:
+    def _has_parts(self) -> bool:
+        return bool(self.folded or self.shared or (self.running and self.running.filled))
+
+    def _unread(self, count: int) -> list[Unread]:
+        entries = self.entries[:count] if self.held == HELD_UNREAD else ()
+        return [number for entry in entries for number in entry if isinstance(number, Unread)]
+
+    def _part(self, first_rank: bool, now: int, totals: list[Unread]) -> Part | None:
+        at = now if self.at is None else self.at
+        parts = [self._with_entries(len(self.entries), at), self.shared if first_rank else None]
+        if self.running is not None and totals:
+            parts.insert(0 if self.newest_is_on_device else 1, self.running.part(totals, at))
+        return merge(self.reduce, parts)
+
+    def _with_entries(self, count: int, at: int) -> Part | None:
         if not count:
             return self.folded
-        values, weights = self.values[:count], self.weights[:count]
+        values, weights = zip(*self.entries[:count], strict=True)
         if self.held == HELD_UNREAD:
-            values, weights = list(map(float, values)), list(map(_read_weight, weights))
-        return merge(self.reduce, [part_of(self.reduce, values, weights, self.at), self.folded])
+            values = tuple(it.read() if isinstance(it, Unread) else it for it in values)
+            weights = tuple(map(_read_weight, weights))
+        return merge(self.reduce, [part_of(self.reduce, values, weights, at), self.folded])
+
+
+def parts_of(tallies: Sequence[Tally], first_rank: bool, now: int) -> list[Part | None]:
+    """Return all that this rank has to add to each tally, after one wait for the device.
+
+    `now` is the step under way.
+    """
+    totals = [tally.running.totals() if tally.running else [] for tally in tallies]
+    unread = [number for tally in tallies for number in tally._unread(len(tally.entries))]
+    read_together(unread + [total for pair in totals for total in pair])
+    return [t._part(first_rank, now, pair) for t, pair in zip(tallies, totals, strict=True)]
 
 
 def _read_weight(weight: Number) -> float:

@@ -1,62 +1,158 @@
 """Where a run stands: its stages, its open epochs and its counters."""
 
+import threading
 from collections.abc import Iterator
+from typing import Any
 
-from hooklog._logbook.epoch import Counter, Epoch, Stage
+from hooklog._core.stage import TRAIN as TRAIN
+from hooklog._core.stage import Loop
+from hooklog._logbook.epoch import Epoch
+from hooklog._logbook.keys import Keys
 from hooklog._logbook.record import Level, Record
 
-TRAIN = "train"
+
+class Counter:
+    """An axis that counts from 0. What is delivered between two steps carries the earlier one."""
+
+    def __init__(self, now: int = 0, following: int = 0) -> None:
+        self.now = now
+        self.following = following
+
+    def count(self) -> None:
+        self.now = self.following
+        self.following += 1
+
+
+class StageState:
+    """What lasts from one epoch of a stage to the next."""
+
+    def __init__(self, name: str, training: bool | None) -> None:
+        self.name = name
+        self.is_declared = training is not None
+        self.is_training = name == TRAIN if training is None else training
+        self.keys = Keys(name)
+        self.steps = Counter()
+        self.epochs = [Epoch(name, self.keys)]  # as many as have been open at once
+
+    def declare(self, training: bool) -> None:
+        self.is_training, self.is_declared = training, True
+
+    def epoch(self, number: int) -> Epoch:
+        while len(self.epochs) <= number:
+            self.epochs.append(Epoch(self.name, self.keys))
+        return self.epochs[number]
+
+
+class _OwnEpochs(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Epoch] = []
 
 
 class Timeline:
-    def __init__(self) -> None:
-        self.stages = {TRAIN: Stage(TRAIN)}
+    """All threads share the training thread's open epochs, except one that evaluates beside it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.stages: dict[str, StageState] = {}
         self.steps = Counter()
         self.epochs = Counter()
-        self.open: list[Epoch] = []
+        self.shared: list[Epoch] = []
+        self.background: dict[int, list[Epoch]] = {}  # by thread
+        self._own = _OwnEpochs()
+        self._training_thread = threading.get_ident()
         # The implicit stage is the training epoch to come, so what `on_train_start` logs is
         # delivered with the first epoch, as in Lightning.
-        self.implicit = self.current = self.stages[TRAIN].epoch(0)
+        self.implicit = self.stage([*loop.training_stages(), TRAIN][0]).epoch(0)
 
-    def stage(self, name: str) -> Stage:
-        return self.stages.get(name) or self.stages.setdefault(name, Stage(name))
+    @property
+    def open(self) -> list[Epoch]:
+        """This thread's open epochs, innermost last."""
+        return self._own.open or self.shared
 
-    def begin(self, name: str, sync: bool) -> Epoch:
-        epoch = self.stage(name).epoch(sum(other.stage.name == name for other in self.open))
-        if epoch is self.implicit and not epoch.resumed:
-            self.epochs.move_to(self.epochs.following)
-        epoch.resumed = False
+    @property
+    def current(self) -> Epoch:
+        epochs = self._own.open or self.shared
+        return epochs[-1] if epochs else self.implicit
+
+    def current_for(self, lender: int | None) -> Epoch:
+        """Return the current epoch of a thread that runs a hook of the thread `lender`."""
+        if lender in self.background and not self._own.open:
+            return self.background[lender][-1]
+        return self.current
+
+    def stage(self, name: str) -> StageState:
+        if name not in self.stages:
+            declared = self.loop.stages.get(name)
+            self.stages[name] = StageState(name, declared.training if declared else None)
+        return self.stages[name]
+
+    def is_training(self, epoch: Epoch) -> bool:
+        return self.stages[epoch.stage].is_training
+
+    def begin(self, name: str, *, sync: bool = True, counts: bool = True) -> Epoch:
+        stage, everyones = self.stage(name), self.all_open()
+        epoch = next((it for it in stage.epochs if it not in everyones), None)
+        epoch = epoch or stage.epoch(len(stage.epochs))
         epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
-        self.open.append(epoch)
-        self.current = epoch
+        track = self._track_for(stage)
+        if not epoch.resumed:
+            epoch.counts, epoch.depth = counts, len(track)
+            if counts and stage.is_training and not any(map(self.is_training, everyones)):
+                self.epochs.count()
+        # An epoch that goes on after a resume takes its old place, around those restored already.
+        restored = all(other.resumed for other in track[epoch.depth :])
+        track.insert(epoch.depth if restored else len(track), epoch)
+        epoch.resumed = False
         return epoch
 
-    def end(self) -> None:
-        self.open.pop().sync = True
-        self.current = self.open[-1] if self.open else self.implicit
+    def end(self, epoch: Epoch) -> None:
+        for track in (self.shared, *self.background.values()):
+            if epoch in track:
+                track.remove(epoch)
+        self.background = {thread: track for thread, track in self.background.items() if track}
+        if epoch.counts and self.is_training(epoch):
+            self.epochs.following = max(self.epochs.following, self.epochs.now + 1)
+        epoch.sync = True
+        epoch.restored_names = set()
+        epoch.forget_hooks()
 
-    def end_step(self, step: int | None) -> None:
-        stage = self.current.stage
-        self.current.count_step()
-        stage.steps.move_to(stage.steps.following)
+    def end_step(self, epoch: Epoch, step: int | None) -> None:
+        stage = self.stages[epoch.stage]
+        epoch.count_step()
+        stage.steps.count()
         if step is not None:
-            self.steps.move_to(step)
-        elif stage.name == TRAIN:
-            self.steps.move_to(self.steps.following)
+            self.steps.following = step
+        if step is not None or stage.is_training:
+            self.steps.count()
 
     def enter_step(self, epoch: Epoch) -> None:
         """Stand on the step under way without counting it, for values that cannot wait."""
-        epoch.stage.steps.now = epoch.stage.steps.following
-        if epoch.stage.name == TRAIN:
+        stage = self.stages[epoch.stage]
+        stage.steps.now = stage.steps.following
+        if stage.is_training:
             self.steps.now = self.steps.following
+
+    def all_open(self) -> list[Epoch]:
+        return [epoch for track in (self.shared, *self.background.values()) for epoch in track]
 
     def all_epochs(self) -> Iterator[Epoch]:
         return (epoch for stage in self.stages.values() for epoch in stage.epochs)
 
     def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
-        stage = epoch.stage
-        return Record(level, stage.name, self.steps.now, stage.steps.now, self.epochs.now, values)
+        stage_step = self.stages[epoch.stage].steps.now
+        return Record(level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values)
 
-    def records(self, level: Level, epoch: Epoch, *groups: dict[str, float]) -> list[Record]:
-        """A record for each group of values that is not empty."""
-        return [self.record(level, epoch, values) for values in groups if values]
+    def _track_for(self, stage: StageState) -> list[Epoch]:
+        thread = threading.get_ident()
+        if stage.is_training and not self._own.open:
+            self._training_thread = thread
+        if thread == self._training_thread and not self._own.open:
+            return self.shared
+        self.background[thread] = self._own.open
+        return self._own.open
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "background": {}, "_own": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _own=_OwnEpochs(), _training_thread=threading.get_ident())

@@ -2,23 +2,51 @@
 
 import math
 import sys
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 from hooklog._core.text import plain, printable
 from hooklog._logbook.errors import InvalidLogError
 
-Number = Any  # a float, a Later, or a detached torch tensor without dimensions
+# A float; an integer that no float holds exactly; an Unread; or a torch tensor with no dimensions.
+Number = Any
+_EXACT_INTEGERS = 2**53
 
 
-class Later:
+class Unread:
     """A private copy of a one-element array, which is read only when it has to be."""
 
     def __init__(self, array: Any) -> None:
         self.array = array
+        self.number: float | None = None
+
+    def read(self) -> float:
+        if self.number is None:
+            self.number = _from_python(self.array.item())
+        return self.number
 
     def __float__(self) -> float:
-        return float(self.array.item())
+        return float(self.read())
+
+
+def read_together(numbers: list[Unread]) -> None:
+    """Read the torch tensors among `numbers` with one wait for each device, not one for each."""
+    torch = sys.modules.get("torch")
+    if len(numbers) < 2 or torch is None:
+        return
+    groups: dict[object, list[Unread]] = {}
+    for number in numbers:
+        tensor = number.array
+        # A subclass that wraps other tensors has no storage for tolist() to read.
+        is_readable = (
+            getattr(type(tensor), "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
+        )
+        if number.number is None and is_readable:
+            groups.setdefault((type(tensor), tensor.device, tensor.dtype), []).append(number)
+    for group in groups.values():
+        items = torch.stack([number.array.reshape(()) for number in group]).tolist()
+        for number, item in zip(group, items, strict=True):
+            number.number = _from_python(item)
 
 
 def is_compiling() -> bool:
@@ -27,52 +55,82 @@ def is_compiling() -> bool:
 
 
 def as_number(value: Any) -> Number | None:
-    """A copy of `value`, taken without waiting for a device. None if it is not one real number."""
+    """Return a copy of `value`, without waiting for a device. None if it is not one real number."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(torch, value)
     if isinstance(value, (float, int, Real)):  # the first two are much quicker to check
         try:
-            return float(value)
+            return _from_python(value)
         except (OverflowError, TypeError):
             return None
-    if getattr(value, "size", None) != 1 or not hasattr(value, "dtype"):
-        return None
+    return (
+        _from_array(value)
+        if getattr(value, "size", None) == 1 and hasattr(value, "dtype")
+        else None
+    )
+
+
+def _from_python(value: Any) -> float:
+    number = float(value)
+    is_exact = -_EXACT_INTEGERS < number < _EXACT_INTEGERS or not isinstance(value, Integral)
+    return number if is_exact else int(value)
+
+
+def _from_array(array: Any) -> Number | None:
     jax = sys.modules.get("jax")
-    if jax is not None and isinstance(value, jax.Array):
-        if isinstance(value, jax.core.Tracer) or getattr(value.dtype, "kind", "c") == "c":
+    if jax is not None and isinstance(array, jax.Array):
+        if isinstance(array, jax.core.Tracer) or getattr(array.dtype, "kind", "c") == "c":
             return None
-        return Later(value.copy())  # the original may be donated to the next jitted call
-    if getattr(value, "mask", False):  # item() would give what lies under the mask
+        return Unread(array.copy())  # the original may be donated to the next jitted call
+    if getattr(array, "mask", False):  # item() would give what lies under the mask
         return math.nan
-    item = value.item() if hasattr(value, "item") else None
+    item = array.item() if hasattr(array, "item") else None
     return as_number(item) if isinstance(item, Real) else None
 
 
 def _from_torch(torch: Any, tensor: Any) -> Number | None:
-    if tensor.numel() != 1 or tensor.dtype.is_complex:
+    is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    if is_plain and tensor.is_cpu and not is_compiling():
+        try:
+            return _from_python(tensor.item())
+        except (RuntimeError, TypeError):  # several elements, a batch under torch.vmap, complex
+            return None
+    if tensor.numel() != 1 or tensor.dtype.is_complex or _is_spread_over_ranks(tensor):
         return None
-    if not is_compiling():
-        is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-        if is_plain and tensor.is_cpu:
-            try:
-                return float(tensor.item())
-            except RuntimeError:  # under torch.vmap it stands for a whole batch
-                return None
-        if not is_plain or tensor.is_mps:  # MPS has no float64 to keep a running sum in
-            return Later(tensor.detach().clone())
+    if hasattr(tensor, "placements"):
+        return _from_torch(torch, tensor.to_local())
+    # MPS has no float64 to keep a running sum in.
+    if not is_compiling() and (not is_plain or tensor.is_mps):
+        return Unread(tensor.detach().clone())
     return tensor.detach().reshape(())
+
+
+def _is_spread_over_ranks(value: object) -> bool:
+    """Whether it is a DTensor of which this rank has only a part. Copying that is a collective."""
+    return not all(placement.is_replicate() for placement in getattr(value, "placements", ()))
 
 
 def check_name(name: object) -> str:
     if not isinstance(name, str) or not name.strip():
-        problem = f"{_describe(name)} is no name. Pass a non-empty string first."
-        raise InvalidLogError(None, "name", f"Cannot log: {problem}")
+        problem = f"A name must be a non-empty string, got {_describe(name)}."
+        raise InvalidLogError(None, "name", problem)
     return plain(name)
 
 
 def check_value(name: str, value: object) -> Number:
+    """Return a detached copy of `value`, which `float()` can read, without waiting for a device.
+
+    Raises:
+        InvalidLogError: It is not one real number. The message calls it `name`.
+    """
     number = _as_traceable(value)
+    if number is None and _is_spread_over_ranks(value):
+        problem = (
+            "this rank has only a part of this DTensor, and reading it would start a collective.\n"
+            "Log its full_tensor() on every rank, with sync=False."
+        )
+        raise InvalidLogError(name, "value", problem)
     if number is None:
         traced = "Tracer" in type(value).__name__
         fix = "Return it from the JAX transformation" if traced else "Reduce it to one number"

@@ -1,0 +1,244 @@
+"""Following a trainer's hooks through the stages of its loop."""
+
+import threading
+
+from hooklog._core.errors import RuleError
+from hooklog._core.reporter import Reporter
+from hooklog._core.stage import Loop
+from hooklog._core.text import did_you_mean, printable
+
+
+class OpenEpoch:
+    """How far the hooks have come in one epoch of a stage."""
+
+    def __init__(self, stage: str) -> None:
+        self.stage = stage
+        self.forget_hooks()
+
+    def forget_hooks(self) -> None:
+        self.by_hand = False  # begin_epoch() opened it, so no hook closes it
+        self.resumed = False  # it comes from a saved state, and no batch has run since
+        self.last_hook: str | None = None
+        self.running: list[str] = []
+        # Hooks that an exception or a restart cut short. Leaving them takes effect once the run
+        # goes on: during an exception, the other ranks may never come to an exchange.
+        self.interrupted: list[str] = []
+        self.repeated_hook: str | None = None  # running again, after a resume
+        self.steps_have_a_start = False  # a step hook has fired that does not end the step
+
+
+class StageTracker(threading.local):
+    """Knows which epochs are open on this thread.
+
+    By itself it only tells which stage's rule a hook has. The logbook's subclass overrides the
+    four events, to reduce and deliver values there.
+    """
+
+    def __init__(self, loop: Loop, reporter: Reporter) -> None:
+        self.loop = loop
+        self._reporter = reporter
+        self._open: list[OpenEpoch] = []
+        self._just_left: tuple[str, str | None] | None = None
+
+    def open_epochs(self) -> list[OpenEpoch]:
+        """Return the open epochs, innermost last."""
+        return self._open
+
+    def begin_epoch(self, stage: str, *, counts: bool) -> OpenEpoch:
+        """Open an epoch. One that only an `end` hook opens has run no batch, and does not count."""
+        self._open.append(OpenEpoch(stage))
+        return self._open[-1]
+
+    def end_step(self, epoch: OpenEpoch) -> None:
+        """The hook that ends a step was left."""
+
+    def reduce_epoch(self, epoch: OpenEpoch) -> None:
+        """An `end` hook was entered."""
+
+    def end_epoch(self, epoch: OpenEpoch) -> None:
+        self._open.remove(epoch)
+
+    def enter(self, hook: str, stage: str | None) -> OpenEpoch | None:
+        """Move to `hook`, and return its epoch. A hook with no place has none."""
+        self.catch_up(self._continued(hook, stage))
+        if hook not in self.loop.places:
+            self._enter_outside(hook)
+            return None
+        stage = self.stage_of(hook, stage, warn=True)
+        epoch = self.find(stage)
+        self._check_repeat(hook, stage, epoch)
+        if epoch is not None and self._fires_again(hook, epoch):
+            epoch.repeated_hook = hook
+            epoch.interrupted = [other for other in epoch.interrupted if other != hook]
+        else:
+            epoch = self._advance(hook, stage)
+        epoch.running.append(hook)
+        return epoch
+
+    def leave(self, hook: str, epoch: OpenEpoch | None, failed: bool) -> None:
+        """Leave `hook`, whose `enter` returned `epoch`."""
+        if epoch is None:
+            if hook in self.loop.before and not failed:
+                self._just_left = (hook, None)
+            return
+        if hook in epoch.running:  # not if a state was loaded meanwhile
+            epoch.running.remove(hook)
+            epoch.repeated_hook = None
+            if hook in epoch.running:  # an override called its guarded base method
+                return
+            if failed:
+                epoch.interrupted.append(hook)
+            else:
+                self._just_left = (hook, epoch.stage)
+                self._finish(hook, epoch)
+        elif not failed:
+            self.catch_up()
+
+    def catch_up(self, continued: str | None = None) -> None:
+        """Leave the interrupted hooks of the innermost epochs, up to one that is `continued`."""
+        while (epochs := self.open_epochs()) and (epoch := epochs[-1]).interrupted:
+            if epoch.interrupted[0] == continued:
+                return
+            self._finish(epoch.interrupted.pop(0), epoch)
+
+    def find(self, stage: str) -> OpenEpoch | None:
+        """Return the innermost open epoch of `stage`."""
+        for epoch in self.open_epochs()[::-1]:
+            if epoch.stage == stage:
+                return epoch
+        return None
+
+    def stage_of(self, hook: str, told: str | None, *, warn: bool = False) -> str:
+        """Return the stage in which `hook`, which has a place, stands now."""
+        stages = self.loop.places[hook]
+        if len(stages) == 1:
+            return next(iter(stages))
+        if told is not None:
+            return told
+        for epoch in self.open_epochs()[::-1]:
+            if epoch.stage in stages:
+                return epoch.stage
+        # A stage with a `begin` hook would be open by now, if the trainer were in it.
+        possible = [s for s in stages if stages[s] == "begin" or not self.loop.stages[s].begin]
+        chosen = (possible or list(stages))[0]
+        if warn and len(possible) != 1:
+            self._reporter.warn_once(
+                printable(
+                    f"`{hook}` stands in the stages {', '.join(stages)}, and none of them is "
+                    f"open, so it counts as `{chosen}`."
+                )
+                + f"\nSay which one it is: hook({hook!r}, stage=...)."
+            )
+        return chosen
+
+    def _enter_outside(self, hook: str) -> None:
+        if hook in self.loop.before:
+            self._check_repeat(hook, None, None)
+        elif hook in self.loop.after:
+            self._just_left = None
+            self._close_inner_epochs(None)
+
+    def _advance(self, hook: str, stage: str) -> OpenEpoch:
+        place = self.loop.places[hook][stage]
+        self._close_inner_epochs(stage)
+        epoch = self.find(stage)
+        if epoch is not None and self._starts_next_epoch(hook, epoch):
+            self.end_epoch(epoch)
+            epoch = None
+        if epoch is None:
+            counts = place != "end" or self.loop.hooks_of(stage) == self.loop.stages[stage].end
+            epoch = self.begin_epoch(stage, counts=counts)
+        if hook in epoch.running:
+            return epoch
+        epoch.last_hook, epoch.resumed = hook, False
+        if place == "step" and not self.loop.ends_step(hook, stage):
+            epoch.steps_have_a_start = True
+        elif place == "end":
+            self.reduce_epoch(epoch)
+        return epoch
+
+    def _finish(self, hook: str, epoch: OpenEpoch) -> None:
+        ends_step = self.loop.ends_step(hook, epoch.stage)
+        if not ends_step and hook not in self.loop.stages[epoch.stage].end[-1:]:
+            return
+        self._close_inner_epochs(epoch.stage, catch_up=False)
+        if ends_step:
+            self.end_step(epoch)
+        elif epoch.by_hand:
+            self.reduce_epoch(epoch)
+        else:
+            self.end_epoch(epoch)
+
+    def _close_inner_epochs(self, stage: str | None, *, catch_up: bool = True) -> None:
+        """Close the epochs that the run has left, now that it is in `stage` or after the loop."""
+        while (epochs := self.open_epochs()) and self._is_left(epochs[-1], stage):
+            self.end_epoch(epochs[-1])
+            if catch_up:
+                self.catch_up()
+
+    def _is_left(self, epoch: OpenEpoch, stage: str | None) -> bool:
+        if epoch.stage == stage or epoch.by_hand or epoch.running:
+            return False
+        if stage is None or self.find(stage) or not self.loop.is_training(epoch.stage):
+            return True
+        # An evaluation nests in a training epoch. The next training stage replaces one that has
+        # no `end` hook to wait for.
+        return self.loop.is_training(stage) and not self.loop.stages[epoch.stage].end
+
+    def _starts_next_epoch(self, hook: str, epoch: OpenEpoch) -> bool:
+        """Whether `hook` shows that `epoch` is over, though its last hook never fired."""
+        if epoch.by_hand or epoch.running or epoch.last_hook is None:
+            return False
+        place = self.loop.places[hook][epoch.stage]
+        if place == "begin":
+            order = self.loop.hooks_of(epoch.stage)
+            return order.index(hook) < order.index(epoch.last_hook)
+        return place == "step" and epoch.last_hook in self.loop.stages[epoch.stage].end
+
+    def _fires_again(self, hook: str, epoch: OpenEpoch) -> bool:
+        """Whether `hook` has fired in `epoch` before, and a trainer that resumes repeats it."""
+        if hook in epoch.interrupted and self._fires_once(hook, epoch.stage, epoch):
+            return True
+        stage = self.loop.stages[epoch.stage]
+        if not epoch.resumed or hook not in stage.begin or epoch.last_hook in stage.end:
+            return False
+        # Without an `end` hook, `begin` is all that tells one epoch from the next.
+        return bool(stage.end) or epoch.last_hook in stage.begin
+
+    def _continued(self, hook: str, told: str | None) -> str | None:
+        """Return `hook` if entering it goes on with an interrupted call, and is no new one."""
+        stages = self.loop.places.get(hook, {})
+        epochs = self.open_epochs()
+        if not epochs or (epoch := epochs[-1]).stage not in stages:
+            return None
+        is_that_stage = len(stages) == 1 or told == epoch.stage
+        return hook if is_that_stage and self._fires_once(hook, epoch.stage, epoch) else None
+
+    def _fires_once(self, hook: str, stage: str, epoch: OpenEpoch | None) -> bool:
+        """Whether a sound loop fires another hook of the stage before it fires `hook` again."""
+        if self.loop.places[hook][stage] != "step":
+            return len(self.loop.hooks_of(stage)) > 1
+        return epoch is not None and epoch.steps_have_a_start and self.loop.ends_step(hook, stage)
+
+    def _check_repeat(self, hook: str, stage: str | None, epoch: OpenEpoch | None) -> None:
+        just_left, self._just_left = self._just_left, None
+        if just_left == (hook, stage) and (stage is None or self._fires_once(hook, stage, epoch)):
+            self._reporter.warn_once(
+                f"`{printable(hook)}` was entered twice in a row. If your dispatcher enters a "
+                "hook once for each callback, steps and epochs end too often.\n"
+                "Enter it once, around all the callbacks. If it does fire several times, take it "
+                "out of the stages and give it a rule with register().",
+                "entered twice",
+            )
+
+
+def check_stage(loop: Loop, hook: str, stage: object) -> None:
+    """Refuse a `stage=` that cannot be meant."""
+    shared = loop.places.get(hook, {})
+    known = list(shared if len(shared) > 1 else loop.stages)
+    if not known:
+        problem = "these rules have no stages. Declare them with Registry.from_stages()."
+        raise RuleError(f"hook() got stage={stage!r:.60}, but {problem}", key=hook)
+    if stage not in known:
+        hint = did_you_mean(str(stage), known) or f" Pass one of {', '.join(known)}."
+        raise RuleError(f"this hook does not stand in a stage {stage!r:.60}.{hint}", key=hook)

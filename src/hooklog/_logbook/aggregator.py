@@ -1,0 +1,256 @@
+"""What happens when a step, a window, an epoch or the run ends."""
+
+import threading
+from contextlib import ExitStack
+from typing import Any
+
+from hooklog._core.errors import HookLogError
+from hooklog._core.reporter import Reporter
+from hooklog._core.stage import Loop
+from hooklog._core.text import plain, printable
+from hooklog._logbook import process
+from hooklog._logbook.delivery import Delivery
+from hooklog._logbook.epoch import Epoch, Series
+from hooklog._logbook.errors import KeyConflictError, LogbookStateError
+from hooklog._logbook.exact import Part, result
+from hooklog._logbook.keys import Spec
+from hooklog._logbook.ranks import Ranks
+from hooklog._logbook.record import Level
+from hooklog._logbook.reduction import Occasion, Reducer
+from hooklog._logbook.timeline import Timeline
+from hooklog._logbook.values import as_number
+
+_CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
+_IN_WORKER = (
+    "This is a data worker's copy of the logbook, so what it is given would never arrive.\n"
+    "Return the value with the batch, and log it in the training loop."
+)
+# Stages whose names say that they are not meant to train.
+_EVALUATIONS = ("val", "eval", "test", "dev", "sanity", "predict")
+
+
+class Aggregator:
+    """Holds a logbook's values, and delivers them at each boundary. Callers hold `lock`."""
+
+    def __init__(self, loop: Loop, delivery: Delivery, ranks: Ranks, window: int | None) -> None:
+        self.timeline = Timeline(loop)
+        self.delivery = delivery
+        self.reporter: Reporter = delivery.reporter
+        self.ranks = ranks
+        self.reducer = Reducer(ranks, delivery, window)
+        self.lock = threading.RLock()
+        self.closed = False
+        self.closing = False
+        self.origin = process.Origin()
+        self.has_own_values = False  # and not only those of the logbook that it is a copy of
+        # The series to which `log` may append without a further look.
+        self.quick: dict[str, Series] = {}
+        process.watch(self)
+
+    def allow_quick_path(self, epoch: Epoch) -> None:
+        self.has_own_values = True
+        timeline = self.timeline
+        if epoch is timeline.current and not (timeline.background or epoch.interrupted):
+            self.quick = epoch.series
+
+    def stop_quick_path(self) -> None:
+        """Send the next call through the full checks: something that they decide on has changed."""
+        self.quick = {}
+
+    def refusal(self) -> LogbookStateError | None:
+        """Return why this logbook takes no call, if it does not."""
+        if self.origin.is_worker():
+            return LogbookStateError(_IN_WORKER)
+        return LogbookStateError(_CLOSED) if self.closed else None
+
+    def accepts_calls(self) -> bool:
+        """Return whether it takes calls. If not, report why."""
+        if (self.closed or self.origin.is_copy) and (refusal := self.refusal()):
+            self.reporter.report(refusal, "The call is ignored.")
+            return False
+        return True
+
+    def begin_epoch(self, stage: str, *, sync: bool = True, counts: bool = True) -> Epoch:
+        self.stop_quick_path()
+        return self.timeline.begin(stage, sync=sync, counts=counts)
+
+    def end_step(self, epoch: Epoch, step: int | None = None) -> None:
+        timeline, window = self.timeline, self.reducer.window
+        if window:
+            epoch.empty_inboxes()
+            timeline.end_step(epoch, step)
+            if epoch.window_steps >= window:
+                self.reduce(epoch, "window", epoch.sync, step=step)
+            return
+        first = self.ranks.is_first()
+        values = epoch.take_step_values(first)
+        timeline.end_step(epoch, step)
+        if values:
+            self._check_axis(epoch)
+            self.delivery.send([timeline.record("step", epoch, values)], first or not epoch.sync)
+
+    def reduce(
+        self, epoch: Epoch, occasion: Occasion, sync: bool, *, step: int | None = None
+    ) -> None:
+        """Deliver what is due on `occasion`. The epoch stays open."""
+        self._send(epoch, self._take(epoch, occasion, sync, step), sync)
+
+    def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
+        """Deliver all that `epoch` holds, and close it. One that is abandoned meets no rank."""
+        sync = epoch.sync and not abandon
+        due = self._take(epoch, "end", sync, keep_step=keep_step)
+        if epoch.sync:
+            self.reducer.epochs_ended[epoch.stage] += 1
+        self.delivery.postpone(
+            self.delivery.check_monitors, epoch.stage, epoch.counts and not abandon
+        )
+        self.stop_quick_path()
+        self.timeline.end(epoch)
+        self._send(epoch, due, sync)
+
+    def abandon(self, epochs: list[Epoch]) -> None:
+        """End `epochs`, innermost first, without a collective: the other ranks may never come."""
+        with ExitStack() as then:
+            for epoch in epochs:
+                then.callback(self.end_epoch, epoch, abandon=True)
+
+    def close(self, normally: bool) -> None:
+        """Deliver all that is left. Only a logbook with a window meets the other ranks for that."""
+        self.closed = self.closing = True
+        self.stop_quick_path()
+        try:
+            if normally and self.reducer.window:
+                for epoch in self.timeline.open[::-1]:
+                    self.reduce(epoch, "end", epoch.sync)
+                self.reduce(self.timeline.implicit, "end", sync=True)
+        finally:
+            with ExitStack() as then:
+                then.callback(setattr, self, "closing", False)
+                if normally:
+                    then.callback(self._warn_of, self._loose_ends())
+                for epoch in reversed(list(self.timeline.all_epochs())):
+                    then.callback(self.reduce, epoch, "end", sync=False)
+                self.abandon(self.timeline.all_open())
+
+    def summarise(self, values: dict[str, float]) -> None:
+        if values:
+            epoch = self.timeline.current
+            for name in values if epoch.sync else ():
+                self.reducer.note_local("summary", name)
+            self._send(epoch, [("summary", values)], epoch.sync)
+
+    def refuse(self, error: HookLogError, name: Any, value: object) -> dict[str, float]:
+        """Raise `error`. In warn mode, return what can be saved of the call, for the summary."""
+        number = None if self.origin.is_worker() else as_number(value)
+        if number is None:
+            self.reporter.report(error, "Nothing is logged.")
+            return {}
+        key = plain(name) if isinstance(name, str) and name.strip() else repr(name)
+        self.reporter.report(error, f"The value goes to the summary, as `{printable(key)}`.")
+        return {key: float(number)}
+
+    def on_rank_conflict(self, error: KeyConflictError, spec: Spec, part: Part) -> None:
+        saved = self.refuse(error, spec.name, result(spec.reduce, part))
+        self._send(self.timeline.current, [("summary", saved)], sync=True)
+
+    def after_fork(self) -> None:
+        # The thread that held the lock does not exist in the child.
+        self.lock = threading.RLock()
+        self.origin.note_fork(mid_epoch=bool(self.timeline.all_open()))
+        self.has_own_values = False
+        self.stop_quick_path()
+
+    def warn_if_unclosed(self) -> None:
+        if self.has_own_values and not self.closed and self.delivery.sinks:
+            self.has_own_values = False
+            names = [name for epoch in self.timeline.all_epochs() for name in epoch.waiting_names()]
+            if names:
+                self.reporter.warn(
+                    f"A logbook was never closed, so its last values of {_listed(names)} were not "
+                    "delivered.\nUse it in a `with` block, or call close()."
+                )
+
+    __del__ = warn_if_unclosed
+
+    def _take(
+        self,
+        epoch: Epoch,
+        occasion: Occasion,
+        sync: bool,
+        step: int | None = None,
+        keep_step: bool = False,
+    ) -> list[tuple[Level, dict[str, float]]]:
+        """Take the values that are due. At the end, those of an unfinished step are too."""
+        had_steps, due = epoch.window_steps > 0, []
+        try:
+            for each in self.reducer.take(
+                epoch, occasion, self.on_rank_conflict, sync=sync, step=step
+            ):
+                due.append(each)
+        except BaseException:
+            self._send(epoch, due, sync)  # earlier rounds have taken these out of the epoch
+            raise
+        if occasion == "end" and not (self.reducer.window or keep_step):
+            had_steps = False
+            due.insert(0, ("step", epoch.take_step_values(self.ranks.is_first())))
+        if any(level == "step" and values for level, values in due):
+            if not had_steps:
+                self.timeline.enter_step(epoch)
+            self._check_axis(epoch)
+        return due
+
+    def _send(self, epoch: Epoch, due: list[tuple[Level, dict[str, float]]], sync: bool) -> None:
+        records = [self.timeline.record(level, epoch, values) for level, values in due if values]
+        self.delivery.send(records, to_sinks=not sync or self.ranks.is_first())
+
+    def _check_axis(self, epoch: Epoch) -> None:
+        """Warn of step values that pile up at step 0, because no stage counts as training."""
+        if self.timeline.steps.following:
+            return
+        stage = self.timeline.stages[epoch.stage]
+        is_meant = stage.is_declared or stage.name.lower().startswith(_EVALUATIONS)
+        if stage.steps.now > 0 and not is_meant and not self.timeline.loop.training_stages():
+            self.delivery.postpone(
+                self.reporter.warn_once,
+                f"The step values of stage `{printable(stage.name)}` all carry step 0, since only "
+                "a training stage advances the step.\nIf it trains, pass training=True to its "
+                "Stage or its epoch. If not, pass training=False.",
+            )
+
+    def _loose_ends(self) -> list[str]:
+        """Return a warning for each thing that a normal close leaves in doubt."""
+        rank, ranks = self.ranks.position()
+        partial = [
+            name
+            for epoch in self.timeline.all_epochs()
+            if epoch.sync and ranks > 1
+            for name in self._names_due_over_ranks(epoch)
+        ]
+        if not partial:
+            return []
+        return [
+            f"close() delivers only the share of rank {rank} of {_listed(partial)}, since it "
+            "does not wait for the other ranks.\nBefore it, end the epoch or call flush() on "
+            "every rank, while the process group still exists."
+        ]
+
+    def _names_due_over_ranks(self, epoch: Epoch) -> list[str]:
+        holding = epoch.holding("epoch") + (epoch.holding("step") if self.reducer.window else [])
+        return [*(series.name for series in holding if series.spec.sync), *epoch.metrics.logged]
+
+    def _warn_of(self, messages: list[str]) -> None:
+        for message in [*messages, *self.delivery.never_used(self.timeline)]:
+            self.reporter.warn(message)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "lock": None, "quick": {}, "has_own_values": False}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, lock=threading.RLock())
+        process.watch(self)
+
+
+def _listed(names: list[str]) -> str:
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    return ", ".join(f"`{printable(name)}`" for name in names[:10]) + more

@@ -1,0 +1,53 @@
+"""Values that are worked out from other values of the same record."""
+
+import math
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from hooklog._core.text import did_you_mean, nearest, printable
+from hooklog._logbook.errors import InvalidLogError
+from hooklog._logbook.values import check_value
+
+
+class Derived(NamedTuple):
+    name: str
+    function: Callable[..., object]
+    keys: tuple[str, ...]
+
+    def sources(self, level: str, values: Collection[str]) -> tuple[str, list[str]] | None:
+        """Return its key among `values` of `level`, and the keys of its arguments; or None."""
+        found = [key if key in values else f"{key}_{level}" for key in self.keys]
+        if not all(key in values for key in found):
+            return None
+        return self.name if tuple(found) == self.keys else f"{self.name}_{level}", found
+
+    def add_to(self, values: dict[str, float], level: str) -> None:
+        """Add its value, if its keys are there. Where the mathematics fails, that is NaN."""
+        if (sources := self.sources(level, values)) is None:
+            return
+        key, arguments = sources
+        if key in values:
+            problem = "derive() has the name of a logged key.\nGive one of them another name."
+            raise InvalidLogError(key, "name", problem)
+        try:
+            value = self.function(*(values[argument] for argument in arguments))
+        except (ArithmeticError, ValueError):  # a run whose loss explodes must not end here
+            value = math.nan
+        values[key] = float(check_value(key, value))
+
+    def why_missing(self, delivered: Mapping[str, object]) -> str | None:
+        """Say why it never had a value, if the keys that the run `delivered` show a slip."""
+        names = {key.removesuffix("_step").removesuffix("_epoch") for key in delivered}
+        names |= set(delivered)
+        if self.name in names:
+            return None
+        start = f"derive({self.name!r}) never gave a value"
+        absent = [key for key in self.keys if key not in names]
+        if not absent:
+            return printable(f"{start}: its keys never came in one record.") + (
+                "\nLog them at the same level, in the same stage, and before the epoch is reduced."
+            )
+        if nearest(absent[0], names - set(self.keys)):
+            hint = did_you_mean(absent[0], names - set(self.keys))
+            return printable(f"{start}: `{absent[0]}` was never delivered.") + hint
+        return None

@@ -1,0 +1,66 @@
+"""The running value of a key, before it is delivered."""
+
+from collections.abc import Sequence
+
+from hooklog._core.text import printable
+from hooklog._logbook.derived import Derived
+from hooklog._logbook.epoch import Epoch, results
+from hooklog._logbook.errors import LogbookStateError, UnknownKeyError
+from hooklog._logbook.keys import Spec
+from hooklog._logbook.metrics import meets_other_ranks
+from hooklog._logbook.ranks import Ranks
+from hooklog._logbook.readings import Readings, only_stage
+from hooklog._logbook.timeline import Timeline
+from hooklog._logbook.values import check_value
+
+
+class Peek:
+    """Looks at this rank's values in one stage, or in whichever stage has the key."""
+
+    def __init__(
+        self, timeline: Timeline, readings: Readings, ranks: Ranks, stage: str | None
+    ) -> None:
+        self._timeline, self._readings, self._ranks, self._stage = timeline, readings, ranks, stage
+
+    def value(self, key: str, derived: Sequence[Derived]) -> float:
+        """Return the running value of `key`; if there is none, the last delivered one."""
+        for position, formula in enumerate(derived):
+            suffix = key.removeprefix(formula.name)
+            if key.startswith(formula.name) and suffix in ("", "_step", "_epoch"):
+                values = {it: self.value(it + suffix, derived[:position]) for it in formula.keys}
+                formula.add_to(values, "epoch")
+                return values[formula.name]
+        epoch, spec = self._find(key)
+        level = "epoch" if spec.on_epoch and key != spec.key("step") else "step"
+        running = self._running(epoch, spec, level)
+        if running is not None:
+            return running
+        reading = self._readings.find(str(spec.key(level)), epoch.stage)
+        if reading is None:
+            raise UnknownKeyError(key, [], epoch.stage)
+        return reading.value
+
+    def _find(self, key: str) -> tuple[Epoch, Spec]:
+        timeline = self._timeline
+        stages = [it for it in timeline.stages.values() if self._stage in (None, it.name)]
+        specs = {it.name: spec for it in stages if (spec := it.keys.find(key))}
+        for epoch in [timeline.current, *reversed(timeline.open)]:
+            if epoch.stage in specs:
+                return epoch, specs[epoch.stage]
+        owner = only_stage(key, list(specs))
+        if owner is None:
+            raise UnknownKeyError(key, [k for it in stages for k in it.keys.by_key], self._stage)
+        return timeline.stages[owner].epoch(0), specs[owner]
+
+    def _running(self, epoch: Epoch, spec: Spec, level: str) -> float | None:
+        if spec.name in epoch.metrics.logged:
+            _, metric = epoch.metrics.logged[spec.name]
+            if meets_other_ranks(metric) and self._ranks.are_several():
+                raise LogbookStateError(
+                    f"peek({printable(spec.name)!r}) would wait for the other ranks in "
+                    "compute().\nPeek at another key, or call compute() yourself on every rank."
+                )
+            return float(check_value(spec.name, metric.compute()))
+        epoch.empty_inboxes()
+        series = [epoch.series[spec.name]] if spec.name in epoch.series else []
+        return next(iter(results(epoch.parts(level, True, series), level).values()), None)

@@ -1,0 +1,173 @@
+"""Reducing a window or an epoch, on this rank or together with the others."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from hooklog._core.text import printable
+from hooklog._logbook.delivery import Delivery
+from hooklog._logbook.epoch import Epoch, Parts, results
+from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+from hooklog._logbook.exact import part_of
+from hooklog._logbook.metrics import meets_other_ranks
+from hooklog._logbook.pooling import OnConflict, encode_parts, pool
+from hooklog._logbook.ranks import Ranks, out_of_step
+from hooklog._logbook.record import Level
+from hooklog._logbook.values import as_number
+
+# Why ranks meet: a window is full, flush() was called, or the epoch is over.
+Occasion = Literal["window", "flush", "end"]
+_DOING = {"window": "deliver a window", "flush": "flush", "end": "end the epoch"}
+
+
+class Reducer:
+    """Takes an epoch's values, and sees to it that all ranks stand at the same place."""
+
+    def __init__(self, ranks: Ranks, delivery: Delivery, window: int | None) -> None:
+        self.ranks, self.window = ranks, window
+        self._delivery = delivery
+        # Since this process started, so that it does not matter which ranks loaded a state.
+        self.epochs_ended: Counter[str] = Counter()
+        # Step values and summaries reach the sinks from the first rank alone. These are the
+        # names that this rank has not yet told the others, and those of the first rank.
+        self._untold: dict[tuple[str, str], None] = {}
+        self._of_first_rank: set[tuple[str, str]] = set()
+
+    def note_local(self, kind: Literal["step value", "summary"], name: str) -> None:
+        if (kind, name) not in self._of_first_rank:
+            self._untold[kind, name] = None
+
+    def take(
+        self,
+        epoch: Epoch,
+        occasion: Occasion,
+        on_conflict: OnConflict,
+        *,
+        sync: bool,
+        step: int | None = None,
+    ) -> Iterator[tuple[Level, dict[str, float]]]:
+        """Yield the values that are due, and forget them. `step` is the one that the user gave.
+
+        A rank whose epoch is over stays while others, which have more steps, still deliver windows
+        or flush. It then has results for each time that they met.
+        """
+        if not (sync and self.ranks.are_several()):
+            for level in self._levels(occasion):
+                parts = epoch.parts(level, self.ranks.is_first())
+                epoch.clear(level)
+                yield (
+                    level,
+                    results(parts + (self._compute(epoch) if level == "epoch" else []), level),
+                )
+            return
+        while True:
+            met, messages = self._meet(epoch, occasion, step)
+            for level in self._levels(met):
+                parts = pool(epoch.stage, [message[level] for message in messages], on_conflict)
+                if level == "epoch" and any(message["metrics"] for message in messages):
+                    parts += self._compute_together(epoch, messages, on_conflict)
+                epoch.clear(level)
+                yield level, results(parts, level)
+            if met == occasion:
+                return
+
+    def _levels(self, occasion: Occasion) -> list[Level]:
+        windows: list[Level] = ["step"] if self.window and occasion != "flush" else []
+        return windows if occasion == "window" else [*windows, "epoch"]
+
+    def _meet(
+        self, epoch: Epoch, occasion: Occasion, step: int | None
+    ) -> tuple[Occasion, list[Any]]:
+        """Exchange one message with each rank. Return what they meet for, and the messages."""
+        first = self.ranks.is_first()
+        message: dict[Any, Any] = {
+            "occasion": occasion,
+            "at": step,
+            "local": list(self._untold),
+            "metrics": {n: meets_other_ranks(it) for n, (_, it) in epoch.metrics.logged.items()},
+            **{level: encode_parts(epoch.parts(level, first)) for level in self._levels(occasion)},
+        }
+        ended = self.epochs_ended[epoch.stage]
+        purpose = f"reduce stage `{epoch.stage}`"
+        purpose += f" after {ended} of its epochs" if ended else ""
+        purpose += f" with window={self.window}" if self.window else ""
+        messages = self.ranks.exchange(purpose, message)
+        self._untold = {}
+        going_on = {message["occasion"] for message in messages} - {"end"}
+        if len(going_on) > 1:
+            raise out_of_step([_DOING[message["occasion"]] for message in messages])
+        self._compare_local_names(messages)
+        self._compare_steps(messages)
+        return going_on.pop() if going_on else "end", messages
+
+    def _compare_local_names(self, messages: list[Any]) -> None:
+        self._of_first_rank.update(map(tuple, messages[0]["local"]))
+        lost = {
+            (kind, name): rank
+            for rank, message in enumerate(messages)
+            for kind, name in message["local"]
+            if (kind, name) not in self._of_first_rank
+        }
+        self._of_first_rank.update(lost)
+        for (kind, name), rank in lost.items():
+            fix = "pass window=1 to the logbook" if kind == "step value" else "log it with on_epoch"
+            self._warn(
+                f"The {kind} `{printable(name)}` of rank {rank} reaches no sink, since sinks get "
+                f"each {kind} from rank 0, which has not logged it.\nLog it on rank 0, or {fix}."
+            )
+
+    def _compare_steps(self, messages: list[Any]) -> None:
+        steps = [message["at"] for message in messages if message["at"] is not None]
+        if len(set(steps)) > 1:
+            self._warn(
+                f"The ranks end one window at different steps, {steps}. One may have skipped a "
+                "step, so that the window mixes different ones.\n"
+                "Call end_step() on every rank, with the same number.",
+                "different steps",
+            )
+
+    def _compute_together(
+        self, epoch: Epoch, messages: list[Any], on_conflict: OnConflict
+    ) -> Parts:
+        waiting = [{name for name, waits in it["metrics"].items() if waits} for it in messages]
+        if uneven := set.union(*waiting) - set.intersection(*waiting):
+            raise LogbookStateError(
+                f"Only some ranks have logged the metric `{printable(min(uneven))}`, and its "
+                "compute() would wait for the others for ever.\n"
+                "Log it on every rank, also on one that gets no batch: when the epoch begins."
+            )
+        computed = encode_parts(self._compute(epoch, together=True))
+        everyones = self.ranks.exchange(f"compute the metrics of stage `{epoch.stage}`", computed)
+        return pool(epoch.stage, everyones, on_conflict)
+
+    def _compute(self, epoch: Epoch, together: bool = False) -> Parts:
+        """Compute the metric objects, in the same order on every rank, and reset them."""
+        parts: Parts = []
+        for name, (spec, metric) in sorted(epoch.metrics.logged.items()):
+            if not together and meets_other_ranks(metric) and self.ranks.are_several():
+                self._warn(f"`{printable(name)}` is left out: its compute() needs all the ranks.")
+                continue
+            try:
+                parts.append((spec, part_of(spec.reduce, [_value_of(name, metric)], [1], 0)))
+            except Exception as error:
+                self._delivery.postpone_error(error, "The other values are delivered.")
+        epoch.metrics.reset()  # not before, since the metrics of a collection share their state
+        for name in epoch.metrics.awaited:
+            self._warn(
+                f"The metric `{printable(name)}` has no value for this epoch: it was logged before "
+                "the state was saved, and not since.\nLog it once more after a resume."
+            )
+        epoch.metrics.awaited = {}
+        return parts
+
+    def _warn(self, message: str, fault: str | None = None) -> None:
+        self._delivery.postpone(self._delivery.reporter.warn_once, message, fault)
+
+
+def _value_of(name: str, metric: Any) -> float:
+    computed = metric.compute()
+    number = as_number(computed)
+    if number is None:
+        problem = f"its compute() returned {printable(f'{computed!r:.60}')}, not one number."
+        raise InvalidLogError(name, "value", f"{problem}\nLog one metric for each number.")
+    return float(number)

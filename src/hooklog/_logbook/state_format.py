@@ -1,0 +1,95 @@
+"""The shape of a saved state. Format 1 is format 2 without the keys that have a default here."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    NonNegativeInt,
+    StringConstraints,
+    ValidationError,
+)
+
+from hooklog._core.text import printable
+from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.exact import BITS
+from hooklog._logbook.keys import Spec
+from hooklog._logbook.monitor import Mode
+from hooklog._logbook.record import Level
+
+FORMAT = 2
+EMPTY_EPOCH = {"open": False, "steps": 0, "step": [], "epoch": []}
+
+
+def _in_range(text: str) -> str:
+    if int(text.split("p")[1]) < -BITS:
+        raise ValueError("its exponent is too small")
+    return text
+
+
+_Sum = Annotated[
+    str,
+    StringConstraints(pattern=r"^-?0x[0-9a-f]{1,2000}p-?[0-9]{1,4}$"),
+    AfterValidator(_in_range),
+]
+_Values = list[tuple[Spec, tuple[_Sum, _Sum, float, int]]]
+_Counter = tuple[NonNegativeInt, NonNegativeInt]
+
+
+class _Hooks(BaseModel, defer_build=True):
+    opened_it: bool
+    last: str
+    interrupted: list[str]
+    steps_have_a_start: bool
+
+
+class _Epoch(BaseModel, defer_build=True):
+    open: bool
+    steps: NonNegativeInt
+    step: _Values
+    epoch: _Values
+    depth: NonNegativeInt = 2**31  # unknown, so innermost
+    counts: bool = True
+    window_steps: NonNegativeInt = 0
+    weightless: dict[str, float] = {}
+    metrics: dict[str, NonNegativeInt] = {}
+    hooks: _Hooks | None = None
+
+
+class _Stage(BaseModel, defer_build=True):
+    steps: _Counter
+    epochs: list[_Epoch]
+    training: bool | None = None
+
+
+class _State(BaseModel, defer_build=True):
+    format: Literal[1, 2]
+    rank: tuple[NonNegativeInt, NonNegativeInt] | None
+    steps: _Counter
+    epochs: _Counter
+    stages: dict[str, _Stage]
+    readings: list[tuple[str, float, Level, str, int, int]]
+    monitors: list[tuple[str, str, Mode, float | None, bool, NonNegativeInt, bool]] = []
+
+
+def validate(saved: object) -> dict[str, Any]:
+    """Return `saved` with its numbers parsed and its defaults filled in, or raise."""
+    version = saved.get("format") if isinstance(saved, Mapping) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise LogbookStateError(
+            f"This state has format {version}, and this hooklog reads formats up to {FORMAT}.\n"
+            "Upgrade hooklog."
+        )
+    try:
+        return _State.model_validate(saved).model_dump()
+    except ValidationError as error:
+        fault = error.errors()[0]
+    raise damaged(f"At {'.'.join(map(str, fault['loc'])) or 'its top'}: {fault['msg']}")
+
+
+def damaged(problem: str) -> LogbookStateError:
+    return LogbookStateError(
+        printable(f"This is not a logbook's state, or a damaged one. {problem}.")
+        + "\nPass what state_dict() returned, unchanged."
+    )
