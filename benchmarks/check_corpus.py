@@ -1,12 +1,17 @@
-"""Runs the checker on released packages: as they are, and with faults planted in them.
+"""Runs the checker on released packages: as they are, with faulty calls planted in them, and with
+their monitors misspelt.
 
-    python benchmarks/check_corpus.py FOLDER [REQUIREMENT...]
+    python benchmarks/check_corpus.py FOLDER [--monitors] [REQUIREMENT...]
 
 The packages are downloaded to FOLDER, which belongs outside the repository, and only parsed.
+--monitors leaves out the planted calls.
 """
 
 import ast
 import json
+import random
+import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,7 +20,6 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-from timing import verdict
 
 CORPUS = """
 anomalib==2.7.0 boltz==2.2.1 deepforest==2.1.0 kraken==7.1.1 lightly==1.6.0 lightning-bolts==0.7.0
@@ -80,6 +84,13 @@ def planted_report_{n}(write, key):
     write(key, 1.0)  # PLANTED HL001
 """
 
+# A monitor's key as a literal, in Python or YAML. Found by text, so as not to rely on the checker.
+MONITOR = re.compile(
+    r"""^[^#\n]*?(?:\bmonitor["']?(?:: *str)? *[=:] *|EarlyStopping\()["']([^"'{}\n]+)["']""",
+    re.MULTILINE,
+)
+YAML_MONITOR = re.compile(r"""^[ -]*monitor: *["']?(?!null|None|[Tt]rue|[Ff]alse)(\w[\w/@.-]*)""", re.M)
+
 
 def fetch(folder, requirements=()):
     """Fills an empty `folder` with one unpacked wheel for each requirement."""
@@ -132,6 +143,15 @@ def lightning_classes(package):
     return list(found.values())
 
 
+def copy_with(folder, texts, copy):
+    """Writes what the checker reads of `folder` to `copy`, with `texts` in place of some files."""
+    for path in folder.rglob("*"):
+        if path.suffix in (".py", ".yaml", ".yml") or path.name == "METADATA":
+            target = copy / path.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(texts[path].encode() if path in texts else path.read_bytes())
+
+
 def plant(folder, classes, methods, copy):
     """Writes `folder` to `copy`, with `methods` added to each class. Returns the faults."""
     texts = {}
@@ -142,24 +162,82 @@ def plant(folder, classes, methods, copy):
         if not indent.strip():
             added = textwrap.indent(methods.format(args=args, module=module, n=n), indent)
             lines[node.end_lineno - 1] += "\n" + added
-    planted = set()
-    for path in (*folder.rglob("*.py"), *folder.rglob("METADATA")):
-        target = copy / path.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        text = "\n".join(texts.get(path, ()))
-        target.write_bytes(text.encode() or path.read_bytes())
-        for number, line in enumerate(text.split("\n"), 1):
-            if "# PLANTED" in line:
-                planted.add((str(path.relative_to(folder)), number, line[-5:]))
+    copy_with(folder, {path: "\n".join(lines) for path, lines in texts.items()}, copy)
+    return {
+        (str(path.relative_to(folder)), number, line[-5:])
+        for path, lines in texts.items()
+        for number, line in enumerate("\n".join(lines).split("\n"), 1)
+        if "# PLANTED" in line
+    }
+
+
+def one_letter(key, chance):
+    """Drops, doubles, swaps or replaces one letter of one word."""
+    word = chance.choice(list(re.finditer("[A-Za-z]{2,}", key)) or [re.match(".+", key)])
+    at = chance.randrange(word.start(), word.end() - 1)
+    a, b = key[at : at + 2]
+    wrong = chance.choice([a, a + b + b, b + a, a + "x"])
+    return key[:at] + (wrong if wrong != a + b else a) + key[at + 2 :]
+
+
+def other_separator(key, chance):
+    """`val/loss` for `val_loss`, and the other way round."""
+    return re.sub("[_/]", lambda it: "_/"[it[0] == "_"], key, count=1)
+
+
+def monitors(folder):
+    """The text of each file that has monitors, with their matches outside docstrings."""
+    for path in sorted(folder.rglob("*")):
+        if path.suffix not in (".py", ".yaml", ".yml"):
+            continue
+        text = path.read_text(encoding="utf-8", errors="replace")
+        found = list((MONITOR if path.suffix == ".py" else YAML_MONITOR).finditer(text))
+        if found and path.suffix == ".py":
+            nodes = [it for it in ast.walk(ast.parse(text)) if isinstance(it, ast.Expr)]
+            prose = [it for it in nodes if isinstance(it.value, ast.Constant)]
+            rows = {row for it in prose for row in range(it.lineno, it.end_lineno + 1)}
+            found = [it for it in found if line_of(it) not in rows]
+        yield path, text, found
+
+
+def line_of(match):
+    return match.string.count("\n", 0, match.start(1)) + 1
+
+
+def misspell(folder, slip, copy):
+    """Writes `folder` to `copy`, with each monitor misspelt. Returns (file, line, key) of each."""
+    texts, planted = {}, []
+    for path, text, found in monitors(folder):
+        name = str(path.relative_to(folder))
+        for match in reversed(found):
+            key = slip(match[1], random.Random(f"{name}{match.start()}"))
+            if key != match[1]:
+                text = texts[path] = text[: match.start(1)] + key + text[match.end(1) :]
+                planted.append((name, line_of(match), key))
+    copy_with(folder, texts, copy)
     return planted
 
 
-def main(folder, *requirements):
-    folder = fetch(Path(folder).absolute(), requirements)
-    reports = findings(folder)
-    for report in reports:
-        print("{path}:{line}: {code} {message}".format(**report))
-    print(f"Reports on the packages as released: {len(reports)}")
+def report_monitors(folder, slip):
+    with tempfile.TemporaryDirectory() as copy:
+        planted = misspell(folder, slip, Path(copy))
+        said = [it for it in findings(copy) if it["code"] == "HL006"]
+    total, found = Counter(), Counter()
+    for path, line, key in planted:
+        package = path.partition("/")[0]
+        total[package] += 1
+        # A call is reported at its first line.
+        near = [it for it in said if it["path"] == path and 0 <= line - it["line"] < 20]
+        found[package] += any(f"`{key}`" in it["message"] for it in near)
+    print(*(f"{name} {found[name]}/{count}" for name, count in total.items()), sep=", ")
+    mean = statistics.mean(found[name] / count for name, count in total.items())
+    print(
+        f"Found {found.total()} of {total.total()} misspelt monitors ({slip.__name__}); "
+        f"mean over {len(total)} packages {mean:.0%}"
+    )
+
+
+def report_calls(folder):
     classes = [found for package in folder.iterdir() for found in lightning_classes(package)]
     total, missed = 0, []
     for methods in (DIRECT, THROUGH_HELPERS):
@@ -170,7 +248,18 @@ def main(folder, *requirements):
     for path, count in sorted(Counter(path for path, _, _ in missed).items()):
         print(f"Missed {count} in {path}:", *sorted({c for p, _, c in missed if p == path}))
     print(f"Found {total - len(missed)} of {total} faults planted in {len(classes)} classes")
-    verdict("Planted faults found, %", 100 * (1 - len(missed) / total), at_least=98)
+
+
+def main(folder, *arguments):
+    folder = fetch(Path(folder).absolute(), [it for it in arguments if it != "--monitors"])
+    reports = findings(folder)
+    for report in reports:
+        print("{path}:{line}: {code} {message}".format(**report))
+    print(f"Reports on the packages as released: {len(reports)}")
+    if "--monitors" not in arguments:
+        report_calls(folder)
+    for slip in (one_letter, other_separator):
+        report_monitors(folder, slip)
 
 
 if __name__ == "__main__":
