@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import importlib
 import os
 import pickle
 import runpy
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 
 from hooklog import HookLogError, HookLogWarning, Rule
 from hooklog.adapters.lightning import HookLogMixin, Preflight
@@ -93,6 +95,42 @@ class ByLoader(Plain):
         self.log(f"err{dataloader_idx}", 1.0, add_dataloader_idx=False)
 
 
+class Direct(Plain):
+    def validation_step(self, batch, batch_idx):
+        self.logger.log_metrics({"score": 1.0})
+        self.log("each", 1.0, on_step=True, on_epoch=False)
+
+
+class Scored(Plain):
+    def __init__(self):
+        super().__init__()
+        scores = torchmetrics.MetricCollection({"mean": torchmetrics.MeanMetric()})
+        self.train_scores, self.val_scores = scores.clone("train/"), scores.clone("val/")
+
+    def training_step(self, batch, batch_idx):
+        self.log_dict(self.train_scores(batch), on_epoch=True)
+        return self(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.val_scores.update(batch)
+        self.log_dict(self.val_scores)
+
+
+class ByClass(Plain):
+    """Its collection computes other keys than those of its members."""
+
+    def __init__(self):
+        super().__init__()
+        accuracy = torchmetrics.Accuracy("multiclass", num_classes=2, average=None)
+        self.scores = torchmetrics.MetricCollection([torchmetrics.ClasswiseWrapper(accuracy)])
+
+    def validation_step(self, batch, batch_idx):
+        self.log_dict(self.scores(batch.long() % 2, batch.long() % 2))
+
+
+NO_SANITY_CHECK = {"num_sanity_val_steps": 0}
+
+
 def stopper(key, **options):
     return lambda: (Net(), EarlyStopping(key, **options))
 
@@ -118,6 +156,17 @@ def plateau(key, **options):
             "before the first validation",
         ),
         (plateau("val/err"), {"check_val_every_n_epoch": 2}, "before the first validation"),
+        (stopper("loss_epoch"), {"val_check_interval": 2}, "when a training epoch ends"),
+        (plateau("loss_epoch", interval="step"), {}, "when a training epoch ends"),
+        (
+            lambda: (Net(), Checkpoint(monitor="loss_epoch")),
+            {"val_check_interval": 2},
+            "when a training epoch ends",
+        ),
+        (lambda: (Direct(), EarlyStopping("score")), {}, "straight to the logger"),
+        (lambda: (Direct(), EarlyStopping("each")), {}, "a step value of the validation"),
+        (lambda: (Scored(), EarlyStopping("val/mea")), NO_SANITY_CHECK, "mean `val/mean`"),
+        (lambda: (Scored(), EarlyStopping("train/mea")), {}, "mean `train/mean`"),
         (plateau("val/err", interval="step"), {}, "before the first validation"),
         (
             plateau("val/err"),
@@ -151,6 +200,10 @@ def test_a_checkpoint_that_would_never_be_saved_is_refused(key, options, fit):
         (lambda: (ByLoader(), EarlyStopping("err1")), {"loaders": 2}),
         (stopper("loss"), {"loaders": 0}),
         (stopper("loss_epoch"), {}),
+        (stopper("loss_epoch"), {"check_val_every_n_epoch": 2}),
+        (lambda: (Scored(), EarlyStopping("val/mean"), Checkpoint(monitor="train/mean")), {}),
+        (lambda: (ByClass(), EarlyStopping("multiclassaccuracy_1")), {}),
+        (lambda: (Net(), Checkpoint(filename="{epoch}-{step}-{val/err:.2f}")), {}),
         (plateau("val/err"), {}),
         (plateau("val/err", frequency=2), {"check_val_every_n_epoch": 2}),
         (plateau("val/err", interval="step", frequency=2), {"val_check_interval": 2}),
@@ -205,6 +258,7 @@ class Computed(Plain):
         (lambda: (Later(),), {}, "on_test_end"),
         (lambda: (Misspelt(),), {}, "HL004"),
         (stopper("last"), {}, "HL007"),
+        (lambda: (Net(), Checkpoint(filename="{val_err:.2f}")), {}, "filename uses `val_err`"),
         (lambda: (Net(), Checkpoint(monitor="val/err", save_last=True)), {"loaders": 0}, "loader"),
         (stopper("val_err", strict=False), {}, "HL006"),
         (stopper("val/err"), {"check_val_every_n_epoch": 3}, "ends before"),
@@ -322,6 +376,161 @@ def test_without_source_it_warns_of_what_compiled_code_shows(fit):
     _, error, said = fit(names["Typed"](), *monitors)
     assert (error, len(said)) == (None, 3)
     assert "HL001" in said[0] and "HL004" in said[1] and "Did you mean `val/err`" in said[2]
+
+
+class Reader(pl.Callback):
+    """Reads `key` in `hook`, and keeps what it got in the first epoch."""
+
+    def __init__(self, hook, key):
+        self.hook, self.key, self.got = hook, key, {}
+
+    def read(self, hook, trainer):
+        if hook == self.hook and not trainer.sanity_checking:
+            self.got.setdefault("first", trainer.callback_metrics.get(self.key))
+
+    def on_train_batch_end(self, trainer, *args):
+        self.read("on_train_batch_end", trainer)
+
+    def on_validation_epoch_end(self, trainer, module):
+        self.read("on_validation_epoch_end", trainer)
+
+    def on_validation_end(self, trainer, module):
+        self.read("on_validation_end", trainer)
+
+    def on_train_epoch_end(self, trainer, module):
+        self.read("on_train_epoch_end", trainer)
+
+
+class Summing(Net):
+    def on_train_epoch_end(self):
+        self.log("sum", 1.0)
+
+
+@pytest.mark.parametrize(
+    ("hook", "key", "words"),
+    [
+        ("on_validation_epoch_end", "total", "Read it in `on_validation_end`"),
+        ("on_train_epoch_end", "sum", "before Summing.on_train_epoch_end logs it"),
+        ("on_validation_end", "loss_epoch", "Read it in `on_train_epoch_end`"),
+        ("on_train_batch_end", "loss_epoch", "before its epoch value is due"),
+        ("on_validation_end", "val_err", "reads `val_err`, which no call produces"),
+        ("on_validation_end", "total", None),
+        ("on_validation_epoch_end", "val/err", None),
+        ("on_train_epoch_end", "total", None),
+        ("on_train_epoch_end", "loss", None),
+        ("on_train_batch_end", "last", None),
+    ],
+)
+def test_a_read_is_warned_of_exactly_if_it_gets_nothing_at_first(hook, key, words, fit):
+    reader = Reader(hook, key)
+    _, error, said = fit(Summing(), reader)
+    assert (error, len(said), reader.got["first"] is None) == (None, bool(words), bool(words))
+    assert words is None or words in said[0]
+
+
+def test_an_epochs_read_of_a_step_value_is_warned_of(fit):
+    (said,) = fit(Net(), Reader("on_train_epoch_end", "last"))[2]
+    assert "HL007" in said and "last batch" in said
+
+
+class Accumulating(Plain):
+    def __init__(self, metric=torchmetrics.MeanMetric):
+        super().__init__()
+        self.average = metric()
+
+    def validation_step(self, batch, batch_idx):
+        self.average.update(10.0 * self.current_epoch)
+
+    def on_validation_epoch_end(self):
+        self.log("average", self.average.compute())
+
+
+class Resetting(Accumulating):
+    def on_validation_start(self):
+        self.average.reset()
+
+
+class ResettingAll(Accumulating):
+    def on_validation_start(self):
+        for metric in self.children():
+            metric.reset()
+
+
+class LoggingTheObject(Accumulating):
+    def on_validation_epoch_end(self):
+        self.average.compute()
+        self.log("average", self.average)
+
+
+def test_a_metric_that_is_never_reset_is_warned_of(fit):
+    run, _, (said,) = fit(Accumulating(), **NO_SANITY_CHECK)
+    assert "HL012" in said and "`average.reset()`" in said
+    assert [value for _, value in run.logger.of("average")] == [0, 5]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [Resetting, ResettingAll, LoggingTheObject, lambda: Accumulating(torchmetrics.MaxMetric)],
+)
+def test_one_that_is_reset_or_meant_to_accumulate_is_not(make, fit):
+    run, _, said = fit(make(), **NO_SANITY_CHECK)
+    assert (said, [value for _, value in run.logger.of("average")]) == ([], [0, 10])
+
+
+def test_an_unknown_reduction_is_refused_before_the_first_step(fit):
+    class Reducing(Plain):
+        def validation_step(self, batch, batch_idx):
+            self.log("m", batch.mean(), reduce_fx=torch.nanmean)
+
+    assert "HL010" in str(fit(Reducing(), **NO_SANITY_CHECK)[1])
+
+
+def test_it_works_under_exact_reduction(fit):
+    class Exact(HookLogMixin, Net):
+        hooklog_exact = True
+
+    assert fit(Exact(), EarlyStopping("val/err"))[1:] == (None, [])
+    assert "Did you mean `val/err`" in str(fit(Exact(), EarlyStopping("val_err"))[1])
+
+
+def test_unknown_arguments_are_refused():
+    with pytest.raises(TypeError, match="strict"):
+        Preflight(strict=True)
+
+
+class WithoutOptimizer(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.w = torch.nn.Parameter(torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        return (self.w * batch).mean()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", batch.mean())
+
+    def train_dataloader(self):
+        return data()
+
+    val_dataloader = train_dataloader
+
+
+@pytest.mark.skipif(
+    not pl.__version__.startswith("2.6"), reason="an older LightningCLI needs an older jsonargparse"
+)
+def test_lightning_cli_takes_it_from_yaml_beside_its_own_optimizer(tmp_path, monkeypatch):
+    (tmp_path / "config.yaml").write_text(
+        "optimizer: SGD\n"
+        "lr_scheduler: {class_path: ReduceLROnPlateau, init_args: {monitor: val_los}}\n"
+        "trainer:\n"
+        "  max_epochs: 1\n"
+        "  callbacks:\n"
+        "    - class_path: hooklog.adapters.lightning.Preflight\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "config.yaml"])
+    with pytest.raises(HookLogError, match="Did you mean `val_loss`"):
+        importlib.import_module(f"{pl.__name__}.cli").LightningCLI(WithoutOptimizer)
 
 
 def test_the_results_of_a_run_do_not_change(fit):

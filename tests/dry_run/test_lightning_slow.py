@@ -102,3 +102,11 @@ def test_a_refused_call_has_the_users_line(result):
 )
 def test_monitors_are_held_against_the_real_run(result, model, wanted):
     assert_faults(result.faults(model), *wanted)
+
+
+def test_a_key_that_may_come_before_it_is_needed_is_a_warning(result):
+    assert_faults(result.faults("Late"), ("warning HL006", "`fid`, which was not seen"))
+
+
+def test_the_source_adds_what_no_run_shows(result):
+    assert_faults(result.faults("Dead"), ("warning HL004", "`on_validation_epoch_end`"))

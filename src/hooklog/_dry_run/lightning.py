@@ -35,7 +35,10 @@ def patch(session: Session, package: Any) -> None:
                 spy = partial(observer.log_metrics, logger.log_metrics)
                 undo.enter_context(overridden(logger, log_metrics=spy))
             try:
-                return original(trainer, module, *args, **kwargs)
+                result = original(trainer, module, *args, **kwargs)
+                if call == "fit":
+                    observer.read_source()
+                return result
             except package.utilities.exceptions._TunerExitException as exit:
                 tuned = exit  # the Tuner's way to end a run that went well
         raise tuned
@@ -48,10 +51,13 @@ def patch(session: Session, package: Any) -> None:
             original(checkpoint, trainer, candidates)
 
 
-def patch_adapter(session: Session, adapter: Any) -> None:
-    """Let a script that uses hooklog's adapter run on, past its first fault."""
-    adapter.Preflight._check = lambda *_: None
-    # The mixin need not pass a value on to Lightning's `log`.
+def patch_preflight(session: Session, module: Any) -> None:
+    """A `Preflight` in the script would stop it at the first step."""
+    module.Preflight._check = lambda *_: None
+
+
+def patch_mixin(session: Session, adapter: Any) -> None:
+    """Observe the mixin's `log` too, since it need not pass a value on to Lightning's."""
     _observe_log(adapter.HookLogMixin)
     # Lightning's own `log_dict` calls `log` for each key, and so shows each of their faults.
     del adapter.HookLogMixin.log_dict

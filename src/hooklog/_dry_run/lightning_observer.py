@@ -2,15 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property
 from inspect import BoundArguments
 from typing import Any
 
 from hooklog import HookLogError, Levels, Registry, Validator
+from hooklog._check.facts import LogCall
+from hooklog._check.finding import Finding
 from hooklog._core.levels import key_names
 from hooklog._dry_run.patching import Function, overridden
-from hooklog._dry_run.session import Fault, Key, Monitor, Run, call_site
+from hooklog._dry_run.session import Fault, Key, Monitor, Run, call_site, relative
 from hooklog.adapters.lightning import _schedule
 from hooklog.adapters.lightning._installed import preset_of
+from hooklog.adapters.lightning._preflight_keys import FitKeys
+from hooklog.adapters.lightning._preflight_reads import read_findings
+from hooklog.adapters.lightning._preflight_run import Run as Source
 from hooklog.adapters.lightning._schedule import Moment, Schedule
 
 _MAY_DIFFER = ("self", "name", "value", "batch_size")
@@ -81,6 +87,18 @@ class Observer:
                     self.run.add_fault(Fault(*found[:3], _severity(found.certain)))
             self.run.monitors.append(Monitor(monitor.watcher, monitor.key, source))
 
+    def read_source(self) -> None:
+        """Warn of what no short run shows: dead hooks, calls that it did not reach, stale reads."""
+        source = self.keys_in_source.run
+        findings: list[Finding] = source.hook_findings() + read_findings(self.keys_in_source)
+        for it in findings:
+            place = relative(f"{it.place.path}:{it.place.line}") if it.place.path else None
+            self.run.add_fault(Fault(it.code, it.message, it.fix, "warning", place))
+
+    @cached_property
+    def keys_in_source(self) -> FitKeys:
+        return FitKeys(Source(self.trainer, self.trainer.lightning_module, is_training=False))
+
     def _add_keys(self, hook: str, given: Mapping[str, Any]) -> None:
         self.options.setdefault((hook, given["name"]), _options(given))
         if self.trainer.sanity_checking or getattr(self.trainer, "barebones", False):
@@ -136,7 +154,17 @@ class Observer:
             fault = Fault(*other_loader[:3])
         elif schedule.why_no_validation:
             fault = replace(fault, message=f"{fault.message} Also, {schedule.why_no_validation}.")
+        elif call := self._later_call(monitor):
+            message = f"{fault.message} Line {call.place.line} logs it under a condition."
+            return replace(fault, message=message, severity="warning")
         return replace(fault, severity=_severity(monitor.strict))
+
+    def _later_call(self, monitor: _schedule.Monitor) -> LogCall | None:
+        """A call that may yet log the key, if the monitor does not need it within the dry run."""
+        if monitor.first is not None and monitor.first[0] <= self.run.epochs:
+            return None
+        keys = self.keys_in_source.producers(monitor.key)
+        return next((it.call for it in keys if it.call and it.pattern == monitor.key), None)
 
 
 def _options(given: Mapping[str, Any]) -> dict[str, Any]:

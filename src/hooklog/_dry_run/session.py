@@ -109,8 +109,12 @@ class Run:
 
 def call_site() -> str:
     """The `file:line` of the user's code that is running."""
-    site, _ = Reporter(packages=_FRAMEWORKS).call_site()
-    return site.removeprefix(f"{_START}{os.sep}")
+    return relative(Reporter(packages=_FRAMEWORKS).call_site()[0])
+
+
+def relative(path: str) -> str:
+    """`path`, from the folder in which the command was started if it lies there."""
+    return path.removeprefix(f"{_START}{os.sep}")
 
 
 @dataclass

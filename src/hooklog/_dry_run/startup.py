@@ -20,7 +20,8 @@ def install(folder: str, batches: int, epochs: int) -> None:
     patches = {
         "lightning.pytorch": _patch_lightning,
         "pytorch_lightning": _patch_lightning,
-        "hooklog.adapters.lightning": lightning.patch_adapter,
+        "hooklog.adapters.lightning": lightning.patch_mixin,
+        "hooklog.adapters.lightning._preflight": lightning.patch_preflight,
         "transformers.trainer": transformers.patch,
         "transformers.modeling_utils": transformers.patch_models,
         "transformers.models.auto.auto_factory": transformers.patch_auto_models,

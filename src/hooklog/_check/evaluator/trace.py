@@ -27,6 +27,7 @@ from hooklog._check.evaluator.values import (
     Instance,
     Lazy,
     LogbookValue,
+    MetricValue,
     Value,
     can_log,
     force,
@@ -346,6 +347,8 @@ class _Frame(Flow):
             function = force(function)
         if type(function) is Instance:
             function = self._of_instance(function, "forward", node)
+        if type(function) is MetricValue:
+            return function.result()
         if type(function) is Bound:
             return self._call_bound(function, args, options, node)
         if type(function) is LogMethod:
@@ -407,7 +410,16 @@ class _Frame(Flow):
             tracer.trace.tracker_keys.update(key for key in keys if type(key) is str)
             return UNKNOWN
         self._note_unknown_method(owner, name, given)
-        return self._escape(given, node)
+        return UNKNOWN if self._is_dispatch(node) else self._escape(given, node)
+
+    def _is_dispatch(self, node: ast.Call) -> bool:
+        """Whether a home-made trainer calls a callback's hook here, which is followed as such."""
+        validator = self.tracer.context.validator
+        if self.framework.preset or validator is None or self.tracer.trace.hook is not None:
+            return False
+        if isinstance(node.func, ast.Attribute):
+            return node.func.attr in validator.registry
+        return self.tracer.hook.is_named
 
     def _can_log(self, hook: Value) -> Value:
         validator = self.tracer.context.validator
@@ -487,6 +499,8 @@ def _by_name(method: LogMethod, args: list[Value], options: DictValue) -> dict[s
         name = method.positional[index] if index < len(method.positional) else str(index + 1)
         found[name] = value
     forced = {name: force(value) for name, value in found.items()}
+    if method.takes_dict and type(forced.get(method.positional[0])) is MetricValue:
+        forced[method.positional[0]] = forced[method.positional[0]].as_dict()
     return {name: it.value if type(it) is Flag else it for name, it in forced.items()}
 
 

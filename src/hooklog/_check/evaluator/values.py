@@ -133,6 +133,26 @@ class LogbookValue:
     registry: RegistryValue = field(default_factory=RegistryValue)
 
 
+@dataclass(frozen=True)
+class MetricValue:
+    """A live metric object. A collection has the keys of its `members`."""
+
+    members: tuple[str, ...] = ()
+    gives_numbers: bool = False  # no member computes a dict, whose keys would replace its own
+
+    def lookup(self, name: str) -> Value:
+        """These two methods give what calling it gives."""
+        return self if name in ("compute", "forward") else UNKNOWN
+
+    def as_dict(self) -> Value:
+        """The members by their keys, if it is a collection."""
+        return DictValue(dict.fromkeys(self.members, MetricValue())) if self.members else UNKNOWN
+
+    def result(self) -> Value:
+        """What it computes."""
+        return DictValue(dict.fromkeys(self.members, UNKNOWN)) if self.gives_numbers else UNKNOWN
+
+
 class Names(Protocol):
     """Where code finds the names that it does not set itself."""
 

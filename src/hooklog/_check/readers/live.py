@@ -11,7 +11,7 @@ from copy import copy
 from enum import Enum
 from functools import cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any, cast
+from typing import Any
 
 from hooklog._check.evaluator.builtin import external
 from hooklog._check.evaluator.expressions import MAX_ITEMS
@@ -23,6 +23,7 @@ from hooklog._check.evaluator.values import (
     Function,
     Lazy,
     LogbookValue,
+    MetricValue,
     RegistryValue,
     Value,
     is_constant,
@@ -31,9 +32,9 @@ from hooklog._check.evaluator.values import (
 from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework, LogMethod, home_made
 from hooklog._check.place import Place
 from hooklog._check.source import MAX_CODE_BYTES, Def, SourceError, SourceFile, check_size, dotted
-from hooklog._core.validator import Validator
 
 _LIBRARIES = {*LIGHTNING.packages, "lightning_fabric", "lightning_utilities", "hooklog", "torch"}
+_SCALAR_METRICS = ("aggregation", "classification", "regression")  # modules of torchmetrics
 
 
 def is_library(thing: object) -> bool:
@@ -46,13 +47,23 @@ def is_library(thing: object) -> bool:
     return package in _LIBRARIES
 
 
+def has_base(thing: object, package: str, *names: str) -> bool:
+    """`isinstance`, for classes of a package that the checker may not import."""
+    return any(
+        base.__name__ in names and base.__module__.partition(".")[0] == package
+        for base in type(thing).__mro__
+    )
+
+
 class Live:
     """Reads the source of live functions. It imports nothing, and runs none of their code."""
 
     def __init__(self) -> None:
+        # The object that has the logging method, and its value wherever other objects hold it.
+        self.module: tuple[object, Value] = (MISSING, UNKNOWN)
         self._sources: dict[str, SourceFile | None] = {}
         self._definitions: dict[tuple[str, str, int], Def] = {}
-        self._changes: dict[tuple[SourceFile, str], bool] = {}
+        self._changes: dict[tuple[int, str], bool] = {}
         self._functions: dict[tuple[FunctionType, Class | None], Value] = {}
         self._classes: dict[type, LiveClass] = {}
 
@@ -111,7 +122,20 @@ class Live:
             return self._code(thing)
         if type(thing) in (tuple, list, dict):
             return self._container(thing, depth + 1) if depth < 2 else UNKNOWN
-        return _logbook(thing)
+        return self.lasting_value(thing)
+
+    def lasting_value(self, thing: Any) -> Value:
+        """The value of an object that stays in its place through a run; else UNKNOWN."""
+        if thing is self.module[0]:
+            return self.module[1]
+        if has_base(thing, "hooklog", "Logbook"):
+            return LogbookValue(RegistryValue(copy(thing.validator.registry)))
+        if has_base(thing, "torchmetrics", "MetricCollection"):
+            homes = [type(it).__module__.split(".")[:2] for it in thing.children()]
+            plain = all(home in (["torchmetrics", it] for it in _SCALAR_METRICS) for home in homes)
+            return MetricValue(tuple(thing.keys()), gives_numbers=plain)
+        is_metric = hasattr(type(thing), "compute") and hasattr(type(thing), "reset")
+        return MetricValue() if is_metric else UNKNOWN
 
     def _code(self, thing: ModuleType | type | FunctionType | BuiltinFunctionType) -> Value:
         if isinstance(thing, ModuleType):
@@ -136,23 +160,18 @@ class Live:
         """The calls by one of these names in the code that was read, each as `owner.name`."""
         return [dotted(call.func) for source in self.files for call in source.calls(*names)]
 
+    def is_set_by(self, name: str) -> set[str]:
+        """The functions, of the code that was read, that set an attribute of this name."""
+        stores = [store for source in self.files for store in source.stores.get(name, ())]
+        return {store.parents[-1].name for store in stores if store.parents}
+
     def may_change(self, name: str) -> bool:
         """Whether code that was read sets an attribute of this name after `__init__`."""
-        sources = self.files
-        for source in sources:
-            if (source, name) not in self._changes:
-                places = [store.parents for store in source.stores.get(name, ()) if store.parents]
-                later = any(place[-1].name != "__init__" for place in places)
-                self._changes[source, name] = later or source.changes(name)
-        return any(self._changes[source, name] for source in sources)
-
-
-def _logbook(thing: object) -> Value:
-    """A logbook is known by its validator, since the checker may not import its class."""
-    if not any(base.__name__ == "Logbook" and is_library(base) for base in type(thing).__mro__):
-        return UNKNOWN
-    validator: Validator = cast(Any, thing).validator
-    return LogbookValue(RegistryValue(copy(validator.registry)))
+        key = len(self._sources), name  # a file that is read later may change the answer
+        if key not in self._changes:
+            is_mutated = any(source.changes(name) for source in self.files)
+            self._changes[key] = is_mutated or bool(self.is_set_by(name) - {"__init__"})
+        return self._changes[key]
 
 
 class _Holder:
@@ -205,13 +224,18 @@ class LiveClass(Class):
         instance: object = None,
         kind: ClassKind | None = None,
         framework: Framework | None = None,
+        *,
+        follows_log: bool = False,
     ) -> None:
         self.live, self.python_type, self.name = live, python_type, python_type.__name__
         self._kind, self._framework = kind, framework or home_made()
+        self._follows_log = follows_log
+        attributes = getattr(instance, "__dict__", {})
+        self._parts: Mapping[str, object] = attributes.get("_modules", {})  # of a torch module
         # DDP leaves `forward` on the instance, bound to what the class has anyway.
         self._held: Mapping[str, object] = {
             name: held
-            for name, held in getattr(instance, "__dict__", {}).items()
+            for name, held in attributes.items()
             if not (inspect.ismethod(held) and held.__func__ is getattr(python_type, name, None))
         }
 
@@ -243,7 +267,8 @@ class LiveClass(Class):
             return MISSING
         if is_library(base):
             return self.framework.log.get(name, MISSING)
-        return self._as_log(name, self._defined_in(base, name))
+        member = self._defined_in(base, name)
+        return member if self._follows_log else self._as_log(name, member)
 
     def _defined_in(self, base: type, name: str) -> Value:
         raw = vars(base)[name]
@@ -267,6 +292,8 @@ class LiveClass(Class):
 
     def attribute(self, name: str) -> Value:
         held = self._held.get("_hparams" if name == "hparams" else name, MISSING)
+        if (lasting := self._lasting(name)) is not UNKNOWN:
+            return lasting
         if held is MISSING or self._is_given_log(name):
             return MISSING
         if self.live.may_change(name) or self.live.calls("setattr"):
@@ -274,6 +301,15 @@ class LiveClass(Class):
         if name == "hparams" and isinstance(held, dict):
             return _Holder(self.live, held)
         return self.live.value(held)
+
+    def _lasting(self, name: str) -> Value:
+        found = self.live.lasting_value(self._held.get(name, self._parts.get(name)))
+        # A metric that a hook replaces may have other keys afterwards.
+        is_replaced = type(found) is MetricValue and self.live.is_set_by(name) - {
+            "__init__",
+            "setup",
+        }
+        return UNKNOWN if is_replaced else found
 
     def methods(self) -> dict[str, Function]:
         return self._methods

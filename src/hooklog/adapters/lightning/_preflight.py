@@ -1,97 +1,100 @@
 """The callback that checks a run before its first step."""
 
 import sys
-import warnings
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterable
 from importlib.util import find_spec
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from typing_extensions import Self
+
 from hooklog._check.readers.live import Live
-from hooklog._core.errors import HookLogError, HookLogWarning
-from hooklog._core.extras import require
-from hooklog.adapters.lightning import _private
+from hooklog._preflight import conclude
 from hooklog.adapters.lightning._installed import OLDEST, PACKAGES, ROOTS, package_of
-from hooklog.adapters.lightning._preflight_run import Problem, Run
+from hooklog.adapters.lightning._preflight_keys import FitKeys
+from hooklog.adapters.lightning._preflight_reads import read_findings
+from hooklog.adapters.lightning._preflight_run import Run
+from hooklog.adapters.lightning._schedule import visible_keys
+from hooklog.integration import require
 
 if TYPE_CHECKING:
     _Callback = Any
 else:
-    _Callback = object
+
+    class _Callback:
+        """Stands for Lightning's `Callback`, until it is known which package is in use."""
 
 
 _OF_ONE_RUN = ("log", "log_dict", "_live", "_observed")
 
 
-class PreflightError(HookLogError):
-    """The run is certain to fail. `problems` has the code and the text of each fault."""
-
-    def __init__(self, problems: Sequence[Problem]) -> None:
-        self.problems = tuple((problem.code, problem.text) for problem in problems)
-        count = f"{len(problems)} faults that are" if len(problems) > 1 else "a fault that is"
-        texts = "\n\n".join(problem.text for problem in problems)
-        super().__init__(f"Preflight found {count} certain to spoil this run.\n\n{texts}")
-
-
 class Preflight(_Callback):  # type: ignore[misc]
-    """Checks the model, the callbacks and the monitors before the first optimizer step.
+    """A callback that checks the module, the callbacks and the monitors before the first step.
 
-    It raises one error for all that is certain to fail, and warns about the rest.
+    It takes no arguments. What may fail, or never runs, is a `HookLogWarning`.
+
+    Raises:
+        PreflightError: When the run starts, with all that is certain to fail.
     """
 
     _live: Live | None = None  # the source, read once for the checks of one run
     _observed: frozenset[str] | None = None  # the keys of the sanity check, once it has run
-    _in_training_mode = True
+    _is_training = True
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Preflight":
-        # A Trainer takes only callbacks of its own package, and there are two packages.
-        names = [name for name in PACKAGES if name in sys.modules]
-        names = names or [n for n, root in zip(PACKAGES, ROOTS, strict=True) if find_spec(root)]
-        packages = tuple(require(name, "lightning", OLDEST) for name in names)
-        callback: Preflight = object.__new__(_for_packages(_plain(cls), packages))
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        installed = [name for name, root in zip(PACKAGES, ROOTS, strict=True) if find_spec(root)]
+        become_callback_of(imported_packages() or installed)
+        callback: Self = object.__new__(cls)
         return callback
+
+    def __init__(self) -> None:
+        """Refuses all arguments, which `object` would let pass beside a `__new__`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {name: value for name, value in vars(self).items() if name not in _OF_ONE_RUN}
-        return Preflight.__new__, (_plain(type(self)),), state
+        return Preflight.__new__, (type(self),), state
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self.__class__ = _for_packages(_plain(type(self)), (package_of(type(trainer)),))
-        self._live, self._observed, self._in_training_mode = Live(), None, pl_module.training
+        """Check a `validate`, `test` or `predict` run, or the hooks that a fit runs first."""
+        # The hooks of the two packages differ, if their versions do.
+        become_callback_of([getattr(package_of(type(trainer)), "__name__", "")])
+        self._live, self._observed, self._is_training = Live(), None, pl_module.training
         self._check(trainer, pl_module, "start" if stage != "fit" else "setup")
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        """Check the hooks of the sanity check."""
         if trainer.sanity_checking:
             self._check(trainer, pl_module, "sanity check")
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        self._observed = frozenset(_private.monitored_keys(trainer))
+        """Note the keys that the sanity check gave."""
+        self._observed = frozenset(visible_keys(trainer))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Check the fit, now that its loaders and schedulers are known."""
         self._check(trainer, pl_module, "start")
 
     def _check(self, trainer: Any, module: Any, moment: str) -> None:
         """Most is known at the start, so it speaks earlier only if the run would not get there."""
-        run = Run(trainer, module, self._live or Live(), self._in_training_mode)
-        problems = run.hook_problems()
-        if moment != "start" and not any(run.fails_before_start(p, moment) for p in problems):
-            return
-        self._live = None
-        problems += run.monitor_problems(self._observed, loaders_are_ready=moment != "setup")
-        for problem in problems if trainer.is_global_zero else ():
-            if not problem.certain:
-                warnings.warn_explicit(problem.text, HookLogWarning, *problem.place)
-        if certain := [problem for problem in problems if problem.certain]:
-            raise PreflightError(certain)
+        run = Run(trainer, module, self._live, self._is_training)
+        findings = run.hook_findings()
+        if moment == "start" or any(run.fails_before_start(it, moment) for it in findings):
+            self._live = None
+            if run.stage == "fit":
+                keys = FitKeys(run, self._observed, has_loaders=moment != "setup")
+                findings += keys.findings() + read_findings(keys)
+            conclude(findings, warn=trainer.is_global_zero)
 
 
-def _plain(cls: type) -> type:
-    plain: type = vars(cls).get("_made_from", cls)
-    return plain
+def imported_packages() -> list[str]:
+    """Those of Lightning's two packages that the program has imported."""
+    return [name for name in PACKAGES if hasattr(sys.modules.get(name), "Callback")]
 
 
-@cache
-def _for_packages(cls: type, packages: tuple[ModuleType, ...]) -> Any:
-    names = {"_made_from": cls, "__module__": cls.__module__, "__doc__": cls.__doc__}
-    return type(cls.__name__, (cls, *(package.Callback for package in packages)), names)
+def become_callback_of(packages: Iterable[str]) -> None:
+    """A Trainer, and LightningCLI, take only subclasses of their own package's `Callback`."""
+    first = [require(name, "lightning", OLDEST).Callback for name in packages]
+    bases = [
+        base for base in dict.fromkeys((*first, *Preflight.__bases__)) if base is not _Callback
+    ]
+    if bases:
+        Preflight.__bases__ = tuple(bases)

@@ -9,10 +9,12 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from hooklog._check.codes import hl007_last_batch
+from hooklog._check.frameworks import LIGHTNING
 from hooklog.adapters.lightning._installed import ROOTS
 
 _COUNTERS = ("epoch", "step")  # a checkpoint callback supplies these itself
-SUFFIX = re.compile(r"/dataloader_idx_(\d{1,9})$")
+SUFFIX = re.compile(LIGHTNING.monitors.suffix)
 _SOON = 1e-9  # a share of an epoch that is less than any batch
 
 
@@ -128,10 +130,16 @@ class Schedule:
         may_do_without = trainer.limit_val_batches == 0 or callback.save_last
         is_needed = trainer.enable_validation or not may_do_without
         strict = _is_stock(callback) and self._reaches(epochs) and is_needed
-        follows_validation = epochs == 1 and not callback._should_save_on_train_epoch_end(trainer)
-        first = self._after_validation() if follows_validation else None
+        first = self._first_save(epochs, callback._should_save_on_train_epoch_end(trainer))
         each_epoch = callback.save_top_k > 0 and epochs > 0 and _validates_once_an_epoch(trainer)
         return Monitor(type(callback).__name__, callback.monitor, strict, first, each_epoch)
+
+    def _first_save(self, epochs: int, at_epoch_end: bool) -> tuple[float, Moment] | None:
+        """Until a validation has run, a checkpoint callback only warns of a missing key."""
+        if not at_epoch_end:
+            return self._after_validation() if epochs == 1 else None
+        is_validated = self.validates and self.first_validation <= epochs
+        return (epochs, Moment.EPOCH) if is_validated else None
 
     def _schedulers(self, trainer: Any, accumulation_scheduler: type[Any]) -> Iterator[Monitor]:
         batches, group = trainer.num_training_batches, trainer.accumulate_grad_batches
@@ -174,13 +182,7 @@ def last_batch_only(monitor: Monitor) -> Verdict | None:
     """The fault, if any, of a monitor whose key holds the value of one step."""
     if not monitor.each_epoch:
         return None
-    return Verdict(
-        "HL007",
-        f"{monitor.watcher} decides once an epoch on `{monitor.key}`, which is logged for each "
-        "step only: it sees the last batch, not the mean.",
-        f"Log it with on_epoch=True, and monitor `{monitor.key.removesuffix('_step')}_epoch`.",
-        False,
-    )
+    return Verdict("HL007", *hl007_last_batch.text(monitor.watcher, monitor.key), False)
 
 
 def evaluation_step_only(monitor: Monitor) -> Verdict:
