@@ -79,7 +79,13 @@ def test_one_error_has_the_faulty_calls_and_the_monitors():
 
 @pytest.mark.parametrize(
     ("key", "stage"),
-    [("error", "val"), ("loss_epoch", "train"), ("ppl", "val"), ("root_epoch", "train")],
+    [
+        ("error", "val"),
+        ("loss_epoch", "train"),
+        ("loss", "train"),
+        ("ppl", "val"),
+        ("root_epoch", "train"),
+    ],
 )
 def test_a_sound_monitor_passes_in_silence(key, stage):
     trainer = Trainer(Losses())
@@ -98,7 +104,6 @@ def test_a_sound_monitor_passes_in_silence(key, stage):
     [
         ("eror", "val", "Did you mean `error`"),
         ("error", "train", "Pass stage='val'"),
-        ("loss", "train", "Monitor `loss_epoch`"),
         ("lr", "train", "Losses.after_batch logs for each step only"),
         ("ppl", "train", "no call produces"),
     ],

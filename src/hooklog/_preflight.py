@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from hooklog._check.codes import hl006_missing_key
-from hooklog._check.evaluator.values import HOLE, MetricValue, is_constant, matches
+from hooklog._check.evaluator.values import HOLE, UNKNOWN, MetricValue, is_constant, matches
 from hooklog._check.facts import LogCall
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LOGBOOK, home_made
@@ -67,7 +67,7 @@ def preflight(
         # The trainer's method may rename a key, so keys are followed through it to the logbook.
         framework = replace(home_made(log), log=LOGBOOK.log)
         run = LiveRun(framework, validator, trainer, callbacks, follows_log=True)
-        findings += _monitor_findings(rules, run)
+        findings += _monitor_findings(rules, run, log)
     if validator.on_violation != "raise":
         findings = [replace(finding, certain=False) for finding in findings]
     conclude(findings)
@@ -114,25 +114,30 @@ def _can_log(trainer: object, log: object, rules: object) -> bool:
     return uses_logbook or (isinstance(log, str) and hasattr(trainer, log))
 
 
-def _monitor_findings(book: Logbook, run: LiveRun) -> Iterator[Finding]:
-    others = {key for trace in run.traces for key in trace.other_keys}
+def _monitor_findings(book: Logbook, run: LiveRun, log: str) -> Iterator[Finding]:
+    # By itself a logging method could log any key. What counts is what its callers give it.
+    wrappers = {f"{run.classes[0].name}.{name}" for name in (log, *LOGBOOK.log)}
+    calls = [call for call in run.calls if call.path[0].name not in wrappers]
+    others: set[str] = set().union(*(trace.other_keys for trace in run.traces))
     is_complete = not (HOLE in others or run.has_unread_code or run.has_other_hooks())
+    others.discard(HOLE)
     for monitor in book.monitors:
-        known = {name for call in run.calls for name in _epoch_keys(call, monitor.stage)}
-        known = _with_derived(known | others - {HOLE}, book)
+        known = others.union(*(_epoch_keys(call, monitor.stage) for call in calls))
+        known = _with_derived(known, book)
         if not _has(known, monitor.key):
-            yield _missing(monitor.key, monitor.stage, known, run, is_complete)
+            yield _missing(monitor.key, monitor.stage, known, calls, is_complete)
 
 
-def _missing(key: str, stage: str, known: set[str], run: LiveRun, sure: bool) -> Finding:
+def _missing(key: str, stage: str, known: set[str], calls: list[LogCall], sure: bool) -> Finding:
     owner, names = f"Stage `{stage}`", [name for name in known if HOLE not in name]
     message, fix = hl006_missing_key.text(owner, key, names, sure)
-    namesakes = [call for call in run.calls if call.key == key]
+    namesakes = [call for call in calls if call.key == key]
     if namesakes:
         why, fix = _why_not(namesakes[0], stage)
         message = f"{owner} monitors `{key}`, which {namesakes[0].path[0].name} logs {why}."
     # A value that cannot be seen may be a metric object, which is logged for the epoch.
-    may_be_metric = any(_has_no_levels(it) and _runs_in(it, stage) for it in namesakes)
+    unseen = [call for call in namesakes if call.value is UNKNOWN]
+    may_be_metric = any(_has_no_levels(call) and _runs_in(call, stage) for call in unseen)
     return Finding("HL006", NOWHERE, message, fix, certain=sure and not may_be_metric)
 
 
@@ -146,9 +151,9 @@ def _epoch_keys(call: LogCall, stage: str) -> set[str]:
     if call.validator is None or call.hook is None or not all(map(is_constant, options)):
         return {call.key, f"{call.key}_epoch"}
     levels, _ = call.validator.judge(call.hook, *options, stage=stage if _stages(call) else None)
-    # A refused call is a finding of its own.
-    name = key_names(call.key, levels)[1] if any(levels) else call.key
-    return set() if name is None else {name}
+    if not any(levels):  # a refused call is a finding of its own
+        return {call.key}
+    return {call.key, str(key_names(call.key, levels)[1])} if levels.on_epoch else set()
 
 
 def _has_no_levels(call: LogCall) -> bool:
@@ -171,7 +176,7 @@ def _has(patterns: set[str], key: str) -> bool:
 
 def _with_derived(known: set[str], book: Logbook) -> set[str]:
     for name, keys in book.derived.items():
-        if all(_has(known, key) or _has(known, f"{key}_epoch") for key in keys):
+        if all(_has(known, key) for key in keys):
             known |= {name, f"{name}_epoch"}
     return known
 
@@ -181,6 +186,4 @@ def _why_not(call: LogCall, stage: str) -> tuple[str, str]:
     if not _runs_in(call, stage):
         other = _stages(call)[0]
         return f"in stage `{other}`", f"Pass stage={other!r} to monitor()."
-    if _epoch_keys(call, stage):
-        return "at both levels, which renames it", f"Monitor `{call.key}_epoch`."
-    return "for each step only", f"Log it with on_epoch=True, and monitor `{call.key}_epoch`."
+    return "for each step only", "Log it with on_epoch=True."

@@ -499,9 +499,13 @@ def _by_name(method: LogMethod, args: list[Value], options: DictValue) -> dict[s
         name = method.positional[index] if index < len(method.positional) else str(index + 1)
         found[name] = value
     forced = {name: force(value) for name, value in found.items()}
-    if method.takes_dict and type(forced.get(method.positional[0])) is MetricValue:
-        forced[method.positional[0]] = forced[method.positional[0]].as_dict()
-    return {name: it.value if type(it) is Flag else it for name, it in forced.items()}
+    return {name: _as_argument(value, method) for name, value in forced.items()}
+
+
+def _as_argument(value: Value, method: LogMethod) -> Value:
+    if type(value) is MetricValue and method.takes_dict:
+        return value.as_dict()
+    return value.value if type(value) is Flag else value
 
 
 def _has_literal_value(method: LogMethod, node: ast.Call) -> bool:

@@ -296,7 +296,7 @@ class LiveClass(Class):
             return lasting
         if held is MISSING or self._is_given_log(name):
             return MISSING
-        if self.live.may_change(name) or self.live.calls("setattr"):
+        if self.live.may_change(name) or "setattr" in self.live.calls("setattr"):
             return UNKNOWN
         if name == "hparams" and isinstance(held, dict):
             return _Holder(self.live, held)

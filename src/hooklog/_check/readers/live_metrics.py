@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from hooklog._check.evaluator.values import Function
@@ -27,9 +28,9 @@ class _Use(NamedTuple):
 def never_reset(objects: Sequence[Any], classes: Sequence[LiveClass]) -> Iterator[Finding]:
     """The metrics that the code of these classes does nothing with but update and compute."""
     names = {name for owner in objects for name in _metrics_of(owner)}
-    uses = [use for cls in classes for use in _uses(cls)] if names else []
+    uses = list(chain(*map(_uses, classes))) if names else []
     # A `reset` of something under another name, as in a loop, may be of any metric.
-    if not any(use.action == "reset" and use.name not in names for use in uses):
+    if {use.name for use in uses if use.action == "reset"} <= names:
         for name in sorted(names):
             yield from _judge(name, [use for use in uses if use.name == name])
 

@@ -110,6 +110,10 @@ class LiveRun:
             for target in targets
         )
 
+    def uses_name(self, name: str) -> bool:
+        """Whether any method has `name` in its compiled code."""
+        return any(name in it.co_names for cls in self.classes for it in cls.code.values() if it)
+
     def says_log(self, code: CodeType | None) -> bool:
         """Whether compiled code uses the name of a logging method."""
         return code is not None and not self.framework.log.keys().isdisjoint(code.co_names)
@@ -126,8 +130,7 @@ class LiveRun:
     def _may_be_called(self, name: str) -> bool:
         if any(is_called_from_inside(name, source) for source in self.live.files):
             return True
-        compiled = [code for cls in self.classes for code in cls.code.values() if code]
-        return bool(self.unread) and any(name in code.co_names for code in compiled)
+        return bool(self.unread) and self.uses_name(name)
 
     def _without_source(self) -> Iterator[Finding]:
         """Compiled code still tells a method's name, and the names that it uses."""

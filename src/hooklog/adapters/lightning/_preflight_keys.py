@@ -111,7 +111,7 @@ class FitKeys:
         if (written := self._unread_strings()) is not None:
             stem = SUFFIX.sub("", name).removesuffix("_step").removesuffix("_epoch")
             return written.isdisjoint({name, stem})
-        is_special = any(source.mentions("sanity_checking") for source in self.run.live.files)
+        is_special = self.run.uses_name("sanity_checking")
         return self.observed is not None and not is_special and all(map(self._is_observable, found))
 
     def _is_observable(self, key: Key) -> bool:
