@@ -135,9 +135,7 @@ def _missing(key: str, stage: str, known: set[str], calls: list[LogCall], sure: 
     if namesakes:
         why, fix = _why_not(namesakes[0], stage)
         message = f"{owner} monitors `{key}`, which {namesakes[0].path[0].name} logs {why}."
-    # A value that cannot be seen may be a metric object, which is logged for the epoch.
-    unseen = [call for call in namesakes if call.value is UNKNOWN]
-    may_be_metric = any(_has_no_levels(call) and _runs_in(call, stage) for call in unseen)
+    may_be_metric = any(_may_be_metric(call) and _runs_in(call, stage) for call in namesakes)
     return Finding("HL006", NOWHERE, message, fix, certain=sure and not may_be_metric)
 
 
@@ -154,6 +152,11 @@ def _epoch_keys(call: LogCall, stage: str) -> set[str]:
     if not any(levels):  # a refused call is a finding of its own
         return {call.key}
     return {call.key, str(key_names(call.key, levels)[1])} if levels.on_epoch else set()
+
+
+def _may_be_metric(call: LogCall) -> bool:
+    """A value that cannot be seen may be a metric object, which is logged for the epoch."""
+    return call.value is UNKNOWN and _has_no_levels(call)
 
 
 def _has_no_levels(call: LogCall) -> bool:

@@ -39,7 +39,9 @@ def _patch_loggers(session: Session, trainer_class: type, loggers: Any) -> None:
         loggers.WandbLogger: {"save_dir": session.to_write, "dir": unset, "log_model": unset},
         loggers.MLFlowLogger: {
             "tracking_uri": lambda _: store,
-            **dict.fromkeys(("artifact_location", "run_id", "log_model"), unset),
+            "artifact_location": unset,
+            "run_id": unset,
+            "log_model": unset,
         },
     }
     for logger_class, changes in redirected.items():
