@@ -12,6 +12,7 @@ from typing import SupportsFloat
 
 from hooklog._core.errors import HookLogError, HookLogWarning, LoggingForbiddenError
 from hooklog._core.registry import Registry
+from hooklog._core.rule import Rule
 
 __all__ = ["Probe", "assert_conforms", "assert_covers"]
 
@@ -46,7 +47,7 @@ def assert_covers(
         problem = f"No method matches {pattern!r}, so nothing was checked. Pass your `pattern=`."
         warnings.warn(problem, HookLogWarning, stacklevel=2)
     missing = [method for method, name in hooks.items() if name not in registry]
-    gone = [name for name in _matching(registry, patterns) if name not in hooks.values()]
+    gone = sorted(set(_matching(registry, patterns)) - set(hooks.values()))
     _fail_on(
         _listed(
             "These hooks have no rule",
@@ -66,7 +67,7 @@ class Probe:
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._names: dict[tuple[str, bool | None, bool | None], str] = {}
+        self._names: dict[tuple[str, str | None, bool | None, bool | None], str] = {}
         self._expected: dict[str, dict[_Place, list[float]]] = defaultdict(dict)
         self._faults: dict[str, None] = {}
         self._count = itertools.count(1)
@@ -78,6 +79,7 @@ class Probe:
         *,
         step: _Place | None = None,
         epoch: _Place | None = None,
+        stage: str | None = None,
     ) -> None:
         """Call `log(name, value, on_step=, on_epoch=)` with each pair of options.
 
@@ -88,13 +90,14 @@ class Probe:
                 one row, which the framework's logger must get at that position. Work both out
                 from the framework's counters. Leave it out if the hook allows no step values.
             epoch: The same for epoch values.
+            stage: For a hook that stands in several stages, the one that the run is in.
 
         Raises:
             TypeError: The hook allows a level whose place was left out.
         """
-        rule = self.registry[hook]
+        rule = self._rule(hook, stage)
         for options in _OPTIONS:
-            name = self._names.setdefault((hook, *options), f"probe{len(self._names)}")
+            name = self._names.setdefault((hook, stage, *options), f"probe{len(self._names)}")
             value = float(next(self._count) ** 2 % 251)  # irregular, so that a wrong mean shows
             on_step, on_epoch = rule.fill(*options)
             is_allowed = on_step in rule.allowed_on_step and on_epoch in rule.allowed_on_epoch
@@ -111,6 +114,12 @@ class Probe:
                 self._expect(f"{name}_epoch", value, hook, "epoch", epoch)
             else:
                 self._expect(name, value, hook, *(("step", step) if on_step else ("epoch", epoch)))
+
+    def _rule(self, hook: str, stage: str | None) -> Rule:
+        loop, overrides = self.registry.loop, self.registry.overrides
+        if stage is not None and hook in loop.places and hook not in overrides:
+            return loop.rule(hook, stage)
+        return self.registry[hook]
 
     def _check_refusal(self, name: str, hook: str, is_legal: bool, error: HookLogError) -> None:
         if is_legal:
@@ -138,7 +147,7 @@ class Probe:
 
     def _note(self, key: str, fault: str) -> None:
         calls = {name: call for call, name in self._names.items()}
-        hook, on_step, on_epoch = calls[key.partition("_")[0]]
+        hook, _, on_step, on_epoch = calls[key.partition("_")[0]]
         self._faults[f"In `{hook}`, log(on_step={on_step}, on_epoch={on_epoch}) {fault}"] = None
 
 
@@ -162,7 +171,7 @@ def assert_conforms(
     __tracebackhide__ = True
     probe, excused = Probe(registry), set(unreachable)
     probe._compare(run(probe))
-    reached = {hook for hook, _, _ in probe._names}
+    reached = {hook for hook, *_ in probe._names}
     missed = [hook for hook in registry if hook not in reached | excused]
     inexcusable = [hook for hook in excused if hook in reached or registry[hook].allowed_on_step]
     _fail_on(

@@ -1,6 +1,6 @@
 import pytest
 
-from hooklog import HookLogWarning, Logbook, Registry, Rule
+from hooklog import HookLogWarning, Logbook, Registry, Rule, Stage
 from hooklog.testing import assert_conforms, assert_covers
 
 
@@ -41,7 +41,7 @@ def test_exact_also_names_the_rules_whose_hook_is_gone():
     hooks = ["on_train_start", "on_rollout_end", "on_renamed", "on_gpu", "opened_by_hand"]
     registry = Registry(dict.fromkeys(hooks, Rule.epoch_only()))
     assert_covers(registry, Callback)
-    with pytest.raises(AssertionError, match=r"^These rules have no hook: on_renamed, on_gpu\.\n"):
+    with pytest.raises(AssertionError, match=r"^These rules have no hook: on_gpu, on_renamed\.\n"):
         assert_covers(registry, Callback, exact=True)
     assert_covers(registry, Callback, pattern="on_train_*", exact=True)
 
@@ -98,3 +98,18 @@ def test_only_a_forbidden_hook_that_was_not_reached_may_be_excused(hook, probed)
 def test_a_place_that_is_left_out_is_asked_for():
     with pytest.raises(TypeError, match=r"Pass step=\(group, position\)"):
         assert_conforms(Registry(RULES), lambda probe: probe("batch", lambda *_, **__: None))
+
+
+def test_a_hook_of_two_stages_is_held_to_the_rule_of_each():
+    registry = Registry.from_stages({"train": Stage(step="batch"), "val": Stage(step="batch")})
+
+    def run(probe):
+        records = []
+        with Logbook(registry, sinks=[records.append]) as book:
+            for stage in ("train", "val"):
+                for step in range(2):
+                    with book.hook("batch", stage=stage):
+                        probe("batch", book.log, step=(step, step), epoch=(0, 1), stage=stage)
+        return [(key, r.stage_step, value) for r in records for key, value in r.values.items()]
+
+    assert_conforms(registry, run)
