@@ -1,11 +1,14 @@
 """A tiny loop: an epoch is four batches of two rows, and each row's value is its number."""
 
+import gc
 from contextlib import contextmanager
 
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.tracking import GeneralTracker
+
+from hooklog.adapters.accelerate import attach
 
 
 class Tracker(GeneralTracker):
@@ -33,9 +36,11 @@ def fresh_state():
         GradientState._reset_state()
 
     reset()
+    gc.freeze()  # each run starts with a full collection, which would outlast the run itself
     try:
         yield
     finally:
+        gc.unfreeze()
         reset()
 
 
@@ -57,3 +62,47 @@ def train(accelerator, book, batches, after_step=lambda index: None):
                 book.log("x", batch.mean(), on_epoch=True, weight=len(batch))
             book.end_step()
             after_step(index)
+
+
+def resume_from_each_batch(folder, *, prepared, before_end_step, reenter, accumulate=1):
+    """Save at each batch of three epochs. Yield what each resumed run records, and what it should.
+
+    With `reenter`, a run that was saved on an epoch's last batch enters that epoch again.
+    """
+
+    def run(done):
+        accelerator, _ = start(gradient_accumulation_steps=accumulate)
+        book = attach(accelerator, sinks=[records.append])
+        rank, ranks = accelerator.process_index, accelerator.num_processes
+        batches = list(torch.arange(8.0 * ranks).split(2))[rank::ranks]
+        if done:
+            accelerator.load_state(folder / str(done))
+
+        def save(count):
+            if not done:
+                recorded[count] = len(records)
+                accelerator.save_state(folder / str(count))
+
+        for epoch in range((done - 1) // 4 if done and reenter else done // 4, 3):
+            skipped = max(done - 4 * epoch, 0)
+            rest = batches[skipped:]
+            if prepared and rest:
+                rest = accelerator.skip_first_batches(loader(accelerator, 8 * ranks), skipped)
+            with book.epoch("train"):
+                for count, batch in enumerate(rest, 4 * epoch + skipped + 1):
+                    with accelerator.accumulate(), book.hook("train_step"):
+                        book.log("x", batch.mean() + 100 * epoch, on_epoch=True)
+                    if before_end_step:
+                        save(count)
+                    book.end_step()
+                    if not before_end_step:
+                        save(count)
+        accelerator.wait_for_everyone()
+
+    records, recorded = [], {}
+    run(0)
+    whole = records
+    for count, count_before in recorded.items():
+        records = whole[:count_before]
+        run(count)
+        yield records, whole

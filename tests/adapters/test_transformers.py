@@ -13,7 +13,6 @@ from transformers import (
     T5Config,
     T5ForConditionalGeneration,
     Trainer,
-    TrainerCallback,
 )
 
 from hooklog import HookLogWarning, LoggingForbiddenError, NoActiveHookError, Registry, Rule
@@ -61,31 +60,6 @@ def test_in_warn_mode_a_value_from_on_log_becomes_a_summary_without_recursion(tm
     assert set(series(trainer, "extra")) == {(5, 5), (8, 8)}
 
 
-@pytest.mark.parametrize("strategy", ["steps", "epoch"])
-def test_the_trainers_rows_flags_and_weights_do_not_change(tmp_path, strategy):
-    def run(cls, *callbacks):
-        flags = []
-
-        class Flags(TrainerCallback):
-            def on_step_end(self, args, state, control, **kwargs):
-                flags.append(dict(vars(control)))
-
-            on_epoch_end = on_evaluate = on_save = on_step_begin = on_step_end
-
-        when = {f"{kind}_strategy": strategy for kind in ("logging", "eval", "save")}
-        when |= {"logging_steps": 3, "eval_steps": 2, "save_steps": 2}
-        trainer = build(tmp_path / cls.__name__, cls, callbacks=[*callbacks, Flags()], **when)
-        trainer.train()
-        own = [row for row in trainer.state.log_history if any("loss" in key for key in row)]
-        timed = ("runtime", "per_second")
-        own = [{k: None if k.endswith(timed) else v for k, v in row.items()} for row in own]
-        return own, flags, trainer.model.weight.item()
-
-    events = ("on_step_end", "on_epoch_end", "on_evaluate", "on_save")
-    callbacks = [on(event, lambda book, _, key=event: book.log(key, 1)) for event in events]
-    assert run(Logging, *callbacks) == run(kit.InOrder)
-
-
 def test_each_step_is_written_but_printed_only_when_the_trainer_prints(tmp_path, capsys):
     trainer = build(tmp_path, Logging, logging_steps=3)
     trainer.add_callback(PrinterCallback)
@@ -106,6 +80,12 @@ def test_each_named_set_has_its_own_weighted_mean(tmp_path):
     metrics = trainer.evaluate()
     assert (metrics["eval_dev_x"], metrics["eval_short_x"]) == (2.0, 0.5)
     assert series(trainer, "eval_dev_x") == [(0, 2.0)]
+
+
+def test_every_key_of_an_evaluation_begins_with_its_prefix(tmp_path):
+    values = {"eval_a": 1, "eval/b": 2, "c": 3}
+    trainer = build(tmp_path, callbacks=[on("on_evaluate", lambda book, _: book.log_dict(values))])
+    assert trainer.evaluate().items() >= {"eval_a": 1, "eval_eval/b": 2, "eval_c": 3}.items()
 
 
 def test_predict_returns_and_writes_its_values(tmp_path):
@@ -213,6 +193,22 @@ def test_a_key_that_the_trainer_takes_up_later_gives_a_warning(tmp_path):
         trainer.train()
 
 
+def test_an_evaluation_key_that_an_override_of_log_adds_too_gives_a_warning(tmp_path):
+    class Adding(Logging):
+        def log(self, logs, *args):
+            logs["eval_x"] = -1.0
+            super().log(logs, *args)
+
+    with pytest.warns(HookLogWarning, match="`eval_x` is in the Trainer's own rows"):
+        assert build(tmp_path, Adding).evaluate()["eval_x"] == -1
+
+
+def test_metrics_that_hold_a_logged_value_may_be_logged_again(tmp_path):
+    trainer = build(tmp_path, Logging)
+    trainer.log(trainer.predict(rows(5)).metrics)
+    assert series(trainer, "test_x") == [(0, 2.0), (0, 2.0)]
+
+
 def test_summaries_reach_the_loggers_from_before_and_after_the_run(tmp_path):
     logger = kit.Logger()
     last = on("on_train_end", lambda book, _: book.summary("after", 2))
@@ -269,14 +265,75 @@ def test_a_resumed_run_gives_the_means_over_all_batches(tmp_path, strategy, step
     assert {record.epoch - (record.step - 1) // 4 for record in records} == {0}
 
 
-def test_a_checkpoint_that_a_callback_saves_does_not_leak_a_step_into_the_next(tmp_path):
-    first = build(tmp_path, Logging)
+@pytest.mark.parametrize("event", kit.SAVING_EVENTS)
+def test_a_checkpoint_from_any_event_resumes_to_the_uninterrupted_records(tmp_path, event):
+    for resumed, uninterrupted in kit.resume_from(event, tmp_path, steps=[1, 4, 6]):
+        assert resumed == uninterrupted
+
+
+def test_the_trainers_checkpoint_replaces_one_that_a_callback_saved_in_that_folder(tmp_path):
+    first = build(tmp_path, Logging, save_strategy="steps", save_steps=2)
     first.add_callback(on("on_step_end", lambda *_: first._save_checkpoint(first.model, None)))
     first.train()
     trainer = build(tmp_path, Logging)
-    trainer.train(str(tmp_path / "checkpoint-2"))
-    assert series(trainer, "x_step")[-6:] == EVERY_STEP[2:]
+    trainer.train(tmp_path / "checkpoint-2")
+    assert series(trainer, "x_step") == EVERY_STEP
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
+
+
+@pytest.mark.parametrize("is_new", [True, False])
+def test_a_key_from_the_start_of_a_resumed_run_counts_once(tmp_path, is_new):
+    note = on("on_train_begin", lambda book, _: book.log("starts", 1, reduce="sum"))
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    build(tmp_path, Logging, callbacks=[] if is_new else [note], **saving).train()
+    trainer = build(tmp_path, Logging, callbacks=[note])
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert series(trainer, "starts") == [(4, 1)]
+
+
+class Hungry(Logging):
+    """Runs out of memory at one step, if its batches have more than two rows."""
+
+    def compute_loss(self, model, inputs, *args, **kwargs):
+        loss = super().compute_loss(model, inputs, *args, **kwargs)
+        if self._train_batch_size > 2 and self.state.global_step == self.fails_at:
+            raise RuntimeError("CUDA out of memory.")
+        return loss
+
+
+@pytest.fixture
+def hungry(tmp_path, monkeypatch):
+    # It collects garbage at each attempt, which takes longer than these runs.
+    monkeypatch.setattr("accelerate.utils.memory.clear_device_cache", lambda **_: None)
+
+    def make(fails_at, **options):
+        trainer, records = build(tmp_path, Hungry, **options), []
+        trainer.fails_at, trainer.hooklog_sinks = fails_at, [records.append]
+        return trainer, records
+
+    return make
+
+
+@pytest.mark.parametrize("fails_at", [0, 1, 3])
+def test_the_trials_of_auto_find_batch_size_reach_no_sink(hungry, fails_at):
+    direct, wanted = hungry(None)
+    direct.train()
+    trainer, records = hungry(fails_at, auto_find_batch_size=True, per_device_train_batch_size=4)
+    trainer.train()
+    assert records == wanted
+    assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
+
+
+@pytest.mark.parametrize(("options", "step"), [({}, 100), ({"save_strategy": "epoch"}, 4)])
+def test_under_auto_find_batch_size_sinks_catch_up_after_a_while(hungry, options, step):
+    trainer, records = hungry(None, auto_find_batch_size=True, max_steps=step + 2, **options)
+    heard = {}
+    trainer.add_callback(
+        on("on_step_begin", lambda _, s: heard.update({s.global_step: records[:]}))
+    )
+    trainer.train()
+    assert heard[step - 1] == []
+    assert [r.step for r in heard[step + 1] if r.level == "step"] == list(range(1, step + 2))
 
 
 def test_checkpoints_hold_nothing_that_needs_hooklog(tmp_path):
@@ -285,7 +342,7 @@ def test_checkpoints_hold_nothing_that_needs_hooklog(tmp_path):
     build(tmp_path, Logging, **options).train()
     checkpoint = tmp_path / "checkpoint-2"
     state = checkpoint / "trainer_state.json"
-    assert json.loads(state.read_text())["stateful_callbacks"]["hooklog"]["format"] == 1
+    assert json.loads(state.read_text())["stateful_callbacks"]["hooklog"]["format"] == 2
     assert [path for path in checkpoint.iterdir() if b"hooklog." in path.read_bytes()] == []
     assert build(tmp_path, kit.InOrder, **options).train(str(checkpoint)).global_step == 8
 

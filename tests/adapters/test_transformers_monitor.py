@@ -3,13 +3,7 @@ import pickle
 
 import pytest
 import torch
-from transformers import (
-    BertConfig,
-    BertForSequenceClassification,
-    EarlyStoppingCallback,
-    Trainer,
-    TrainerCallback,
-)
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from hooklog import HookLogWarning
 from hooklog.adapters.transformers import MonitorError
@@ -76,20 +70,23 @@ def test_a_plateau_scheduler_sees_a_logged_value(build):
     assert trainer.lr_scheduler.best == 2.0
 
 
+class OnlyLogs(TrainerCallback):
+    def on_evaluate(self, args, state, control, logbook, **kwargs):
+        logbook.log("score", 1.0)
+
+
 @pytest.mark.parametrize("cls", [Plain, Logging])
 @pytest.mark.parametrize("name", ["loss", "accuracy"])
-def test_a_key_without_its_sets_name_is_reported_before_the_first_step(build, cls, name):
-    callbacks = [EarlyStoppingCallback(), on("on_evaluate", peak_at_step_8)]
+@pytest.mark.parametrize(
+    ("own", "when"), [([], 0), ([OnlyLogs()], 0), ([on("on_evaluate", peak_at_step_8)], 4)]
+)
+def test_a_key_without_its_sets_name_is_reported_as_soon_as_that_is_certain(
+    build, cls, name, own, when
+):
+    callbacks = [EarlyStoppingCallback(), *own]
     trainer = build(name, cls, evals=DEV, callbacks=callbacks, metrics=lambda _: {"accuracy": 1})
     error, step = failure(trainer)
-    assert (step, error.key, error.near[0]) == (0, f"eval_{name}", f"eval_dev_{name}")
-
-
-def test_a_key_that_no_code_could_compute_is_reported_before_the_first_step(build):
-    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = BertForSequenceClassification(BertConfig(vocab_size=8, intermediate_size=4, **sizes))
-    error, step = failure(build("los", model=model))
-    assert (step, error.near[0]) == (0, "eval_loss")
+    assert (step, error.key, error.near[0]) == (when, f"eval_{name}", f"eval_dev_{name}")
 
 
 def test_a_plateau_scheduler_without_a_monitor_is_reported_before_the_first_step(build):
@@ -127,6 +124,15 @@ def test_a_key_that_comes_too_late_for_early_stopping_is_reported(build):
     assert "EarlyStoppingCallback monitors `eval_mean`" in str(error)
 
 
+def test_a_late_key_that_was_not_logged_only_gives_a_warning(build):
+    class Adding(Plain):
+        def evaluate(self, **options):
+            return super().evaluate(**options) | {"eval_mean": 1.0}
+
+    with pytest.warns(HookLogWarning, match="will never stop"):
+        assert build("mean", Adding, callbacks=[EarlyStoppingCallback()]).train().global_step == 16
+
+
 def test_warn_mode_warns_before_the_first_step_and_goes_on(build):
     trainer = build("loss", evals=DEV)
     trainer.hooklog_on_violation = "warn"
@@ -144,6 +150,11 @@ class EditsLogs(TrainerCallback):
         (lambda: logs.update(eval_mean=1.0))()
 
 
+class RenamesMonitor(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        args.metric_for_best_model = "dev_loss"
+
+
 class EditsInLog(Plain):
     def log(self, logs, *args):
         logs["eval_mean"] = 1.0
@@ -159,6 +170,8 @@ class EditsInLog(Plain):
         {"callbacks": [EditsLogs()]},
         {"eval_strategy": "no"},
         {"eval_delay": 9},
+        {"eval_strategy": "steps", "eval_steps": 9, "eval_delay": 5},
+        {"callbacks": [RenamesMonitor()]},
     ],
 )
 def test_a_sound_run_is_not_stopped(build, options):

@@ -78,3 +78,47 @@ def build(folder, cls=Plain, *, evals=None, callbacks=(), metrics=None, model=No
 
 def series(trainer, key):
     return [(row["step"], row[key]) for row in trainer.state.log_history if key in row]
+
+
+SAVING_EVENTS = [
+    *("on_epoch_begin", "on_step_begin", "on_substep_end", "on_pre_optimizer_step"),
+    *("on_step_end", "on_evaluate", "on_epoch_end", "by_the_trainer"),
+]
+
+
+def resume_from(event, folder, steps, **options):
+    """Save in `event` at each of `steps`. Yield what each resumed run records, and what it should.
+
+    Callbacks count their calls, so that a hook which is lost or repeated shows.
+    """
+
+    def count(name):
+        return on(name, lambda book, _: book.log(name, 1, reduce="sum", on_epoch=True))
+
+    def start(name, *callbacks, **more):
+        counted = map(count, ["on_epoch_begin", "on_step_begin", "on_step_end"])
+        more |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+        trainer = build(folder / name, Logging, callbacks=[*callbacks, *counted], **more | options)
+        trainer.hooklog_sinks = [lambda record: record.stage == "train" and records.append(record)]
+        return trainer
+
+    def save(book, state):
+        if state.global_step in steps:
+            recorded[state.global_step] = len(records)
+            if event != "by_the_trainer":
+                first._save_checkpoint(first.model, None)
+
+    records, recorded = [], {}
+    if event == "by_the_trainer":
+        first = start("first", on("on_save", save), save_strategy="steps", save_steps=1)
+    else:
+        evaluation = {"eval_strategy": "steps", "eval_steps": 1} if event == "on_evaluate" else {}
+        first = start("first", on(event, save), **evaluation)
+    first.train()
+    first.accelerator.wait_for_everyone()
+    whole = records
+    assert recorded
+    for step, count_before in recorded.items():
+        records = whole[:count_before]
+        start("again").train(str(folder / "first" / f"checkpoint-{step}"))
+        yield records, whole

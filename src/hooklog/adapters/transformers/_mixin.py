@@ -1,17 +1,15 @@
 """The mixin for a Trainer."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from hooklog._core.registry import Registry
-from hooklog._core.validator import OnViolation
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.record import Sink
+from hooklog import Logbook, Registry, Sink
 from hooklog.adapters.transformers._bridge import Bridge
+from hooklog.integration import OnViolation
 
 
 class _ConnectOnAssignment:
-    """Hears Trainer.__init__ set its callback handler, just before the first event.
+    """Connects the bridge when Trainer.__init__ sets its callback handler, before any event.
 
     Unlike an __init__ of ours, this works wherever the mixin stands among the bases. Without a
     __get__, reading the attribute costs nothing.
@@ -25,17 +23,24 @@ class _ConnectOnAssignment:
 class HookLogMixin:
     """Gives a Trainer a `logbook`: `class MyTrainer(HookLogMixin, Trainer)`.
 
-    Callbacks receive it as the keyword argument `logbook`. The three attributes may be set on
-    the class or on an instance. Without a registry, the rules are the `transformers` preset.
+    Callbacks receive it as the keyword argument `logbook`. The attributes may be set on the class
+    or on an instance. `train()` raises `MonitorError` if `metric_for_best_model` never comes.
+
+    Attributes:
+        hooklog_registry: The rules, by default the preset `transformers`.
+        hooklog_on_violation: `"raise"`, or `"warn"` to go on after a fault.
+        hooklog_sinks: Callables that get each record, besides the Trainer's own loggers.
+        hooklog_group: The torch.distributed process group to reduce over, by default all ranks.
     """
 
     hooklog_registry: Registry | None = None
     hooklog_on_violation: OnViolation = "raise"
     hooklog_sinks: Sequence[Sink] = ()
+    hooklog_group: Any = None
 
     @property
     def logbook(self) -> Logbook:
-        """Takes values in any method or callback. The Trainer marks its steps and epochs."""
+        """The logbook, for any method or callback. The Trainer marks its steps and epochs."""
         bridge = _bridge_of(self)
         if bridge.book.validator.current is None:
             bridge.read_settings()

@@ -1,25 +1,31 @@
 """`metric_for_best_model`, on which the best checkpoint, early stopping and schedulers decide."""
 
+import dis
+import inspect
 from typing import Any
 
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers.trainer_utils import default_compute_objective
 
-from hooklog._logbook.book import Logbook
-from hooklog.adapters import _shared
-from hooklog.adapters._monitors import MonitorError
-from hooklog.adapters.transformers import _user_code
-from hooklog.adapters.transformers._rows import OWN_METRICS, Rows
+from hooklog.adapters.transformers._rows import Rows
+from hooklog.integration import AdapterLogbook, MonitorError
 
 _SETTING = "metric_for_best_model"
+# The methods through which an evaluation's metrics pass on their way to a decision.
+_HANDLE_METRICS = (
+    *("train", "_inner_training_loop", "_maybe_log_save_evaluate", "_evaluate", "evaluate"),
+    *("evaluation_loop", "log", "_report_to_hp_search", "_determine_best_metric"),
+)
+_EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 
 
 class Monitor:
     """Brings the monitored value to those who decide on it, or says why there is none."""
 
-    def __init__(self, trainer: Any, book: Logbook, rows: Rows) -> None:
+    def __init__(self, trainer: Any, book: AdapterLogbook, rows: Rows) -> None:
         self._trainer, self._book, self._rows = trainer, book, rows
         self._last_keys: list[str] = []
-        self._stopper_saw_it = False
+        self._stopper_saw_key = False
 
     @property
     def _key(self) -> str | None:
@@ -27,12 +33,18 @@ class Monitor:
         return name if name is None or name.startswith("eval_") else f"eval_{name}"
 
     def check_before_training(self) -> None:
-        error = self._certain_fault() if self._will_evaluate() else None
-        if error is not None:
-            _shared.report(self._book, error, "The Trainer will fail at its first evaluation.")
+        """Report a setting that is certain to fail at the first evaluation."""
+        error = self._bad_setting()
+        if error is not None and self._will_evaluate() and _nothing_can_add_a_key(self._trainer):
+            self._book.report(error, "The Trainer will fail at its first evaluation.")
+
+    def objective(self, metrics: dict[str, float]) -> float:
+        """The default objective of a search sums all metrics, so it must not see diagnostics."""
+        diagnostics = self._rows.added - {self._key}
+        return default_compute_objective({k: v for k, v in metrics.items() if k not in diagnostics})
 
     def begin_evaluation(self) -> None:
-        self._stopper_saw_it = False
+        self._stopper_saw_key = False
 
     def offer(self, metrics: dict[str, float], prefix: str) -> None:
         """Where an evaluation lacks the key, the training epoch that has just ended may have it."""
@@ -44,70 +56,97 @@ class Monitor:
                     metrics.setdefault(key, values[name])
 
     def must_wait(self, callback: Any, metrics: dict[str, float]) -> bool:
-        """Whether this is early stopping, whose key a later callback may still log."""
+        """Return whether this is early stopping, whose key a later callback may still log."""
         if not _is_stopper(callback):
             return False
-        self.note_seen(metrics)
+        self._stopper_saw_key |= self._key in metrics
         return self._key not in metrics
 
-    def note_seen(self, metrics: dict[str, float]) -> None:
-        self._stopper_saw_it |= self._key in metrics
+    def end_wait(self, metrics: dict[str, float]) -> None:
+        self._stopper_saw_key |= self._key in metrics
 
     def end_evaluation(self, metrics: dict[str, float], prefix: str) -> None:
         trainer, key = self._trainer, self._key
+        own_keys = metrics.keys() - self._rows.added
         if not isinstance(trainer.eval_dataset, dict):
             self.offer(metrics, prefix)
         self._last_keys = [*metrics, *self._rows.of_training_epoch()]
         if key is None or not trainer.is_in_train or prefix != "eval":
             return
-        if key not in metrics:
+        if key in metrics:
+            self._check_stopper(key, metrics, is_logged=key not in own_keys)
+        elif trainer.args.eval_on_start and trainer.state.global_step == 0:
             # The Trainer decides nothing on this evaluation, and later ones may have the key.
-            if trainer.args.eval_on_start and trainer.state.global_step == 0:
-                why = "which the evaluation at the start lacks"
-                _shared.warn(self._book, str(MonitorError(_SETTING, key, metrics, why)))
-        elif not self._stopper_saw_it and any(map(_is_stopper, trainer.callback_handler.callbacks)):
-            why = "which reaches the metrics only after `on_evaluate`, where it decides"
-            error = MonitorError("EarlyStoppingCallback", key, set(metrics) - {key}, why)
-            _shared.report(self._book, error, "It will never stop the training.")
+            why = "which the evaluation at the start lacks"
+            self._book.warn(str(MonitorError(_SETTING, key, metrics, why)))
 
     def explain(self, error: KeyError) -> None:
         """Raise in place of the Trainer's own complaint, which comes at its first decision."""
         key, cause = self._key, error.__cause__
         if key is not None and isinstance(cause, KeyError) and cause.args == (key,):
             why = f"which the evaluation at step {self._trainer.state.global_step} lacks"
-            raise MonitorError(_SETTING, key, self._last_keys, why) from error
+            raise self._bad_setting() or MonitorError(
+                _SETTING, key, self._last_keys, why
+            ) from error
+
+    def _check_stopper(self, key: str, metrics: dict[str, float], is_logged: bool) -> None:
+        callbacks = self._trainer.callback_handler.callbacks
+        if self._stopper_saw_key or not any(map(_is_stopper, callbacks)):
+            return
+        why = "which reaches the metrics only after `on_evaluate`, where it decides"
+        error = MonitorError("EarlyStoppingCallback", key, metrics.keys() - {key}, why)
+        outcome = "It will never stop the training."
+        if is_logged:
+            self._book.report(error, outcome)
+        else:  # this run would go on without hooklog, so it must go on with it
+            self._book.warn(f"{error}\n{outcome}")
 
     def _will_evaluate(self) -> bool:
         args, state = self._trainer.args, self._trainer.state
         end = {"steps": state.max_steps, "epoch": state.num_train_epochs}.get(args.eval_strategy)
-        return (
-            end is not None
-            and (args.eval_delay or 0) <= end
-            and state.global_step < state.max_steps
-        )
+        if end is None or (args.eval_strategy == "steps" and state.eval_steps > end):
+            return False
+        return not args.eval_delay and state.global_step == 0
 
-    def _certain_fault(self) -> MonitorError | None:
-        trainer, key = self._trainer, self._key
-        if _user_code.can_edit_metrics(trainer):
-            return None
+    def _bad_setting(self) -> MonitorError | None:
+        key, sets = self._key, self._trainer.eval_dataset
         if key is None:
-            scheduler = type(trainer.lr_scheduler).__name__
-            if scheduler not in ("ReduceLROnPlateau", "GreedyLR"):
-                return None
-            return MonitorError(scheduler, _SETTING, (), "which is not set in TrainingArguments")
-        sets = trainer.eval_dataset
-        prefixes = [f"eval_{name}_" for name in sets] if isinstance(sets, dict) else ["eval_"]
-        own = [prefix + name for prefix in prefixes for name in OWN_METRICS]
-        if not key.startswith(tuple(prefixes)):
-            likely = [prefix + key.removeprefix("eval_") for prefix in prefixes]
-            why = f"but named evaluation sets begin every key with {' or '.join(prefixes)}"
-            return MonitorError(_SETTING, key, likely, why)
-        # The memory metrics are the only others, and they are off unless asked for.
-        if key not in own and trainer.args.skip_memory_metrics and not _user_code.can_log(trainer):
-            why = "but there is no `compute_metrics`, nor any code of yours that could log it"
-            return MonitorError(_SETTING, key, own, why)
+            scheduler = type(self._trainer.lr_scheduler).__name__
+            if scheduler in ("ReduceLROnPlateau", "GreedyLR"):
+                why = "which is not set in TrainingArguments"
+                return MonitorError(scheduler, _SETTING, (), why)
+        elif isinstance(sets, dict):
+            prefixes = tuple(f"eval_{name}_" for name in sets)
+            if not key.startswith(prefixes):
+                likely = [prefix + key.removeprefix("eval_") for prefix in prefixes]
+                why = f"but named evaluation sets begin every key with {' or '.join(prefixes)}"
+                return MonitorError(_SETTING, key, likely, why)
         return None
 
 
 def _is_stopper(callback: Any) -> bool:
     return getattr(type(callback), "on_evaluate", None) is EarlyStoppingCallback.on_evaluate
+
+
+def _nothing_can_add_a_key(trainer: Any) -> bool:
+    """Whether no code of the user's has a hand on an evaluation's metrics. Doubt counts as no."""
+    methods = [getattr(type(trainer), name) for name in _HANDLE_METRICS]
+    patches = filter(None, map(vars(trainer).get, _HANDLE_METRICS))
+    methods += [getattr(patch, "func", patch) for patch in patches]
+    for callback in trainer.callback_handler.callbacks:
+        methods += [getattr(callback, event, None) for event in _EVENTS]
+    return all(_is_stock(method) or _only_logs(method) for method in methods)
+
+
+def _is_stock(method: Any) -> bool:
+    module = str(getattr(method, "__module__", None))
+    return module.startswith(("transformers.", "hooklog.")) and not hasattr(method, "__wrapped__")
+
+
+def _only_logs(method: Any) -> bool:
+    """Whether a callback's method can reach no object but its argument `logbook`."""
+    if not inspect.ismethod(method) or not inspect.isfunction(method.__func__):
+        return False
+    steps = dis.get_instructions(method)
+    used = {step.argval for step in steps if step.opcode in (*dis.haslocal, *dis.hasfree)}
+    return used <= {"logbook"} and set(method.__code__.co_names) <= {"log", "log_dict"}

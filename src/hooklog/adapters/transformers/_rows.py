@@ -1,49 +1,23 @@
-"""Writes a logbook's records as rows of the Trainer's log."""
+"""Writes a logbook's records as rows of the Trainer's log, and into an evaluation's metrics."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Mapping
 from copy import copy
 from typing import Any
 
 from transformers import PrinterCallback, ProgressCallback
 
-from hooklog._core.text import printable
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.record import Record
-from hooklog._logbook.timeline import TRAIN
-from hooklog.adapters import _shared
+from hooklog import Record
+from hooklog.adapters.transformers._events import Event
+from hooklog.integration import AdapterLogbook, SeriesNames, printable
 
 # What the Trainer adds to the metrics of an evaluation or a run, after the prefix.
 _RATES = ("samples_per_second", "steps_per_second", "tokens_per_second")
-OWN_METRICS = ("loss", "runtime", "model_preparation_time", *_RATES)
+_OWN_METRICS = ("loss", "runtime", "model_preparation_time", *_RATES)
 _COUNTS = ("epoch", "step", "total_flos", "num_input_tokens_seen")
 _OWN_KEYS = ("loss", "grad_norm", "learning_rate", *_COUNTS)
-
+_MARKER = "hooklog_"
 # The logbook's "train" is the training itself, not an evaluation under that prefix.
 _TRAINING_SET = "train_set"
-
-
-def stage_for(prefix: str) -> str:
-    return _TRAINING_SET if prefix == TRAIN else prefix
-
-
-def dispatch(
-    trainer: Any,
-    book: Logbook,
-    event: str,
-    args: Any,
-    state: Any,
-    kwargs: dict[str, Any],
-    callbacks: list[Any] | None = None,
-) -> None:
-    """Fire `event` as a hook, with the handler's own dispatcher, on `callbacks` or on all."""
-    handler = trainer.callback_handler
-    if callbacks is not None:
-        whole, handler = handler, object.__new__(type(handler))  # copy(), less its cost
-        vars(handler).update(vars(whole), callbacks=callbacks)
-    with book.hook(event):
-        trainer.control = type(handler).call_event(
-            handler, event, args, state, trainer.control, **kwargs, logbook=book
-        )
 
 
 class Rows:
@@ -51,19 +25,24 @@ class Rows:
 
     That would clear `control.should_log`, and make an override that averages between two rows
     of the Trainer's start again.
+
+    Attributes:
+        added: The keys that an evaluation's metrics have only because they were logged.
     """
 
-    def __init__(self, trainer: Any, book: Logbook) -> None:
+    def __init__(self, trainer: Any, book: AdapterLogbook) -> None:
         self._trainer, self._book = trainer, book
         self._held: list[Record] | None = []
-        self._writing = False
-        self._names: dict[tuple[str | None, str], str] = {}
-        self._taken = {*_OWN_KEYS, *(f"{p}_{key}" for p in (TRAIN, "eval") for key in OWN_METRICS)}
+        self._is_writing = False
+        own = [*_OWN_KEYS, *(f"{part}_{key}" for part in ("train", "eval") for key in _OWN_METRICS)]
+        self._names = SeriesNames("_", own, marker=_MARKER, prefix_of=_prefix_of)
+        self._last_written: dict[str, float] = {}
         self._for_metrics: dict[str, float] = {}
         self._training_epoch: tuple[int, dict[str, float]] = (-1, {})
+        self.added: set[str] = set()
 
     def hold(self) -> None:
-        """Keep records back while the loggers are not set up, as before the first run."""
+        """Keep records back until the loggers are set up for a new run."""
         self._held = self._held or []
         self._training_epoch = (-1, {})
 
@@ -72,24 +51,32 @@ class Rows:
         for record in held or ():
             self.publish(record)
 
-    def reserve(self, keys: Iterable[str]) -> None:
-        self._taken.update(keys)
+    def begin_evaluation(self, prefix: str) -> str:
+        """Prepare for an evaluation whose keys begin with `prefix`, and return its stage."""
+        self.release()
+        self._names.reserve(f"{prefix}_{key}" for key in _OWN_METRICS)
+        return _TRAINING_SET if prefix == "train" else prefix
 
-    def note_trainers_row(self, keys: Collection[str]) -> None:
-        self.reserve(keys)
-        for key in keys:
-            if self._names.get((TRAIN, key)) == key:
-                problem = f"`{printable(key)}` is in the Trainer's own rows and in the logbook's"
-                _shared.warn(self._book, f"{problem}, so one series has both.\nRename one.")
+    def note_trainers_values(self, values: Mapping[str, object]) -> None:
+        """Keep our keys clear of these, or warn where it is too late for that."""
+        self._names.reserve(values)
+        for key, value in values.items():
+            # The very same object is our own value, which came back in an evaluation's metrics.
+            if self._last_written.get(key, value) is not value:
+                self._book.warn(
+                    f"`{printable(key)}` is in the Trainer's own rows and in the logbook's, so "
+                    "one series has both.\nRename one."
+                )
 
     def add_to(self, metrics: dict[str, float]) -> None:
         """Put in the evaluation's values that no `metrics` has received yet."""
-        for name, value in self._for_metrics.items():
-            metrics.setdefault(name, value)
+        new = {key: value for key, value in self._for_metrics.items() if key not in metrics}
+        metrics.update(new)
+        self.added.update(new)
         self._for_metrics = {}
 
     def of_training_epoch(self) -> dict[str, float]:
-        """The epoch values of the training that were delivered at the current step."""
+        """Return the epoch values of the training that were delivered at the current step."""
         step, values = self._training_epoch
         return values if step == self._trainer.state.global_step else {}
 
@@ -97,38 +84,21 @@ class Rows:
         if self._held is not None:
             self._held.append(record)
             return
-        stage = None if record.level == "summary" else record.stage
-        renamed: list[str] = []
-        values = {
-            self._names.get((stage, key)) or self._claim(stage, key, renamed): value
-            for key, value in record.values.items()
-        }
-        if record.level == "epoch" and stage == TRAIN:
+        values = self._names.of(record)
+        is_new = not values.keys() <= self._last_written.keys()
+        self._last_written |= values
+        if record.level == "epoch" and record.stage == "train":
             self._training_epoch = (record.step, self.of_training_epoch() | values)
         elif record.level == "epoch":
             self._for_metrics |= values
         self._write(record, values)
-        for message in renamed:
-            _shared.warn(self._book, message)
-
-    def _claim(self, stage: str | None, key: str, renamed: list[str]) -> str:
-        prefix = (
-            "" if stage in (None, TRAIN) else "train_" if stage == _TRAINING_SET else f"{stage}_"
-        )
-        if prefix:
-            self.reserve(prefix + own for own in OWN_METRICS)
-        wanted = name = prefix + key.removeprefix(prefix)
-        while name in self._taken:
-            name = f"{prefix}hooklog_{name.removeprefix(prefix)}"
-        if name != wanted:
-            renamed.append(
-                printable(f"The Trainer's log has a key `{wanted}` already, so your `{key}` ")
-                + printable(f"is written as `{name}`.")
-                + "\nGive it another name."
-            )
-        self._taken.add(name)
-        self._names[stage, key] = name
-        return name
+        for key, name in zip(record.values, values, strict=True) if is_new else ():
+            if name.count(_MARKER) > key.count(_MARKER):
+                self._book.warn(
+                    printable(f"The Trainer's log has a key `{name.replace(_MARKER, '', 1)}` ")
+                    + printable(f"already, so your `{key}` is written as `{name}`.")
+                    + "\nGive it another name."
+                )
 
     def _write(self, record: Record, values: dict[str, float]) -> None:
         trainer, callbacks = self._trainer, None
@@ -136,16 +106,22 @@ class Rows:
         step = state.global_step if record.level == "summary" else record.step
         logs = values if state.epoch is None else {**values, "epoch": state.epoch}
         state.log_history.append({**logs, "step": step})
-        if self._writing:  # a summary from on_log, which would otherwise never end
+        if self._is_writing:  # a summary from on_log would otherwise fire on_log without end
             return
-        if step != state.global_step:  # a step that was cut short
+        if step != state.global_step:  # the Trainer has not counted a step that was cut short
             state = copy(state)
             state.global_step = step
         if record.level == "step" and not trainer.control.should_log:
             terminal = (PrinterCallback, ProgressCallback)
             callbacks = [c for c in trainer.callback_handler.callbacks if type(c) not in terminal]
-        self._writing = True
+        self._is_writing = True
         try:
-            dispatch(trainer, self._book, "on_log", trainer.args, state, {"logs": logs}, callbacks)
+            Event("on_log", trainer.args, state, {"logs": logs}).fire(
+                trainer, self._book, callbacks
+            )
         finally:
-            self._writing = False
+            self._is_writing = False
+
+
+def _prefix_of(stage: str) -> str:
+    return {"train": "", _TRAINING_SET: "train_"}.get(stage, f"{stage}_")
