@@ -1,12 +1,25 @@
+import pickle
+import random
+
 import numpy as np
 import pytest
 import torch
+import wandb
 from accelerate import Accelerator, skip_first_batches
+from accelerate.utils import GradientAccumulationPlugin
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from hooklog import HookLogWarning, InvalidLogError, LogbookStateError
+from hooklog import HookLogWarning, InvalidLogError, LogbookStateError, Registry, Stage
 from hooklog.adapters.accelerate import attach
-from tests.adapters.accelerate_kit import Tracker, fresh_state, loader, start, train
+from tests.adapters.accelerate_kit import (
+    Tracker,
+    fresh_state,
+    loader,
+    resume_from_each_batch,
+    start,
+    train,
+)
+from tests.sinks.wandb_files import charts
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +42,27 @@ def test_early_values_tensors_and_numpy_numbers_all_reach_tensorboard(tmp_path):
     assert steps == {"early": [0], "float": [1], "tensor": [1], "numpy": [1]}
 
 
+def test_wandb_keeps_the_logbooks_values_and_the_scripts_own(tmp_path, monkeypatch):
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    other = Tracker()
+    accelerator = Accelerator(cpu=True, log_with=["wandb", other])
+    settings = wandb.Settings(x_disable_stats=True, x_disable_meta=True, console="off")
+    accelerator.init_trackers("run", init_kwargs={"wandb": {"settings": settings}})
+    book, completed = attach(accelerator), iter(range(1, 9))
+    for _ in range(2):
+        batches = loader(accelerator)
+        train(accelerator, book, batches, lambda _: accelerator.log({"lr": 1}, next(completed)))
+        with book.epoch("eval"):
+            book.log("score", 0.5, hook="eval_step")
+    accelerator.end_training()
+    wandb.teardown()
+    assert other.series("x_epoch") == [(3, 3.5), (7, 3.5)]
+    assert charts(tmp_path) == {
+        key: other.series(key) for key in ("x_step", "x_epoch", "eval/score", "lr")
+    }
+
+
 def test_trackers_that_never_start_give_a_warning():
     book = attach(Accelerator(cpu=True, log_with=Tracker()))
     book.summary("score", 1)
@@ -48,6 +82,38 @@ def test_steps_follow_gradient_accumulation():
     train(accelerator, attach(accelerator), loader(accelerator))
     assert tracker.series("x_step") == [(0, 2.5), (1, 6.5)]
     assert tracker.series("x_epoch") == [(1, 3.5)]
+
+
+def test_an_accumulation_that_runs_across_an_epochs_end_is_one_step():
+    plugin = GradientAccumulationPlugin(num_steps=2, sync_with_dataloader=False)
+    accelerator, tracker = start(gradient_accumulation_plugin=plugin)
+    book = attach(accelerator)
+    for _ in range(3):
+        train(accelerator, book, loader(accelerator, rows=6))
+    accelerator.end_training()
+    assert tracker.series("x_step") == [(0, 1.5), (1, 2.5), (2, 3.5), (3, 1.5), (4, 4.5)]
+    assert tracker.series("x_epoch") == [(0, 2.5), (2, 2.5), (3, 2.5)]
+
+
+def test_with_stages_the_hooks_mark_the_epochs_and_the_optimizers_steps():
+    stage = Stage(begin="start", step="batch", end="finish")
+    accelerator, tracker = start(gradient_accumulation_steps=3)
+    book = attach(accelerator, registry=Registry.from_stages({"train": stage}))
+    with book.hook("start"):
+        pass
+    for batch in loader(accelerator):
+        with accelerator.accumulate(), book.hook("batch"):
+            book.log("x", batch.mean(), on_epoch=True)
+    with book.hook("finish"):
+        assert book.read("x_epoch").value == 3.5
+    assert tracker.series("x_step") == [(0, 2.5), (1, 6.5)]
+
+
+def test_a_pickled_logbook_goes_with_its_accelerator():
+    accelerator, tracker = start()
+    accelerator, book = pickle.loads(pickle.dumps((accelerator, attach(accelerator))))
+    book.summary("score", 1)
+    assert (accelerator.trackers[0].rows, tracker.rows) == ([("score", 0, 1)], [])
 
 
 def test_an_evaluation_in_the_middle_of_an_accumulation_has_its_own_steps():
@@ -119,6 +185,56 @@ def test_an_epoch_saved_on_its_last_batch_does_not_run_into_the_next(checkpoints
     assert book.read("x_epoch").epoch == 1
 
 
+@pytest.mark.parametrize("prepared", [True, False])
+@pytest.mark.parametrize("before_end_step", [True, False])
+@pytest.mark.parametrize("reenter", [True, False])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(
+    tmp_path, prepared, before_end_step, reenter, accumulate
+):
+    options = {"prepared": prepared, "before_end_step": before_end_step, "reenter": reenter}
+    pairs = list(resume_from_each_batch(tmp_path, accumulate=accumulate, **options))
+    assert len(pairs) == 12
+    for resumed, uninterrupted in pairs:
+        assert resumed == uninterrupted
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_an_epoch_that_was_interrupted_after_a_checkpoint_goes_on(tmp_path, prepared):
+    def stop(index):
+        if index == 1:
+            accelerator.save_state(tmp_path)
+            raise KeyboardInterrupt
+
+    accelerator, _ = start()
+    batches = loader(accelerator) if prepared else torch.arange(8.0).split(2)
+    with pytest.raises(KeyboardInterrupt):
+        train(accelerator, attach(accelerator), batches, stop)
+    with fresh_state():
+        accelerator, tracker = start()
+        book = attach(accelerator)
+        accelerator.load_state(tmp_path)
+        train(accelerator, book, torch.arange(4.0, 8.0).split(2))
+    assert tracker.series("x_epoch") == [(3, 3.5)]
+
+
+def test_leaving_a_prepared_loader_early_does_not_end_the_saved_epoch(tmp_path):
+    accelerator, _ = start()
+    book = attach(accelerator)
+    with book.epoch("train"):
+        for _ in loader(accelerator):
+            book.log("x", 1, on_epoch=True, hook="train_step")
+            book.end_step()
+            accelerator.save_state(tmp_path)
+            break
+    with fresh_state():
+        accelerator, tracker = start()
+        book = attach(accelerator)
+        accelerator.load_state(tmp_path)
+        train(accelerator, book, [torch.tensor([3.0])])
+    assert tracker.series("x_epoch") == [(1, 2.0)]
+
+
 def test_loading_the_best_weights_does_not_turn_the_steps_back(checkpoints):
     accelerator, tracker = start()
     book = attach(accelerator)
@@ -153,3 +269,62 @@ def test_a_damaged_file_is_a_typed_error(checkpoints, name, text):
     attach(accelerator)
     with pytest.raises(LogbookStateError):
         accelerator.load_state(checkpoints / "0")
+
+
+def outcome(seed, folder, mode):
+    """A random loop, run `plain`, `attached` with nothing logged, or `logging` a diagnostic."""
+    rng, seen = random.Random(seed), []
+    torch.manual_seed(seed)
+    trackers = [Tracker() for _ in range(rng.randrange(3))]
+    accelerator = Accelerator(
+        cpu=True,
+        log_with=[*trackers, *rng.choice([[], ["tensorboard"]])],
+        project_dir=folder / mode,
+        gradient_accumulation_steps=rng.choice([1, 3]),
+    )
+    book = None if mode == "plain" else attach(accelerator)
+    net = torch.nn.Sequential(torch.nn.Dropout(0.2), torch.nn.Linear(1, 1))
+    optimizer = torch.optim.Adam(net.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    data = torch.utils.data.DataLoader(torch.rand(10, 1), batch_size=2, shuffle=True)
+    net, optimizer, scheduler, data = accelerator.prepare(net, optimizer, scheduler, data)
+    accelerator.init_trackers("run")
+    for n in range(rng.randrange(3)):
+        accelerator.register_save_state_pre_hook(lambda m, w, _, n=n: seen.append((n, len(w))))
+        accelerator.register_load_state_pre_hook(lambda m, _, n=n: seen.append((n, len(m))))
+    saved = accelerator.save_state(folder / mode / "state")
+    actions = [
+        lambda: accelerator.save_state(saved) == saved,
+        lambda: accelerator.load_state(saved),
+        lambda: accelerator.log({"own": loss.item()}, step=len(seen)),
+        lambda: (accelerator.step, accelerator.sync_gradients, scheduler.get_last_lr()),
+    ]
+    for _ in range(2):
+        if book:
+            book.begin_epoch()
+        for batch in data:
+            with accelerator.accumulate(net):
+                loss = net(batch).square().mean()
+                if mode == "logging":
+                    book.log("diagnostic", loss, on_epoch=True, hook="train_step")
+                accelerator.backward(loss)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+            if book:
+                book.end_step()
+            seen.append(rng.choice(actions)())
+        if book:
+            book.end_epoch()
+    accelerator.end_training()
+    rows = [[row for row in tracker.rows if "diagnostic" not in row[0]] for tracker in trackers]
+    return [weight.tolist() for weight in net.parameters()], torch.rand(()).item(), seen, rows
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_neither_the_logbook_nor_a_diagnostic_changes_a_run(tmp_path, seed):
+    outcomes = []
+    for mode in ("plain", "attached", "logging"):
+        with fresh_state():
+            outcomes.append(outcome(seed, tmp_path, mode))
+    assert outcomes == outcomes[:1] * 3

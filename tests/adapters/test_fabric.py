@@ -1,5 +1,7 @@
 import copy
 import csv
+import pickle
+import random
 from enum import Enum
 
 import pytest
@@ -16,10 +18,12 @@ from hooklog import (
     NoActiveHookError,
     Registry,
     Rule,
+    Stage,
 )
 from hooklog.adapters.fabric import attach
 from hooklog.adapters.lightning import HookLogMixin
 from hooklog.runs import RunRecorder
+from tests.adapters.fabric_kit import resume_from_each_batch
 from tests.adapters.lightning_kit import Plain, Rows, data
 
 
@@ -215,6 +219,34 @@ def test_a_checkpoint_holds_nothing_of_hooklog_and_resumes_in_mid_epoch(tmp_path
     assert run(range(2, 4)) == [("mean", 3, 3.5)]
 
 
+def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(tmp_path):
+    pairs = list(resume_from_each_batch(make_fabric, tmp_path))
+    assert len(pairs) == 8
+    for resumed, uninterrupted in pairs:
+        assert resumed == uninterrupted
+
+
+def test_with_stages_the_calls_mark_the_steps_and_the_epochs():
+    stage = Stage(begin="on_train_epoch_start", step="training_step", end="on_train_epoch_end")
+    fabric = make_fabric()
+    attach(fabric, registry=Registry.from_stages({"train": stage}))
+    fabric.setup(Net())
+    for _ in range(2):
+        fabric.call("on_train_epoch_start")
+        for index, batch in enumerate(data()):
+            fabric.call("training_step", batch, index)
+        fabric.call("on_train_epoch_end")
+    assert fabric.logger.rows == [("mean", 3, 3.5), ("mean", 7, 3.5)]
+
+
+def test_a_fabric_and_its_logbook_can_be_pickled_for_a_spawned_process():
+    original = make_fabric()
+    fabric, book = pickle.loads(pickle.dumps((original, attach(original))))
+    fabric.setup(Net())
+    train(fabric, book)
+    assert (fabric.logger.rows, original.logger.rows) == ([("mean", 3, 3.5)], [])
+
+
 def test_a_deep_copy_of_a_module_logs_to_the_same_logbook(tmp_path):
     fabric, net = make_fabric(), Net()
     with RunRecorder(tmp_path) as recorder, attach(fabric, sinks=[recorder]) as book:
@@ -222,3 +254,60 @@ def test_a_deep_copy_of_a_module_logs_to_the_same_logbook(tmp_path):
         with book.hook("training_step"):
             copy.deepcopy(net).training_step(torch.ones(2), 0)
     assert fabric.logger.rows == [("mean", 0, 1.0)]
+
+
+HOOKS = ["on_after_setup", "on_after_optimizer_step", "on_train_batch_end", "a_hook_with_no_rule"]
+
+
+def outcome(seed, folder, mode):
+    """A random loop, run `plain`, `attached` with nothing logged, or `logging` a diagnostic."""
+    rng, seen = random.Random(seed), []
+    torch.manual_seed(seed)
+
+    def spy(name, hook):
+        def method(self, *args, **kwargs):
+            seen.append((name, hook, args, sorted(kwargs), net.w.item()))
+            optimizer.param_groups[0]["lr"] *= 1 - name / 10
+            if hook == "on_train_batch_end" and name % 2:
+                fabric.log("own", net.w.item(), step=len(seen))
+                fabric.call("a_hook_with_no_rule", name=name)
+
+        return method
+
+    class Diagnostic:
+        def on_after_optimizer_step(self, **_):
+            book.log("diagnostic", net.w, on_epoch=True)
+
+    callbacks = [
+        type("Spy", (), {hook: spy(n, hook) for hook in rng.sample(HOOKS, 3)})() for n in range(4)
+    ]
+    rng.shuffle(callbacks)
+    callbacks.insert(rng.randrange(5), Diagnostic() if mode == "logging" else object())
+    fabric = make_fabric(callbacks=callbacks, loggers=[Rows(), CSVLogger(folder / mode)])
+    book = None if mode == "plain" else attach(fabric)
+    net = Plain()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    if rng.random() < 0.5:
+        model, stepper = fabric.setup(net, optimizer)
+    else:
+        model, stepper = fabric.setup_module(net), fabric.setup_optimizers(optimizer)
+    state = {"model": model, "optimizer": stepper}
+    fabric.save(folder / mode / "last.ckpt", state)
+    for index in range(6):
+        fabric.backward(model(torch.rand(2)))
+        stepper.step()
+        stepper.zero_grad()
+        fabric.call("on_train_batch_end", None, index, batch_idx=index)
+        if book:
+            book.end_step()
+        if rng.random() < 0.4:
+            seen.append(rng.choice([fabric.save, fabric.load])(folder / mode / "last.ckpt", state))
+    rows = [row for row in fabric.logger.rows if "diagnostic" not in row[0]]
+    assert (rows != fabric.logger.rows) == (mode == "logging")
+    return net.w.item(), torch.rand(()).item(), seen, rows
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_neither_the_logbook_nor_a_diagnostic_changes_a_run(tmp_path, seed):
+    outcomes = [outcome(seed, tmp_path, mode) for mode in ("plain", "attached", "logging")]
+    assert outcomes == outcomes[:1] * 3

@@ -1,25 +1,17 @@
 """A logbook for a loop that runs under Hugging Face Accelerate."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from hooklog._core.extras import require
-from hooklog._core.registry import Registry
-from hooklog._core.text import printable
-from hooklog._core.validator import OnViolation
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.errors import InvalidLogError, LogbookStateError
-from hooklog._logbook.record import Record, Sink
-from hooklog._logbook.series_names import SeriesNames
-from hooklog._logbook.timeline import TRAIN
-from hooklog.adapters import _shared
+from hooklog import InvalidLogError, Logbook, LogbookStateError, Record, Registry, Sink
+from hooklog.adapters import _rank_files
+from hooklog.integration import AdapterLogbook, OnViolation, SeriesNames, printable, require
+from hooklog.sinks import WandbSink
 
 __all__ = ["attach"]
 
 _accelerate = require("accelerate", "accelerate", "1.1")
-_FORMAT = 1
 
 
 def attach(
@@ -28,145 +20,186 @@ def attach(
     registry: Registry | None = None,
     on_violation: OnViolation = "raise",
     sinks: Iterable[Sink] = (),
+    group: Any = None,
 ) -> Logbook:
-    """A logbook that delivers to the trackers of `accelerator`, and is saved with its state.
+    """Make a logbook that delivers to an Accelerator's trackers, and is saved with its state.
 
     Your loop opens the hooks and the epochs, and calls `end_step()` after each batch. While
-    gradients accumulate, the step stays open. `end_training()` closes the logbook.
+    gradients accumulate, the step stays open.
+
+    Args:
+        accelerator: The `Accelerator`.
+        registry: The rules, by default the preset `accelerate`.
+        on_violation: `"raise"`, or `"warn"` to go on after a fault.
+        sinks: Callables that get each record, besides the trackers.
+        group: The torch.distributed process group to reduce over, by default all ranks.
+
+    Returns:
+        The logbook, which `accelerator.end_training()` closes.
+
+    Raises:
+        InvalidLogError: `accelerator` is not an `Accelerator`.
+        LogbookStateError: It has an open logbook already.
     """
     if not isinstance(accelerator, _accelerate.Accelerator):
         problem = f"attach() takes an Accelerator, not {type(accelerator)}."
         raise InvalidLogError(None, "accelerator", problem)
-    if hasattr(accelerator, "_hooklog") and accelerator._hooklog.is_open:
+    if hasattr(accelerator, "_hooklog") and accelerator._hooklog.is_attached:
         raise LogbookStateError("This Accelerator has a logbook already.\nKeep using that one.")
-    accelerator._hooklog = attachment = _Attachment(accelerator, registry, on_violation, sinks)
-    return attachment.book
+    rules = Registry.preset("accelerate") if registry is None else registry
+    book = _AttachedLogbook(accelerator, rules, on_violation=on_violation, sinks=sinks, group=group)
+    accelerator._hooklog = book
+    return book
 
 
-class _Attachment:
-    """Stands in for a few methods of one Accelerator and its logbook. It can be pickled."""
+class _Trackers:
+    """Gives records to an Accelerator's trackers, and holds them until those have started."""
 
-    def __init__(
-        self,
-        accelerator: Any,
-        registry: Registry | None,
-        on_violation: OnViolation,
-        sinks: Iterable[Sink],
-    ) -> None:
+    def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
         self._names = SeriesNames()
-        self._held: list[Record] = []
-        self._has_stepped = self._data_is_spent = False
-        self.is_open = True
-        self.book = _shared.open_logbook(
-            "accelerate",
-            registry,
-            on_violation,
-            sinks,
-            publish=self._publish,
-            packages=["accelerate"],
-        )
-        vars(self.book).update(end_step=self._end_step, close=self._close)
+        self._wandb: tuple[object, WandbSink] | None = None
+        self.held: list[Record] = []
+
+    def __call__(self, record: Record) -> None:
+        accelerator = self._accelerator
+        if not accelerator.is_main_process:
+            return
+        if accelerator.log_with and not accelerator.trackers:
+            self.held.append(record)
+            return
+        values = self._names.of(record)
+        is_evaluation_step = record.level == "step" and record.stage != "train"
+        for tracker in accelerator.trackers:
+            if isinstance(tracker, _accelerate.tracking.WandBTracker):
+                self._sink_for(tracker.run)(record)
+            else:
+                tracker.log(values, step=record.stage_step if is_evaluation_step else record.step)
+
+    def release(self) -> None:
+        held, self.held = self.held, []
+        for record in held:
+            self(record)
+
+    def _sink_for(self, run: Any) -> WandbSink:
+        """W&B drops a row whose step is behind its counter, which the script may move too."""
+        if self._wandb is None or self._wandb[0] is not run:
+            self._wandb = run, WandbSink(run)
+        return self._wandb[1]
+
+
+class _AttachedLogbook(AdapterLogbook):
+    """Follows one Accelerator, and stands in for a few of its methods. It can be pickled."""
+
+    def __init__(self, accelerator: Any, rules: Registry, **options: Any) -> None:
+        self._accelerator, self._trackers = accelerator, _Trackers(accelerator)
+        super().__init__(rules, publish=self._trackers, packages=["accelerate"], **options)
+        self.is_attached = True
+        self._has_stepped = self._is_accumulating = False
+        # Only a prepared loader tells whether a batch is its epoch's last. Otherwise it is None.
+        self._is_last_batch: bool | None = None
+        self._latest_files: dict[Path, _rank_files.Saved] = {}
+        self._files_in_step: dict[Path, _rank_files.Saved] = {}
+        self._batch_count = accelerator.step
+        self._restored_epoch: int | None = None
         for name in ("init_trackers", "end_training", "save_state", "load_state"):
             setattr(accelerator, name, getattr(self, f"_{name}"))
         accelerator.register_load_state_pre_hook(self._restore)
 
+    def end_step(self, step: SupportsIndex | None = None) -> None:
+        if self.stage == "train":
+            self._has_stepped = True
+            self._is_last_batch = self._loader_is_spent()
+            self._is_accumulating = not self._accelerator.sync_gradients
+            self._batch_count = self._accelerator.step
+            self._latest_files, self._files_in_step = self._files_in_step, {}
+            if self._is_accumulating:
+                return
+        super().end_step(step)
+
+    def end_epoch(self, *, keep_step: bool = False) -> None:
+        if self.stage != "train":
+            return super().end_epoch(keep_step=keep_step)
+        # No batch has followed these checkpoints, so a run that resumes starts the next epoch.
+        for path, saved in self._latest_files.items():
+            if self._is_last_batch is None and path.exists():
+                _rank_files.write(path, saved._replace(epoch_is_over=True))
+        self._latest_files, self._is_last_batch = {}, None
+        # A resumed loop may enter the finished epoch again, only to skip all its batches.
+        if not self._has_stepped:
+            self.move_to(epoch=self._restored_epoch)
+        self._restored_epoch = None
+        return super().end_epoch(keep_step=keep_step or self._is_accumulating)
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self.is_attached = False
+        held, self._trackers.held = self._trackers.held, []
+        if held:
+            key = printable(next(iter(held[0].values)))
+            self.warn(
+                f"`{key}` and all later values reached no tracker, because none was started."
+                "\nCall accelerator.init_trackers(name)."
+            )
+
+    def _loader_is_spent(self) -> bool | None:
+        state = self._accelerator.gradient_state
+        return state.end_of_dataloader if state.in_dataloader else None
+
+    def _awaits_end_step(self) -> bool:
+        """Whether a training batch has run since the last `end_step()`."""
+        if self.stage != "train":
+            return False
+        if self._accelerator.sync_gradients:
+            return bool(self.pending("step"))
+        return bool(self._accelerator.step != self._batch_count)
+
     def _native(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(type(self._accelerator), name)(self._accelerator, *args, **kwargs)
 
-    def _publish(self, record: Record) -> None:
-        accelerator = self._accelerator
-        if not self.is_open or not accelerator.is_main_process:
-            return
-        if accelerator.trackers or not accelerator.log_with:
-            own_axis = record.level == "step" and record.stage != TRAIN
-            accelerator.log(self._names.of(record), record.stage_step if own_axis else record.step)
-        else:
-            self._held.append(record)
-
-    def _end_step(self, step: SupportsIndex | None = None) -> None:
-        if _shared.stage_of(self.book) == TRAIN:
-            self._has_stepped = True
-            self._data_is_spent = self._accelerator.gradient_state.end_of_dataloader
-            if not self._accelerator.sync_gradients:
-                return
-        Logbook.end_step(self.book, step)
-
-    def _close(self) -> None:
-        try:
-            Logbook.close(self.book)
-        finally:
-            self.is_open = False
-        held, self._held = self._held, []
-        if held:
-            key = printable(next(iter(held[0].values)))
-            _shared.warn(
-                self.book,
-                f"`{key}` and all later values reached no tracker, because none was started."
-                "\nCall accelerator.init_trackers(name).",
-            )
-
     def _init_trackers(self, *args: Any, **kwargs: Any) -> None:
         self._native("init_trackers", *args, **kwargs)
-        held, self._held = self._held, []
-        for record in held:
-            self._publish(record)
+        self._trackers.release()
 
     def _end_training(self) -> None:
         try:
-            self.book.close()
+            self.close()
         finally:
             self._native("end_training")
 
     def _save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """Each rank writes a file of its own, since many scripts save on the first rank alone.
-
-        `register_for_checkpointing` would make the checkpoint unloadable without hooklog.
-        """
-        with self.book.hook("save_state_pre_hook"):
+        """`register_for_checkpointing` would make the checkpoint unloadable without hooklog."""
+        with self.hook("save_state_pre_hook"):
             folder = self._native("save_state", *args, **kwargs)
-        saved = {
-            "format": _FORMAT,
-            "epoch_is_over": self._data_is_spent and _shared.depth_of(self.book) > 0,
-            "logbook": self.book.state_dict(),
-        }
-        self._own_file(folder).write_text(json.dumps(saved), encoding="utf-8")
+        in_batch = self._awaits_end_step()
+        step_is_over = in_batch and self._accelerator.sync_gradients
+        is_last = self._loader_is_spent() if in_batch else self._is_last_batch
+        saved = _rank_files.Saved(self.state_dict(), bool(is_last and self.depth), step_is_over)
+        path = _rank_files.own_file(folder, self._accelerator)
+        _rank_files.write(path, saved)
+        if self.depth and self._has_stepped:
+            (self._files_in_step if in_batch else self._latest_files)[path] = saved
         return folder
 
     def _load_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self.book.hook("load_state_pre_hook"):
+        with self.hook("load_state_pre_hook"):
             return self._native("load_state", *args, **kwargs)
 
     def _restore(self, models: object, folder: str) -> None:
         # A run under way that loads its best weights must not send its steps back in time.
-        if self._has_stepped or not self.is_open:
+        if self._has_stepped or not self.is_attached:
             return
-        own = self._own_file(folder)
-        paths = [own] if own.exists() else sorted(Path(folder).glob("hooklog_*_of_*.json"))
-        if not paths:
+        saved = _rank_files.read(_rank_files.own_file(folder, self._accelerator), self)
+        if saved is None:
             return
-        over, states = zip(*map(_read, paths), strict=True)
-        self.book.load_state_dict(
-            states[0] if own.exists() else _shared.pooled(self.book, [*states])
-        )
-        if over[0]:  # the loop will go on with the next epoch, which must not inherit its values
-            self.book.begin_epoch()
-            self.book.end_epoch()
-
-    def _own_file(self, folder: str) -> Path:
-        rank, ranks = self._accelerator.process_index, self._accelerator.num_processes
-        return Path(folder, f"hooklog_{rank}_of_{ranks}.json")
-
-
-def _read(path: Path) -> tuple[bool, dict[str, Any]]:
-    try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] == _FORMAT:
-            return bool(saved["epoch_is_over"]), saved["logbook"]
-        problem = f"it has format {saved['format']!r:.20}, and this hooklog reads {_FORMAT}"
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        problem = f"it is damaged ({type(error).__name__}: {error})"
-    raise LogbookStateError(
-        printable(f"Cannot resume the logbook from {path}: {problem}.")
-        + "\nRemove the checkpoint's hooklog_*.json files to resume without its values."
-    )
+        self.load_state_dict(saved.logbook)
+        if saved.step_is_over and not self.validator.registry.stages:  # or its hook ends it
+            super().end_step()
+        self._is_accumulating = bool(self.pending("step"))
+        if saved.epoch_is_over:  # the next epoch must not inherit this one's values
+            if not (self.depth and self.validator.registry.stages):  # or the state reopened it
+                self.begin_epoch()
+            self._restored_epoch = self.epoch_number
+            super().end_epoch(keep_step=self._is_accumulating)

@@ -7,17 +7,9 @@ from typing import Any
 
 from typing_extensions import Self
 
-from hooklog._core.extras import require
-from hooklog._core.registry import Registry
-from hooklog._core.rule import Hook
-from hooklog._core.rule import hook_name as name_of
-from hooklog._core.validator import OnViolation
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.errors import InvalidLogError, LogbookStateError
-from hooklog._logbook.record import Record, Sink
-from hooklog._logbook.series_names import SeriesNames
-from hooklog._logbook.timeline import TRAIN
-from hooklog.adapters import _shared
+from hooklog import InvalidLogError, Logbook, LogbookStateError, Record, Registry, Sink
+from hooklog.integration import AdapterLogbook, Hook, OnViolation, SeriesNames, require
+from hooklog.integration import hook_name as name_of
 
 __all__ = ["attach"]
 
@@ -35,11 +27,26 @@ def attach(
     registry: Registry | None = None,
     on_violation: OnViolation = "raise",
     sinks: Iterable[Sink] = (),
+    group: Any = None,
 ) -> Logbook:
-    """A logbook that delivers to the loggers of `fabric`, and whose hooks `fabric.call` opens.
+    """Make a logbook that delivers to a Fabric's loggers, and whose hooks `fabric.call` opens.
 
     The `self.log` of each LightningModule that `fabric` sets up goes to it as well. Your loop
-    marks the steps and the epochs, with `end_step()` and `epoch()`.
+    marks the steps and the epochs with `end_step()` and `epoch()`, unless the rules have stages.
+
+    Args:
+        fabric: The `Fabric`, best before its `setup`.
+        registry: The rules, by default the preset `fabric`.
+        on_violation: `"raise"`, or `"warn"` to go on after a fault.
+        sinks: Callables that get each record, besides the loggers.
+        group: The torch.distributed process group to reduce over, by default all ranks.
+
+    Returns:
+        The logbook.
+
+    Raises:
+        InvalidLogError: `fabric` is not a `Fabric`.
+        LogbookStateError: It has a logbook already, or an optimizer whose hook would be missed.
     """
     homes = (cls.__module__.partition(".")[0] for cls in type(fabric).__mro__)
     package = next((home for home in homes if home in _PACKAGES), None)
@@ -49,31 +56,25 @@ def attach(
         raise LogbookStateError("This Fabric has a logbook already.\nKeep using the first one.")
     if fabric._models_setup and any(hasattr(it, _AFTER_STEP) for it in fabric._callbacks):
         raise LogbookStateError(
-            f"An optimizer that is set up already would fire `{_AFTER_STEP}` unseen."
+            f"An optimizer is set up already, so hooklog would miss its `{_AFTER_STEP}`."
             "\nCall attach(fabric) before fabric.setup()."
         )
-    fabric._hooklog = attachment = _Attachment(fabric, registry, on_violation, sinks)
+    attachment = _Attachment(fabric, registry, on_violation=on_violation, sinks=sinks, group=group)
+    fabric._hooklog = attachment
     return attachment.book
 
 
 class _Attachment:
     """Stands in for a few methods of one Fabric. It holds no closure, so that it can be spawned."""
 
-    def __init__(
-        self,
-        fabric: Any,
-        registry: Registry | None,
-        on_violation: OnViolation,
-        sinks: Iterable[Sink],
-    ) -> None:
+    def __init__(self, fabric: Any, registry: Registry | None, **options: Any) -> None:
         self._fabric = fabric
         self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
+        rules = Registry.preset("fabric") if registry is None else registry
         packages = (*_PACKAGES, "pytorch_lightning", "torch")
-        self.book = _shared.open_logbook(
-            "fabric", registry, on_violation, sinks, publish=self._publish, packages=packages
-        )
+        self.book = AdapterLogbook(rules, publish=self._publish, packages=packages, **options)
         self._adopt_modules()
-        fabric.call = self._call
+        fabric.call, fabric.save = self._call, self._save
         for method in ("setup", "setup_module", "setup_optimizers"):
             setattr(fabric, method, partial(self._set_up, method))
 
@@ -83,17 +84,22 @@ class _Attachment:
 
     def _publish(self, record: Record) -> None:
         # As under a Trainer, an evaluation's batches are plotted over their own count.
-        own_axis = record.level == "step" and record.stage != TRAIN
-        self._fabric.log_dict(
-            self._names.of(record), record.stage_step if own_axis else record.step
-        )
+        is_evaluation_step = record.level == "step" and record.stage != "train"
+        step = record.stage_step if is_evaluation_step else record.step
+        self._fabric.log_dict(self._names.of(record), step)
 
     def _call(self, /, hook_name: Hook, *args: Any, **kwargs: Any) -> Any:
         name = hook_name if type(hook_name) is str else name_of(hook_name)
-        if name == "on_after_setup":  # which fires before setup() returns
+        if name == "on_after_setup":  # it fires before setup() returns
             self._adopt_modules()
-        with self.book.validator.hook(name):
+        with self.book.hook(name):
             return type(self._fabric).call(self._fabric, name, *args, **kwargs)
+
+    def _save(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Fabric would save the first rank's sums alone. All ranks are here, so gather theirs."""
+        ours = {key: it.state_dict(sync=True) for key, it in state.items() if it is self.book}
+        whole = {**state, **ours} if ours else state
+        return type(self._fabric).save(self._fabric, path, whole, *args, **kwargs)
 
     def _set_up(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         made = getattr(type(self._fabric), method)(self._fabric, *args, **kwargs)

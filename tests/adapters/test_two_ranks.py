@@ -1,5 +1,6 @@
-"""Transformers and Accelerate share these launches, since starting a process costs seconds."""
+"""Transformers, Accelerate and Fabric share one launch, since starting a process costs seconds."""
 
+import csv
 import json
 import re
 import runpy
@@ -17,18 +18,12 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
-def on_two_processes(*arguments):
-    done = subprocess.run(
-        [*TORCHRUN, *arguments], cwd=ROOT, capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    on_two_processes("-m", "tests.adapters.huggingface_ranks", folder)
+    command = [*TORCHRUN, "-m", "tests.adapters.two_ranks", folder]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
     return folder
 
 
@@ -60,6 +55,36 @@ def test_both_ranks_stop_on_a_value_that_a_callback_of_one_logs(saw):
     assert saw("transformers", "stopped") == [2, 2]
 
 
+@pytest.mark.parametrize("framework", ["accelerate", "transformers", "fabric"])
+def test_a_checkpoint_at_any_point_resumes_to_the_uninterrupted_records(saw, framework):
+    pairs = saw(framework, "resumes")[0]
+    assert len(pairs) >= 8
+    for resumed, uninterrupted in pairs:
+        assert resumed == uninterrupted != []
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "transformers", "fabric"])
+def test_values_are_reduced_over_the_given_group_alone(saw, framework):
+    assert saw(framework, "in a group") == [2.5, 4.5]
+
+
+def test_fabric_reduces_by_name_and_by_weight(saw):
+    assert saw("fabric", "means") == [[1, 100, 1]] * 2
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_fabric_example_drops_the_padding_of_the_last_evaluation_batch(saw, size):
+    assert saw("fabric", f"batches of {size}") == [[5, pytest.approx(0.2)]] * 2
+
+
+def test_the_fabric_example_learns_the_digits(folder):
+    (path,) = (folder / "fabric").rglob("metrics.csv")
+    with path.open(newline="") as file:
+        scores = [float(row["val/accuracy"]) for row in csv.DictReader(file) if row["val/accuracy"]]
+    assert len(scores) == 5
+    assert scores[-1] > 0.85
+
+
 def test_accelerates_checkpoint_of_two_ranks_resumes_on_one(folder):
     with accelerate_kit.fresh_state():
         accelerator, _ = accelerate_kit.start()
@@ -78,8 +103,8 @@ def test_the_trainers_checkpoint_of_two_ranks_resumes_on_one(folder, tmp_path):
     assert transformers_kit.series(trainer, "x_epoch") == [(2, 3.5), (4, 3.5)]
 
 
-def test_the_accelerate_example_learns_on_two_processes_and_counts_each_image_once():
-    output = on_two_processes(ROOT / "examples" / "accelerate_digits.py", "--cpu")
+def test_the_accelerate_example_learns_on_two_processes_and_counts_each_image_once(saw):
+    output = saw("accelerate", "example")[0]
     accuracy, images = re.findall(r"accuracy (\S+) on (\d+) images", output)[-1]
     assert float(accuracy) > 0.85
     assert images == "297"

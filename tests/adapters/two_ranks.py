@@ -1,0 +1,153 @@
+"""What each of two processes does in test_two_ranks.py."""
+
+import contextlib
+import gc
+import io
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+from lightning.fabric import Fabric
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import EarlyStoppingCallback
+
+from hooklog.adapters.accelerate import attach
+from hooklog.adapters.fabric import attach as attach_fabric
+from tests.adapters import accelerate_kit, fabric_kit
+from tests.adapters import transformers_kit as kit
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def own_group():
+    """A process group with this rank alone in it. Every rank has to make each group."""
+    return [torch.distributed.new_group([rank]) for rank in range(2)][torch.distributed.get_rank()]
+
+
+def run_example(name, *arguments):
+    sys.argv = [name, *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return output.getvalue()
+
+
+def accelerate(folder):
+    accelerator, tracker = accelerate_kit.start()
+    book = attach(accelerator)
+
+    def save(index):
+        if index == 0:
+            accelerator.save_state(folder / "all")
+        elif accelerator.is_main_process:
+            accelerator.save_state(folder / "first")
+
+    accelerate_kit.train(accelerator, book, accelerate_kit.loader(accelerator), save)
+    with book.epoch("eval"), book.hook("eval_step"):
+        for batch in accelerate_kit.loader(accelerator, rows=5):
+            real = accelerator.gather_for_metrics(batch)
+            book.log("padded", batch.mean(), weight=len(batch))
+            book.log("real", real.mean(), weight=len(real))
+    read = {key: book.read(key).value for key in ("x_epoch", "padded", "real")}
+
+    accelerator, _ = accelerate_kit.start()
+    book = attach(accelerator)
+    accelerator.load_state(folder / "all")
+    rest = accelerator.skip_first_batches(accelerate_kit.loader(accelerator), 1)
+    accelerate_kit.train(accelerator, book, rest)
+    read |= {"rows": tracker.rows, "resumed": book.read("x_epoch").value}
+
+    accelerator, _ = accelerate_kit.start()
+    book = attach(accelerator, group=own_group())
+    accelerate_kit.train(accelerator, book, accelerate_kit.loader(accelerator))
+    resumes = [
+        pair
+        for plain in (True, False)
+        for pair in accelerate_kit.resume_from_each_batch(
+            folder / str(plain), prepared=plain, before_end_step=plain, reenter=not plain
+        )
+    ]
+    return read | {"in a group": book.read("x_epoch").value, "resumes": resumes}
+
+
+class Gathering(kit.Logging):
+    def prediction_step(self, model, inputs, *args, **kwargs):
+        real = self.accelerator.gather_for_metrics(inputs["x"])
+        self.logbook.log("real", real.mean(), weight=len(real))
+        return super().prediction_step(model, inputs, *args, **kwargs)
+
+
+def transformers(folder):
+    options = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 1}
+    trainer = kit.build(folder, Gathering, **options)
+    trainer.train()
+    metrics = trainer.evaluate()
+    torch.distributed.barrier()
+    resumed = kit.build(folder / "again", Gathering, **options)
+    resumed.train(str(folder / "checkpoint-1"))
+
+    options |= {"eval_strategy": "steps", "eval_steps": 1, "metric_for_best_model": "score"}
+    stopping = kit.build(folder / "stop", callbacks=[EarlyStoppingCallback()], **options)
+    if stopping.is_world_process_zero():
+        stopping.add_callback(kit.on("on_evaluate", lambda b, s: b.log("score", -s.global_step)))
+    grouped = kit.build(folder / "group", kit.Logging, ddp_backend="gloo")
+    grouped.hooklog_group = own_group()
+    grouped.train()
+    resumes = [
+        pair
+        for event in kit.SAVING_EVENTS
+        for pair in kit.resume_from(event, folder / event, steps=[1, 2], ddp_backend="gloo")
+    ]
+    return {
+        "in a group": grouped.logbook.read("x_epoch").value,
+        "resumes": resumes,
+        "means": kit.series(trainer, "x_epoch"),
+        "resumed": kit.series(resumed, "x_epoch"),
+        "evaluation": [metrics["eval_x"], metrics["eval_real"]],
+        "stopped": stopping.train().global_step,
+    }
+
+
+def make_fabric():
+    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
+    fabric.launch()
+    return fabric
+
+
+def fabric(folder):
+    fabric = make_fabric()
+    book, rank = attach_fabric(fabric), fabric.global_rank
+    with book.epoch("train"), book.hook("on_train_epoch_end"):
+        # The ranks differ in their order and in their weights.
+        for name, value in [("one", 1.0), ("hundred", 100.0)][:: 1 - 2 * rank]:
+            book.log(name, value)
+        book.log("weighted", 3.0 * rank, weight=2 - rank)
+    seen = {"means": [book.read(key).value for key in ("one", "hundred", "weighted")]}
+
+    # Of five samples only the first is right, and it is the one that pads the second rank.
+    samples = TensorDataset(torch.eye(2)[[0] * 5], torch.tensor([0, 1, 1, 1, 1]))
+    validate = runpy.run_path(str(EXAMPLES / "fabric_digits.py"))["validate"]
+    for batch_size in (2, 3):
+        loader = fabric.setup_dataloaders(DataLoader(samples, batch_size=batch_size))
+        validate(fabric, book, torch.nn.Identity(), loader)
+        seen[f"batches of {batch_size}"] = [book.read(key).value for key in ("images", "accuracy")]
+
+    book = attach_fabric(make_fabric(), group=own_group())
+    with book.epoch("train"):
+        book.log("x", 2.5 + 2 * rank, hook="on_train_epoch_end")
+    run_example("fabric_digits.py", "--devices", "2", "--folder", str(folder))
+    return seen | {
+        "in a group": book.read("x").value,
+        "resumes": list(fabric_kit.resume_from_each_batch(make_fabric, folder)),
+    }
+
+
+if __name__ == "__main__":
+    gc.freeze()  # each run starts with a full collection
+    folder = Path(sys.argv[1])
+    seen = {run.__name__: run(folder / run.__name__) for run in (accelerate, transformers, fabric)}
+    rank = torch.distributed.get_rank()
+    # It comes last because it ends the process group.
+    seen["accelerate"]["example"] = run_example("accelerate_digits.py", "--cpu")
+    (folder / f"{rank}.json").write_text(json.dumps(seen))
