@@ -3,5 +3,5 @@
   description: Find logging faults in training code.
   entry: hooklog check --
   language: python
-  types_or: [python, jupyter]
+  types_or: [python, jupyter, yaml]
   require_serial: true

@@ -20,7 +20,6 @@ import zipfile
 from collections import Counter
 from pathlib import Path
 
-
 CORPUS = """
 anomalib==2.7.0 boltz==2.2.1 deepforest==2.1.0 kraken==7.1.1 lightly==1.6.0 lightning-bolts==0.7.0
 lightning-pose==2.4.3 matgl==4.1.2 pyannote-audio==4.0.7 pytorch-forecasting==1.8.0
@@ -89,7 +88,9 @@ MONITOR = re.compile(
     r"""^[^#\n]*?(?:\bmonitor["']?(?:: *str)? *[=:] *|EarlyStopping\()["']([^"'{}\n]+)["']""",
     re.MULTILINE,
 )
-YAML_MONITOR = re.compile(r"""^[ -]*monitor: *["']?(?!null|None|[Tt]rue|[Ff]alse)(\w[\w/@.-]*)""", re.M)
+YAML_MONITOR = re.compile(
+    r"""^[ -]*monitor: *["']?(?!null|None|[Tt]rue|[Ff]alse)(\w[\w/@.-]*)""", re.M
+)
 
 
 def fetch(folder, requirements=()):

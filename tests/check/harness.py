@@ -20,7 +20,7 @@ def write(folder, files):
 
 
 def result(folder, files, *paths, **options):
-    # Most examples leave out the hooks' arguments, which only the tests of HL009 are about.
+    # Many examples leave out the hooks' arguments, which only the tests of HL009 are about.
     options.setdefault("ignore", ["HL009"])
     write(folder, files)
     given = [str(folder / path) for path in paths or ["."]]
@@ -38,6 +38,12 @@ def found(folder, files, *paths, **options):
     ]
 
 
+def skipped(folder, files, *paths, **options):
+    """What was skipped on each line, with the reason."""
+    skips = result(folder, files, *paths, **options).skips
+    return [(skip.what, skip.place.line, skip.reason) for skip in skips]
+
+
 def marked(files):
     return [
         (name, number, code)
@@ -50,4 +56,5 @@ def marked(files):
 def assert_as_marked(folder, files, *paths, **options):
     if isinstance(files, str):
         files = {"net.py": HEAD + textwrap.dedent(files)}
-    assert found(folder, files, *paths, **options) == marked(files)
+    said = found(folder, files, *paths, **options)
+    assert said == marked(files), said

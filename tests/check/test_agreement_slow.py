@@ -1,6 +1,8 @@
 """The codes that mean "Lightning raises", against real Lightning."""
 
+import inspect
 import itertools
+import re
 import runpy
 import sys
 import warnings
@@ -10,12 +12,13 @@ import pytest
 import torch
 
 from hooklog import HookLogError, Registry
+from hooklog._check.frameworks import LIGHTNING
 from hooklog.adapters.lightning import Preflight
 from tests.check.harness import found
 from tests.check.snippets import PRELUDE, SNIPPETS
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-REFUSALS = r"self\.log|log\(\)|monitor|conditioned on metric|has been removed"
+REFUSALS = r"self\.log|log\(\)|monitor|conditioned on metric|has been removed|argument"
 
 
 def load(code, folder):
@@ -66,7 +69,8 @@ def test_preflight_speaks_of_the_marked_snippets_and_no_others(title, tmp_path):
             said = [str(error)] * isinstance(error, HookLogError)
     said += [str(it.message) for it in heard if it.category.__name__ == "HookLogWarning"]
     mark = code.partition("# HL")[2][:3]
-    if mark and mark != "004":  # Lightning refuses that one before any callback runs
+    is_refused_first = mark == "004" or "optimizer_idx" in code  # by Lightning, as the run starts
+    if mark and not is_refused_first:
         assert f"HL{mark}" in "".join(said)
     else:
         assert not said
@@ -105,3 +109,39 @@ def test_every_hook_with_every_pair_of_levels_gets_lightnings_verdict(kind, tmp_
     run_all_stages(Recording(), [names["Watch"]()] if "Watch" in names else [], tmp_path)
     assert len(raised) > 250
     assert raised == {line: line in reported for line in raised}
+
+
+def test_the_data_has_the_parameters_of_lightnings_logging_methods():
+    for name, method in LIGHTNING.log.items():
+        assert ["self", *method.positional] == list(
+            inspect.signature(getattr(L.LightningModule, name)).parameters
+        )
+
+
+@pytest.mark.parametrize("kind", ["LightningModule", "Callback"])
+def test_each_hook_takes_just_the_arguments_that_lightning_passes(kind, tmp_path):
+    """Records the real calls, then writes each hook to fit them, and with two more."""
+    passed = {}
+
+    def recording(name):
+        def hook(self, *args, **options):
+            passed[name] = [*(f"arg{n}" for n in range(len(args))), *options]
+            return getattr(base, name)(self, *args, **options)
+
+        return hook
+
+    model, _ = load(PRELUDE, tmp_path)
+    base = type(model) if kind == "LightningModule" else L.Callback
+    names = [it for it in dir(base) if any(re.fullmatch(p, it) for p in LIGHTNING.signatures)]
+    names = [it for it in names if it in LIGHTNING.hooks and "dataloader" not in it]
+    made = type("Recording", (base,), {name: recording(name) for name in names})()
+    run_all_stages(*((made, []) if kind == "LightningModule" else (model, [made])), tmp_path)
+    assert len(passed) > 30
+
+    def faults(more):
+        hooks = [f"  def {k}({', '.join(['self', *v, *more])}): ..." for k, v in passed.items()]
+        code = "\n".join([f"import lightning as L\nclass Net(L.{kind}):", *hooks])
+        return [code for _, _, code in found(tmp_path, {"net.py": code}, ignore=[])]
+
+    assert faults([]) == []
+    assert faults(["one", "two"]) == ["HL009"] * len(passed)

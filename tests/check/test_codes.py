@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.check.harness import FAULT, HEAD, assert_as_marked, found, reports
+from tests.check.harness import FAULT, HEAD, assert_as_marked, found, reports, skipped
 
 
 def module_with(name):
@@ -161,3 +161,96 @@ def test_a_key_named_after_a_dead_hook_does_not_revive_it(tmp_path):
 
 def test_a_module_that_fabric_runs_may_log_anywhere(tmp_path):
     assert found(tmp_path, {"net.py": FAULT + "L.Fabric().setup(Net())"}) == []
+
+
+OLD_STEP = (
+    "class Net(L.LightningModule):\n    def training_step(self, batch, i, optimizer_idx): ..."
+)
+
+
+def test_a_signature_of_lightning_1_is_reported_only_for_lightning_2(tmp_path):
+    (report,) = reports(tmp_path, {"net.py": HEAD + OLD_STEP}, ignore=[])
+    assert (report.code, report.fix) == (
+        "HL009",
+        "Write `def training_step(self, batch, batch_idx)`.",
+    )
+    assert found(tmp_path, {"requirements.txt": "pytorch-lightning==1.9.5"}, ignore=[]) == []
+
+
+def test_a_hook_that_the_project_calls_itself_may_have_any_signature(tmp_path):
+    files = {"net.py": HEAD + OLD_STEP, "loop.py": "net.training_step(batch, 0, 1)"}
+    assert found(tmp_path, files, ignore=[]) == []
+    ((what, _, reason),) = skipped(tmp_path, files, ignore=[])
+    assert (what, "cannot call `training_step`" in reason) == ("class", True)
+
+
+def test_lightning_1_takes_a_dict_and_further_options(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        def training_step(self, batch):
+            self.log("parts", {"a": 1}, sync_dist_op="mean")
+            self.log("done")  # HL010
+    """
+    assert_as_marked(tmp_path, code, preset="lightning-1.5")
+
+
+def test_a_base_from_elsewhere_may_have_its_own_log(tmp_path):
+    code = """
+    import library
+    class Net(library.Chatty, L.LightningModule):
+        def training_step(self, batch):
+            self.log("done")
+    """
+    assert_as_marked(tmp_path, code)
+
+
+@pytest.mark.parametrize(
+    "comment",
+    [
+        "ignore HL002",
+        "ignore[HL002",
+        "ignore[]",
+        "ignore(HL002)",
+        "ignore=HL001",
+        "ignroe[HL001]",
+        "disable",
+        "ignore[HL01]",
+        "ignore[E501]",
+    ],
+)
+def test_a_malformed_or_unknown_ignore_is_reported_and_silences_nothing(comment, tmp_path):
+    code = FAULT.rstrip() + f"  # hooklog: {comment}"
+    assert [code for _, _, code in found(tmp_path, {"net.py": code})] == ["HL001", "HL011"]
+
+
+def test_an_ignore_that_silences_nothing_is_reported(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        def training_step(self, batch):
+            self.log("a", 1)  # hooklog: ignore  # HL011
+            self.log("b", 1)  # hooklog: we log here
+        def on_train_end(self):
+            self.log("c", 1)  # hooklog: ignore[HL001, HL002]  # HL011
+            self.log("d", 1)  # hooklog: ignore[HL001]
+    """
+    assert_as_marked(tmp_path, code)
+    assert_as_marked(tmp_path, code, select=["HL011"])
+
+
+def test_an_ignore_is_not_called_unused_where_something_was_skipped(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        def on_train_epoch_end(self):
+            self.log("a", 1, on_step=self.flag)  # hooklog: ignore[HL002]
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_a_comment_that_names_a_dead_hook_does_not_revive_it(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        '''Some call self.on_epoch_end() by hand.'''
+        def on_epoch_end(self):  # HL004
+            pass  # model.on_epoch_end()
+    """
+    assert_as_marked(tmp_path, code)

@@ -136,7 +136,9 @@ def damaged(draw):
 
 @settings(max_examples=120)
 @given(
-    st.sampled_from(["a.py", "a.ipynb", "requirements.txt", ".gitignore", "hooklog.toml"]),
+    st.sampled_from(
+        ["a.py", "a.ipynb", "a.yaml", "requirements.txt", ".gitignore", "hooklog.toml"]
+    ),
     st.binary() | st.text().map(notebook) | damaged(),
     damaged(),
 )

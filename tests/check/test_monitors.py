@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.check.harness import HEAD, assert_as_marked, reports
+from tests.check.harness import HEAD, assert_as_marked, found, reports, skipped
 
 MODEL = f"""{HEAD}import library, timm, wandb
 class Net(L.LightningModule):
@@ -119,3 +119,86 @@ def test_a_monitor_from_another_file_is_held_against_all_models(tmp_path):
 L.Trainer(callbacks=monitors.always() + monitors.for_task("boxes")).fit(net.Net())
 """
     assert_as_marked(tmp_path, {"net.py": MODEL, "monitors.py": monitors, "train.py": script})
+
+
+def project(script, more="", **others):
+    head = f"{HEAD}from lightning.pytorch.callbacks import EarlyStopping\nimport library, net\n"
+    return {"setup.cfg": "", "net.py": MODEL + more, "train.py": head + script, **others}
+
+
+def test_a_model_that_arrives_as_an_argument_may_be_any_of_the_project(tmp_path):
+    script = """
+def run(model):
+    L.Trainer(callbacks=[EarlyStopping("val_loss"), EarlyStopping("val_iou")]).fit(model)
+    L.Trainer(callbacks=[EarlyStopping("val_err")]).fit(model)  # HL006
+"""
+    other = MODEL.replace("val_loss", "val_iou")
+    assert_as_marked(tmp_path, project(script, **{"other.py": other}))
+
+
+def test_a_key_that_only_another_model_logs_is_missed_by_the_one_that_is_fitted(tmp_path):
+    script = 'L.Trainer(callbacks=[EarlyStopping("val_iou")]).fit(net.Net())  # HL006'
+    assert_as_marked(tmp_path, project(script, **{"other.py": MODEL.replace("loss", "iou")}))
+
+
+def test_preflight_among_the_callbacks_hides_nothing(tmp_path):
+    script = """from hooklog.adapters.lightning import Preflight
+L.Trainer(callbacks=[Preflight(), EarlyStopping("val_err")]).fit(net.Net())  # HL006"""
+    assert_as_marked(tmp_path, project(script))
+
+
+@pytest.mark.parametrize("asked", ["net.py", "train.py"])
+def test_a_renamed_key_is_noticed_from_either_file(asked, tmp_path):
+    files = project('L.Trainer(callbacks=[EarlyStopping("val_err")]).fit(net.Net())  # HL006')
+    assert_as_marked(tmp_path, files, asked)
+    assert found(tmp_path, {"unrelated.py": "x = 1"}, "unrelated.py") == []
+    assert found(tmp_path, {"hooklog.toml": '[check]\nexclude = ["train.py"]'}, "net.py") == []
+
+
+def test_an_excluded_model_still_gives_its_keys(tmp_path):
+    files = project('EarlyStopping("val_iou")', **{"old.py": MODEL.replace("loss", "iou")})
+    assert found(tmp_path, files | {"hooklog.toml": '[check]\nexclude = ["old.py"]'}) == []
+
+
+@pytest.mark.parametrize(
+    ("key", "meant"),
+    [
+        ("val_los", "val_loss"),
+        ("vla_loss", "val_loss"),
+        ("val/loss", "val_loss"),
+        ("val_precison", "val_precision"),
+        ("val_precision", None),
+        ("val_MulticlassAccuracy", None),
+        ("val_map_50", None),
+        ("val_dice", None),
+    ],
+)
+def test_beside_computed_keys_only_a_slip_of_the_pen_is_reported(key, meant, tmp_path):
+    more = """        self.log("val_mae", 1)
+        self.log_dict(library.scores(batch, ["precision", "max"]))  # not val_los or precison"""
+    files = project(f'L.Trainer(callbacks=[EarlyStopping("{key}")]).fit(net.Net())', more)
+    hints = [it.message.rpartition("Did you mean ")[2] for it in reports(tmp_path, files)]
+    assert hints == ([f"`{meant}`?"] if meant else [])
+    assert [what for what, _, _ in skipped(tmp_path, {})] == ([] if meant else ["monitor"])
+
+
+@pytest.mark.parametrize("where", ["names.py", "names.yaml"])
+def test_a_word_that_the_project_uses_anywhere_is_no_typo(where, tmp_path):
+    files = project('EarlyStopping("val_los")', "        self.log_dict(library.scores(batch))")
+    assert len(found(tmp_path, files)) == 1
+    assert found(tmp_path, {where: 'metric: "los"'}) == []
+
+
+def test_a_setting_that_is_named_like_a_monitor_is_reported_only_for_a_slip(tmp_path):
+    script = """
+parser.add_argument("--monitor", default="val/loss")  # HL006
+def run(monitor="val_los"): ...  # HL006
+library.watch(monitor="gpu")
+"""
+    assert_as_marked(tmp_path, project(script))
+
+
+def test_a_key_that_goes_straight_to_the_logger_is_named_as_the_cause(tmp_path):
+    files = project('EarlyStopping("auc")', "        self.logger.log_metrics({'auc': 1})")
+    (report,) = reports(tmp_path, files)
+    assert "straight to a logger" in report.fix

@@ -27,6 +27,11 @@ from tests.check.harness import HEAD, assert_as_marked, found, write
         ("setup.cfg", "install_requires =\n    lightning<2.2", "2.1"),
         ("setup.cfg", "install_requires = lightning<2.2", "2.1"),
         ("environment.yml", "dependencies:\n  - conda-forge::pytorch-lightning=1.8", "1.8"),
+        ("env.yml", "dependencies:\n- pytorch-lightning=1.3.8=pyhd8ed1ab_0", "1.5"),
+        ("requirements.txt", "lightning==2.0.9.post0", "2.0"),
+        ("requirements.txt", "lightning>=2.0,!=2.2.*,<2.3", "2.1"),
+        ("requirements.txt", "lightning==7.1", "2.6"),
+        ("requirements.txt", "pytorch-lightning==0.7.6", "1.5"),
         ("x-1.dist-info/METADATA", "Requires-Dist: pytorch-lightning (<2.0.0,>1.7.0)", "1.9"),
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 
 from hooklog._check.run import PARALLEL_FROM
 from hooklog._cli.main import main
-from tests.check.harness import FAULT, found, write
+from tests.check.harness import FAULT, HEAD, found, write
 
 TWO_FAULTS = FAULT + "    def on_epoch_end(self): ...\n"
 
@@ -141,6 +141,55 @@ def test_the_pre_commit_hook_runs_the_checker(run):
     program, command, *options = shlex.split(re.search("entry: (.*)", hooks)[1])
     assert (program, command) == ("hooklog", "check")
     assert run({"net.py": FAULT}, *options, "net.py")[0] == 1
+    assert "yaml" in re.search("types_or: (.*)", hooks)[1]
+
+
+MIXED = (
+    HEAD
+    + """class Net(L.LightningModule):
+    def training_step(self, batch):
+        self.log("loss", 1, on_epoch=True)
+        self.log("lr", 1, **self.options)
+L.pytorch.callbacks.EarlyStopping("loss"), L.pytorch.callbacks.EarlyStopping(config.key)
+"""
+)
+
+
+def test_the_last_line_counts_what_was_judged_and_what_was_skipped(run):
+    status, out, err = run({"net.py": MIXED})
+    assert (status, out) == (0, "")
+    assert err.splitlines()[1:] == [
+        "hooklog: no findings in 1 file; judged 1 class, 1 call, 1 monitor; "
+        "skipped 1 call, 1 monitor (--verbose says why)"
+    ]
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("--verbose", 0), ("--strict", 1)])
+def test_the_reasons_go_to_stderr_and_only_strict_fails_for_them(flag, expected, run):
+    status, out, err = run({"net.py": MIXED}, flag, "--format", "json")
+    assert (status, out) == (expected, "[]\n")
+    assert err.splitlines()[1:3] == [
+        "hooklog: net.py:5: skipped this call: the value of `on_step` is not known",
+        "hooklog: net.py:6: skipped this monitor: its key is only known at run time",
+    ]
+
+
+def test_strict_passes_if_everything_was_judged(run):
+    assert run({"net.py": FAULT.replace("train_end", "train_start")}, "--strict")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "words", "absent"),
+    [
+        ("x = 1  # import keras", "recognised no Lightning class", "Keras"),
+        ("from tensorflow import keras", "this project uses Keras", "Transformers"),
+        ("import os, transformers", "this project uses Transformers", "Keras"),
+        ("import transformers\n" + FAULT, "judged 1 class", "Transformers"),
+    ],
+)
+def test_it_says_what_kind_of_project_it_cannot_check(code, words, absent, run):
+    err = run({"net.py": code})[2]
+    assert (words in err, absent in err) == (True, False)
 
 
 def test_many_projects_give_the_same_reports_on_several_cores(tmp_path):

@@ -74,6 +74,10 @@ def discover(paths: Sequence[str]) -> list[Found]:
     for root in {file.root for file in files}:
         if root and not os.path.join(root, "").startswith(covered):
             files += [it._replace(asked=False) for it in _walk(root, root) if it.root == root]
+    return _without_duplicates(files)
+
+
+def _without_duplicates(files: list[Found]) -> list[Found]:
     found: dict[str, Found] = {}
     for file in sorted(files, key=_preference):
         is_link = os.path.islink(file.path)

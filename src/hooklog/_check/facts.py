@@ -75,7 +75,11 @@ class LogCall:
             return []
         given = map(self.option, ("on_step", "on_epoch"))
         choices = [[it] if is_constant(it) else [None, True, False] for it in given]
-        return [self.validator.judge(self.hook, *options) for options in product(*choices)]
+        # A hook of several stages has a rule in each.
+        shared = self.validator.registry.loop.places.get(self.hook, {})
+        stages = [self.stage] if self.stage in shared or not shared else [*shared]
+        calls = product(stages, *choices)
+        return [self.validator.judge(self.hook, *options, stage=stage) for stage, *options in calls]
 
     @property
     def fault(self) -> HookLogError | None:

@@ -12,8 +12,7 @@ from hooklog._check.place import display_path
 from hooklog._check.readers.requirement import Target, detect_preset
 from hooklog._check.settings import Settings
 from hooklog._core.errors import RuleError
-from hooklog._core.registry import Registry
-from hooklog._core.rulefile import load_rules
+from hooklog._core.registry import Registry, load_registry
 
 _MONITORS_SEE_ONLY_LOGS = Version("1.5")  # earlier, they also saw what a step returned
 
@@ -29,6 +28,12 @@ class Options:
     exclude: Sequence[str] = ()
 
 
+def _excludes(config: Path | None, settings: Settings, options: Options) -> list[Patterns]:
+    excludes = [(os.getcwd(), options.exclude)]
+    excludes += [(os.path.abspath(config.parent), settings.exclude)] if config else []
+    return [Patterns.of(base, lines) for base, lines in excludes if lines]
+
+
 class Policy:
     """`rules` are for Lightning's classes, and `own_rules` for those of a home-made trainer."""
 
@@ -36,9 +41,7 @@ class Policy:
         self.settings = settings = Settings.read(config)
         chosen = {*settings.select} - {*settings.ignore}
         self.codes = {*(chosen if options.select is None else options.select)} - {*options.ignore}
-        excludes = [(os.getcwd(), options.exclude)]
-        excludes += [(os.path.abspath(config.parent), settings.exclude)] if config else []
-        self._excludes = [Patterns.of(base, lines) for base, lines in excludes if lines]
+        self._excludes = _excludes(config, settings, options)
 
         target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
         self.oldest_release = target.oldest
@@ -52,10 +55,10 @@ class Policy:
 
     def _read_rules(self, config: Path, target: Target, asked: str | None) -> None:
         name = display_path(str(config))
-        self.rules = Registry(load_rules(config, target.preset))
+        self.rules = load_registry(config, target.preset)
         self.note = f"using {name} over the preset {target.preset} ({target.why})"
         try:
-            self.own_rules = Registry(load_rules(config, asked)) or None
+            self.own_rules = load_registry(config, asked) or None
         except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
             self.own_rules = self.rules
         else:

@@ -83,25 +83,31 @@ class Project:
         has_monitors = self._policy.codes & {"HL006", "HL007"}
         monitors = MonitorReader(self._python, self._configs).read() if has_monitors else []
         outcomes = [*codes.judge(facts), *self._python.skips, *self._judge_monitors(monitors)]
-        # A monitor elsewhere is reported too if a key that it misses may have been renamed here.
-        watched = {it.step.place for it in monitors if self._is_fed_by_asked_file(it)}
-        findings, skips = self._apply_ignores(outcomes)
-        shown = [it for found in findings if (it := self._as_shown(found, watched))]
-        shown += self._failures()
-        judged = {it for it in _subjects(facts, monitors) if self._is_asked(it[1].path)}
+        ignores = self._ignores()
+        findings = [it for it in outcomes if isinstance(it, Finding) and not ignores.silences(it)]
+        skips = [*_skips(outcomes), *self._broken_configs()]
+        findings += self._judge_ignores(ignores, skips)
         return Result(
-            [finding for finding in shown if finding.code in self._policy.codes],
-            [skip for skip in (*skips, *self._broken_configs()) if self._is_asked(skip.place.path)],
-            judged,
+            self._asked_findings(findings, monitors),
+            [skip for skip in skips if self._is_asked(skip.place.path)],
+            {it for it in _subjects(facts, monitors) if self._is_asked(it[1].path)},
             [self._policy.note, *self._notes(facts)],
             self._count_files(),
         )
 
+    def _asked_findings(
+        self, findings: list[Finding], monitors: list[Monitor | Skip]
+    ) -> list[Finding]:
+        # A monitor elsewhere is reported too if a key that it misses may have been renamed here.
+        watched = {it.step.place for it in monitors if type(it) is Monitor and self._is_watched(it)}
+        shown = [*filter(None, (self._as_shown(it, watched) for it in findings)), *self._failures()]
+        return [finding for finding in shown if finding.code in self._policy.codes]
+
     def _is_asked(self, path: str) -> bool:
         return (path + os.sep).startswith(self._asked) and not self._policy.excludes(path)
 
-    def _is_fed_by_asked_file(self, monitor: Monitor | Skip) -> bool:
-        if isinstance(monitor, Skip) or self._policy.excludes(monitor.step.place.path):
+    def _is_watched(self, monitor: Monitor) -> bool:
+        if self._policy.excludes(monitor.step.place.path):
             return False
         return any(map(self._is_asked, monitor.keys.files))
 
@@ -126,16 +132,11 @@ class Project:
         found = (re.findall("[a-z]+", config.text.lower()) for config in self._configs)
         return self._prefilter.words().union(*found)
 
-    def _apply_ignores(self, outcomes: list[Finding | Skip]) -> tuple[list[Finding], list[Skip]]:
-        """Drop what the comments silence, and add the faults of the comments themselves."""
+    def _ignores(self) -> Ignores:
         ignores = Ignores(file.source for file in self._program.files.values() if file)
         for place, text in (it for config in self._configs for it in config.comments()):
             ignores.add(place, text)
-        found = [it for it in outcomes if isinstance(it, Finding)]
-        faulty = {finding.place for finding in found if finding.code != "HL010"}
-        skips = [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]
-        findings = [finding for finding in found if not ignores.silences(finding)]
-        return [*findings, *self._judge_ignores(ignores, skips)], skips
+        return ignores
 
     def _judge_ignores(self, ignores: Ignores, skips: list[Skip]) -> Iterator[Finding]:
         unjudged = {skip.place.path for skip in skips} | self._program.failures.keys()
@@ -176,6 +177,12 @@ class Project:
                 "recognised no Lightning class, no class with @guard and no call on a logbook; "
                 "name a home-made trainer's base in the setting `bases`"
             )
+
+
+def _skips(outcomes: list[Finding | Skip]) -> list[Skip]:
+    """A call that one hook cannot judge counts as judged if it is faulty in another."""
+    faulty = {it.place for it in outcomes if isinstance(it, Finding)}
+    return [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]
 
 
 def _subjects(facts: Facts, monitors: list[Monitor | Skip]) -> Iterator[tuple[str, Place]]:

@@ -43,9 +43,8 @@ class SourceError(HookLogError):
 
 
 class Store(NamedTuple):
-    """A statement that sets an attribute of `receiver`."""
+    """A statement that sets an attribute, with the definitions around it."""
 
-    receiver: str
     statement: ast.stmt
     parents: _Parents
 
@@ -155,9 +154,14 @@ def last_name(node: ast.AST) -> str | None:
     return None
 
 
-def is_inside(node: Located, outer: Located) -> bool:
-    """Whether `node` starts on one of the lines of `outer`."""
-    return outer.lineno <= node.lineno <= (outer.end_lineno or outer.lineno)
+def any_inside(nodes: Sequence[Located], outer: Located) -> bool:
+    """Whether one of `nodes`, which are sorted by line, starts on one of the lines of `outer`."""
+    index = bisect_left(nodes, outer.lineno, key=_line)
+    return index < len(nodes) and nodes[index].lineno <= (outer.end_lineno or outer.lineno)
+
+
+def _line(node: Located) -> int:
+    return node.lineno
 
 
 class SourceFile:
@@ -168,7 +172,8 @@ class SourceFile:
         self.tree = parse(text)
         self.definitions: list[tuple[Definition, _Parents]] = []
         self.stores: dict[str, list[Store]] = {}
-        self.stored_in: dict[Definition, set[str]] = {}  # the attributes that each one sets
+        self.stores_on_self: dict[Definition, dict[str, list[Store]]] = {}  # by class, and by name
+        self.stored_on_others: set[str] = set()  # the attributes set on objects other than `self`
         self.rebound: set[str] = set()  # the names in `global` and `nonlocal` statements
         self._subscripted: set[str | None] = set()
         self._found: dict[str, list[ast.AST]] = {}
@@ -189,10 +194,15 @@ class SourceFile:
                     self._subscripted.add(last_name(target.value))
 
     def _add_store(self, target: ast.Attribute, node: ast.stmt, parents: _Parents) -> None:
-        store = Store(getattr(target.value, "id", ""), node, parents)
+        store = Store(node, parents)
         self.stores.setdefault(target.attr, []).append(store)
-        for parent in parents:
-            self.stored_in.setdefault(parent, set()).add(target.attr)
+        classes = [parent for parent in parents if isinstance(parent, ast.ClassDef)]
+        if getattr(target.value, "id", "") != "self":
+            self.stored_on_others.add(target.attr)
+        elif classes:
+            self.stores_on_self.setdefault(classes[-1], {}).setdefault(target.attr, []).append(
+                store
+            )
 
     @cached_property
     def lines(self) -> list[str]:
@@ -220,12 +230,20 @@ class SourceFile:
         return self._found[pattern]
 
     def calls(self, *names: str) -> list[ast.Call]:
-        """The calls of a function, class or method with one of these names."""
+        """The calls of a function, class or method with one of these names, sorted by line."""
         if names not in self._calls:
             nodes = self.nodes_near("|".join(rf"{re.escape(name)}\b" for name in names) or "$^")
             calls = [node for node in nodes if isinstance(node, ast.Call)]
-            self._calls[names] = [call for call in calls if last_name(call.func) in names]
+            self._calls[names] = sorted(
+                (it for it in calls if last_name(it.func) in names), key=_line
+            )
         return self._calls[names]
+
+    @cached_property
+    def yields(self) -> list[ast.expr]:
+        """Its `yield` expressions, sorted by line."""
+        found = [it for it in self.nodes_near("yield") if isinstance(it, ast.Yield | ast.YieldFrom)]
+        return sorted(found, key=_line)
 
     def mentions(self, name: str) -> bool:
         """Whether the code has this identifier, or this very string."""

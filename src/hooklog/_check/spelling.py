@@ -26,6 +26,9 @@ class Vocabulary(Protocol):
     def has(self, word: str) -> bool:
         """Whether a name or a string has this lower-case word."""
 
+    def has_text(self, text: str) -> bool:
+        """Whether there is this very string, or an f-string with this part."""
+
     def near(self, word: str) -> list[str]:
         """The words in strings that are one typo away."""
 

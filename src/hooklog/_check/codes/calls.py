@@ -39,20 +39,26 @@ def report(code: str, text: tuple[str, str], call: LogCall, facts: Facts) -> lis
 
 def unjudged(facts: Facts) -> Iterator[Skip]:
     """The calls whose verdict depends on something unknown."""
-    in_a_hook = {call.place for call in facts.calls if call.hook is not None}
+    in_a_hook = {call.place for call in facts.calls if call.verdicts}
     for call in facts.calls:
         if reason := _why_unjudged(call, call.place in in_a_hook):
             yield Skip("call", call.place, reason)
 
 
 def _why_unjudged(call: LogCall, seen_in_a_hook: bool) -> str | None:
+    if call.verdicts:
+        return None if call.fault or call.is_legal else _what_is_unknown(call)
+    if seen_in_a_hook:
+        return None
     if call.validator is None:
-        return None if seen_in_a_hook else "its rules cannot be read from the source"
-    if not call.validator.registry:  # a logbook without rules allows everything
-        return None
-    if call.hook is None:
-        return None if seen_in_a_hook else "the hook that it runs in is not known"
-    unknown = [it for it in ("on_step", "on_epoch") if not is_constant(call.option(it))]
-    if call.fault or call.is_legal or not unknown:
-        return None
-    return f"the value of `{unknown[0]}` is not known"
+        return "its rules cannot be read from the source"
+    # A logbook without rules has no hooks.
+    return "the hook that it runs in is not known" if call.validator.registry else None
+
+
+def _what_is_unknown(call: LogCall) -> str | None:
+    for option in ("on_step", "on_epoch"):
+        if not is_constant(call.option(option)):
+            return f"the value of `{option}` is not known"
+    has_one_verdict = len({(levels, fault is None) for levels, fault in call.verdicts}) == 1
+    return None if has_one_verdict else f"the stage that `{call.hook}` runs in is not known"

@@ -22,7 +22,7 @@ def _text(call: LogCall) -> tuple[str, str]:
     ways = [
         f"{option}=True"
         for option in left_out or ("on_epoch", "on_step")
-        if call.validator.judge(call.hook, **{option: True})[1] is None
+        if call.validator.judge(call.hook, **{option: True}, stage=call.stage)[1] is None
     ]
     return (
         f"log() has both levels off in `{call.hook}`{why}, so the value goes nowhere.",

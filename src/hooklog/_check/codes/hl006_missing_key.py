@@ -19,10 +19,12 @@ def check(monitor: Monitor, vocabulary: Vocabulary) -> Finding | Skip | None:
     found = monitor.keys.matching(monitor.key)
     if monitor.is_built_in or any(HOLE not in key.pattern for key in found):
         return None
-    all_in_view = not found and not monitor.unseen_code
-    if all_in_view and (not monitor.tentative or _differs_in_separators(monitor)):
+    if not (found or monitor.unseen_code or monitor.tentative):
         return _finding(monitor, monitor.keys.names)
-    if meant := _misspelling_of(monitor, found, vocabulary):
+    meant = _with_other_separators(monitor, found, vocabulary) or _with_typo(
+        monitor, found, vocabulary
+    )
+    if meant:
         return _finding(monitor, meant)
     return Skip("monitor", monitor.step.place, _why_unjudged(monitor, found))
 
@@ -44,30 +46,51 @@ def _finding(monitor: Monitor, names: Iterable[str]) -> Finding:
     return Finding("HL006", monitor.step.place, message, fix, monitor.hook, (monitor.step,))
 
 
-def _differs_in_separators(monitor: Monitor) -> bool:
-    key, *names = (re.sub(r"[\W_]", "", it.lower()) for it in (monitor.key, *monitor.keys.names))
-    return key in names
+def _with_other_separators(monitor: Monitor, found: list[Key], vocabulary: Vocabulary) -> list[str]:
+    """The logged keys that differ only in separators or letter case, unless code may make both."""
+    if monitor.unseen_code or any(re.search(f"[^{HOLE}]", _unforked(it.pattern)) for it in found):
+        return []
+    key = monitor.key
+    near = [name for name in monitor.keys.names if _letters(name) == _letters(key)]
+    return [] if near and found and any(map(vocabulary.has_text, _pieces(key))) else near
 
 
-def _misspelling_of(monitor: Monitor, found: list[Key], vocabulary: Vocabulary) -> list[str]:
+def _pieces(key: str) -> list[str]:
+    """The strings from which code would put the key together, as `val/` or `/loss`."""
+    joints = [match.start() for match in re.finditer(r"[\W_]", key)]
+    return [key, *(key[: at + 1] for at in joints), *(key[at:] for at in joints)]
+
+
+def _unforked(pattern: str) -> str:
+    return pattern.removesuffix("_step").removesuffix("_epoch")
+
+
+def _letters(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.lower())
+
+
+def _with_typo(monitor: Monitor, found: list[Key], vocabulary: Vocabulary) -> list[str]:
     """The keys that the monitor is one typo away from, in a word that the project never uses.
 
     A computed key is still made of words that stand somewhere in the code or its configuration.
     """
-    if any(re.search(f"[A-Za-z]{HOLE}|{HOLE}[A-Za-z]", key.pattern) for key in found):
-        return []  # the words are put together from parts
     strange = [it for it in _WORD.finditer(monitor.key) if _is_strange(it[0], vocabulary)]
-    if len(strange) != 1:
+    if len(strange) != 1 or any(map(_builds_words, found)):
         return []
-    before, word, after = (
-        monitor.key[: strange[0].start()],
-        strange[0][0],
-        monitor.key[strange[0].end() :],
-    )
+    word, (start, end) = strange[0][0], strange[0].span()
+    before, after = monitor.key[:start], monitor.key[end:]
     near = _logged_near(monitor, before, word, after)
     if not near and (found or monitor.unseen_code):
-        near = [it for it in vocabulary.near(word.lower()) if len(it) >= _SHORTEST_WORD]
+        near = _long_words_near(word, vocabulary)
     return [before + it + after for it in near]
+
+
+def _builds_words(key: Key) -> bool:
+    return bool(re.search(f"[A-Za-z]{HOLE}|{HOLE}[A-Za-z]", key.pattern))
+
+
+def _long_words_near(word: str, vocabulary: Vocabulary) -> list[str]:
+    return [it for it in vocabulary.near(word.lower()) if len(it) >= _SHORTEST_WORD]
 
 
 def _is_strange(word: str, vocabulary: Vocabulary) -> bool:

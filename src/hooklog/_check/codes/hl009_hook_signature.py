@@ -52,7 +52,7 @@ def _report(cls: ClassFacts, name: str, method: Method, passed: tuple[str, ...])
         reason = f"{title} cannot call `{name}`, but other code may be the one that calls it"
         return Skip("class", cls.place, reason)
     assert method.signature is not None
-    has = ", ".join(method.signature.parameters)
+    has = ", ".join(str(it).partition("=")[0] for it in method.signature.parameters.values())
     # The first optional argument of a step is usually wanted; the loader's number seldom is.
     names = [it.rstrip("?=") + "=0" * (it == "dataloader_idx?") for it in passed]
     message = (

@@ -20,15 +20,19 @@ def check(comment: Ignore, is_judged: bool) -> Iterator[Finding]:
             "Write `# hooklog: ignore[HL001]`, or `# hooklog: ignore` for all codes.",
         )
         return
-    for code in [it for it in comment.codes if it not in _OF_PREFLIGHT]:
-        if code not in CODES:
-            fix = f"Name a code from HL001 to {CODES[-1]}, or remove it."
-            yield _finding(comment, f"There is no code `{code}`.", fix)
-        elif is_judged and code not in comment.used:
-            message = f"There is no {code} here to ignore."
-            yield _finding(comment, message, f"Remove {code} from the comment, or the comment.")
+    for code in comment.codes:
+        yield from _check_code(comment, code, is_judged) if code not in _OF_PREFLIGHT else ()
     if is_judged and not comment.codes and not comment.used:
         yield _finding(comment, "There is no finding here to ignore.", "Remove the comment.")
+
+
+def _check_code(comment: Ignore, code: str, is_judged: bool) -> Iterator[Finding]:
+    if code not in CODES:
+        fix = f"Name a code from HL001 to {CODES[-2]}, or remove it."
+        yield _finding(comment, f"There is no code `{code}`.", fix)
+    elif is_judged and code not in comment.used:
+        message = f"There is no {code} here to ignore."
+        yield _finding(comment, message, f"Remove {code} from the comment, or the comment.")
 
 
 def _finding(comment: Ignore, message: str, fix: str) -> Finding:

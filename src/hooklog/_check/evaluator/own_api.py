@@ -20,11 +20,15 @@ from hooklog._check.evaluator.values import (
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.rule import SHAPES, Rule
+from hooklog._core.stage import Stage
 
 _MAKERS: dict[str, Callable[..., object]] = {
     "Registry": Registry,
     "Registry.preset": Registry.preset,
+    "Registry.from_stages": Registry.from_stages,
     "Rule": Rule,
+    "Stage": Stage,
+    "Validator": lambda registry, **_: registry,  # it stands for its registry
     **{f"Rule.{shape.__name__}": shape for shape in SHAPES.values()},
 }
 # The calls that give an adapter's logbook, with its preset.
@@ -40,7 +44,7 @@ _BAD_ARGUMENTS = (HookLogError, ValueError, TypeError)
 def call(name: str, args: list[Value], options: DictValue, path: str) -> Value:
     """The result of `hooklog.<name>` in the file at `path`; MISSING for other functions."""
     if name == "Logbook":
-        return _logbook(args[0] if args else options.items.get("registry"), options, None)
+        return _logbook(args[0] if args else options.items.get("rules"), options, None)
     if name in _ADAPTERS:
         return _logbook(options.items.get("registry"), options, _ADAPTERS[name])
     make = _MAKERS.get(name)
@@ -52,7 +56,7 @@ def call(name: str, args: list[Value], options: DictValue, path: str) -> Value:
         made = make(*map(_plain, args), **_plain(options))
     except _BAD_ARGUMENTS:
         made = None
-    if name.startswith("Registry"):
+    if name.startswith(("Registry", "Validator")):
         return RegistryValue(made if isinstance(made, Registry) else None)
     return made or UNKNOWN
 
@@ -76,7 +80,7 @@ def _logbook(given: Value, options: DictValue, preset: str | None) -> LogbookVal
 def _plain(value: Value) -> Any:
     """`value` as a real object. Raises ValueError if a part of it is unknown."""
     value = force(value)
-    if is_constant(value) or isinstance(value, Rule):
+    if is_constant(value) or isinstance(value, Rule | Stage):
         return value
     if type(value) is tuple:
         return tuple(map(_plain, value))

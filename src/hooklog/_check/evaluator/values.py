@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from hooklog._check.frameworks import ClassKind, Framework, LogMethod
-from hooklog._check.source import Def, SourceFile, dotted, is_inside
+from hooklog._check.source import Def, SourceFile, any_inside, dotted
 from hooklog._core.registry import Registry
 
 Value = Any
@@ -183,9 +183,7 @@ class Function:
     @cached_property
     def may_yield(self) -> bool:
         """Whether it, or a function within it, is a generator."""
-        nodes = self.source.nodes_near("yield")
-        yields = [node for node in nodes if isinstance(node, ast.Yield | ast.YieldFrom)]
-        return any(is_inside(node, self.node) for node in yields)
+        return any_inside(self.source.yields, self.node)
 
     @cached_property
     def decorators(self) -> list[str]:
@@ -193,7 +191,7 @@ class Function:
         nodes = getattr(self.node, "decorator_list", ())
         return [dotted(node.func if isinstance(node, ast.Call) else node) for node in nodes]
 
-    @property
+    @cached_property
     def is_wrapped(self) -> bool:
         """Whether a decorator may change when it is called, or with which arguments."""
         return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))

@@ -51,6 +51,8 @@ class SourceClass(Class):
         self.scope, self.node, self.source = scope, scope.node, scope.source
         self.name, self._settings = self.node.name, settings
         self._head = scope.outer.evaluator(self.node)
+        self._stores = self.source.stores_on_self.get(self.node, {})
+        self._members: dict[tuple[str, Class | None], Value] = {}
         self._mro: list[Value] | None = None
         self._attributes: dict[str, Value] = {}
 
@@ -145,6 +147,11 @@ class SourceClass(Class):
         return force(self.member("hooklog_registry") if held is MISSING else held)
 
     def member(self, name: str, after: Class | None = None) -> Value:
+        if (name, after) not in self._members:
+            self._members[name, after] = self._member(name, after)
+        return fresh(self._members[name, after])
+
+    def _member(self, name: str, after: Class | None) -> Value:
         mro, is_log = self.mro, name in self.framework.log
         for base in mro[mro.index(after) + 1 :] if after in mro else mro:
             if is_log and (log := self._log_at(base, name)):
@@ -197,19 +204,18 @@ class SourceClass(Class):
 
     def attribute(self, name: str) -> Value:
         if name not in self._attributes:
-            stores = [store for source in self.sources for store in source.stores.get(name, ())]
-            self._attributes[name] = self._attribute(name, stores) if stores else MISSING
+            self._attributes[name] = self._attribute(name)
         return fresh(self._attributes[name])
 
-    def _attribute(self, name: str, stores: list[Store]) -> Value:
-        owners: dict[ast.stmt, SourceClass] = {base.node: base for base in self.lineage}
-        own = [store for store in stores if store.receiver == "self" and _owner(store) in owners]
-        is_set_outside = any(store.receiver != "self" for store in stores)
+    def _attribute(self, name: str) -> Value:
+        own = [(it, store) for it in self.lineage for store in it._stores.get(name, ())]
+        is_set_outside = any(name in source.stored_on_others for source in self.sources)
         if not own:
             return UNKNOWN if is_set_outside and not self._is_method(name) else MISSING
         if len(own) > 1 or is_set_outside:
             return UNKNOWN
-        return owners[_owner(own[0])]._initial_value(name, own[0])
+        owner, store = own[0]
+        return owner._initial_value(name, store)
 
     def _is_method(self, name: str) -> bool:
         return name in self.framework.log or isinstance(self.member(name), Function)
@@ -237,14 +243,9 @@ class SourceClass(Class):
     def names_added_to(self, base: "SourceClass") -> set[str]:
         """The members and attributes that may have other values here than in `base`."""
         added = [cls for cls in self.lineage if cls not in base.lineage]
-        names = {
-            name
-            for cls in added
-            for name in (*cls.scope.bindings, *cls.source.stored_in.get(cls.node, ()))
-        }
+        names = {name for cls in added for name in (*cls.scope.bindings, *cls._stores)}
         for source in {*self.sources} - {*base.sources}:
-            stores = source.stores.items()
-            names.update(name for name, it in stores if any(s.receiver != "self" for s in it))
+            names |= source.stored_on_others
         return names
 
 
@@ -260,8 +261,3 @@ def _parameters(cls: Value, method: str) -> list[str]:
     if not found or not isinstance(found[0], Function):
         return []
     return [param.arg for param in (*found[0].node.args.posonlyargs, *found[0].node.args.args)][1:]
-
-
-def _owner(store: Store) -> ast.stmt:
-    classes = [node for node in store.parents if isinstance(node, ast.ClassDef)]
-    return classes[-1] if classes else store.statement

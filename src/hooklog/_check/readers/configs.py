@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.finding import Skip
+from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.place import Place, Step
-from hooklog._check.readers.monitors import SETTING, Site, monitor_class, site_of
+from hooklog._check.readers.monitors import SETTING, Options, Site, monitor_class, site_of
 from hooklog._check.readers.usage import REPEATS_A_MONITOR
 from hooklog._check.source import SourceError, check_size
 
@@ -69,19 +70,20 @@ class ConfigFile:
 
     def sites(self) -> list[Site | Skip]:
         """The monitors, and the other settings that are named like one."""
-        return [site for block in self._blocks_with("monitor") for site in self._sites_in(block)]
+        return [
+            site for block in self._blocks_with("(?i)monitor") for site in self._sites_in(block)
+        ]
 
     def _blocks_with(self, pattern: str) -> list[Block]:
         return self.blocks if re.search(pattern, self.text) else []
 
     def _sites_in(self, block: Block) -> list[Site | Skip]:
-        # LightningCLI takes the bare name of a class.
-        name = block.cls if "." in (block.cls or ".") else f"lightning.{block.cls}"
-        framework = monitor_class(name or "")
-        if framework and name and "monitor" in block.entries:
-            options = {key: _value(it.text) for key, it in block.entries.items()}
-            owner = name.rpartition(".")[2]
-            return site_of(framework, owner, {**options}, self._step(block.entries["monitor"]))
+        package, _, owner = (block.cls or "").rpartition(".")
+        # LightningCLI also takes the bare name of a class.
+        framework = monitor_class(f"{package or LIGHTNING.preset}.{owner}")
+        if framework and "monitor" in block.entries:
+            options: Options = {key: _value(it.text) for key, it in block.entries.items()}
+            return site_of(framework, owner, options, self._step(block.entries["monitor"]))
         return [
             Site("This setting", scalar.text, self._step(scalar), tentative=True)
             for key, scalar in block.entries.items()
@@ -151,10 +153,7 @@ def _blocks(text: str, path: str) -> Iterator[Block]:
 
 def _split(node: Any, keys: tuple[str, ...], cls: str | None) -> tuple[Block, list[_Work]]:
     """The block of a mapping or a sequence, and the collections in it."""
-    if node.id == "mapping":
-        items = [(key.value, value) for key, value in node.value if key.id == "scalar"]
-    else:
-        items = [(str(index), value) for index, value in enumerate(node.value)]
+    items = _items(node)
     entries = {key: _scalar(value) for key, value in items if value.id == "scalar"}
     cls = next((entries[key].text for key in _CLASS_KEYS if key in entries), cls)
     inner: list[_Work] = [
@@ -163,6 +162,12 @@ def _split(node: Any, keys: tuple[str, ...], cls: str | None) -> tuple[Block, li
         if value.id != "scalar"
     ]
     return Block(keys, entries, cls), inner
+
+
+def _items(node: Any) -> list[tuple[str, Any]]:
+    if node.id == "mapping":
+        return [(key.value, value) for key, value in node.value if key.id == "scalar"]
+    return [(str(index), value) for index, value in enumerate(node.value)]
 
 
 def _scalar(node: Any) -> Scalar:

@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Collection
 from functools import cached_property
+from typing import Any
 
 from hooklog._check.evaluator.trace import Context, Tracer
-from hooklog._check.evaluator.values import Class, Function, matches
+from hooklog._check.evaluator.values import HOLE, Class, Function, matches
 from hooklog._check.facts import ClassFacts, Method, Trace
 from hooklog._check.frameworks import Framework
 from hooklog._check.place import Place
-from hooklog._check.source import is_inside
+from hooklog._check.source import any_inside
 
 _Parameter = inspect.Parameter
 
@@ -75,10 +76,13 @@ class ClassReader:
             if method.node not in visited:
                 tracers.append(self._follow(name, None))
                 visited |= tracers[-1].visited
-        taken = {pattern for tracer in tracers for pattern in tracer.taken}
-        others = [name for name in methods if not self.is_hook(name)]
-        tracers += [self._follow(it, None) for it in others if _matches_any(taken, it)]
+        tracers += [self._follow(name, None) for name in self._used_as_values(tracers)]
         return [tracer.trace for tracer in tracers]
+
+    def _used_as_values(self, tracers: list[Tracer]) -> list[str]:
+        taken = {pattern for tracer in tracers for pattern in tracer.taken}
+        others = [name for name in self.cls.methods() if not self.is_hook(name)]
+        return [name for name in others if _matches_any(taken, name)]
 
     def _follow(self, name: str, hook: str | None) -> Tracer:
         if (name, hook) not in self._tracers:
@@ -98,7 +102,7 @@ class ClassReader:
 
 
 def _matches_any(patterns: Collection[str], name: str) -> bool:
-    return name in patterns or any(matches(pattern, name) for pattern in patterns)
+    return name in patterns or any(HOLE in it and matches(it, name) for it in patterns)
 
 
 def _describe(function: Function, framework: Framework) -> Method:
@@ -110,7 +114,7 @@ def _describe(function: Function, framework: Framework) -> Method:
     return Method(
         source.step(function.name, node),
         _signature(function) if is_hook and is_plain else None,
-        logs=not is_hook and any(is_inside(it, node) for it in source.calls(*framework.log)),
+        logs=not is_hook and any_inside(source.calls(*framework.log), node),
         is_wrapped=function.is_wrapped,
         is_conditional=function.conditional,
     )
@@ -119,7 +123,7 @@ def _describe(function: Function, framework: Framework) -> Method:
 def _signature(function: Function) -> inspect.Signature | None:
     """What a caller of the bound method can pass. None if Python would refuse the `def`."""
     spec = function.node.args
-    kinds = [_Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
+    kinds: list[Any] = [_Parameter.POSITIONAL_ONLY] * len(spec.posonlyargs)
     kinds += [_Parameter.POSITIONAL_OR_KEYWORD] * len(spec.args)
     defaults = [None] * (len(kinds) - len(spec.defaults)) + spec.defaults
     rows = [*zip([*spec.posonlyargs, *spec.args], kinds, defaults, strict=True)]

@@ -12,7 +12,7 @@ from hooklog._check.place import Step
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.scope import Scope
 from hooklog._check.readers.usage import named_values
-from hooklog._check.source import Definition, dotted, is_inside, last_name
+from hooklog._check.source import Definition, dotted, last_name
 
 # The name of a setting that probably ends up as a monitor's key.
 SETTING = re.compile(r"(.*[._ -])?monitor(ed)?([_-](metric|key|name|var))?", re.IGNORECASE)
@@ -83,8 +83,8 @@ def _settings(nodes: list[ast.AST], taken: set[ast.expr], file: Scope) -> Iterat
 def _given(node: ast.Call | ast.Dict) -> dict[str | None, ast.expr]:
     if isinstance(node, ast.Call):
         return {word.arg: word.value for word in node.keywords}
-    keys = [key.value if isinstance(key, ast.Constant) else None for key in node.keys]
-    return {key and str(key): value for key, value in zip(keys, node.values, strict=True)}
+    keys = [str(key.value) if isinstance(key, ast.Constant) else None for key in node.keys]
+    return dict(zip(keys, node.values, strict=True))
 
 
 def _made_by(node: ast.Call | ast.Dict, file: Scope) -> list[Site | Skip] | None:
@@ -108,7 +108,7 @@ def _callback(
     if node.args and owner in framework.monitors.key_comes_first:
         given["monitor"] = node.args[0]
     options = {name: file.value(value) for name, value in given.items()}
-    if any(store.receiver != "self" for store in file.source.stores.get("monitor", ())):
+    if "monitor" in file.source.stored_on_others:
         options["monitor"] = UNKNOWN  # the file sets it afterwards
     return site_of(framework, owner, options, file.source.step(owner, node))
 
@@ -126,19 +126,17 @@ def _scheduler(
     owner = "The plateau scheduler" if is_plateau else "The scheduler"
     options = {name: file.value(value) for name, value in given.items()}
     found = site_of(LIGHTNING, owner, options, file.source.step(owner, node))
-    if is_plateau and None not in given:
-        return found
-    return [it._replace(tentative=True) if isinstance(it, Site) else it for it in found]
+    return found if is_plateau and None not in given else list(map(_as_tentative, found))
+
+
+def _as_tentative(site: Site | Skip) -> Site | Skip:
+    return site._replace(tentative=True) if isinstance(site, Site) else site
 
 
 def _makes_a_plateau_scheduler(function: Definition, file: Scope) -> bool | None:
     """None if the function names none of torch's schedulers."""
-    nodes = [
-        it
-        for it in file.source.nodes_near("Plateau|LR|Warm")
-        if isinstance(it, ast.Name | ast.Attribute)
-    ]
-    values = [file.value(node) for node in nodes if is_inside(node, function)]
+    nodes = [it for it in ast.walk(function) if isinstance(it, ast.Name | ast.Attribute)]
+    values = [file.value(it) for it in nodes if re.search("Plateau|LR|Warm", str(last_name(it)))]
     names = [it.name for it in values if type(it) is External and "lr_scheduler." in it.name]
     return any(name.endswith("ReduceLROnPlateau") for name in names) if names else None
 

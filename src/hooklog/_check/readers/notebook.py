@@ -66,10 +66,8 @@ def _without_magics(text: str, number: int) -> list[str]:
             parse("\n".join(lines))
         except SourceError as error:
             retries += 1
-            rows = [error.line - 1] if retries < _MAX_RETRIES else range(len(lines))
-            if not sum(_blank(lines, row) for row in rows) and not sum(
-                _blank(lines, row) for row in range(len(lines))
-            ):
+            at_error = retries < _MAX_RETRIES and _blank(lines, error.line - 1)
+            if not at_error and not sum(_blank(lines, row) for row in range(len(lines))):
                 raise SourceError(error.problem, error.fix, error.line, number) from None
         else:
             return lines

@@ -3,7 +3,7 @@
 import ast
 import re
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from hooklog._check.evaluator.values import (
     UNKNOWN,
@@ -14,7 +14,7 @@ from hooklog._check.evaluator.values import (
     Value,
     force,
 )
-from hooklog._check.frameworks import Framework, framework_of
+from hooklog._check.frameworks import LIGHTNING, framework_of
 from hooklog._check.readers.program import Program
 from hooklog._check.readers.scope import Scope
 from hooklog._check.source import SourceFile, dotted, last_name, statements, targets
@@ -30,9 +30,8 @@ class Origins:
     A class, an object of it and a list of those are all one here, and order does not count.
     """
 
-    def __init__(self, program: Program, file: Scope, framework: Framework) -> None:
-        self._program, self._file, self._framework = program, file, framework
-        self._index = cache(lambda source: _Index(source, framework))
+    def __init__(self, program: Program, file: Scope) -> None:
+        self._program, self._file, self._index = program, file, cache(_Index)
 
     def models(self) -> list[Value]:
         """The classes of what the file passes to `fit`."""
@@ -40,6 +39,7 @@ class Origins:
             [it for call in self._file.source.calls("fit") for it in self._fitted(call)]
         )
 
+    @cached_property
     def callbacks(self) -> list[Value]:
         """The classes in the file's lists of callbacks."""
         put = self._index(self._file.source).put
@@ -79,7 +79,7 @@ class Origins:
     def _other_trainer(self, owner: ast.expr) -> External | None:
         for made in self._named(owner, self._file) if isinstance(owner, ast.Name) else [owner]:
             maker = self._file.value(made.func) if isinstance(made, ast.Call) else None
-            if type(maker) is External and framework_of(maker.name) is not self._framework:
+            if type(maker) is External and framework_of(maker.name) is not LIGHTNING:
                 return maker
         return None
 
@@ -145,9 +145,8 @@ def _parts_of_call(node: ast.Call) -> list[Value]:
 class _Index:
     """What a file puts into each list, dict or attribute, by its name."""
 
-    def __init__(self, source: SourceFile, framework: Framework) -> None:
+    def __init__(self, source: SourceFile) -> None:
         self.put: dict[str, list[Value]] = {}
-        self._monitors = framework.monitors.classes
         nodes: list[ast.AST] = [source.tree]
         for node in nodes:  # grows while it is read; half of all nodes are leaves
             if type(node) not in _LEAVES:
@@ -170,7 +169,7 @@ class _Index:
                     self._put(ast.Constant(getattr(key, "value", None)), value)
 
     def _is_monitor(self, node: ast.expr) -> bool:
-        return last_name(getattr(node, "func", node)) in self._monitors
+        return last_name(getattr(node, "func", node)) in LIGHTNING.monitors.classes
 
     def _put(self, place: ast.expr, *values: Value) -> None:
         match place:

@@ -16,7 +16,7 @@ from hooklog._check.readers.monitors import Site, is_module, module_around, site
 from hooklog._check.readers.origins import Origins
 from hooklog._check.readers.python import PythonReader, looks_like_a_module
 from hooklog._check.readers.scope import Scope
-from hooklog._check.source import is_inside
+from hooklog._check.source import any_inside
 from hooklog._core.levels import Levels, key_names
 
 # What comes from these packages is one of the project's own classes, or logs nothing.
@@ -27,7 +27,7 @@ class _View(NamedTuple):
     """The models of a monitor, and the other classes that its run may have."""
 
     models: frozenset[SourceClass]  # none if it may be any of the project's
-    others: Sequence[Value] = ()
+    others: Callable[[], Sequence[Value]]
 
 
 class MonitorReader:
@@ -50,7 +50,7 @@ class MonitorReader:
         return found
 
     def _in_python(self, file: Scope) -> Iterator[Monitor | Skip]:
-        views = cache(lambda owner: self._view_of_script(file, owner))
+        views = cache(partial(self._view_of_script, file, Origins(self._python.program, file)))
         for site in sites(file):
             line = file.source.row(site.place if isinstance(site, Skip) else site.step.place)
             owner = module_around(file, line)
@@ -88,19 +88,18 @@ class MonitorReader:
         classes = self._python.classes
         return [it for it in classes if it.framework is LIGHTNING and it.kind is ClassKind.CALLBACK]
 
-    def _view_of_script(self, file: Scope, owner: SourceClass | None) -> _View:
-        origins = Origins(self._python.program, file, LIGHTNING)
+    def _view_of_script(self, file: Scope, origins: Origins, owner: SourceClass | None) -> _View:
         if owner:  # a model's own monitor holds for every run of it
-            return _View(frozenset([owner]), origins.callbacks())
+            return _View(frozenset([owner]), lambda: origins.callbacks)
         fitted = origins.models() or [it for it in self._models if it.source is file.source]
         is_known = all(map(is_module, fitted))
-        return _View(frozenset(fitted if is_known else ()), [*fitted, *origins.callbacks()])
+        return _View(frozenset(fitted if is_known else ()), lambda: [*fitted, *origins.callbacks])
 
     def _view_of_config(self, config: ConfigFile) -> _View:
         named = self._named_in(config)
         if models := frozenset(filter(is_module, named)):
-            return _View(models, named)
-        return _View(frozenset(), self._named_anywhere)
+            return _View(models, lambda: named)
+        return _View(frozenset(), lambda: self._named_anywhere)
 
     def _named_in(self, config: ConfigFile) -> list[Value]:
         names = config.classes()
@@ -111,26 +110,28 @@ class MonitorReader:
         return [cls for config in self._configs for cls in self._named_in(config)]
 
     def _with_subclasses(self, models: frozenset[SourceClass]) -> list[SourceClass]:
-        heirs = [cls for cls in self._models if not models or models.intersection(cls.lineage)]
-        return list(dict.fromkeys([*models, *heirs]))
+        heirs = [cls for model in models for cls in self._python.subclasses.get(model, ())]
+        return list(dict.fromkeys([*models, *heirs])) or self._models
 
     def _find_keys(self, models: frozenset[SourceClass], fully: bool) -> LoggedKeys:
         classes = [*self._with_subclasses(models), *self._callbacks]
-        bases = {base for cls in classes for base in cls.lineage[1:]}
-        traces: dict[bool, list[Trace]] = {False: [], True: []}  # by whether it is a base
-        for cls in classes:
-            if reader := self._python.reader(cls):
-                traces[cls in bases] += reader.all_traces if fully else reader.hook_traces
-        keys = LoggedKeys(LIGHTNING, traces[False])
+        of_leaves = self._traces([it for it in classes if it not in self._python.subclasses], fully)
+        keys = LoggedKeys(LIGHTNING, of_leaves)
         # What a base leaves open, its subclasses fill in.
-        for trace in {*traces[True]} - {*traces[False]}:
+        for trace in self._traces(classes, fully) - of_leaves:
             keys.add(*(key for key in keys_of(trace) if not _is_any_key(key.pattern)))
         keys.files.update(source.path for cls in classes for source in cls.sources)
         return keys
 
+    def _traces(self, classes: list[SourceClass], fully: bool) -> set[Trace]:
+        readers = filter(None, map(self._python.reader, classes))
+        return {
+            it for reader in readers for it in (reader.all_traces if fully else reader.hook_traces)
+        }
+
     def _unseen(self, view: _View) -> str:
         """What may log keys that were not read, as the subject of a sentence; else nothing."""
-        others = view.others if view.models else [*view.others, *self._unread_modules]
+        others = view.others() if view.models else [*view.others(), *self._unread_modules]
         return self._unseen_in(view.models) or _first_unseen(others)
 
     @cached_property
@@ -142,7 +143,7 @@ class MonitorReader:
         classes = self._with_subclasses(models)
         if not any("training_step" in cls.methods() for cls in classes):
             return "a model outside the project"
-        if not models and not self._keys(models, fully=True).names:
+        if not models and not any(key.call for key in self._keys(models, fully=True)):
             return "a subclass outside the project"  # classes that log nothing are bases for others
         if not models and (failures := self._python.program.failures):
             return f"{display_path(min(failures))}, which cannot be read,"
@@ -157,7 +158,7 @@ class MonitorReader:
     def _callbacks_of(self, cls: SourceClass) -> list[Value]:
         hook = cls.methods().get("configure_callbacks")
         file = self._python.program.load(hook.source.path) if hook else None
-        return Origins(self._python.program, file, LIGHTNING).classes([hook]) if file else []
+        return Origins(self._python.program, file).classes([hook]) if file else []
 
 
 def _is_any_key(pattern: str) -> bool:
@@ -180,4 +181,4 @@ def _is_harmless(name: str) -> bool:
 
 
 def _logs(cls: SourceClass) -> bool:
-    return any(is_inside(call, cls.node) for call in cls.source.calls(*LIGHTNING.log))
+    return any_inside(cls.source.calls(*LIGHTNING.log), cls.node)

@@ -42,6 +42,8 @@ class Prefilter:
         settings = self._program.settings
         named = [re.split("[.:]", name)[-1] for name in (*settings.bases, *settings.callbacks)]
         found = [path for path, data in self._contents.items() if self._may_matter(path, data)]
+        if any(b"hooklog" in self._contents[path] for path in found):
+            found += [path for path, data in self._contents.items() if b".register(" in data]
         return found + self.heirs(named)
 
     def _may_matter(self, path: str, data: bytes) -> bool:

@@ -8,7 +8,14 @@ from contextlib import contextmanager
 from functools import cache, cached_property, partial
 
 from hooklog._check.evaluator.trace import TRACKER, Context, Tracer
-from hooklog._check.evaluator.values import MISSING, External, Function, Pattern, RegistryValue
+from hooklog._check.evaluator.values import (
+    MISSING,
+    External,
+    Function,
+    Pattern,
+    RegistryValue,
+    Value,
+)
 from hooklog._check.facts import ClassFacts, Facts, Trace
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, ClassKind, Framework, home_made
@@ -41,7 +48,8 @@ class PythonReader:
         self._readers: dict[SourceClass, ClassReader | None] = {}
         self._validators: dict[int, Validator] = {}  # by the id of their registry
         self._preset = cache(Registry.preset)
-        self._mentioning = cache(lambda name: list(prefilter.search(re.escape(name))))
+        self._calls_from_inside = cache(usage.is_called_from_inside)
+        self._is_called_from_outside = cache(self._find_outside_call)
         paths = [*named, *prefilter.first_round()]
         seen = set()
         for path in paths:  # grows while it is read
@@ -63,8 +71,7 @@ class PythonReader:
         file = self.program.load(path)
         if file is None:
             return []
-        nodes = [(*it, node) for node, it in file.source.definitions if type(node) is ast.ClassDef]
-        classes = [it for chain in nodes if isinstance(it := file.inner(*chain).cls, SourceClass)]
+        classes = _classes_in(file)
         if len(file.source.text) > _LARGE and not classes and not self._has_uses(file):
             del self.program.files[path], file
             gc.collect()
@@ -85,21 +92,31 @@ class PythonReader:
         for file in self.files if self.uses_hooklog else ():
             with self.guarded(file.source.path):
                 traces += self._function_traces(file)
-        bases = {base for cls in self.classes for base in cls.lineage[1:]}
-        classes = []
+        classes: list[ClassFacts] = []
+        classes: list[ClassFacts] = []
         for cls in self.classes:
             with self.guarded(cls.source.path):
-                classes += self._class_facts(cls, cls in bases)
+                classes += self._class_facts(cls)
         facts = Facts(classes, traces, self._policy.oldest_release)
         self._skip_unreached({call.place for call in facts.calls})
         return facts
 
     @cached_property
+    def subclasses(self) -> dict[SourceClass, list[SourceClass]]:
+        """The direct and indirect subclasses of each class that has some."""
+        found: dict[SourceClass, list[SourceClass]] = {}
+        for cls in self.classes:
+            for base in cls.lineage[1:]:
+                found.setdefault(base, []).append(cls)
+        return found
+
+    @cached_property
     def uses_hooklog(self) -> bool:
         """Whether some file imports hooklog."""
-        return any(usage.imports(it, ["hooklog"]) for it in self._mentioning("hooklog"))
+        return any(usage.imports(it, ["hooklog"]) for it in self.prefilter.search("hooklog"))
 
-    def _class_facts(self, cls: SourceClass, is_base: bool) -> list[ClassFacts]:
+    def _class_facts(self, cls: SourceClass) -> list[ClassFacts]:
+        is_base = cls in self.subclasses
         if (reader := self.reader(cls)) is None:
             if cls.kind is None and not is_base and looks_like_a_module(cls):
                 self._skip(cls, "its base class is not in the project, or cannot be read")
@@ -150,12 +167,9 @@ class PythonReader:
 
     def _rules(self, cls: SourceClass) -> Registry | str:
         """The rules of a class, or the reason why there are none."""
-        framework, policy, own = cls.framework, self._policy, cls.registry()
-        if type(own) is RegistryValue and own.rules is not None:
-            return own.rules
-        if own is not MISSING:
-            fallback = policy.own_rules and (policy.rules if framework.preset else policy.own_rules)
-            return fallback or "its registry cannot be read from the source, or from a rule file"
+        framework, policy = cls.framework, self._policy
+        if (own := cls.registry()) is not MISSING:
+            return self._own_rules(own, framework)
         if framework.uses_logbook:
             return self._adapter_rules(framework)
         if not framework.preset:
@@ -164,12 +178,23 @@ class PythonReader:
             return f"its file runs it with {framework.hookless_trainer}, which has no such rules"
         return policy.rules
 
+    def _own_rules(self, registry: Value, framework: Framework) -> Registry | str:
+        if type(registry) is RegistryValue and registry.rules is not None:
+            return registry.rules
+        if self._policy.own_rules is None:
+            return "its registry cannot be read from the source, and there is no rule file"
+        return self._policy.rules if framework is LIGHTNING else self._policy.own_rules
+
     def _adapter_rules(self, framework: Framework) -> Registry | str:
         if not self.uses_hooklog:
             return f"it is for {framework.title}, where only calls on a logbook are checked"
-        if any(source.mentions("Registry") for source in self._mentioning("hooklog")):
+        if self._makes_a_registry:
             return self._policy.own_rules or "the project may give the adapter its own registry"
         return self._preset(framework.preset)
+
+    @cached_property
+    def _makes_a_registry(self) -> bool:
+        return any(source.mentions("Registry") for source in self.prefilter.search("hooklog"))
 
     def _function_traces(self, file: Scope) -> list[Trace]:
         """The top level and each function that is not followed as the hook of a class."""
@@ -216,12 +241,18 @@ class PythonReader:
         return [it for it in calls if isinstance(it.func, ast.Attribute) and _may_be_ours(it, file)]
 
     def _is_called(self, cls: SourceClass, name: str) -> bool:
-        family = {*cls.sources, *(it.source for it in self.classes if cls in it.lineage)}
-        inside = any(usage.is_called_from_inside(name, source) for source in family)
+        family = {*cls.sources, *(it.source for it in self.subclasses.get(cls, ()))}
+        inside = any(self._calls_from_inside(name, source) for source in family)
         return inside or self._is_called_from_outside(name)
 
-    def _is_called_from_outside(self, name: str) -> bool:
-        return any(usage.is_called_from_outside(name, it) for it in self._mentioning(name))
+    def _find_outside_call(self, name: str) -> bool:
+        sources = self.prefilter.search(re.escape(name))
+        return any(usage.is_called_from_outside(name, source) for source in sources)
+
+
+def _classes_in(file: Scope) -> list[SourceClass]:
+    chains = [(*it, node) for node, it in file.source.definitions if type(node) is ast.ClassDef]
+    return [cls for chain in chains if isinstance(cls := file.inner(*chain).cls, SourceClass)]
 
 
 def looks_like_a_module(cls: SourceClass) -> bool:
@@ -235,12 +266,15 @@ def _may_be_ours(call: ast.Call, file: Scope) -> bool:
     owner = dotted(call.func.value)
     if TRACKER.fullmatch(owner) or not (call.args or call.keywords):
         return False
-    if call.func.attr == "log":  # it takes a name and a value
-        has_two = len(call.args) > 1 or any(it.arg == "value" for it in call.keywords)
-        name = file.value(call.args[0]) if call.args else ""
-        if not has_two or not (isinstance(name, str | Pattern) or owner == "self"):
-            return False
+    if call.func.attr == "log" and not _has_name_and_value(call, file, owner == "self"):
+        return False
     return type(file.value(call.func.value)) is not External
+
+
+def _has_name_and_value(call: ast.Call, file: Scope, any_name: bool) -> bool:
+    has_value = len(call.args) > 1 or any(word.arg == "value" for word in call.keywords)
+    name = file.value(call.args[0]) if has_value and call.args else ""
+    return has_value and (any_name or isinstance(name, str | Pattern))
 
 
 def _place(cls: SourceClass) -> Place:

@@ -57,6 +57,7 @@ class Scope:
         self.importer, self.source, self.body = importer, source, body
         self.outer, self.node = outer, node
         self._values: dict[tuple[str, int], Value] = {}
+        self._right_sides: dict[ast.stmt, Value] = {}
         self._inner: dict[ast.stmt, Scope] = {}
 
     def inner(self, *nodes: ast.stmt) -> "Scope":
@@ -155,7 +156,7 @@ class Scope:
         return UNKNOWN if may_change else value
 
     def _register_hooks(self, name: str, registry: RegistryValue) -> None:
-        plain = [getattr(node, "value", None) for node in self.body]
+        plain = {getattr(node, "value", None) for node in self.body}
         for call in self.source.calls("register"):
             if dotted(call.func) == f"{name}.register":
                 evaluator = self.evaluator(call)
@@ -177,7 +178,10 @@ class Scope:
 
     def _assigned(self, node: ast.Assign | ast.AnnAssign, name: str) -> Value:
         evaluator = self.evaluator(node)
-        value = evaluator.lazy(node.value) if node.value else UNKNOWN
+        # Worked out once, so that all who use a registry see what is registered with it.
+        if node not in self._right_sides:
+            self._right_sides[node] = evaluator.lazy(node.value) if node.value else UNKNOWN
+        value = self._right_sides[node]
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             evaluator.assign(target, value)
         return evaluator.locals.get(name, UNKNOWN)

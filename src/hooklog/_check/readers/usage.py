@@ -79,11 +79,14 @@ class ProjectVocabulary:
         raw_words: Callable[[], set[str]],
     ) -> None:
         self._search, self._settings, self._raw_words = search, settings, cache(raw_words)
-        self._has = cache(self._find)
+        self._has, self.has_text = cache(self._find), cache(self._find_text)
 
     def has(self, word: str) -> bool:
         """Whether a name or a string has this lower-case word."""
         return self._has(word, True)
+
+    def _find_text(self, text: str) -> bool:
+        return text in self._texts(re.escape(text), in_names=False)
 
     def near(self, word: str) -> list[str]:
         """The words in strings that are one typo away."""
@@ -91,11 +94,12 @@ class ProjectVocabulary:
         return [it for it in candidates if self._has(it, False)]
 
     def _find(self, word: str, in_names: bool) -> bool:
-        pattern = f"(?i:{word})(?![a-z])"
-        texts = (text for it in self._search(pattern) for text in _texts(it, pattern, in_names))
-        return any(
-            word in words_of(text) for group in (texts, self._settings(pattern)) for text in group
-        )
+        return any(word in words_of(it) for it in self._texts(f"(?i:{word})(?![a-z])", in_names))
+
+    def _texts(self, pattern: str, in_names: bool) -> Iterator[str]:
+        for source in self._search(pattern):
+            yield from _texts(source, pattern, in_names)
+        yield from self._settings(pattern)
 
 
 def _texts(source: SourceFile, pattern: str, in_names: bool) -> Iterator[str]:

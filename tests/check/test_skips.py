@@ -1,0 +1,77 @@
+"""What the checker cannot judge is counted, with a reason."""
+
+import pytest
+
+from hooklog._check.evaluator.trace import Tracer
+from hooklog._check.readers.program import Program
+from tests.check.harness import FAULT, HEAD, found, result, skipped
+
+NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):\n        "
+
+
+@pytest.mark.parametrize(
+    ("code", "what", "words"),
+    [
+        (NET + "self.log('x', 1, on_step=self.flag)", "call", "`on_step` is not known"),
+        (NET + "pass\n    def unused(self): self.log('x', 1)", "call", "no hook is seen"),
+        (NET + "pass\ndef write(it): it.module.log_dict(it.values)", "call", "no hook is seen"),
+        (NET + "x = " + "1 + " * 2000 + "1", "class", "nests too deeply"),
+        (FAULT + "L.Fabric().setup(Net())", "class", "Fabric"),
+        (FAULT.replace("lightning", "library"), "class", "base class is not in the project"),
+        ("import keras\nclass A(keras.callbacks.Callback): ...", "class", "Keras"),
+        ("import keras\nkeras.callbacks.EarlyStopping('x')", "monitor", "Keras"),
+        (
+            "import transformers\ntransformers.TrainingArguments(metric_for_best_model='f1')",
+            "monitor",
+            "Transformers",
+        ),
+        (HEAD + "L.pytorch.callbacks.ModelCheckpoint(**config)", "monitor", "run time"),
+        (HEAD + "L.pytorch.callbacks.EarlyStopping('x')", "monitor", "outside the project"),
+    ],
+    ids=range(11),
+)
+def test_each_skip_has_its_reason(code, what, words, tmp_path):
+    first = skipped(tmp_path, {"net.py": code})[0]
+    assert (first[0], words in first[2]) == (what, True)
+    assert found(tmp_path, {}) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "self.log('x', 1, on_step=self.flag, on_epoch=True)",
+        "np.log(batch), batch.log(), math.log(8, 2), logger.log(10, 'text')",
+        "wandb.log({'x': 1}, 2), self.logger.experiment.log('x', 1)",
+        "L.pytorch.callbacks.ModelCheckpoint(save_last=True)",
+    ],
+)
+def test_what_cannot_be_faulty_is_not_skipped(line, tmp_path):
+    assert skipped(tmp_path, {"net.py": "import math, wandb\n" + NET + line}) == []
+
+
+def test_a_call_counts_once_however_many_hooks_and_classes_reach_it(tmp_path):
+    code = NET + "self.log_dict({'a': 1, 'b': 2})\n    validation_step = training_step\n"
+    judged = result(
+        tmp_path, {"net.py": code, "sub.py": "import net\nclass A(net.Net): ..."}
+    ).judged
+    assert sorted(what for what, _ in judged) == ["call", "class", "class"]
+
+
+def test_subclasses_share_the_traces_that_they_do_not_change(tmp_path, monkeypatch):
+    traced = []
+    follow = Tracer.follow
+    monkeypatch.setattr(Tracer, "follow", lambda *args: traced.append(args[2]) or follow(*args))
+    code = NET + "self.log('x', 1, on_step=self.EACH_STEP, on_epoch=False)\n    EACH_STEP = True\n"
+    code += "".join(f"class Plain{n}(Net): width = {n}\n" for n in range(50))
+    code += "class Off(Net): EACH_STEP = False"
+    assert found(tmp_path, {"net.py": code}) == [("net.py", 4, "HL003")]
+    assert traced == ["Net.training_step", "Off.training_step"]
+
+
+def test_the_tree_of_a_large_file_without_logging_is_not_kept(tmp_path, monkeypatch):
+    held = []
+    load = Program.load
+    monkeypatch.setattr(Program, "load", lambda *it: held.append(len(it[0].files)) or load(*it))
+    table = "import logging\nlogging.log(10, 'x')\n" + "#" * 300_000
+    assert found(tmp_path, {f"{n}.py": table for n in range(4)}) == []
+    assert held == [0] * 4
