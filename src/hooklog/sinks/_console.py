@@ -21,7 +21,7 @@ class ConsoleSink:
     """
 
     def __init__(self, *, every: int = 50, file: TextIO | None = None) -> None:
-        if not (isinstance(every, Real) and every >= 0):
+        if not _is_count(every):
             raise bad_argument("every", "a number of steps", every, "Pass every=50, for example.")
         if file is not None:
             try:
@@ -59,3 +59,7 @@ class ConsoleSink:
 
 def _short(value: float) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def _is_count(every: object) -> bool:
+    return isinstance(every, Real) and float(every) >= 0
