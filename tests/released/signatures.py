@@ -3,6 +3,7 @@
 `python -m tests.released.signatures` prints the lines for the hooklog that is importable.
 """
 
+import ast
 import pkgutil
 import re
 from pathlib import Path
@@ -20,7 +21,7 @@ FRAMEWORKS = re.compile(
 
 def dump(source):
     package = griffe.load("hooklog", search_paths=[source], allow_inspection=False)
-    return sorted(_module_lines(package))
+    return sorted(set(_module_lines(package)))
 
 
 def breaks(old, new):
@@ -52,6 +53,16 @@ def _lines(path, member):
             is_public = name in PROTOCOLS or not name.startswith("_")
             if is_public and not FRAMEWORKS.fullmatch(f"{path}.{name}"):
                 yield from _lines(f"{path}.{name}", inner)
+        if member.is_class:
+            yield from (f"{path}.{name}" for name in _unpacked_attributes(member))
+
+
+def _unpacked_attributes(cls):
+    """Those of `self.a, self.b = a, b`, which griffe does not see."""
+    for node in ast.walk(ast.parse(cls.source)):
+        match node:
+            case ast.Attribute(value=ast.Name("self"), ctx=ast.Store()) if node.attr[0] != "_":
+                yield node.attr
 
 
 def _default(parameter):

@@ -1,6 +1,8 @@
 """Checkpoints, runs and optimizer tables of the release resume and compare as they should."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -19,6 +21,21 @@ def series(records, key):
 def steps_after(done, first):
     """The step values that follow `done` steps, on an axis that counts from `first`."""
     return list(enumerate(STEP_VALUES, first))[done:]
+
+
+def test_states_of_two_ranks_resume_on_two(tmp_path):
+    command = [sys.executable, "-m", "tests.released.resume_rank"]
+    store = (tmp_path / "store").as_uri()
+    ranks = [
+        subprocess.Popen([*command, rank, store], cwd=SAMPLES.parents[2], stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        means = [rank.communicate(timeout=300)[0].split() for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert means == 2 * [[b"4.0", b"4.0"]]  # 1 of weight 3 and 5 are stored; 7 and 9 are new
 
 
 def accelerate_checkpoint(name):
