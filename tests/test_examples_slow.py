@@ -1,4 +1,5 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +13,20 @@ def python(*args, cwd):
     return done.stdout
 
 
-def test_the_demo_learns_shows_its_levels_and_refuses_one_call(tmp_path):
-    output = python(EXAMPLES / "demo" / "train.py", cwd=tmp_path)
-    assert float(re.findall(r"accuracy (\d\.\d+)", output)[-1]) > 0.93
-    assert re.search(r"lr +on_lr_decay +on_step=False +on_epoch=True", output)
-    assert "LoggingForbiddenError: log() is not allowed in `on_train_end`" in output
+def test_the_demo_learns_reports_true_means_and_refuses_one_call(capsys):
+    model, validation = runpy.run_path(str(EXAMPLES / "demo" / "train.py"))["main"]()
+    output = capsys.readouterr().out
+    right = [
+        guess == label
+        for images, labels in validation
+        for guess, label in zip((images @ model.weights).argmax(axis=1), labels, strict=True)
+    ]
+    accuracy = sum(right) / len(right)
+    assert accuracy > 0.93
+    assert re.search(rf"^val +epoch 5 +\(step 131\) +accuracy={accuracy:.4g}$", output, re.M)
+    assert re.search(r"^train step +44 +loss_step=\S+ +grad_norm=\S+$", output, re.M)
+    assert re.search(r"^train epoch 2 +\(step 65\) .*lr=1.6\b", output, re.M)
+    assert "LoggingForbiddenError: log() is not allowed in `after_run`" in output
 
 
 def test_the_torch_loop_validates_alike_on_one_process_and_on_two(tmp_path):

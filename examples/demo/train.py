@@ -1,95 +1,106 @@
-"""A home-made NumPy trainer with callbacks, which learns the digits under hooklog's rules."""
+"""A home-made NumPy trainer with callbacks learns the digits.
 
-from collections import defaultdict
+hooklog.toml describes its loop, and the `with` in `Trainer.call` is the whole integration: no code
+here ends a step, begins an epoch or takes a mean over batches.
+"""
+
 from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_digits
 
-from hooklog import HookLogError, Registry, Validator
+from hooklog import Logbook, LoggingForbiddenError, Registry
+from hooklog.sinks import ConsoleSink
 
 
 class Trainer:
-    def __init__(self, callbacks):
-        self.callbacks = callbacks
-        self.weights, self.lr = np.zeros((64, 10)), 2.0
-        self.step_values, self.epoch_values, self.levels = {}, defaultdict(list), {}
-        registry = Registry.load(Path(__file__).with_name("hooklog.toml"))
-        self.validator = Validator(registry, stacklevel=2)  # hooklog: 1 of 3
+    def __init__(self, book, model, callbacks):
+        self.book, self.model, self.callbacks = book, model, [model, *callbacks]
+        self.lr = 2.0
 
-    def call(self, hook):
-        with self.validator.hook(hook):  # hooklog: 2 of 3
+    def call(self, hook, *args):
+        with self.book.hook(hook):
             for callback in self.callbacks:
                 if hasattr(callback, hook):
-                    getattr(callback, hook)(self)
+                    getattr(callback, hook)(self.book, *args)
 
-    def log(self, name, value, on_step=None, on_epoch=None):
-        on_step, on_epoch = self.validator.resolve_current(on_step, on_epoch)  # hooklog: 3 of 3
-        self.levels[name] = (self.validator.current, on_step, on_epoch)
-        if on_step:
-            self.step_values[name] = value
-        if on_epoch:
-            self.epoch_values[name].append(value)
+    def fit(self, training, validation, epochs):
+        self.call("before_run")
+        for epoch in range(epochs):
+            self.call("before_epoch")
+            if epoch >= 2:
+                self.lr *= 0.8
+                self.call("on_lr_decay", self.lr)
+            for batch in training:
+                self.call("train_batch", *batch)
+                self.call("before_update", self.model.gradient)
+                self.model.weights -= self.lr * self.model.gradient
+            for batch in validation:
+                self.call("val_batch", *batch)
+            self.call("after_val")
+            self.call("after_epoch")
+        self.call("after_run")
+
+
+class SoftmaxRegression:
+    def __init__(self):
+        self.weights = np.zeros((64, 10))
 
     def predict(self, images):
         scores = np.exp(images @ self.weights)
         return scores / scores.sum(axis=1, keepdims=True)
 
-    def training_step(self, images, labels):
+    def train_batch(self, book, images, labels):
         chances = self.predict(images)
-        self.log("loss", -np.log(chances[np.arange(len(labels)), labels]).mean(), on_epoch=True)
         self.gradient = images.T @ (chances - np.eye(10)[labels]) / len(labels)
+        loss = -np.log(chances[np.arange(len(labels)), labels]).mean()
+        book.log("loss", loss, on_epoch=True, weight=len(labels))  # each step, and the epoch's mean
 
-    def validation_step(self, images, labels):
-        self.log("accuracy", (self.predict(images).argmax(axis=1) == labels).mean())
-
-    def fit(self, training, validation, epochs):
-        for self.epoch in range(epochs):
-            for batch in training:
-                with self.validator.hook("training_step"):
-                    self.training_step(*batch)
-                self.call("on_before_optimizer_step")
-                self.weights -= self.lr * self.gradient
-            for batch in validation:
-                with self.validator.hook("validation_step"):
-                    self.validation_step(*batch)
-            self.lr *= 0.8
-            self.call("on_lr_decay")  # our own hook, from hooklog.toml
-            self.call("on_train_epoch_end")
-            self.epoch_values.clear()
-        self.call("on_train_end")
+    def val_batch(self, book, images, labels):
+        is_right = self.predict(images).argmax(axis=1) == labels
+        book.log(
+            "accuracy", is_right.mean(), weight=len(labels)
+        )  # the mean, by this stage's default
 
 
-class Monitor:
-    def on_before_optimizer_step(self, trainer):
-        trainer.log("grad_norm", np.linalg.norm(trainer.gradient))
+class Optimization:
+    def before_update(self, book, gradient):
+        book.log("grad_norm", np.linalg.norm(gradient))
 
-    def on_lr_decay(self, trainer):
-        trainer.log("lr", trainer.lr)
-
-
-class Progress:
-    def on_train_epoch_end(self, trainer):
-        means = "  ".join(f"{k} {np.mean(v):.3f}" for k, v in trainer.epoch_values.items())
-        last = "  ".join(f"{k} {v:.3f}" for k, v in trainer.step_values.items())
-        print(f"epoch {trainer.epoch}:  {means}  | last step:  {last}")
-
-    def on_train_end(self, trainer):
-        print("\nThe levels that hooklog resolved:")
-        for name, (hook, on_step, on_epoch) in trainer.levels.items():
-            print(f"  {name:<10} {hook:<25} on_step={on_step!s:<6} on_epoch={on_epoch}")
+    def on_lr_decay(self, book, lr):
+        book.log("lr", lr)
 
 
-class TooLate:
-    def on_train_end(self, trainer):
+class BestAccuracy:
+    best = 0.0
+
+    def after_val(self, book):
+        self.best = max(self.best, book.read("accuracy").value)
+
+    def after_run(self, book):
         try:
-            trainer.log("weight_norm", np.linalg.norm(trainer.weights))
-        except HookLogError as error:
-            print(f"\nOne call is refused, on purpose:\n{type(error).__name__}: {error}")
+            book.log("best_accuracy", self.best)
+        except LoggingForbiddenError as error:
+            print(f"\nOne call is refused, on purpose:\n{type(error).__name__}: {error}\n")
+        book.summary("best_accuracy", self.best)  # a value of the whole run is legal in any hook
+
+
+def batches(images, labels, size=64):
+    return [(images[at : at + size], labels[at : at + size]) for at in range(0, len(labels), size)]
+
+
+def main():
+    images, labels = load_digits(return_X_y=True)
+    order = np.random.default_rng(0).permutation(len(labels))
+    training, validation = (
+        batches(images[rows] / 16, labels[rows]) for rows in np.split(order, [1400])
+    )
+    rules = Registry.load(Path(__file__).with_name("hooklog.toml"))
+    with Logbook(rules, sinks=[ConsoleSink(every=44)]) as book:
+        trainer = Trainer(book, SoftmaxRegression(), [Optimization(), BestAccuracy()])
+        trainer.fit(training, validation, epochs=6)
+    return trainer.model, validation
 
 
 if __name__ == "__main__":
-    images, labels = load_digits(return_X_y=True)
-    rows = np.random.default_rng(0).permutation(len(labels))[:1750].reshape(-1, 50)
-    batches = [(images[batch] / 16, labels[batch]) for batch in rows]
-    Trainer([Monitor(), Progress(), TooLate()]).fit(batches[:28], batches[28:], epochs=8)
+    main()
