@@ -39,8 +39,8 @@ test-lowest: .venv/lowest-frameworks .venv/lowest-accelerate .venv/lowest-librar
 		tests/adapters tests/runs/test_keras_slow.py
 	PYTHONPATH=$(OVERLAYS)/lowest-accelerate $(PYTEST) -k accelerate \
 		tests/adapters/test_accelerate*.py tests/adapters/test_conformance.py
-	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(PYTEST) --ignore-glob='*_slow.py' \
-		tests/runs tests/sinks/test_real_trackers_slow.py::test_tensorboard
+	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(PYTEST) --ignore-glob='*_slow.py' tests/runs
+	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(BIN)/pytest -k tensorboard tests/sinks
 
 # The Keras tests on TensorFlow, with the newest Keras and with the lowest.
 KERAS_TESTS := -k 'keras and $(SKIP_NESTED)' tests/*/test_keras*.py tests/adapters/test_conformance.py

@@ -64,6 +64,7 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_report(capsys, tmp_path
     assert main(["diff", "a", "b", "--html", "page.html"]) == 1
     assert "<svg" in (tmp_path / "page.html").read_text()
     capsys.readouterr()
-    assert main(["diff", "a", "b", "--html", "no/page.html"]) == 2
-    out, err = capsys.readouterr()
-    assert out.startswith("First divergence") and "no/page.html" in err
+    for path in ("no/page.html", "a", "/dev/full"):
+        assert main(["diff", "a", "b", "--html", path]) == 2
+        out, err = capsys.readouterr()
+        assert out.startswith("First divergence") and f"{path}: the page cannot be written" in err
