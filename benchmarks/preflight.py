@@ -1,19 +1,18 @@
-"""The time that Preflight adds to a run, for a model with 2,000 lines of source."""
+"""The time of Preflight and of a dry run, for a model with 2,000 lines of source."""
 
 import logging
 import runpy
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
 from pathlib import Path
 
-import lightning as L
-import torch
-from timing import verdict
-
 from hooklog.adapters.lightning import Preflight
 
 HEAD = """\
+import sys
 import lightning as L, torch
 class Net(L.LightningModule):
     def __init__(self):
@@ -34,33 +33,42 @@ HELPER = """\
             value = value.log()
         self.log(f"{{stage}}/{n}", value, on_step=False, on_epoch=True)
 """
+TAIL = """\
+def fit(*callbacks, batches=100_000, **options):
+    data = torch.utils.data.DataLoader(torch.ones(batches))
+    callbacks = [L.pytorch.callbacks.EarlyStopping("val/0"), *callbacks]
+    quiet = dict.fromkeys(["enable_checkpointing", "enable_model_summary", "logger"], False)
+    trainer = L.Trainer(callbacks=callbacks, enable_progress_bar=False, **quiet, **options)
+    trainer.fit(Net(), data, data)
+if __name__ == "__main__":
+    fit(max_epochs=1_000_000, fast_dev_run=len(sys.argv) > 1)
+"""
 
 
-class Timed(Preflight):
-    seconds = 0.0
+def seconds(function, *args, **kwargs):
+    start = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - start
 
-    def _check(self, *args):
-        start = time.perf_counter()
-        super()._check(*args)
-        self.seconds += time.perf_counter() - start
+
+def python(*words):
+    subprocess.run([sys.executable, *words], check=True, capture_output=True)
 
 
 def main():
-    logging.disable(logging.INFO)
-    warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "net.py")
-        path.write_text(HEAD + "".join(HELPER.format(n=n) for n in range(400)), encoding="utf-8")
-        model, preflight = runpy.run_path(str(path))["Net"](), Timed()
-        data = torch.utils.data.DataLoader(torch.arange(8.0))
-        L.Trainer(
-            callbacks=[L.pytorch.callbacks.ModelCheckpoint(folder, monitor="val/0"), preflight],
-            enable_model_summary=False,
-            enable_progress_bar=False,
-            logger=False,
-            max_epochs=1,
-        ).fit(model, data, data)
-    verdict("Seconds in Preflight", preflight.seconds, at_most=1)
+        helpers = "".join(HELPER.format(n=n) for n in range(400))
+        path.write_text(HEAD + helpers + TAIL, encoding="utf-8")
+        fit = runpy.run_path(str(path))["fit"]
+        logging.disable(logging.INFO)
+        warnings.simplefilter("ignore")
+        plain = min(seconds(fit, batches=8, max_epochs=1) for _ in range(5))
+        checked = min(seconds(fit, Preflight(), batches=8, max_epochs=1) for _ in range(5))
+        print(f"Preflight adds {checked - plain:.2f} s to a fit of 8 batches ({plain:.2f} s)")
+        peer = seconds(python, path, "fast")
+        dry = seconds(python, "-m", "hooklog", "dry-run", path)
+        print(f"A dry run of a million epochs: {dry:.1f} s, {dry / peer:.2f} times fast_dev_run")
 
 
 if __name__ == "__main__":

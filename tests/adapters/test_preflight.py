@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torchmetrics
+from packaging.version import Version
 
 from hooklog import HookLogError, HookLogWarning, Rule
 from hooklog.adapters.lightning import HookLogMixin, Preflight
@@ -516,7 +517,8 @@ class WithoutOptimizer(pl.LightningModule):
 
 
 @pytest.mark.skipif(
-    not pl.__version__.startswith("2.6"), reason="an older LightningCLI needs an older jsonargparse"
+    Version(pl.__version__) < Version("2.6"),
+    reason="an older LightningCLI needs an older jsonargparse",
 )
 def test_lightning_cli_takes_it_from_yaml_beside_its_own_optimizer(tmp_path, monkeypatch):
     (tmp_path / "config.yaml").write_text(

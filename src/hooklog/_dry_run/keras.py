@@ -9,7 +9,7 @@ from itertools import islice
 from string import Formatter
 from typing import Any
 
-from hooklog._dry_run.patching import Function, overridden, rewrite, wrap
+from hooklog._dry_run.patching import Function, overridden, refuse_if_older, rewrite, wrap
 from hooklog._dry_run.session import Fault, Monitor, Run, Session
 
 _PATHS = {
@@ -32,7 +32,7 @@ def patch_saving(session: Session, saving: Any) -> None:
 
 def patch(session: Session, keras: Any) -> None:
     """Observe `fit`, and cut `evaluate` too. `predict` stays whole: callers need each row."""
-    if not hasattr(keras, "ops"):  # Keras 2
+    if refuse_if_older(keras, "3.11", keras.Model):
         return
     for name, parameter in _PATHS.items():
         if hasattr(keras.callbacks, name):

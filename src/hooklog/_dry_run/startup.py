@@ -8,7 +8,7 @@ from typing import Any
 from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
 from hooklog._dry_run import keras, lightning, lightning_output, transformers
-from hooklog._dry_run.patching import Function, after_import, wrap
+from hooklog._dry_run.patching import Function, after_import, refuse_if_older, wrap
 from hooklog._dry_run.session import Session
 
 MAX_UNKNOWN_STEPS = 100
@@ -26,6 +26,7 @@ def install(folder: str, batches: int, epochs: int) -> None:
         "transformers.modeling_utils": transformers.patch_models,
         "transformers.models.auto.auto_factory": transformers.patch_auto_models,
         "keras": keras.patch,
+        "tf_keras": keras.patch,  # Keras 2, which is refused
         "keras.src.saving.saving_api": keras.patch_saving,
         "wandb": _disable_wandb,
         "torch.optim.optimizer": _stop_unknown_loops,
@@ -42,8 +43,9 @@ def install(folder: str, batches: int, epochs: int) -> None:
 
 
 def _patch_lightning(session: Session, package: Any) -> None:
-    lightning_output.patch(session, package)
-    lightning.patch(session, package)
+    if not refuse_if_older(package, "1.9.5", package.Trainer):
+        lightning_output.patch(session, package)
+        lightning.patch(session, package)
 
 
 def _disable_wandb(session: Session, wandb: Any) -> None:
