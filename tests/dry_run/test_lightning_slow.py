@@ -97,6 +97,7 @@ def test_a_refused_call_has_the_users_line(result):
         ("NoValidation", [("error HL006", "there is no validation loader")]),
         ("LastBatch", [("warning HL007", "last batch"), ("warning HL006", "filename uses")]),
         ("FastDevRun", [("error HL006", "Did you mean `val/err`")]),
+        ("WarmUp", [("error HL006", "in the first epoch, in which the key was not seen")]),
         ("Direct", [("error HL006", "straight to the logger")]),
     ],
 )

@@ -24,7 +24,9 @@ class Outcome:
 
     def summary(self) -> str:
         counts = f"{_count(self.errors, 'error')}, {_count(self.warnings, 'warning')}"
-        return f"{self.failure} Until then: {counts}." if self.failure else counts
+        if self.failure is None:
+            return counts
+        return self.failure + f" Until then: {counts}." * bool(self.errors or self.warnings)
 
     def as_json(self) -> str:
         document = {

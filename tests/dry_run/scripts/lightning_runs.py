@@ -161,6 +161,19 @@ class Late(Net):
 fit(Late(), Checkpoint(monitor="fid", every_n_epochs=5))
 
 
+class WarmUp(Net):
+    def on_train_batch_end(self, *args):
+        if self.global_step > 4:
+            self.log("warm", 1.0, on_epoch=True)
+
+    def on_validation_epoch_end(self):
+        if self.current_epoch > 0:
+            self.log("second", 1.0)
+
+
+fit(WarmUp(), EarlyStopping("second"), Checkpoint(monitor="warm"))
+
+
 class Dead(Net):
     def on_val_epoch_end(self):
         self.log("never", 1.0)

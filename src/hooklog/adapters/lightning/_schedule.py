@@ -82,7 +82,7 @@ class Schedule:
                 message = f"{subject}, and {self.why_no_validation}."
                 return Verdict("HL006", message, fix, monitor.strict)
         arrival = {
-            Moment.STEP: epoch + _SOON,
+            Moment.STEP: _SOON,  # a real epoch has many more steps than an observed one
             Moment.VALIDATION: max(self.first_validation, epoch + _SOON),
             Moment.EPOCH: epoch + 1,
         }[moment]
@@ -172,7 +172,7 @@ _TOO_EARLY: dict[Moment | None, tuple[str, str]] = {
         "Monitor a key of the validation, or let it decide when a training epoch ends.",
     ),
     None: (
-        "which is not logged in the first epoch, and it decides before the key has come",
+        "and it decides in the first epoch, in which the key was not seen",
         "Log the key from the first epoch on.",
     ),
 }
