@@ -8,7 +8,10 @@ from hooklog._check.run import check
 from hooklog._cli.config import find_config
 
 HEAD = "import lightning as L\n"
-FAULT = "import lightning as L\nclass Net(L.LightningModule):\n    def on_train_end(self):\n        self.log('x', 1)\n"  # noqa: E501
+FAULT = f"""{HEAD}class Net(L.LightningModule):
+    def on_train_end(self):
+        self.log('x', 1)
+"""
 
 
 def write(folder, files):

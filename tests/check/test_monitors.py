@@ -202,3 +202,10 @@ def test_a_key_that_goes_straight_to_the_logger_is_named_as_the_cause(tmp_path):
     files = project('EarlyStopping("auc")', "        self.logger.log_metrics({'auc': 1})")
     (report,) = reports(tmp_path, files)
     assert "straight to a logger" in report.fix
+
+
+def test_a_key_of_a_call_that_no_hook_is_seen_to_reach_may_be_logged(tmp_path):
+    data = "def report(data):\n    data.trainer.lightning_module.log('seen', 1)"
+    files = project('L.Trainer(callbacks=[EarlyStopping("seen")]).fit(net.Net())')
+    assert found(tmp_path, files | {"data.py": data}) == []
+    assert sorted(what for what, _, _ in skipped(tmp_path, {})) == ["call", "monitor"]

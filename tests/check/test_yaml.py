@@ -45,10 +45,16 @@ def test_a_group_of_hydras_is_held_against_all_models(tmp_path):
         "conf/callbacks/off.yaml": STOP + "\n  strict: False",
         "conf/callbacks/quiet.yaml": STOP + "  # hooklog: ignore[HL006]",
         "conf/callbacks/none.yaml": STOP.replace("val/err", "null"),
-        "conf/experiment/a.yml": "stop:\n  monitor: val_loss  # HL006\nother:\n  monitor: gpu",
+        "conf/experiment/a.yml": "best:\n  monitor: val_loss  # HL006\nother:\n  monitor: gpu",
     }
     assert_as_marked(tmp_path, MODELS | files)
     assert found(tmp_path, {}, "src/net.py") == marked(files)
+
+
+def test_a_default_that_another_file_overrides_need_not_be_logged(tmp_path):
+    files = {"conf/callbacks/stop.yaml": STOP, "conf/run.yaml": "stop:\n  monitor: val/loss"}
+    assert found(tmp_path, MODELS | files) == []
+    assert [what for what, _, _ in skipped(tmp_path, {})] == ["monitor"]
 
 
 @pytest.mark.parametrize(

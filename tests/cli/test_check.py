@@ -181,7 +181,7 @@ def test_strict_passes_if_everything_was_judged(run):
 @pytest.mark.parametrize(
     ("code", "words", "absent"),
     [
-        ("x = 1  # import keras", "recognised no Lightning class", "Keras"),
+        ("x = 1  # import keras", "recognised no class", "Keras"),
         ("from tensorflow import keras", "this project uses Keras", "Transformers"),
         ("import os, transformers", "this project uses Transformers", "Keras"),
         ("import transformers\n" + FAULT, "judged 1 class", "Transformers"),

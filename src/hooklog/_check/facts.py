@@ -50,6 +50,9 @@ class LogCall:
     hook: str | None = None  # None if unknown
     key: str = HOLE  # may have holes
     value: Value = UNKNOWN
+    origin: Place | None = (
+        None  # of the innermost call, which is past `place` if `log` is overridden
+    )
     caller: ClassKind | None = None
     stage: str | None = None  # as named in `hook(name, stage=...)`
     overridable: bool = False  # a base that cannot be read may have its own logging method

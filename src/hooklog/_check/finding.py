@@ -31,3 +31,13 @@ class Skip(NamedTuple):
     what: Literal["class", "call", "monitor", "file"]
     place: Place
     reason: str
+
+
+class Result(NamedTuple):
+    """The outcome of a check."""
+
+    findings: list[Finding]
+    skips: list[Skip]
+    judged: set[tuple[str, Place]]  # each class, call and monitor that was looked at
+    notes: list[str]  # which rules were used, and what kind of project it is
+    files: int

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from hooklog._check import codes
 from hooklog._check.codes import (
@@ -15,7 +14,7 @@ from hooklog._check.codes import (
 )
 from hooklog._check.discover import YAML, Found
 from hooklog._check.facts import Facts
-from hooklog._check.finding import Finding, Skip
+from hooklog._check.finding import Finding, Result, Skip
 from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING
 from hooklog._check.ignores import Ignores
 from hooklog._check.keys import Monitor
@@ -29,16 +28,6 @@ from hooklog._check.readers.program import Program
 from hooklog._check.readers.python import PythonReader
 from hooklog._check.readers.usage import ProjectVocabulary, imports
 from hooklog._check.source import MAX_CODE_BYTES, SourceError, read_bytes
-
-
-class Result(NamedTuple):
-    """The outcome of a check."""
-
-    findings: list[Finding]
-    skips: list[Skip]
-    judged: set[tuple[str, Place]]  # each class, call and monitor that was looked at
-    notes: list[str]  # which rules were used, and what kind of project it is
-    files: int
 
 
 class Project:
@@ -172,11 +161,6 @@ class Project:
                     f"this project uses {framework.title}: only calls on a logbook are checked, "
                     "and no monitors (`hooklog dry-run` checks those)"
                 )
-        if not facts.classes and not facts.calls:
-            yield (
-                "recognised no Lightning class, no class with @guard and no call on a logbook; "
-                "name a home-made trainer's base in the setting `bases`"
-            )
 
 
 def _skips(outcomes: list[Finding | Skip]) -> list[Skip]:

@@ -2,9 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from hooklog._check.finding import Finding, Skip
+from hooklog._check.finding import Finding, Result
 from hooklog._check.place import Place, display_path
 from hooklog._core.text import printable
 
@@ -24,18 +24,27 @@ def finding_text(finding: Finding) -> str:
     return "\n".join(map(inert, lines))
 
 
-def skip_text(skip: Skip) -> str:
-    """One line that says what was skipped, and why."""
-    return f"{_where(skip.place)}: skipped this {skip.what}: {skip.reason}"
+def notes(result: Result, with_skips: bool) -> Iterator[str]:
+    """The lines that come before the findings."""
+    yield from result.notes
+    for skip in result.skips if with_skips else ():
+        yield f"{_where(skip.place)}: skipped this {skip.what}: {skip.reason}"
+    if all(what == "monitor" for what, _ in result.judged):
+        yield (
+            "recognised no class and no logbook whose logging it can judge; name the base of a "
+            "home-made trainer in the setting `bases`"
+        )
 
 
-def summary(findings: int, files: int, judged: Counter[str], skipped: Counter[str]) -> str:
-    """The last line. The counters have the number of each kind of thing."""
+def summary(result: Result) -> str:
+    """The last line, which counts what was found, judged and skipped."""
+    judged = Counter[str](what for what, _ in result.judged)
+    skipped = Counter[str](skip.what for skip in result.skips)
     done = ", ".join(_count(judged[what], what) for what in ("class", "call", "monitor"))
     kinds = [what for what in ("class", "call", "monitor", "file") if skipped[what]]
     left = ", ".join(_count(skipped[what], what) for what in kinds) or "nothing"
-    found = _count(findings, "finding") if findings else "no findings"
-    return f"{found} in {_count(files, 'file')}; judged {done}; skipped {left}"
+    found = _count(len(result.findings), "finding") if result.findings else "no findings"
+    return f"{found} in {_count(result.files, 'file')}; judged {done}; skipped {left}"
 
 
 def _count(number: int, noun: str) -> str:

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from hooklog._check.discover import Found, discover
-from hooklog._check.finding import Finding
+from hooklog._check.finding import Finding, Result
 from hooklog._check.policy import Options, Policy
-from hooklog._check.project import Project, Result
+from hooklog._check.project import Project
 
 PARALLEL_FROM = 500  # files
 _MAX_WORKERS = 4  # each holds one project's syntax trees

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from hooklog._cli.config import add_config_options, find_config
 from hooklog._core.rulefile import preset_path, read_rule_file
 
 if TYPE_CHECKING:
-    from hooklog._check.project import Result
+    from hooklog._check.finding import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,20 +40,16 @@ def _codes(text: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     """Print the findings. The exit status is 1 if there are any, or with --strict any skips."""
-    from hooklog._check.report import FORMATS, inert, skip_text, summary
+    from hooklog._check.report import FORMATS, inert, notes, summary
 
-    result = _check(args)
-    notes = [*result.notes, *map(skip_text, result.skips if args.verbose or args.strict else ())]
-    for note in notes:
+    result, explains = _check(args), args.verbose or args.strict
+    for note in notes(result, explains):
         print(inert(f"hooklog: {note}"), file=sys.stderr, flush=True)
     if output := FORMATS[args.format](result.findings):
         print(output, flush=True)
-    judged = Counter[str](what for what, _ in result.judged)
-    skipped = Counter[str](skip.what for skip in result.skips)
-    last_line = summary(len(result.findings), result.files, judged, skipped)
-    hint = " (--verbose says why)" if skipped and not (args.verbose or args.strict) else ""
-    print(f"hooklog: {last_line}{hint}", file=sys.stderr)
-    return 1 if result.findings or (args.strict and skipped) else 0
+    hint = " (--verbose says why)" if result.skips and not explains else ""
+    print(f"hooklog: {summary(result)}{hint}", file=sys.stderr)
+    return 1 if result.findings or (args.strict and result.skips) else 0
 
 
 def _check(args: argparse.Namespace) -> "Result":

@@ -39,7 +39,7 @@ def report(code: str, text: tuple[str, str], call: LogCall, facts: Facts) -> lis
 
 def unjudged(facts: Facts) -> Iterator[Skip]:
     """The calls whose verdict depends on something unknown."""
-    in_a_hook = {call.place for call in facts.calls if call.verdicts}
+    in_a_hook = {it for call in facts.calls if call.verdicts for it in (call.place, call.origin)}
     for call in facts.calls:
         if reason := _why_unjudged(call, call.place in in_a_hook):
             yield Skip("call", call.place, reason)

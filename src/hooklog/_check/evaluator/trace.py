@@ -472,6 +472,7 @@ class _Frame(Flow):
         owner, *args = args or [UNKNOWN]
         step = self.source.step("log_dict" if method.takes_dict else "log", node)
         call = self.tracer.new_call(owner, method, args, options, self._path_to(step))
+        call.origin = step.place
         first, second = (call.arguments.get(it, UNKNOWN) for it in [*method.positional, "", ""][:2])
         items = [(first, second)]
         if method.takes_dict:

@@ -6,7 +6,7 @@ The file is only composed into nodes, so no tag is constructed and nothing is im
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,7 +14,14 @@ from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.place import Place, Step
-from hooklog._check.readers.monitors import SETTING, Options, Site, monitor_class, site_of
+from hooklog._check.readers.monitors import (
+    SETTING,
+    Options,
+    Site,
+    as_tentative,
+    monitor_class,
+    site_of,
+)
 from hooklog._check.readers.usage import REPEATS_A_MONITOR
 from hooklog._check.source import SourceError, check_size
 
@@ -68,11 +75,21 @@ class ConfigFile:
     def _lines(self) -> list[str]:
         return re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)  # as YAML counts them
 
-    def sites(self) -> list[Site | Skip]:
-        """The monitors, and the other settings that are named like one."""
+    def sites(self, overridden: Collection[str]) -> list[Site | Skip]:
+        """The monitors, and the other settings that are named like one.
+
+        A monitor that stands under one of the `overridden` keys is only a default.
+        """
         return [
-            site for block in self._blocks_with("(?i)monitor") for site in self._sites_in(block)
+            as_tentative(site) if block.keys[-1] in overridden else site
+            for block in self._blocks_with("(?i)monitor")
+            for site in self._sites_in(block)
         ]
+
+    def overrides(self) -> list[str]:
+        """The keys under which it sets the monitor of a class that another file must name."""
+        blocks = self._blocks_with("monitor")
+        return [it.keys[-1] for it in blocks if "monitor" in it.entries and it.cls is None]
 
     def _blocks_with(self, pattern: str) -> list[Block]:
         return self.blocks if re.search(pattern, self.text) else []

@@ -126,10 +126,11 @@ def _scheduler(
     owner = "The plateau scheduler" if is_plateau else "The scheduler"
     options = {name: file.value(value) for name, value in given.items()}
     found = site_of(LIGHTNING, owner, options, file.source.step(owner, node))
-    return found if is_plateau and None not in given else list(map(_as_tentative, found))
+    return found if is_plateau and None not in given else list(map(as_tentative, found))
 
 
-def _as_tentative(site: Site | Skip) -> Site | Skip:
+def as_tentative(site: Site | Skip) -> Site | Skip:
+    """The site as one that may not be in force."""
     return site._replace(tentative=True) if isinstance(site, Site) else site
 
 

@@ -43,10 +43,15 @@ class MonitorReader:
         for file in self._python.files:
             with self._python.guarded(file.source.path):
                 found += self._in_python(file)
+        overridden = {name for config in self._configs for name in config.overrides()}
         for config in self._configs:
             with self._python.guarded(config.path):
                 view = cache(partial(self._view_of_config, config))
-                found += [it for site in config.sites() for it in self._monitor(site, view, None)]
+                found += [
+                    it
+                    for site in config.sites(overridden)
+                    for it in self._monitor(site, view, None)
+                ]
         return found
 
     def _in_python(self, file: Scope) -> Iterator[Monitor | Skip]:
@@ -68,7 +73,7 @@ class MonitorReader:
         keys, unseen = self._keys(view.models, fully=False), ""
         # Most monitors are sound, which the hooks show without reading every other method.
         if all(HOLE in key.pattern or key.last_batch for key in keys.matching(site.key)):
-            keys, unseen = self._keys(view.models, fully=True), self._unseen(view)
+            keys, unseen = self._keys(view.models, fully=True), self._unseen(view, site.key)
             site = site._replace(each_epoch=site.each_epoch and not self._validates_within_epochs)
         owner, key, step, each_epoch, tentative = site
         return [Monitor(owner, key, step, keys, hook, each_epoch, tentative, unseen)]
@@ -129,8 +134,10 @@ class MonitorReader:
             it for reader in readers for it in (reader.all_traces if fully else reader.hook_traces)
         }
 
-    def _unseen(self, view: _View) -> str:
+    def _unseen(self, view: _View, key: str) -> str:
         """What may log keys that were not read, as the subject of a sentence; else nothing."""
+        if key in self._python.unreached_keys:
+            return "a call that no hook is seen to lead to"
         others = view.others() if view.models else [*view.others(), *self._unread_modules]
         return self._unseen_in(view.models) or _first_unseen(others)
 

@@ -15,6 +15,7 @@ from hooklog._check.evaluator.values import (
     Pattern,
     RegistryValue,
     Value,
+    pattern_of,
 )
 from hooklog._check.facts import ClassFacts, Facts, Trace
 from hooklog._check.finding import Skip
@@ -45,6 +46,7 @@ class PythonReader:
         self.files: list[Scope] = []
         self.classes: list[SourceClass] = []
         self.skips: list[Skip] = []
+        self.unreached_keys: set[str] = set()  # of the calls that no trace has
         self._readers: dict[SourceClass, ClassReader | None] = {}
         self._validators: dict[int, Validator] = {}  # by the id of their registry
         self._preset = cache(Registry.preset)
@@ -98,7 +100,7 @@ class PythonReader:
             with self.guarded(cls.source.path):
                 classes += self._class_facts(cls)
         facts = Facts(classes, traces, self._policy.oldest_release)
-        self._skip_unreached({call.place for call in facts.calls})
+        self._skip_unreached({it for call in facts.calls for it in (call.place, call.origin)})
         return facts
 
     @cached_property
@@ -228,12 +230,16 @@ class PythonReader:
     def _log_names(self) -> list[str]:
         return sorted({*LOGBOOK.log, *LIGHTNING.log, self.program.settings.log})
 
-    def _skip_unreached(self, reached: set[Place]) -> None:
+    def _skip_unreached(self, reached: set[Place | None]) -> None:
         for file in self.files:
             with self.guarded(file.source.path):
-                places = [file.source.step("", call).place for call in self._log_calls(file)]
-                reason = "no hook is seen to lead to it, or its object is not known"
-                self.skips += [Skip("call", it, reason) for it in places if it not in reached]
+                for call in self._log_calls(file):
+                    if (place := file.source.step("", call).place) not in reached:
+                        reason = "no hook is seen to lead to it, or its object is not known"
+                        self.skips.append(Skip("call", place, reason))
+                        self.unreached_keys.update(
+                            pattern_of(file.value(it)) for it in call.args[:1]
+                        )
 
     def _log_calls(self, file: Scope) -> list[ast.Call]:
         """The calls that look like a framework's or a logbook's, as opposed to `np.log(x)`."""
