@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import runpy
 import sys
@@ -220,8 +221,17 @@ def test_values_written_without_their_event_come_alone_and_only_if_asked_for(boa
         engine, Events.EPOCH_COMPLETED, metric_names=["n_epoch"], state_attributes=["epoch"]
     )
     engine.add_event_handler(Events.COMPLETED, lambda: book.log("unasked", 1))
-    engine.run(range(3), max_iters=4)
+    engine.add_event_handler(Events.ITERATION_COMPLETED(once=4), engine.terminate)
+    engine.run(range(3), max_epochs=2)
     assert board.points() == {"epoch/n_epoch": [(1, 2), (2, 4)], "epoch/epoch": [(1, 1)]}
+
+
+@pytest.mark.skipif("max_iters" not in inspect.signature(Engine.run).parameters, reason="too old")
+def test_so_does_an_epoch_that_max_iters_cuts_short(board):
+    engine, _ = counting()
+    board.watch(engine, Events.EPOCH_COMPLETED)
+    engine.run(range(3), max_iters=4)
+    assert board.points() == {"epoch/n_epoch": [(1, 2), (2, 4)]}
 
 
 def test_a_step_that_is_terminated_before_it_completes_is_delivered(board):

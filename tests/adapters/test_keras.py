@@ -1,5 +1,6 @@
 """Runs on the torch back end here, and on JAX from test_keras_jax.py."""
 
+import importlib.util
 import itertools
 import pickle
 import runpy
@@ -25,7 +26,9 @@ from keras.callbacks import (
     ReduceLROnPlateau,
     TensorBoard,
 )
+from packaging.version import Version
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.util.tensor_util import make_ndarray
 
 from hooklog import (
     HookLogWarning,
@@ -37,6 +40,8 @@ from hooklog import (
 )
 from hooklog.adapters.keras import HookLog
 from tests.adapters.keras_kit import Batches, Score, X, column, fit, model
+
+BEFORE_3_16 = Version(keras.__version__) < Version("3.16")
 
 
 def logging(hooks, hook, name, **options):
@@ -73,7 +78,7 @@ def test_decisions_and_loggers_see_a_value_wherever_its_producer_is(through, pos
 def test_callbacks_beside_the_hooklog_and_users_own_readers_are_served_too():
     seen = []
     hooks = HookLog()
-    reader = LambdaCallback(on_epoch_end=lambda _, values: seen.append(values.get("mine")))
+    reader = LambdaCallback(on_epoch_end=lambda _, values: seen.append(values["mine"]))
     stopper = EarlyStopping("mine", mode="min", patience=1)
     fit([reader, stopper, hooks, logging(hooks, "on_epoch_end", "mine")], epochs=5)
     assert seen == [0, 1]
@@ -148,13 +153,16 @@ def test_the_csv_file_gains_a_column_for_a_key_that_comes_later(tmp_path):
 def test_without_a_list_batches_still_end_in_order_on_the_training_thread():
     threads, batches = set(), Batches()
     note = LambdaCallback(on_train_batch_end=lambda *_, **__: threads.add(threading.get_ident()))
-    hooks = HookLog([batches, note])
-    hooks.callbacks.append(logging(hooks, "on_train_batch_end", "n"))
+    hooks = HookLog([note])
+    hooks.callbacks += [logging(hooks, "on_train_batch_end", "n"), batches]
     fit(hooks)
     assert threads == {threading.get_ident()}
     assert [row["n"] for row in batches.rows] == list(range(8))
 
 
+@pytest.mark.skipif(
+    BEFORE_3_16 and keras.backend.backend() == "torch", reason="no steps_per_execution on torch"
+)
 def test_steps_are_the_optimizers_with_several_in_one_execution_and_over_two_fits():
     class Net(keras.Sequential):
         def train_step(self, *args):
@@ -180,6 +188,21 @@ def test_data_of_unknown_length_lose_no_step_value():
     history = model().fit(data, shuffle=False, verbose=0, callbacks=[hooks]).history
     assert history["n_epoch"] == [1]
     assert [record.step for record in records] == [1, 2, 3, 3]
+
+
+def test_nor_do_a_validation_and_an_evaluation_of_unknown_length():
+    def data():
+        if keras.backend.backend() != "tensorflow":
+            return ((X[:1], X[:1]) for _ in range(3))
+        tensorflow = sys.modules["tensorflow"]
+        return tensorflow.data.Dataset.from_tensors((X, X)).repeat(3).filter(lambda *_: True)
+
+    hooks, net = HookLog(), model()
+    hooks.callbacks.append(logging(hooks, "on_test_batch_end", "n"))
+    options = {"verbose": 0, "callbacks": [hooks]}
+    assert net.fit(data(), validation_data=data(), shuffle=False, **options).history["val_n"] == [1]
+    net.evaluate(data(), **options)
+    assert hooks.logbook.read("n", stage="test").value == 4
 
 
 def test_evaluate_alone_delivers_to_its_loggers_and_returns_what_it_did():
@@ -217,37 +240,88 @@ def test_a_history_and_a_progress_bar_that_are_given_replace_the_defaults(capsys
     assert (printed.count("Epoch 1/2"), printed.count("score: 1.0")) == (1, 1)
 
 
+@pytest.mark.skipif(
+    BEFORE_3_16 and not importlib.util.find_spec("tensorflow"), reason="it needs TensorFlow"
+)
 def test_tensorboard_gets_each_level_at_its_step(tmp_path):
     def points(run, tag):
-        events = EventAccumulator(str(tmp_path / run)).Reload()
+        events = EventAccumulator(str(tmp_path / run), {"tensors": 0}).Reload()
+        if tag in events.Tags()["tensors"]:  # as TensorFlow writes them
+            return [(it.step, make_ndarray(it.tensor_proto).item()) for it in events.Tensors(tag)]
         return [(point.step, point.value) for point in events.Scalars(tag)]
 
     hooks = HookLog([TensorBoard(tmp_path, update_freq="batch")])
     hooks.callbacks += [
         logging(hooks, "on_train_batch_end", "n", on_epoch=True),
         logging(hooks, "on_test_batch_end", "m"),
+        logging(hooks, "on_test_end", "at_end"),
+        LearningRateScheduler(lambda epoch: 0.5),
+        Score(),
     ]
     fit([hooks], validate=True)
     assert points("train", "batch_n_step") == [(step + 1, step) for step in range(8)]
     assert points("train", "epoch_n_epoch") == [(0, 1.5), (1, 5.5)]
     assert points("validation", "epoch_m") == [(0, 1.5), (1, 5.5)]
+    assert points("validation", "evaluation_at_end_vs_iterations") == [(4, 0), (8, 1)]
+    assert points("train", "epoch_score") == [(0, 0), (1, 1)]
+    assert points("train", "epoch_learning_rate") == [(0, 0.5), (1, 0.5)]
 
 
-def test_a_run_restored_from_a_backup_goes_on_at_its_step_and_epoch(tmp_path):
-    def run(fail_at):
+@pytest.mark.parametrize("backup_first", [True, False])
+@pytest.mark.parametrize("fail_at", [4, 6, 7, 11])
+def test_a_run_restored_from_a_backup_gives_the_uninterrupted_records(
+    fail_at, backup_first, tmp_path
+):
+    def run(fail_at=None):
         class Producer(Callback):
+            def on_train_batch_end(self, batch, logs=None):
+                done = int(self.model.optimizer.iterations.numpy())
+                hooks.logbook.log("n", done / (done - 1 != fail_at), on_epoch=True)
+
+            def on_test_batch_end(self, batch, logs=None):
+                hooks.logbook.log("m", batch, on_step=True)
+
             def on_epoch_end(self, epoch, logs=None):
-                hooks.logbook.log("inverse", 1 / (epoch - fail_at))
+                before = hooks.logbook.read("total").value if epoch else 0
+                hooks.logbook.log("total", before + logs["n_epoch"])
 
         callbacks = [BackupAndRestore(tmp_path / "backup"), Producer()]
-        hooks = HookLog(callbacks, sinks=[records.append])
-        fit([hooks], epochs=3)
+        hooks = HookLog(callbacks[:: 1 if backup_first else -1], sinks=[records.append])
+        fit([hooks], epochs=3, validate=True)
 
     records = []
+    run()
+    whole = records.copy()
     with pytest.raises(ZeroDivisionError):
-        run(fail_at=1)
-    run(fail_at=9)
-    assert [(record.epoch, record.step) for record in records] == [(0, 4), (1, 8), (2, 12)]
+        run(fail_at)
+    records.clear()
+    run()
+    assert records == [record for record in whole if record.epoch >= fail_at // 4]
+    assert not (tmp_path / "backup").exists()
+
+
+def test_after_a_backup_in_mid_epoch_the_repeated_epoch_counts_each_batch_once(tmp_path):
+    def run(fail):
+        def count(batch, logs):
+            hooks.logbook.log("n", 1, on_step=False, on_epoch=True, reduce="sum")
+            assert not (fail and batch == 2 and len(net.history.epoch) == 1)
+
+        callbacks = [BackupAndRestore(tmp_path, 2), LambdaCallback(on_train_batch_end=count)]
+        net, hooks = model(), HookLog(callbacks, sinks=[records.append])
+        fit([hooks], net, epochs=3)
+
+    records = []
+    with pytest.raises(AssertionError):
+        run(fail=True)
+    records.clear()
+    run(fail=False)
+    assert [(it.epoch, it.step, it.values["n"]) for it in records] == [(1, 10, 4), (2, 14, 4)]
+
+
+def test_a_damaged_state_in_a_backup_names_its_file(tmp_path):
+    (tmp_path / "hooklog.json").write_text('{"format": ')
+    with pytest.raises(LogbookStateError, match=r"hooklog.json cannot be loaded.\nDelete"):
+        fit(HookLog([BackupAndRestore(tmp_path)]))
 
 
 @pytest.mark.parametrize("place", ["callback", "train_step", "test_step", "data"])
@@ -256,7 +330,7 @@ def test_an_exception_leaves_no_hook_and_loses_no_value(place):
 
     def fail(here):
         if armed and here == place and len(batches.rows) >= 2:
-            raise ZeroDivisionError
+            raise ZeroDivisionError("on purpose")
 
     class Net(keras.Sequential):
         def train_step(self, *args):
@@ -278,7 +352,8 @@ def test_an_exception_leaves_no_hook_and_loses_no_value(place):
     options = {"on_step": False, "on_epoch": True, "reduce": "max"}
     hooks.callbacks.append(logging(hooks, "on_train_batch_end", "last", **options))
     net = model(Net, run_eagerly=True)
-    with pytest.raises(ZeroDivisionError):
+    # TensorFlow wraps an error of the data in one of its own.
+    with pytest.raises(Exception, match="on purpose"):
         net.fit(data(), shuffle=False, validation_data=(X, X), verbose=0, callbacks=[hooks])
     assert hooks.logbook.validator.current is None
 

@@ -1,4 +1,3 @@
-import importlib.util
 import pickle
 
 import keras
@@ -48,19 +47,21 @@ def best_only(key, folder, **options):
 
 
 @pytest.mark.parametrize("kind", ["EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"])
-def test_a_typo_is_reported_after_one_batch_with_the_key_that_was_meant(kind, tmp_path):
+def test_a_typo_beside_a_callback_of_ones_own_is_reported_at_the_end_with_the_key_that_was_meant(
+    kind, tmp_path
+):
     watcher = {
         "EarlyStopping": stopper("scroe"),
         "ModelCheckpoint": best_only("scroe", tmp_path),
         "ReduceLROnPlateau": ReduceLROnPlateau("scroe", mode="min"),
     }[kind]
     error, batches = failure([HookLog([Score(), watcher])])
-    assert (error.key, error.near, batches) == ("scroe", ("score",), 1)
+    assert (error.key, error.near, batches) == ("scroe", ("score",), 8)
     assert str(pickle.loads(pickle.dumps(error))).startswith(f"{kind} monitors `scroe`")
 
 
 def test_a_wrong_name_of_a_validation_metric_does_not_wait_for_a_validation():
-    hooks = HookLog([stopper("val_mea"), Score()])
+    hooks = HookLog([stopper("val_mea")])
     error, batches = failure([hooks], model(metrics=["mae"]), validate=True, validation_freq=2)
     assert (error.near[0], batches) == ("val_mae", 1)
 
@@ -72,7 +73,7 @@ def test_a_wrong_name_of_a_validation_metric_does_not_wait_for_a_validation():
 def test_a_validation_key_in_a_fit_that_never_validates_is_reported(options):
     error, batches = failure([HookLog([stopper("val_loss")])], **options)
     assert "no epoch of this fit() has a validation" in str(error)
-    assert batches == 1
+    assert batches == 0
 
 
 @pytest.mark.parametrize(("on_epoch", "hint"), [(False, "each step only"), (True, "`mine_epoch`")])
@@ -89,7 +90,7 @@ def test_a_name_that_never_becomes_an_epoch_key_is_reported(on_epoch, hint):
 def test_a_checkpoint_that_saves_on_batches_cannot_monitor_a_validation(tmp_path):
     hooks = HookLog([best_only("val_loss", tmp_path, save_freq=2)])
     error, batches = failure([hooks], validate=True)
-    assert ("save_freq" in str(error), batches) == (True, 1)
+    assert ('save_freq="epoch"' in str(error), error.near, batches) == (True, (), 0)
 
 
 def test_where_keys_are_computed_it_is_certain_only_at_the_end():
@@ -97,14 +98,14 @@ def test_where_keys_are_computed_it_is_certain_only_at_the_end():
     assert (error.near[0], batches) == ("val_map", 12)
 
 
-def test_with_steps_of_ones_own_it_is_certain_after_the_first_validation():
+def test_with_steps_of_ones_own_it_is_certain_only_at_the_end():
     class Net(keras.Sequential):
         def test_step(self, *args):
             return super().test_step(*args)
 
     hooks = HookLog([stopper("val_los")])
     error, batches = failure([hooks], model(Net), epochs=4, validate=True, validation_freq=2)
-    assert (error.near[0], batches) == ("val_loss", 8)
+    assert (error.near[0], batches) == ("val_loss", 16)
 
 
 def test_warn_mode_says_it_once_and_trains_on():
@@ -159,13 +160,22 @@ def test_a_run_that_ends_before_a_key_was_due_is_not_faulted():
     assert fit([HookLog([stopper("scores"), Late()])], epochs=4, initial_epoch=3)["score"] == [1]
 
 
-def test_a_key_that_an_installed_package_writes_is_sound(tmp_path):
-    (path := tmp_path / "site-packages" / "scoring.py").parent.mkdir()
-    path.write_text("def add(logs):\n    logs['scored'] = 1.0\n")
-    spec = importlib.util.spec_from_file_location("scoring", path)
-    spec.loader.exec_module(scoring := importlib.util.module_from_spec(spec))
-    producer = LambdaCallback(on_epoch_end=lambda epoch, logs: epoch and scoring.add(logs))
-    assert fit([HookLog([producer, stopper("scored")])])["scored"] == [1]
+def test_a_key_that_is_written_under_another_name_of_logs_is_sound():
+    def write(epoch, logs):
+        out = logs
+        out["f1"] = 1.0
+
+    assert fit([HookLog([LambdaCallback(on_epoch_end=write), stopper("f1")])])["f1"] == [1, 1]
+
+
+def test_a_checkpoint_on_batches_may_monitor_a_validation_that_a_callback_makes(tmp_path):
+    def validate(batch, logs):
+        if batch == 3:
+            logs["val_loss"] = 1.0
+
+    best = best_only("val_loss", tmp_path, save_freq=4)
+    fit([HookLog([LambdaCallback(on_train_batch_end=validate), best])])
+    assert best.best == 1
 
 
 @pytest.mark.parametrize("place", ["metric", "loss", "schedule", "kept logs"])

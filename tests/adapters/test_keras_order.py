@@ -1,52 +1,26 @@
-"""Callbacks move as far as a value needs, and no further."""
+"""A callback leaves its place only if it cannot work there, and Keras's loggers miss nothing."""
+
+import os
 
 import pytest
 from keras.callbacks import (
+    Callback,
     CSVLogger,
     EarlyStopping,
+    History,
     LambdaCallback,
     LearningRateScheduler,
     ModelCheckpoint,
+    ProgbarLogger,
     ReduceLROnPlateau,
 )
 
-from hooklog import HookLogWarning
 from hooklog.adapters.keras import HookLog
-from tests.adapters.indirect import load, unseen, way  # noqa: F401 (a fixture)
-from tests.adapters.keras_kit import Batches, Score, column, fit
+from tests.adapters.keras_kit import Score, column, fit
 
 
 def at_epoch_end(action):
     return LambdaCallback(on_epoch_end=lambda epoch, logs: action(epoch))
-
-
-def test_a_value_logged_indirectly_reaches_the_loggers_and_monitors_before_it(way, tmp_path):  # noqa: F811
-    hooks = HookLog([CSVLogger(tmp_path / "log.csv"), EarlyStopping("score", mode="min")])
-    assert fit([hooks, at_epoch_end(way(hooks.logbook))], epochs=5)["score"] == [0, 1]
-    assert column(tmp_path / "log.csv", "score") == ["0.0", "1.0"]
-
-
-def test_a_step_value_logged_indirectly_reaches_the_logger_before_it(way):  # noqa: F811
-    hooks = HookLog([batches := Batches()])
-    log = way(hooks.logbook)
-    fit([hooks, LambdaCallback(on_train_batch_end=lambda batch, logs: log(batch))], epochs=1)
-    assert [row["score"] for row in batches.rows] == [0, 1, 2, 3]
-
-
-def test_after_a_call_that_no_source_shows_only_earlier_loggers_miss_it_and_only_once(tmp_path):
-    hooks = HookLog([CSVLogger(tmp_path / "log.csv"), EarlyStopping("score", mode="min")])
-    vague = LambdaCallback(on_epoch_end=lambda _, logs: logs.update({}))
-    with pytest.warns(HookLogWarning, match="`score` was logged in `on_epoch_end`"):
-        history = fit([hooks, vague, at_epoch_end(unseen(hooks.logbook))], epochs=5)
-    assert history["score"] == [0, 1]
-    assert column(tmp_path / "log.csv", "score") == ["NA", "1.0"]
-
-
-@pytest.mark.filterwarnings("error::hooklog.HookLogWarning")
-def test_such_a_call_is_in_time_where_it_is_listed_before_the_loggers(tmp_path):
-    hooks = HookLog()
-    fit([hooks, at_epoch_end(unseen(hooks.logbook)), CSVLogger(tmp_path / "log.csv")])
-    assert column(tmp_path / "log.csv", "score") == ["0.0", "1.0"]
 
 
 @pytest.mark.parametrize(
@@ -58,10 +32,7 @@ def test_a_checkpoint_that_needs_nothing_from_a_producer_keeps_its_place(later, 
         found.append((tmp_path / f"{epoch + 1}.keras").exists())
 
     found = []
-    shows = LambdaCallback(on_epoch_end=lambda _, logs: print(logs))
-    fit(
-        HookLog([shows, ModelCheckpoint(tmp_path / "{epoch}.keras"), at_epoch_end(upload), later()])
-    )
+    fit(HookLog([ModelCheckpoint(tmp_path / "{epoch}.keras"), at_epoch_end(upload), later()]))
     assert found == [True, True]
 
 
@@ -70,19 +41,50 @@ def test_a_checkpoint_waits_for_a_key_in_its_file_name(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.keras", "1.keras"]
 
 
-def test_a_callback_typed_at_a_prompt_stays_behind_the_logger_whose_file_it_reads(tmp_path):
-    names = {"seen": [], "path": tmp_path / "log.csv"}
-    plot = eval("lambda epoch, logs: seen.append(path.read_text().count('\\n'))", names)
-    fit(HookLog([CSVLogger(names["path"]), LambdaCallback(on_epoch_end=plot)]))
-    assert names["seen"] == [2, 3]
+def test_loggers_write_in_their_place_and_gain_what_comes_after_it(tmp_path):
+    def plot(epoch):
+        seen.append((len(column(path, "loss")), len(history.history["loss"])))
+        hooks.logbook.log("twice", 3)
+
+    seen, path, history = [], tmp_path / "log.csv", History()
+    first = at_epoch_end(lambda _: hooks.logbook.log("twice", 1))
+    hooks = HookLog([first, CSVLogger(path), history, at_epoch_end(plot), Score()])
+    fit(hooks)
+    assert seen == [(1, 1), (2, 2)]
+    assert (history.history["score"], history.history["twice"]) == ([0, 1], [2, 2])
+    assert (column(path, "score"), column(path, "twice")) == (["0.0", "1.0"], ["2.0", "2.0"])
+    assert path.read_text().startswith("epoch,loss,score,twice,val_loss,")
 
 
-def test_an_installed_package_that_is_given_logs_may_read_them_and_write_to_them(tmp_path):
-    source = "def double(logs):\n    logs['double'] = 2 * logs['score']\n"
-    package = load(tmp_path / "site-packages" / "doubling.py", source)
-    doubles = LambdaCallback(on_epoch_end=lambda _, logs: package.double(logs))
-    fit(HookLog([CSVLogger(tmp_path / "log.csv"), doubles, Score()]))
-    assert column(tmp_path / "log.csv", "double") == ["0.0", "2.0"]
+def test_a_csv_logger_that_writes_to_a_pipe_gains_them_too():
+    reading, writing = os.pipe()
+    fit(HookLog([CSVLogger(f"/dev/fd/{writing}"), Score()]))
+    os.close(writing)
+    with open(reading) as pipe:
+        assert [line.split(",")[2] for line in pipe] == ["score", "0.0", "1.0"]
+
+
+def test_a_progress_bar_that_is_listed_first_shows_them(capsys):
+    fit(HookLog([ProgbarLogger(), Score()]), verbose=2)
+    assert capsys.readouterr().out.count("score: 1.0") == 1
+
+
+def test_a_plateau_that_waits_adds_the_learning_rate_in_its_place():
+    def watch(epoch, logs):
+        rates.append(logs["learning_rate"])
+
+    rates, plateau = [], ReduceLROnPlateau("score", mode="min", factor=0.5, patience=1)
+    fit(HookLog([plateau, LambdaCallback(on_epoch_end=watch), Score()]), epochs=3)
+    assert rates == pytest.approx([0.01, 0.01, 0.005])
+
+
+def test_a_subclass_of_a_monitor_waits_too():
+    class AfterWarmUp(EarlyStopping):
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch >= 1:
+                super().on_epoch_end(epoch, logs)
+
+    assert fit(HookLog([AfterWarmUp("score", mode="min"), Score()]), epochs=9)["score"] == [0, 1, 2]
 
 
 def test_a_monitor_waits_for_a_validation_that_a_callback_makes_itself():
@@ -91,3 +93,47 @@ def test_a_monitor_waits_for_a_validation_that_a_callback_makes_itself():
 
     hooks = HookLog([EarlyStopping("val_loss"), LambdaCallback(on_epoch_end=validate)])
     assert fit(hooks, epochs=5)["val_loss"] == [0, 1]
+
+
+@pytest.mark.parametrize("through", ["logs", "read"])
+@pytest.mark.parametrize("reader_first", [True, False])
+def test_a_callback_that_asks_for_a_key_gets_this_epochs_value(through, reader_first):
+    def read(epoch, logs):
+        seen.append(logs["mine"] if through == "logs" else hooks.logbook.read("mine").value)
+
+    seen, producer = [], at_epoch_end(lambda epoch: hooks.logbook.log("mine", epoch))
+    hooks = HookLog([LambdaCallback(on_epoch_end=read), producer][:: 1 if reader_first else -1])
+    fit(hooks, epochs=3)
+    assert seen == [0, 1, 2]
+
+
+def test_a_callback_that_can_do_without_a_key_keeps_its_place():
+    seen = []
+    fit(
+        HookLog(
+            [LambdaCallback(on_epoch_end=lambda _, logs: seen.append(logs.get("score"))), Score()]
+        )
+    )
+    assert seen == [None, None]
+
+
+def test_one_with_a_monitor_waits_once_that_key_has_been_logged():
+    class Mine(Callback):
+        monitor = "mine"
+
+        def on_epoch_end(self, epoch, logs=None):
+            seen.append(logs.get(self.monitor))
+
+    seen = []
+    hooks = HookLog([Mine(), at_epoch_end(lambda epoch: hooks.logbook.log("mine", epoch))])
+    fit(hooks, epochs=3)
+    assert seen == [None, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["epoch", "batch"])
+def test_a_logged_name_does_not_replace_a_counter_in_a_checkpoints_name(name, tmp_path):
+    save = ModelCheckpoint(tmp_path / "{epoch}-{batch}.keras", save_freq=4)
+    log = LambdaCallback(on_train_batch_end=lambda *_, **__: hooks.logbook.log(name, 7))
+    hooks = HookLog([log, save])
+    fit(hooks, epochs=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["1-4.keras"]

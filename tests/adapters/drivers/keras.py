@@ -23,7 +23,9 @@ def run(probe, folder):
     at = {"epoch": 0, "train": 0, "test": 0}
     rows = []
 
-    def visit(hook):
+    def visit(hook, number=None):
+        if hook == "on_epoch_begin":
+            at["epoch"] = number
         if hook in ("on_train_batch_begin", "on_test_batch_begin"):
             at[hook.split("_")[1]] += 1
         batch = at["test" if "test" in hook else "train"]
@@ -43,9 +45,6 @@ def run(probe, folder):
             return super().predict_step(*args)
 
     class Batches(keras.callbacks.Callback):
-        def on_epoch_begin(self, epoch, logs=None):
-            at["epoch"] = epoch
-
         def on_train_batch_end(self, batch, logs=None):
             rows.extend((key, at["train"], value) for key, value in logs.items())
 
@@ -54,10 +53,10 @@ def run(probe, folder):
 
     names = [name for name in framework_hooks() if name.startswith("on_")]
     visitor = keras.callbacks.LambdaCallback(
-        **{name: lambda *_, hook=name, **__: visit(hook) for name in names}
+        **{name: lambda *args, hook=name, **_: visit(hook, *args[:1]) for name in names}
     )
-    # The loggers come first, which is the order that loses values without hooklog.
-    hooks = HookLog([keras.callbacks.CSVLogger(folder / "log.csv"), Batches(), visitor])
+    # The logger comes first, which is the order that loses values without hooklog.
+    hooks = HookLog([keras.callbacks.CSVLogger(folder / "log.csv"), visitor, Batches()])
     net = Net([keras.Input((1,)), keras.layers.Dense(1)])
     net.compile("sgd", "mse", run_eagerly=True)
     x = np.ones((BATCHES, 1), "float32")

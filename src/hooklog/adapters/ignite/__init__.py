@@ -1,17 +1,15 @@
 """A logbook for an Ignite engine, whose values arrive in `engine.state.metrics`."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from hooklog._core.extras import require
+from hooklog import Logbook, LogbookStateError, Registry, Sink
+from hooklog.integration import OnViolation, require
 
 require("ignite", "ignite", "0.5.3")
 
 from ignite.engine import Engine  # noqa: E402
 
-from hooklog._core.registry import Registry  # noqa: E402
-from hooklog._core.validator import OnViolation  # noqa: E402
-from hooklog._logbook.book import Logbook  # noqa: E402
-from hooklog._logbook.record import Sink  # noqa: E402
 from hooklog.adapters.ignite._adapter import Adapter  # noqa: E402
 
 __all__ = ["attach"]
@@ -25,12 +23,38 @@ def attach(
     registry: Registry | None = None,
     on_violation: OnViolation = "raise",
     sinks: Iterable[Sink] = (),
+    group: Any = None,
 ) -> Logbook:
-    """Run each event of `engine` as a hook, and return the logbook to log to.
+    """Run each event of `engine` as a hook of a new logbook.
 
-    For an evaluator, pass the `trainer` at whose iteration its records stand. `stage` is then
-    "val" unless given, and in any stage but "train" batches default to the epoch.
+    Args:
+        engine: A trainer or an evaluator.
+        trainer: For an evaluator, the engine at whose iteration its records stand.
+        stage: The stage of the records. By default "train", or "val" if `trainer` is given.
+        registry: The rules. By default the preset `ignite` in the stage "train", and in any
+            other `ignite-evaluator`, where batches default to the epoch.
+        on_violation: "raise", or "warn" to go on after a call that breaks a rule.
+        sinks: Further receivers of each record.
+        group: The torch.distributed process group to reduce over. By default, all ranks.
+
+    Returns:
+        The logbook to log to.
+
+    Raises:
+        LogbookStateError: `engine` or `trainer` is no Engine, or `engine` has a logbook already.
     """
     if stage is None:
         stage = "train" if trainer is None else "val"
-    return Adapter(engine, trainer or engine, stage, registry, on_violation, sinks).book
+    trainer = engine if trainer is None else trainer
+    for given in (engine, trainer):
+        if not isinstance(given, Engine):
+            kind = "Logbook" if isinstance(given, Logbook) else type(given).__name__
+            raise LogbookStateError(f"attach() takes an Engine, not a {kind}.")
+    if "_fire_event" in vars(engine):
+        raise LogbookStateError(
+            "This engine has a logbook already.\nUse the one that the first attach() returned."
+        )
+    if registry is None:
+        registry = Registry.preset("ignite" if stage == "train" else "ignite-evaluator")
+    options = {"on_violation": on_violation, "sinks": sinks, "group": group}
+    return Adapter(engine, trainer, stage, registry, options).book

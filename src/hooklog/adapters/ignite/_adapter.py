@@ -1,225 +1,272 @@
 """Ignite's events, translated. The engine's private names are touched here alone."""
 
-import operator
-from collections.abc import Callable, Iterable
-from functools import partial
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events, State
+from ignite.handlers import FastaiLRFinder, ReduceLROnPlateauScheduler
+from ignite.handlers.base_logger import BaseOutputHandler
 
-from hooklog._core.errors import HookLogError
-from hooklog._core.registry import Registry
-from hooklog._core.rule import hook_name
-from hooklog._core.validator import OnViolation
-from hooklog._logbook.errors import LogbookStateError
-from hooklog._logbook.record import Level, Record, Sink
-from hooklog.adapters._handover import Guest, Order
-from hooklog.adapters._shared import abandon, follow, open_logbook, undelivered, warn
-from hooklog.adapters.ignite._handlers import Handler, call, keys_read, order_of, write_to_loggers
+from hooklog import HookLogError, Record, Registry, Stage
+from hooklog.adapters._event import Event, Level, Overlay
+from hooklog.adapters.ignite._checkpoints import EngineLogbook
+from hooklog.adapters.ignite._handlers import Handler, call, only_logs_constants, target_of
+from hooklog.adapters.ignite._loggers import Loggers, keys_written
+from hooklog.integration import hook_name
 
-_BEFORE_EACH_STEP = {"get_batch_started", "get_batch_completed", "iteration_started"}
+_BEFORE_A_STEP = ("get_batch_started", "get_batch_completed", "iteration_started")
+_STEP = (*_BEFORE_A_STEP, "process_function", "iteration_completed")
+# A step ends inside its last hook, so that the handlers which wait for it can still run there.
+_TRAINING = Stage("epoch_started", _STEP, "epoch_completed", ends_step=False)
+_EVALUATION = Stage("started", _STEP, "completed", training=False, ends_step=False)
+# One handler is often attached to several of these: `EPOCH_COMPLETED(every=5) | COMPLETED`.
+_SAME_HOOK = dict.fromkeys(("started", "terminate", "completed"), "epoch_completed")
 
 
 class Adapter:
-    """One epoch of the logbook stays open for a whole run, and is flushed at each of Ignite's."""
+    """Runs the events of one engine inside the hooks of its logbook."""
 
     def __init__(
-        self,
-        engine: Engine,
-        trainer: Engine,
-        stage: str,
-        registry: Registry | None,
-        on_violation: OnViolation,
-        sinks: Iterable[Sink],
+        self, engine: Engine, trainer: Engine, stage: str, rules: Registry, options: dict[str, Any]
     ) -> None:
-        for given in (engine, trainer):
-            if not isinstance(given, Engine):
-                raise LogbookStateError(f"attach() takes an Engine, not a {type(given).__name__}.")
-        if "_fire_event" in vars(engine):
-            raise LogbookStateError(
-                "This engine has a logbook already.\nUse the one that the first attach() returned."
-            )
-        preset = "ignite" if stage == "train" else "ignite-evaluator"
-        self.book = open_logbook(
-            preset, registry, on_violation, sinks, publish=self._hear, packages=["ignite"]
+        self.book = EngineLogbook(
+            rules,
+            publish=self._keep,
+            packages=["ignite"],
+            stages={stage: _TRAINING if stage == "train" else _EVALUATION},
+            same_hook=_SAME_HOOK,
+            **options,
         )
-        self._engine, self._trainer, self._stage = engine, trainer, stage
-        self._guest = Guest(self.book, "`engine.state.metrics`")
-        self._fresh: dict[str, float] = {}  # delivered by the logbook, and not yet to a logger
+        self.engine, self._trainer, self._stage = engine, trainer, stage
+        self.loggers = Loggers(engine)
+        self._overlay = Overlay(self.book, "`engine.state.metrics`")
+        self._delivered: dict[str, float] = {}  # by the logbook, and not yet to a logger
         self._summaries: dict[str, float] = {}
         self._hooks: dict[Any, str] = {}
-        self._orders: dict[str, tuple[list[Handler], Order[Handler]]] = {}
-        self._running = self._interrupted = False
+        self._step_end, self._epoch_end = EndEvent(self, "step"), EndEvent(self, "epoch")
+        self._running = self._interrupted = self._completing = False
 
         # A handler of our own could not enclose the others, nor see what a run ended with.
-        self._ignite_run, self._process = engine.run, engine._process_function
+        self._ignite_run, self._ignite_fire = engine.run, engine._fire_event
+        self._process = engine._process_function
         vars(engine).update(run=self._run, _fire_event=self._fire, _process_function=self._step)
 
+    def show(self, pending: dict[str, float]) -> None:
+        """Put what is delivered, and then `pending`, into `engine.state.metrics`."""
+        self._overlay.write(self.engine.state.metrics, self._delivered | pending)
+        if self._completing:
+            self._overlay.write_summaries(self.engine.state.metrics, self._summaries)
+
+    def call(self, handler: Handler, *event_arguments: Any) -> None:
+        """Call a handler that is no logger."""
+        if self.book.is_saved_by(target_of(handler)):
+            self.book.call_checkpoint(handler, *event_arguments)
+        else:
+            call(handler, *event_arguments)
+
+    def _keep(self, record: Record) -> None:
+        (self._summaries if record.level == "summary" else self._delivered).update(record.values)
+
     def _run(self, *args: Any, **kwargs: Any) -> State:
+        starters = map(target_of, self._trainer._event_handlers[Events.STARTED])
+        is_trial = any(isinstance(getattr(it, "__self__", None), FastaiLRFinder) for it in starters)
         self._interrupted = False
-        try:
-            state = self._ignite_run(*args, **kwargs)
-            if self._running and not self._interrupted:
-                self._finish(self.book.end_epoch)
-            return state
-        finally:
-            if self._running and not self._interrupted:
-                self._finish(partial(abandon, self.book))
+        with self.book.muted() if is_trial else nullcontext():
+            try:
+                if not is_trial:
+                    self._take_up_loaded_state()
+                state = self._ignite_run(*args, **kwargs)
+                self._finish(self.book.flush)
+                return state
+            finally:
+                self._finish(self._abandon)
 
     def _step(self, engine: Engine, batch: Any) -> Any:
         with self.book.hook("process_function"):
             return self._process(engine, batch)
 
     def _fire(self, event: Any, *args: Any, **kwargs: Any) -> None:
-        """In place of the engine's own, which cannot pause between two handlers."""
-        engine = self._engine
-        engine.last_event_name = event
+        """Fire the event through the engine's own method, with one handler that calls all."""
+        lists = self.engine._event_handlers
+        listed = lists[event]
         hook = self._hooks.get(event) or self._name(event)
-        listed = engine._event_handlers[event]
-        if not listed and hook in _BEFORE_EACH_STEP:
-            return
-        engine.logger.debug("Firing handlers for event %s", event)
-        with self.book.hook(hook):
-            match hook:
-                case "iteration_completed":
-                    self._iteration_completed(listed)
-                    return
-                case "epoch_completed":
-                    self._epoch_completed(listed)
-                    return
-                case "completed":
-                    self._completed(listed)
-                    return
-                case "started":
-                    self._start()
-                case "epoch_started":
-                    self._guest.withdraw(engine.state.metrics)
-                    self._follow()
-                case "interrupt":
-                    self._interrupted = True
-            for handler in listed:
-                call(handler, args, kwargs)
-        if hook == "exception_raised" and isinstance(args[0], HookLogError):
-            warn(self.book, f"An EXCEPTION_RAISED handler swallowed this error: {args[0]}")
-        skips = engine.should_terminate_single_epoch == "skip_epoch_completed"
-        if hook == "terminate_single_epoch" and skips:
-            self._deliver_the_rest(self.book.flush)
+        if not listed and hook in _BEFORE_A_STEP:
+            return self._ignite_fire(event, *args, **kwargs)
+
+        def call_all(*args: Any, **kwargs: Any) -> None:
+            lists[event] = listed
+            self._dispatch(hook, listed, args, kwargs)
+
+        stand_in: list[Handler] = [(call_all, (), {})]
+        lists[event] = stand_in
+        try:
+            self._ignite_fire(event, *args, **kwargs)
+        finally:
+            if lists[event] is stand_in:
+                lists[event] = listed
 
     def _name(self, event: Any) -> str:
         """To Ignite, a filtered event and the string of its name are the registered event."""
-        registered = next(
-            (known for known in self._engine._allowed_events if known == event), event
-        )
+        registered = next((known for known in self.engine._allowed_events if known == event), event)
         return self._hooks.setdefault(event, hook_name(registered))
 
-    def _start(self) -> None:
-        if self._running:  # an interrupted run that was not resumed
-            self._finish(partial(abandon, self.book))
-        self._guest.withdraw(self._engine.state.metrics)
-        self.book.begin_epoch(self._stage)
-        self._running = True
-        self._follow()
+    def _dispatch(self, hook: str, listed: list[Handler], *event_arguments: Any) -> None:
+        match hook:
+            case "started":
+                self._started(listed)
+            case "epoch_started":
+                self._overlay.remove(self.engine.state.metrics)
+                self._call_each(hook, listed, moves=True)
+            case "iteration_completed":
+                self._iteration_completed(listed)
+            case "epoch_completed" | "completed":
+                self._epoch_completed(hook, listed)
+            case "exception_raised":
+                self._exception_raised(listed, *event_arguments[0])
+            case _:
+                self._interrupted |= hook == "interrupt"
+                self._call_each(hook, listed, *event_arguments)
+        skips = self.engine.should_terminate_single_epoch == "skip_epoch_completed"
+        if hook == "terminate_single_epoch" and skips:
+            self._end_epoch_without_event()
 
-    def _follow(self) -> None:
-        state = self._trainer.state
-        follow(self.book, step=state.iteration, epoch=max(state.epoch - 1, 0))
+    def _call_each(
+        self, hook: str, listed: list[Handler], *event_arguments: Any, moves: bool = False
+    ) -> None:
+        with self.book.hook(hook):
+            if moves:
+                self._follow_trainer()
+            for handler in listed:
+                self.call(handler, *event_arguments)
+
+    def _follow_trainer(self) -> None:
+        self.book.move_to(self._trainer.state.iteration, max(self._trainer.state.epoch - 1, 0))
+
+    def _started(self, listed: list[Handler]) -> None:
+        self._finish(self._abandon)  # an interrupted run that was not resumed
+        self._overlay.remove(self.engine.state.metrics)
+        self._running = True
+        self._call_each("started", listed, moves=True)
+        self._take_up_loaded_state()
+        if self.engine is self._trainer:
+            self.book.compare_ranks(chain(*self.engine._event_handlers.values()))
+
+    def _take_up_loaded_state(self) -> None:
+        """Resumed from an epoch's last iteration, Ignite goes on without EPOCH_COMPLETED."""
+        state, was_loaded, self.book.was_loaded = self.engine.state, self.book.was_loaded, False
+        is_between_epochs = state.iteration == state.epoch * (state.epoch_length or 0)
+        if was_loaded and is_between_epochs and self.book.epoch_number < state.epoch:
+            self._follow_trainer()
+            self._end_epoch_without_event()
 
     def _iteration_completed(self, listed: list[Handler]) -> None:
+        def then_update_checkpoints() -> Iterator[Handler]:
+            yield from listed
+            self.book.update_checkpoints()
+
+        with self.book.hook("iteration_completed"):
+            self._follow_trainer()
+            try:
+                self._step_end.run(then_update_checkpoints())
+            finally:
+                if self.book.pending("step"):  # after an exception
+                    self.book.end_step(self.book.step_number)
+                self.loggers.complete(listed, self._delivered | self._overlay.values)
+                self._delivered.clear()
+                self._overlay.remove(self.engine.state.metrics)
+
+    def _epoch_completed(self, hook: str, listed: list[Handler]) -> None:
+        self._deliver_unfinished_step()
+        first = {id(it): it for it in listed if only_logs_constants(it, self.book)}
+        self._completing = hook == "completed"
         try:
-            self._call_in_order("iteration_completed", listed, "step", self._end_step)
+            with self.book.hook(hook):
+                self.book.flush()  # only one of the two hooks ends the stage, and does so itself
+                self._epoch_end.run(
+                    chain(first.values(), (h for h in listed if id(h) not in first))
+                )
+                self.loggers.complete(listed, self._overlay.values)
+        except BaseException:
+            # At once, or an EXCEPTION_RAISED handler would make this rank wait for the others.
+            self._deliver_the_rest(self._abandon)
+            raise
         finally:
-            self._fresh.clear()
-            self._guest.withdraw(self._engine.state.metrics)
-        self._deliver_stranded_step()
+            ends_run, self._completing = self._completing, False
+        # What no logger of COMPLETED has written goes to those of EPOCH_COMPLETED.
+        for key in keys_written(listed, self._delivered) if ends_run else list(self._delivered):
+            del self._delivered[key]
 
-    def _end_step(self) -> None:
-        self.book.end_step(self._trainer.state.iteration)
-        self._guest.show(self._engine.state.metrics, self._fresh)
+    def _exception_raised(self, listed: list[Handler], error: BaseException) -> None:
+        with self.book.hook("exception_raised"):
+            for handler in listed:
+                call(handler, (error,))  # never a collective: the other ranks may be elsewhere
+        if isinstance(error, HookLogError):
+            self.book.warn(f"An EXCEPTION_RAISED handler swallowed this error: {error}")
 
-    def _epoch_completed(self, listed: list[Handler]) -> None:
-        self._flush()
-        try:
-            self._call_in_order("epoch_completed", listed, "epoch", self._flush)
-        finally:
-            self._fresh.clear()
-        self._deliver_the_rest(self.book.flush)
-
-    def _completed(self, listed: list[Handler]) -> None:
-        def deliver() -> None:
-            self._flush()
-            self._show_summaries()
-
-        self._flush()
-        try:
-            self._call_in_order("completed", listed, "epoch", deliver)
-        finally:
-            for key in keys_read(listed, self._fresh):
-                del self._fresh[key]
-
-    def _flush(self) -> None:
-        self._deliver_stranded_step()
-        self.book.flush()
-        self._guest.show(self._engine.state.metrics, self._fresh)
-
-    def _show_summaries(self) -> None:
-        self._guest.show_summaries(self._engine.state.metrics, self._summaries)
-        self._summaries.clear()
-
-    def _finish(self, end_epoch: Callable[[], None]) -> None:
+    def _finish(self, reduce: Callable[[], None]) -> None:
+        if not self._running or self._interrupted:
+            return
         self._running = False
         try:
-            self._deliver_the_rest(end_epoch)
+            self._deliver_the_rest(reduce)
         finally:
-            abandon(self.book)
-        self._show_summaries()
+            self.book.abandon()
+        self._overlay.write_summaries(self.engine.state.metrics, self._summaries)
+        self._summaries.clear()
 
-    def _deliver_stranded_step(self) -> None:
-        """Step values that no ITERATION_COMPLETED is left to carry."""
-        if undelivered(self.book, "step"):
-            waiting, self._fresh = self._fresh, {}
+    def _abandon(self) -> None:
+        """Deliver what this rank holds, without waiting for the others."""
+        if not self.book.depth and self.book.pending("epoch"):  # from before or after the epochs
+            self._follow_trainer()
+            self.book.begin_epoch(self._stage)
+        self.book.abandon()
+
+    def _end_epoch_without_event(self) -> None:
+        self._deliver_the_rest(self.book.flush)
+        if self._stage == "train":
+            self.book.abandon()
+
+    def _deliver_unfinished_step(self) -> None:
+        """Deliver the step values that no ITERATION_COMPLETED is left to carry."""
+        if self.book.pending("step"):
+            waiting, self._delivered = self._delivered, {}
             self.book.end_step(self._trainer.state.iteration)
-            late, self._fresh = self._fresh, waiting
-            handlers = self._engine._event_handlers[Events.ITERATION_COMPLETED]
-            write_to_loggers(self._engine, handlers, late)
+            late, self._delivered = self._delivered, waiting
+            self.loggers.complete(self.engine._event_handlers[Events.ITERATION_COMPLETED], late)
 
     def _deliver_the_rest(self, reduce: Callable[[], None]) -> None:
-        """Those, and epoch values that no EPOCH_COMPLETED is left to carry."""
-        self._deliver_stranded_step()
+        """Deliver those, and the epoch values that no EPOCH_COMPLETED is left to carry."""
+        self._deliver_unfinished_step()
         reduce()
-        late, self._fresh = self._fresh, {}
-        self._guest.show(self._engine.state.metrics, late)
-        write_to_loggers(self._engine, self._engine._event_handlers[Events.EPOCH_COMPLETED], late)
+        late, self._delivered = self._delivered, {}
+        self._overlay.write(self.engine.state.metrics, late)
+        self.loggers.complete(self.engine._event_handlers[Events.EPOCH_COMPLETED], late)
 
-    def _call_in_order(
-        self, hook: str, listed: list[Handler], level: Level, deliver: Callable[[], None]
-    ) -> None:
-        known, order = self._orders.get(hook, ([], None))
-        if order is None or len(known) != len(listed) or any(map(operator.is_not, known, listed)):
-            known, order = self._orders[hook] = list(listed), order_of(listed)
 
-        def peek() -> None:
-            self._guest.show(self._engine.state.metrics, self._fresh | pending())
+class EndEvent(Event[Handler]):
+    """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED."""
 
-        def again() -> None:
-            if level == "epoch" or pending():
-                before = dict(self._fresh)
-                deliver()
-                new = {key: it for key, it in self._fresh.items() if it is not before.get(key)}
-                write_to_loggers(self._engine, called, new)
+    def __init__(self, adapter: Adapter, level: Level) -> None:
+        super().__init__(adapter.book, level)
+        self._adapter = adapter
 
-        pending = partial(undelivered, self.book, level)
-        called: list[Handler] = []
-        try:
-            for handler in order.walk(peek, deliver, again, pending):
-                called.append(handler)
-                call(handler)
-        except BaseException:
-            skipped = [handler for handler in known if id(handler) not in map(id, called)]
-            write_to_loggers(self._engine, skipped, self._fresh)
-            raise
-        for handler in islice(listed, len(known), None):  # added by one of the others
-            call(handler)
+    @property
+    def shared(self) -> dict[str, Any]:
+        return self._adapter.engine.state.metrics
 
-    def _hear(self, record: Record) -> None:
-        (self._summaries if record.level == "summary" else self._fresh).update(record.values)
+    def call(self, handler: Handler) -> None:
+        if isinstance(target := target_of(handler), BaseOutputHandler):
+            self._adapter.loggers.call(handler, target)
+        else:
+            self._adapter.call(handler)
+
+    def missing_key(self, handler: Handler) -> str | None:
+        target = target_of(handler)
+        if isinstance(target, ReduceLROnPlateauScheduler) and target.metric_name not in self.shared:
+            return target.metric_name
+        return None
+
+    def show(self, pending: dict[str, float]) -> None:
+        self._adapter.show(pending)

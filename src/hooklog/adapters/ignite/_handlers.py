@@ -1,25 +1,13 @@
-"""What Ignite's own handlers do with `engine.state.metrics`."""
+"""Ignite's handlers: calling them, and telling them apart."""
 
-import copy
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ignite.engine import Engine
-from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
-from ignite.handlers.base_logger import BaseOutputHandler
-from ignite.handlers.fbresearch_logger import FBResearchLogger
-from ignite.metrics import Metric
-
-from hooklog._logbook.book import Logbook
-from hooklog.adapters._handover import Order, Role, role_without_writes
-from hooklog.adapters._source import Source
+from hooklog import Logbook
 
 Handler = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
-
-_LOGGERS = (BaseOutputHandler, FBResearchLogger)
-_MONITORS = (Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler)
 
 
 def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
@@ -31,64 +19,29 @@ def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any]
         function(*args, *own, **{**own_kwargs, **kwargs})
 
 
-def order_of(handlers: list[Handler]) -> Order[Handler]:
-    source = Source("ignite", [_unwrapped(handler[0]) for handler in handlers])
-
-    def role(handler: Handler) -> Role:
-        function, args, kwargs = handler
-        function = _unwrapped(function)
-        owner = getattr(function, "__self__", function)
-        if isinstance(owner, Metric):
-            return Role.WRITES if function == owner.completed else Role.NEITHER
-        if type(owner) is Checkpoint and owner.score_function is None:
-            saves_book = any(isinstance(part, Logbook) for part in owner.to_save.values())
-            return Role.READS if saves_book else Role.FOLLOWS
-        if isinstance(owner, _LOGGERS + _MONITORS):
-            return Role.LOGS if isinstance(owner, _LOGGERS) else Role.READS
-        usage = source.usage(function, *args, *kwargs.values())
-        reads = usage.names & {"metrics", "read"}
-        # Running an evaluator, or firing an event, gives other handlers their turn to write.
-        runs = "run" in usage.names and any(issubclass(kind, Engine) for kind in usage.kinds)
-        if usage.writes or runs or usage.names & {"summary", "fire_event"}:
-            return Role.WRITES_AND_PEEKS if reads else Role.WRITES
-        # A package that is given the metrics, and no logbook, is taken for a tracker.
-        unsure = usage.unsure and (Logbook in usage.kinds or not reads)
-        return role_without_writes(usage, reads, unsure)
-
-    return Order(handlers, role)
+def target_of(handler: Handler) -> Any:
+    """Return what was attached, without the wrapper of an event's filter."""
+    function = handler[0]
+    is_wrapped = inspect.isfunction(function) and hasattr(function, "__wrapped__")
+    return inspect.unwrap(function, stop=inspect.ismethod) if is_wrapped else function
 
 
-def keys_read(handlers: Iterable[Handler], keys: Iterable[str]) -> set[str]:
-    """Those of `keys` that a logger among `handlers` writes."""
-    return {key for output, _ in _loggers(handlers) for key in _selected(output, keys)}
+def only_logs_constants(handler: Handler, book: Logbook) -> bool:
+    """Whether it is like `lambda: book.log("rare", 1)`, whose place can matter to nothing else.
 
-
-def write_to_loggers(engine: Engine, handlers: list[Handler], values: Mapping[str, float]) -> None:
-    """Have the loggers among `handlers` write `values` alone, though their event does not fire."""
-    for output, (_, args, kwargs) in _loggers(handlers if values else ()):
-        if keys := _selected(output, values):
-            alone = copy.copy(output)
-            alone.metric_names, alone.output_transform, alone.state_attributes = keys, None, None
-            metrics, engine.state.metrics = engine.state.metrics, dict(values)
-            try:
-                alone(engine, *args, **kwargs)
-            finally:
-                engine.state.metrics = metrics
-
-
-def _loggers(handlers: Iterable[Handler]) -> Iterator[tuple[BaseOutputHandler, Handler]]:
-    for function, args, kwargs in handlers:
-        args = tuple(arg for arg in args if not isinstance(arg, weakref.ref))
-        output = _unwrapped(function)
-        if isinstance(output, BaseOutputHandler) and args and not isinstance(args[0], ProgressBar):
-            yield output, (function, args, kwargs)
-
-
-def _selected(output: BaseOutputHandler, keys: Iterable[str]) -> list[str]:
-    wanted = output.metric_names or ()
-    return [key for key in keys if wanted == "all" or key in wanted]
-
-
-def _unwrapped(function: Callable[..., Any]) -> Any:
-    """Without the wrapper of an event's filter. A bound method keeps its object."""
-    return inspect.unwrap(function, stop=inspect.ismethod)
+    Such a lambda has no argument, and names nothing but `log` and this logbook.
+    """
+    function = target_of(handler)
+    if not (inspect.isfunction(function) and function.__name__ == "<lambda>"):
+        return False
+    code = function.__code__
+    if code.co_varnames or any(map(inspect.iscode, code.co_consts)):
+        return False
+    # `log` is the logbook's method, unless a global has that name.
+    variables = {"log": book} | function.__globals__
+    named = [variables.get(name) for name in code.co_names]
+    try:
+        named += [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a variable that is not assigned yet
+        return False
+    return all(value is book for value in named)

@@ -1,29 +1,40 @@
-"""A logbook for Keras 3, whose values arrive in the `logs` of every callback."""
+"""A logbook for Keras 3, whose values arrive in the `logs` of the callbacks."""
 
 from collections.abc import Iterable
 from typing import Any, final
 
-from hooklog._core.extras import require
+from hooklog import Logbook, LogbookStateError, Registry, Sink
+from hooklog.integration import MonitorError, OnViolation, require
 
 require("keras", "keras", "3.11")
 
 from keras.callbacks import Callback  # noqa: E402
 
-from hooklog._core.registry import Registry  # noqa: E402
-from hooklog._core.validator import OnViolation  # noqa: E402
-from hooklog._logbook.errors import LogbookStateError  # noqa: E402
-from hooklog._logbook.record import Sink  # noqa: E402
-from hooklog.adapters._monitors import MonitorError  # noqa: E402
-from hooklog.adapters._shared import open_logbook  # noqa: E402
+from hooklog.adapters._event import EventLogbook  # noqa: E402
 from hooklog.adapters.keras import _internals  # noqa: E402
-from hooklog.adapters.keras._dispatcher import Dispatcher, Inbox  # noqa: E402
+from hooklog.adapters.keras._dispatcher import STAGES, Delivered, Dispatcher  # noqa: E402
 
 __all__ = ["HookLog", "MonitorError"]
 
 
 @final
 class HookLog(Callback):  # type: ignore[misc]
-    """Runs `callbacks`, and any that are listed beside it, as hooks of `logbook`."""
+    """A callback that runs `callbacks`, and any that are listed beside it, as hooks of a logbook.
+
+    Pass it to `fit`, `evaluate` or `predict`. A fit raises `MonitorError` if one of Keras's
+    monitors never gets its key.
+
+    Args:
+        callbacks: The callbacks to run in its place.
+        registry: The rules. By default, the preset `keras`.
+        on_violation: "raise", or "warn" to go on after a call that breaks a rule.
+        sinks: Further receivers of each record.
+        group: The torch.distributed process group to reduce over. By default, all ranks.
+
+    Attributes:
+        logbook: The logbook to log to.
+        callbacks: The callbacks that it was given, as a flat list.
+    """
 
     def __init__(
         self,
@@ -32,28 +43,44 @@ class HookLog(Callback):  # type: ignore[misc]
         registry: Registry | None = None,
         on_violation: OnViolation = "raise",
         sinks: Iterable[Sink] = (),
+        group: Any = None,
     ) -> None:
         super().__init__()
         self.callbacks: list[Callback] = _internals.flatten(callbacks)
-        self._inbox = Inbox()
-        self.logbook = open_logbook(
-            "keras", registry, on_violation, sinks, publish=self._inbox.hear, packages=["keras"]
+        self._delivered = Delivered()
+        self._book = EventLogbook(
+            Registry.preset("keras") if registry is None else registry,
+            publish=self._delivered.add,
+            packages=["keras"],
+            stages=STAGES,
+            sinks=sinks,
+            on_violation=on_violation,
+            group=group,
         )
+        self.logbook: Logbook = self._book
 
     def set_model(self, model: Any) -> None:
-        """Keras calls this from its list of callbacks, which a dispatcher then takes over."""
+        """Take over the list of callbacks that is calling. Keras calls this before each run.
+
+        Raises:
+            LogbookStateError: No `CallbackList` is calling, or it has a second `HookLog`.
+        """
         outer = _internals.calling_list()
         if outer is None or self not in outer.callbacks:
             self._refuse_to_run()
-        at = outer.callbacks.index(self)
-        everyone = [*outer.callbacks[:at], *self.callbacks, *outer.callbacks[at + 1 :]]
+        at, inner = outer.callbacks.index(self), set(map(id, self.callbacks))
+        before, after = (
+            [callback for callback in part if id(callback) not in inner]
+            for part in (outer.callbacks[:at], outer.callbacks[at + 1 :])
+        )
+        everyone = [*before, *self.callbacks, *after]
         if any(isinstance(callback, HookLog) for callback in everyone):
             raise LogbookStateError("A run takes one HookLog.\nGive all callbacks to the same one.")
         # The list goes on to give the model to the callbacks that it had.
         for callback in self.callbacks:
             callback.set_model(model)
-        everyone = _internals.without_doubles(outer, everyone, model)
-        _internals.hand_over(outer, Dispatcher(self.logbook, self._inbox, everyone, model))
+        everyone = _internals.without_defaults(outer, everyone, self.callbacks, model)
+        _internals.take_over(outer, Dispatcher(self._book, self._delivered, everyone, model))
 
     def _refuse_to_run(self, logs: object = None) -> None:
         raise LogbookStateError(

@@ -5,23 +5,30 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from keras.callbacks import Callback, CSVLogger
+from keras.callbacks import Callback
 
-from hooklog._core.text import printable
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.record import Level, Record
-from hooklog._logbook.series_names import SeriesNames
-from hooklog.adapters._handover import Guest, Order
-from hooklog.adapters._shared import abandon, depth_of, follow, undelivered, warn
-from hooklog.adapters._source import Source
+from hooklog import Record, Stage
+from hooklog.adapters._event import EventLogbook, Level, Overlay
 from hooklog.adapters.keras import _internals
-from hooklog.adapters.keras._callbacks import decides, order_of, widen
-from hooklog.adapters.keras._watch import Watch
+from hooklog.adapters.keras._backup import Backup
+from hooklog.adapters.keras._end_event import EndEvent
+from hooklog.adapters.keras._loggers import Logs
+from hooklog.adapters.keras._monitors import MonitorCheck
+from hooklog.integration import MonitorError, SeriesNames
 
-Logs = dict[str, Any]
+_TRAIN_BATCH = ("on_train_batch_begin", "train_step", "on_train_batch_end")
+_TEST_BATCH = ("on_test_batch_begin", "test_step", "on_test_batch_end")
+# A step ends inside its last hook, so that the callbacks which wait for it can still run there.
+_EVALUATION = Stage("on_test_begin", _TEST_BATCH, "on_test_end", ends_step=False)
+STAGES = {
+    "train": Stage("on_epoch_begin", _TRAIN_BATCH, "on_epoch_end", ends_step=False),
+    "val": _EVALUATION,
+    "test": _EVALUATION,
+}
+_END_HOOKS = ("on_train_batch_end", "on_test_batch_end", "on_test_end", "on_epoch_end")
 
 
-class Inbox:
+class Delivered:
     """What the logbook has delivered, until the `logs` that it belongs in come by."""
 
     def __init__(self) -> None:
@@ -30,9 +37,11 @@ class Inbox:
         self._names = SeriesNames("_")
 
     def of(self, stage: str, level: Level) -> dict[str, float]:
+        """Return the values that wait for the `logs` of one stage and level."""
         return self.waiting.setdefault((stage, level), {})
 
-    def hear(self, record: Record) -> None:
+    def add(self, record: Record) -> None:
+        """Keep the values of `record`. Those of a validation also go to the epoch's `logs`."""
         if record.level == "summary":
             self.summaries.update(record.values)
             return
@@ -43,18 +52,19 @@ class Inbox:
 
 
 class Dispatcher(Callback):  # type: ignore[misc]
-    """One epoch of the logbook stays open for a whole `fit`, and is flushed at each of Keras's."""
+    """The only callback that Keras calls. It calls all others, inside the logbook's hooks."""
 
-    def __init__(self, book: Logbook, inbox: Inbox, callbacks: list[Callback], model: Any) -> None:
+    def __init__(
+        self, book: EventLogbook, delivered: Delivered, callbacks: list[Callback], model: Any
+    ) -> None:
         super().__init__()
         super().set_model(model)
-        self._book, self._inbox, self._callbacks = book, inbox, callbacks
-        self._source = Source("keras", [model, *callbacks, *(c.on_epoch_end for c in callbacks)])
-        self._orders: dict[str, Order[Callback]] = {}
-        self._monitors = {id(callback) for callback in callbacks if decides(callback)}
-        self._watch: Watch | None = None  # during `fit`
-        self._depth = self._step = self._epoch_start = 0
-        self._undo: Callable[[], None] = lambda: None
+        self._book, self._delivered, self._callbacks = book, delivered, callbacks
+        self._events = {hook: EndEvent(book, callbacks, hook) for hook in _END_HOOKS}
+        self._backup = Backup(book, callbacks)
+        self._monitors: MonitorCheck | None = None  # during `fit`
+        self._depth = self._epoch_start = 0
+        self._restore_model: Callable[[], None] = lambda: None
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -67,17 +77,21 @@ class Dispatcher(Callback):  # type: ignore[misc]
             callback.set_params(params)
 
     def on_train_begin(self, logs: Logs) -> None:
-        abandon(self._book)  # what a failure in the data, which no callback hears of, left open
-        self._inbox.waiting.clear()
+        if not self._book.was_loaded:
+            self._book.abandon()  # what a failure in the data, which no callback hears of, left
+        self._delivered.waiting.clear()
         self._depth = 0
-        self._book.begin_epoch("train")
-        self._watch = Watch(self._book, self._callbacks, self.model, self._source)
+        self._backup.restore()
         self._call("on_train_begin", logs)
-        self._step = _internals.batches_trained(self.model)  # which a backup has now restored
+        self._book.was_loaded = False
+        # Only now, since a backup may have restored the optimizer.
+        self._book.move_to(step=_internals.batches_trained(self.model))
+        self._monitors = MonitorCheck(self._book, self._callbacks, self.model)
+        self._check(MonitorCheck.before_fit)
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
-        self._epoch_start = self._step
-        follow(self._book, step=self._step, epoch=epoch)
+        self._epoch_start = self._book.step_number
+        self._book.move_to(epoch=epoch)
         self._call("on_epoch_begin", epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Logs) -> None:
@@ -86,66 +100,51 @@ class Dispatcher(Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         # With steps_per_execution, the last call of an epoch counts batches that do not exist.
         steps = (self.params or {}).get("steps")
-        self._step = self._epoch_start + min(batch + 1, steps or batch + 1)
-        with self._scope("on_train_batch_end"):
-            if self._watch is not None:
-                self._watch.after_batch(logs)
-            self._hand_over("on_train_batch_end", "train", "step", logs, batch, logs=logs)
+        self._book.move_to(step=self._epoch_start + min(batch + 1, steps or batch + 1))
+        self._end("on_train_batch_end", "train", logs, batch)
+        self._check(lambda monitors: monitors.after_batch(logs))
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        with self._scope("on_epoch_end"):
-            self._hand_over("on_epoch_end", "train", "epoch", logs, epoch, logs)
-            if self._watch is not None:
-                self._watch.after_epoch(epoch, logs)
+        self._end("on_epoch_end", "train", logs, epoch)
+        self._check(lambda monitors: monitors.after_epoch(epoch, logs))
 
     def on_train_end(self, logs: Logs) -> None:
         self._call("on_train_end", logs)
-        self._book.end_epoch()
-        # No epoch is left to carry these, so they stand alone in the history.
-        rest = self._inbox.of("train", "step") | self._inbox.of("train", "epoch")
-        history = getattr(getattr(self.model, "history", None), "history", {})
-        shown = dict.fromkeys(history)
-        for values in (rest, self._inbox.summaries):
-            Guest(self._book, "the history").show_summaries(shown, values)
-        history.update((key, [value]) for key, value in shown.items() if value is not None)
-        self._inbox.summaries.clear()
-        watch, self._watch = self._watch, None
-        if watch is not None and not self.model.stop_training:
-            watch.after_fit()
+        self._book.flush()
+        self._book.abandon()
+        self._add_the_rest_to_history()
+        monitors, self._monitors = self._monitors, None
+        if monitors is not None and not self.model.stop_training:
+            monitors.after_fit()
 
     def on_test_begin(self, logs: Logs) -> None:
-        if self._watch is None:
-            self._depth = depth_of(self._book)
+        if self._monitors is None:
+            self._depth = self._book.depth
             if not self._depth:
-                self._step = _internals.batches_trained(self.model)
-                follow(self._book, step=self._step)
+                self._book.move_to(step=_internals.batches_trained(self.model))
         for level in ("step", "epoch"):
-            self._inbox.of(self._stage, level).clear()
-        self._book.begin_epoch(self._stage)
+            self._delivered.of(self._stage, level).clear()
         self._call("on_test_begin", logs)
 
     def on_test_batch_begin(self, batch: int, logs: Logs) -> None:
         self._begin_batch("test", batch, logs)
 
     def on_test_batch_end(self, batch: int, logs: Logs) -> None:
-        with self._scope("on_test_batch_end"):
-            self._hand_over("on_test_batch_end", self._stage, "step", logs, batch, logs=logs)
+        self._end("on_test_batch_end", self._stage, logs, batch)
 
     def on_test_end(self, logs: Logs) -> None:
-        with self._scope("on_test_end"):
-            self._hand_over("on_test_end", self._stage, "epoch", logs, logs)
-            self._book.end_epoch()
+        self._end("on_test_end", self._stage, logs)
 
     def on_predict_begin(self, logs: Logs) -> None:
-        if self._watch is None:
-            self._depth = depth_of(self._book)
+        if self._monitors is None:
+            self._depth = self._book.depth
         self._call("on_predict_begin", logs)
 
     def on_predict_batch_begin(self, batch: int, logs: Logs) -> None:
         self._begin_batch("predict", batch, logs)
 
     def on_predict_batch_end(self, batch: int, logs: Logs) -> None:
-        self._undo()
+        self._restore_model()
         self._call("on_predict_batch_end", batch, logs=logs)
 
     def on_predict_end(self, logs: Logs) -> None:
@@ -159,19 +158,30 @@ class Dispatcher(Callback):  # type: ignore[misc]
 
     @property
     def _stage(self) -> str:
-        return "test" if self._watch is None else "val"
+        return "test" if self._monitors is None else "val"
 
     @contextmanager
     def _scope(self, hook: str) -> Iterator[None]:
         try:
-            with self._book.hook(hook):
+            with self._book.hook(hook, stage=self._stage if "test" in hook else None):
                 yield
-        except StopIteration:  # how the JAX back end learns that the data have ended
+        except BaseException as error:
+            if not _internals.ends_data(error):
+                self._give_up()
             raise
-        except BaseException:
-            self._watch = None
-            abandon(self._book, self._depth)
+
+    def _check(self, check: Callable[[MonitorCheck], None]) -> None:
+        try:
+            if self._monitors is not None:
+                check(self._monitors)
+        except MonitorError:
+            self._give_up()
             raise
+
+    def _give_up(self) -> None:
+        """Keras tells no callback of an exception, so the unfinished epoch is delivered now."""
+        self._monitors = None
+        self._book.abandon(self._depth)
 
     def _call(self, hook: str, *args: Any, **kwargs: Any) -> None:
         with self._scope(hook):
@@ -183,54 +193,29 @@ class Dispatcher(Callback):  # type: ignore[misc]
         # Not `self.model`, which copies the state out of JAX.
         hook = "traced_step" if _internals.is_traced(self._model) else f"{mode}_step"
         scope = partial(self._scope, hook)
-        self._undo = _internals.enclose_next_call(self._model, f"{mode}_function", scope)
+        self._restore_model = _internals.enclose_next_call(self._model, f"{mode}_function", scope)
 
-    def _hand_over(
-        self, hook: str, stage: str, level: Level, host: Logs, /, *args: Any, **kwargs: Any
-    ) -> None:
-        """Call a hook whose `logs` get read: its producers, the logbook, and then its readers."""
-        self._undo()
-        book, fresh = self._book, self._inbox.of(stage, level)
-        guest = Guest(book, f"the `logs` of `{hook}`")
-        pending = partial(undelivered, book, level)
-        called: list[Callback] = []
+    def _end(self, hook: str, stage: str, logs: Logs, *args: int) -> None:
+        self._restore_model()
+        event = self._events[hook]
+        delivered = self._delivered.of(stage, event.level)
+        if event.level == "epoch":
+            # A batch begins, and never ends, when data of unknown length run out.
+            self._book.move_to(step=self._book.step_number)
+        try:
+            with self._scope(hook):
+                if event.level == "epoch":
+                    delivered.update(self._delivered.waiting.pop((stage, "step"), {}))
+                event.fire(args, logs, delivered)
+        finally:
+            self._backup.save(hook)
 
-        def deliver(ends_step: bool = level == "step") -> None:
-            if ends_step or undelivered(book, "step"):
-                book.end_step(None if stage == "test" else self._step)
-            if level == "epoch":
-                book.flush()
-                fresh.update(stranded := self._inbox.of(stage, "step"))
-                stranded.clear()
-            guest.show(host, fresh)
-
-        def again() -> None:
-            late = pending()
-            if late and any(map(order.only_reads, called)):
-                warn(
-                    book,
-                    f"`{printable(', '.join(late))}` was logged in `{hook}` after a logger had "
-                    "run, by a callback whose source shows no log() call. That logger misses this "
-                    "value; the sinks have it.\nList the callback before the loggers.",
-                )
-            if late or level == "epoch":
-                deliver(ends_step=False)
-
-        def peek() -> None:
-            guest.show(host, fresh | pending())
-
-        def lacks(callback: Callback) -> bool:
-            return id(callback) in self._monitors and callback.monitor not in host
-
-        if level == "epoch":
-            deliver()  # the batches' values, for the producers to read
-        if hook not in self._orders:
-            self._orders[hook] = order_of(self._callbacks, hook, host, self._model, self._source)
-        order = self._orders[hook]
-        for callback in order.walk(peek, deliver, again, pending, lacks):
-            if hook == "on_epoch_end" and isinstance(callback, CSVLogger):
-                widen(callback, host, book)
-            called.append(callback)
-            getattr(callback, hook)(*args, **kwargs)
-        again()
-        fresh.clear()
+    def _add_the_rest_to_history(self) -> None:
+        """No epoch is left to carry these values, so each stands alone in the history."""
+        rest = self._delivered.of("train", "step") | self._delivered.of("train", "epoch")
+        history = getattr(getattr(self.model, "history", None), "history", {})
+        for values in (rest, self._delivered.summaries):
+            overlay = Overlay(self._book, "the history")
+            overlay.write_summaries(dict(history), values)
+            history.update((key, [value]) for key, value in overlay.values.items())
+        self._delivered.summaries.clear()

@@ -1,5 +1,6 @@
 """What Keras does not tell a callback. Its private names are touched here alone."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -7,10 +8,14 @@ from types import FrameType
 from typing import Any
 
 import keras
-from keras.callbacks import Callback, CallbackList, History, ProgbarLogger
+from keras.callbacks import Callback, CallbackList, History, ProgbarLogger, TensorBoard
+
+# The attributes in which Keras's wrappers of losses, metrics and layers keep a function or module.
+_WRAPPED_FUNCTIONS = ("fn", "_fn", "function", "activation", "module")
 
 
 def flatten(callbacks: Any) -> list[Callback]:
+    """Make one list of whatever Keras accepts as `callbacks`."""
     if isinstance(callbacks, CallbackList):
         callbacks = callbacks.callbacks
     if isinstance(callbacks, Callback) or not hasattr(callbacks, "__iter__"):
@@ -45,20 +50,23 @@ def _keras_frames(function: str) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def without_doubles(outer: CallbackList, everyone: list[Callback], model: Any) -> list[Callback]:
-    """Keras added a History and a progress bar, not knowing of those that HookLog was given."""
+def without_defaults(
+    outer: CallbackList, everyone: list[Callback], inner: list[Callback], model: Any
+) -> list[Callback]:
+    """Leave out the History and the progress bar that Keras added, not knowing of `inner`."""
     for kind, slot in ((History, "_history"), (ProgbarLogger, "_progbar")):
         added = getattr(outer, slot)
-        given = [other for other in everyone if isinstance(other, kind) and other is not added]
-        if given and added is not None:
+        given = [callback for callback in inner if isinstance(callback, kind)]
+        if given and added is not None and added not in given:
             everyone = [callback for callback in everyone if callback is not added]
             setattr(outer, slot, given[-1])
             if kind is History:
                 model.history = given[-1]
-    return list({id(callback): callback for callback in everyone}.values())
+    return everyone
 
 
-def hand_over(outer: CallbackList, dispatcher: Callback) -> None:
+def take_over(outer: CallbackList, dispatcher: Callback) -> None:
+    """Make `dispatcher` the only callback of `outer`."""
     outer.callbacks = [dispatcher]
     # On a pool thread, a batch would end while the next one runs.
     outer._async_train = outer._async_test = outer._async_predict = False
@@ -98,6 +106,7 @@ def is_traced(model: Any) -> bool:
 
 
 def batches_trained(model: Any) -> int:
+    """Return how many batches the model's optimizer has seen."""
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     # The public `iterations` counts an accumulation of gradients as one.
@@ -105,18 +114,39 @@ def batches_trained(model: Any) -> int:
     return 0 if count is None else int(keras.ops.convert_to_numpy(count))
 
 
-def code_in_steps(model: Any) -> list[Any]:
-    """What Keras's own steps call of the user's: layers, losses, metrics and the optimizer."""
+def ends_data(error: BaseException) -> bool:
+    """Whether Keras takes `error` for the end of the data, and goes on."""
+    errors = getattr(sys.modules.get("tensorflow"), "errors", None)
+    return isinstance(error, StopIteration | getattr(errors, "OutOfRangeError", StopIteration))
+
+
+def is_stock(code: Any) -> bool:
+    """Whether a function, or the class of an object, is Keras's own."""
+    return str(getattr(code, "__module__", "")).startswith("keras.")
+
+
+def has_stock_parts(model: Any) -> bool:
+    """Whether the layers, losses, metrics and optimizer of a model are all Keras's own."""
     metrics = getattr(model, "_compile_metrics", None)
     given = [getattr(metrics, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
     parts = keras.tree.flatten([model.loss, model.optimizer, given, model.metrics])
-    methods = ("call", "fn", "update_state", "result", "update_step")
-    return [
-        model.compute_loss,
-        *parts,
-        *(
-            getattr(part, name, None)
-            for part in parts + model._flatten_layers()
-            for name in methods
-        ),
-    ]
+    parts += model._flatten_layers()
+    wrapped = [getattr(part, name, None) for part in parts for name in _WRAPPED_FUNCTIONS]
+    return all(is_stock(it) for it in parts + wrapped if not isinstance(it, str | None))
+
+
+def scalars_only(board: TensorBoard) -> TensorBoard:
+    """Return a copy of `board` that writes the `logs` that it is given, and does nothing else."""
+    board = copy.copy(board)
+    board.histogram_freq = board.embeddings_freq = 0
+    board.write_steps_per_second = board._should_trace = False
+    board._collect_learning_rate = lambda logs: logs
+    board._pop_writer = lambda: None
+    return board
+
+
+def has_just_saved(backup: Callback, hook: str) -> bool:
+    """Whether a BackupAndRestore wrote its files when it was last called in `hook`."""
+    if backup.save_freq == "epoch":
+        return hook == "on_epoch_end"
+    return hook == "on_train_batch_end" and not backup._batches_seen_since_last_saving
