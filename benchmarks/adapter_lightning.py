@@ -1,7 +1,8 @@
-"""The Lightning example's training with the mixin, beside the same with Lightning's own log()."""
+"""The mixin beside plain Lightning: its cost in the example, and exact mode with many keys."""
 
 import logging
 import runpy
+import statistics
 import tempfile
 import time
 import warnings
@@ -9,17 +10,31 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from timing import overhead
 
+from hooklog.adapters.lightning import HookLogMixin
+
 example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "lightning_digits.py"))
+KEYS = [f"key{number}" for number in range(20)]
+STEPS = 200
 
 
-class Native(example["Digits"]):
-    log, log_dict = LightningModule.log, LightningModule.log_dict
+class Checked(example["Digits"]):
+    hooklog_exact = False
 
 
-def train(model_class):
+class PlainDigits(LightningModule):
+    training_step = Checked.training_step
+    validation_step = Checked.validation_step
+    configure_optimizers = Checked.configure_optimizers
+
+    def __init__(self):
+        super().__init__()
+        self.net = Checked().net
+
+
+def train_digits(model_class):
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder:
         trainer, loaders = example["make_trainer"](folder), example["loaders"]()
@@ -29,8 +44,59 @@ def train(model_class):
         return time.perf_counter() - start
 
 
+class Tiny(LightningModule):
+    def __init__(self, on_epoch):
+        super().__init__()
+        self.layer, self.on_epoch = torch.nn.Linear(8, 1), on_epoch
+
+    def training_step(self, batch, batch_idx):
+        loss = self.layer(batch).pow(2).mean()
+        for key in KEYS:
+            self.log(key, loss, on_epoch=self.on_epoch)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class ExactTiny(HookLogMixin, Tiny):
+    hooklog_exact = True
+
+
+def train_tiny(model):
+    """The CPU seconds of one epoch, with Lightning's default logger and logging interval."""
+    batches = torch.utils.data.DataLoader(torch.randn(STEPS, 4, 8), batch_size=None)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            max_epochs=1,
+            accelerator="cpu",
+            default_root_dir=folder,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        )
+        start = time.process_time()
+        trainer.fit(model, batches)
+        return time.process_time() - start
+
+
+def compare_exact(label, on_epoch, rounds=5):
+    pairs = [(train_tiny(Tiny(on_epoch)), train_tiny(ExactTiny(on_epoch))) for _ in range(rounds)]
+    plain, exact = (
+        statistics.median(seconds) / STEPS * 1000 for seconds in zip(*pairs, strict=True)
+    )
+    print(
+        f"Lightning, {len(KEYS)} keys {label}: {plain:.2f} ms a step, and {exact:.2f} ms with "
+        f"hooklog_exact, which is {plain / exact:.1f} times as fast"
+    )
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
-    overhead("Lightning", partial(train, Native), partial(train, example["Digits"]), rounds=25)
+    compare_exact("per step", on_epoch=False)
+    compare_exact("per step and epoch", on_epoch=True)
+    overhead(
+        "Lightning", partial(train_digits, PlainDigits), partial(train_digits, Checked), rounds=15
+    )

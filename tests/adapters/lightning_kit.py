@@ -12,6 +12,7 @@ from hooklog.adapters.lightning._installed import preset_of
 
 pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
 PRESET = preset_of(pl.__version__)
+BEFORE_2 = PRESET == "lightning-1.9"
 
 
 class Rows(pl.loggers.Logger):
@@ -82,3 +83,9 @@ def trainer(folder, **options):
         "max_epochs": 1,
     }
     return pl.Trainer(**quiet | options)
+
+
+def fit(model, folder, *, validate=False, **options):
+    run = trainer(folder, **options)
+    run.fit(model, data(), data() if validate else None)
+    return run

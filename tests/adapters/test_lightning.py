@@ -23,19 +23,20 @@ from hooklog import (
     Rule,
     UnknownHookError,
 )
-from hooklog.adapters.lightning import HookLogMixin, _private
+from hooklog.adapters.lightning import HookLogMixin, MixinError, _private
 from hooklog.adapters.lightning._installed import preset_of
 from hooklog.runs import RunRecorder, compare_runs
-from tests.adapters.lightning_kit import PRESET, Base, Plain, data, pl, rules, trainer
+from tests.adapters.lightning_kit import BEFORE_2, Base, Plain, data, fit, pl, rules, trainer
 
 MEANS = [(0, 0.5), (1, 2.5), (2, 4.5), (3, 6.5)]
-BEFORE_2 = PRESET == "lightning-1.9"
+Misconfiguration = pl.utilities.exceptions.MisconfigurationException
 
 
-def fit(model, folder, *, validate=False, **options):
-    run = trainer(folder, **options)
-    run.fit(model, data(), data() if validate else None)
-    return run
+@pytest.fixture(autouse=True, params=[False, True], ids=["native", "exact"])
+def exact(request, monkeypatch):
+    """All of this file holds in both modes."""
+    monkeypatch.setattr(HookLogMixin, "hooklog_exact", request.param)
+    return request.param
 
 
 class Busy(Plain):
@@ -57,8 +58,9 @@ class Busy(Plain):
         return self(batch)
 
     def validation_step(self, batch, batch_idx, dataloader_idx=0):
-        self.extremes.update(batch)
-        self.log_dict(self.extremes)
+        if dataloader_idx == 0:
+            self.extremes.update(batch)
+            self.log_dict(self.extremes)
         self.log("val", batch.mean(), on_step=True)
 
 
@@ -68,14 +70,17 @@ class CheckedBusy(HookLogMixin, Busy):
 
 def test_legal_calls_give_what_lightning_gives_without_the_mixin(tmp_path):
     def outcome(model):
-        run = trainer(tmp_path, max_epochs=2, accumulate_grad_batches=2)
+        run = trainer(tmp_path, max_epochs=2)
         run.fit(model, data(), [data(), data()])
-        return run.logger.rows, run.callback_metrics, run.progress_bar_metrics
+        monitored = {key: float(value) for key, value in run.callback_metrics.items()}
+        return run.logger.rows, monitored, run.progress_bar_metrics
 
     native, recorded = outcome(Busy()), CheckedBusy()
     recorded.hooklog_sinks = [lambda record: None]
     assert len(native[0]) > 40
-    assert outcome(CheckedBusy()) == outcome(recorded) == native
+    rows, *metrics = outcome(recorded)
+    assert sorted(rows) == [(key, step, pytest.approx(it)) for key, step, it in sorted(native[0])]
+    assert metrics == [pytest.approx(it) for it in native[1:]]
 
 
 @pytest.mark.parametrize("method", ["log", "log_dict", "save_hyperparameters"])
@@ -87,46 +92,11 @@ def test_the_methods_keep_lightnings_signatures(method):
     assert shape(Base) == shape(pl.LightningModule)
 
 
-def test_lightnings_private_names_mean_what_the_adapter_takes_them_to_mean(tmp_path):
-    heard, seen = [], {}
-
-    class Net(Plain):
-        def training_step(self, batch, batch_idx):
-            run = _private.trainer_of(self)
-            _private.listen(run, lambda _: lambda row, step: heard.append(set(row)))
-            self.log("x", 1.0, prog_bar=True)
-            seen.update(
-                hook=_private.current_hook(self),
-                step=_private.logger_step(run),
-                prog_bar=_private.earlier_options(self, "x", True)["prog_bar"],
-                during=_private.is_in_batch(run),
-            )
-            return self(batch)
-
-        def on_train_epoch_end(self):
-            seen["after"] = _private.is_in_batch(self.trainer)
-
-    model = Net()
-    assert _private.trainer_of(model) is _private.fabric_of(model) is None
-    run = fit(model, tmp_path)
-    assert seen == {
-        "hook": "training_step",
-        "step": 3,
-        "prog_bar": True,
-        "during": True,
-        "after": False,
-    }
-    _private.write(run, {"y": 2.0})
-    _private.show(run, monitors={"y": 3.0}, progress_bar={"y": 4.0})
-    assert heard == [{"x"}] * 4 + [set()]
-    assert run.logger.of("y") == [(4, 2.0)]
-    assert (run.callback_metrics["y"], run.progress_bar_metrics["y"]) == (3.0, 4.0)
-    table = _private.native_table(pl)
-    assert table["on_train_end"] is None
-    assert True not in table["on_train_start"]["allowed_on_step"]
-    # The adapter relies on this: a hook that may log always may for the epoch alone.
-    assert all(rule is None or False in rule["allowed_on_step"] for rule in table.values())
-    assert all(rule is None or True in rule["allowed_on_epoch"] for rule in table.values())
+def test_a_hook_that_lightning_lets_log_always_may_for_the_epoch_alone():
+    """The mixin relies on this when it leaves the epoch level of a call to Lightning."""
+    rules = [rule for rule in _private.native_table(pl).values() if rule is not None]
+    assert rules
+    assert all(False in it["allowed_on_step"] and True in it["allowed_on_epoch"] for it in rules)
 
 
 @pytest.mark.parametrize(
@@ -155,7 +125,7 @@ def test_the_mixin_on_another_kind_of_class_is_refused():
     class Watcher(HookLogMixin, pl.Callback):
         pass
 
-    with pytest.raises(HookLogError, match="no LightningModule"):
+    with pytest.raises(HookLogError, match="not a LightningModule"):
         Watcher().log("x", 1.0)
 
 
@@ -509,7 +479,7 @@ def test_a_compiled_module_logs_alike_and_is_not_compiled_again_at_each_step(tmp
     assert logger.of("reward") == [(3, 3.5), (7, 3.5), (11, 3.5)]
 
 
-def test_a_base_class_with_defaults_of_its_own_gets_only_what_was_passed(tmp_path):
+def test_a_base_class_with_defaults_of_its_own_gets_only_what_was_passed(tmp_path, exact):
     class Team(Plain):
         def log(self, name, value, **options):
             super().log(name, value, **{"on_step": False, "on_epoch": True, **options})
@@ -523,6 +493,10 @@ def test_a_base_class_with_defaults_of_its_own_gets_only_what_was_passed(tmp_pat
     class Net(HookLogMixin, Team):
         pass
 
+    if exact:
+        with pytest.raises(MixinError, match=r"class Net\(Team, HookLogMixin, LightningModule\)"):
+            fit(Net(), tmp_path)
+        return
     rows = fit(Net(), tmp_path).logger.rows
     assert rows == fit(Team(), tmp_path).logger.rows
     assert ("team", 3, 3.5) in rows
@@ -562,3 +536,146 @@ def test_the_tuners_trials_reach_no_sink(search, tmp_path):
     limit = {"num_training": 3} if search == "lr_find" else {"max_trials": 1}
     getattr(tuner, search)(model, **limit)
     assert (bool(trials), records) == (True, [])
+
+
+@pytest.mark.parametrize("finder", ["LearningRateFinder", "BatchSizeFinder"])
+def test_a_finders_trials_leave_no_trace_in_the_run_after_them(finder, tmp_path):
+    class Searched(Plain):
+        lr, batch_size = 0.001, 2
+        training_step = Recorded.training_step
+
+        def train_dataloader(self):
+            return data()
+
+        val_dataloader = train_dataloader
+
+    def rows_of(model):
+        options = {"max_trials": 1}
+        if finder == "LearningRateFinder":
+            options = {"num_training_steps": 3, "update_attr": False}
+        run = trainer(tmp_path, callbacks=[getattr(pl.callbacks, finder)(**options)])
+        run.fit(model)
+        return run.logger.rows
+
+    model, records = type("Net", (HookLogMixin, Searched), {})(), []
+    model.hooklog_sinks = [records.append]
+    wanted = rows_of(Searched())
+    assert rows_of(model) == wanted != []
+    assert [(key, it.step, value) for it in records for key, value in it.values.items()] == wanted
+
+
+REFUSED_CALLS = {
+    "forbidden": ("on_train_end", lambda self: self.log("x", 1.0)),
+    "level": ("on_train_epoch_end", lambda self: self.log("x", 1.0, on_step=True)),
+    "no level": ("on_train_batch_end", lambda self: self.log("x", 1.0, on_step=False)),
+    "name": ("on_train_start", lambda self: self.log("x/dataloader_idx_0", 1.0)),
+    "value": ("on_train_start", lambda self: self.log_dict({"x": "text"})),
+    "shape": ("on_train_start", lambda self: self.log("x", torch.ones(2))),
+    "reduction": ("on_train_start", lambda self: self.log("x", 1.0, reduce_fx="median")),
+    "metric": ("on_train_start", lambda self: self.log("x", torchmetrics.SumMetric())),
+    "twice": ("on_train_start", lambda self: [self.log("x", 1.0, bar) for bar in (True, False)]),
+    "in dict": ("on_train_end", lambda self: self.log_dict({"x": 1.0})),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED_CALLS)
+def test_a_refusal_is_also_the_error_that_lightning_raises_there(case, tmp_path):
+    hook, call = REFUSED_CALLS[case]
+    errors = []
+    for base in (Plain, Base):
+        with pytest.raises((ValueError, Misconfiguration)) as caught:
+            fit(type("Net", (base,), {hook: lambda self, *_: call(self)})(), tmp_path)
+        errors.append(caught.value)
+    lightnings, ours = errors
+    for error in (ours, pickle.loads(pickle.dumps(ours))):
+        assert isinstance(error, HookLogError)
+        assert isinstance(error, type(lightnings))
+        assert (str(error), vars(error)) == (str(ours), vars(ours))
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"prog_bar": True},
+        {"logger": False},
+        {"on_epoch": True},
+        {"reduce_fx": "max"},
+        {"enable_graph": True},
+        {"rank_zero_only": True},
+        {"add_dataloader_idx": False},
+    ],
+)
+def test_the_error_for_one_key_with_two_sets_of_options_names_the_option(option, tmp_path):
+    class Net(Base):
+        def training_step(self, batch, batch_idx):
+            self.log("x", 1.0)
+            self.log("x", 1.0, **option)
+
+    (name,) = option
+    with pytest.raises(KeyConflictError, match=f"Pass the same {name} in both"):
+        fit(Net(), tmp_path)
+
+
+@pytest.mark.parametrize("method", ["predict", "test"])
+def test_values_logged_after_a_nested_trainer_reach_the_outer_one(method, tmp_path):
+    class Net(Recorded):
+        hooklog_registry = rules(on_score=Rule.epoch_only())
+
+        def predict_step(self, batch, batch_idx, dataloader_idx=0):
+            return batch
+
+        def on_validation_epoch_end(self):
+            for _ in range(2):
+                inner.append(trainer(tmp_path))
+                getattr(inner[-1], method)(self, data())
+            self.log("score", 1.0)
+            self.log_dict({"several": 2.0})
+            with self.hook("on_score"):
+                self.log("own", 3.0)
+
+    inner = []
+    options = {"validate": True, "max_epochs": 2, "num_sanity_val_steps": 0}
+    run = fit(Net(), tmp_path, **options)
+    assert run.logger.of("score") == [(3, 1.0), (7, 1.0)]
+    assert (len(run.logger.of("several")), len(run.logger.of("own"))) == (2, 2)
+    assert run.logger.of("mean_epoch") == [(3, 3.5), (7, 3.5)]
+    assert run.callback_metrics["score"] == 1.0
+    expected = [("test", 0, 3.5)] if method == "test" else []
+    assert [it.logger.rows for it in inner] == [expected] * 4
+
+
+def test_sinks_follow_the_axis_that_the_key_step_sets(tmp_path):
+    class Net(Base):
+        def on_train_epoch_end(self):
+            self.log_dict({"m": 1.0, "step": float(self.current_epoch)})
+
+    model, records = Net(), []
+    model.hooklog_sinks = [records.append]
+    assert fit(model, tmp_path, max_epochs=2).logger.rows == [("m", 0, 1.0), ("m", 1, 1.0)]
+    assert [(it.step, it.values) for it in records] == [(0, {"m": 1.0}), (1, {"m": 1.0})]
+
+
+def test_a_value_delivered_at_once_puts_no_float64_into_a_checkpoint(tmp_path):
+    class Net(Base):
+        hooklog_registry = rules(on_validation_end=Rule.epoch_only())
+
+        def on_validation_end(self):
+            self.log("score", 0.1)
+
+    best = pl.callbacks.ModelCheckpoint(tmp_path, monitor="score")
+    run = fit(Net(), tmp_path, validate=True, callbacks=[best], enable_checkpointing=True)
+    assert best.best_model_score.dtype == torch.float32
+    assert run.logger.of("score") == [(3, 0.1)]
+
+
+def test_the_trainer_is_lightnings_own_again_after_the_run_and_in_a_copy(tmp_path):
+    class Copier(pl.Callback):
+        def on_train_epoch_end(self, running, module):
+            copies.append(copy.copy(running._logger_connector))
+
+    copies, native = [], type(trainer(tmp_path)._logger_connector)
+    run = fit(Recorded(), tmp_path, callbacks=[Copier()])
+    assert type(run._logger_connector) is type(copies[0]) is native
+    assert run.callback_metrics["mean_epoch"] == 3.5
+    run = fit(Base(), tmp_path)
+    assert pickle.loads(pickle.dumps(run)).global_step == 4

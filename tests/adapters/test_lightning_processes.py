@@ -1,19 +1,24 @@
-"""What needs a process of its own: other Lightnings, two ranks, the examples."""
+"""What needs a process of its own: other Lightnings, and two ranks."""
 
 import csv
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from hooklog import HookLogWarning
+from tests.adapters.lightning_resuming import Net, run
+
 ROOT = Path(__file__).parents[2]
 OLD_LIGHTNING = Path(sys.prefix, "lightning-1.9")
 
 
 def python(*arguments, path=(), cwd=ROOT, **variables):
+    path = [*path, *filter(None, [os.environ.get("PYTHONPATH")])]
     variables |= {"PYTHONPATH": os.pathsep.join(map(str, path)), "MASTER_ADDR": "127.0.0.1"}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
@@ -27,16 +32,23 @@ def python(*arguments, path=(), cwd=ROOT, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("path", [[], [OLD_LIGHTNING]], ids=["newest", "1.9"])
-def test_the_adapter_serves_pytorch_lightning_without_importing_the_other_package(path, tmp_path):
+@pytest.mark.parametrize(
+    ("path", "chosen"),
+    [([], "legal_calls or refusal"), ([OLD_LIGHTNING], "lightning and not compiled")],
+    ids=["newest", "1.9"],
+)
+def test_the_adapter_serves_pytorch_lightning_without_importing_the_other_package(
+    path, chosen, tmp_path
+):
     program = """if True:
         import sys, pytest, pytorch_lightning
         status = pytest.main(sys.argv[1:])
         print(pytorch_lightning.__version__, "lightning" in sys.modules)
         sys.exit(status)
     """
-    tests = ["tests/adapters/test_lightning.py", "tests/adapters/test_conformance.py"]
-    options = ["-k", "lightning", "-p", "no:cacheprovider", "--basetemp", tmp_path]
+    files = ["lightning", "lightning_exact", "lightning_differential", "lightning_resume"]
+    tests = [f"tests/adapters/test_{name}.py" for name in (*files, "conformance")]
+    options = ["-k", chosen, "-p", "no:cacheprovider", "--basetemp", tmp_path]
     output = python(
         "-c", program, *tests, *options, path=path, LIGHTNING_PACKAGE="pytorch_lightning"
     )
@@ -44,7 +56,7 @@ def test_the_adapter_serves_pytorch_lightning_without_importing_the_other_packag
     assert (version == "1.9.5", other_is_imported) == (bool(path), "False")
 
 
-def test_a_missing_or_old_framework_names_the_extra_or_the_version():
+def test_a_missing_or_old_pytorch_lightning_names_the_extra_or_the_version():
     program = """if True:
         import sys, types
         from hooklog import HookLogError
@@ -78,41 +90,95 @@ def test_a_missing_or_old_framework_names_the_extra_or_the_version():
     assert "1.9.5 or newer, and found 1.8.6" in old_lightning
 
 
+def test_the_example_learns_the_digits(tmp_path, monkeypatch):
+    example = ROOT / "examples" / "lightning_digits.py"
+    monkeypatch.setattr(sys, "argv", [str(example), str(tmp_path)])
+    runpy.run_path(str(example), run_name="__main__")
+    (path,) = tmp_path.rglob("metrics.csv")
+    with path.open(newline="") as file:
+        scores = [float(row["val_accuracy"]) for row in csv.DictReader(file) if row["val_accuracy"]]
+    assert len(scores) == 5
+    assert scores[-1] > 0.85
+
+
 @pytest.fixture(scope="module")
-def spawned(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("spawned")
-    python("-m", "tests.adapters.lightning_spawned", folder)
-    return lambda name: [json.loads(line) for line in (folder / name).read_text().splitlines()]
+def folder(tmp_path_factory):
+    made = tmp_path_factory.mktemp("ranks")
+    python("-m", "tests.adapters.lightning_ranks", made)
+    return made
 
 
-def test_under_ddp_spawn_the_rules_travel_and_the_sinks_hear_from_the_first_rank(spawned):
-    mean, ranks = spawned("trainer.jsonl")
-    assert (mean[:2], list(mean[2])) == (["epoch", "train"], ["mean"])
-    assert ranks == ["epoch", "train", {"ranks": 3.0}]
-
-
-def test_two_fabric_processes_give_the_right_means(spawned):
-    right = {"one": 1.0, "hundred": 100.0, "weighted": 1.0}
-    assert spawned("fabric.jsonl")[0] == ["epoch", "train", right]
-    assert {key: value for key, _, value in spawned("rows.json")[0][:3]} == right
-
-
-def test_the_fabric_example_drops_the_padding_of_the_last_evaluation_batch(spawned):
-    evaluations = [values for _, stage, values in spawned("fabric.jsonl") if stage == "val"]
-    assert [(it["images"], it["accuracy"]) for it in evaluations] == [(5, pytest.approx(0.2))] * 2
+@pytest.fixture(scope="module")
+def ranks(folder):
+    """What a scenario of lightning_ranks.py gave on each rank."""
+    outcomes = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
+    return lambda name: [outcome[name] for outcome in outcomes]
 
 
 @pytest.mark.parametrize(
-    ("command", "key"),
+    ("name", "values"),
     [
-        (["lightning_digits.py"], "val_accuracy"),
-        (["fabric_digits.py", "--devices", "2", "--folder"], "val/accuracy"),
+        ("uneven_sizes", {"one": 1.0}),
+        ("epoch_order", {"small": 1.0, "large": 100.0}),
+        ("step_order", {"small": 1.0, "large": 100.0}),
+        ("epoch_end_order", {"small": 1.0, "large": 100.0}),
+        ("epoch_key_on_one_rank", {"rare": 4.0}),
+        ("step_key_on_one_rank", {"rare": 4.0}),
+        ("step_key_lost_on_one_rank", {"rare": 4.0}),
+        ("metric_on_one_rank", {"a": 4.0, "b": 2.0}),
     ],
 )
-def test_the_example_learns_the_digits(tmp_path, command, key):
-    python(ROOT / "examples" / command[0], *command[1:], tmp_path, cwd=tmp_path)
-    (path,) = tmp_path.rglob("metrics.csv")
-    with path.open(newline="") as file:
-        scores = [float(row[key]) for row in csv.DictReader(file) if row[key]]
-    assert len(scores) == 5
-    assert scores[-1] > 0.85
+def test_two_ranks_get_the_right_values_with_the_switch_and_are_told_without(ranks, name, values):
+    for outcome in ranks(f"{name}, exact"):
+        assert outcome["monitored"] == {key: value for key, _, value in outcome["rows"]} == values
+    told = "HookLogWarning" if name == "uneven_sizes" else "LogbookStateError"
+    for outcome in ranks(f"{name}, native"):
+        assert outcome.startswith(told)
+        assert "hooklog_exact = True" in outcome
+
+
+def test_where_lightning_is_right_on_two_ranks_the_switch_changes_nothing(ranks):
+    first, second = ranks("sound, exact")
+    assert [first, second] == ranks("sound, native")
+    assert first["after_first_batch"] == {"mean": 0.5, "mean_step": 0.5, "first": 3.0}
+    assert (first["monitored"]["own"], second["monitored"]["own"]) == (5.0, 6.0)
+    assert (first["records"], second["records"]) == (3, 0)
+
+
+def test_ranks_may_validate_on_different_numbers_of_batches(ranks):
+    native, exact = ranks("uneven_validation")[0]
+    assert native == {"val": 2.25}
+    steps = [["val_step", 0, 1.5], ["val_step", 1, 0.0], ["val_step", 2, 0.0]]
+    assert exact == [["val_epoch", 1, 0.75], *steps]
+
+
+def test_each_process_group_reduces_on_its_own_and_its_first_rank_feeds_the_sinks(ranks):
+    assert ranks("groups") == [[[{"val": 0.0}, 1]] * 2, [[{"val": 3.0}, 1]] * 2]
+
+
+def test_a_value_delivered_at_once_is_reduced_over_the_ranks(ranks):
+    assert ranks("delivered_at_once")[0] == [["ranks", 2, 3.0]]
+
+
+def test_two_ranks_resume_to_the_uninterrupted_records(ranks):
+    for resumed, uninterrupted in ranks("resumed")[0]:
+        assert len(resumed) >= 10
+        assert resumed == uninterrupted
+
+
+def test_a_checkpoint_without_the_other_ranks_values_gives_a_warning(ranks):
+    assert all("resumed in the middle" in it for it in ranks("resumed_from_an_exception"))
+
+
+def test_the_values_of_two_ranks_resume_on_one(folder, tmp_path):
+    model = Net()
+    with pytest.warns(HookLogWarning, match="resumed in the middle"):  # for the Metric's state
+        run(model, tmp_path, checkpoint=folder / "on_train_batch_end-4.ckpt", limit_val_batches=0)
+    first_epoch = next(record for record in model.records if record.level == "epoch")
+    assert first_epoch.values["top"] >= 16
+    assert first_epoch.values["loss_epoch"] > 500
+
+
+def test_under_ddp_spawn_the_rules_travel_and_the_sinks_hear_from_the_first_rank(folder):
+    records = [json.loads(line) for line in (folder / "spawned.jsonl").read_text().splitlines()]
+    assert records[4:] == [{"loss_epoch": 507.5, "own": 30.0, "top": 1016.0}, {"late": 1.0}]

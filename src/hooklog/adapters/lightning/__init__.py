@@ -2,9 +2,10 @@
 
 import typing as _typing
 
+from hooklog.adapters.lightning._errors import MixinError
 from hooklog.adapters.lightning._mixin import HookLogMixin
 
-__all__ = ["HookLogMixin", "Preflight"]
+__all__ = ["HookLogMixin", "MixinError", "Preflight"]
 
 if _typing.TYPE_CHECKING:
     from hooklog.adapters.lightning._preflight import Preflight

@@ -1,37 +1,45 @@
-"""One call to `self.log`, and what Lightning would refuse in it besides its levels."""
+"""One call to `self.log`."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any, NamedTuple
 
-from hooklog._core.errors import HookLogError
-from hooklog._core.text import printable
-from hooklog._logbook.errors import InvalidLogError, KeyConflictError
-from hooklog._logbook.values import check_name, check_value
-from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._signatures import Options
+from hooklog import InvalidLogError
+from hooklog.adapters.lightning._signatures import DEFAULTS
+from hooklog.integration import check_value, printable
 
 
 class Call(NamedTuple):
+    """`given` holds the options that were passed, and `options` the defaults too."""
+
     name: str
     value: Any
+    given: Mapping[str, Any]
     options: Mapping[str, Any]
 
-    def but(self, **options: Any) -> "Call":
-        return self._replace(options=Options(self.options, **options))
+    @classmethod
+    def of(cls, name: str, value: Any, given: Mapping[str, Any]) -> "Call":
+        return cls(name, value, given, {**DEFAULTS, **given})
 
-    def leaves(self) -> Iterator["Call"]:
+    def with_options(self, **options: Any) -> "Call":
+        return Call.of(self.name, self.value, {**self.given, **options})
+
+    def leaves(self) -> Sequence["Call"]:
         """The call itself, or one for each item of a dict, which Lightning took before 2.0."""
         if not isinstance(self.value, Mapping):
-            yield self
-            return
-        for key, value in self.value.items():
-            yield Call(f"{self.name}/{key}", value, self.options)
+            return (self,)
+        return [
+            self._replace(name=f"{self.name}/{key}", value=it) for key, it in self.value.items()
+        ]
 
 
 def is_metric(value: object) -> bool:
     return isinstance(value, sys.modules["torchmetrics"].Metric)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, sys.modules["torch"].Tensor)
 
 
 def reduction(reduce_fx: object) -> str:
@@ -40,41 +48,15 @@ def reduction(reduce_fx: object) -> str:
     return "mean" if name == "avg" else name
 
 
-def check_value_of(call: Call, takes_dicts: bool) -> None:
-    check_name(call.name)
-    for name, value, _ in call.leaves() if takes_dicts else (call,):
-        if isinstance(value, sys.modules["torch"].Tensor):
-            fits = value.numel() == 1
-        else:
-            fits = isinstance(value, Number) or is_metric(value)
-        if not fits:
+def check_name_and_value(call: Call, takes_dicts: bool) -> None:
+    """Raise `InvalidLogError` unless Lightning takes this name and this value."""
+    if not isinstance(call.name, str) or not call.name.strip():
+        problem = f"A logged name must be a non-empty string, got {call.name!r:.60}."
+        raise InvalidLogError(None, "name", printable(problem))
+    for name, value, _, _ in call.leaves() if takes_dicts else (call,):
+        if value.numel() == 1 if is_tensor(value) else isinstance(value, Number):
+            continue
+        if not is_metric(value):
             check_value(name, value)
             problem = f"Lightning takes no {type(value).__name__}.\nPass float(value) or a tensor."
             raise InvalidLogError(name, "value", problem)
-
-
-def fault_of(module: Any, call: Call, hook: str) -> HookLogError | None:
-    """Why Lightning's collection would refuse this call. Its own error names no option."""
-    name, value, options = call
-    if options["add_dataloader_idx"] and "/dataloader_idx_" in name:
-        problem = "Lightning adds `/dataloader_idx_N` itself.\nLeave it out of the name."
-        return InvalidLogError(name, "name", problem)
-    is_stray = is_metric(value) and not any(value is part for part in module.modules())
-    if is_stray and not options.get("metric_attribute"):
-        problem = "this Metric is not part of the module.\nKeep it in an attribute of the module."
-        return InvalidLogError(name, "value", problem)
-    for option, old in _private.earlier_options(
-        module, name, options["add_dataloader_idx"]
-    ).items():
-        new = options[option]
-        if option == "reduce_fx":
-            old, new = reduction(old), reduction(new)
-        elif option == "logger" and new is None:
-            new = True
-        if old != new:
-            problem = f"`{name}` is logged in `{hook}` with {option}={old} and with {option}={new}."
-            fix = f"Pass the same {option} in both, or give one of them another name."
-            return KeyConflictError(
-                name, option, (f"`{hook}`",) * 2, f"{printable(problem)}\n{fix}"
-            )
-    return None

@@ -1,46 +1,53 @@
-"""Delivering a value that Lightning's collection would refuse or lose."""
+"""Delivering a value from a place where Lightning would refuse it or lose it."""
 
-import sys
 from typing import Any
 
-from hooklog._logbook.record import Level
-from hooklog._logbook.values import check_value
-from hooklog.adapters.lightning import _private, _records
+from hooklog.adapters.lightning import _private, _rows
 from hooklog.adapters.lightning._call import Call, is_metric, reduction
+from hooklog.adapters.lightning._ranks import Ranks
+from hooklog.integration import check_value
 
-# Called while the sanity check runs, but not a part of it that real validation repeats.
+# These run during the sanity check, but real validation does not repeat them.
 _AROUND_THE_SANITY_CHECK = ("on_sanity_check_start", "on_sanity_check_end", "val_dataloader")
 
 
-def deliver(module: Any, call: Call, level: Level) -> None:
-    """One row at once, for the loggers, the monitors and the sinks."""
+def deliver(module: Any, call: Call, level: _rows.Level) -> None:
+    """Write one row at once, for the loggers, the monitors and the sinks."""
     trainer, options = _private.trainer_of(module), call.options
-    row = {leaf.name: _as_tensor(leaf, level) for leaf in call.leaves()}
+    row = {leaf.name: _number_of(leaf, level) for leaf in call.leaves()}
     if trainer is not None:
-        hook = _private.current_hook(module)
-        if trainer.sanity_checking and hook not in _AROUND_THE_SANITY_CHECK:
+        if trainer.sanity_checking and module._current_fx_name not in _AROUND_THE_SANITY_CHECK:
             return
         # A refused call may be on one rank alone, so a summary starts no collective.
-        syncs = options["sync_dist"] and not options["rank_zero_only"] and level != "summary"
-        if syncs and trainer.world_size > 1 and not is_metric(call.value):
-            how = options["sync_dist_group"], reduction(options["reduce_fx"])
-            device = trainer.strategy.root_device
-            row = {name: trainer.strategy.reduce(it.to(device), *how) for name, it in row.items()}
-        shown = {name: float(value) for name, value in row.items() if options["prog_bar"]}
-        _private.show(trainer, monitors=row, progress_bar=shown)
+        if level != "summary" and options["sync_dist"] and not options["rank_zero_only"]:
+            row = _reduce_over_ranks(module, trainer, call, row)
+        tensors = {name: _private.as_tensor(value) for name, value in row.items()}
+        _private.show(trainer, monitors=tensors, progress_bar=row if options["prog_bar"] else {})
         if options["logger"] is False:
             return
         _private.write(trainer, row)
-        if trainer.state.finished:  # no one else will flush the loggers again
+        if trainer.state.finished:  # nothing else will flush the loggers again
             for logger in trainer.loggers:
                 logger.finalize("success")
-    _records.send(module.hooklog_sinks, trainer, level, row)
+    _rows.send(module, trainer, level, row)
 
 
-def _as_tensor(call: Call, level: Level) -> Any:
-    """Monitors expect tensors."""
-    value, torch = call.value, sys.modules["torch"]
+def _number_of(call: Call, level: _rows.Level) -> float:
+    value = call.value
     if is_metric(value):
-        batch = _private.batch_value(value) if level == "step" else None
-        value = value.compute() if batch is None else batch
-    return torch.tensor(float(check_value(call.name, value)), dtype=torch.float64)
+        of_batch = value._forward_cache if level == "step" else None
+        value = value.compute() if of_batch is None else of_batch
+    return float(check_value(call.name, value))
+
+
+def _reduce_over_ranks(
+    module: Any, trainer: Any, call: Call, row: dict[str, float]
+) -> dict[str, float]:
+    if is_metric(call.value):  # it has synced itself
+        return row
+    ranks = Ranks(trainer, call.options["sync_dist_group"] or module.hooklog_group)
+    ranks.check_same_keys(list(row))
+    book, reduce_fx = _rows.new_logbook(), reduction(call.options["reduce_fx"])
+    for theirs in ranks.exchange(row):
+        book.log_dict(theirs, hook="epoch", reduce=reduce_fx)
+    return book.pending("epoch")

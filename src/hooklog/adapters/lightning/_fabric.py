@@ -3,15 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.errors import LogbookStateError
-from hooklog.adapters.lightning import _private
+from hooklog import Logbook, LogbookStateError
 from hooklog.adapters.lightning._call import reduction
+from hooklog.adapters.lightning._signatures import DEFAULTS
 
 
 def logbook_of(module: Any) -> Logbook | None:
     """The logbook attached to the module's Fabric; None for a module that has no Fabric."""
-    fabric = _private.fabric_of(module)
+    fabric = vars(module).get("_fabric")
     if fabric is None:
         return None
     if not hasattr(fabric, "_hooklog"):
@@ -27,6 +26,7 @@ def relay(
     book: Logbook, log: Callable[..., None], what: tuple[Any, ...], options: Mapping[str, Any]
 ) -> None:
     """Call `book.log` or `book.log_dict` with Lightning's options."""
+    options = {**DEFAULTS, **options}
     on_step, on_epoch, size = options["on_step"], options["on_epoch"], options["batch_size"]
     if options["logger"] is False:  # and Fabric has neither monitors nor a progress bar
         book.validator.resolve_current(on_step, on_epoch)

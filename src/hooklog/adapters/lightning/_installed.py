@@ -1,11 +1,14 @@
 """Which of Lightning's two packages a class uses. The other one is never imported."""
 
 import sys
+from functools import cache
 from importlib.util import find_spec
 from types import ModuleType
 
-from hooklog._core.extras import release, require
-from hooklog._core.rulefile import preset_names
+from packaging.version import Version
+
+from hooklog import Registry, RuleError
+from hooklog.integration import require
 
 PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 ROOTS = tuple(name.partition(".")[0] for name in PACKAGES)
@@ -26,7 +29,12 @@ def package_of(cls: type) -> ModuleType | None:
     return None
 
 
+@cache
 def preset_of(version: str) -> str:
     """The preset of a Lightning version; the newest one for a version that has none yet."""
-    name = "lightning-" + ".".join(map(str, release(version)[:2]))
-    return name if name in preset_names() else "lightning"
+    name = f"lightning-{Version(version).major}.{Version(version).minor}"
+    try:
+        Registry.preset(name)
+    except RuleError:
+        return "lightning"
+    return name

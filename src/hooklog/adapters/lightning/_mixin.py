@@ -7,18 +7,15 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
-from hooklog._core.errors import HookLogError
-from hooklog._core.extras import require
-from hooklog._core.registry import Registry
-from hooklog._core.rule import Hook
-from hooklog._core.validator import OnViolation
-from hooklog._logbook.book import Logbook
-from hooklog._logbook.record import Sink
-from hooklog.adapters.lightning import _fabric, _private, _signatures
+from hooklog import Logbook, Registry, Sink
+from hooklog.adapters.lightning import _fabric, _hooks, _private, _signatures
 from hooklog.adapters.lightning._call import Call
+from hooklog.adapters.lightning._connector import EPOCH_END_HOOKS, Connector
+from hooklog.adapters.lightning._errors import MixinError
 from hooklog.adapters.lightning._gate import Gate
 from hooklog.adapters.lightning._installed import package_of, require_either
-from hooklog.adapters.lightning._signatures import Options
+from hooklog.adapters.lightning._native import STEP_HOOKS
+from hooklog.integration import Hook, OnViolation, require
 
 require_either()
 torch = require("torch", "lightning")
@@ -27,27 +24,69 @@ _GATE = "_hooklog_gate"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-class MixinError(HookLogError, TypeError):
-    """The mixin stands where it cannot do its work."""
-
-
 def _uncompiled(method: _Method) -> _Method:
     """Lightning's own `log` leaves the graph too; tracing ours would only add recompilations."""
     return torch.compiler.disable(method) if hasattr(torch, "compiler") else method
 
 
-class HookLogMixin:
-    """Checks each `self.log` against hooklog's rules: `class Net(HookLogMixin, LightningModule)`.
+class _CurrentHookName:
+    """Lightning's `_current_fx_name`. Its changes mark points of a run that no callback can reach.
 
-    The three attributes may be set on the class or on an instance. Without a registry, the rules
-    are the preset of the installed Lightning.
+    With no `__get__`, reading it is as quick as reading any attribute.
+    """
+
+    _ON_ENTERING = frozenset(("on_train_start", "on_train_batch_end", *EPOCH_END_HOOKS))
+    _ON_LEAVING = frozenset(("setup", *STEP_HOOKS))
+
+    def __set__(self, module: Any, hook: str | None) -> None:
+        previous = module.__dict__.get("_current_fx_name")
+        module.__dict__["_current_fx_name"] = hook
+        if hook in self._ON_ENTERING or previous in self._ON_LEAVING:
+            _on_hook_change(module, previous, hook)
+
+
+@_uncompiled
+def _on_hook_change(module: Any, previous: str | None, hook: str | None) -> None:
+    with _hooks.in_running_trainer(module):
+        trainer = _private.trainer_of(module)
+        if not _hooks.is_running(trainer):  # after an exception, the other ranks would not answer
+            return
+        if previous == "setup":  # which may set the mixin's attributes
+            _gate_of(module).connect(module)
+        elif isinstance(trainer._logger_connector, Connector):
+            trainer._logger_connector.on_hook_change(previous, hook)
+
+
+class HookLogMixin:
+    """Puts `self.log` under hooklog's rules: `class Net(HookLogMixin, LightningModule)`.
+
+    Set the attributes on the class or on an instance, at the latest in `setup`.
+
+    Attributes:
+        hooklog_registry: The rules. By default, the preset of the installed Lightning.
+        hooklog_on_violation: `"raise"`, or `"warn"` to warn of a fault and save the value.
+        hooklog_sinks: Callables that get a `Record` of each row that the loggers get.
+        hooklog_exact: Whether hooklog reduces the values in Lightning's place.
+        hooklog_group: The process group that `sync_dist=True` reduces over. By default, all ranks.
+
+    Raises:
+        MixinError: The class lists the mixin after `LightningModule`.
     """
 
     hooklog_registry: Registry | None = None
     hooklog_on_violation: OnViolation = "raise"
     hooklog_sinks: Sequence[Sink] = ()
+    hooklog_exact: bool = False
+    hooklog_group: Any = None
 
-    __jit_ignored_attributes__: Sequence[str] = ("hooklog_registry", "hooklog_sinks", _GATE)
+    _current_fx_name = _CurrentHookName()
+    __jit_ignored_attributes__: Sequence[str] = (
+        "hooklog_registry",
+        "hooklog_sinks",
+        "hooklog_group",
+        _GATE,
+        _hooks.OUTER_RUNS,
+    )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -59,29 +98,39 @@ class HookLogMixin:
             )
         inherited = getattr(cls, "trainer", None)
         if inherited is getattr(base, "trainer", None) and isinstance(inherited, property):
-            cls.trainer = _private.clearing_stale_hook(inherited)  # type: ignore[attr-defined]
+            cls.trainer = _hooks.tracking_runs(inherited)  # type: ignore[attr-defined]
 
     @_uncompiled
     def hook(self, name: Hook) -> AbstractContextManager[None]:
-        """A context in which `name`, a hook of your own, is the current hook."""
+        """Return a context in which `name`, a hook of your own, is the current hook."""
         if book := _fabric.logbook_of(self):
             return book.hook(name)
         return _gate_of(self).hook(self, name)
 
     @_uncompiled
     @_signatures.like(_signatures.log)
-    def log(self, options: Options) -> None:
-        """`LightningModule.log`, under the rule of the current hook."""
+    def log(self, options: dict[str, Any]) -> None:
+        """Log one value as `LightningModule.log` does, under the rule of the current hook.
+
+        Raises:
+            HookLogError: The call is refused. The error is a `MisconfigurationException` too.
+            LogbookStateError: The ranks would mix up their keys or wait for each other for ever.
+        """
         name, value = options.pop("name"), options.pop("value")
         if book := _fabric.logbook_of(self):
             _fabric.relay(book, book.log, (name, value), options)
-        else:
-            _gate_of(self).log(self, Call(name, value, options), super().log)  # type: ignore[misc]
+            return
+        with _hooks.in_running_trainer(self):
+            _gate_of(self).log(self, Call.of(name, value, options), super().log)  # type: ignore[misc]
 
     @_uncompiled
     @_signatures.like(_signatures.log_dict)
-    def log_dict(self, options: Options) -> None:
-        """`LightningModule.log_dict`: all of the values or, if one is refused, none."""
+    def log_dict(self, options: dict[str, Any]) -> None:
+        """Log several values as `LightningModule.log_dict` does: all of them, or none.
+
+        Raises:
+            HookLogError: As for `log`.
+        """
         dictionary = options.pop("dictionary")
         if book := _fabric.logbook_of(self):
             _fabric.relay(book, book.log_dict, (dictionary,), options)
@@ -90,8 +139,9 @@ class HookLogMixin:
         # may yet rename, convert or drop a value.
         rehearses = type(self).log is HookLogMixin.log and isinstance(dictionary, Mapping)
         if rehearses and self.hooklog_on_violation == "raise":
-            for name, value in dictionary.items():
-                _gate_of(self).rehearse(self, Call(name, value, options))
+            with _hooks.in_running_trainer(self):
+                for name, value in dictionary.items():
+                    _gate_of(self).rehearse(self, Call.of(name, value, options))
         super().log_dict(dictionary, **options)  # type: ignore[misc]
 
     def save_hyperparameters(
@@ -101,7 +151,10 @@ class HookLogMixin:
         frame: FrameType | None = None,
         logger: bool = True,
     ) -> None:
-        """Lightning's, less hooklog's objects: a checkpoint must load without hooklog."""
+        """Save arguments as Lightning's method does, except hooklog's registries and sinks.
+
+        A checkpoint then loads without hooklog. Each one that `ignore` lacks gives a warning.
+        """
         module: Any = self
         frame = frame or sys._getframe(1)
         super().save_hyperparameters(*args, ignore=ignore, frame=frame, logger=logger)  # type: ignore[misc]
@@ -109,14 +162,16 @@ class HookLogMixin:
             ours = [name for name, value in module.hparams.items() if _is_ours(value)]
             _private.forget_hyperparameters(module, ours)
             if ours:
-                _gate_of(self).validator._warn(
+                _gate_of(self).reporter.warn(
                     f"{ours} are left out of the hyperparameters, so that checkpoints load "
                     f"without hooklog.\nSay so with save_hyperparameters(ignore={ours})."
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        state = _private.outside_any_hook(super().__getstate__())  # type: ignore[arg-type]
-        state.pop(_GATE, None)
+        """A copy is in no hook of any run, and a process group cannot be copied."""
+        state: dict[str, Any] = {**super().__getstate__(), "_current_fx_name": None}  # type: ignore[dict-item]
+        for name in (_GATE, _hooks.OUTER_RUNS, "hooklog_group"):
+            state.pop(name, None)
         if "hooklog_sinks" in state:
             state["hooklog_sinks"] = _SharedSinks(state["hooklog_sinks"])
         return state
@@ -131,7 +186,7 @@ def adopt(module: Any, book: Logbook) -> None:
         if getattr(type(module), method) is getattr(base, method):
             setattr(module, method, partial(getattr(HookLogMixin, method), module))
         else:
-            book.validator._warn(
+            book.validator.reporter.warn(
                 f"`{type(module).__name__}` overrides {method}(), which therefore bypasses the "
                 "logbook.\nGive the class that overrides it HookLogMixin as its first base."
             )
@@ -152,10 +207,13 @@ def _gate_of(module: HookLogMixin) -> Gate:
         package = package_of(type(module))
         if package is None or not isinstance(module, package.LightningModule):
             raise MixinError(
-                f"`{type(module).__name__}` is no LightningModule.\nPut HookLogMixin on the "
+                f"`{type(module).__name__}` is not a LightningModule.\nPut HookLogMixin on the "
                 "module, where it checks the callbacks' self.log too."
             )
-        gate = vars(module)[_GATE] = Gate(package, registry, on_violation)
+        bases = type(module).__mro__
+        later = bases[bases.index(HookLogMixin) + 1 :]
+        later_log = next(base for base in later if "log" in vars(base))
+        gate = vars(module)[_GATE] = Gate(package, registry, on_violation, later_log)
     return gate
 
 

@@ -1,61 +1,36 @@
-"""The one place that touches Lightning's private names. They are the same from 1.9.5 on."""
+"""Lightning's private names, where they differ between its versions or need a reason."""
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from types import FrameType, ModuleType
 from typing import Any
 
-from hooklog.adapters.lightning._installed import PACKAGES
+from hooklog.adapters.lightning._installed import PACKAGES, package_of
 
-# The hooks that can run while a trainer stands interrupted.
-_AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
-_TRIALS = {
-    f"{top}.tuner.{name}" for top in PACKAGES for name in ("lr_finder", "batch_size_scaling")
-}
+_STAGES = {"validate": "val", "sanity_check": "val", "test": "test", "predict": "predict"}
+_TUNER = {f"{top}.tuner.{name}" for top in PACKAGES for name in ("lr_finder", "batch_size_scaling")}
+_SIGNAL_HANDLERS = {f"{top}.trainer.connectors.signal_connector" for top in PACKAGES}
 
 
 def trainer_of(module: Any) -> Any:
     """The module's Trainer, or None. The public property raises instead."""
-    trainer = getattr(module, "_trainer", None)
     try:
-        return trainer or None
+        return vars(module).get("_trainer") or None
     except ReferenceError:  # before 2.0, the module holds it weakly
         return None
 
 
-def fabric_of(module: Any) -> Any:
-    """The Fabric that set the module up, or None; also before LightningModule.__init__."""
-    return getattr(module, "_fabric", None)
+def status_of(trainer: Any) -> str:
+    """Lightning compares its enums in Python, which is slow for a check at each call."""
+    return str(trainer.state.status._value_)
 
 
-def current_hook(module: Any) -> str | None:
-    """The hook that Lightning is running. An exception leaves the name itself stale."""
-    trainer = trainer_of(module)
-    if trainer is None:
-        return None
-    hook: str | None = module._current_fx_name
-    # trainer.interrupted compares enums in Python, which is slow for a check at each call.
-    interrupted = trainer.state.status._value_ == "interrupted"
-    return None if interrupted and hook not in _AFTER_A_FAILURE else hook
-
-
-def clearing_stale_hook(trainer_property: property) -> property:
-    """`LightningModule.trainer`, except that each run forgets the hook in which the last failed."""
-
-    def set_trainer(module: Any, trainer: Any) -> None:
-        # A callback may take the trainer off for a moment, in a hook that is still running.
-        if trainer is not None and getattr(module, "_trainer", None) is not None:
-            module._current_fx_name = None
-        trainer_property.__set__(module, trainer)
-
-    return trainer_property.setter(set_trainer)
-
-
-def outside_any_hook(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A module's state for a copy, which is in no hook even if the original is."""
-    return {**state, "_current_fx_name": None}
+def stage_of(trainer: Any) -> str:
+    """Between its loops a trainer has no stage, but still knows which of its methods runs."""
+    where = trainer.state.stage or trainer.state.fn
+    return _STAGES.get(getattr(where, "_value_", ""), "train")
 
 
 def native_table(package: ModuleType) -> Mapping[str, Any]:
@@ -65,62 +40,80 @@ def native_table(package: ModuleType) -> Mapping[str, Any]:
     return table
 
 
-def earlier_options(module: Any, name: str, add_dataloader_idx: bool) -> dict[str, object]:
-    """The options with which the current hook has logged `name` before, if it has."""
-    results = module._trainer._results
-    if results is None:
-        return {}
-    key = f"{module._current_fx_name}.{name}"
-    if add_dataloader_idx and results.dataloader_idx is not None:
-        key += f".{results.dataloader_idx}"
-    if key not in results:
-        return {}
-    meta = results[key].meta
-    plain = ("prog_bar", "logger", "on_step", "on_epoch", "reduce_fx", "enable_graph")
-    options = {option: getattr(meta, option) for option in plain}
-    options["rank_zero_only"] = meta.sync.rank_zero_only
-    if module._trainer.world_size > 1:
-        options["sync_dist"] = meta.sync.should
-    return options
-
-
 def logger_step(trainer: Any) -> int:
     """The loggers' axis. Unlike `global_step`, it does not count each of several optimizers."""
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def is_in_batch(trainer: Any) -> bool:
-    """Whether Lightning is now delivering step values, not epoch values."""
-    connector = trainer._logger_connector
-    if hasattr(connector, "_epoch_end_reached"):  # before 2.0
-        return not connector._epoch_end_reached
-    return connector._first_loop_iter is not None
+@contextmanager
+def moved_to(trainer: Any, step: int, epoch: int) -> Iterator[None]:
+    """Set the counters back for a late row, as Lightning itself does for an epoch's row."""
+    loop, epochs = trainer.fit_loop.epoch_loop, trainer.fit_loop.epoch_progress.current
+    now = loop._batches_that_stepped, epochs.completed
+    loop._batches_that_stepped, epochs.completed = step, epoch
+    try:
+        yield
+    finally:
+        loop._batches_that_stepped, epochs.completed = now
+
+
+def batch_number(trainer: Any) -> int:
+    """The number of the running batch in its epoch, from 1."""
+    loop = trainer._active_loop
+    return int(getattr(loop, "epoch_loop", loop).batch_progress.current.ready)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether the running training batch ends without an optimizer step."""
+    is_automatic = trainer.lightning_module.automatic_optimization
+    return bool(is_automatic and trainer.fit_loop._should_accumulate())
+
+
+def rewind_validation(trainer: Any, is_unfinished: bool) -> None:
+    """Have a resumed validation cover all batches. Lightning would run a few, or skip it."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if hasattr(loop, "batch_progress"):
+        loop.batch_progress.reset_on_run()
+        if is_unfinished:
+            loop._restart_stage = "restarted_mid_evaluation"
+    elif is_unfinished:  # before 2.0
+        loop.dataloader_progress.reset_on_run()
+        loop.epoch_loop.batch_progress.reset_on_run()
 
 
 def is_tuning() -> bool:
     """Whether the Tuner is making a trial run, which it hides from the loggers."""
+    return _is_called_from(_TUNER)
+
+
+def is_aborting(trainer: Any) -> bool:
+    """Whether an exception or a signal is being handled, so the other ranks may be anywhere."""
+    return status_of(trainer) == "interrupted" or _is_called_from(_SIGNAL_HANDLERS)
+
+
+def _is_called_from(modules: Collection[str]) -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") not in _TRIALS:
+    while frame is not None and frame.f_globals.get("__name__") not in modules:
         frame = frame.f_back
     return frame is not None
 
 
-def listen(trainer: Any, make_listener: Callable[[Any], Callable[..., None]]) -> None:
-    """Once for each trainer: have a listener hear what it sends to its loggers, if it has any."""
+def as_tensor(value: Any, is_double: bool = False) -> Any:
+    """A number as monitors expect it. Not float64 by default, which MPS cannot load."""
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        return value
+    is_double = is_double or torch.get_default_dtype() is torch.float64
+    dtype = torch.float64 if is_double else torch.float32
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+def write(trainer: Any, row: Mapping[str, Any]) -> None:
+    """Send a row to the loggers, and not to the sinks. The loggers get all of a float's digits."""
     connector = trainer._logger_connector
-    if "log_metrics" not in vars(connector):
-        connector.log_metrics = partial(_tell, connector, make_listener(connector.trainer))
-
-
-def _tell(connector: Any, listener: Callable[..., None], metrics: Any, step: Any = None) -> None:
-    type(connector).log_metrics(connector, metrics, step)
-    listener(metrics, step)
-
-
-def write(trainer: Any, metrics: Mapping[str, Any]) -> None:
-    """Send a row to the loggers now, unheard by the listener."""
-    connector = trainer._logger_connector
-    type(connector).log_metrics(connector, metrics)
+    plain = getattr(connector, "replaced", connector)
+    type(plain).log_metrics(connector, row)
+    connector._logged_metrics.update({key: as_tensor(value) for key, value in row.items()})
 
 
 def show(trainer: Any, *, monitors: Mapping[str, Any], progress_bar: Mapping[str, float]) -> None:
@@ -129,9 +122,12 @@ def show(trainer: Any, *, monitors: Mapping[str, Any], progress_bar: Mapping[str
     trainer._logger_connector._progress_bar_metrics.update(progress_bar)
 
 
-def batch_value(metric: Any) -> Any:
-    """What a torchmetrics Metric computed for its last batch, or None."""
-    return metric._forward_cache
+def advise(module: Any, message: str) -> None:
+    """Give the advice that Lightning would give, in the category that its users filter."""
+    package: Any = package_of(type(module))
+    package.utilities.rank_zero_warn(
+        message, category=package.utilities.warnings.PossibleUserWarning
+    )
 
 
 def forget_hyperparameters(module: Any, names: Iterable[str]) -> None:

@@ -6,6 +6,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 _Signature = TypeVar("_Signature", bound=Callable[..., None])
+_Method = Callable[[Any, dict[str, Any]], None]
 
 
 def log(
@@ -44,25 +45,18 @@ def log_dict(
 ) -> None: ...
 
 
-_PARAMETERS = inspect.signature(log).parameters
+DEFAULTS = {name: it.default for name, it in list(inspect.signature(log).parameters.items())[3:]}
 
 
-class Options(dict[str, Any]):
-    """Holds what was passed, and answers for the rest: a base class may have its own defaults."""
-
-    def __missing__(self, option: str) -> Any:
-        return _PARAMETERS[option].default
-
-
-def like(signature: _Signature) -> Callable[[Callable[[Any, Options], None]], _Signature]:
-    """Give `signature` to a method that takes all its arguments as one `Options`."""
+def like(signature: _Signature) -> Callable[[_Method], _Signature]:
+    """Give `signature` to a method that takes the arguments that were passed as one dict."""
     _, *names = inspect.signature(signature).parameters
 
-    def decorate(method: Callable[[Any, Options], None]) -> _Signature:
+    def decorate(method: _Method) -> _Signature:
         @wraps(method, assigned=("__module__", "__name__", "__qualname__", "__doc__"))
         def call(self: Any, *args: Any, **kwargs: Any) -> None:
             signature(self, *args, **kwargs)  # for Python's own TypeError
-            method(self, Options(zip(names, args, strict=False), **kwargs))
+            method(self, dict(zip(names, args, strict=False), **kwargs))
 
         call.__wrapped__ = signature
         return cast(_Signature, call)
