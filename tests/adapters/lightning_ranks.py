@@ -167,7 +167,7 @@ def delivered_at_once(folder):
 
 @scenario
 def resumed(folder):
-    points = [("on_train_batch_end", 2), ("on_train_batch_end", 4), ("on_train_epoch_end", 1)]
+    points = [("on_train_batch_start", 3), ("on_train_batch_end", 4), ("on_train_epoch_end", 1)]
     options = {"limit_val_batches": 0, **TWO}
     whole = resuming.uninterrupted(folder, **options)
     pairs = [(resuming.killed_and_resumed(*point, folder, **options), whole) for point in points]

@@ -37,7 +37,9 @@ class Witness(pl.Callback):
         self.seen.append((place, snapshot(run.callback_metrics)))
         self.seen.append((place, snapshot(run.progress_bar_metrics)))
         self.seen.append((place, snapshot(run.logged_metrics)))
-        self.seen.append((place, dict(enumerate(it.param_groups[0]["lr"] for it in run.optimizers))))
+        self.seen.append(
+            (place, dict(enumerate(it.param_groups[0]["lr"] for it in run.optimizers)))
+        )
 
 
 def hook_names(patterns):

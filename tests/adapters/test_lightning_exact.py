@@ -286,4 +286,6 @@ def test_a_barebones_trainer_still_logs_nothing(tmp_path):
 def test_exact_mode_passes_the_conformance_suite(tmp_path, monkeypatch):
     monkeypatch.setattr(Base, "hooklog_exact", True, raising=False)
     rules = Registry.preset(driver.PRESET)
-    assert_conforms(rules, lambda probe: driver.run(probe, tmp_path), unreachable=driver.UNREACHABLE)
+    assert_conforms(
+        rules, lambda probe: driver.run(probe, tmp_path), unreachable=driver.UNREACHABLE
+    )

@@ -173,10 +173,9 @@ def test_a_checkpoint_without_the_other_ranks_values_gives_a_warning(ranks):
 def test_the_values_of_two_ranks_resume_on_one(folder, tmp_path):
     model = Net()
     with pytest.warns(HookLogWarning, match="resumed in the middle"):  # for the Metric's state
-        run(model, tmp_path, checkpoint=folder / "on_train_batch_end-4.ckpt", limit_val_batches=0)
+        run(model, tmp_path, checkpoint=folder / "on_train_batch_start-3.ckpt", limit_val_batches=0)
     first_epoch = next(record for record in model.records if record.level == "epoch")
-    assert first_epoch.values["top"] >= 16
-    assert first_epoch.values["loss_epoch"] > 500
+    assert first_epoch.values["loss_epoch"] == (16 + 1016 + 9 + 1009 + 4 + 1) / 6
 
 
 def test_under_ddp_spawn_the_rules_travel_and_the_sinks_hear_from_the_first_rank(folder):

@@ -2,17 +2,28 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from itertools import islice
 from typing import Any
 
+from hooklog.adapters.lightning._call import is_tensor
 
-def sizes_in(batch: object) -> Iterator[int]:
-    """Yield the length of each tensor or array in `batch`. Lightning takes the first tensor's."""
-    shape = getattr(batch, "shape", None)
-    if isinstance(shape, tuple):
-        yield shape[0] if shape else 1
-        return
-    for part in _parts_of(batch):
-        yield from sizes_in(part)
+
+def sizes_of(batch: object) -> list[int]:
+    """The length of the first tensor or array in `batch`, and the first that differs from it."""
+    lengths = _lengths_in(batch)
+    first = list(islice(lengths, 1))
+    others = (length for length in lengths if length not in first)
+    return [*first, *islice(others, 1)]
+
+
+def _lengths_in(batch: Any) -> Iterator[int]:
+    if is_tensor(batch):
+        yield batch.size(0) if batch.ndim else 1
+    elif hasattr(batch, "__array__") and hasattr(batch, "shape"):
+        yield from batch.shape[:1]
+    else:
+        for part in _parts_of(batch):
+            yield from _lengths_in(part)
 
 
 def _parts_of(batch: Any) -> Iterable[object]:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from hooklog import Record
+from hooklog import Record, Reduce
 from hooklog.adapters.lightning._call import is_metric
 from hooklog.adapters.lightning._rows import new_logbook
 from hooklog.adapters.lightning._series import Series
@@ -59,7 +59,7 @@ class Collector:
             if key := series.step_key:
                 by_key[key] = series
                 # Lightning takes the key `step` as the position on the loggers' axis.
-                reduce = "last" if key == "step" else series.settings.reduce_fx
+                reduce: Reduce = "last" if key == "step" else series.settings.reduce_fx
                 self._steps.log(key, value, hook="step", reduce=reduce, weight=weight)
         if not by_key:
             return {}

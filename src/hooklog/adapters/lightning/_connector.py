@@ -32,7 +32,7 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
     """
 
     def __init__(self, replaced: Any, module: Any, reporter: Reporter) -> None:
-        vars(self).update(vars(replaced))
+        self.__dict__.update(vars(replaced))
         self.replaced, self.module, self.reporter = replaced, module, reporter
         self.ranks = Ranks(self.trainer, module.hooklog_group)
         self.table = SeriesTable(module, self.ranks.are_several)
@@ -50,7 +50,7 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         if isinstance(trainer._logger_connector, Connector):
             trainer._logger_connector.uninstall()
         plain = trainer._logger_connector
-        connector: Connector = _on_top_of(cls, type(plain))(plain, module, reporter)
+        connector: Connector = _on_top_of(cls, type(plain))(plain, module, reporter)  # type: ignore[arg-type]
         trainer._logger_connector = connector
         return connector
 
@@ -133,10 +133,10 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         if not is_mean or settings.metric_attribute or self.batch is None:
             return 1
         if self._sizes is None:
-            self._sizes = list(dict.fromkeys(_batch_size.sizes_in(self.trainer._results.batch)))
+            self._sizes = _batch_size.sizes_of(self.trainer._results.batch)
         fix = "Pass batch_size= to self.log()."
         if len(self._sizes) != 1:
-            found = f"tensors of lengths {self._sizes[:5]}" if self._sizes else "no tensor"
+            found = f"tensors of lengths {self._sizes}" if self._sizes else "no tensor"
             problem = f"its mean needs the batch's size, and the batch holds {found}.\n{fix}"
             error = InvalidLogError(series.key, "batch_size", problem)
             self.on_wrong_value(error, "The first tensor's length is taken as the size.")

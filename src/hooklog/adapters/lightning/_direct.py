@@ -43,11 +43,12 @@ def _number_of(call: Call, level: _rows.Level) -> float:
 def _reduce_over_ranks(
     module: Any, trainer: Any, call: Call, row: dict[str, float]
 ) -> dict[str, float]:
-    if is_metric(call.value):  # it has synced itself
+    if trainer.world_size == 1 or is_metric(call.value):  # a Metric has synced itself
         return row
-    ranks = Ranks(trainer, call.options["sync_dist_group"] or module.hooklog_group)
-    ranks.check_same_keys(list(row))
-    book, reduce_fx = _rows.new_logbook(), reduction(call.options["reduce_fx"])
-    for theirs in ranks.exchange(row):
-        book.log_dict(theirs, hook="epoch", reduce=reduce_fx)
-    return book.pending("epoch")
+    group, strategy = call.options["sync_dist_group"] or module.hooklog_group, trainer.strategy
+    Ranks(trainer, group).check_same_keys(list(row))
+    reduced = {}
+    for name, value in row.items():
+        tensor = _private.as_tensor(value, is_double=True).to(strategy.root_device)
+        reduced[name] = float(strategy.reduce(tensor, group, reduction(call.options["reduce_fx"])))
+    return reduced

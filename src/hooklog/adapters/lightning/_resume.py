@@ -120,7 +120,8 @@ class ResumingConnector(ExactConnector):
             "number": trainer.current_epoch,
             "step": _private.logger_step(trainer),
             "batch": self.batch if is_in_batch else None,
-            "ends_step": (is_in_batch or trainer.validating) and not _private.is_accumulating(trainer),
+            "ends_step": (is_in_batch or trainer.validating)
+            and not _private.is_accumulating(trainer),
             "is_due": is_in_batch and self.should_update_logs,
             "is_written": False,
             "held_back": dict(self.held_back),
