@@ -198,6 +198,29 @@ def test_the_trainers_own_loop_and_a_callback_that_holds_it_are_checked():
     assert [("before_run" in it, "after_run" in it) for it in errors] == [(1, 0), (0, 1)]
 
 
+def test_hooks_may_be_given_the_logbook_in_place_of_the_trainer():
+    class Giving:
+        def __init__(self):
+            self.book, self.callbacks = Logbook(rules()), [Taking()]
+
+        def call(self, hook):
+            with self.book.hook(hook):
+                for callback in self.callbacks:
+                    getattr(callback, hook)(self.book)
+
+    class Taking:
+        def eval_batch(self, book):
+            book.log_dict({"error": 1.0})
+
+        def after_run(self, book):
+            book.log("best", book.read("error").value)
+
+    trainer = Giving()
+    trainer.book.monitor("eror", stage="val")
+    (call, monitor), said = check(trainer)
+    assert ("HL001" in call, "Did you mean `error`" in monitor, said) == (True, True, [])
+
+
 def test_what_need_not_raise_is_a_warning():
     class Unsure:
         def after_run(self, trainer):
@@ -220,6 +243,7 @@ def test_a_trainer_with_a_validator_and_a_logging_method_of_another_name():
     class Recording:
         def __init__(self):
             self.validator = Validator(rules())
+            self._modules = ["a list, unlike torch's"]
 
         def record(self, name, value, on_step=None, on_epoch=None):
             self.validator.resolve_current(on_step, on_epoch)

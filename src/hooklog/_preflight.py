@@ -52,7 +52,7 @@ def preflight(
         trainer: The object that has the logging method or holds the logbook. Its methods that
             are named like hooks are checked as hooks.
         callbacks: All other objects whose hooks the trainer calls. Each hook is taken to get the
-            trainer as its first argument.
+            trainer or the logbook as its first argument.
         log: The name of the trainer's logging method.
 
     Raises:

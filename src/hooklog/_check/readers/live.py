@@ -18,6 +18,7 @@ from hooklog._check.evaluator.expressions import MAX_ITEMS
 from hooklog._check.evaluator.values import (
     MISSING,
     UNKNOWN,
+    Bound,
     Class,
     DictValue,
     Function,
@@ -29,7 +30,7 @@ from hooklog._check.evaluator.values import (
     is_constant,
     text_of,
 )
-from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework, LogMethod, home_made
+from hooklog._check.frameworks import LIGHTNING, LOGBOOK, ClassKind, Framework, LogMethod, home_made
 from hooklog._check.place import Place
 from hooklog._check.source import MAX_CODE_BYTES, Def, SourceError, SourceFile, check_size, dotted
 
@@ -50,7 +51,7 @@ def is_library(thing: object) -> bool:
 def has_base(thing: object, package: str, *names: str) -> bool:
     """`isinstance`, for classes of a package that the checker may not import."""
     return any(
-        base.__name__ in names and base.__module__.partition(".")[0] == package
+        base.__name__ in names and str(base.__module__).partition(".")[0] == package
         for base in type(thing).__mro__
     )
 
@@ -230,12 +231,11 @@ class LiveClass(Class):
         self.live, self.python_type, self.name = live, python_type, python_type.__name__
         self._kind, self._framework = kind, framework or home_made()
         self._follows_log = follows_log
-        attributes = getattr(instance, "__dict__", {})
-        self._parts: Mapping[str, object] = attributes.get("_modules", {})  # of a torch module
+        self.attributes = _attributes_of(instance)
         # DDP leaves `forward` on the instance, bound to what the class has anyway.
         self._held: Mapping[str, object] = {
             name: held
-            for name, held in attributes.items()
+            for name, held in getattr(instance, "__dict__", {}).items()
             if not (inspect.ismethod(held) and held.__func__ is getattr(python_type, name, None))
         }
 
@@ -264,11 +264,18 @@ class LiveClass(Class):
         bases = mro[mro.index(start) + 1 :] if start in mro else mro
         base = next((base for base in bases if name in vars(base)), None)
         if base is None or self._is_given_log(name):
-            return MISSING
+            return MISSING if after else self._of_logbook(name)
         if is_library(base):
             return self.framework.log.get(name, MISSING)
         member = self._defined_in(base, name)
         return member if self._follows_log else self._as_log(name, member)
+
+    def _of_logbook(self, name: str) -> Value:
+        """A hook that calls a logging method which its trainer lacks was given the logbook."""
+        is_trainer = self.kind is ClassKind.MODULE and not self.framework.preset
+        if is_trainer and name in LOGBOOK.log:
+            return Bound(LOGBOOK.log[name], (LogbookValue(),))
+        return MISSING
 
     def _defined_in(self, base: type, name: str) -> Value:
         raw = vars(base)[name]
@@ -303,7 +310,7 @@ class LiveClass(Class):
         return self.live.value(held)
 
     def _lasting(self, name: str) -> Value:
-        found = self.live.lasting_value(self._held.get(name, self._parts.get(name)))
+        found = self.live.lasting_value(self.attributes.get(name))
         # A metric that a hook replaces may have other keys afterwards.
         is_replaced = type(found) is MetricValue and self.live.is_set_by(name) - {
             "__init__",
@@ -340,6 +347,12 @@ class LiveClass(Class):
             for name, code in self.code.items()
             if name not in read and not (name.startswith("__") and name != "__init__")
         }
+
+
+def _attributes_of(instance: Any) -> dict[str, object]:
+    """A torch module keeps its submodules apart from its other attributes."""
+    submodules = vars(instance).get("_modules", {}) if has_base(instance, "torch", "Module") else {}
+    return {**getattr(instance, "__dict__", {}), **submodules}
 
 
 def _code_in(base: type) -> dict[str, CodeType | None]:

@@ -3,7 +3,7 @@
 import ast
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hooklog._check.evaluator.values import Function
 from hooklog._check.finding import Finding
@@ -25,9 +25,9 @@ class _Use(NamedTuple):
     cls: LiveClass
 
 
-def never_reset(objects: Sequence[Any], classes: Sequence[LiveClass]) -> Iterator[Finding]:
+def never_reset(classes: Sequence[LiveClass]) -> Iterator[Finding]:
     """The metrics that the code of these classes does nothing with but update and compute."""
-    names = {name for owner in objects for name in _metrics_of(owner)}
+    names = {name for cls in classes for name in _metrics_of(cls)}
     uses = list(chain(*map(_uses, classes))) if names else []
     # A `reset` of something under another name, as in a loop, may be of any metric.
     if {use.name for use in uses if use.action == "reset"} <= names:
@@ -44,9 +44,8 @@ def _judge(name: str, uses: list[_Use]) -> Iterator[Finding]:
         yield Finding("HL012", step.place, message, fix, step.name, (step,))
 
 
-def _metrics_of(owner: Any) -> Iterator[str]:
-    held = getattr(owner, "__dict__", {})
-    for name, part in (*held.items(), *held.get("_modules", {}).items()):
+def _metrics_of(cls: LiveClass) -> Iterator[str]:
+    for name, part in cls.attributes.items():
         is_metric = has_base(part, "torchmetrics", "Metric", "MetricCollection")
         if is_metric and not has_base(part, "torchmetrics", *_CUMULATIVE):
             yield name

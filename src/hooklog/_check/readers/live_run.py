@@ -83,7 +83,7 @@ class LiveRun:
         loop = [] if self.framework.preset else [it for it in self.traces if it.hook is None]
         judged = codes.judge(Facts(classes, loop, distributed=distributed))
         found = [it for it in judged if isinstance(it, Finding)]
-        found += never_reset(self.objects, self.classes)
+        found += never_reset(self.classes)
         return [*self.unsilenced(found), *self._without_source()]
 
     def unsilenced(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -93,7 +93,7 @@ class LiveRun:
 
     def has_other_hooks(self) -> bool:
         """Whether the module holds a function, or an object with hooks, that was not given."""
-        held = list(getattr(self.objects[0], "__dict__", {}).values())
+        held = list(self.classes[0].attributes.values())
         for _ in range(2):  # as in a dict of lists of handlers
             held += [item for it in held for item in _items(it)]
         return any(self._may_be_called_as_hook(it) for it in held if not self._is_given(it))
