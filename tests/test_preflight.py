@@ -170,13 +170,42 @@ class Scoring:
         trainer.log("score", 1.0)
 
 
-@pytest.mark.parametrize(("callback", "given"), [(Delegating, None), (Scoring, [])])
+class Part:
+    def report(self):
+        self.book.log("score", 1.0)
+
+
+class Whole:
+    def after_eval(self, trainer):
+        trainer.part.report()
+
+
+@pytest.mark.parametrize(("callback", "given"), [(Delegating, None), (Scoring, []), (Whole, None)])
 def test_code_that_is_not_read_makes_a_missing_key_a_warning(callback, given):
     trainer = Trainer(callback())
+    if callback is Whole:
+        trainer.part = Part()
+        trainer.part.book = trainer.book
     trainer.book.monitor("score", stage="val")
     errors, (said,) = check(trainer, given)
     assert (errors, "seems to" in said) == ([], True)
     trainer.fit()
+
+
+GLOBAL_BOOK = Logbook(rules())
+
+
+class Model:
+    def forward(self):
+        GLOBAL_BOOK.log("score", 1.0, hook="eval_batch")
+
+
+def test_so_does_a_model_that_logs_to_a_global_logbook():
+    trainer = Trainer(Losses())
+    trainer.book, trainer.model = GLOBAL_BOOK, Model()
+    trainer.book.monitor("score", stage="val")
+    errors, (said,) = check(trainer)
+    assert (errors, "seems to" in said) == ([], True)
 
 
 def test_the_trainers_own_loop_and_a_callback_that_holds_it_are_checked():
@@ -219,6 +248,21 @@ def test_hooks_may_be_given_the_logbook_in_place_of_the_trainer():
     trainer.book.monitor("eror", stage="val")
     (call, monitor), said = check(trainer)
     assert ("HL001" in call, "Did you mean `error`" in monitor, said) == (True, True, [])
+
+
+def test_a_trainer_may_introduce_itself_to_its_callbacks_and_check_itself():
+    class Careful(Trainer):
+        def __init__(self, *callbacks):
+            super().__init__(*callbacks)
+            for callback in callbacks:
+                callback.owner = self
+
+        def fit(self):
+            self.book.monitor("eror", stage="val")
+            preflight(self.book, self, self.callbacks)
+
+    with pytest.raises(PreflightError, match="Did you mean `error`"):
+        Careful(Losses()).fit()
 
 
 def test_what_need_not_raise_is_a_warning():

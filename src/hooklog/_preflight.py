@@ -119,13 +119,19 @@ def _monitor_findings(book: Logbook, run: LiveRun, log: str) -> Iterator[Finding
     wrappers = {f"{run.classes[0].name}.{name}" for name in (log, *LOGBOOK.log)}
     calls = [call for call in run.calls if call.path[0].name not in wrappers]
     others: set[str] = set().union(*(trace.other_keys for trace in run.traces))
-    is_complete = not (HOLE in others or run.has_unread_code or run.has_other_hooks())
+    # Without any call in view, it is the script's own loop that logs.
+    is_complete = bool(calls) and HOLE not in others and not _may_log_unseen(run, book)
     others.discard(HOLE)
     for monitor in book.monitors:
         known = others.union(*(_epoch_keys(call, monitor.stage) for call in calls))
         known = _with_derived(known, book)
         if not _has(known, monitor.key):
             yield _missing(monitor.key, monitor.stage, known, calls, is_complete)
+
+
+def _may_log_unseen(run: LiveRun, book: Logbook) -> bool:
+    is_shared = run.has_other_hooks() or run.is_held_by_a_part(run.objects[0], book)
+    return is_shared or run.has_unread_code
 
 
 def _missing(key: str, stage: str, known: set[str], calls: list[LogCall], sure: bool) -> Finding:

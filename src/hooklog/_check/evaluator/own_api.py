@@ -23,6 +23,8 @@ from hooklog._core.rule import SHAPES, Rule
 from hooklog._core.stage import Stage
 
 _MAKERS: dict[str, Callable[..., object]] = {
+    # It is given the trainer, and logs nothing with it.
+    **dict.fromkeys(("preflight", "_preflight.preflight"), lambda *_, **__: None),
     "Registry": Registry,
     "Registry.preset": Registry.preset,
     "Registry.from_stages": Registry.from_stages,

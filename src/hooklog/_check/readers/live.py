@@ -337,6 +337,8 @@ class LiveClass(Class):
         for name, held in self._held.items():
             if callable(held) and hasattr(self.python_type, name) and not self._is_given_log(name):
                 found[name] = getattr(held, "__code__", None)
+        if self._follows_log:  # where `__init__` has put the trainer shows in the live objects
+            found.pop("__init__", None)
         return found
 
     def unread(self) -> dict[str, CodeType | None]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from inspect import isfunction, ismethod
+from itertools import chain
 from types import CodeType
-from typing import Any
+from typing import Any, cast
 
 from hooklog._check import codes
 from hooklog._check.codes.hl004_dead_hook import diagnose
@@ -17,7 +18,7 @@ from hooklog._check.frameworks import ClassKind, Framework
 from hooklog._check.ignores import Ignores
 from hooklog._check.place import Place
 from hooklog._check.readers.hooks import ClassReader
-from hooklog._check.readers.live import Live, LiveClass, is_library
+from hooklog._check.readers.live import Live, LiveClass, has_base, is_library
 from hooklog._check.readers.live_metrics import never_reset
 from hooklog._check.readers.usage import is_called_from_inside
 from hooklog._core.errors import LoggingForbiddenError
@@ -100,15 +101,11 @@ class LiveRun:
 
     def is_held_by_a_part(self, *targets: object) -> bool:
         """Whether code that is not read holds one of `targets`, or a method of one."""
-        parts = [it for owner in self.objects for it in vars(owner).values()]
-        parts += self.objects[0].modules()
-        return any(
-            held is target or (ismethod(held) and held.__self__ is target)
-            for part in parts
-            if not is_library(type(part)) and not self._is_given(part)
-            for held in getattr(part, "__dict__", {}).values()
-            for target in targets
-        )
+        parts = [it for cls in self.classes for it in cls.attributes.values()]
+        networks = [it for it in parts if has_base(it, "torch", "Module")]
+        parts += chain(*(cast(Any, network).modules() for network in networks))
+        unread = [it for it in parts if not is_library(type(it)) and not self._is_given(it)]
+        return any(_holds(part, target) for part in unread for target in targets)
 
     def uses_name(self, name: str) -> bool:
         """Whether any method has `name` in its compiled code."""
@@ -146,6 +143,14 @@ class LiveRun:
             dead = diagnose(name, kind, self.framework, tuple(rules))
             if dead and not self._may_be_called(name):
                 yield Finding("HL004", Place(""), f"{where}: {dead.message}", dead.fix, name)
+
+
+def _holds(part: object, target: object) -> bool:
+    """Whether `target` is an attribute of `part`, or a global that its methods name."""
+    methods = [it for it in vars(type(part)).values() if isfunction(it)]
+    held = [it.__globals__.get(name) for it in methods for name in it.__code__.co_names]
+    held += getattr(part, "__dict__", {}).values()
+    return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
 
 
 def _items(thing: object) -> list[object]:
