@@ -554,9 +554,17 @@ def test_it_is_a_callback_that_survives_copying_and_subclassing():
     assert isinstance(copied, Mine)
 
 
-@pytest.mark.parametrize("path", ["", Path(sys.prefix, "lightning-1.9")], ids=["newest", "1.9"])
-def test_all_this_holds_for_pytorch_lightning(path, tmp_path):
-    options = ["-q", "-k", "not all_this_holds", "-p", "no:cacheprovider", "--basetemp", tmp_path]
+@pytest.mark.parametrize(
+    ("path", "tests"),
+    [
+        # The newest differs from `lightning.pytorch` in its name only.
+        ("", "one_error or lightning_cli or copying"),
+        (Path(sys.prefix, "lightning-1.9"), "not all_this_holds"),
+    ],
+    ids=["newest", "1.9"],
+)
+def test_all_this_holds_for_pytorch_lightning(path, tests, tmp_path):
+    options = ["-q", "-k", tests, "-p", "no:cacheprovider", "--basetemp", tmp_path]
     done = subprocess.run(
         [sys.executable, "-m", "pytest", __file__, *options],
         env=os.environ | {"LIGHTNING_PACKAGE": "pytorch_lightning", "PYTHONPATH": str(path)},

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from inspect import isfunction, ismethod
-from itertools import chain
 from types import CodeType
-from typing import Any, cast
+from typing import Any
 
 from hooklog._check import codes
 from hooklog._check.codes.hl004_dead_hook import diagnose
@@ -102,8 +101,7 @@ class LiveRun:
     def is_held_by_a_part(self, *targets: object) -> bool:
         """Whether code that is not read holds one of `targets`, or a method of one."""
         parts = [it for cls in self.classes for it in cls.attributes.values()]
-        networks = [it for it in parts if has_base(it, "torch", "Module")]
-        parts += chain(*(cast(Any, network).modules() for network in networks))
+        parts += [inner for part in parts for inner in _submodules(part)]
         unread = [it for it in parts if not is_library(type(it)) and not self._is_given(it)]
         return any(_holds(part, target) for part in unread for target in targets)
 
@@ -145,11 +143,15 @@ class LiveRun:
                 yield Finding("HL004", Place(""), f"{where}: {dead.message}", dead.fix, name)
 
 
+def _submodules(part: Any) -> list[object]:
+    return list(part.modules()) if has_base(part, "torch", "Module") else []
+
+
 def _holds(part: object, target: object) -> bool:
-    """Whether `target` is an attribute of `part`, or a global that its methods name."""
-    methods = [it for it in vars(type(part)).values() if isfunction(it)]
-    held = [it.__globals__.get(name) for it in methods for name in it.__code__.co_names]
-    held += getattr(part, "__dict__", {}).values()
+    held = list(getattr(part, "__dict__", {}).values())
+    if has_base(target, "hooklog", "Logbook"):  # which is often a global
+        methods = filter(isfunction, vars(type(part)).values())
+        held += [it.__globals__.get(name) for it in methods for name in it.__code__.co_names]
     return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
 
 
