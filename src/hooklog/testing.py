@@ -16,7 +16,8 @@ from hooklog._core.rule import Rule
 
 __all__ = ["Probe", "assert_conforms", "assert_covers"]
 
-_OPTIONS = list(itertools.product([None, False, True], repeat=2))
+_Options = tuple[bool | None, bool | None]
+_OPTIONS = list(itertools.product([None, False, True], [None, False, True]))
 _Place = tuple[Hashable, int]
 _Row = tuple[str, int, SupportsFloat]
 
@@ -67,7 +68,7 @@ class Probe:
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._names: dict[tuple[str, str | None, bool | None, bool | None], str] = {}
+        self._names: dict[tuple[str, str | None, _Options], str] = {}
         self._expected: dict[str, dict[_Place, list[float]]] = defaultdict(dict)
         self._faults: dict[str, None] = {}
         self._count = itertools.count(1)
@@ -97,11 +98,11 @@ class Probe:
         """
         rule = self._rule(hook, stage)
         for options in _OPTIONS:
-            name = self._names.setdefault((hook, stage, *options), f"probe{len(self._names)}")
+            name = self._names.setdefault((hook, stage, options), f"probe{len(self._names)}")
             value = float(next(self._count) ** 2 % 251)  # irregular, so that a wrong mean shows
             on_step, on_epoch = rule.fill(*options)
             is_allowed = on_step in rule.allowed_on_step and on_epoch in rule.allowed_on_epoch
-            is_legal = is_allowed and (on_step or on_epoch)
+            is_legal = is_allowed and True in (on_step, on_epoch)
             try:
                 log(name, value, on_step=options[0], on_epoch=options[1])
             except HookLogError as error:
@@ -147,7 +148,7 @@ class Probe:
 
     def _note(self, key: str, fault: str) -> None:
         calls = {name: call for call, name in self._names.items()}
-        hook, _, on_step, on_epoch = calls[key.partition("_")[0]]
+        hook, _, (on_step, on_epoch) = calls[key.partition("_")[0]]
         self._faults[f"In `{hook}`, log(on_step={on_step}, on_epoch={on_epoch}) {fault}"] = None
 
 

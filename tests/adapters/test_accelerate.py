@@ -109,6 +109,29 @@ def test_with_stages_the_hooks_mark_the_epochs_and_the_optimizers_steps():
     assert tracker.series("x_step") == [(0, 2.5), (1, 6.5)]
 
 
+@pytest.mark.parametrize("done", [2, 4])
+def test_with_stages_a_checkpoint_from_inside_a_hook_resumes(tmp_path, done):
+    def run(done):
+        accelerator, tracker = start()
+        stage = Stage(begin="start", step="batch", end="finish")
+        book = attach(accelerator, registry=Registry.from_stages({"train": stage}))
+        if done:
+            accelerator.load_state(tmp_path / str(done))
+        for epoch in range(done // 4, 2):
+            with book.hook("start"):
+                skipped = max(done - 4 * epoch, 0)
+            batches = skip_first_batches(loader(accelerator), skipped)
+            for count, batch in enumerate(batches, 4 * epoch + skipped + 1):
+                with accelerator.accumulate(), book.hook("batch"):
+                    book.log("x", batch.mean() + 100 * epoch, on_epoch=True)
+                    accelerator.save_state(tmp_path / str(count))
+            with book.hook("finish"):
+                pass
+        return tracker.rows
+
+    assert run(0)[done - 1 :] == run(done)
+
+
 def test_a_pickled_logbook_goes_with_its_accelerator():
     accelerator, tracker = start()
     accelerator, book = pickle.loads(pickle.dumps((accelerator, attach(accelerator))))

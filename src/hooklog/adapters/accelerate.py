@@ -68,13 +68,20 @@ class _Trackers:
         if accelerator.log_with and not accelerator.trackers:
             self.held.append(record)
             return
-        values = self._names.of(record)
         is_evaluation_step = record.level == "step" and record.stage != "train"
+        values, step = (
+            self._names.of(record),
+            record.stage_step if is_evaluation_step else record.step,
+        )
+        wandb = _accelerate.tracking.WandBTracker
+        if not any(isinstance(tracker, wandb) for tracker in accelerator.trackers):
+            accelerator.log(values, step)  # which a subclass may override
+            return
         for tracker in accelerator.trackers:
-            if isinstance(tracker, _accelerate.tracking.WandBTracker):
+            if isinstance(tracker, wandb):
                 self._sink_for(tracker.run)(record)
             else:
-                tracker.log(values, step=record.stage_step if is_evaluation_step else record.step)
+                tracker.log(values, step=step)
 
     def release(self) -> None:
         held, self.held = self.held, []

@@ -1,10 +1,10 @@
 """Turns what a Trainer does into the hooks, steps and epochs of a logbook."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, update_wrapper
 from math import ceil
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils.memory import should_reduce_batch_size
@@ -100,7 +100,7 @@ class Bridge:
         if not self._trainer.args.auto_find_batch_size:
             return method(*args, **kwargs)
         start = self.book.state_dict()
-        self._trial_records = records = []
+        self._trial_records = []
         self.read_settings()
         try:
             return method(*args, **kwargs)
@@ -108,7 +108,7 @@ class Bridge:
             if should_reduce_batch_size(error):
                 self.book.load_state_dict(start, discard=True)
                 self.book.abandon()
-                records.clear()
+                self._trial_records = []
             raise
         finally:
             self._end_trial()
@@ -315,5 +315,4 @@ def _call_method(trainer: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
 def _argument(args: tuple[Any, ...], kwargs: dict[str, Any], index: int, name: str) -> str | None:
     """Return a text argument of a Trainer's method. An override may have another in its place."""
     value = args[index] if len(args) > index else kwargs.get(name)
-    is_text = isinstance(value, str | os.PathLike)
-    return os.fspath(value) if is_text and str(value).strip() else None
+    return str(value) if isinstance(value, str | Path) and str(value).strip() else None

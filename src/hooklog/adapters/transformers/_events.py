@@ -25,11 +25,11 @@ class Event(NamedTuple):
 
     def run_callbacks(self, trainer: Any, book: Logbook, callbacks: list[Any] | None) -> None:
         chosen = trainer.callback_handler.callbacks if callbacks is None else callbacks
-        if all(_takes_logbook(type(callback), self.name) for callback in chosen):
+        if all(_takes_logbook(callback.__class__, self.name) for callback in chosen):
             self._call(trainer, chosen, logbook=book)
             return
         for callback in chosen:
-            extra = {"logbook": book} if _takes_logbook(type(callback), self.name) else {}
+            extra = {"logbook": book} if _takes_logbook(callback.__class__, self.name) else {}
             self._call(trainer, [callback], **extra)
 
     def _call(self, trainer: Any, callbacks: list[Any], **extra: Logbook) -> None:
