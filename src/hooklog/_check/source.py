@@ -176,7 +176,7 @@ class SourceFile:
         self.stored_on_others: set[str] = set()  # the attributes set on objects other than `self`
         self.rebound: set[str] = set()  # the names in `global` and `nonlocal` statements
         self._subscripted: set[str | None] = set()
-        self._found: dict[str, list[ast.AST]] = {}
+        self._found: dict[tuple[str, ...], list[ast.AST]] = {}
         self._calls: dict[tuple[str, ...], list[ast.Call]] = {}
         self._index(self.tree.body, ())
 
@@ -215,24 +215,24 @@ class SourceFile:
         node, parents = self.definitions[index - 1] if index else (None, ())
         return tuple(it for it in (*parents, node) if it and line <= (it.end_lineno or 0))
 
-    def nodes_near(self, pattern: str) -> list[ast.AST]:
-        """The nodes that span a line on which the regex matches, without docstrings.
+    def nodes_near(self, *patterns: str) -> list[ast.AST]:
+        """The nodes that span a line on which one of the regexes matches, without docstrings.
 
         This is a short cut for `ast.walk`. The caller still has to look at each node.
         """
-        if pattern not in self._found:
+        if patterns not in self._found:
             rows, row, offset = [], 1, 0
-            for match in re.finditer(pattern, self.text):
-                row += self.text.count("\n", offset, match.start())
-                offset = match.start()
+            # One search for each is faster, since `re` is quick only after a literal start.
+            for start in sorted(it.start() for p in patterns for it in re.finditer(p, self.text)):
+                row, offset = row + self.text.count("\n", offset, start), start
                 rows.append(row)
-            self._found[pattern] = _nodes_on(self.tree, rows) if rows else []
-        return self._found[pattern]
+            self._found[patterns] = _nodes_on(self.tree, rows) if rows else []
+        return self._found[patterns]
 
     def calls(self, *names: str) -> list[ast.Call]:
         """The calls of a function, class or method with one of these names, sorted by line."""
         if names not in self._calls:
-            nodes = self.nodes_near("|".join(rf"{re.escape(name)}\b" for name in names) or "$^")
+            nodes = self.nodes_near(*(rf"{re.escape(name)}\b" for name in names))
             calls = [node for node in nodes if isinstance(node, ast.Call)]
             self._calls[names] = sorted(
                 (it for it in calls if last_name(it.func) in names), key=_line

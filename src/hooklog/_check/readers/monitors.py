@@ -18,7 +18,7 @@ from hooklog._check.source import Definition, dotted, last_name
 SETTING = re.compile(r"(.*[._ -])?monitor(ed)?([_-](metric|key|name|var))?", re.IGNORECASE)
 
 _CLASSES = {name for framework in FRAMEWORKS for name in framework.monitors.classes}
-_NEAR = "|".join(["(?i:monitor)", *sorted(_CLASSES)])
+_NEAR = ("onitor", "ONITOR", *sorted(_CLASSES))
 _BY_STEP = {"every_n_train_steps", "train_time_interval", None}
 _FOR_DIVERGENCE = {"check_finite", "divergence_threshold"}  # which one batch is enough to show
 
@@ -64,7 +64,7 @@ def sites(file: Scope) -> list[Site | Skip]:
     """The monitors of a file, and then the other settings that are named like one."""
     found: list[Site | Skip] = []
     taken: set[ast.expr] = set()
-    nodes = file.source.nodes_near(_NEAR)
+    nodes = file.source.nodes_near(*_NEAR)
     for node in nodes:
         if isinstance(node, ast.Call | ast.Dict) and (made := _made_by(node, file)) is not None:
             found += made

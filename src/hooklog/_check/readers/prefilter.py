@@ -17,7 +17,8 @@ _HOOK = re.compile(rb"def +(?:on_|\w+_step\b)")
 _BASES = re.compile(rb"class +\w+ *(?:\[[^\]]{0,500}\])? *\(([^)]{1,2000})")
 _ALIAS = re.compile(rb"import +(\([^)]{0,4000}|.*)")
 _WORD = re.compile(rb"\w+")
-_MARKS = (b"hooklog", b"onitor", b"MONITOR", b"EarlyStopping", b"ModelCheckpoint", b"metric_for")
+_MARKS = (b"hooklog", b"ONITOR", b"EarlyStopping", b"Checkpoint(", b"metric_for_best_model")
+_MONITOR = re.compile(rb"""onitor[\w-]*["']?\s*[=:,]""")
 _UTF16 = (b"\xff\xfe", b"\xfe\xff")  # which hides what a file holds
 
 
@@ -27,7 +28,9 @@ class Prefilter:
     def __init__(self, program: Program, contents: dict[str, bytes]) -> None:
         self._program, self._contents = program, contents
         names = "|".join(map(re.escape, {*LOGBOOK.log, program.settings.log}))
-        self._log_call = re.compile(rf"\.(?:{names})\b(?<!torch\.log)(?<!np\.log)(?!\(\))".encode())
+        self._log_call = re.compile(
+            rf"\.(?:{names})\b(?<!torch\.log)(?<!np\.log)(?<!math\.log)(?!\(\))".encode()
+        )
         self._heirs: dict[bytes, list[str]] = {}
         self._with_bases: set[str] = set()
         for path, data in contents.items():
@@ -49,7 +52,11 @@ class Prefilter:
     def _may_matter(self, path: str, data: bytes) -> bool:
         if len(data) > MAX_CODE_BYTES or data.startswith(_UTF16):
             return True
-        if self._log_call.search(data) or any(mark in data for mark in _MARKS):
+        if (
+            self._log_call.search(data)
+            or _MONITOR.search(data)
+            or any(mark in data for mark in _MARKS)
+        ):
             return True
         return bool(_HOOK.search(data) or (path in self._with_bases and _IMPORT.search(data)))
 

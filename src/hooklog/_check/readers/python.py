@@ -95,7 +95,6 @@ class PythonReader:
             with self.guarded(file.source.path):
                 traces += self._function_traces(file)
         classes: list[ClassFacts] = []
-        classes: list[ClassFacts] = []
         for cls in self.classes:
             with self.guarded(cls.source.path):
                 classes += self._class_facts(cls)

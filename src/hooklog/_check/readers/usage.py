@@ -15,7 +15,7 @@ REPEATS_A_MONITOR = re.compile("monitor|filename", re.IGNORECASE)
 
 def imports(source: SourceFile, packages: Collection[str]) -> bool:
     """Whether the file imports one of these top-level packages, or something from it."""
-    for node in source.nodes_near("|".join(packages)):
+    for node in source.nodes_near(*packages):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and not node.level:
             names = [node.module or ""]
