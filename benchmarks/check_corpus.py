@@ -1,10 +1,10 @@
 """Runs the checker on released packages: as they are, with faulty calls planted in them, and with
 their monitors misspelt.
 
-    python benchmarks/check_corpus.py FOLDER [--monitors] [REQUIREMENT...]
+    python benchmarks/check_corpus.py FOLDER [--held-out] [REQUIREMENT...]
 
 The packages are downloaded to FOLDER, which belongs outside the repository, and only parsed.
---monitors leaves out the planted calls.
+--held-out takes packages that the checker was not developed against, and plants no calls.
 """
 
 import ast
@@ -25,6 +25,12 @@ anomalib==2.7.0 boltz==2.2.1 deepforest==2.1.0 kraken==7.1.1 lightly==1.6.0 ligh
 lightning-pose==2.4.3 matgl==4.1.2 pyannote-audio==4.0.7 pytorch-forecasting==1.8.0
 rectools==0.19.0 replay-rec==0.22.0 rl4co==0.7.0 scvi-tools==1.5.1 terratorch==1.2.13
 torchgeo==0.10.1 unbabel-comet==2.2.7
+"""
+HELD_OUT = """
+chebai==1.4.0 chemprop==2.3.1 deeptab==2.1.0 kaiko-eva==0.4.5 lightning-uq-box==0.4.0
+mattergen==1.0.3 mfai==9.0.1 mmlearn==0.1.0 nequip==0.19.1 neuralforecast==3.3.0 pytorch-ie==0.33.0
+pytorch-tabular==1.2.0 scprint==2.3.8 sleap-nn==0.3.5 solo-learn==1.0.2 torch-uncertainty==0.13.0
+viscy==0.4.1 yoyodyne==0.5.27
 """
 
 # Methods to add to a class. The line that is marked must be reported, with that code.
@@ -252,12 +258,14 @@ def report_calls(folder):
 
 
 def main(folder, *arguments):
-    folder = fetch(Path(folder).absolute(), [it for it in arguments if it != "--monitors"])
+    held_out = "--held-out" in arguments
+    requirements = [it for it in arguments if it != "--held-out"] or HELD_OUT.split() * held_out
+    folder = fetch(Path(folder).absolute(), requirements)
     reports = findings(folder)
     for report in reports:
         print("{path}:{line}: {code} {message}".format(**report))
     print(f"Reports on the packages as released: {len(reports)}")
-    if "--monitors" not in arguments:
+    if not held_out:
         report_calls(folder)
     for slip in (one_letter, other_separator):
         report_monitors(folder, slip)
