@@ -97,7 +97,7 @@ def test_accelerates_checkpoint_of_two_ranks_resumes_on_one(folder):
 
 def test_the_trainers_checkpoint_of_two_ranks_resumes_on_one(folder, tmp_path):
     trainer = transformers_kit.build(
-        tmp_path, transformers_kit.Logging, per_device_train_batch_size=4
+        tmp_path, transformers_kit.Logging, gradient_accumulation_steps=2
     )
     trainer.train(str(folder / "transformers" / "checkpoint-1"))
     assert transformers_kit.series(trainer, "x_epoch") == [(2, 3.5), (4, 3.5)]

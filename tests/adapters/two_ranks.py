@@ -145,6 +145,10 @@ def fabric(folder):
 
 if __name__ == "__main__":
     gc.freeze()  # each run starts with a full collection
+    # On several CPU ranks, Transformers 4.57 loads its optimizer onto "cpu:0", which torch refuses.
+    torch.serialization.register_package(
+        0, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+    )
     folder = Path(sys.argv[1])
     seen = {run.__name__: run(folder / run.__name__) for run in (accelerate, transformers, fabric)}
     rank = torch.distributed.get_rank()
