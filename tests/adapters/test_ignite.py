@@ -27,6 +27,7 @@ from hooklog import (
     Registry,
     Rule,
     UnknownHookError,
+    UnknownKeyError,
     Validator,
 )
 from hooklog.adapters.ignite import attach
@@ -371,6 +372,33 @@ def test_logging_once_a_checkpoint_is_saved_is_refused(tmp_path):
     engine.add_event_handler(Checkpoint.SAVED_CHECKPOINT, lambda: book.log("size", 1))
     with pytest.raises(LoggingForbiddenError, match="saved_checkpoint"):
         engine.run([0])
+
+
+def test_the_logbooks_monitors_and_derived_values_follow_the_engines_epochs(board):
+    engine, book = counting()
+    board.watch(engine)
+    book.derive("double", lambda n: 2 * n, "n")
+    best = book.monitor("n_epoch", stage="train", patience=1)
+    engine.add_event_handler(
+        Events.EPOCH_COMPLETED, lambda: best.should_stop and engine.terminate()
+    )
+    assert engine.run([0], max_epochs=5).epoch == 2
+    points = board.points()
+    assert points["iteration/double_step"] == points["epoch/double_epoch"] == [(1, 2), (2, 4)]
+
+    book.monitor("absent", stage="train")
+    with pytest.raises(UnknownKeyError, match="absent"):
+        engine.run([0], max_epochs=5)
+
+
+def test_a_value_of_the_last_event_survives_an_exception_there():
+    records = []
+    engine, book = counting(sinks=[records.append])
+    engine.add_event_handler(Events.COMPLETED, lambda: book.log("last", 1))
+    engine.add_event_handler(Events.COMPLETED, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        engine.run([0], max_epochs=2)
+    assert (records[-1].epoch, records[-1].step, records[-1].values) == (1, 2, {"last": 1})
 
 
 def test_a_second_attach_and_something_that_is_no_engine_are_refused():

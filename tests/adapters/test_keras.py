@@ -37,6 +37,7 @@ from hooklog import (
     LoggingForbiddenError,
     Registry,
     Rule,
+    UnknownKeyError,
 )
 from hooklog.adapters.keras import HookLog
 from tests.adapters.keras_kit import Batches, Score, X, column, fit, model
@@ -389,6 +390,19 @@ def test_summaries_and_values_refused_in_warn_mode_are_in_the_history():
         history = fit([hooks])
     assert [w.filename for w in caught if w.category is HookLogWarning] == [__file__]
     assert (history["refused"], history["summary_loss"], len(history["loss"])) == ([0], [7], 2)
+
+
+def test_the_logbooks_monitors_and_derived_values_follow_keras_epochs():
+    hooks = HookLog([EarlyStopping("val_double", mode="min")])
+    hooks.callbacks.append(logging(hooks, "on_test_end", "n"))
+    hooks.logbook.derive("double", lambda n: 2 * n, "n")
+    best = hooks.logbook.monitor("n", stage="val", patience=1)
+    assert fit([hooks], epochs=5, validate=True)["val_double"] == [0, 2]
+    assert (best.best, best.should_stop) == (0, True)
+
+    hooks.logbook.monitor("absent", stage="train")
+    with pytest.raises(UnknownKeyError, match="absent"):
+        fit([hooks], validate=True)
 
 
 def test_a_team_can_make_the_rules_stricter():

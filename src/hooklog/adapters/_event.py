@@ -148,10 +148,11 @@ class Event(ABC, Generic[Handler]):
         waiting: list[_Waiting[Handler]] = []
         outer_level, self.book.event_level = self.book.event_level, self.level
         try:
-            self._refresh()
             for handler in handlers:
+                self._release(waiting)
                 if blocked := self._attempt(handler):
                     waiting.append((handler, *blocked))
+            if had_waiting := bool(waiting):
                 self._release(waiting)
             # Delivering may be a collective, so its place cannot depend on a rank's handlers.
             self._deliver()
@@ -160,7 +161,7 @@ class Event(ABC, Generic[Handler]):
                 if error is not None:
                     raise error
                 self.call(handler)
-            if self.level == "epoch" or self.book.pending("step"):
+            if self.level == "epoch" or (had_waiting and self.book.pending("step")):
                 self._deliver()
                 self.show({})
         finally:
@@ -190,7 +191,7 @@ class Event(ABC, Generic[Handler]):
         return None
 
     def _release(self, waiting: list[_Waiting[Handler]]) -> None:
-        """Call those of `waiting` whose keys have come, and take them out."""
+        """Show what has been logged, and call those of `waiting` whose keys have come."""
         self._refresh()
         at = next((at for at, (_, key, _) in enumerate(waiting) if self._has(key)), None)
         if at is not None:

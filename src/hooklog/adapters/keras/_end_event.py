@@ -18,6 +18,7 @@ class EndEvent(Event[Callback]):
     def __init__(self, book: EventLogbook, callbacks: list[Callback], hook: str) -> None:
         super().__init__(book, "step" if "batch" in hook else "epoch")
         self._callbacks, self._hook, self._validates = callbacks, hook, will_validate()
+        self._methods = (hook, "on_batch_end") if hook == "on_train_batch_end" else (hook,)
         self._readers = {
             id(callback): keys_in_file_name(callback)
             for callback in (callbacks if hook in _MONITORED else ())
@@ -33,7 +34,7 @@ class EndEvent(Event[Callback]):
         self._loggers: list[tuple[Logs, Callable[[Logs], None]]] = []
         self._postponed: set[int] = set()
         try:
-            self.run(self._callbacks)
+            self.run(filter(self._is_listening, self._callbacks))
         finally:
             for seen, amend in self._loggers:
                 added = {key: value for key, value in logs.items() if key not in seen}
@@ -92,12 +93,18 @@ class EndEvent(Event[Callback]):
             return is_monitor(monitor) or not is_stock(monitor)
         if not is_monitor(monitor) or id(monitor) in self._served:
             return False
-        is_validation_key = key.startswith("val_") and key.removeprefix("val_") in self._logs
-        if is_validation_key and self._validates and self.level == "epoch":
+        if self._validates and self.level == "epoch" and key in map("val_{}".format, self._logs):
             return False  # this epoch has had no validation
-        return self._has_own_code_after(monitor) or bool(self.book.pending(self.level))
+        is_rate = key.startswith("learning_rate")  # which Keras's schedulers add
+        return is_rate or self._has_own_code_after(monitor) or bool(self.book.pending(self.level))
 
     def _has_own_code_after(self, callback: Callback) -> bool:
         later = self._callbacks[self._callbacks.index(callback) + 1 :]
-        hooks = (self._hook, "on_batch_end") if self.level == "step" else (self._hook,)
-        return not all(is_stock(getattr(other, hook)) for other in later for hook in hooks)
+        return not all(is_stock(getattr(other, name)) for other in later for name in self._methods)
+
+    def _is_listening(self, callback: Callback) -> bool:
+        """Whether it overrides the hook. Leaving out the others spares work in each batch."""
+        return any(
+            getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name)
+            for name in self._methods
+        )
