@@ -19,7 +19,8 @@ from hooklog.adapters.lightning import HookLogMixin, Preflight
 from tests.adapters.lightning_kit import Plain, data, pl, rules, trainer
 
 Checkpoint, EarlyStopping = pl.callbacks.ModelCheckpoint, pl.callbacks.EarlyStopping
-AT_ONCE = 1 if pl.__version__.startswith("1.") else {"hours": 0}  # by the clock, where that exists
+# By the clock, where that exists.
+AT_ONCE = 1 if Version(pl.__version__) < Version("2.6") else {"hours": 0}
 
 
 class Net(Plain):

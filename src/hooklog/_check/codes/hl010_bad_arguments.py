@@ -16,9 +16,9 @@ _Text = tuple[str, str] | None  # the message and the fix
 def check(facts: Facts) -> Iterator[Finding]:
     """The first fault of each call's arguments, where the method's signature is known."""
     for call in filter(_has_known_signature, facts.calls):
-        tests = [_no_value, _text_value, _unknown_hook]
+        tests = [_no_value, _text_value, _unknown_hook, _unknown_reduction]
         if call.validator is None or call.framework.is_current(call.validator.registry):
-            tests += [_dict_value, _unknown_option, _unknown_reduction]
+            tests += [_dict_value, _unknown_option]
         if text := next(filter(None, (test(call) for test in tests)), None):
             yield finding("HL010", *text, call)
 
