@@ -175,20 +175,35 @@ def resumed(folder):
     return [*pairs, (in_validation, resuming.uninterrupted(folder, **TWO))]
 
 
+class SavingOnException(kit.pl.Callback):
+    def on_exception(self, run, *_):
+        run.save_checkpoint(Path(run.default_root_dir, "exception.ckpt"))
+
+
 @scenario
 def resumed_from_an_exception(folder):
     """Its checkpoint starts no collective, so it holds the first rank's values alone."""
 
-    class Failing(kit.pl.Callback):
+    class Failing(SavingOnException):
         def on_train_batch_start(self, run, module, batch, batch_idx):
             if batch_idx == 2:
                 raise resuming.KilledError
 
-        def on_exception(self, run, *_):
-            run.save_checkpoint(folder / "exception.ckpt")
-
     resuming.run(resuming.Net(), folder, Failing(), **TWO)
     resuming.run(resuming.Net(), folder, checkpoint=folder / "exception.ckpt", **TWO)
+
+
+@scenario
+def resumed_from_an_exception_in_validation(folder):
+    class Failing(SavingOnException):
+        def on_validation_batch_end(self, run, *_):
+            if not run.sanity_checking:
+                raise resuming.KilledError
+
+    first, second = resuming.Net(), resuming.Net()
+    resuming.run(first, folder, Failing(), **TWO)
+    resuming.run(second, folder, checkpoint=folder / "exception.ckpt", **TWO)
+    return first.records + second.records, resuming.uninterrupted(folder, **TWO)
 
 
 def run_rank(rank, folder):

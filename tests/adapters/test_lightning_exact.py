@@ -268,6 +268,11 @@ def test_a_tensor_may_change_after_it_was_logged(tmp_path):
     assert run.callback_metrics["x_epoch"].dtype == torch.float64
 
 
+def test_monitors_get_float64_when_the_run_is_in_double_precision(tmp_path):
+    model = module(True, train=lambda self, batch, _: self.log("x", batch[0]))
+    assert fit(model, tmp_path, precision=64).callback_metrics["x"].dtype == torch.float64
+
+
 def test_the_switch_may_be_set_in_setup(tmp_path):
     model = module(False, train=once_in_four)
     model.setup = lambda stage: setattr(model, "hooklog_exact", True)

@@ -161,7 +161,8 @@ def test_a_value_delivered_at_once_is_reduced_over_the_ranks(ranks):
 
 
 def test_two_ranks_resume_to_the_uninterrupted_records(ranks):
-    for resumed, uninterrupted in ranks("resumed")[0]:
+    pairs = [*ranks("resumed")[0], ranks("resumed_from_an_exception_in_validation")[0]]
+    for resumed, uninterrupted in pairs:
         assert len(resumed) >= 10
         assert resumed == uninterrupted
 

@@ -19,6 +19,7 @@ else:
 
 EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
 _AFTER_ALL_LOADERS = sys.maxsize
+_PASS_THE_SIZE = "Pass batch_size= to self.log()."
 
 
 class Connector(_LoggerConnector):  # type: ignore[misc]
@@ -108,7 +109,9 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         metric = printable(f"The Metric `{series.settings.metric_attribute}` is logged")
         if other_stage != stage:
             places = f"`{other.hook}`", f"`{series.hook}`"
-            problem = f"{metric} in both {places[0]} and {places[1]}.\nGive each stage its own."
+            problem = (
+                f"{metric} in both {places[0]} and {places[1]}.\nGive each stage its own Metric."
+            )
             error = KeyConflictError(series.key, "value", places, problem)
             self.on_wrong_value(error, "Lightning counts training batches in the validation value.")
         elif (
@@ -118,7 +121,7 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         ):
             self.reporter.warn(
                 f"{metric} for several data loaders, and is not reset between them.\n"
-                "Give each loader its own."
+                "Give each loader its own Metric."
             )
         if stage in self.incomplete and series.epoch_key and self.batch is not None:
             self.reporter.warn(
@@ -134,20 +137,25 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
             return 1
         if self._sizes is None:
             self._sizes = _batch_size.sizes_of(self.trainer._results.batch)
-        fix = "Pass batch_size= to self.log()."
         if len(self._sizes) != 1:
             found = f"tensors of lengths {self._sizes}" if self._sizes else "no tensor"
-            problem = f"its mean needs the batch's size, and the batch holds {found}.\n{fix}"
-            error = InvalidLogError(series.key, "batch_size", problem)
-            self.on_wrong_value(error, "The first tensor's length is taken as the size.")
-        elif is_new and self.batch == 1:
-            declared = _batch_size.declared_size(self.trainer, self.stage, self.loader)
-            if declared not in (None, self._sizes[0]):
-                self.reporter.warn(
-                    f"This mean is weighted by {self._sizes[0]}, the length of the batch's "
-                    f"tensors, but the data loader has batch_size={declared}.\n{fix}"
-                )
-        return self._sizes[0] if self._sizes else 1
+            problem = f"its mean needs the batch's size, and the batch holds {found}."
+            error = InvalidLogError(series.key, "batch_size", f"{problem}\n{_PASS_THE_SIZE}")
+            self.on_wrong_value(error, "The size is a guess, so the mean may be wrong.")
+        elif is_new:
+            self._compare_with_loader(self._sizes[0])
+        return next(iter(self._sizes), 1)
+
+    def _compare_with_loader(self, size: int) -> None:
+        """Only in the first batch, since the last one may be short."""
+        if self.batch != 1:
+            return
+        declared = _batch_size.declared_size(self.trainer, self.stage, self.loader)
+        if declared not in (None, size):
+            self.reporter.warn(
+                f"This mean is weighted by {size}, the length of the batch's tensors, but the "
+                f"data loader has batch_size={declared}.\n{_PASS_THE_SIZE}"
+            )
 
     def on_loop_loaded(self, state: Mapping[str, Any]) -> None:
         """The fit loop has loaded `state`: from a checkpoint, or around a trial of the Tuner."""

@@ -18,17 +18,13 @@ def deliver(module: Any, call: Call, level: _rows.Level) -> None:
     if trainer is not None:
         if trainer.sanity_checking and module._current_fx_name not in _AROUND_THE_SANITY_CHECK:
             return
-        # A refused call may be on one rank alone, so a summary starts no collective.
-        if level != "summary" and options["sync_dist"] and not options["rank_zero_only"]:
+        if level != "summary":  # a refused call may be on one rank alone
             row = _reduce_over_ranks(module, trainer, call, row)
         tensors = {name: _private.as_tensor(value) for name, value in row.items()}
         _private.show(trainer, monitors=tensors, progress_bar=row if options["prog_bar"] else {})
         if options["logger"] is False:
             return
         _private.write(trainer, row)
-        if trainer.state.finished:  # nothing else will flush the loggers again
-            for logger in trainer.loggers:
-                logger.finalize("success")
     _rows.send(module, trainer, level, row)
 
 
@@ -43,7 +39,8 @@ def _number_of(call: Call, level: _rows.Level) -> float:
 def _reduce_over_ranks(
     module: Any, trainer: Any, call: Call, row: dict[str, float]
 ) -> dict[str, float]:
-    if trainer.world_size == 1 or is_metric(call.value):  # a Metric has synced itself
+    is_synced = call.options["sync_dist"] and not call.options["rank_zero_only"]
+    if not is_synced or trainer.world_size == 1 or is_metric(call.value):  # which syncs itself
         return row
     group, strategy = call.options["sync_dist_group"] or module.hooklog_group, trainer.strategy
     Ranks(trainer, group).check_same_keys(list(row))

@@ -35,7 +35,9 @@ class _CurrentHookName:
     With no `__get__`, reading it is as quick as reading any attribute.
     """
 
-    _ON_ENTERING = frozenset(("on_train_start", "on_train_batch_end", *EPOCH_END_HOOKS))
+    _ON_ENTERING = frozenset(
+        ("on_train_start", "on_train_batch_end", "on_validation_start", *EPOCH_END_HOOKS)
+    )
     _ON_LEAVING = frozenset(("setup", *STEP_HOOKS))
 
     def __set__(self, module: Any, hook: str | None) -> None:

@@ -1,7 +1,6 @@
 """Leaving the values to Lightning, and saying so when one of them will be wrong."""
 
 import math
-import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -89,7 +88,7 @@ class NativeConnector(Connector):
         count = counts[series] = counts[series] + 1
         if count == 1 and self.trainer.training and self.batch is not None:
             count = self._planned_batches()
-        if count >= _MANY_VALUES and _sums_in_float32():
+        if count >= _MANY_VALUES:
             self._warn(
                 series.epoch_key,
                 f"has {_MANY_VALUES:,} or more values in an epoch, and Lightning's float32 sum of "
@@ -153,16 +152,12 @@ class NativeConnector(Connector):
     def on_epoch_values_due(self, position: int) -> None:
         self._is_first_batch = True
         results = [it for it in self._results() if it.meta.on_epoch and it._computed is None]
-        for result in results:
-            is_sum = result.is_tensor and result.meta.is_sum_reduction and result._update_count > 1
-            if is_sum and result.value.element_size() == 4 and abs(result.value) >= _LARGE_SUM:
-                self._warn(result.meta.name, "is too large a sum for Lightning's float32.")
+        for result in filter(_is_large_sum, results):
+            self._warn(result.meta.name, "is too large a sum for Lightning's float32.")
         if self.ranks.are_several:
             synced = [result for result in results if self._will_sync(result)]
             self.ranks.check_same_keys([result.meta.name for result in synced], position)
-            self._check_weights(
-                [it for it in synced if hasattr(it, "cumulated_batch_size")], position
-            )
+            self._check_weights(synced, position)
 
     def _results(self) -> Iterator[Any]:
         for _, result in self.trainer._results.valid_items():
@@ -179,7 +174,8 @@ class NativeConnector(Connector):
             if is_metric(part)
         )
 
-    def _check_weights(self, means: list[Any], position: int) -> None:
+    def _check_weights(self, synced: list[Any], position: int) -> None:
+        means = [result for result in synced if hasattr(result, "cumulated_batch_size")]
         if not means or not hasattr(self, "_first_loop_iter"):  # before 2.0, it does not round
             return
         everyone = self.ranks.exchange([float(it.cumulated_batch_size) for it in means], position)
@@ -192,6 +188,6 @@ class NativeConnector(Connector):
                 )
 
 
-def _sums_in_float32() -> bool:
-    torch = sys.modules["torch"]
-    return torch.get_default_dtype() is not torch.float64
+def _is_large_sum(result: Any) -> bool:
+    is_sum = result.is_tensor and result.meta.is_sum_reduction and result._update_count > 1
+    return bool(is_sum and result.value.element_size() == 4 and abs(result.value) >= _LARGE_SUM)

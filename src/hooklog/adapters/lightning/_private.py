@@ -99,11 +99,10 @@ def _is_called_from(modules: Collection[str]) -> bool:
 
 
 def as_tensor(value: Any, is_double: bool = False) -> Any:
-    """A number as monitors expect it. Not float64 by default, which MPS cannot load."""
+    """A number as monitors expect it. It is float32 by default, since MPS has no float64."""
     torch = sys.modules["torch"]
     if isinstance(value, torch.Tensor):
         return value
-    is_double = is_double or torch.get_default_dtype() is torch.float64
     dtype = torch.float64 if is_double else torch.float32
     return torch.tensor(value, dtype=dtype, device="cpu")
 
@@ -114,6 +113,9 @@ def write(trainer: Any, row: Mapping[str, Any]) -> None:
     plain = getattr(connector, "replaced", connector)
     type(plain).log_metrics(connector, row)
     connector._logged_metrics.update({key: as_tensor(value) for key, value in row.items()})
+    if trainer.state.finished:  # nothing else will flush the loggers again
+        for logger in trainer.loggers:
+            logger.finalize("success")
 
 
 def show(trainer: Any, *, monitors: Mapping[str, Any], progress_bar: Mapping[str, float]) -> None:
@@ -134,34 +136,3 @@ def forget_hyperparameters(module: Any, names: Iterable[str]) -> None:
     for name in names:
         del module.hparams[name]
         module._hparams_initial.pop(name, None)
-
-
-def monitored_keys(trainer: Any) -> list[str]:
-    """The keys that monitors can see now. The public property would reduce the open epoch."""
-    return list(trainer._logger_connector._callback_metrics)
-
-
-def validation_loaders(trainer: Any) -> int | None:
-    """How many loaders a validation tells apart by a suffix; None if that is not settled."""
-    loop = trainer.fit_loop.epoch_loop.val_loop
-    if trainer.reload_dataloaders_every_n_epochs:
-        return None
-    if not hasattr(loop, "_combined_loader"):  # before 2.0
-        return len(trainer.val_dataloaders or ()) or None
-    loader = loop._combined_loader
-    if loader is None:
-        given = loop._data_source.instance
-        is_flat = isinstance(given, list) and all(hasattr(it, "dataset") for it in given)
-        return len(given) if is_flat else 1 if hasattr(given, "batch_sampler") else None
-    return len(loader.flattened) if loader._mode == "sequential" else None
-
-
-def batches_between_validations(trainer: Any) -> float:
-    """0 before the training loader is set up, and where validation goes by the clock."""
-    by_clock = getattr(trainer, "_val_check_time_interval", None) is not None
-    return 0 if by_clock else getattr(trainer, "val_check_batch", None) or 0
-
-
-def decides_at_epoch_end(early_stopping: Any) -> bool:
-    """Whether it decides when a training epoch ends, and not when a validation does."""
-    return bool(getattr(early_stopping, "_check_on_train_epoch_end", False))

@@ -38,6 +38,9 @@ class ResumingConnector(ExactConnector):
         self._val_steps: dict[str, int] = {}
         self._val_steps_before: dict[str, int] = {}
         self._val_offsets: dict[str, int] | None = None
+        # Training values stand still during a validation, so these serve a checkpoint that is
+        # saved there on an exception, when the other ranks cannot be asked.
+        self._values_at_validation: list[dict[str, Any]] = []
         self._stopped_epoch: dict[str, Any] | None = None
         self._resumed_epoch: dict[str, Any] | None = None
 
@@ -46,13 +49,16 @@ class ResumingConnector(ExactConnector):
     def on_hook_change(self, previous: str | None, hook: str | None) -> None:
         if hook == "on_train_start" and self._resumed_epoch:
             self._resume(self._resumed_epoch)
+        is_validating = hook == "on_validation_start" and self._phase == "in epoch"
+        if is_validating and self.ranks.are_several and not self._values_at_validation:
+            self._values_at_validation = self._values_of_all_ranks()
         super().on_hook_change(previous, hook)
 
     def on_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if self.trainer.training:
             self._pick_up(next_batch=_private.batch_number(self.trainer))
             self._phase, self._is_validated, self._stopped_epoch = "in epoch", False, None
-            self._val_steps_before = self._val_steps
+            self._val_steps_before, self._values_at_validation = self._val_steps, []
         super().on_batch_start(*args, **kwargs)
 
     def update_eval_step_metrics(self, step: int) -> None:
@@ -106,15 +112,7 @@ class ResumingConnector(ExactConnector):
         return json.dumps({"format": FORMAT, "val_steps": val_steps, "epoch": epoch})
 
     def _open_epoch(self) -> dict[str, Any]:
-        trainer, collector = self.trainer, self.collectors["train"]
-        mine = {
-            "sums": collector.sums(),
-            "entries": [entry.to_json() for entry in collector.entries],
-            "metrics": [
-                [series, metric_state(collector.metrics[series])]
-                for series in collector.changed_metrics
-            ],
-        }
+        trainer = self.trainer
         is_in_batch = self.batch is not None and trainer.training
         return {
             "number": trainer.current_epoch,
@@ -128,8 +126,22 @@ class ResumingConnector(ExactConnector):
             "stages": sorted(self.table.stages | self._saved_stages),
             "in_validation": trainer.validating and not self._is_validated,
             "world_size": trainer.world_size,
-            "ranks": [mine] if _private.is_aborting(trainer) else self._all_ranks.exchange(mine),
+            "ranks": self._values_of_all_ranks(),
         }
+
+    def _values_of_all_ranks(self) -> list[dict[str, Any]]:
+        collector = self.collectors["train"]
+        mine = {
+            "sums": collector.sums(),
+            "entries": [entry.to_json() for entry in collector.entries],
+            "metrics": [
+                [series, metric_state(collector.metrics[series])]
+                for series in collector.changed_metrics
+            ],
+        }
+        if _private.is_aborting(self.trainer):
+            return self._values_at_validation or [mine]
+        return self._all_ranks.exchange(mine)
 
     # Loading
 
@@ -174,10 +186,14 @@ class ResumingConnector(ExactConnector):
             return
         collector.load_sums([rank["sums"] for rank in mine], is_own=is_own)
         collector.entries = [Entry.from_json(it) for rank in mine for it in rank["entries"]]
-        for fields, saved in mine[0]["metrics"]:
+        self._load_metrics(mine[0]["metrics"])
+
+    def _load_metrics(self, metrics: list[Any]) -> None:
+        collector = self.collectors["train"]
+        for fields, saved in metrics:
             series = Series.from_json(fields)
             metric = self.module.get_submodule(series.settings.metric_attribute)
-            load_metric_state(metric, saved, trainer.strategy.root_device)
+            load_metric_state(metric, saved, self.trainer.strategy.root_device)
             collector.metrics[series] = metric
             collector.changed_metrics.add(series)
 

@@ -32,8 +32,7 @@ def send(
     sinks = getattr(module, "hooklog_sinks", ())
     if not (sinks and row and _is_first_rank(module, trainer)) or _private.is_tuning():
         return
-    leaves = (leaf for name, value in row.items() for leaf in Call.of(name, value, {}).leaves())
-    values = {leaf.name: float(leaf.value) for leaf in leaves}
+    values = _as_floats(row)
     stage, step, epoch = "train", 0, 0
     if trainer is not None:
         stage, step = _private.stage_of(trainer), _private.logger_step(trainer)
@@ -43,6 +42,11 @@ def send(
     if stage == "train" or level != "step":
         step = int(values.pop("step", step))  # Lightning's way to choose another axis
     new_logbook(sinks=sinks).forward(Record(level, stage, step, stage_step, epoch, values))
+
+
+def _as_floats(row: Mapping[str, Any]) -> dict[str, float]:
+    leaves = (leaf for name, value in row.items() for leaf in Call.of(name, value, {}).leaves())
+    return {leaf.name: float(leaf.value) for leaf in leaves}
 
 
 def _is_first_rank(module: Any, trainer: Any) -> bool:

@@ -1,5 +1,6 @@
 """How each name is logged in one run, and which calls clash with that."""
 
+import sys
 from typing import Any, NamedTuple
 
 from hooklog import InvalidLogError, KeyConflictError, Levels
@@ -137,7 +138,9 @@ def _new_series(hook: str, loader: int | None, call: Call, settings: Settings) -
     suffix = f"/dataloader_idx_{loader}" if has_suffix else ""
     keys = key_names(name, Levels(settings.on_step, settings.on_epoch))
     step_key, epoch_key = (key and key + suffix for key in keys)
-    is_double = str(getattr(call.value, "dtype", "")) == "torch.float64"
+    torch = sys.modules["torch"]
+    dtypes = getattr(call.value, "dtype", None), torch.get_default_dtype()
+    is_double = any(dtype is torch.float64 for dtype in dtypes)
     return Series(hook, loader, name + suffix, step_key, epoch_key, settings, is_double)
 
 
