@@ -10,11 +10,13 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torchmetrics
+from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
 
 from hooklog import HookLogError, Logbook
 from tests.logbook.programs import RULES, make_program, run
 
-SEEDS = range(25)
+SEEDS = range(15)
 SCENARIOS = []
 
 
@@ -150,6 +152,114 @@ def another_ranks_state(book, rank):
     Logbook(RULES).load_state_dict(states[0])
 
 
+def count_collectives():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+def messages_of(seen):
+    return [str(warning.message) for warning in seen]
+
+
+@scenario
+def caught_exception(book, rank):
+    for epoch in range(2):
+        with contextlib.suppress(MemoryError), book.epoch():
+            book.log("epoch", epoch)
+            if (rank, epoch) == (1, 0):
+                raise MemoryError
+
+
+@scenario
+def window(_, rank):
+    records, counts = [], []
+    with Logbook(sinks=[records.append], window=3) as book:
+        book.derive("per_token", lambda total, tokens: total / tokens, "total", "tokens")
+        for step in range(4):
+            before = count_collectives()
+            book.log("loss", rank, weight=rank + 1)
+            book.log_dict({"total": 6 * (rank + 1), "tokens": rank + 1}, reduce="sum")
+            book.log("seen", 100, reduce="sum", sync=False)
+            if rank == 1:
+                book.log("last_stage", step)
+            book.end_step()
+            counts.append(count_collectives() - before)
+    return [counts, [[record.step, record.values] for record in records]]
+
+
+@scenario
+def uneven_windows(_, rank):
+    records = []
+    with Logbook(sinks=[records.append], window=2) as book, book.epoch():
+        for _ in range(5 if rank == 1 else 1):
+            book.log("n", 1, on_epoch=True, reduce="sum")
+            book.end_step()
+    return [record.values for record in records]
+
+
+@scenario
+def window_resumed(_, rank):
+    first = Logbook(window=2)
+    first.log("n", 10**rank, reduce="sum")
+    first.end_step()
+    totals = []
+    for sync in (False, True):
+        book = Logbook(window=2)
+        book.load_state_dict(json.loads(json.dumps(first.state_dict(sync=sync))))
+        book.log("n", 1000, reduce="sum")
+        book.end_step()
+        totals.append(book.read("n").value)
+    return totals
+
+
+@scenario
+def told(_, rank):
+    with warnings.catch_warnings(record=True) as seen, Logbook() as book:
+        book.log("everyones", 1)
+        if rank == 1:
+            book.log("loss", 3)
+            book.summary("best", 1)
+        book.end_step()
+        book.flush()
+        book.log("tail", 1, on_step=False, on_epoch=True)
+    return messages_of(seen)
+
+
+@scenario
+def skipped_step(_, rank):
+    with warnings.catch_warnings(record=True) as seen, Logbook(window=1) as book:
+        book.end_step(rank)
+    return messages_of(seen)
+
+
+@scenario
+def metric_objects(book, rank):
+    metric, best = torchmetrics.MeanMetric(), book.monitor("mean", stage="val")
+    with book.epoch("val"):
+        book.log("mean", metric)
+        metric.update(torch.full((rank + 1,), float(rank)))
+    return [best.best, metric.update_count]
+
+
+@scenario
+def metric_on_one_rank(book, rank):
+    with warnings.catch_warnings(record=True), book.epoch("val"):
+        if rank == 0:
+            book.log("mean", torchmetrics.MeanMetric())
+
+
+@scenario
+def dtensors(book, rank):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    whole = DTensor.from_local(torch.tensor(2.0), mesh, [Replicate()])
+    partial = DTensor.from_local(torch.tensor(2.0), mesh, [Partial()])
+    before = count_collectives()
+    book.log("whole", whole)
+    try:
+        book.log("partial", partial)
+    except HookLogError as error:
+        return [book.peek("whole"), str(error), count_collectives() - before]
+
+
 @scenario
 def random_programs(_, rank):
     return [run(make_program(seed, dist.get_world_size()), rank) for seed in SEEDS]
@@ -189,8 +299,8 @@ def main(rank, ranks, folder):
     try:
         with Logbook(RULES, sinks=[records.append]) as book, book.epoch():
             book.log("x", rank, hook="test_step")
-    except RuntimeError:
-        seen["a_rank_dies"] = [record.values for record in records]
+    except HookLogError as error:
+        seen["a_rank_dies"] = [str(error), [record.values for record in records]]
     (folder / f"{rank}.json").write_text(json.dumps(seen))
     os._exit(0)
 

@@ -185,3 +185,10 @@ def test_warn_mode_comes_from_the_argument_or_from_a_shared_validator():
         with pytest.warns(HookLogWarning, match="outside any hook"):
             book.log("x", 1.0)
         assert book.read("x").level == "summary"
+
+
+def test_an_explicit_raise_wins_over_a_validator_that_warns():
+    validator = Validator(Registry.preset("lightning"), on_violation="warn")
+    with pytest.raises(LoggingForbiddenError):
+        Logbook(validator, on_violation="raise").log("x", 1.0, hook="on_train_end")
+    assert validator.on_violation == "warn"

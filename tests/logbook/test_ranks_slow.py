@@ -121,4 +121,59 @@ def test_a_synced_state_keeps_its_totals_on_another_number_of_ranks(saw, ranks):
 
 def test_when_a_rank_dies_the_others_raise_and_deliver_their_own_values(launches, ranks):
     survivors = [seen["a_rank_dies"] for seen in launches[ranks][:-1]]
-    assert survivors == [[{"x": rank}] for rank in range(ranks - 1)]
+    assert [heard for _, heard in survivors] == [[{"x": rank}] for rank in range(ranks - 1)]
+    assert all("to reduce stage `train`. One of them has died" in it for it, _ in survivors)
+
+
+def test_an_exception_that_one_rank_catches_makes_all_raise_and_mixes_no_epochs(saw, ranks):
+    errors, heard = saw("caught_exception")
+    assert all("rank 1 to reduce stage `train` after 1 of its epochs" in it for it in errors)
+    assert heard[:2] == [[{"epoch": 0}], [{"epoch": 0}, {"epoch": 1}]]
+
+
+def test_a_window_is_one_exchange_over_all_ranks_and_so_is_the_rest_at_close(saw, ranks):
+    (counts, records), *others = saw("window")[0]
+    loss, tokens = {2: (2 / 3, 3), 3: (8 / 6, 6)}[ranks]
+
+    def values(steps, last_stage):
+        sums = {"total": 6 * tokens * steps, "tokens": tokens * steps, "seen": 100 * steps}
+        return {"loss": loss, **sums, "last_stage": last_stage, "per_token": 6}
+
+    assert counts == [0, 0, 2, 0]
+    assert records == [[2, values(3, 1)], [3, values(1, 3)]]
+    assert others == [[counts, []]] * (ranks - 1)
+
+
+def test_a_rank_that_has_ended_serves_the_windows_of_a_longer_one(saw, ranks):
+    steps = [{"n_step": ranks + 1}, {"n_step": 2}, {"n_step": 1}]
+    assert saw("uneven_windows")[0][0] == [*steps, {"n_epoch": ranks + 4}]
+
+
+def test_a_window_goes_on_after_a_resume(saw, ranks):
+    assert saw("window_resumed")[0] == [[{2: 2011, 3: 3111}[ranks]] * 2] * ranks
+
+
+def test_values_that_reach_no_sink_and_a_share_at_close_are_warned_of(saw):
+    for rank, (loss, best, tail) in enumerate(saw("told")[0]):
+        assert loss.startswith("The step value `loss` of rank 1 reaches no sink")
+        assert best.startswith("The summary `best` of rank 1 reaches no sink")
+        assert f"only the share of rank {rank} of `tail`" in tail
+
+
+def test_a_window_that_ends_at_different_steps_is_warned_of(saw):
+    assert all("at different steps, [0, 1" in message for (message,) in saw("skipped_step")[0])
+
+
+def test_a_metric_object_covers_all_ranks_and_each_monitor_has_it(saw, ranks):
+    mean = pytest.approx({2: 2 / 3, 3: 8 / 6}[ranks])
+    assert saw("metric_objects")[0] == [[mean, 0]] * ranks
+
+
+def test_a_metric_object_of_one_rank_is_an_error_and_no_deadlock(saw):
+    assert all("Only some ranks have logged" in it for it in saw("metric_on_one_rank")[0])
+
+
+def test_a_partial_dtensor_is_refused_without_a_collective(saw):
+    for whole, error, collectives in saw("dtensors")[0]:
+        assert (whole, collectives) == (2, 0)
+        assert "full_tensor()" in error

@@ -106,3 +106,28 @@ def test_any_change_to_a_state_loads_or_gives_a_typed_error(data):
     with contextlib.suppress(HookLogError), Logbook(RULES) as book:
         book.load_state_dict(saved)
         assert book.state_dict()["format"] == 2
+
+
+def test_a_steps_only_value_of_weight_0_survives_a_resume(book):
+    first = Logbook()
+    first.log("x", 0.7, weight=0)
+    book.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    book.end_step()
+    assert book.read("x").value == 0.7
+
+
+def test_a_rollback_drops_what_is_undelivered_and_restores_the_monitors(records):
+    book = Logbook(sinks=[records.append], window=2)
+    best = book.monitor("error", stage="val")
+    with book.epoch():
+        book.log("loss", 1.0)
+        book.end_step()
+        good = book.state_dict()
+        book.log("loss", math.nan)
+        with book.epoch("val"):
+            book.log("error", 0.5)
+        book.load_state_dict(good, discard=True)
+        assert best.best is None
+        book.log("loss", 3.0)
+        book.end_step()
+    assert records[1:] == [("step", "train", 1, 1, 0, {"loss": 2.0})]

@@ -5,8 +5,11 @@ import jax.numpy as jnp
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+from torchmetrics.classification import BinaryAUROC
 
-from hooklog import HookLogWarning, InvalidLogError, Logbook, Registry
+from hooklog import HookLogWarning, InvalidLogError, Logbook, LogbookStateError, Registry, Stage
 from hooklog._logbook.tally import HELD_UNREAD
 
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
@@ -156,3 +159,137 @@ def test_each_stage_costs_one_more_compilation_also_in_inference_mode(book):
                     step(torch.ones(2))
                 book.end_step()
     assert counter.frame_count <= 4
+
+
+class Reads(TorchFunctionMode):
+    """Counts the reads of tensors on the meta device, which stands for a GPU, and answers 1."""
+
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("item", "tolist", "__float__", "__bool__", "cpu"):
+            self.count += 1
+            return [1.0] * len(args[0]) if function.__name__ == "tolist" else 1.0
+        return function(*args, **kwargs or {})
+
+
+def test_a_window_waits_for_the_device_once_whatever_the_keys(records):
+    book, value, waits = (
+        Logbook(sinks=[records.append], window=3),
+        torch.ones((), device="meta"),
+        [],
+    )
+    for _ in range(6):
+        with Reads() as reads:
+            for number, reduce in enumerate(REDUCTIONS * 3):
+                book.log(f"key{number}", value, on_epoch=True, reduce=reduce, weight=value)
+            book.end_step()
+        waits.append(reads.count)
+    assert waits == [0, 0, 1] * 2
+    assert [len(record.values) for record in records] == [3 * len(REDUCTIONS)] * 2
+
+
+def test_nanmean_leaves_out_nan_in_compiled_code(book):
+    log = torch.compile(
+        lambda x: book.log("x", x, reduce="nanmean"), fullgraph=True, backend="eager"
+    )
+    for value in (1.0, math.nan, 2.0):
+        log(torch.tensor(value))
+    book.end_step()
+    assert book.read("x").value == 1.5
+
+
+def test_large_integer_tensors_sum_exactly(book):
+    for value in (torch.tensor(2**60 + 100), torch.tensor(-(2**60)).as_subclass(Subclass)):
+        book.log("x", value, reduce="sum")
+    book.end_step()
+    assert book.read("x").value == 100
+
+
+def test_compiled_code_may_enter_the_hooks_inside_a_step(records):
+    stages = {"train": Stage(step=["fetch", "forward", "done"]), "val": Stage(step="forward")}
+    book = Logbook(Registry.from_stages(stages), sinks=[records.append])
+
+    @torch.compile(fullgraph=True, backend="eager")
+    def forward(x):
+        with book.hook("forward"):
+            book.log("loss", x)
+        return x + 1
+
+    for loss in range(3):
+        with book.hook("fetch"):
+            pass
+        forward(torch.tensor(loss))
+        with book.hook("done"):
+            pass
+    assert [(record.step, record.values) for record in records] == [
+        (n, {"loss": n}) for n in range(3)
+    ]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_forward_pass_that_checkpointing_repeats_counts_once(book, records, reentrant):
+    linear = torch.nn.Linear(2, 2)
+    linear.weight.register_hook(lambda _: book.log("gradients", 1, reduce="sum"))
+
+    def layer(x, aux):
+        with torch.no_grad():
+            book.log("aux", aux, reduce="sum")
+        return linear(x).tanh()
+
+    def step(wrap):
+        wrap(layer, torch.ones(2, requires_grad=True), 1.0).sum().backward()
+        book.end_step()
+
+    step(lambda function, *args: function(*args))
+    for _ in range(2):
+        step(lambda *args: checkpoint(*args, use_reentrant=reentrant))
+    assert [record.values for record in records] == [{"aux": 1, "gradients": 1}] * 3
+
+
+def test_a_torchmetrics_object_gives_the_value_of_the_whole_epoch_also_after_a_resume():
+    batches = [([0.9, 0.8], [1, 0]), ([0.3, 0.1], [1, 0])]
+
+    def validate(book, metric, part):
+        book.begin_epoch("val")
+        for scores, labels in part:
+            metric.update(torch.tensor(scores), torch.tensor(labels))
+            book.log("auroc", metric)
+
+    first, before = Logbook(), BinaryAUROC()
+    validate(first, before, batches[:1])
+    forgetful = Logbook()
+    forgetful.load_state_dict(first.state_dict())
+    with pytest.warns(HookLogWarning, match="persistent"):
+        validate(forgetful, BinaryAUROC(), batches[1:])
+
+    book, after = Logbook(), BinaryAUROC()
+    before.persistent(True)
+    after.load_state_dict(before.state_dict())
+    book.load_state_dict(first.state_dict())
+    validate(book, after, batches[1:])
+    book.end_epoch()
+    assert (book.read("auroc").value, after.update_count) == (0.75, 0)
+
+
+class Logging(torch.utils.data.Dataset):
+    def __init__(self, book):
+        self.book = book
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        try:
+            self.book.log("skipped", 1)
+        except LogbookStateError as error:
+            return str(error)
+        return "accepted"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_data_loaders_worker_is_refused_even_before_the_run_has_begun():
+    dataset = Logging(Logbook())
+    assert dataset[0] == "accepted"
+    (answer,) = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=1)
+    assert "worker process" in answer

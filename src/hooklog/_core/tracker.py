@@ -89,8 +89,9 @@ class StageTracker(threading.local):
             if failed:
                 epoch.interrupted.append(hook)
             else:
-                self._just_left = (hook, epoch.stage)
+                self._just_left = None
                 self._finish(hook, epoch)
+                self._just_left = (hook, epoch.stage)
         elif not failed:
             self.catch_up()
 
@@ -234,11 +235,13 @@ class StageTracker(threading.local):
 
 def check_stage(loop: Loop, hook: str, stage: object) -> None:
     """Refuse a `stage=` that cannot be meant."""
-    shared = loop.places.get(hook, {})
-    known = list(shared if len(shared) > 1 else loop.stages)
+    places = loop.places.get(hook, {})
+    # A dispatcher may pass its stage with every hook, and switch it only after a `begin` hook or
+    # before an `end` hook. But a batch of one stage must not pass for another's.
+    known = list(places if len(places) > 1 or "step" in places.values() else loop.stages)
     if not known:
         problem = "these rules have no stages. Declare them with Registry.from_stages()."
         raise RuleError(f"hook() got stage={stage!r:.60}, but {problem}", key=hook)
     if stage not in known:
-        hint = did_you_mean(str(stage), known) or f" Pass one of {', '.join(known)}."
+        hint = did_you_mean(str(stage), known) or f" Pass {' or '.join(known)}, or add it there."
         raise RuleError(f"this hook does not stand in a stage {stage!r:.60}.{hint}", key=hook)

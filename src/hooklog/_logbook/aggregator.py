@@ -20,10 +20,12 @@ from hooklog._logbook.reduction import Occasion, Reducer
 from hooklog._logbook.timeline import Timeline
 from hooklog._logbook.values import as_number
 
+Due = list[tuple[Level, dict[str, float]]]
+
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
 _IN_WORKER = (
-    "This is a data worker's copy of the logbook, so what it is given would never arrive.\n"
-    "Return the value with the batch, and log it in the training loop."
+    "This is a worker process's copy of the logbook, so what it is given would never arrive.\n"
+    "Return the value, with the batch for example, and log it in the training loop."
 )
 # Stages whose names say that they are not meant to train.
 _EVALUATIONS = ("val", "eval", "test", "dev", "sanity", "predict")
@@ -106,7 +108,7 @@ class Aggregator:
         )
         self.stop_quick_path()
         self.timeline.end(epoch)
-        self._send(epoch, due, sync)
+        self._send(epoch, due, sync, complete=not abandon)
 
     def abandon(self, epochs: list[Epoch]) -> None:
         """End `epochs`, innermost first, without a collective: the other ranks may never come."""
@@ -156,7 +158,8 @@ class Aggregator:
     def after_fork(self) -> None:
         # The thread that held the lock does not exist in the child.
         self.lock = threading.RLock()
-        self.origin.note_fork(mid_epoch=bool(self.timeline.all_open()))
+        self.origin = self.origin.for_copy(self.timeline.has_begun())
+        self.origin.is_copy = self.origin.is_fork = True
         self.has_own_values = False
         self.stop_quick_path()
 
@@ -179,7 +182,7 @@ class Aggregator:
         sync: bool,
         step: int | None = None,
         keep_step: bool = False,
-    ) -> list[tuple[Level, dict[str, float]]]:
+    ) -> Due:
         """Take the values that are due. At the end, those of an unfinished step are too."""
         had_steps, due = epoch.window_steps > 0, []
         try:
@@ -197,14 +200,16 @@ class Aggregator:
             if not had_steps:
                 self.timeline.enter_step(epoch)
             self._check_axis(epoch)
+        elif epoch.stage in self.timeline.loop.stages or self.reducer.epochs_ended[epoch.stage]:
+            self._check_axis(epoch)
         return due
 
-    def _send(self, epoch: Epoch, due: list[tuple[Level, dict[str, float]]], sync: bool) -> None:
+    def _send(self, epoch: Epoch, due: Due, sync: bool, complete: bool = True) -> None:
         records = [self.timeline.record(level, epoch, values) for level, values in due if values]
-        self.delivery.send(records, to_sinks=not sync or self.ranks.is_first())
+        self.delivery.send(records, not sync or self.ranks.is_first(), complete)
 
     def _check_axis(self, epoch: Epoch) -> None:
-        """Warn of step values that pile up at step 0, because no stage counts as training."""
+        """Warn of values that pile up at step 0, because no stage counts as training."""
         if self.timeline.steps.following:
             return
         stage = self.timeline.stages[epoch.stage]
@@ -212,7 +217,7 @@ class Aggregator:
         if stage.steps.now > 0 and not is_meant and not self.timeline.loop.training_stages():
             self.delivery.postpone(
                 self.reporter.warn_once,
-                f"The step values of stage `{printable(stage.name)}` all carry step 0, since only "
+                f"The values of stage `{printable(stage.name)}` all carry step 0, since only "
                 "a training stage advances the step.\nIf it trains, pass training=True to its "
                 "Stage or its epoch. If not, pass training=False.",
             )
@@ -243,7 +248,13 @@ class Aggregator:
             self.reporter.warn(message)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "lock": None, "quick": {}, "has_own_values": False}
+        return {
+            **vars(self),
+            "lock": None,
+            "quick": {},
+            "has_own_values": False,
+            "origin": self.origin.for_copy(self.timeline.has_begun()),
+        }
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, lock=threading.RLock())

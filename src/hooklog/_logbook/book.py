@@ -13,7 +13,7 @@ from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
-from hooklog._core.text import plain, printable
+from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator
 from hooklog._logbook import state
 from hooklog._logbook.aggregator import Aggregator
@@ -117,7 +117,7 @@ class Logbook:
             on_step: Whether to deliver it when the step ends. The hook's rule has the default.
             on_epoch: Whether to reduce it over the epoch. The hook's rule has the default.
             reduce: `"mean"`, `"nanmean"`, `"sum"`, `"min"`, `"max"` or `"last"`.
-            weight: The value's share in a mean, such as the batch's size.
+            weight: A number's share in a mean, such as the batch's size.
             hook: The hook to log as, in place of the current one.
             sync: False says that the value is the same on all ranks, and needs no reducing.
 
@@ -194,7 +194,7 @@ class Logbook:
         """Add `function(*values)` to each record that has all of `keys`, after all reducing.
 
         `derive("ppl", math.exp, "loss")` gives `ppl`, or `ppl_step` and `ppl_epoch` if `loss` is
-        logged at both levels. An overflow or a division by zero gives NaN.
+        logged at both levels. An overflow gives infinity, and a division by zero NaN.
 
         Raises:
             InvalidLogError: An argument is not of the kind described, or the name is taken.
@@ -236,6 +236,11 @@ class Logbook:
         if patience is not None:
             patience = _integer("patience", patience, least=0)
         delivery, watched = self._aggregator.delivery, (_stage_name(stage), check_name(key), mode)
+        declared = self._aggregator.timeline.loop.stages
+        if stage not in declared and (hint := did_you_mean(stage, declared)):
+            delivery.reporter.warn(
+                f"The rules have no stage `{printable(stage)}` to monitor.{hint}"
+            )
         progress = delivery.watched.setdefault(watched, delivery.unclaimed.pop(watched, Progress()))
         delivery.monitors.append(Monitor(key, stage, patience, progress))
         return delivery.monitors[-1]
@@ -260,6 +265,8 @@ class Logbook:
         with aggregator.lock:
             if self._is_ready():
                 number = None if step is None else self._counter("step", step)
+                if self._intake.tracker is not None:
+                    self._intake.tracker.note_step_by_hand()
                 aggregator.end_step(aggregator.timeline.current, number)
 
     def move_to(
@@ -369,9 +376,9 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            return aggregator.delivery.readings.read(
-                key, stage, stale_ok, aggregator.timeline.stages
-            )
+            delivery = aggregator.delivery
+            sources = [it for derived in delivery.derived for it in derived.sources_of(key)]
+            return delivery.readings.read(key, stage, stale_ok, aggregator.timeline.stages, sources)
 
     def peek(self, key: str, *, stage: str | None = None) -> float:
         """Return this rank's running value of `key`, for a progress bar. It resets nothing.

@@ -44,11 +44,12 @@ class Delivery:
         else:
             self.postpone(_raise_all, [error])
 
-    def send(self, records: Sequence[Record], to_sinks: bool) -> None:
+    def send(self, records: Sequence[Record], to_sinks: bool, complete: bool = True) -> None:
+        """Monitors decide only on records that are `complete`, not cut short by an exception."""
         errors: list[BaseException] = []
         sinks = self.on_every_rank + self.sinks if to_sinks else self.on_every_rank
         for record in records:
-            self._note(record)
+            self._note(record, complete)
             errors += _give(record, sinks)
         while self._postponed:
             try:
@@ -88,7 +89,7 @@ class Delivery:
             if ran and it.stage not in timeline.stages and it.stage not in timeline.loop.stages
         ]
 
-    def _note(self, record: Record) -> None:
+    def _note(self, record: Record, complete: bool) -> None:
         values: dict[str, float] = record.values  # type: ignore[assignment]
         for derived in self.derived:
             try:
@@ -96,7 +97,7 @@ class Delivery:
             except Exception as error:
                 self.postpone_error(error, "The record is delivered without the derived value.")
         self.readings.note(record)
-        if record.level == "epoch":
+        if record.level == "epoch" and complete:
             for (stage, key, mode), progress in self.watched.items():
                 value = values.get(key, values.get(f"{key}_epoch"))
                 if stage == record.stage and value is not None:

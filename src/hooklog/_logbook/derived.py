@@ -21,8 +21,14 @@ class Derived(NamedTuple):
             return None
         return self.name if tuple(found) == self.keys else f"{self.name}_{level}", found
 
+    def sources_of(self, key: str) -> list[str]:
+        """Return the keys that `key` is worked out from, or none if it is not one of its own."""
+        suffix = key.removeprefix(self.name)
+        is_own = key.startswith(self.name) and suffix in ("", "_step", "_epoch")
+        return [source + suffix for source in self.keys] if is_own else []
+
     def add_to(self, values: dict[str, float], level: str) -> None:
-        """Add its value, if its keys are there. Where the mathematics fails, that is NaN."""
+        """Add its value, if its keys are there. It may be infinite or NaN."""
         if (sources := self.sources(level, values)) is None:
             return
         key, arguments = sources
@@ -31,7 +37,9 @@ class Derived(NamedTuple):
             raise InvalidLogError(key, "name", problem)
         try:
             value = self.function(*(values[argument] for argument in arguments))
-        except (ArithmeticError, ValueError):  # a run whose loss explodes must not end here
+        except OverflowError:  # a run whose loss explodes must not end here
+            value = math.inf
+        except (ArithmeticError, ValueError):
             value = math.nan
         values[key] = float(check_value(key, value))
 

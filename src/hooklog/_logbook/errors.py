@@ -50,7 +50,10 @@ class UnknownKeyError(HookLogError, KeyError):
             fix = "Log it in each epoch, with on_epoch=True, or monitor another key."
         else:
             problem = f"No value of `{printable(key)}` has been delivered{where}."
-            fix = "Step values arrive at end_step(), and epoch values at end_epoch() or flush()."
+            fix = (
+                "A value arrives when its step, window or epoch ends, and an epoch value also at "
+                "flush(). peek() gives the running value."
+            )
         others = [other for other in self.near if other != key]
         super().__init__(f"{problem}{did_you_mean(str(key), others)}\n{fix}")
 

@@ -21,7 +21,7 @@ from hooklog._logbook.values import check_name, check_value, check_weight, is_co
 
 Items = Iterable[tuple[str, Any]]
 # What stands for the hook in a logbook with no rules, by whether the open stage trains.
-_NO_HOOK = {True: "a training stage", False: "an evaluation stage"}
+_NO_HOOK = {True: "training", False: "evaluation"}
 _STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "epoch-default"})
 
 

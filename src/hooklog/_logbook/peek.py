@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hooklog._core.text import printable
 from hooklog._logbook.derived import Derived
 from hooklog._logbook.epoch import Epoch, results
-from hooklog._logbook.errors import LogbookStateError, UnknownKeyError
+from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.keys import Spec
 from hooklog._logbook.metrics import meets_other_ranks
 from hooklog._logbook.ranks import Ranks
@@ -25,22 +25,24 @@ class Peek:
     def value(self, key: str, derived: Sequence[Derived]) -> float:
         """Return the running value of `key`; if there is none, the last delivered one."""
         for position, formula in enumerate(derived):
-            suffix = key.removeprefix(formula.name)
-            if key.startswith(formula.name) and suffix in ("", "_step", "_epoch"):
-                values = {it: self.value(it + suffix, derived[:position]) for it in formula.keys}
+            if sources := formula.sources_of(key):
+                found = [self.value(source, derived[:position]) for source in sources]
+                values = dict(zip(formula.keys, found, strict=True))
                 formula.add_to(values, "epoch")
                 return values[formula.name]
-        epoch, spec = self._find(key)
+        epoch, spec = self._find(key) or (None, None)
+        if epoch is None or spec is None:  # not logged since a resume, or never
+            return self._delivered(key, self._stage)
         level = "epoch" if spec.on_epoch and key != spec.key("step") else "step"
         running = self._running(epoch, spec, level)
-        if running is not None:
-            return running
-        reading = self._readings.find(str(spec.key(level)), epoch.stage)
-        if reading is None:
-            raise UnknownKeyError(key, [], epoch.stage)
-        return reading.value
+        return self._delivered(str(spec.key(level)), epoch.stage) if running is None else running
 
-    def _find(self, key: str) -> tuple[Epoch, Spec]:
+    def _delivered(self, key: str, stage: str | None) -> float:
+        place = stage or self._timeline.current.stage
+        reading = self._readings.find(key, place) or self._readings.find(f"{key}_epoch", place)
+        return (reading or self._readings.read(key, stage, True, self._timeline.stages)).value
+
+    def _find(self, key: str) -> tuple[Epoch, Spec] | None:
         timeline = self._timeline
         stages = [it for it in timeline.stages.values() if self._stage in (None, it.name)]
         specs = {it.name: spec for it in stages if (spec := it.keys.find(key))}
@@ -48,9 +50,7 @@ class Peek:
             if epoch.stage in specs:
                 return epoch, specs[epoch.stage]
         owner = only_stage(key, list(specs))
-        if owner is None:
-            raise UnknownKeyError(key, [k for it in stages for k in it.keys.by_key], self._stage)
-        return timeline.stages[owner].epoch(0), specs[owner]
+        return None if owner is None else (timeline.stages[owner].epoch(0), specs[owner])
 
     def _running(self, epoch: Epoch, spec: Spec, level: str) -> float | None:
         if spec.name in epoch.metrics.logged:

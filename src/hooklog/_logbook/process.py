@@ -6,29 +6,43 @@ import sys
 import weakref
 from typing import Any, Protocol
 
+from hooklog._logbook.ranks import distributed
+
 
 class Origin:
-    """Tells a data worker's copy of a logbook from a rank's, which is a copy too."""
+    """Tells a worker's copy of a logbook from a rank's, which is a copy too."""
 
     def __init__(self) -> None:
-        self.is_copy = False
+        self.is_copy = False  # of a logbook in another process
+        self.is_fork = False
         self._pid = os.getpid()
-        self._forked_mid_epoch = False
+        self._mid_run = False
+        self._had_ranks = False
 
-    def note_fork(self, mid_epoch: bool) -> None:
-        self.is_copy = True
-        self._forked_mid_epoch = mid_epoch
+    def for_copy(self, mid_run: bool) -> "Origin":
+        """Return the origin of a copy that is made now."""
+        origin = Origin()
+        origin._mid_run, origin._had_ranks = mid_run, distributed() is not None
+        return origin
 
     def is_worker(self) -> bool:
-        """A launcher starts its ranks before any epoch, and not through a DataLoader."""
+        """A rank is no DataLoader's worker. It begins before the run does, or starts a group."""
         if not self.is_copy:
             return False
         data = sys.modules.get("torch.utils.data")
-        return self._forked_mid_epoch or (data is not None and data.get_worker_info() is not None)
+        if data is not None and data.get_worker_info() is not None:
+            return True
+        return self._mid_run and self._is_child() and (self._had_ranks or distributed() is None)
+
+    def _is_child(self) -> bool:
+        """Whether the original's process started this one. If not, it was saved and resumed."""
+        from multiprocessing import parent_process
+
+        return self.is_fork or getattr(parent_process(), "pid", None) == self._pid
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        self.is_copy = self._pid != os.getpid()
+        self.is_copy = self.is_copy or self._pid != os.getpid()
 
 
 class Watched(Protocol):

@@ -21,7 +21,7 @@ class Ranks:
 
     def position(self) -> tuple[int, int]:
         """This rank, and how many there are. They outlast the group, for a late summary."""
-        dist = _distributed()
+        dist = distributed()
         if dist is not None:
             rank = dist.get_rank(self.group)
             self._position = (rank, dist.get_world_size(self.group)) if rank >= 0 else (0, 1)
@@ -31,7 +31,7 @@ class Ranks:
         return self.position()[0] == 0
 
     def are_several(self) -> bool:
-        return _distributed() is not None and self.position()[1] > 1
+        return distributed() is not None and self.position()[1] > 1
 
     def exchange(self, purpose: str, content: Any) -> list[Any]:
         """Return each rank's `content`, after two collectives.
@@ -55,7 +55,7 @@ class Ranks:
 
     def _gather(self, text: str) -> list[bytes]:
         """As bytes, because all_gather_object would unpickle what it receives."""
-        torch, dist = sys.modules["torch"], _distributed()
+        torch, dist = sys.modules["torch"], distributed()
         devices = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
         device = "cpu" if "cpu" in devices else devices[0]
 
@@ -80,7 +80,8 @@ def out_of_step(purposes: Sequence[str]) -> LogbookStateError:
     )
 
 
-def _distributed() -> Any:
+def distributed() -> Any:
+    """Return torch.distributed if the program has started it, else None."""
     dist = sys.modules.get("torch.distributed")
     # A build without torch.distributed has the module, but not this function.
     return dist if getattr(dist, "is_initialized", bool)() else None

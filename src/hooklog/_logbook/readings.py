@@ -1,6 +1,6 @@
 """The last delivered value of each key."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hooklog._core.text import printable
 from hooklog._logbook.errors import LogbookStateError, UnknownKeyError
@@ -33,22 +33,21 @@ class Readings:
         record = self._last.get(stage, {}).get(key)
         return None if record is None else _reading(key, record)
 
-    def owner_of(self, key: str, stage: str | None, stages: Mapping[str, StageState]) -> str | None:
-        """Return the one stage that has `key`, if any. `stage` narrows the choice."""
+    def read(
+        self,
+        key: str,
+        stage: str | None,
+        stale_ok: bool,
+        stages: Mapping[str, StageState],
+        sources: Sequence[str] = (),
+    ) -> Reading:
+        """Return the last value of `key`. A derived key is judged by its `sources`."""
+        logged = sources or [key]
+        asked = {name: it for name, it in stages.items() if stage in (None, name)}
         # A stage has a key from the first call on, or it would get another stage's value until
         # its own arrives.
-        owners = [
-            name
-            for name, state in stages.items()
-            if stage in (None, name) and (key in state.keys.by_key or self.find(key, name))
-        ]
-        return only_stage(key, owners)
-
-    def read(
-        self, key: str, stage: str | None, stale_ok: bool, stages: Mapping[str, StageState]
-    ) -> Reading:
-        owner = self.owner_of(key, stage, stages)
-        if owner is not None and not stale_ok and _is_stale(key, stages[owner]):
+        owner = only_stage(key, [n for n, it in asked.items() if self._has(it, key, logged)])
+        if owner and not stale_ok and any(_is_stale(it, stages[owner]) for it in logged):
             raise LogbookStateError(
                 f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
                 "Call flush() or end the epoch first, or pass stale_ok=True for the previous "
@@ -56,11 +55,12 @@ class Readings:
             )
         reading = self.find(key, owner) or self.find(key, None)
         if reading is None:
-            places = [
-                last for name, last in self._last.items() if None in (name, stage) or name == stage
-            ]
-            raise UnknownKeyError(key, [other for last in places for other in last], stage)
+            known = [other for place in (*asked, None) for other in self._last.get(place, ())]
+            raise UnknownKeyError(key, known, stage)
         return reading
+
+    def _has(self, stage: StageState, key: str, logged: Sequence[str]) -> bool:
+        return bool(self.find(key, stage.name)) or all(it in stage.keys.by_key for it in logged)
 
 
 def only_stage(key: str, owners: list[str]) -> str | None:

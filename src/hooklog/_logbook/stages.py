@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from hooklog._core.scope import Scope
+from hooklog._core.text import printable
 from hooklog._core.tracker import OpenEpoch, StageTracker
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.epoch import Epoch
@@ -57,6 +58,20 @@ class LogbookTracker(StageTracker):
             if not self._aggregator.closed:
                 super().leave(hook, epoch, failed)
 
+    def note_step_by_hand(self) -> None:
+        """`end_step()` was called. Inside the hook that ends the step, it stands in for that."""
+        epoch = self._aggregator.timeline.current
+        ending = [hook for hook in epoch.running if self.loop.ends_step(hook, epoch.stage)]
+        hook, stage = self._just_left or ("", None)
+        if ending:
+            epoch.running = [other for other in epoch.running if other not in ending]
+        elif stage == epoch.stage and self.loop.ends_step(hook, epoch.stage):
+            self._reporter.warn_once(
+                f"end_step() follows `{printable(hook)}`, which has ended the step already, so "
+                "each step counts twice.\nRemove the call, move it into that hook, or give the "
+                "Stage ends_step=False."
+            )
+
     def epoch_of(self, hook: str | None, scope: Scope) -> Epoch | None:
         """Return the epoch of a value that is logged in `hook`, if that hook has a place.
 
@@ -69,6 +84,7 @@ class LogbookTracker(StageTracker):
         is_running = scope.name == hook
         epoch = self.find(self.stage_of(hook, scope.stage() if is_running else None))
         if epoch is None or not (is_running or epoch is self.open_epochs()[-1]):
+            self._just_left = None  # naming a hook is not firing it again
             epoch = cast(Epoch, self.enter(hook, scope.stage() if is_running else None))
             epoch.running.remove(hook)
             if hook in self.loop.stages[epoch.stage].end:

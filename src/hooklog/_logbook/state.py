@@ -97,8 +97,7 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> None:
     if waiting and not discard:
         raise LogbookStateError(
             f"Loading a state would drop undelivered values of `{printable(waiting[0])}`.\n"
-            "Load it before logging, or call end_step() and flush() first. To roll back and drop "
-            "them, pass discard=True."
+            "Load it before logging. To roll back and drop them, pass discard=True."
         )
     _keep_open_epochs(old, timeline)
     aggregator.stop_quick_path()

@@ -135,6 +135,9 @@ class Timeline:
     def all_open(self) -> list[Epoch]:
         return [epoch for track in (self.shared, *self.background.values()) for epoch in track]
 
+    def has_begun(self) -> bool:
+        return bool(self.all_open() or self.steps.following)
+
     def all_epochs(self) -> Iterator[Epoch]:
         return (epoch for stage in self.stages.values() for epoch in stage.epochs)
 
