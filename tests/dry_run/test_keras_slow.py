@@ -61,6 +61,7 @@ def test_a_sound_run_shows_its_keys_and_monitors(result):
         ("RareValidation", [("warning HL006", "900000 of 1000000 epochs")]),
         ("NeverValidates", [("error HL006", "5 of 5 epochs")]),
         ("ByBatch", [("error HL006", "not in `logs` in `on_train_batch_end`")]),
+        ("MisspeltWithHookLog", [("error HL006", "Did you mean `val_loss`")]),
         ("WithHookLog", [("error HL001", "`on_train_end`")]),
     ],
 )

@@ -49,6 +49,7 @@ def test_a_sound_run_shows_its_keys_and_its_monitor(result, model):
                 ("error HL010", "`extra` is a Tensor"),
             ],
         ),
+        ("MisspeltWithMixin", [("error HL006", "Did you mean `eval_rows`")]),
         ("WithMixin", [("error HL001", "`on_train_end`")]),
     ],
 )

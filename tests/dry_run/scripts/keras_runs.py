@@ -67,3 +67,4 @@ class Logs(cb.Callback):
 
 hooks = HookLog([Logs(), cb.EarlyStopping("own", mode="min")])
 fit("WithHookLog", hooks)
+fit("MisspeltWithHookLog", HookLog([cb.EarlyStopping("val_los", mode="min")]))

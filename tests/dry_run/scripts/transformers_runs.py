@@ -81,4 +81,9 @@ class Logs(TrainerCallback):
         logbook.log("late", 1.0)
 
 
-build("WithMixin", Logs(), cls=type("Mixed", (HookLogMixin, Trainer), {})).train()
+class Mixed(HookLogMixin, Trainer):
+    pass
+
+
+build("WithMixin", Logs(), cls=Mixed).train()
+build("MisspeltWithMixin", cls=Mixed, metric_for_best_model="rwos").train()
