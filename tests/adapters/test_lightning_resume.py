@@ -1,6 +1,7 @@
 """Resuming from a checkpoint: exact values with the switch, and a warning without it."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -65,6 +66,20 @@ def test_an_epoch_that_max_steps_cut_short_goes_on_with_its_values(tmp_path):
     resumed = Net()
     run(resumed, tmp_path, checkpoint=tmp_path / "last.ckpt", max_steps=4, **options)
     assert resumed.records[-1].values["own"] == 16 + 9 + 104 + 101
+
+
+@pytest.mark.parametrize("options", [{}, NO_VALIDATION])
+def test_an_epoch_that_max_steps_ended_on_time_is_not_written_again(options, tmp_path):
+    def resumed_rows(exact):
+        first, second, path = Net(), Net(), tmp_path / "last.ckpt"
+        first.hooklog_exact = second.hooklog_exact = exact
+        run(first, tmp_path, max_steps=4, max_epochs=-1, **options).save_checkpoint(path)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            running = run(second, tmp_path, checkpoint=path, max_steps=8, max_epochs=-1, **options)
+        return running.logger.of("own")
+
+    assert resumed_rows(exact=True) == resumed_rows(exact=False) != []
 
 
 @pytest.mark.parametrize("exact_now", [False, True])

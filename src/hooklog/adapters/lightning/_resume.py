@@ -79,7 +79,9 @@ class ResumingConnector(ExactConnector):
             self._pick_up(next_batch=None)
             if trainer.should_stop or trainer.global_step == trainer.max_steps:
                 # Lightning ends the epoch here, yet a resumed run may go on with its other batches.
-                self._stopped_epoch = self._open_epoch() | {"is_written": True}
+                epoch = self._open_epoch() | {"is_written": True}
+                is_whole = trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+                self._stopped_epoch = None if is_whole else epoch
             self._phase = "ending"
         super().epoch_end_reached()
 
@@ -96,16 +98,15 @@ class ResumingConnector(ExactConnector):
     # Saving
 
     def state(self) -> str:
+        trainer = self.trainer
+        if self._phase == "in epoch":
+            return self._as_text(self._open_epoch())
         if self._phase == "ending":
             # Lightning writes this row after its checkpoint, and not when it resumes from it.
-            trainer = self.trainer
-            with _private.moved_to(
-                trainer, _private.logger_step(trainer) - 1, trainer.current_epoch
-            ):
+            last_step = _private.logger_step(trainer) - 1
+            with _private.moved_to(trainer, last_step, trainer.current_epoch):
                 self.write_epoch()
-        return self._as_text(
-            self._open_epoch() if self._phase == "in epoch" else self._stopped_epoch
-        )
+        return self._as_text(self._stopped_epoch)
 
     def _as_text(self, epoch: dict[str, Any] | None) -> str:
         val_steps = [self._val_steps_before, self._val_steps]
