@@ -105,7 +105,7 @@ def test_a_sound_monitor_passes_in_silence(key, stage):
         ("eror", "val", "Did you mean `error`"),
         ("error", "train", "Pass stage='val'"),
         ("lr", "train", "Losses.after_batch logs for each step only"),
-        ("ppl", "train", "no call produces"),
+        ("ppl", "train", "which nothing logs"),
     ],
 )
 def test_a_monitor_that_the_run_fails_on_is_refused_with_its_cause(key, stage, words):

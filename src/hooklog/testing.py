@@ -144,7 +144,7 @@ class Probe:
             groups = self._expected[key].items()
             wanted = sorted((position, fmean(values)) for (_, position), values in groups)
             if not _are_close(sorted(arrived[key]), wanted):
-                self._note(key, f"gave the rows {arrived[key]} for `{key}`, and not {wanted}")
+                self._note(key, f"gave the rows {arrived[key]} for `{key}` instead of {wanted}")
 
     def _note(self, key: str, fault: str) -> None:
         calls = {name: call for call, name in self._names.items()}
@@ -155,7 +155,7 @@ class Probe:
 def assert_conforms(
     registry: Registry, run: Callable[[Probe], Iterable[_Row]], *, unreachable: Iterable[str] = ()
 ) -> None:
-    """Check an adapter's promise against a real run of its framework.
+    """Check an adapter against a real run of its framework.
 
     In each hook, every logging call must be refused as the rule says, or else reach the
     framework's logger exactly once, at its step, and averaged as asked.
@@ -167,18 +167,19 @@ def assert_conforms(
         unreachable: Hooks that no test run can reach. Their rules must forbid logging.
 
     Raises:
-        AssertionError: The promise is broken, or the run left a hook out.
+        AssertionError: A call was not handled like that, or the run left a hook out.
     """
     __tracebackhide__ = True
     probe, excused = Probe(registry), set(unreachable)
     probe._compare(run(probe))
     reached = {hook for hook, *_ in probe._names}
     missed = [hook for hook in registry if hook not in reached | excused]
-    inexcusable = [hook for hook in excused if hook in reached or registry[hook].allowed_on_step]
+    forbidden = {hook for hook in registry if not registry[hook].allowed_on_step}
+    inexcusable = excused - (forbidden - reached)
     _fail_on(
         _listed("The run never probed these hooks", missed, "Call the probe in each.")
         + _listed(
-            "These hooks were reached, or allow logging",
+            "These hooks were reached, allow logging, or have no rule",
             sorted(inexcusable),
             "Take them out of `unreachable`.",
         )

@@ -415,7 +415,7 @@ class Summing(Net):
         ("on_train_epoch_end", "sum", "before Summing.on_train_epoch_end logs it"),
         ("on_validation_end", "loss_epoch", "Read it in `on_train_epoch_end`"),
         ("on_train_batch_end", "loss_epoch", "before its epoch value is due"),
-        ("on_validation_end", "val_err", "reads `val_err`, which no call produces"),
+        ("on_validation_end", "val_err", "reads `val_err`, which nothing logs"),
         ("on_validation_end", "total", None),
         ("on_validation_epoch_end", "val/err", None),
         ("on_train_epoch_end", "total", None),

@@ -189,7 +189,7 @@ def test_a_key_of_the_trainers_own_is_renamed_with_a_warning(tmp_path):
 def test_a_key_that_the_trainer_takes_up_later_gives_a_warning(tmp_path):
     trainer = build(tmp_path, Logging)
     trainer.add_callback(on("on_epoch_end", lambda *_: trainer.log({"x_step": 0})))
-    with pytest.warns(HookLogWarning, match="`x_step` is in the Trainer's own rows"):
+    with pytest.warns(HookLogWarning, match="the Trainer and the logbook log `x_step`"):
         trainer.train()
 
 
@@ -199,7 +199,7 @@ def test_an_evaluation_key_that_an_override_of_log_adds_too_gives_a_warning(tmp_
             logs["eval_x"] = -1.0
             super().log(logs, *args)
 
-    with pytest.warns(HookLogWarning, match="`eval_x` is in the Trainer's own rows"):
+    with pytest.warns(HookLogWarning, match="the Trainer and the logbook log `eval_x`"):
         assert build(tmp_path, Adding).evaluate()["eval_x"] == -1
 
 

@@ -107,7 +107,7 @@ def test_a_misspelt_key_is_reported_at_the_first_evaluation(build, scheduler):
 
 def test_an_evaluation_at_the_start_warns_of_a_missing_key(build):
     trainer = build("acuracy", metrics=lambda _: {"accuracy": 1}, eval_on_start=True)
-    with pytest.warns(HookLogWarning, match="at the start lacks. Did you mean `eval_accuracy`"):
+    with pytest.warns(HookLogWarning, match="before training. Did you mean `eval_accuracy`"):
         failure(trainer)
 
 

@@ -13,8 +13,8 @@ NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):
     ("code", "what", "words"),
     [
         (NET + "self.log('x', 1, on_step=self.flag)", "call", "`on_step` is not known"),
-        (NET + "pass\n    def unused(self): self.log('x', 1)", "call", "no hook is seen"),
-        (NET + "pass\ndef write(it): it.module.log_dict(it.values)", "call", "no hook is seen"),
+        (NET + "pass\n    def unused(self): self.log('x', 1)", "call", "no hook seems"),
+        (NET + "pass\ndef write(it): it.module.log_dict(it.values)", "call", "no hook seems"),
         (NET + "x = " + "1 + " * 2000 + "1", "class", "nests too deeply"),
         (FAULT + "L.Fabric().setup(Net())", "class", "Fabric"),
         (FAULT.replace("lightning", "library"), "class", "base class is not in the project"),

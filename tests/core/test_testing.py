@@ -76,7 +76,7 @@ def test_a_sound_loop_conforms_whatever_else_its_logger_gets():
         (loop(spoil=lambda rows: rows + rows[:1]), "gave the rows"),
         (loop(spoil=lambda rows: [(k, s + 1, v) for k, s, v in rows]), "gave the rows"),
         (loop(spoil=lambda rows: [(k, s, v * 1.001) for k, s, v in rows]), "gave the rows"),
-        (loop(spoil=lambda rows: [*rows, ("probe9", 0, 1.0)]), r"`done`.* and not \[\]"),
+        (loop(spoil=lambda rows: [*rows, ("probe9", 0, 1.0)]), r"`done`.* instead of \[\]"),
         (loop(RULES | {"done": Rule.step_default()}), "`done`.* was accepted"),
         (loop(RULES | {"batch": Rule.epoch_only()}), "`batch`.* was refused, though"),
         (loop(RULES | {"done": Rule.forbidden()}), "without a reason"),
@@ -91,7 +91,7 @@ def test_each_kind_of_broken_promise_is_named(run, message):
 
 @pytest.mark.parametrize(("hook", "probed"), [("batch", ["done"]), ("done", ["batch", "done"])])
 def test_only_a_forbidden_hook_that_was_not_reached_may_be_excused(hook, probed):
-    with pytest.raises(AssertionError, match=f"or allow logging: {hook}"):
+    with pytest.raises(AssertionError, match=f"or have no rule: {hook}"):
         assert_conforms(Registry(RULES), loop(hooks=probed), unreachable=[hook])
 
 
@@ -113,3 +113,8 @@ def test_a_hook_of_two_stages_is_held_to_the_rule_of_each():
         return [(key, r.stage_step, value) for r in records for key, value in r.values.items()]
 
     assert_conforms(registry, run)
+
+
+def test_an_unreachable_hook_without_a_rule_is_named():
+    with pytest.raises(AssertionError, match="have no rule: misspelt"):
+        assert_conforms(Registry(RULES), loop(), unreachable=["misspelt"])

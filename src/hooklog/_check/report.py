@@ -31,8 +31,8 @@ def notes(result: Result, with_skips: bool) -> Iterator[str]:
         yield f"{_where(skip.place)}: skipped this {skip.what}: {skip.reason}"
     if all(what == "monitor" for what, _ in result.judged):
         yield (
-            "recognised no class and no logbook whose logging it can judge; name the base of a "
-            "home-made trainer in the setting `bases`"
+            "recognised no class or logbook to check. For a trainer of your own, list its base "
+            "class in the setting `bases`"
         )
 
 

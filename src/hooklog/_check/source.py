@@ -57,7 +57,7 @@ def read_bytes(path: str) -> bytes:
             return start + file.read(MAX_FILE_BYTES) if len(start) == 2**16 else start
     except OSError as error:
         problem = f"it cannot be read ({error.strerror})"
-        raise SourceError(problem, "Give yourself permission to read it, or exclude it.") from None
+        raise SourceError(problem, "Check its permissions, or exclude it.") from None
 
 
 def decode(data: bytes) -> str:
@@ -67,7 +67,7 @@ def decode(data: bytes) -> str:
     try:
         return data.decode(tokenize.detect_encoding(io.BytesIO(data).readline)[0])
     except (SyntaxError, ValueError, LookupError) as error:
-        raise SourceError(f"it is not text ({error})", "Save it as UTF-8.") from None
+        raise SourceError(f"its text cannot be decoded ({error})", "Save it as UTF-8.") from None
 
 
 def check_size(size: int, limit: int) -> None:

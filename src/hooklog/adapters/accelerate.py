@@ -42,10 +42,12 @@ def attach(
         LogbookStateError: It has an open logbook already.
     """
     if not isinstance(accelerator, _accelerate.Accelerator):
-        problem = f"attach() takes an Accelerator, not {type(accelerator)}."
+        problem = f"attach() takes an Accelerator, got {type(accelerator).__name__}."
         raise InvalidLogError(None, "accelerator", problem)
     if hasattr(accelerator, "_hooklog") and accelerator._hooklog.is_attached:
-        raise LogbookStateError("This Accelerator has a logbook already.\nKeep using that one.")
+        raise LogbookStateError(
+            "This Accelerator has a logbook already.\nUse the one that the first attach() returned."
+        )
     rules = Registry.preset("accelerate") if registry is None else registry
     book = _AttachedLogbook(accelerator, rules, on_violation=on_violation, sinks=sinks, group=group)
     accelerator._hooklog = book

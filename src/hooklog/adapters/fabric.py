@@ -51,9 +51,12 @@ def attach(
     homes = (cls.__module__.partition(".")[0] for cls in type(fabric).__mro__)
     package = next((home for home in homes if home in _PACKAGES), None)
     if package is None or not isinstance(fabric, require(package, "fabric", _OLDEST).Fabric):
-        raise InvalidLogError(None, "fabric", f"attach() takes a Fabric, not {type(fabric)}.")
+        problem = f"attach() takes a Fabric, got {type(fabric).__name__}."
+        raise InvalidLogError(None, "fabric", problem)
     if hasattr(fabric, "_hooklog"):
-        raise LogbookStateError("This Fabric has a logbook already.\nKeep using the first one.")
+        raise LogbookStateError(
+            "This Fabric has a logbook already.\nUse the one that the first attach() returned."
+        )
     if fabric._models_setup and any(hasattr(it, _AFTER_STEP) for it in fabric._callbacks):
         raise LogbookStateError(
             f"An optimizer is set up already, so hooklog would miss its `{_AFTER_STEP}`."

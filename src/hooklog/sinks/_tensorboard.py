@@ -119,7 +119,7 @@ def _local_folder(log_dir: str | os.PathLike[str]) -> Path:
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
         if nearest.is_dir() and "\0" not in str(folder):
             return folder
-    fix = 'Pass a path such as "logs/run1", which is no URL and has no file in its way.'
+    fix = 'Pass a path such as "logs/run1". It cannot be a URL, a file, or a path below a file.'
     raise bad_argument("log_dir", "a local folder", log_dir, fix)
 
 

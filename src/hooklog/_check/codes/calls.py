@@ -30,10 +30,10 @@ def report(code: str, text: tuple[str, str], call: LogCall, facts: Facts) -> lis
     if call.condition is BranchKind.CAUGHT:
         return []
     if call.condition is BranchKind.IN_LOG:
-        return [Skip("call", call.place, "an overridden `log` may hold the call back")]
+        return [Skip("call", call.place, "`log` is overridden, and may drop the call")]
     shared = call.place in facts.legal_places or any(it.name == "forward" for it in call.path)
     if shared and call.condition is BranchKind.IN_HELPER:
-        return [Skip("call", call.place, f"an unknown condition may keep `{call.hook}` from it")]
+        return [Skip("call", call.place, f"an unknown condition may skip it in `{call.hook}`")]
     return [finding(code, *text, call)]
 
 

@@ -33,9 +33,9 @@ def text(owner: str, key: str, names: Iterable[str], sure: bool = True) -> tuple
     """The message and the fix for a monitor whose key is none of `names`."""
     names = sorted(names)
     listed = f" The keys are {', '.join(f'`{name}`' for name in names[:10])}." if names else ""
-    produces = "produces" if sure else "seems to produce"
+    logs = "logs" if sure else "seems to log"
     hint = did_you_mean(key, names) or listed
-    message = f"{owner} monitors `{key}`, which no call {produces} for a monitor.{hint}"
+    message = f"{owner} monitors `{key}`, which nothing {logs} where a monitor can see it.{hint}"
     return message, "Monitor a key that is logged, or log this one with on_epoch=True."
 
 
@@ -119,4 +119,4 @@ def _why_unjudged(monitor: Monitor, found: list[Key]) -> str:
         return f"no call logs `{monitor.key}`, but this setting may be unused or overridden"
     if any(key.call for key in found):
         return f"`{monitor.key}` may be among the keys that are computed at run time"
-    return f"code that is given the module, and is not followed, may log `{monitor.key}`"
+    return f"the module is passed to code that was not read, which may log `{monitor.key}`"

@@ -35,7 +35,7 @@ def _finding(call: LogCall) -> Finding:
     return finding(
         "HL008",
         f"log(sync_dist=True) in `{call.hook}` is reached by some ranks only, which then wait for "
-        "the others for ever.",
+        "the others forever.",
         "Log it on all ranks, or pass rank_zero_only=True in place of sync_dist=True.",
         call,
     )

@@ -32,7 +32,7 @@ def _check_code(comment: Ignore, code: str, is_judged: bool) -> Iterator[Finding
         yield _finding(comment, f"There is no code `{code}`.", fix)
     elif is_judged and code not in comment.used:
         message = f"There is no {code} here to ignore."
-        yield _finding(comment, message, f"Remove {code} from the comment, or the comment.")
+        yield _finding(comment, message, f"Remove {code} from the comment, or delete the comment.")
 
 
 def _finding(comment: Ignore, message: str, fix: str) -> Finding:

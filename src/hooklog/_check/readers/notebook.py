@@ -36,7 +36,7 @@ def code_cells(data: bytes) -> dict[int, str]:
             if cell["cell_type"] == "code" and "python" in language.lower()
         }
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        problem = f"it is not a notebook of format 4 ({type(error).__name__}: {error})"
+        problem = f"it is not a valid nbformat 4 notebook ({type(error).__name__}: {error})"
         raise SourceError(problem, "Open it in Jupyter, and save it again.") from None
     check_size(sum(map(len, cells.values())), MAX_CODE_BYTES)
     return cells

@@ -137,7 +137,7 @@ class MonitorReader:
     def _unseen(self, view: _View, key: str) -> str:
         """What may log keys that were not read, as the subject of a sentence; else nothing."""
         if key in self._python.unreached_keys:
-            return "a call that no hook is seen to lead to"
+            return "a call outside the known hooks"
         others = view.others() if view.models else [*view.others(), *self._unread_modules]
         return self._unseen_in(view.models) or _first_unseen(others)
 
@@ -177,7 +177,7 @@ def _first_unseen(classes: Iterable[Value]) -> str:
         if isinstance(cls, SourceClass) and cls.has_unknown_base:
             return f"a base of `{cls.name}` that cannot be read"
         if isinstance(cls, External) and not _is_harmless(cls.name):
-            return f"`{cls.name}`, which is not read,"
+            return f"`{cls.name}`, whose source was not read,"
     return ""
 
 

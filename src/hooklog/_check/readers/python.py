@@ -176,7 +176,7 @@ class PythonReader:
         if not framework.preset:
             return policy.own_rules or policy.rules
         if cls.source.calls(framework.hookless_trainer) and not cls.source.calls(framework.trainer):
-            return f"its file runs it with {framework.hookless_trainer}, which has no such rules"
+            return f"its file runs it with {framework.hookless_trainer}, which has no logging rules"
         return policy.rules
 
     def _own_rules(self, registry: Value, framework: Framework) -> Registry | str:
@@ -234,7 +234,7 @@ class PythonReader:
             with self.guarded(file.source.path):
                 for call in self._log_calls(file):
                     if (place := file.source.step("", call).place) not in reached:
-                        reason = "no hook is seen to lead to it, or its object is not known"
+                        reason = "no hook seems to reach it, or the object that logs is unknown"
                         self.skips.append(Skip("call", place, reason))
                         self.unreached_keys.update(
                             pattern_of(file.value(it)) for it in call.args[:1]

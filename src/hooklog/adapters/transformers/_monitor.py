@@ -77,14 +77,14 @@ class Monitor:
             self._check_stopper(key, metrics, is_logged=key not in own_keys)
         elif trainer.args.eval_on_start and trainer.state.global_step == 0:
             # The Trainer decides nothing on this evaluation, and later ones may have the key.
-            why = "which the evaluation at the start lacks"
+            why = "which is missing from the evaluation before training"
             self._book.warn(str(MonitorError(_SETTING, key, metrics, why)))
 
     def explain(self, error: KeyError) -> None:
         """Raise in place of the Trainer's own complaint, which comes at its first decision."""
         key, cause = self._key, error.__cause__
         if key is not None and isinstance(cause, KeyError) and cause.args == (key,):
-            why = f"which the evaluation at step {self._trainer.state.global_step} lacks"
+            why = f"which is missing from the evaluation at step {self._trainer.state.global_step}"
             raise self._bad_setting() or MonitorError(
                 _SETTING, key, self._last_keys, why
             ) from error
@@ -93,7 +93,10 @@ class Monitor:
         callbacks = self._trainer.callback_handler.callbacks
         if self._stopper_saw_key or not any(map(_is_stopper, callbacks)):
             return
-        why = "which reaches the metrics only after `on_evaluate`, where it decides"
+        why = (
+            "which reaches the metrics only after `on_evaluate`, where it decides. Log it in that "
+            "hook or earlier"
+        )
         error = MonitorError("EarlyStoppingCallback", key, metrics.keys() - {key}, why)
         outcome = "It will never stop the training."
         if is_logged:
@@ -113,7 +116,7 @@ class Monitor:
         if key is None:
             scheduler = type(self._trainer.lr_scheduler).__name__
             if scheduler in ("ReduceLROnPlateau", "GreedyLR"):
-                why = "which is not set in TrainingArguments"
+                why = 'which is not set. Set it in TrainingArguments, for example to "loss"'
                 return MonitorError(scheduler, _SETTING, (), why)
         elif isinstance(sets, dict):
             prefixes = tuple(f"eval_{name}_" for name in sets)

@@ -64,8 +64,8 @@ class Rows:
             # The very same object is our own value, which came back in an evaluation's metrics.
             if self._last_written.get(key, value) is not value:
                 self._book.warn(
-                    f"`{printable(key)}` is in the Trainer's own rows and in the logbook's, so "
-                    "one series has both.\nRename one."
+                    f"Both the Trainer and the logbook log `{printable(key)}`, so their values "
+                    "are mixed in one series.\nGive one of them another name."
                 )
 
     def add_to(self, metrics: dict[str, float]) -> None:
