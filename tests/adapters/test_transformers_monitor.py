@@ -64,6 +64,19 @@ def test_a_later_callback_finds_the_value_in_the_metrics(build):
     assert seen == [-4, 0, -4, -8]
 
 
+@pytest.mark.parametrize(
+    ("event", "stage"),
+    [("on_prediction_step", "eval"), ("on_evaluate", "eval"), ("on_epoch_end", "train")],
+)
+def test_a_monitor_of_the_logbook_follows_whole_epochs(build, event, stage):
+    seen = []
+    watch = on("on_save", lambda _, state: seen.append((monitor.improved, monitor.should_stop)))
+    trainer = build(None, callbacks=[on(event, peak_at_step_8), watch])
+    monitor = trainer.logbook.monitor("score", stage=stage, mode="max", patience=2)
+    trainer.train()
+    assert seen == [(True, False), (True, False), (False, False), (False, True)]
+
+
 def test_a_plateau_scheduler_sees_a_logged_value(build):
     trainer = build("x", Logging, lr_scheduler_type="reduce_lr_on_plateau")
     trainer.train()

@@ -86,6 +86,13 @@ class AdapterLogbook(Logbook):
         """As for `Logbook`. With `keep_step`, an unfinished step goes on in the next epoch."""
         self._end_epoch(keep_step)
 
+    @contextmanager
+    def aside(self, stage: str, *, sync: bool = True) -> Iterator[None]:
+        """Like `epoch`, for values that are delivered by themselves. Monitors need none of it."""
+        with self.epoch(stage, sync=sync):
+            self._aggregator.timeline.current.is_aside = True
+            yield
+
     def abandon(self, depth: int = 0) -> None:
         """After an exception: end the epochs beyond `depth` on this rank alone."""
         with self._aggregator.lock:

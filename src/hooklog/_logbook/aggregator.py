@@ -103,9 +103,11 @@ class Aggregator:
         due = self._take(epoch, "end", sync, keep_step=keep_step)
         if epoch.sync:
             self.reducer.epochs_ended[epoch.stage] += 1
-        self.delivery.postpone(
-            self.delivery.check_monitors, epoch.stage, epoch.counts and not abandon
-        )
+        if not epoch.is_aside:
+            self.delivery.postpone(
+                self.delivery.check_monitors, epoch.stage, epoch.counts and not abandon
+            )
+        epoch.is_aside = False
         self.stop_quick_path()
         self.timeline.end(epoch)
         self._send(epoch, due, sync, complete=not abandon)

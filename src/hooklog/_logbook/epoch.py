@@ -41,6 +41,7 @@ class Epoch(OpenEpoch):
         self.keys = keys
         self.sync = True
         self.counts = True
+        self.is_aside = False  # an adapter opened it for a few values, so monitors ignore its end
         self.depth = 0  # how many epochs were open around it
         # The steps since each level was last delivered. They tell which rank's value is `last`.
         self.steps = self.window_steps = 0

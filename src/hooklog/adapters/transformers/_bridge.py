@@ -1,7 +1,7 @@
 """Turns what a Trainer does into the hooks, steps and epochs of a logbook."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial, update_wrapper
 from math import ceil
 from pathlib import Path
@@ -258,7 +258,7 @@ class Bridge:
         self._fire(event)
 
     def _on_save(self, event: Event) -> None:
-        with self._epoch("train"):
+        with self._following(self.book.aside("train")):
             self._fire(event)
 
     def _on_train_end(self, event: Event) -> None:
@@ -269,16 +269,18 @@ class Bridge:
     def _deliver_leftovers(self, sync: bool) -> None:
         """Deliver the training values of an epoch that was cut short, or that never began."""
         self.book.abandon()
-        with self._epoch("train", sync):
+        with self._following(self.book.aside("train", sync=sync)):
             pass
 
-    def _evaluation(self, prefix: str) -> Any:
-        self._prefix = prefix
-        return self._epoch(self._rows.begin_evaluation(prefix))
+    def _evaluation(self, prefix: str) -> AbstractContextManager[None]:
+        """The outermost part of an evaluation is its epoch. Inner parts deliver their own rows."""
+        self._prefix, stage = prefix, self._rows.begin_evaluation(prefix)
+        is_inner = self.book.stage == stage
+        return self._following(self.book.aside(stage) if is_inner else self.book.epoch(stage))
 
     @contextmanager
-    def _epoch(self, stage: str, sync: bool = True) -> Iterator[None]:
-        with self.book.epoch(stage, sync=sync):
+    def _following(self, epoch: AbstractContextManager[None]) -> Iterator[None]:
+        with epoch:
             self._follow()
             yield
 
