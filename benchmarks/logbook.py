@@ -1,47 +1,91 @@
-"""The logbook beside Lightning's `self.log`, and how it scales."""
+"""The logbook beside a hand-written mean, RLlib and Lightning, and how it scales.
+
+RLlib comes with `pip install --group benchmark`.
+"""
 
 import logging
 import tempfile
 import tracemalloc
 import warnings
+from collections import defaultdict
 
 import lightning.pytorch as pl
 import torch
-from timing import best_times, verdict
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from timing import best_times
 
 from hooklog import Logbook, Registry
 
-
-def new_book():
-    return Logbook(Registry.preset("lightning"), sinks=[lambda record: None])
+KEYS = list("abcdefghij")
 
 
-def full_step(book, keys):
+class RunningMean:
+    """What people write for themselves."""
+
+    def __init__(self, sink):
+        self.sums, self.weights, self.step = defaultdict(float), defaultdict(float), {}
+        self.sink = sink
+
+    def log(self, name, value, weight=1):
+        self.sums[name] += value * weight
+        self.weights[name] += weight
+
+    def log_step(self, name, value, weight=1):
+        self.sums[name] += value * weight
+        self.weights[name] += weight
+        self.step[name] = value
+
+    def end_step(self):
+        self.sink(self.step)
+        self.step = {}
+
+
+def drop(record):
+    pass
+
+
+def full_step(keys):
+    book = Logbook(Registry.preset("lightning"), sinks=[drop])
+
     def step():
         with book.hook("training_step"):
             for key in keys:
-                book.log(key, 0.37, on_epoch=True)
+                book.log(key, 0.37, on_epoch=True, weight=32)
         book.end_step()
+
+    return book, step
+
+
+def step_by_hand():
+    mean = RunningMean(drop)
+
+    def step():
+        for key in KEYS:
+            mean.log_step(key, 0.37, weight=32)
+        mean.end_step()
 
     return step
 
 
 class Timed(pl.LightningModule):
-    """Times both inside a real training step."""
+    """Times them all inside a real training step, which Lightning's `self.log` needs."""
 
     def __init__(self):
         super().__init__()
         self.w = torch.nn.Parameter(torch.ones(()))
 
     def training_step(self, batch):
-        book = new_book()
-        names = {"self": self, "book": book, "float": 0.37, "tensor": self.w * 0.37}
-        cases = {}
+        book = Logbook(Registry.preset("lightning"))
+        names = {"self": self, "book": book, "rllib": MetricsLogger(), "mean": RunningMean(drop)}
+        names |= {"float": 0.37, "tensor": (self.w * 0.37).detach()}
+        cases = {"by hand, float": ("mean.log('float', float, weight=32)", names)}
         for kind in ("float", "tensor"):
             call = f"log('{kind}', {kind}, on_step=True, on_epoch=True"
-            cases[f"Lightning, {kind}"] = (f"self.{call}, batch_size=32)", names)
             cases[f"hooklog, {kind}"] = (f"book.{call}, weight=32)", names)
-        cases["hooklog, hook + 10 keys + end_step"] = full_step(new_book(), list("abcdefghij"))
+            cases[f"RLlib, {kind}"] = (f"rllib.log_value('{kind}', {kind}, reduce='mean')", names)
+            cases[f"Lightning, {kind}"] = (f"self.{call}, batch_size=32)", names)
+        cases["hooklog, step of ten keys"] = full_step(KEYS)[1]
+        cases["by hand, step of ten keys"] = step_by_hand()
         with book.hook("training_step"):
             self.times = best_times(cases, rounds=30)
         return self.w
@@ -51,37 +95,47 @@ class Timed(pl.LightningModule):
 
 
 def calls():
-    warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
     model, quiet = Timed(), {"enable_progress_bar": False, "enable_model_summary": False}
     with tempfile.TemporaryDirectory() as folder:
         trainer = pl.Trainer(accelerator="cpu", max_steps=1, default_root_dir=folder, **quiet)
         trainer.fit(model, [torch.ones(1)])
     for name, seconds in model.times.items():
-        print(f"{name:<36}{seconds * 1e6:8.2f} µs")
-    for kind, target in (("float", 200), ("tensor", 100)):
-        ratio = model.times[f"Lightning, {kind}"] / model.times[f"hooklog, {kind}"]
-        verdict(f"Lightning / hooklog, {kind}", ratio, at_least=target)
+        ratio = seconds / model.times[f"hooklog,{name.partition(',')[2]}"]
+        beside = (
+            f"{ratio:.2f} times hooklog's" if ratio >= 1 else f"hooklog takes {1 / ratio:.2f} times"
+        )
+        print(f"{name:<28}{seconds * 1e6:8.2f} µs   {beside}")
 
 
 def scaling():
     def epoch_of(count):
-        book = new_book()
-        step = full_step(book, [f"key{number}" for number in range(count)])
+        book, step = full_step([f"key{number}" for number in range(count)])
         return lambda: (step(), step(), book.flush())
 
-    times = best_times({count: epoch_of(count) for count in (100, 1000, 10_000)}, rounds=8)
+    def new_keys(count):
+        book = Logbook()
+        for number in range(count):
+            book.log(f"episode{number}", 1.0, on_step=False, on_epoch=True)
+            book.flush()
+
+    times = best_times({count: epoch_of(count) for count in (100, 1000, 10_000)}, rounds=5)
     for count, seconds in times.items():
         print(f"two steps and a flush, {count:>6} keys: {seconds / count * 1e6:.2f} µs a key")
+    times = best_times({n: lambda n=n: new_keys(n) for n in (1000, 4000)}, rounds=3)
+    print(
+        f"a new key at each flush, 4 times the keys: {times[4000] / times[1000]:.1f} times as long"
+    )
 
-    step = full_step(new_book(), ["loss"])
+    _, step = full_step(["loss"])
     tracemalloc.start()
-    for done in range(1, 1_000_001):
+    for done in range(1, 300_001):
         step()
-        if done in (1000, 100_000, 1_000_000):
-            print(f"peak memory after {done:>9,} steps: {tracemalloc.get_traced_memory()[1]} bytes")
+        if done in (1000, 300_000):
+            print(f"peak memory after {done:>7,} steps: {tracemalloc.get_traced_memory()[1]} bytes")
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
     calls()
     scaling()

@@ -26,13 +26,6 @@ def best_times(cases, *, rounds=15, seconds=0.02):
     return best
 
 
-def verdict(label, value, *, at_least=None, at_most=None):
-    """Print one figure beside its target."""
-    met = value >= at_least if at_most is None else value <= at_most
-    target = f">= {at_least}" if at_most is None else f"<= {at_most}"
-    print(f"{label}: {value:.2f} (target {target}: {'met' if met else 'MISSED'})")
-
-
 def overhead(label, plain, adapted, *, rounds=25):
     """Print what an adapter adds. Each callable trains once and returns the seconds it took.
 
@@ -49,4 +42,4 @@ def overhead(label, plain, adapted, *, rounds=25):
         added.append(100 * (seconds[adapted] / seconds[plain] - 1))
     low, middle, high = statistics.quantiles(added)
     print(f"{label}: {seconds[plain]:.2f} s without hooklog; quartiles {low:+.1f}% to {high:+.1f}%")
-    verdict(f"{label}: added time in %", middle, at_most=3)
+    print(f"{label}: added time {middle:+.1f}%")

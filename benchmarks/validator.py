@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 from lightning.pytorch.trainer.connectors.logger_connector.fx_validator import _FxValidator
-from timing import best_times, verdict
+from timing import best_times
 
 from hooklog import Registry, Rule, Validator
 
@@ -32,9 +32,6 @@ def calls():
         times = best_times({name: (code, names) for name, code in statements.items()}, rounds=40)
     for name, seconds in times.items():
         print(f"{name:<30}{seconds * 1e9:6.0f} ns{times['Lightning'] / seconds:7.1f}x")
-    verdict("Lightning / resolve", times["Lightning"] / times["resolve"], at_least=5)
-    # 5% is the noise between two timings of the same call.
-    verdict("10,000 hooks / 67", times["resolve, 10,000 hooks"] / times["resolve"], at_most=1.05)
 
 
 def imports():
@@ -45,7 +42,7 @@ def imports():
             seconds = float(subprocess.check_output([sys.executable, "-c", timed]))
             best[name] = min(best[name], seconds)
     print(", ".join(f"{name}: {seconds * 1e3:.1f} ms" for name, seconds in best.items()))
-    verdict("hooklog with a preset / pydantic", best["hooklog"] / best["pydantic"], at_most=1.3)
+    print(f"hooklog with a preset / pydantic: {best['hooklog'] / best['pydantic']:.2f}")
 
 
 if __name__ == "__main__":

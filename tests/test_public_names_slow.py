@@ -2,8 +2,10 @@
 
 import importlib
 import pkgutil
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,28 +14,38 @@ import hooklog
 PUBLIC = {
     "hooklog": """
         HookLogError HookLogWarning InvalidLogError KeyConflictError LevelNotAllowedError Levels
-        Logbook LogbookStateError LoggingForbiddenError NoActiveHookError Reading Record Registry
-        Rule RuleError UnknownHookError UnknownKeyError Validator guard""",
+        Logbook LogbookStateError LoggingForbiddenError MissingExtraError Monitor NoActiveHookError
+        PreflightError Reading Record Reduce Registry Rule RuleError Sink Stage UnknownHookError
+        UnknownKeyError Validator guard preflight""",
     "hooklog.adapters": "",
     "hooklog.adapters.accelerate": "attach",
     "hooklog.adapters.fabric": "attach",
     "hooklog.adapters.ignite": "attach",
     "hooklog.adapters.keras": "HookLog MonitorError",
-    "hooklog.adapters.lightning": "HookLogMixin Preflight",
+    "hooklog.adapters.lightning": "HookLogMixin MixinError Preflight",
     "hooklog.adapters.transformers": "HookLogMixin MonitorError",
+    "hooklog.integration": """
+        AdapterLogbook Hook MonitorError OnViolation Reporter SeriesNames check_value hook_name
+        key_names printable require""",
     "hooklog.runs": """
         Comparison Difference Finding OptimizerError OptimizerTable RunError RunRecorder
         audit_optimizers compare_runs describe_optimizers state_shape""",
-    "hooklog.sinks": "ConsoleSink TensorBoardSink TrackerSink",
-    "hooklog.testing": "assert_covers",
+    "hooklog.sinks": "ConsoleSink MlflowSink TensorBoardSink TrackerSink WandbSink",
+    "hooklog.testing": "Probe assert_conforms assert_covers",
 }
 MEMBERS = {
     "Logbook": """
-        begin_epoch close end_epoch end_step epoch flush hook load_state_dict log log_dict read
-        state_dict summary""",
-    "Registry": "load preset register",
-    "Validator": "can_log current hook resolve resolve_current",
+        begin_epoch close derive derived end_epoch end_step epoch flush hook load_state_dict log
+        log_dict monitor monitors move_to peek read state_dict summary""",
+    "Registry": "from_stages load preset register stages",
+    "Validator": "can_log current hook judge on_violation registry resolve resolve_current",
 }
+
+
+def test_the_api_page_lists_every_public_name():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+    names = " ".join([*PUBLIC.values(), *MEMBERS.values()]).split()
+    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
 
 
 def test_these_are_the_public_modules():

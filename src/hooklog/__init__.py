@@ -25,6 +25,7 @@ __all__ = [
     "MissingExtraError",
     "Monitor",
     "NoActiveHookError",
+    "PreflightError",
     "Reading",
     "Record",
     "Reduce",
@@ -37,6 +38,7 @@ __all__ = [
     "UnknownKeyError",
     "Validator",
     "guard",
+    "preflight",
 ]
 
 if _typing.TYPE_CHECKING:
@@ -57,6 +59,7 @@ if _typing.TYPE_CHECKING:
     from hooklog._logbook.exact import Reduce
     from hooklog._logbook.monitor import Monitor
     from hooklog._logbook.record import Reading, Record, Sink
+    from hooklog._preflight import PreflightError, preflight
 else:
     # Loaded on first use: the validator does not pay for the logbook, and the pytest plugin,
     # which every test suite in the environment imports, does not pay for pydantic.
@@ -78,6 +81,7 @@ else:
         "_logbook.exact": ["Reduce"],
         "_logbook.monitor": ["Monitor"],
         "_logbook.record": ["Reading", "Record", "Sink"],
+        "_preflight": ["PreflightError", "preflight"],
     }
 
     def __getattr__(name):

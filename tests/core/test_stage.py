@@ -185,7 +185,7 @@ def test_a_file_extends_stages_and_overrides_their_rules(load):
     load(FILE + '[hooks]\nbefore_eval = "forbidden"', "base.toml")
     registry = load(
         'extends = "base.toml"\nremove = ["optimizer", "before_run"]\n'
-        'stages.val = {begin = "before_eval", step = "eval_batch"}\nstages.test.step = "probe"'
+        'stages.val = {step = "eval_batch", end = []}\nstages.test.step = "probe"'
     )
     assert registry.stages == {
         "train": Stage("before_epoch", "batch", "after_epoch"),

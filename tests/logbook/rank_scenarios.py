@@ -101,7 +101,8 @@ def alone(book, rank):
             book.log("interrupted", 2)
             raise ZeroDivisionError
         book.log("closed", 3)
-        book.close()
+        with warnings.catch_warnings(record=True):
+            book.close()
     return dist.group.WORLD._get_sequence_number_for_group() - before
 
 
@@ -221,6 +222,24 @@ def told(_, rank):
         book.end_step()
         book.flush()
         book.log("tail", 1, on_step=False, on_epoch=True)
+    return messages_of(seen)
+
+
+@scenario
+def told_without_an_exchange(_, rank):
+    with warnings.catch_warnings(record=True) as seen, Logbook() as book:
+        book.summary("everyones", 1)
+        if rank == 1:
+            book.summary("best", 1)
+    return messages_of(seen)
+
+
+@scenario
+def skipped_flush(_, rank):
+    with warnings.catch_warnings(record=True) as seen, Logbook() as book:
+        for _ in range(rank + 1):
+            book.end_step()
+        book.flush()
     return messages_of(seen)
 
 

@@ -234,3 +234,16 @@ def test_a_bad_argument_is_named(book, call, option):
     with pytest.raises(InvalidLogError) as caught:
         call(book)
     assert caught.value.option == option
+
+
+@pytest.mark.parametrize(
+    ("reduce", "wanted"),
+    [("mean", 500), ("sum", 500_500), ("min", 0), ("max", 1000), ("last", 1000)],
+)
+def test_a_thousand_values_in_one_step_reduce_alike_at_both_levels(book, reduce, wanted):
+    for value in range(1001):
+        book.log("x", float(value), on_epoch=True, reduce=reduce)
+        if value == 128:
+            book.peek("x")
+    book.close()
+    assert book.read("x_step").value == book.read("x_epoch").value == wanted

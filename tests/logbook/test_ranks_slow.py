@@ -160,8 +160,14 @@ def test_values_that_reach_no_sink_and_a_share_at_close_are_warned_of(saw):
         assert f"only the share of rank {rank} of `tail`" in tail
 
 
-def test_a_window_that_ends_at_different_steps_is_warned_of(saw):
-    assert all("at different steps, [0, 1" in message for (message,) in saw("skipped_step")[0])
+def test_the_last_rank_to_close_warns_of_a_summary_that_reached_no_sink(saw):
+    (message,) = (it for messages in saw("told_without_an_exchange")[0] for it in messages)
+    assert message.startswith("The summary `best` of rank 1 reaches no sink")
+
+
+@pytest.mark.parametrize("slip", ["skipped_step", "skipped_flush"])
+def test_ranks_that_reduce_at_different_steps_are_warned_of_it(saw, slip):
+    assert all("at different steps, [0, 1" in message for (message,) in saw(slip)[0])
 
 
 def test_a_metric_object_covers_all_ranks_and_each_monitor_has_it(saw, ranks):

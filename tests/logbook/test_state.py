@@ -92,7 +92,12 @@ def test_a_bad_state_is_refused_and_changes_nothing(book, old, new, message):
 @pytest.mark.filterwarnings("ignore::hooklog.HookLogWarning")
 @given(st.data())
 def test_any_change_to_a_state_loads_or_gives_a_typed_error(data):
-    node = saved = json.loads(STORED)
+    with Logbook(RULES) as source:
+        source.load_state_dict(json.loads(STORED))
+        source.monitor("error", stage="val")
+        packed = source.state_dict()
+    is_new = data.draw(st.booleans())
+    node = saved = json.loads(packed["readings"] if is_new else STORED)
     while True:
         key = data.draw(st.sampled_from(list(node if isinstance(node, dict) else range(len(node)))))
         if (
@@ -104,7 +109,7 @@ def test_any_change_to_a_state_loads_or_gives_a_typed_error(data):
         node = node[key]
     node[key] = data.draw(st.sampled_from([None, -1, 3, 1.5, "x", "nan", True, [], {}, "-0x1p9"]))
     with contextlib.suppress(HookLogError), Logbook(RULES) as book:
-        book.load_state_dict(saved)
+        book.load_state_dict({**packed, "readings": json.dumps(saved)} if is_new else saved)
         assert book.state_dict()["format"] == 2
 
 

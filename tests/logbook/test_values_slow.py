@@ -1,9 +1,12 @@
+import json
 import math
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch._dynamo.testing import CompileCounter
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
@@ -293,3 +296,16 @@ def test_a_data_loaders_worker_is_refused_even_before_the_run_has_begun():
     assert dataset[0] == "accepted"
     (answer,) = torch.utils.data.DataLoader(dataset, batch_size=None, num_workers=1)
     assert "worker process" in answer
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_of_either_format_loads_into_a_fresh_logbook(tmp_path):
+    first = Logbook()
+    first.begin_epoch("val")
+    first.log("error", 3)
+    released = json.loads(Path(__file__).with_name("state-format-1.json").read_text())
+    for name, state, key, value in [("new", first, "error", 3), ("old", released, "best", 0.75)]:
+        book = Logbook()
+        dcp.save({"book": state}, checkpoint_id=tmp_path / name)
+        dcp.load({"book": book}, checkpoint_id=tmp_path / name)
+        assert book.peek(key) == value

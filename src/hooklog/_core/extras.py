@@ -1,8 +1,9 @@
 """Loading an optional dependency, with an error that names its extra."""
 
-import re
 from importlib import import_module
 from types import ModuleType
+
+from packaging.version import Version
 
 from hooklog._core.errors import HookLogError
 
@@ -12,7 +13,11 @@ class MissingExtraError(HookLogError, ImportError):
 
 
 def require(module: str, extra: str, minimum: str = "0") -> ModuleType:
-    """Import `module`, which the extra `extra` installs, at version `minimum` or newer."""
+    """Import and return `module`, which hooklog's extra `extra` installs.
+
+    Raises:
+        MissingExtraError: It is missing, or older than version `minimum`.
+    """
     fix = f'Install hooklog with its `{extra}` extra: pip install ".[{extra}]" in its checkout.'
     try:
         found = import_module(module)
@@ -20,15 +25,9 @@ def require(module: str, extra: str, minimum: str = "0") -> ModuleType:
         raise MissingExtraError(
             f"hooklog[{extra}] needs `{module}`, which cannot be imported ({error}).\n{fix}"
         ) from error
-    version = getattr(found, "__version__", minimum)
-    if release(version) < release(minimum):
+    version = str(getattr(found, "__version__", minimum))
+    if Version(version).release < Version(minimum).release:
         raise MissingExtraError(
             f"hooklog[{extra}] needs `{module}` {minimum} or newer, and found {version}.\n{fix}"
         )
     return found
-
-
-def release(version: str) -> tuple[int, ...]:
-    """The leading numbers of a version: (2, 6, 0) for "2.6.0rc1"."""
-    numbers = re.match(r"\d+(\.\d+)*", version)
-    return tuple(map(int, numbers[0].split("."))) if numbers else ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -9,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from hooklog._core.errors import RuleError
 from hooklog._core.rule import SHAPES, Rule, rule_of_shape
-from hooklog._core.rule import normal_name as normal_name
 from hooklog._core.stage import Loop, Stage
 from hooklog._core.text import did_you_mean
 
@@ -55,7 +55,7 @@ class RuleFile(BaseModel):
 
 
 def parse_file(data: dict[str, Any], path: Path, prefix: str = "") -> RuleFile:
-    """Validate a file's table. In the result, `hooks` holds rules and `stages` stages."""
+    """Validate a file's table. In the result, the values of `hooks` are rules."""
     version = data.get("format")
     if isinstance(version, int) and version > FORMAT:
         problem = f"this hooklog reads formats up to {FORMAT}, not {version}. Upgrade hooklog."
@@ -65,12 +65,11 @@ def parse_file(data: dict[str, Any], path: Path, prefix: str = "") -> RuleFile:
         if not name.strip():
             raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
         file.hooks[name] = _parse_rule(entry, path, f"{prefix}hooks.{name}")
-    _parse_stages(file, path, prefix)
+    _check_stage_tables(file, path, prefix)
     return file
 
 
-def _parse_stages(file: RuleFile, path: Path, prefix: str) -> None:
-    """Replace the tables of `file.stages` with stages, and check `before` and `after`."""
+def _check_stage_tables(file: RuleFile, path: Path, prefix: str) -> None:
     used = [key for key in ("stages", "before", "after") if key in file.model_fields_set]
     if used and file.format < 2:
         raise RuleError(f"format 1 has no `{used[0]}`. Write format = 2.", path, f"{prefix}format")
@@ -80,10 +79,18 @@ def _parse_stages(file: RuleFile, path: Path, prefix: str) -> None:
             problem = f"it must be a table with the keys begin, step and end, got {table!r:.60}."
             raise RuleError(problem, path, place)
         _refuse_unknown_keys(StageTable, table, path, f"{place}.")
-        with _located(path, f"{place}."):
-            file.stages[name] = Stage(**table)
+
+
+def extend_loop(loop: Loop, file: RuleFile, path: Path) -> Loop:
+    """Return `loop` with each key that `file` gives in place of the inherited one."""
+    prefix = "tool.hooklog." if path.name.lower() == "pyproject.toml" else ""
+    stages = dict(loop.stages)
+    for name, table in file.stages.items():
+        with _located(path, f"{prefix}stages.{name}."):
+            stages[name] = replace(stages.get(name, Stage()), **table)
     with _located(path, prefix):
-        Loop(file.stages, **file.model_dump(include={"before", "after"}, exclude_none=True))
+        before = loop.before if file.before is None else file.before
+        return Loop(stages, before, loop.after if file.after is None else file.after)
 
 
 @contextmanager

@@ -78,5 +78,3 @@ class Reporter:
         """Whether `frame` only passes the call on: it is ours, or a `log` that @guard wrapped."""
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         return package in self.packages or caller.f_code.co_name == "guarded_log"
-
-    __call__ = warn

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hooklog._core.document import SUFFIXES, read_document
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import RuleFile, parse_file
+from hooklog._core.fileformat import RuleFile, extend_loop, parse_file
 from hooklog._core.rule import Rule, normal_name
 from hooklog._core.stage import Loop
 from hooklog._core.text import did_you_mean
@@ -52,13 +52,8 @@ def load_chain(path: Path, base: str | None = None) -> tuple[Loop, dict[str, Rul
                 raise RuleError(f"`{name}` is not an inherited hook.{hint}", link, "remove")
             rules.pop(name, None)
         rules.update(file.hooks)
-        loop = _extended(loop.without(set(file.remove)), file, link)
+        loop = extend_loop(loop.without(set(file.remove)), file, link)
     return loop, rules
-
-
-def load_rules(path: Path, base: str | None = None) -> dict[str, Rule]:  # TEMP
-    loop, rules = load_chain(path, base)
-    return loop.rules() | rules
 
 
 def _read_chain(path: Path, base: str | None) -> list[tuple[Path, RuleFile]]:
@@ -72,15 +67,6 @@ def _read_chain(path: Path, base: str | None) -> list[tuple[Path, RuleFile]]:
         else:
             link = preset_path(base) if base and link.parent != _PRESETS else None
     return chain
-
-
-def _extended(loop: Loop, file: RuleFile, path: Path) -> Loop:
-    before = loop.before if file.before is None else file.before
-    after = loop.after if file.after is None else file.after
-    try:
-        return Loop(loop.stages | file.stages, before, after)
-    except RuleError as error:
-        raise RuleError(error.problem, path, error.key) from None
 
 
 def _parent(extends: str, chain: list[Path]) -> Path:

@@ -102,6 +102,10 @@ class StageTracker(threading.local):
                 return
             self._finish(epoch.interrupted.pop(0), epoch)
 
+    def start_over(self) -> None:
+        """The run was cut short, so the next hook may be the one that fired last."""
+        self._just_left = None
+
     def find(self, stage: str) -> OpenEpoch | None:
         """Return the innermost open epoch of `stage`."""
         for epoch in self.open_epochs()[::-1]:

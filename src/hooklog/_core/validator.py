@@ -13,8 +13,7 @@ from hooklog._core.errors import (
 )
 from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.registry import Registry
-from hooklog._core.reporter import OnViolation as OnViolation
-from hooklog._core.reporter import Reporter
+from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.scope import RunningHooks, Scope, StageScope, VerdictKey
 from hooklog._core.tracker import StageTracker, check_stage
@@ -198,15 +197,6 @@ class Validator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._start()
-
-    @property
-    def _warn(self) -> Reporter:  # TEMP
-        return self.reporter
-
-    def _report(self, error: HookLogError, outcome: str) -> None:  # TEMP
-        self.reporter.report(error, outcome)
-
-    _judge = judge  # TEMP
 
 
 def _allowed(

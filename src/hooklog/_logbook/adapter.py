@@ -97,6 +97,8 @@ class AdapterLogbook(Logbook):
         """After an exception: end the epochs beyond `depth` on this rank alone."""
         with self._aggregator.lock:
             self._aggregator.abandon(self._aggregator.timeline.open[depth:])
+            if self._intake.tracker is not None:
+                self._intake.tracker.start_over()
 
     def report(self, error: HookLogError, outcome: str) -> None:
         """Raise `error`. In warn mode, warn of it and of the `outcome`: what happens instead."""
@@ -110,6 +112,8 @@ class AdapterLogbook(Logbook):
         """Return the numbers that the open epoch holds at `level` on this rank, reduced so far."""
         with self._aggregator.lock:
             epoch = self._aggregator.timeline.current
+            if level == "step":
+                return epoch.step_values()
             holding = epoch.holding(level)
             return results(epoch.parts(level, True, holding), level) if holding else {}
 
@@ -132,6 +136,7 @@ class AdapterLogbook(Logbook):
         """A context for a framework's trial run: no sink hears of it, and it leaves no trace."""
         aggregator, delivery = self._aggregator, self._aggregator.delivery
         kept = aggregator.timeline, delivery.readings, delivery.sinks, delivery.watched
+        unclaimed = delivery.unclaimed
         aggregator.timeline = Timeline(aggregator.timeline.loop)
         delivery.readings, delivery.sinks, delivery.watched = Readings(), [], {}
         aggregator.stop_quick_path()
@@ -139,13 +144,15 @@ class AdapterLogbook(Logbook):
             yield
         finally:
             aggregator.timeline, delivery.readings, delivery.sinks, delivery.watched = kept
+            delivery.unclaimed = unclaimed
             aggregator.stop_quick_path()
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """Return what `state_dict(sync=True)` would have given, from each rank's own state."""
-        for saved in states:
+        plain = [state_format.unpack(saved) for saved in states]
+        for saved in plain:
             state_format.validate(saved)
-        return state.combine(states, self._aggregator)
+        return state_format.pack(state.combine(plain, self._aggregator))
 
     def portable_state(self, *, sync: bool) -> dict[str, Any]:
         """Return a state that loads on any rank, for a framework that resumes between steps.

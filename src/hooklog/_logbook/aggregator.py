@@ -15,12 +15,9 @@ from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.exact import Part, result
 from hooklog._logbook.keys import Spec
 from hooklog._logbook.ranks import Ranks
-from hooklog._logbook.record import Level
-from hooklog._logbook.reduction import Occasion, Reducer
+from hooklog._logbook.reduction import Due, Occasion, Reducer
 from hooklog._logbook.timeline import Timeline
 from hooklog._logbook.values import as_number
-
-Due = list[tuple[Level, dict[str, float]]]
 
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
 _IN_WORKER = (
@@ -82,7 +79,10 @@ class Aggregator:
             epoch.empty_inboxes()
             timeline.end_step(epoch, step)
             if epoch.window_steps >= window:
-                self.reduce(epoch, "window", epoch.sync, step=step)
+                due = self._take(epoch, "window", epoch.sync, step)
+                if due[0][1]:
+                    self._check_axis(epoch)
+                self._send(epoch, due, epoch.sync)
             return
         first = self.ranks.is_first()
         values = epoch.take_step_values(first)
@@ -91,16 +91,19 @@ class Aggregator:
             self._check_axis(epoch)
             self.delivery.send([timeline.record("step", epoch, values)], first or not epoch.sync)
 
-    def reduce(
-        self, epoch: Epoch, occasion: Occasion, sync: bool, *, step: int | None = None
-    ) -> None:
-        """Deliver what is due on `occasion`. The epoch stays open."""
-        self._send(epoch, self._take(epoch, occasion, sync, step), sync)
+    def flush(self, epoch: Epoch) -> None:
+        self._send(epoch, self._take(epoch, "flush", epoch.sync, None), epoch.sync)
+
+    def drain(self, epoch: Epoch, sync: bool) -> None:
+        """Deliver all that `epoch` holds. It stays open."""
+        self._send(epoch, self._take_all(epoch, sync), sync)
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
         """Deliver all that `epoch` holds, and close it. One that is abandoned meets no rank."""
         sync = epoch.sync and not abandon
-        due = self._take(epoch, "end", sync, keep_step=keep_step)
+        if not epoch.sync and self.ranks.are_several():
+            self.delivery.warn_of_monitors_on_one_rank(epoch.stage)
+        due = self._take_all(epoch, sync, keep_step)
         if epoch.sync:
             self.reducer.epochs_ended[epoch.stage] += 1
         if not epoch.is_aside:
@@ -118,22 +121,23 @@ class Aggregator:
             for epoch in epochs:
                 then.callback(self.end_epoch, epoch, abandon=True)
 
-    def close(self, normally: bool) -> None:
+    def close(self, *, normally: bool, warn: bool) -> None:
         """Deliver all that is left. Only a logbook with a window meets the other ranks for that."""
         self.closed = self.closing = True
         self.stop_quick_path()
         try:
             if normally and self.reducer.window:
                 for epoch in self.timeline.open[::-1]:
-                    self.reduce(epoch, "end", epoch.sync)
-                self.reduce(self.timeline.implicit, "end", sync=True)
+                    self.drain(epoch, epoch.sync)
+                self.drain(self.timeline.implicit, sync=True)
         finally:
             with ExitStack() as then:
                 then.callback(setattr, self, "closing", False)
-                if normally:
+                if warn:
+                    then.callback(self.reducer.compare_names_at_close)
                     then.callback(self._warn_of, self._loose_ends())
                 for epoch in reversed(list(self.timeline.all_epochs())):
-                    then.callback(self.reduce, epoch, "end", sync=False)
+                    then.callback(self.drain, epoch, sync=False)
                 self.abandon(self.timeline.all_open())
 
     def summarise(self, values: dict[str, float]) -> None:
@@ -177,36 +181,30 @@ class Aggregator:
 
     __del__ = warn_if_unclosed
 
-    def _take(
-        self,
-        epoch: Epoch,
-        occasion: Occasion,
-        sync: bool,
-        step: int | None = None,
-        keep_step: bool = False,
-    ) -> Due:
-        """Take the values that are due. At the end, those of an unfinished step are too."""
-        had_steps, due = epoch.window_steps > 0, []
+    def _take(self, epoch: Epoch, occasion: Occasion, sync: bool, step: int | None) -> list[Due]:
+        if occasion != "end" and not self.timeline.open:
+            step = self.timeline.steps.now  # with no epochs, only this tells where a rank stands
+        due: list[Due] = []
         try:
-            for each in self.reducer.take(
-                epoch, occasion, self.on_rank_conflict, sync=sync, step=step
-            ):
-                due.append(each)
+            due += self.reducer.take(epoch, occasion, self.on_rank_conflict, sync=sync, step=step)
         except BaseException:
             self._send(epoch, due, sync)  # earlier rounds have taken these out of the epoch
             raise
-        if occasion == "end" and not (self.reducer.window or keep_step):
-            had_steps = False
+        return due
+
+    def _take_all(self, epoch: Epoch, sync: bool, keep_step: bool = False) -> list[Due]:
+        """Take all that `epoch` holds, the values of an unfinished step included."""
+        has_partial_window = bool(self.reducer.window and epoch.window_steps)
+        due = self._take(epoch, "end", sync, None)
+        if not (self.reducer.window or keep_step):
             due.insert(0, ("step", epoch.take_step_values(self.ranks.is_first())))
-        if any(level == "step" and values for level, values in due):
-            if not had_steps:
-                self.timeline.enter_step(epoch)
-            self._check_axis(epoch)
-        elif epoch.stage in self.timeline.loop.stages or self.reducer.epochs_ended[epoch.stage]:
+        if not has_partial_window and any(level == "step" and values for level, values in due):
+            self.timeline.enter_step(epoch)
+        if epoch.stage in self.timeline.loop.stages or self.reducer.epochs_ended[epoch.stage]:
             self._check_axis(epoch)
         return due
 
-    def _send(self, epoch: Epoch, due: Due, sync: bool, complete: bool = True) -> None:
+    def _send(self, epoch: Epoch, due: list[Due], sync: bool, complete: bool = True) -> None:
         records = [self.timeline.record(level, epoch, values) for level, values in due if values]
         self.delivery.send(records, not sync or self.ranks.is_first(), complete)
 
@@ -225,7 +223,7 @@ class Aggregator:
             )
 
     def _loose_ends(self) -> list[str]:
-        """Return a warning for each thing that a normal close leaves in doubt."""
+        """Return a warning for each thing that closing leaves in doubt."""
         rank, ranks = self.ranks.position()
         partial = [
             name

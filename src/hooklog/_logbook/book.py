@@ -15,25 +15,24 @@ from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator
-from hooklog._logbook import state
+from hooklog._logbook import state, state_format
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.derived import Derived
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import Reduce
-from hooklog._logbook.intake import Call, Intake
+from hooklog._logbook.intake import Call, Intake, Items
 from hooklog._logbook.metrics import Metric
 from hooklog._logbook.monitor import Mode, Monitor, Progress
 from hooklog._logbook.peek import Peek
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.record import Reading, Sink
 from hooklog._logbook.stages import LogbookTracker
-from hooklog._logbook.tally import HELD
 from hooklog._logbook.timeline import Counter
-from hooklog._logbook.values import as_number, check_name, check_value
+from hooklog._logbook.torch_state import is_compiling, probes
+from hooklog._logbook.values import check_name, check_value
 
-_MAX = sys.float_info.max
-_MODULES = sys.modules
+_SMALL = 2**30 - 1  # Python compares integers up to this one most quickly
 
 
 class Logbook:
@@ -129,29 +128,27 @@ class Logbook:
         """
         # The quick path serves a call that repeats an accepted one, outside compiled code and
         # outside a backward pass. It is written out, since each function call would show.
-        aggregator, torch = self._aggregator, _MODULES.get("torch")
+        number: Any = value
         try:
-            if torch is None or not (
-                torch.compiler.is_dynamo_compiling() or torch._C._current_graph_task_id() >= 0
-            ):
-                series = aggregator.quick[name]
+            series = None
+            if not self._may_be_compiling() and self._backward_pass() < 0:
+                found = self._aggregator.quick[name]
                 key = self._running.stack[-1].key if hook is None else hook
-                repeats = series.call == (key, self._verdicts[key][on_step][on_epoch], reduce, sync)
-            else:
-                repeats = False
-        except (AttributeError, KeyError, TypeError, ValueError):
-            repeats = False
-        if repeats and (type(weight) is int or type(weight) is float) and 0 <= weight <= _MAX:
-            number = value if type(value) is float else as_number(value)
-            if type(number) is float and len(series.inbox) < HELD and not series.on_device:
+                if type(number) is self._tensor and number.is_cpu:
+                    number = number.item()
+                if found.call == (key, self._verdicts[key][on_step][on_epoch], reduce, sync):
+                    series = found
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            pass
+        if series is not None:
+            is_simple = type(number) is float and type(weight) is int and 0 <= weight <= _SMALL
+            if is_simple and len(series.inbox) < series.room:
                 series.inbox.append((number, weight))
                 series.owner.touched[name] = series
                 return
-            if number is not None:
-                with aggregator.lock:
-                    series.owner.add(series, number, weight)
+            if self._intake.repeat(series, number, weight):
                 return
-        self._intake.admit([(name, value)], Call(hook, on_step, on_epoch, reduce, weight, sync))
+        self._admit([(name, value)], Call(hook, on_step, on_epoch, reduce, weight, sync))
 
     def log_dict(
         self,
@@ -166,7 +163,7 @@ class Logbook:
     ) -> None:
         """`log` each item with the same options: all of them or, if one is refused, none."""
         if isinstance(values, Mapping):
-            self._intake.admit(values.items(), Call(hook, on_step, on_epoch, reduce, weight, sync))
+            self._admit(values.items(), Call(hook, on_step, on_epoch, reduce, weight, sync))
         else:
             kind = type(values).__name__
             problem = f"log_dict() takes a dict of names and values, not a {kind}."
@@ -359,8 +356,7 @@ class Logbook:
         aggregator = self._aggregator
         with aggregator.lock:
             if self._is_ready():
-                epoch = aggregator.timeline.current
-                aggregator.reduce(epoch, "flush", epoch.sync)
+                aggregator.flush(aggregator.timeline.current)
 
     def read(self, key: str, *, stage: str | None = None, stale_ok: bool = False) -> Reading:
         """Return the last delivered value of `key`, with where it was delivered.
@@ -412,9 +408,11 @@ class Logbook:
         aggregator = self._aggregator
         with aggregator.lock:
             saved = state.save(aggregator)
-            if not sync:
-                return saved
-            return state.combine(aggregator.ranks.exchange("save the state", saved), aggregator)
+            if sync:
+                saved = state.combine(
+                    aggregator.ranks.exchange("save the state", saved), aggregator
+                )
+            return state_format.pack(saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         """Go on from a saved state.
@@ -439,7 +437,27 @@ class Logbook:
 
         Only a logbook with a window meets the other ranks for that, and not during an exception.
         """
-        aggregator, normally = self._aggregator, sys.exc_info()[1] is None
+        # In a `finally`, the other ranks may never come. But the whole run may also stand in an
+        # `except`, so what is lost by not waiting for them is warned of.
+        self._close(normally=sys.exc_info()[1] is None, warn=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        error = exception[1] if exception else None
+        self._close(normally=error is None, warn=error is None or isinstance(error, SystemExit))
+
+    def __getstate__(self) -> dict[str, Any]:
+        made_anew = ("_running", "_verdicts", "_may_be_compiling", "_backward_pass", "_tensor")
+        return {name: value for name, value in vars(self).items() if name not in made_anew}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._connect()
+
+    def _close(self, *, normally: bool, warn: bool) -> None:
+        aggregator = self._aggregator
         with aggregator.lock:
             if aggregator.closed or aggregator.origin.is_worker():
                 return
@@ -449,20 +467,7 @@ class Logbook:
             finally:
                 if self._intake.tracker is not None:
                     self.validator.trackers.remove(self._intake.tracker)
-                aggregator.close(normally)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_running": None, "_verdicts": None}
-
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        self._connect()
+                aggregator.close(normally=normally, warn=warn)
 
     def _loop(self) -> Loop:
         return self.validator.registry.loop
@@ -470,9 +475,15 @@ class Logbook:
     def _connect(self, end_step: Callable[[], None] | None = None) -> None:
         """Take what the quick path needs, and follow the validator's hooks through the stages."""
         self._running, self._verdicts = self.validator.running, self._intake.verdicts
+        self._may_be_compiling, self._backward_pass, self._tensor = probes()
         if self._aggregator.timeline.loop and not self._aggregator.closed:
             self._intake.tracker = LogbookTracker(self._aggregator, end_step)
             self.validator.trackers.append(self._intake.tracker)
+
+    def _admit(self, items: Items, call: Call) -> None:
+        if self._tensor is None and not is_compiling():  # torch may have been imported since
+            self._may_be_compiling, self._backward_pass, self._tensor = probes()
+        self._intake.admit(items, call)
 
     def _is_ready(self) -> bool:
         """Return whether the logbook takes calls, after leaving any interrupted hook."""

@@ -77,6 +77,15 @@ class Delivery:
             )
             self.reporter.report(error, "The monitor stays as it is.")
 
+    def warn_of_monitors_on_one_rank(self, stage: str) -> None:
+        if any(monitor.stage == stage for monitor in self.monitors):
+            self.postpone(
+                self.reporter.warn_once,
+                f"Stage `{printable(stage)}` has a monitor and runs with sync=False, so the ranks "
+                "may decide differently, and hang.\nRun it on every rank with sync=True, or "
+                "broadcast `should_stop`.",
+            )
+
     def never_used(self, timeline: Timeline) -> list[str]:
         """Return a warning for each derived value and monitor that a slip has left empty."""
         delivered = dict(self.readings.all()) if self.derived else {}

@@ -2,11 +2,11 @@
 
 from hooklog._core.levels import Levels
 from hooklog._core.tracker import OpenEpoch
-from hooklog._logbook.exact import Part, result
+from hooklog._logbook.exact import Part, part_of, result
 from hooklog._logbook.keys import Keys, Spec
 from hooklog._logbook.metrics import Metrics
 from hooklog._logbook.running import in_double
-from hooklog._logbook.tally import HELD_UNREAD, Entry, Tally, parts_of
+from hooklog._logbook.tally import HELD, HELD_UNREAD, Entry, Tally, parts_of
 from hooklog._logbook.values import Number, Unread
 
 Parts = list[tuple[Spec, Part]]
@@ -25,6 +25,7 @@ class Series:
         self.call: tuple[object, Levels, str, bool] | None = None
         # Where such calls put their floats, without a lock: appending to a list is atomic.
         self.inbox: list[Entry] = []
+        self.room = HELD
         self.on_device = False
 
     def tally(self, level: str) -> Tally:
@@ -103,8 +104,19 @@ class Epoch(OpenEpoch):
                     tally.fold()
         if stepping or self.compiled:
             values |= self._reduce_step(first_rank)
+            self.clear("step")
         self.window_steps = 0
         return values
+
+    def step_values(self) -> dict[str, float]:
+        """Return this step's values so far. A key's only value stays in its inbox."""
+        values = {}
+        for name, series in list(self.touched.items()):
+            if len(series.inbox) != 1 or name in self.waiting["step"] or series.on_device:
+                self._empty_inbox(series)
+            elif series.step_key is not None:
+                values[series.step_key] = series.inbox[0][0]
+        return values | self._reduce_step(True) if self.waiting["step"] or self.compiled else values
 
     def count_step(self) -> None:
         for series in self.compiled.values():
@@ -149,7 +161,6 @@ class Epoch(OpenEpoch):
             # A step's only value is delivered as it is, whatever its weight.
             only = series.step.only_entry()
             values[str(series.step_key)] = float(only[0]) if only else result(spec.reduce, part)
-        self.clear("step")
         return values
 
     def _empty_inbox(self, series: Series) -> None:
@@ -157,8 +168,20 @@ class Epoch(OpenEpoch):
         entries = series.inbox.copy()
         if entries:
             del series.inbox[: len(entries)]
-            # Once a series has values on a device, no call uses its inbox any more.
-            self._add_entries(series, entries, newest=not series.on_device)
+            if len(entries) >= HELD and not series.on_device:
+                self._add_part(series, entries)
+            else:  # once a series has values on a device, no call uses its inbox any more
+                self._add_entries(series, entries, newest=not series.on_device)
+
+    def _add_part(self, series: Series, entries: list[Entry]) -> None:
+        """Reduce many floats once for both levels."""
+        values, weights = zip(*entries, strict=True)
+        part = part_of(series.spec.reduce, values, weights, 0)
+        if series.step_key is not None:
+            series.step.add_part(part, self.window_steps)
+        if series.epoch_key is not None:
+            series.epoch.add_part(part, self.steps)
+        self._mark(series)
 
     def _add_entries(self, series: Series, entries: list[Entry], newest: bool = True) -> None:
         if series.step_key is not None:
@@ -171,7 +194,7 @@ class Epoch(OpenEpoch):
         self, series: Series, value: Number, weight: Number, step: int | None, epoch: int | None
     ) -> None:
         value = in_double(value)
-        series.on_device = True
+        series.on_device, series.room = True, 0
         if series.step_key is not None:
             series.step.add_on_device(value, weight, step)
         if series.epoch_key is not None:

@@ -1,5 +1,6 @@
 """Judging a call to `log()` in full. The logbook's quick path skips this for a repeated call."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -10,14 +11,14 @@ from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator, Verdict
 from hooklog._logbook.aggregator import Aggregator
-from hooklog._logbook.epoch import Epoch
+from hooklog._logbook.epoch import Epoch, Series
 from hooklog._logbook.errors import InvalidLogError, both_levels_off
 from hooklog._logbook.exact import REDUCTIONS, Reduce
 from hooklog._logbook.keys import Spec
-from hooklog._logbook.metrics import is_metric, meets_other_ranks
-from hooklog._logbook.recompute import is_recomputing
+from hooklog._logbook.metrics import is_metric, waits_for_ranks
 from hooklog._logbook.stages import LogbookTracker
-from hooklog._logbook.values import check_name, check_value, check_weight, is_compiling
+from hooklog._logbook.torch_state import is_compiling, is_recomputing
+from hooklog._logbook.values import as_number, check_name, check_value, check_weight
 
 Items = Iterable[tuple[str, Any]]
 # What stands for the hook in a logbook with no rules, by whether the open stage trains.
@@ -61,6 +62,19 @@ class Intake:
                     aggregator.summarise(aggregator.refuse(refusal, name, value))
             else:
                 self._admit(items, call)
+
+    def repeat(self, series: Series, value: object, weight: object) -> bool:
+        """Log a call whose options `series` has accepted before, if its numbers are sound."""
+        number, share = as_number(value), as_number(weight)
+        if number is None or type(share) is not float or not 0 <= share < math.inf:
+            return False
+        if type(number) is float and len(series.inbox) < series.room:
+            series.inbox.append((number, share))
+            series.owner.touched[series.name] = series
+        else:
+            with self.aggregator.lock:
+                series.owner.add(series, number, share)
+        return True
 
     def _admit(self, items: Items, call: Call) -> None:
         scope, lender = self.validator.running.in_force()
@@ -149,7 +163,7 @@ class Intake:
         return Spec(name, hook, *levels, cast(Reduce, plain(reduce)), call.sync, metric)
 
     def _check_metric(self, epoch: Epoch, spec: Spec, metric: Any) -> None:
-        others = (it for it in self.aggregator.timeline.all_epochs() if it is not epoch)
+        holders = [it for it in self.aggregator.timeline.all_epochs() if it.metrics.holds(metric)]
         if spec.on_step:
             problem = (
                 "a metric object has only an epoch value.\nLeave on_step out. For a step value, "
@@ -157,14 +171,14 @@ class Intake:
             )
         elif hasattr(metric, "items"):
             problem = "it is a collection of metrics.\nLog them all: log_dict(dict(it.items()))."
-        elif other := next((it for it in others if it.metrics.holds(metric)), None):
+        elif holders and holders != [epoch]:
             problem = (
-                f"the same metric object is in use in stage `{printable(other.stage)}`, whose "
+                f"the same metric object is in use in stage `{printable(holders[0].stage)}`, whose "
                 "batches it would mix in.\nMake one object for each stage."
             )
         elif epoch.metrics.logged.get(spec.name, (spec, metric))[1] is not metric:
             problem = "another metric object has this name in this epoch.\nMake the metric once."
-        elif not epoch.sync and meets_other_ranks(metric) and self.aggregator.ranks.are_several():
+        elif not epoch.sync and waits_for_ranks(metric, self.aggregator.ranks):
             problem = (
                 "this epoch has sync=False, but the metric's compute() would wait for the other "
                 "ranks.\nMake the metric with sync_on_compute=False."

@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 from hooklog._logbook.keys import Spec
+from hooklog._logbook.ranks import Ranks
 
 
 class Metric(Protocol):
@@ -19,9 +20,9 @@ def is_metric(value: object) -> bool:
     return hasattr(value, "compute") and hasattr(value, "reset")
 
 
-def meets_other_ranks(metric: Metric) -> bool:
+def waits_for_ranks(metric: Metric, ranks: Ranks) -> bool:
     """Return whether `compute()` starts a collective, as torchmetrics declares it."""
-    return bool(getattr(metric, "sync_on_compute", False))
+    return bool(getattr(metric, "sync_on_compute", False)) and ranks.are_several()
 
 
 class Metrics:

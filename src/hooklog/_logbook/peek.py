@@ -7,7 +7,7 @@ from hooklog._logbook.derived import Derived
 from hooklog._logbook.epoch import Epoch, results
 from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.keys import Spec
-from hooklog._logbook.metrics import meets_other_ranks
+from hooklog._logbook.metrics import waits_for_ranks
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.readings import Readings, only_stage
 from hooklog._logbook.timeline import Timeline
@@ -55,7 +55,7 @@ class Peek:
     def _running(self, epoch: Epoch, spec: Spec, level: str) -> float | None:
         if spec.name in epoch.metrics.logged:
             _, metric = epoch.metrics.logged[spec.name]
-            if meets_other_ranks(metric) and self._ranks.are_several():
+            if waits_for_ranks(metric, self._ranks):
                 raise LogbookStateError(
                     f"peek({printable(spec.name)!r}) would wait for the other ranks in "
                     "compute().\nPeek at another key, or call compute() yourself on every rank."

@@ -53,6 +53,26 @@ class Ranks:
             raise out_of_step(purposes)
         return list(contents)
 
+    def leave_note(self, topic: str, content: Any) -> list[Any]:
+        """Leave `content` in the group's store, without waiting for any rank.
+
+        Returns:
+            Each rank's note on `topic` if this rank is the last to leave one, else nothing.
+        """
+        if not self.are_several():
+            return []
+        dist, (rank, ranks) = distributed(), self.position()
+        members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        topic = f"hooklog/{topic}/{hash(tuple(members))}"
+        try:
+            store = dist.distributed_c10d._get_default_store()
+            topic += f"/{store.add(f'{topic}/turn/{rank}', 1)}"
+            store.set(f"{topic}/{rank}", json.dumps(content))
+            is_last = store.add(f"{topic}/count", 1) == ranks
+            return [json.loads(store.get(f"{topic}/{it}")) for it in range(ranks) if is_last]
+        except RuntimeError:  # the rank that holds the store has gone
+            return []
+
     def _gather(self, text: str) -> list[bytes]:
         """As bytes, because all_gather_object would unpickle what it receives."""
         torch, dist = sys.modules["torch"], distributed()

@@ -53,11 +53,12 @@ class Readings:
                 "Call flush() or end the epoch first, or pass stale_ok=True for the previous "
                 "value. peek() gives the running one."
             )
-        reading = self.find(key, owner) or self.find(key, None)
-        if reading is None:
-            known = [other for place in (*asked, None) for other in self._last.get(place, ())]
-            raise UnknownKeyError(key, known, stage)
-        return reading
+        if reading := self.find(key, owner) or self.find(key, None):
+            return reading
+        raise UnknownKeyError(key, self._keys_in([*asked, None]), stage)
+
+    def _keys_in(self, stages: list[str | None]) -> list[str]:
+        return [key for stage in stages for key in self._last.get(stage, ())]
 
     def _has(self, stage: StageState, key: str, logged: Sequence[str]) -> bool:
         return bool(self.find(key, stage.name)) or all(it in stage.keys.by_key for it in logged)

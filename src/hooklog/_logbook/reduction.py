@@ -1,5 +1,6 @@
 """Reducing a window or an epoch, on this rank or together with the others."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.epoch import Epoch, Parts, results
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import part_of
-from hooklog._logbook.metrics import meets_other_ranks
+from hooklog._logbook.metrics import waits_for_ranks
 from hooklog._logbook.pooling import OnConflict, encode_parts, pool
 from hooklog._logbook.ranks import Ranks, out_of_step
 from hooklog._logbook.record import Level
@@ -17,6 +18,7 @@ from hooklog._logbook.values import as_number
 
 # Why ranks meet: a window is full, flush() was called, or the epoch is over.
 Occasion = Literal["window", "flush", "end"]
+Due = tuple[Level, dict[str, float]]  # values that are ready for a record
 _DOING = {"window": "deliver a window", "flush": "flush", "end": "end the epoch"}
 
 
@@ -26,6 +28,8 @@ class Reducer:
     def __init__(self, ranks: Ranks, delivery: Delivery, window: int | None) -> None:
         self.ranks, self.window = ranks, window
         self._delivery = delivery
+        # What tells this logbook from the program's others, on every rank alike.
+        self._made_at = os.path.basename(delivery.reporter.call_site()[0])
         # Since this process started, so that it does not matter which ranks loaded a state.
         self.epochs_ended: Counter[str] = Counter()
         # Step values and summaries reach the sinks from the first rank alone. These are the
@@ -45,20 +49,14 @@ class Reducer:
         *,
         sync: bool,
         step: int | None = None,
-    ) -> Iterator[tuple[Level, dict[str, float]]]:
+    ) -> Iterator[Due]:
         """Yield the values that are due, and forget them. `step` is the one that the user gave.
 
         A rank whose epoch is over stays while others, which have more steps, still deliver windows
         or flush. It then has results for each time that they met.
         """
         if not (sync and self.ranks.are_several()):
-            for level in self._levels(occasion):
-                parts = epoch.parts(level, self.ranks.is_first())
-                epoch.clear(level)
-                yield (
-                    level,
-                    results(parts + (self._compute(epoch) if level == "epoch" else []), level),
-                )
+            yield from self._take_alone(epoch, occasion)
             return
         while True:
             met, messages = self._meet(epoch, occasion, step)
@@ -70,6 +68,20 @@ class Reducer:
                 yield level, results(parts, level)
             if met == occasion:
                 return
+
+    def _take_alone(self, epoch: Epoch, occasion: Occasion) -> Iterator[Due]:
+        for level in self._levels(occasion):
+            parts = epoch.parts(level, self.ranks.is_first())
+            epoch.clear(level)
+            if level == "epoch":
+                parts += self._compute(epoch)
+            yield level, results(parts, level)
+
+    def compare_names_at_close(self) -> None:
+        """Let the last rank that closes warn of names that the first rank has not logged."""
+        if everyones := self.ranks.leave_note(self._made_at, list(self._untold)):
+            self._compare_local_names(everyones)
+            self._delivery.send([], to_sinks=False)
 
     def _levels(self, occasion: Occasion) -> list[Level]:
         windows: list[Level] = ["step"] if self.window and occasion != "flush" else []
@@ -84,7 +96,9 @@ class Reducer:
             "occasion": occasion,
             "at": step,
             "local": list(self._untold),
-            "metrics": {n: meets_other_ranks(it) for n, (_, it) in epoch.metrics.logged.items()},
+            "metrics": {
+                n: waits_for_ranks(it, self.ranks) for n, (_, it) in epoch.metrics.logged.items()
+            },
             **{level: encode_parts(epoch.parts(level, first)) for level in self._levels(occasion)},
         }
         ended = self.epochs_ended[epoch.stage]
@@ -96,16 +110,16 @@ class Reducer:
         going_on = {message["occasion"] for message in messages} - {"end"}
         if len(going_on) > 1:
             raise out_of_step([_DOING[message["occasion"]] for message in messages])
-        self._compare_local_names(messages)
+        self._compare_local_names([message["local"] for message in messages])
         self._compare_steps(messages)
         return going_on.pop() if going_on else "end", messages
 
-    def _compare_local_names(self, messages: list[Any]) -> None:
-        self._of_first_rank.update(map(tuple, messages[0]["local"]))
+    def _compare_local_names(self, of_each_rank: list[Any]) -> None:
+        self._of_first_rank.update(map(tuple, of_each_rank[0]))
         lost = {
             (kind, name): rank
-            for rank, message in enumerate(messages)
-            for kind, name in message["local"]
+            for rank, names in enumerate(of_each_rank)
+            for kind, name in names
             if (kind, name) not in self._of_first_rank
         }
         self._of_first_rank.update(lost)
@@ -120,9 +134,9 @@ class Reducer:
         steps = [message["at"] for message in messages if message["at"] is not None]
         if len(set(steps)) > 1:
             self._warn(
-                f"The ranks end one window at different steps, {steps}. One may have skipped a "
-                "step, so that the window mixes different ones.\n"
-                "Call end_step() on every rank, with the same number.",
+                f"The ranks reduce their values at different steps, {steps}. One may have skipped "
+                "a step or a flush, so that the results mix different steps.\n"
+                "Make the same calls on every rank, and give end_step() the same number.",
                 "different steps",
             )
 
@@ -144,7 +158,7 @@ class Reducer:
         """Compute the metric objects, in the same order on every rank, and reset them."""
         parts: Parts = []
         for name, (spec, metric) in sorted(epoch.metrics.logged.items()):
-            if not together and meets_other_ranks(metric) and self.ranks.are_several():
+            if not together and waits_for_ranks(metric, self.ranks):
                 self._warn(f"`{printable(name)}` is left out: its compute() needs all the ranks.")
                 continue
             try:

@@ -9,7 +9,7 @@ from hooklog._core.text import printable
 from hooklog._core.tracker import OpenEpoch, StageTracker
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.epoch import Epoch
-from hooklog._logbook.values import is_compiling
+from hooklog._logbook.torch_state import is_compiling
 
 
 class LogbookTracker(StageTracker):
@@ -33,7 +33,7 @@ class LogbookTracker(StageTracker):
             self._aggregator.end_step(epoch)
 
     def reduce_epoch(self, epoch: Any) -> None:
-        self._aggregator.reduce(epoch, "end", epoch.sync)
+        self._aggregator.drain(epoch, epoch.sync)
 
     def end_epoch(self, epoch: Any) -> None:
         self._aggregator.end_epoch(epoch)
@@ -84,7 +84,7 @@ class LogbookTracker(StageTracker):
         is_running = scope.name == hook
         epoch = self.find(self.stage_of(hook, scope.stage() if is_running else None))
         if epoch is None or not (is_running or epoch is self.open_epochs()[-1]):
-            self._just_left = None  # naming a hook is not firing it again
+            self.start_over()  # naming a hook is not firing it again
             epoch = cast(Epoch, self.enter(hook, scope.stage() if is_running else None))
             epoch.running.remove(hook)
             if hook in self.loop.stages[epoch.stage].end:

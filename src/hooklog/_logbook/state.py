@@ -1,5 +1,6 @@
 """Saving and loading a logbook's state."""
 
+from itertools import zip_longest
 from typing import Any
 
 from hooklog._core.text import printable
@@ -65,33 +66,35 @@ def _save_epoch(epoch: Epoch, timeline: Timeline, first_rank: bool) -> dict[str,
 
 def combine(states: list[Any], aggregator: Aggregator) -> dict[str, Any]:
     """Return the first rank's state, with the values of all ranks that are reduced over them."""
-    levels = ["epoch", "step"] if aggregator.reducer.window else ["epoch"]
     whole: dict[str, Any] = {**states[0], "rank": None, "stages": {}}
     for name in dict.fromkeys(name for state in states for name in state["stages"]):
         theirs = [state["stages"].get(name, {"epochs": []}) for state in states]
-        stage = whole["stages"][name] = {**next(s for s in theirs if s["epochs"]), "epochs": []}
-        for number in range(max(len(it["epochs"]) for it in theirs)):
-            epochs = [(it["epochs"][number:] or [state_format.EMPTY_EPOCH])[0] for it in theirs]
-            pooled = {
-                level: encode_parts(
-                    pool(name, [it[level] for it in epochs], aggregator.on_rank_conflict)
-                )
-                for level in levels
-            }
-            stage["epochs"].append({**epochs[0], **pooled})
+        first = next(stage for stage in theirs if stage["epochs"])
+        rows = zip_longest(*(it["epochs"] for it in theirs), fillvalue=state_format.EMPTY_EPOCH)
+        epochs = [_combine_epoch(name, row, aggregator) for row in rows]
+        whole["stages"][name] = {**first, "epochs": epochs}
     return whole
 
 
-def without_step_values(state: dict[str, Any]) -> dict[str, Any]:
+def _combine_epoch(stage: str, epochs: tuple[Any, ...], aggregator: Aggregator) -> dict[str, Any]:
+    whole = dict(epochs[0])
+    for level in ("epoch", "step") if aggregator.reducer.window else ("epoch",):
+        parts = pool(stage, [epoch[level] for epoch in epochs], aggregator.on_rank_conflict)
+        whole[level] = encode_parts(parts)
+    return whole
+
+
+def without_step_values(packed: dict[str, Any]) -> dict[str, Any]:
+    state = state_format.unpack(packed)
     for stage in state["stages"].values():
         for epoch in stage["epochs"]:
             epoch["step"] = []
-    return state
+    return state_format.pack(state)
 
 
 def load(saved: object, aggregator: Aggregator, discard: bool) -> None:
     """Replace the aggregator's state. A state that is refused changes nothing."""
-    state, old = state_format.validate(saved), aggregator.timeline
+    state, old = state_format.validate(state_format.unpack(saved)), aggregator.timeline
     timeline = _load_timeline(state, aggregator)
     waiting = [name for epoch in old.all_epochs() for name in epoch.waiting_names()]
     if waiting and not discard:

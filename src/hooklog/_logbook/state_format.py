@@ -1,5 +1,7 @@
-"""The shape of a saved state. Format 1 is format 2 without the keys that have a default here."""
+"""The shape of a saved state. Format 1 is not packed, and lacks the keys that have a default."""
 
+import copy
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -73,8 +75,22 @@ class _State(BaseModel, defer_build=True):
     monitors: list[tuple[str, str, Mode, float | None, bool, NonNegativeInt, bool]] = []
 
 
-def validate(saved: object) -> dict[str, Any]:
-    """Return `saved` with its numbers parsed and its defaults filled in, or raise."""
+def pack(state: dict[str, Any]) -> dict[str, Any]:
+    """Return `state` as users get it: one JSON text, in the keys of an empty state of format 1.
+
+    torch.distributed.checkpoint loads only the keys that a fresh logbook's state has, and needs
+    each of them in the checkpoint. So these keys can neither vary nor grow.
+    """
+    return {
+        "format": FORMAT,
+        **{key: state[key] for key in ("rank", "steps", "epochs")},
+        "stages": {"train": {"steps": [0, 0], "epochs": [copy.deepcopy(EMPTY_EPOCH)]}},
+        "readings": json.dumps(state),
+    }
+
+
+def unpack(saved: Any) -> Any:
+    """Return the plain state of either format, not yet validated."""
     version = saved.get("format") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > FORMAT:
         raise LogbookStateError(
@@ -82,7 +98,15 @@ def validate(saved: object) -> dict[str, Any]:
             "Upgrade hooklog."
         )
     try:
-        return _State.model_validate(saved).model_dump()
+        return json.loads(saved["readings"]) if version == FORMAT else saved
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise damaged(f"At readings: {error}") from None
+
+
+def validate(state: object) -> dict[str, Any]:
+    """Return a plain state with its numbers parsed and its defaults filled in, or raise."""
+    try:
+        return _State.model_validate(state).model_dump()
     except ValidationError as error:
         fault = error.errors()[0]
     raise damaged(f"At {'.'.join(map(str, fault['loc'])) or 'its top'}: {fault['msg']}")

@@ -39,6 +39,12 @@ class Tally:
         if len(self.entries) >= self.held:
             self.fold()
 
+    def add_part(self, part: Part, at: int) -> None:
+        if self.reduce == "last":
+            self.entries.clear()
+        self.folded = merge(self.reduce, [part._replace(at=at), self.folded])
+        self.at, self.newest_is_on_device = at, False
+
     def add_on_device(self, value: Number, weight: Number, at: int | None) -> None:
         if self.running is None:
             self.running = Running(self.reduce, value)

@@ -4,8 +4,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from hooklog._core.stage import TRAIN as TRAIN
-from hooklog._core.stage import Loop
+from hooklog._core.stage import TRAIN, Loop
 from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.keys import Keys
 from hooklog._logbook.record import Level, Record
@@ -41,6 +40,10 @@ class StageState:
         while len(self.epochs) <= number:
             self.epochs.append(Epoch(self.name, self.keys))
         return self.epochs[number]
+
+    def free_epoch(self, taken: list[Epoch]) -> Epoch:
+        free = [epoch for epoch in self.epochs if epoch not in taken]
+        return free[0] if free else self.epoch(len(self.epochs))
 
 
 class _OwnEpochs(threading.local):
@@ -91,8 +94,7 @@ class Timeline:
 
     def begin(self, name: str, *, sync: bool = True, counts: bool = True) -> Epoch:
         stage, everyones = self.stage(name), self.all_open()
-        epoch = next((it for it in stage.epochs if it not in everyones), None)
-        epoch = epoch or stage.epoch(len(stage.epochs))
+        epoch = stage.free_epoch(everyones)
         epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
         track = self._track_for(stage)
         if not epoch.resumed:
@@ -120,6 +122,8 @@ class Timeline:
         stage = self.stages[epoch.stage]
         epoch.count_step()
         stage.steps.count()
+        if epoch is self.implicit and not self.shared:  # a loop with no epochs
+            self._training_thread = threading.get_ident()
         if step is not None:
             self.steps.following = step
         if step is not None or stage.is_training:

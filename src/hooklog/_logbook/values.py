@@ -7,6 +7,7 @@ from typing import Any
 
 from hooklog._core.text import plain, printable
 from hooklog._logbook.errors import InvalidLogError
+from hooklog._logbook.torch_state import is_compiling
 
 # A float; an integer that no float holds exactly; an Unread; or a torch tensor with no dimensions.
 Number = Any
@@ -47,11 +48,6 @@ def read_together(numbers: list[Unread]) -> None:
         items = torch.stack([number.array.reshape(()) for number in group]).tolist()
         for number, item in zip(group, items, strict=True):
             number.number = _from_python(item)
-
-
-def is_compiling() -> bool:
-    """Whether torch.compile is tracing this code."""
-    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
 
 
 def as_number(value: Any) -> Number | None:
@@ -96,6 +92,10 @@ def _from_torch(torch: Any, tensor: Any) -> Number | None:
             return _from_python(tensor.item())
         except (RuntimeError, TypeError):  # several elements, a batch under torch.vmap, complex
             return None
+    return _copy_of(torch, tensor, is_plain)
+
+
+def _copy_of(torch: Any, tensor: Any, is_plain: bool) -> Number | None:
     if tensor.numel() != 1 or tensor.dtype.is_complex or _is_spread_over_ranks(tensor):
         return None
     if hasattr(tensor, "placements"):
