@@ -136,3 +136,20 @@ def test_a_rollback_drops_what_is_undelivered_and_restores_the_monitors(records)
         book.log("loss", 3.0)
         book.end_step()
     assert records[1:] == [("step", "train", 1, 1, 0, {"loss": 2.0})]
+
+
+def test_a_state_of_format_2_opens_whole(records):
+    rules = Registry.load(Path(__file__).with_name("rules-format-2.toml"))
+    book = Logbook(rules, sinks=[records.append], window=2)
+    book.load_state_dict(json.loads(Path(__file__).with_name("state-format-2.json").read_text()))
+    best = book.monitor("error", stage="val", patience=1)
+    with book.hook("batch"):
+        book.log("loss", 4.0, on_epoch=True)
+    with book.hook("epoch_end"):
+        pass
+    assert records == [
+        ("epoch", "val", 0, 1, 0, {"error": 7.0}),
+        ("step", "train", 1, 1, 0, {"loss_step": 3.0}),
+        ("epoch", "train", 1, 1, 0, {"loss_epoch": 3.0}),
+    ]
+    assert (best.best, best.should_stop) == (5.0, True)

@@ -37,7 +37,9 @@ def _read_text(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         why = getattr(error, "strerror", None) or error
-        raise RuleError(f"cannot be read ({why}). Check the path.", path) from None
+        raise RuleError(
+            f"cannot be read ({why}). Check the path and its permissions.", path
+        ) from None
     if len(raw) > MAX_BYTES:
         raise RuleError(f"larger than {MAX_BYTES >> 20} MiB. Split it with `extends`.", path)
     try:

@@ -34,7 +34,7 @@ class RuleError(HookLogError, ValueError):
 
 
 class UnknownHookError(HookLogError, RuntimeError):
-    """The hook is not registered."""
+    """`hook` is not registered."""
 
     def __init__(self, hook: str, known: Iterable[str] = ()) -> None:
         self.hook = hook
@@ -46,7 +46,7 @@ class UnknownHookError(HookLogError, RuntimeError):
 
 
 class LoggingForbiddenError(HookLogError):
-    """The hook may not log."""
+    """`hook` may not log, because of `reason`. `instead` names a hook that may, or is None."""
 
     def __init__(self, hook: str, reason: str = "", instead: str | None = None) -> None:
         self.hook, self.reason, self.instead = hook, reason, instead
@@ -60,7 +60,7 @@ class LoggingForbiddenError(HookLogError):
 
 
 class LevelNotAllowedError(HookLogError):
-    """`on_step` or `on_epoch` has a value that the hook does not allow."""
+    """`option`, which is `on_step` or `on_epoch`, has a `value` that is not `allowed` in `hook`."""
 
     def __init__(self, hook: str, option: str, value: object, allowed: tuple[bool, ...]) -> None:
         self.hook, self.option, self.value, self.allowed = hook, option, value, allowed

@@ -19,6 +19,7 @@ def require(module: str, extra: str, minimum: str = "0") -> ModuleType:
         MissingExtraError: It is missing, or older than version `minimum`.
     """
     fix = f'Install hooklog with its `{extra}` extra: pip install ".[{extra}]" in its checkout.'
+    fix += " Or install or upgrade that package yourself."
     try:
         found = import_module(module)
     except ModuleNotFoundError as error:

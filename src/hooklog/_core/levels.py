@@ -14,7 +14,7 @@ NOWHERE = Levels(False, False)
 
 
 def key_names(name: str, levels: Levels) -> tuple[str | None, str | None]:
-    """The step key and the epoch key of `name`; None for a level that is off."""
+    """Return the step key and the epoch key of `name`; None for a level that is off."""
     if levels.on_step and levels.on_epoch:
         return f"{name}_step", f"{name}_epoch"
     return name if levels.on_step else None, name if levels.on_epoch else None

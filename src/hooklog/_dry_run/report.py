@@ -43,7 +43,7 @@ class Outcome:
 
 def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
     if script_status != 0:
-        cut = " Code that needs a whole loop, or a logger's files, fails in a dry run only."
+        cut = " If it needs a whole loop or a logger's files, it may fail only in a dry run."
         return f"The script failed with exit status {script_status}.{cut * bool(runs)}"
     if not all(run.finished for run in runs):
         return "A run broke off before its end, though the script did not fail."

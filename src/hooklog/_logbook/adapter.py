@@ -73,10 +73,17 @@ class AdapterLogbook(Logbook):
         """Whether the process group has several ranks."""
         return self._aggregator.ranks.are_several()
 
+    def is_training(self, stage: str | None = None) -> bool:
+        """Return whether `stage`, or else the open one, advances the step axis."""
+        return self._aggregator.timeline.stage(stage or self.stage).is_training
+
     def configure(
         self, rules: Registry, *, on_violation: OnViolation, sinks: Iterable[Sink], group: Any
     ) -> None:
-        """Change the settings of a logbook that users may hold already. Its stages stay."""
+        """Change the settings of a logbook that users may hold already. Its stages stay.
+
+        The arguments and the errors are those of `Logbook`.
+        """
         checked, listed = Validator(rules, on_violation=on_violation), check_sinks(sinks)
         self.validator.registry, self.validator.on_violation = rules, checked.on_violation
         self._verdicts = self._intake.verdicts = rules.verdicts

@@ -52,7 +52,7 @@ class Logbook:
 
     Raises:
         RuleError: `rules` or `on_violation` is not of the kind described.
-        InvalidLogError: Nor is `sinks` or `window`.
+        InvalidLogError: `sinks` or `window` is not of the kind described.
     """
 
     def __init__(
@@ -161,7 +161,10 @@ class Logbook:
         hook: Hook | None = None,
         sync: bool = True,
     ) -> None:
-        """`log` each item with the same options: all of them or, if one is refused, none."""
+        """`log` each item with the same options: all of them or, if one is refused, none.
+
+        The options and the errors are those of `log`.
+        """
         if isinstance(values, Mapping):
             self._admit(values.items(), Call(hook, on_step, on_epoch, reduce, weight, sync))
         else:
@@ -326,7 +329,10 @@ class Logbook:
     def epoch(
         self, stage: str = TRAIN, *, sync: bool = True, training: bool | None = None
     ) -> Iterator[None]:
-        """`begin_epoch` and `end_epoch`. After an exception, each rank delivers its own values."""
+        """Return a context that calls `begin_epoch` and `end_epoch`, and raises as they do.
+
+        After an exception, each rank delivers its own values, with no collective.
+        """
         aggregator = self._aggregator
         self.begin_epoch(stage, sync=sync, training=training)
         depth = max(len(aggregator.timeline.open) - 1, 0)
@@ -516,7 +522,7 @@ class Logbook:
         try:
             return _integer(name, number, least=0)
         except InvalidLogError as error:
-            self._aggregator.reporter.report(error, f"The {name} is counted instead.")
+            self._aggregator.reporter.report(error, f"The logbook's own {name} count is used.")
             return None
 
 

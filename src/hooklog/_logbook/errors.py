@@ -24,7 +24,10 @@ def both_levels_off(key: str, hook: object) -> InvalidLogError:
 
 
 class KeyConflictError(HookLogError):
-    """Two calls in one stage would write to one key. `option` names what differs."""
+    """Two calls in one stage would write to one `key`.
+
+    `option` names what differs, and `places` has the hook and the line of each.
+    """
 
     def __init__(self, key: str, option: str, places: tuple[str, str], message: str) -> None:
         self.key, self.option, self.places = key, option, places
@@ -52,7 +55,7 @@ class UnknownKeyError(HookLogError, KeyError):
             problem = f"No value of `{printable(key)}` has been delivered{where}."
             fix = (
                 "A value arrives when its step, window or epoch ends, and an epoch value also at "
-                "flush(). peek() gives the running value."
+                "flush(). Until then, peek() has a key that has been logged."
             )
         others = [other for other in self.near if other != key]
         super().__init__(f"{problem}{did_you_mean(str(key), others)}\n{fix}")
@@ -68,13 +71,21 @@ class MonitorError(HookLogError):
         key: The key that it monitors.
         known: The keys that the run does log.
         why: The rest of the first sentence, such as "which this run never logs".
+        fix: The way out.
     """
 
-    def __init__(self, watcher: str, key: str, known: Iterable[str], why: str) -> None:
+    def __init__(
+        self,
+        watcher: str,
+        key: str,
+        known: Iterable[str],
+        why: str,
+        fix: str = "Monitor a key that is logged, or log this one.",
+    ) -> None:
         keys = sorted(known)
         self.key, self.near = key, nearest(key, keys)
         listed = printable(f" The keys are {', '.join(keys[:20])}.") if keys else ""
         super().__init__(
             printable(f"{watcher} monitors `{key}`, {why}.")
-            + f"{did_you_mean(key, keys) or listed}\nMonitor a key that is logged, or log this one."
+            + f"{did_you_mean(key, keys) or listed}\n{fix}"
         )

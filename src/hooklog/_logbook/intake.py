@@ -127,6 +127,9 @@ class Intake:
         metric = is_metric(value)
         on_step = False if metric and call.on_step is None else call.on_step
         on_epoch = True if metric and call.on_epoch is None else call.on_epoch
+        if self._defaults is not None and not validator.registry:
+            problem = "this logbook has no rules for hooks.\nOpen no hook, or give it a Registry."
+            raise InvalidLogError(name, "hook", problem)
         verdict = validator.judge(call.hook, on_step, on_epoch, stage=epoch.stage)
         spec = self._spec_of(name, self._levels_of(verdict), call, metric)
         if metric:

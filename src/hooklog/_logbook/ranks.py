@@ -36,7 +36,7 @@ class Ranks:
     def exchange(self, purpose: str, content: Any) -> list[Any]:
         """Return each rank's `content`, after two collectives.
 
-        All ranks raise if their purposes differ. `purpose` completes "They met to ...".
+        All ranks raise if their purposes differ. `purpose` completes "Rank 0 came to ...".
         """
         if not self.are_several():
             return [content]
@@ -94,9 +94,9 @@ class Ranks:
 def out_of_step(purposes: Sequence[str]) -> LogbookStateError:
     doing = "; ".join(f"rank {rank} to {purpose}" for rank, purpose in enumerate(purposes))
     return LogbookStateError(
-        f"The ranks are out of step. They met, {printable(doing)}.\nRun the same epochs on every "
-        "rank, and let an exception that ends an epoch end it on all of them. For an epoch that "
-        "only some ranks run, pass sync=False."
+        f"The ranks are out of step. They came for different things: {printable(doing)}.\n"
+        "Run the same epochs on every rank, and let an exception that ends an epoch end it on all "
+        "of them. For an epoch that only some ranks run, pass sync=False."
     )
 
 

@@ -147,8 +147,8 @@ class Reducer:
         if uneven := set.union(*waiting) - set.intersection(*waiting):
             raise LogbookStateError(
                 f"Only some ranks have logged the metric `{printable(min(uneven))}`, and its "
-                "compute() would wait for the others for ever.\n"
-                "Log it on every rank, also on one that gets no batch: when the epoch begins."
+                "compute() would wait for the others forever.\n"
+                "Log it on every rank when the epoch begins, since a rank may get no batch."
             )
         computed = encode_parts(self._compute(epoch, together=True))
         everyones = self.ranks.exchange(f"compute the metrics of stage `{epoch.stage}`", computed)

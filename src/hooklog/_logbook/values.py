@@ -132,9 +132,7 @@ def check_value(name: str, value: object) -> Number:
         )
         raise InvalidLogError(name, "value", problem)
     if number is None:
-        traced = "Tracer" in type(value).__name__
-        fix = "Return it from the JAX transformation" if traced else "Reduce it to one number"
-        problem = f"{_describe(value)} is not one real number.\n{fix}, and log that."
+        problem = f"{_describe(value)} is not one real number.\n{_advice_for(value)}"
         raise InvalidLogError(name, "value", problem)
     return number
 
@@ -151,6 +149,15 @@ def check_weight(name: str, weight: Any) -> Number:
 def _as_traceable(value: object) -> Number | None:
     """Traced, float() of a changing integer would round it to single precision."""
     return value if isinstance(value, int | float) and is_compiling() else as_number(value)
+
+
+def _advice_for(value: object) -> str:
+    if "Tracer" in type(value).__name__:
+        return "Return it from the JAX transformation, and log that."
+    if isinstance(value, dict):
+        return "Pass it to log_dict()."
+    is_several = hasattr(value, "shape") or isinstance(value, list | tuple)
+    return "Reduce it to one number, and log that." if is_several else "Pass a number."
 
 
 def _describe(value: object) -> str:

@@ -57,8 +57,8 @@ def attach(
 class _Trackers:
     """Gives records to an Accelerator's trackers, and holds them until those have started."""
 
-    def __init__(self, accelerator: Any) -> None:
-        self._accelerator = accelerator
+    def __init__(self, accelerator: Any, book: AdapterLogbook) -> None:
+        self._accelerator, self._book = accelerator, book
         self._names = SeriesNames()
         self._wandb: tuple[object, WandbSink] | None = None
         self.held: list[Record] = []
@@ -70,7 +70,7 @@ class _Trackers:
         if accelerator.log_with and not accelerator.trackers:
             self.held.append(record)
             return
-        is_evaluation_step = record.level == "step" and record.stage != "train"
+        is_evaluation_step = record.level == "step" and not self._book.is_training(record.stage)
         values, step = (
             self._names.of(record),
             record.stage_step if is_evaluation_step else record.step,
@@ -101,7 +101,7 @@ class _AttachedLogbook(AdapterLogbook):
     """Follows one Accelerator, and stands in for a few of its methods. It can be pickled."""
 
     def __init__(self, accelerator: Any, rules: Registry, **options: Any) -> None:
-        self._accelerator, self._trackers = accelerator, _Trackers(accelerator)
+        self._accelerator, self._trackers = accelerator, _Trackers(accelerator, self)
         super().__init__(rules, publish=self._trackers, packages=["accelerate"], **options)
         self.is_attached = True
         self._has_stepped = self._is_accumulating = False
@@ -116,7 +116,7 @@ class _AttachedLogbook(AdapterLogbook):
         accelerator.register_load_state_pre_hook(self._restore)
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
-        if self.stage == "train":
+        if self.is_training():
             self._has_stepped = True
             self._is_last_batch = self._loader_is_spent()
             self._is_accumulating = not self._accelerator.sync_gradients
@@ -127,7 +127,7 @@ class _AttachedLogbook(AdapterLogbook):
         super().end_step(step)
 
     def end_epoch(self, *, keep_step: bool = False) -> None:
-        if self.stage != "train":
+        if not self.is_training():
             return super().end_epoch(keep_step=keep_step)
         # No batch has followed these checkpoints, so a run that resumes starts the next epoch.
         for path, saved in self._latest_files.items():
@@ -159,7 +159,7 @@ class _AttachedLogbook(AdapterLogbook):
 
     def _awaits_end_step(self) -> bool:
         """Whether a training batch has run since the last `end_step()`."""
-        if self.stage != "train":
+        if not self.is_training():
             return False
         if self._accelerator.sync_gradients:
             return bool(self.pending("step"))

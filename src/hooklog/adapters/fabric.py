@@ -87,7 +87,7 @@ class _Attachment:
 
     def _publish(self, record: Record) -> None:
         # As under a Trainer, an evaluation's batches are plotted over their own count.
-        is_evaluation_step = record.level == "step" and record.stage != "train"
+        is_evaluation_step = record.level == "step" and not self.book.is_training(record.stage)
         step = record.stage_step if is_evaluation_step else record.step
         self._fabric.log_dict(self._names.of(record), step)
 

@@ -101,7 +101,9 @@ class MonitorCheck:
         key = self._book.declared("train", "epoch").get(name, name)
         if key is None:
             return "which is logged at each step only (pass on_epoch=True)"
-        return None if key == name else f"which is logged at both levels, and so is `{key}`"
+        return (
+            None if key == name else f"which is logged at both levels, so its key here is `{key}`"
+        )
 
     def _report(self, monitor: Callback) -> None:
         self._unserved = [other for other in self._unserved if other is not monitor]

@@ -58,5 +58,7 @@ def check_name_and_value(call: Call, takes_dicts: bool) -> None:
             continue
         if not is_metric(value):
             check_value(name, value)
-            problem = f"Lightning takes no {type(value).__name__}.\nPass float(value) or a tensor."
+            problem = (
+                f"Lightning cannot log a {type(value).__name__}.\nPass float(value) or a tensor."
+            )
             raise InvalidLogError(name, "value", problem)

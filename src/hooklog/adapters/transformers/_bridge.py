@@ -302,7 +302,8 @@ class _Hooked:
         return self._call(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
+        # A copy that is being built has no attributes yet, and must not look for them here.
+        return getattr(object.__getattribute__(self, "__wrapped__"), name)
 
 
 def _in_hook(book: AdapterLogbook, hook: str, method: _Method, /, *args: Any, **kwargs: Any) -> Any:

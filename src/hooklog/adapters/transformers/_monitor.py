@@ -93,11 +93,9 @@ class Monitor:
         callbacks = self._trainer.callback_handler.callbacks
         if self._stopper_saw_key or not any(map(_is_stopper, callbacks)):
             return
-        why = (
-            "which reaches the metrics only after `on_evaluate`, where it decides. Log it in that "
-            "hook or earlier"
-        )
-        error = MonitorError("EarlyStoppingCallback", key, metrics.keys() - {key}, why)
+        why = "which reaches the metrics only after `on_evaluate`, where it decides"
+        fix = "Log it in that hook or earlier."
+        error = MonitorError("EarlyStoppingCallback", key, metrics.keys() - {key}, why, fix)
         outcome = "It will never stop the training."
         if is_logged:
             self._book.report(error, outcome)
@@ -116,8 +114,8 @@ class Monitor:
         if key is None:
             scheduler = type(self._trainer.lr_scheduler).__name__
             if scheduler in ("ReduceLROnPlateau", "GreedyLR"):
-                why = 'which is not set. Set it in TrainingArguments, for example to "loss"'
-                return MonitorError(scheduler, _SETTING, (), why)
+                fix = 'Set it in TrainingArguments, for example to "loss".'
+                return MonitorError(scheduler, _SETTING, (), "which is not set", fix)
         elif isinstance(sets, dict):
             prefixes = tuple(f"eval_{name}_" for name in sets)
             if not key.startswith(prefixes):
