@@ -243,7 +243,7 @@ def test_a_bad_argument_is_named(book, call, option):
 def test_a_thousand_values_in_one_step_reduce_alike_at_both_levels(book, reduce, wanted):
     for value in range(1001):
         book.log("x", float(value), on_epoch=True, reduce=reduce)
-        if value == 128:
+        if value == 300:
             book.peek("x")
     book.close()
     assert book.read("x_step").value == book.read("x_epoch").value == wanted

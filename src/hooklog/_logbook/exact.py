@@ -5,6 +5,7 @@ rounded once, when the result is asked for.
 """
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
@@ -36,7 +37,7 @@ def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], a
     is_uniform = len(values) > 2 and weights.count(weights[0]) == len(values)
     # The usual case, which math.fsum shortens many times faster than Python can add. It would
     # round an integer that is too large for a float.
-    if is_uniform and int not in set(map(type, values)):
+    if is_uniform and operator.countOf(map(type, values), float) == len(values):
         terms, weight = _few_terms(values), weights[0]
         total, _, other, _ = _weighted_sum(terms, [weight] * len(terms))
         return Part(total, _weighted_sum([0.0], [weight]).weight * len(values), other)

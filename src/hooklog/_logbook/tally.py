@@ -9,7 +9,7 @@ from hooklog._logbook.values import Number, Unread, read_together
 
 # How many values are held before they are folded into one part. Folding reads them, so where
 # that means asking a device, it waits until the older half has long been computed.
-HELD = 128
+HELD = 256
 HELD_UNREAD = 2048
 
 Entry = tuple[Number, Number]  # a value and its weight

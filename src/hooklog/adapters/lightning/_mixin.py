@@ -81,7 +81,7 @@ class HookLogMixin:
     hooklog_exact: bool = False
     hooklog_group: Any = None
 
-    _current_fx_name = _CurrentHookName()
+    _current_fx_name: Any = _CurrentHookName()
     __jit_ignored_attributes__: Sequence[str] = (
         "hooklog_registry",
         "hooklog_sinks",

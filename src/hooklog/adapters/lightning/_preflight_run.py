@@ -27,11 +27,12 @@ class Run(LiveRun):
         self, trainer: Any, module: Any, live: Live | None = None, is_training: bool = True
     ) -> None:
         self.trainer, self.module = trainer, module
-        self.package: Any = package_of(type(trainer))
+        package: Any = package_of(type(trainer))
+        self.package = package
         self.stage: str = trainer.state.fn.value
         rules = getattr(module, "hooklog_registry", None)
         if rules is None:
-            rules = Registry.preset(preset_of(self.package.__version__))
+            rules = Registry.preset(preset_of(package.__version__))
         validator, callbacks = Validator(rules), trainer.callbacks
         super().__init__(
             LIGHTNING, validator, module, callbacks, live=live, is_training=is_training
