@@ -55,3 +55,9 @@ def test_a_sound_run_shows_its_keys_and_its_monitor(result, model):
 )
 def test_all_faults_come_at_once(result, model, wanted):
     assert_faults(result.faults(model), *wanted)
+
+
+@pytest.mark.parametrize(("call", "key"), [("evaluate", "eval_loss"), ("predict", "test_loss")])
+def test_the_mixins_refusal_outside_training_is_a_fault_too(result, call, key):
+    assert_faults(result.faults("Evaluated", call), ("error HL002", "`on_prediction_step`"))
+    assert (key, call, "eval", "epoch") in result.keys("Evaluated", call)

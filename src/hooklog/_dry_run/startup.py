@@ -22,6 +22,7 @@ def install(folder: str, batches: int, epochs: int) -> None:
         "pytorch_lightning": _patch_lightning,
         "hooklog.adapters.lightning": lightning.patch_mixin,
         "hooklog.adapters.lightning._preflight": lightning.patch_preflight,
+        "hooklog.adapters.transformers._bridge": transformers.patch_mixin,
         "transformers.trainer": transformers.patch,
         "transformers.modeling_utils": transformers.patch_models,
         "transformers.models.auto.auto_factory": transformers.patch_auto_models,

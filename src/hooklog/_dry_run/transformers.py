@@ -30,6 +30,20 @@ def patch_auto_models(session: Session, factory: Any) -> None:
     rewrite(base, "from_pretrained", pretrained_model_name_or_path=session.to_read)
 
 
+def patch_mixin(session: Session, bridge: Any) -> None:
+    """Outside `train`, an evaluation under the mixin is a run with faults of its own."""
+
+    @wrap(bridge.Bridge, "_evaluate")
+    def evaluate(original: Function, self: Any, call: str, /, *args: Any, **kwargs: Any) -> Any:
+        if session.run is not None:
+            return original(self, call, *args, **kwargs)
+        with session.observe("Transformers", call, self._trainer.model) as run:
+            result = original(self, call, *args, **kwargs)
+            metrics = getattr(result, "metrics", result)
+            run.add_keys(metrics if isinstance(metrics, dict) else (), call, "eval", "epoch")
+            return result
+
+
 def patch(session: Session, module: Any) -> None:
     """Observe each Trainer."""
     _redirect(session, module)

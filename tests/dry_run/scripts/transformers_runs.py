@@ -87,3 +87,13 @@ class Mixed(HookLogMixin, Trainer):
 
 build("WithMixin", Logs(), cls=Mixed).train()
 build("MisspeltWithMixin", cls=Mixed, metric_for_best_model="rwos").train()
+
+
+class LogsSteps(TrainerCallback):
+    def on_prediction_step(self, args, state, control, logbook, **kwargs):
+        logbook.log("own", 1.0, on_step=True)
+
+
+evaluated = build("Evaluated", LogsSteps(), cls=Mixed)
+evaluated.evaluate()
+evaluated.predict(ROWS)
