@@ -281,14 +281,17 @@ def test_the_trainers_checkpoint_replaces_one_that_a_callback_saved_in_that_fold
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
 
 
-@pytest.mark.parametrize("is_new", [True, False])
-def test_a_key_from_the_start_of_a_resumed_run_counts_once(tmp_path, is_new):
+@pytest.mark.parametrize(
+    ("is_new", "step", "row"),
+    [(True, 2, 4), (False, 2, 4), (True, 4, 8), (False, 4, 4), (True, 6, 8), (False, 6, 4)],
+)
+def test_a_key_from_the_start_of_a_resumed_run_counts_once(tmp_path, is_new, step, row):
     note = on("on_train_begin", lambda book, _: book.log("starts", 1, reduce="sum"))
     saving = {"save_strategy": "steps", "save_steps": 2}
     build(tmp_path, Logging, callbacks=[] if is_new else [note], **saving).train()
     trainer = build(tmp_path, Logging, callbacks=[note])
-    trainer.train(str(tmp_path / "checkpoint-2"))
-    assert series(trainer, "starts") == [(4, 1)]
+    trainer.train(str(tmp_path / f"checkpoint-{step}"))
+    assert series(trainer, "starts") == [(row, 1)]
 
 
 class Hungry(Logging):

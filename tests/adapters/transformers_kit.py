@@ -96,7 +96,7 @@ def resume_from(event, folder, steps, **options):
         return on(name, lambda book, _: book.log(name, 1, reduce="sum", on_epoch=True))
 
     def start(name, *callbacks, **more):
-        counted = map(count, ["on_epoch_begin", "on_step_begin", "on_step_end"])
+        counted = map(count, ["on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end"])
         more |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
         trainer = build(folder / name, Logging, callbacks=[*callbacks, *counted], **more | options)
         trainer.hooklog_sinks = [lambda record: record.stage == "train" and records.append(record)]

@@ -191,7 +191,7 @@ class Bridge:
                 self._checkpoints.continue_epoch()
         self._follow()
         try:
-            with self._checkpoints.repeated_event():
+            with self._checkpoints.repeated_event(begins_run=True):
                 self._fire(event)
         finally:
             self._rows.release()

@@ -8,6 +8,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from hooklog import UnknownKeyError
 from hooklog.adapters import _rank_files
 from hooklog.adapters.transformers._events import IN_STEP
 from hooklog.integration import AdapterLogbook
@@ -95,9 +96,22 @@ class Checkpoints:
         self._restored_keys = set(self._book.pending("epoch"))
 
     @contextmanager
-    def repeated_event(self) -> Iterator[None]:
-        """A context for such an event. Unless it logs a new key, its values have been counted."""
-        state = self._book.state_dict() if self._restored_keys else None
+    def repeated_event(self, *, begins_run: bool = False) -> Iterator[None]:
+        """A context for such an event, or for the one that begins a run, which any resume repeats.
+
+        Unless it logs a new key, its values have been counted.
+        """
+        is_repeated = self.is_resuming if begins_run else self._restored_keys
+        state = self._book.state_dict() if is_repeated else None
         yield
-        if state is not None and self._book.pending("epoch").keys() <= self._restored_keys:
-            self._book.load_state_dict(state, discard=True)
+        if state is not None:
+            keys = self._book.pending("epoch")
+            if keys and not any(map(self._is_new, keys)):
+                self._book.load_state_dict(state, discard=True)
+
+    def _is_new(self, key: str) -> bool:
+        try:
+            self._book.read(key, stage="train", stale_ok=True)
+        except UnknownKeyError:
+            return key not in self._restored_keys
+        return False
