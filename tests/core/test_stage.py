@@ -168,6 +168,8 @@ def test_a_bad_stage_is_named_with_its_place(build, message):
         ('end = "after_eval"', 'ends_step = "x"', r"stages\.val\.ends_step: "),
         ("[stages.val]", "[stages]", r"stages\.begin: .*table"),
         ('"before_run"', '"batch"', "before: `batch` also stands"),
+        ('step = "batch"', 'step = "a, b"', r"stages\.val\.step: .*as a list"),
+        ('end = "after_eval"', '[hooks]\nafter = "x"', r"hooks\.after: .*at the top"),
         ('"before_run"', "false", "before: "),
     ],
 )

@@ -225,3 +225,17 @@ def test_an_epoch_inside_one_of_the_same_stage_is_told_once():
         book.begin_epoch()
         book.begin_epoch()
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize(("failing", "then"), [("eval_batch", "stop"), ("eval", "eval_end")])
+def test_an_evaluation_that_an_exception_breaks_off_does_not_count_for_a_monitor(
+    book, failing, then
+):
+    monitor = book.monitor("error", stage="val")
+    fire(book, "eval_batch", error=5)
+    fire(book, "eval_end")
+    with pytest.raises(InterruptedError), book.hook(failing):
+        book.log_dict({"error": 0} if failing == "eval_batch" else {})
+        raise InterruptedError
+    fire(book, then)
+    assert (monitor.best, monitor.improved) == (5, False)

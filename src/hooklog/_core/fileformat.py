@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from hooklog._core.errors import RuleError
-from hooklog._core.rule import SHAPES, Rule, rule_of_shape
+from hooklog._core.rule import SHAPES, Rule, normal_name, rule_of_shape
 from hooklog._core.stage import Loop, Stage
 from hooklog._core.text import did_you_mean
 
 FORMAT = 2
+_AT_THE_TOP = "it belongs at the top, above the first table."
 HookList = str | list[str]
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -32,9 +33,12 @@ class StageTable(BaseModel):
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    begin: HookList = Field([], description="The hooks that begin an epoch.")
-    step: HookList = Field([], description="The hooks of each batch.")
-    end: HookList = Field([], description="The hooks that end an epoch.")
+    begin: _AT_THE_TOP = "it belongs at the top, above the first table."
+HookList = Field([], description="The hooks that begin an epoch.")
+    step: _AT_THE_TOP = "it belongs at the top, above the first table."
+HookList = Field([], description="The hooks of each batch.")
+    end: _AT_THE_TOP = "it belongs at the top, above the first table."
+HookList = Field([], description="The hooks that end an epoch.")
     training: bool | None = Field(None, description="Whether its steps advance the step axis.")
     ends_step: str | Literal[False] | None = Field(None, description="The hook that ends a step.")
 
@@ -64,6 +68,9 @@ def parse_file(data: dict[str, Any], path: Path, prefix: str = "") -> RuleFile:
     for name, entry in file.hooks.items():
         if not name.strip():
             raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
+        is_shape = isinstance(entry, str) and normal_name(entry) in SHAPES
+        if name in ("before", "after") and isinstance(entry, str | list) and not is_shape:
+            raise RuleError(_AT_THE_TOP, path, f"{prefix}hooks.{name}")
         file.hooks[name] = _parse_rule(entry, path, f"{prefix}hooks.{name}")
     _check_stage_tables(file, path, prefix)
     return file
@@ -136,7 +143,7 @@ def _refuse_unknown_keys(
     fields = model.model_fields
     for key in data:
         if key in ("before", "after") and model is StageTable:
-            raise RuleError("it belongs at the top, above the first table.", path, prefix + key)
+            raise RuleError(_AT_THE_TOP, path, prefix + key)
         if key not in fields:
             hint = did_you_mean(key, fields) or f" The keys here are {', '.join(fields)}."
             raise RuleError(f"unknown key.{hint}", path, prefix + key)

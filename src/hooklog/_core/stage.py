@@ -50,7 +50,9 @@ class Stage:
         ends_step: Hook | Literal[False] | None = None,
     ) -> None:
         if not isinstance(training, bool | None):
-            raise RuleError(f"it must be True or False, got {training!r:.60}.", key="training")
+            raise RuleError(
+                f"it must be true or false, without quotes, got {training!r:.60}.", key="training"
+            )
         places = _hook_lists(begin=begin, step=step, end=end)
         if ends_step is not None and ends_step is not False:
             ends_step = _step_hook(ends_step, places["step"])
@@ -157,6 +159,8 @@ def _hook_names(hooks: object, place: str) -> tuple[str, ...]:
     if not all(isinstance(name, str) and name.strip() for name in names):
         problem = "it must be a hook's name, or a list of names in the order in which they fire"
         raise RuleError(f"{problem}, got {hooks!r:.80}.", key=place)
+    if any("," in name for name in names):
+        raise RuleError(f'write several hooks as a list, ["a", "b"], not {hooks!r:.80}.', key=place)
     return tuple(map(plain, names))
 
 

@@ -23,6 +23,7 @@ class OpenEpoch:
         # Hooks that an exception or a restart cut short. Leaving them takes effect once the run
         # goes on: during an exception, the other ranks may never come to an exchange.
         self.interrupted: list[str] = []
+        self.cut_short = False  # an exception has left a hook, and no batch has run since
         self.repeated_hook: str | None = None  # running again, after a resume
         self.steps_have_a_start = False  # a step hook has fired that does not end the step
 
@@ -88,6 +89,7 @@ class StageTracker(threading.local):
                 return
             if failed:
                 epoch.interrupted.append(hook)
+                epoch.cut_short = True
             else:
                 self._just_left = None
                 self._finish(hook, epoch)
@@ -156,8 +158,9 @@ class StageTracker(threading.local):
         if hook in epoch.running:
             return epoch
         epoch.last_hook, epoch.resumed = hook, False
-        if place == "step" and not self.loop.ends_step(hook, stage):
-            epoch.steps_have_a_start = True
+        if place == "step":
+            epoch.cut_short = False
+            epoch.steps_have_a_start |= not self.loop.ends_step(hook, stage)
         elif place == "end":
             self.reduce_epoch(epoch)
         return epoch

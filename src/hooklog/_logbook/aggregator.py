@@ -96,11 +96,11 @@ class Aggregator:
 
     def drain(self, epoch: Epoch, sync: bool) -> None:
         """Deliver all that `epoch` holds. It stays open."""
-        self._send(epoch, self._take_all(epoch, sync), sync)
+        self._send(epoch, self._take_all(epoch, sync), sync, self._is_complete(epoch))
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
         """Deliver all that `epoch` holds, and close it. One that is abandoned meets no rank."""
-        sync = epoch.sync and not abandon
+        sync, complete = epoch.sync and not abandon, self._is_complete(epoch) and not abandon
         if not epoch.sync and self.ranks.are_several():
             self.delivery.warn_of_monitors_on_one_rank(epoch.stage)
         due = self._take_all(epoch, sync, keep_step)
@@ -108,12 +108,12 @@ class Aggregator:
             self.reducer.epochs_ended[epoch.stage] += 1
         if not epoch.is_aside:
             self.delivery.postpone(
-                self.delivery.check_monitors, epoch.stage, epoch.counts and not abandon
+                self.delivery.check_monitors, epoch.stage, epoch.counts and complete
             )
         epoch.is_aside = False
         self.stop_quick_path()
         self.timeline.end(epoch)
-        self._send(epoch, due, sync, complete=not abandon)
+        self._send(epoch, due, sync, complete)
 
     def abandon(self, epochs: list[Epoch]) -> None:
         """End `epochs`, innermost first, without a collective: the other ranks may never come."""
@@ -180,6 +180,10 @@ class Aggregator:
                 )
 
     __del__ = warn_if_unclosed
+
+    def _is_complete(self, epoch: Epoch) -> bool:
+        """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
+        return not epoch.cut_short or self.ranks.are_several()
 
     def _take(self, epoch: Epoch, occasion: Occasion, sync: bool, step: int | None) -> list[Due]:
         if occasion != "end" and not self.timeline.open:
