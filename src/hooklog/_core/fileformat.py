@@ -33,12 +33,9 @@ class StageTable(BaseModel):
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
-    begin: _AT_THE_TOP = "it belongs at the top, above the first table."
-HookList = Field([], description="The hooks that begin an epoch.")
-    step: _AT_THE_TOP = "it belongs at the top, above the first table."
-HookList = Field([], description="The hooks of each batch.")
-    end: _AT_THE_TOP = "it belongs at the top, above the first table."
-HookList = Field([], description="The hooks that end an epoch.")
+    begin: HookList = Field([], description="The hooks that begin an epoch.")
+    step: HookList = Field([], description="The hooks of each batch.")
+    end: HookList = Field([], description="The hooks that end an epoch.")
     training: bool | None = Field(None, description="Whether its steps advance the step axis.")
     ends_step: str | Literal[False] | None = Field(None, description="The hook that ends a step.")
 
