@@ -192,3 +192,15 @@ def test_an_explicit_raise_wins_over_a_validator_that_warns():
     with pytest.raises(LoggingForbiddenError):
         Logbook(validator, on_violation="raise").log("x", 1.0, hook="on_train_end")
     assert validator.on_violation == "warn"
+
+
+@pytest.mark.parametrize(
+    ("values", "options"), [({"b": "text"}, {}), ({}, {"weight": -1}), ({}, {"reduce": "max"})]
+)
+def test_a_repeated_log_dict_is_all_or_nothing_too(book, values, options):
+    for value in (1.0, np.float32(3)):
+        book.log_dict({"a": value, "b": value})
+    with pytest.raises((InvalidLogError, KeyConflictError)):
+        book.log_dict({"a": 100.0, "b": 100.0, **values}, **options)
+    book.end_step()
+    assert book.read("a").value == book.read("b").value == 2

@@ -61,14 +61,16 @@ class StageTracker(threading.local):
 
     def enter(self, hook: str, stage: str | None) -> OpenEpoch | None:
         """Move to `hook`, and return its epoch. A hook with no place has none."""
-        self.catch_up(self._continued(hook, stage))
+        epochs = self.open_epochs()
+        if epochs and epochs[-1].interrupted:
+            self.catch_up(self._continued(hook, stage))
         if hook not in self.loop.places:
             self._enter_outside(hook)
             return None
         stage = self.stage_of(hook, stage, warn=True)
         epoch = self.find(stage)
         self._check_repeat(hook, stage, epoch)
-        if epoch is not None and self._fires_again(hook, epoch):
+        if epoch and (epoch.resumed or epoch.interrupted) and self._fires_again(hook, epoch):
             epoch.repeated_hook = hook
             epoch.interrupted = [other for other in epoch.interrupted if other != hook]
         else:
@@ -216,8 +218,7 @@ class StageTracker(threading.local):
     def _continued(self, hook: str, told: str | None) -> str | None:
         """Return `hook` if entering it goes on with an interrupted call, and is no new one."""
         stages = self.loop.places.get(hook, {})
-        epochs = self.open_epochs()
-        if not epochs or (epoch := epochs[-1]).stage not in stages:
+        if (epoch := self.open_epochs()[-1]).stage not in stages:
             return None
         is_that_stage = len(stages) == 1 or told == epoch.stage
         return hook if is_that_stage and self._fires_once(hook, epoch.stage, epoch) else None

@@ -166,7 +166,10 @@ class Logbook:
         The options and the errors are those of `log`.
         """
         if isinstance(values, Mapping):
-            self._admit(values.items(), Call(hook, on_step, on_epoch, reduce, weight, sync))
+            call = Call(hook, on_step, on_epoch, reduce, weight, sync)
+            is_ordinary = not self._may_be_compiling() and self._backward_pass() < 0
+            if not (is_ordinary and self._intake.repeat_all(values, call)):
+                self._admit(values.items(), call)
         else:
             kind = type(values).__name__
             problem = f"log_dict() takes a dict of names and values, not a {kind}."

@@ -11,7 +11,7 @@ from hooklog._logbook.derived import Derived
 from hooklog._logbook.errors import InvalidLogError, UnknownKeyError
 from hooklog._logbook.monitor import Mode, Monitor, Progress
 from hooklog._logbook.readings import Readings
-from hooklog._logbook.record import Record, Sink
+from hooklog._logbook.record import Record, Sink, new_record
 from hooklog._logbook.timeline import Timeline
 
 Watched = dict[tuple[str, str, Mode], Progress]  # by stage, key and mode
@@ -143,11 +143,11 @@ def check_sinks(sinks: Iterable[Sink]) -> list[Sink]:
 def _give(record: Record, sinks: list[Sink]) -> list[BaseException]:
     """Give `record` to each sink, and return what they raised, Ctrl-C included."""
     errors = []
-    level, stage, step, stage_step, epoch, values = record
+    place = record[:-1]
     for sink in sinks:
         try:
             # A copy each, so that a sink which edits it cannot affect the others.
-            sink(Record(level, stage, step, stage_step, epoch, dict(values)))
+            sink(new_record((*place, dict(record.values))))
         except BaseException as error:
             errors.append(error)
     return errors

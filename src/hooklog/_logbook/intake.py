@@ -18,7 +18,7 @@ from hooklog._logbook.keys import Spec
 from hooklog._logbook.metrics import is_metric, waits_for_ranks
 from hooklog._logbook.stages import LogbookTracker
 from hooklog._logbook.torch_state import is_compiling, is_recomputing
-from hooklog._logbook.values import as_number, check_name, check_value, check_weight
+from hooklog._logbook.values import Number, as_number, check_name, check_value, check_weight
 
 Items = Iterable[tuple[str, Any]]
 # What stands for the hook in a logbook with no rules, by whether the open stage trains.
@@ -65,16 +65,36 @@ class Intake:
 
     def repeat(self, series: Series, value: object, weight: object) -> bool:
         """Log a call whose options `series` has accepted before, if its numbers are sound."""
-        number, share = as_number(value), as_number(weight)
-        if number is None or type(share) is not float or not 0 <= share < math.inf:
+        number, share = as_number(value), _host_weight(weight)
+        if number is None or share is None:
             return False
+        self._append(series, number, share)
+        return True
+
+    def repeat_all(self, values: Mapping[str, object], call: Call) -> bool:
+        """Log all of `values` if each repeats an accepted call, else none."""
+        key = self.validator.running.stack[-1].key if call.hook is None else call.hook
+        try:
+            known = [self.aggregator.quick[name] for name in values]
+            options = (key, self.verdicts[key][call.on_step][call.on_epoch], call.reduce, call.sync)
+            if not known or any(series.call != options for series in known):
+                return False
+        except (KeyError, TypeError, ValueError):
+            return False
+        numbers, share = list(map(as_number, values.values())), _host_weight(call.weight)
+        if share is None or any(number is None for number in numbers):
+            return False
+        for series, number in zip(known, numbers, strict=True):
+            self._append(series, number, share)
+        return True
+
+    def _append(self, series: Series, number: Number, weight: float) -> None:
         if type(number) is float and len(series.inbox) < series.room:
-            series.inbox.append((number, share))
+            series.inbox.append((number, weight))
             series.owner.touched[series.name] = series
         else:
             with self.aggregator.lock:
-                series.owner.add(series, number, share)
-        return True
+                series.owner.add(series, number, weight)
 
     def _admit(self, items: Items, call: Call) -> None:
         scope, lender = self.validator.running.in_force()
@@ -216,3 +236,9 @@ class Intake:
         vars(self).update(attributes)
         if self._defaults is None:
             self.verdicts = self.validator.registry.verdicts
+
+
+def _host_weight(weight: object) -> float | None:
+    """Return `weight` if it is a sound number on the host."""
+    number = as_number(weight)
+    return number if type(number) is float and 0 <= number < math.inf else None

@@ -1,6 +1,7 @@
 """What a logbook hands out."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Literal, NamedTuple
 
 Level = Literal["step", "epoch", "summary"]
@@ -30,5 +31,8 @@ class Reading(NamedTuple):
     step: int
     epoch: int
 
+
+# Makes a record from a tuple of its fields, more quickly than `Record(...)`.
+new_record: Callable[[tuple[object, ...]], Record] = partial(tuple.__new__, Record)
 
 Sink = Callable[[Record], object]

@@ -7,7 +7,7 @@ from typing import Any
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.keys import Keys
-from hooklog._logbook.record import Level, Record
+from hooklog._logbook.record import Level, Record, new_record
 
 
 class Counter:
@@ -147,7 +147,7 @@ class Timeline:
 
     def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
         stage_step = self.stages[epoch.stage].steps.now
-        return Record(level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values)
+        return new_record((level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values))
 
     def _track_for(self, stage: StageState) -> list[Epoch]:
         thread = threading.get_ident()

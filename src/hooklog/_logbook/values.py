@@ -52,6 +52,8 @@ def read_together(numbers: list[Unread]) -> None:
 
 def as_number(value: Any) -> Number | None:
     """Return a copy of `value`, without waiting for a device. None if it is not one real number."""
+    if type(value) is float:
+        return value
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _from_torch(torch, value)
