@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, field_validator
 
 from hooklog._check.finding import CODES
 from hooklog._check.frameworks import ClassKind
-from hooklog._core.fileformat import validate
+from hooklog._core.fileformat import key_prefix, validate
 from hooklog._core.rulefile import read_rule_file
 
 
@@ -34,7 +34,7 @@ class Settings(BaseModel):
         """The settings in a rule file, or the defaults. Raises RuleError."""
         if path is None:
             return cls()
-        prefix = "tool.hooklog.check." if path.name.lower() == "pyproject.toml" else "check."
+        prefix = f"{key_prefix(path)}check."
         return validate(cls, read_rule_file(path).check, path, prefix)
 
     def kind_of(self, name: str, path: str | None = None) -> ClassKind | None:

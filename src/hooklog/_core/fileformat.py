@@ -55,8 +55,14 @@ class RuleFile(BaseModel):
     check: dict[str, Any] = Field({}, description="The settings of `hooklog check`.")
 
 
-def parse_file(data: dict[str, Any], path: Path, prefix: str = "") -> RuleFile:
+def key_prefix(path: Path) -> str:
+    """Return the keys that lead to hooklog's table in the file, as messages show them."""
+    return "tool.hooklog." if path.name.lower() == "pyproject.toml" else ""
+
+
+def parse_file(data: dict[str, Any], path: Path) -> RuleFile:
     """Validate a file's table. In the result, the values of `hooks` are rules."""
+    prefix = key_prefix(path)
     version = data.get("format")
     if isinstance(version, int) and version > FORMAT:
         problem = f"this hooklog reads formats up to {FORMAT}, not {version}. Upgrade hooklog."
@@ -87,7 +93,7 @@ def _check_stage_tables(file: RuleFile, path: Path, prefix: str) -> None:
 
 def extend_loop(loop: Loop, file: RuleFile, path: Path) -> Loop:
     """Return `loop` with each key that `file` gives in place of the inherited one."""
-    prefix = "tool.hooklog." if path.name.lower() == "pyproject.toml" else ""
+    prefix = key_prefix(path)
     stages = dict(loop.stages)
     for name, table in file.stages.items():
         with _located(path, f"{prefix}stages.{name}."):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hooklog._core.document import SUFFIXES, read_document
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import RuleFile, extend_loop, parse_file
+from hooklog._core.fileformat import RuleFile, extend_loop, key_prefix, parse_file
 from hooklog._core.rule import Rule, normal_name
 from hooklog._core.stage import Loop
 from hooklog._core.text import did_you_mean
@@ -30,12 +30,12 @@ def preset_path(name: str, named_in: Path | None = None) -> Path:
 def read_rule_file(path: Path) -> RuleFile:
     """One file, without what it extends."""
     data = read_document(path)
-    if path.name.lower() != "pyproject.toml":
+    if not key_prefix(path):
         return parse_file(data, path)
     tools = data.get("tool")
     if not (isinstance(tools, dict) and isinstance(tools.get("hooklog"), dict)):
         raise RuleError("it has no [tool.hooklog] table. Add one, or name another file.", path)
-    return parse_file(tools["hooklog"], path, "tool.hooklog.")
+    return parse_file(tools["hooklog"], path)
 
 
 def load_chain(path: Path, base: str | None = None) -> tuple[Loop, dict[str, Rule]]:

@@ -121,8 +121,7 @@ class AdapterLogbook(Logbook):
             epoch = self._aggregator.timeline.current
             if level == "step":
                 return epoch.step_values()
-            holding = epoch.holding(level)
-            return results(epoch.parts(level, True, holding), level) if holding else {}
+            return results(epoch.parts(level, first_rank=True), level)
 
     def declared(self, stage: str, level: Level) -> dict[str, str | None]:
         """Return each name logged in `stage` so far, with its key at `level` or None."""

@@ -219,8 +219,7 @@ class Aggregator:
         stage = self.timeline.stages[epoch.stage]
         is_meant = stage.is_declared or stage.name.lower().startswith(_EVALUATIONS)
         if stage.steps.now > 0 and not is_meant and not self.timeline.loop.training_stages():
-            self.delivery.postpone(
-                self.reporter.warn_once,
+            self.delivery.postpone_warning(
                 f"The values of stage `{printable(stage.name)}` all carry step 0, since only "
                 "a training stage advances the step.\nIf it trains, pass training=True to its "
                 "Stage or its epoch. If not, pass training=False.",

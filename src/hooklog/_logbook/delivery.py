@@ -38,6 +38,9 @@ class Delivery:
         """Call `action`, which may raise or warn, at the end of the next `send`."""
         self._postponed.append(partial(action, *arguments))
 
+    def postpone_warning(self, message: str, fault: str | None = None) -> None:
+        self.postpone(self.reporter.warn_once, message, fault)
+
     def postpone_error(self, error: BaseException, outcome: str) -> None:
         if isinstance(error, HookLogError):
             self.postpone(self.reporter.report, error, outcome)
@@ -79,8 +82,7 @@ class Delivery:
 
     def warn_of_monitors_on_one_rank(self, stage: str) -> None:
         if any(monitor.stage == stage for monitor in self.monitors):
-            self.postpone(
-                self.reporter.warn_once,
+            self.postpone_warning(
                 f"Stage `{printable(stage)}` has a monitor and runs with sync=False, so the ranks "
                 "may decide differently, and hang.\nRun it on every rank with sync=True, or "
                 "broadcast `should_stop`.",

@@ -125,7 +125,7 @@ class Reducer:
         self._of_first_rank.update(lost)
         for (kind, name), rank in lost.items():
             fix = "pass window=1 to the logbook" if kind == "step value" else "log it with on_epoch"
-            self._warn(
+            self._delivery.postpone_warning(
                 f"The {kind} `{printable(name)}` of rank {rank} reaches no sink, since sinks get "
                 f"each {kind} from rank 0, which has not logged it.\nLog it on rank 0, or {fix}."
             )
@@ -133,7 +133,7 @@ class Reducer:
     def _compare_steps(self, messages: list[Any]) -> None:
         steps = [message["at"] for message in messages if message["at"] is not None]
         if len(set(steps)) > 1:
-            self._warn(
+            self._delivery.postpone_warning(
                 f"The ranks reduce their values at different steps, {steps}. One may have skipped "
                 "a step or a flush, so that the results mix different steps.\n"
                 "Make the same calls on every rank, and give end_step() the same number.",
@@ -159,7 +159,9 @@ class Reducer:
         parts: Parts = []
         for name, (spec, metric) in sorted(epoch.metrics.logged.items()):
             if not together and waits_for_ranks(metric, self.ranks):
-                self._warn(f"`{printable(name)}` is left out: its compute() needs all the ranks.")
+                self._delivery.postpone_warning(
+                    f"`{printable(name)}` is left out: its compute() needs all the ranks."
+                )
                 continue
             try:
                 parts.append((spec, part_of(spec.reduce, [_value_of(name, metric)], [1], 0)))
@@ -167,15 +169,12 @@ class Reducer:
                 self._delivery.postpone_error(error, "The other values are delivered.")
         epoch.metrics.reset()  # not before, since the metrics of a collection share their state
         for name in epoch.metrics.awaited:
-            self._warn(
+            self._delivery.postpone_warning(
                 f"The metric `{printable(name)}` has no value for this epoch: it was logged before "
                 "the state was saved, and not since.\nLog it once more after a resume."
             )
         epoch.metrics.awaited = {}
         return parts
-
-    def _warn(self, message: str, fault: str | None = None) -> None:
-        self._delivery.postpone(self._delivery.reporter.warn_once, message, fault)
 
 
 def _value_of(name: str, metric: Any) -> float:

@@ -25,10 +25,10 @@ class Counter:
 class StageState:
     """What lasts from one epoch of a stage to the next."""
 
-    def __init__(self, name: str, training: bool | None) -> None:
+    def __init__(self, name: str, loop: Loop) -> None:
         self.name = name
-        self.is_declared = training is not None
-        self.is_training = name == TRAIN if training is None else training
+        self.is_declared = name in loop.stages and loop.stages[name].training is not None
+        self.is_training = loop.is_training(name)
         self.keys = Keys(name)
         self.steps = Counter()
         self.epochs = [Epoch(name, self.keys)]  # as many as have been open at once
@@ -85,8 +85,7 @@ class Timeline:
 
     def stage(self, name: str) -> StageState:
         if name not in self.stages:
-            declared = self.loop.stages.get(name)
-            self.stages[name] = StageState(name, declared.training if declared else None)
+            self.stages[name] = StageState(name, self.loop)
         return self.stages[name]
 
     def is_training(self, epoch: Epoch) -> bool:
