@@ -14,6 +14,7 @@ class Scope:
     """A context in which one hook is the current one."""
 
     __slots__ = ("_running", "key", "name")
+    stage: str | None = None
 
     def __init__(self, running: "RunningHooks", name: str | None) -> None:
         self._running = running
@@ -35,14 +36,11 @@ class Scope:
     __enter__ = resume
     __exit__ = suspend
 
-    def stage(self) -> str | None:
-        return None
-
 
 class StageScope(Scope):
-    """A scope that also moves the loop on, when it is entered and left."""
+    """A scope that also begins and ends steps and epochs, when it is entered and left."""
 
-    __slots__ = ("_entered", "_told", "_trackers", "_verdicts")
+    __slots__ = ("_entered", "_given_stage", "_trackers", "_verdicts", "stage")
     name: str
 
     def __init__(
@@ -53,25 +51,24 @@ class StageScope(Scope):
         trackers: Sequence[StageTracker],
         verdicts: Mapping[object, object],
     ) -> None:
-        super().__init__(running, name)
-        self._told, self._trackers, self._verdicts = stage, trackers, verdicts
-        self._entered: list[tuple[StageTracker, OpenEpoch | None]] = []
+        self._running = running
+        self.name = self.key = name
+        self._given_stage, self._trackers, self._verdicts = stage, trackers, verdicts
 
     def __enter__(self) -> None:
-        self._entered = [(each, each.enter(self.name, self._told)) for each in self._trackers]
-        stage = self.stage()
-        if stage is not None and (self.name, stage) in self._verdicts:
-            self.key = (self.name, stage)
-        self.resume()
+        self._entered: list[tuple[StageTracker, OpenEpoch | None]] = []
+        for tracker in self._trackers:
+            epoch = tracker.enter(self.name, self._given_stage)
+            self._entered.append((tracker, epoch))
+        self.stage = None if epoch is None else epoch.stage
+        if self.stage is not None and (self.name, self.stage) in self._verdicts:
+            self.key = (self.name, self.stage)
+        self._running.stack.append(self)
 
     def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
         self.suspend()
         for tracker, epoch in self._entered:
-            tracker.leave(self.name, epoch, failed=kind is not None)
-
-    def stage(self) -> str | None:
-        epoch = self._entered[-1][1]
-        return None if epoch is None else epoch.stage
+            tracker.leave(self.name, epoch, kind is not None)
 
 
 class _ThreadStack:
@@ -96,11 +93,11 @@ class RunningHooks(threading.local):
         everyone.append(weakref.ref(self._own, everyone.remove))
 
     def in_force(self) -> tuple[Scope, int | None]:
-        """Return the scope that a call belongs to and, if it is borrowed, the thread that has it.
+        """Return the scope that a call belongs to and, if that is another thread's, its id.
 
         Autograd and DataParallel run a hook's code on threads of their own. So a thread outside
-        any hook borrows that of the training thread, which is the oldest one inside a hook. The
-        first thread of all works for no other, and never borrows.
+        any hook uses that of the training thread, which is the oldest thread inside a hook. The
+        very first thread works for no other, and uses only its own hooks.
         """
         if len(self.stack) > 1:
             return self.stack[-1], None

@@ -75,6 +75,8 @@ class Loop:
             for place in hooks:
                 for hook in hooks[place]:
                     self.places.setdefault(hook, {})[name] = place
+        # For each stage, the hook that ends its steps, or None.
+        self.step_ends = {name: _step_end(stage) for name, stage in self.stages.items()}
         for hook in (*self.before, *self.after):
             if hook in self.places:
                 raise RuleError(
@@ -99,8 +101,7 @@ class Loop:
         return (*found.begin, *found.step, *found.end)
 
     def ends_step(self, hook: str, stage: str) -> bool:
-        found = self.stages[stage]
-        return hook in found.step[-1:] if found.ends_step is None else hook == found.ends_step
+        return hook == self.step_ends[stage]
 
     def rules(self) -> dict[str, Rule]:
         """Return each hook's rule. A hook of several stages gets that of the first."""
@@ -137,6 +138,12 @@ class Loop:
             for name, stage in self.stages.items()
         }
         return Loop(stages, keep(self.before), keep(self.after))
+
+
+def _step_end(stage: Stage) -> str | None:
+    if stage.ends_step is None:
+        return stage.step[-1] if stage.step else None
+    return stage.ends_step or None
 
 
 def _hook_lists(**places: object) -> dict[str, tuple[str, ...]]:

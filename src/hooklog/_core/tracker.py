@@ -28,7 +28,14 @@ class OpenEpoch:
         self.steps_have_a_start = False  # a step hook has fired that does not end the step
 
 
-class StageTracker(threading.local):
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.open: list[OpenEpoch] = []
+        # The last hook and its stage, until the next one is entered.
+        self.just_left: tuple[str, str | None] | None = None
+
+
+class StageTracker:
     """Knows which epochs are open on this thread.
 
     By itself it only tells which stage's rule a hook has. The logbook's subclass overrides the
@@ -38,26 +45,26 @@ class StageTracker(threading.local):
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
         self.loop = loop
         self._reporter = reporter
-        self._open: list[OpenEpoch] = []
-        self._just_left: tuple[str, str | None] | None = None
+        self._thread = _ThreadState()
 
     def open_epochs(self) -> list[OpenEpoch]:
         """Return the open epochs, innermost last."""
-        return self._open
+        return self._thread.open
 
     def begin_epoch(self, stage: str, *, counts: bool) -> OpenEpoch:
-        """Open an epoch. One that only an `end` hook opens has run no batch, and does not count."""
-        self._open.append(OpenEpoch(stage))
-        return self._open[-1]
+        """Open an epoch. One that an `end` hook opens has had no batch, and is not counted."""
+        self._thread.open.append(OpenEpoch(stage))
+        return self._thread.open[-1]
 
     def end_step(self, epoch: OpenEpoch) -> None:
-        """The hook that ends a step was left."""
+        """Called when the hook that ends a step is left."""
 
     def reduce_epoch(self, epoch: OpenEpoch) -> None:
-        """An `end` hook was entered."""
+        """Called when an `end` hook is entered."""
 
     def end_epoch(self, epoch: OpenEpoch) -> None:
-        self._open.remove(epoch)
+        """Close `epoch`."""
+        self._thread.open.remove(epoch)
 
     def enter(self, hook: str, stage: str | None) -> OpenEpoch | None:
         """Move to `hook`, and return its epoch. A hook with no place has none."""
@@ -67,14 +74,12 @@ class StageTracker(threading.local):
         if hook not in self.loop.places:
             self._enter_outside(hook)
             return None
-        stage = self.stage_of(hook, stage, warn=True)
-        epoch = self.find(stage)
-        self._check_repeat(hook, stage, epoch)
-        if epoch and (epoch.resumed or epoch.interrupted) and self._fires_again(hook, epoch):
-            epoch.repeated_hook = hook
-            epoch.interrupted = [other for other in epoch.interrupted if other != hook]
+        if epochs and self._continues_steps(hook, stage, epochs[-1]):
+            epoch = epochs[-1]
+            self._check_repeat(hook, epoch.stage, epoch)
+            self._record(hook, epoch)
         else:
-            epoch = self._advance(hook, stage)
+            epoch = self._enter_stage(hook, self._choose_stage(hook, stage))
         epoch.running.append(hook)
         return epoch
 
@@ -82,7 +87,7 @@ class StageTracker(threading.local):
         """Leave `hook`, whose `enter` returned `epoch`."""
         if epoch is None:
             if hook in self.loop.before and not failed:
-                self._just_left = (hook, None)
+                self._thread.just_left = (hook, None)
             return
         if hook in epoch.running:  # not if a state was loaded meanwhile
             epoch.running.remove(hook)
@@ -93,9 +98,9 @@ class StageTracker(threading.local):
                 epoch.interrupted.append(hook)
                 epoch.cut_short = True
             else:
-                self._just_left = None
+                self._thread.just_left = None
                 self._finish(hook, epoch)
-                self._just_left = (hook, epoch.stage)
+                self._thread.just_left = (hook, epoch.stage)
         elif not failed:
             self.catch_up()
 
@@ -107,8 +112,8 @@ class StageTracker(threading.local):
             self._finish(epoch.interrupted.pop(0), epoch)
 
     def start_over(self) -> None:
-        """The run was cut short, so the next hook may be the one that fired last."""
-        self._just_left = None
+        """Let the hook that fired last fire again without a warning, as after an exception."""
+        self._thread.just_left = None
 
     def find(self, stage: str) -> OpenEpoch | None:
         """Return the innermost open epoch of `stage`."""
@@ -117,58 +122,85 @@ class StageTracker(threading.local):
                 return epoch
         return None
 
-    def stage_of(self, hook: str, told: str | None, *, warn: bool = False) -> str:
+    def stage_of(self, hook: str, given: str | None) -> str:
         """Return the stage in which `hook`, which has a place, stands now."""
+        return (self._possible_stages(hook, given) or list(self.loop.places[hook]))[0]
+
+    def _possible_stages(self, hook: str, given: str | None) -> list[str]:
         stages = self.loop.places[hook]
         if len(stages) == 1:
-            return next(iter(stages))
-        if told is not None:
-            return told
+            return list(stages)
+        if given is not None:
+            return [given]
         for epoch in self.open_epochs()[::-1]:
             if epoch.stage in stages:
-                return epoch.stage
+                return [epoch.stage]
         # A stage with a `begin` hook would be open by now, if the trainer were in it.
-        possible = [s for s in stages if stages[s] == "begin" or not self.loop.stages[s].begin]
-        chosen = (possible or list(stages))[0]
-        if warn and len(possible) != 1:
+        return [s for s in stages if stages[s] == "begin" or not self.loop.stages[s].begin]
+
+    def _choose_stage(self, hook: str, given: str | None) -> str:
+        """Like `stage_of`, with a warning if the hooks leave the stage in doubt."""
+        stage = self.stage_of(hook, given)
+        if len(self._possible_stages(hook, given)) != 1:
             self._reporter.warn_once(
                 printable(
-                    f"`{hook}` stands in the stages {', '.join(stages)}, and none of them is "
-                    f"open, so it counts as `{chosen}`."
+                    f"`{hook}` stands in the stages {', '.join(self.loop.places[hook])}, and none "
+                    f"of them is open, so it counts as `{stage}`."
                 )
                 + f"\nSay which one it is: hook({hook!r}, stage=...)."
             )
-        return chosen
+        return stage
+
+    def _continues_steps(self, hook: str, given: str | None, epoch: OpenEpoch) -> bool:
+        """Whether `hook` is one more step hook of `epoch`, so that no epoch begins or ends."""
+        stage = self.loop.stages.get(epoch.stage)
+        if stage is None or given not in (None, epoch.stage) or epoch.resumed or epoch.interrupted:
+            return False
+        return hook in stage.step and epoch.last_hook in stage.step
 
     def _enter_outside(self, hook: str) -> None:
         if hook in self.loop.before:
             self._check_repeat(hook, None, None)
         elif hook in self.loop.after:
-            self._just_left = None
+            self._thread.just_left = None
             self._close_inner_epochs(None)
 
-    def _advance(self, hook: str, stage: str) -> OpenEpoch:
-        place = self.loop.places[hook][stage]
+    def _enter_stage(self, hook: str, stage: str) -> OpenEpoch:
+        """Close and open epochs as `hook` requires, and return its own."""
+        epoch = self.find(stage)
+        self._check_repeat(hook, stage, epoch)
+        if epoch and (epoch.resumed or epoch.interrupted) and self._fires_again(hook, epoch):
+            epoch.repeated_hook = hook
+            epoch.interrupted = [other for other in epoch.interrupted if other != hook]
+            return epoch
         self._close_inner_epochs(stage)
         epoch = self.find(stage)
         if epoch is not None and self._starts_next_epoch(hook, epoch):
             self.end_epoch(epoch)
             epoch = None
         if epoch is None:
-            counts = place != "end" or self.loop.hooks_of(stage) == self.loop.stages[stage].end
-            epoch = self.begin_epoch(stage, counts=counts)
-        if hook in epoch.running:
-            return epoch
-        epoch.last_hook, epoch.resumed = hook, False
-        if place == "step":
-            epoch.cut_short = False
-            epoch.steps_have_a_start |= not self.loop.ends_step(hook, stage)
-        elif place == "end":
-            self.reduce_epoch(epoch)
+            end = self.loop.stages[stage].end
+            epoch = self.begin_epoch(
+                stage, counts=hook not in end or self.loop.hooks_of(stage) == end
+            )
+        self._record(hook, epoch)
         return epoch
 
+    def _record(self, hook: str, epoch: OpenEpoch) -> None:
+        """Note that `epoch` has come as far as `hook`."""
+        if hook in epoch.running:
+            return
+        epoch.last_hook, epoch.resumed = hook, False
+        place = self.loop.places[hook][epoch.stage]
+        if place == "step":
+            epoch.cut_short = False
+            epoch.steps_have_a_start |= hook != self.loop.step_ends[epoch.stage]
+        elif place == "end":
+            self.reduce_epoch(epoch)
+
     def _finish(self, hook: str, epoch: OpenEpoch) -> None:
-        ends_step = self.loop.ends_step(hook, epoch.stage)
+        """End the step or the epoch, if `hook` is the one that does."""
+        ends_step = hook == self.loop.step_ends[epoch.stage]
         if not ends_step and hook not in self.loop.stages[epoch.stage].end[-1:]:
             return
         self._close_inner_epochs(epoch.stage, catch_up=False)
@@ -215,12 +247,12 @@ class StageTracker(threading.local):
         # Without an `end` hook, `begin` is all that tells one epoch from the next.
         return bool(stage.end) or epoch.last_hook in stage.begin
 
-    def _continued(self, hook: str, told: str | None) -> str | None:
+    def _continued(self, hook: str, given: str | None) -> str | None:
         """Return `hook` if entering it goes on with an interrupted call, and is no new one."""
         stages = self.loop.places.get(hook, {})
         if (epoch := self.open_epochs()[-1]).stage not in stages:
             return None
-        is_that_stage = len(stages) == 1 or told == epoch.stage
+        is_that_stage = len(stages) == 1 or given == epoch.stage
         return hook if is_that_stage and self._fires_once(hook, epoch.stage, epoch) else None
 
     def _fires_once(self, hook: str, stage: str, epoch: OpenEpoch | None) -> bool:
@@ -230,7 +262,7 @@ class StageTracker(threading.local):
         return epoch is not None and epoch.steps_have_a_start and self.loop.ends_step(hook, stage)
 
     def _check_repeat(self, hook: str, stage: str | None, epoch: OpenEpoch | None) -> None:
-        just_left, self._just_left = self._just_left, None
+        just_left, self._thread.just_left = self._thread.just_left, None
         if just_left == (hook, stage) and (stage is None or self._fires_once(hook, stage, epoch)):
             self._reporter.warn_once(
                 f"`{printable(hook)}` was entered twice in a row. If your dispatcher enters a "
@@ -242,7 +274,7 @@ class StageTracker(threading.local):
 
 
 def check_stage(loop: Loop, hook: str, stage: object) -> None:
-    """Refuse a `stage=` that cannot be meant."""
+    """Raise a RuleError if `hook` cannot fire in `stage`."""
     places = loop.places.get(hook, {})
     # A dispatcher may pass its stage with every hook, and switch it only after a `begin` hook or
     # before an `end` hook. But a batch of one stage must not pass for another's.

@@ -51,10 +51,10 @@ class Validator:
         self._start()
 
     def _start(self) -> None:
-        """Make what a copy does not take along."""
-        # These two are shared with the logbook, which puts its own tracker in the list.
+        """Create the attributes that a copy or a pickle leaves out."""
+        # These two are shared with the logbook, which adds its own tracker.
         self.running = RunningHooks([])
-        self.trackers: list[StageTracker] = []
+        self.trackers: tuple[StageTracker, ...] = ()
         self.registry = self._registry
 
     @property
@@ -155,9 +155,9 @@ class Validator:
         name = name if type(name) is str else hook_name(name)
         if not (self._has_stages or self.trackers or stage is not None):
             return Scope(self.running, name)
-        trackers = tuple(self.trackers) or (self._own_tracker,)
+        trackers = self.trackers or (self._own_tracker,)
         if stage is not None:
-            check_stage(trackers[-1].loop if self.trackers else self.registry.loop, name, stage)
+            check_stage(trackers[-1].loop, name, stage)
         return StageScope(self.running, name, stage, trackers, self._verdicts)
 
     @property
@@ -177,7 +177,7 @@ class Validator:
             return hook
         scope = self.running.in_force()[0]
         if stage is None and scope.name == hook:
-            stage = scope.stage()
+            stage = scope.stage
         if stage is None or (hook, stage) not in self._verdicts:
             loop = self.registry.loop
             trackers = [each for each in self.trackers if each.loop is loop] or [self._own_tracker]
@@ -191,10 +191,13 @@ class Validator:
         return levels
 
     def __getstate__(self) -> dict[str, Any]:
-        made_anew = ("_verdicts", "running", "trackers", "_own_tracker", "_has_stages")
-        return {name: value for name, value in vars(self).items() if name not in made_anew}
+        left_out = ("_verdicts", "running", "trackers", "_own_tracker", "_has_stages")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_warn" in state:  # pickled by hooklog 0.1.0
+            state["_warn"].on_violation = state["on_violation"]
+            state = {"_registry": state["registry"], "reporter": state["_warn"]}
         vars(self).update(state)
         self._start()
 
@@ -211,7 +214,7 @@ def _allowed(
 
 
 def _as_bool(value: object) -> Any:
-    """The bool that `value` equals, else `value`."""
+    """Return the bool that `value` equals, or else `value`."""
     if value is None or isinstance(value, bool):
         return value
     try:

@@ -474,8 +474,8 @@ class Logbook:
                 if normally:
                     self._is_ready()
             finally:
-                if self._intake.tracker is not None:
-                    self.validator.trackers.remove(self._intake.tracker)
+                trackers, own = self.validator.trackers, self._intake.tracker
+                self.validator.trackers = tuple(it for it in trackers if it is not own)
                 aggregator.close(normally=normally, warn=warn)
 
     def _loop(self) -> Loop:
@@ -487,7 +487,7 @@ class Logbook:
         self._may_be_compiling, self._backward_pass, self._tensor = probes()
         if self._aggregator.timeline.loop and not self._aggregator.closed:
             self._intake.tracker = LogbookTracker(self._aggregator, end_step)
-            self.validator.trackers.append(self._intake.tracker)
+            self.validator.trackers += (self._intake.tracker,)
 
     def _admit(self, items: Items, call: Call) -> None:
         if self._tensor is None and not is_compiling():  # torch may have been imported since

@@ -62,7 +62,7 @@ class LogbookTracker(StageTracker):
         """`end_step()` was called. Inside the hook that ends the step, it stands in for that."""
         epoch = self._aggregator.timeline.current
         ending = [hook for hook in epoch.running if self.loop.ends_step(hook, epoch.stage)]
-        hook, stage = self._just_left or ("", None)
+        hook, stage = self._thread.just_left or ("", None)
         if ending:
             epoch.running = [other for other in epoch.running if other not in ending]
         elif stage == epoch.stage and self.loop.ends_step(hook, epoch.stage):
@@ -82,10 +82,10 @@ class LogbookTracker(StageTracker):
         if hook not in self.loop.places:
             return None
         is_running = scope.name == hook
-        epoch = self.find(self.stage_of(hook, scope.stage() if is_running else None))
+        epoch = self.find(self.stage_of(hook, scope.stage if is_running else None))
         if epoch is None or not (is_running or epoch is self.open_epochs()[-1]):
             self.start_over()  # naming a hook is not firing it again
-            epoch = cast(Epoch, self.enter(hook, scope.stage() if is_running else None))
+            epoch = cast(Epoch, self.enter(hook, scope.stage if is_running else None))
             epoch.running.remove(hook)
             if hook in self.loop.stages[epoch.stage].end:
                 epoch.interrupted.append(hook)
