@@ -85,7 +85,8 @@ def test_sync_false_an_exception_and_close_start_no_collective(saw, ranks):
 
 def test_ranks_in_different_stages_all_raise_and_keep_their_values(saw, ranks):
     errors, heard = saw("different_stages")
-    assert all("rank 0 to reduce stage `test`; rank 1 to reduce stage `val`" in e for e in errors)
+    wanted = "rank 0 wants to reduce stage `test`; rank 1 wants to reduce stage `val`"
+    assert all(wanted in error for error in errors)
     assert heard == [[{"x": rank}] for rank in range(ranks)]
 
 
@@ -127,7 +128,7 @@ def test_when_a_rank_dies_the_others_raise_and_deliver_their_own_values(launches
 
 def test_an_exception_that_one_rank_catches_makes_all_raise_and_mixes_no_epochs(saw, ranks):
     errors, heard = saw("caught_exception")
-    assert all("rank 1 to reduce stage `train` after 1 of its epochs" in it for it in errors)
+    assert all("rank 1 wants to reduce stage `train` after 1 of its epochs" in it for it in errors)
     assert heard[:2] == [[{"epoch": 0}], [{"epoch": 0}, {"epoch": 1}]]
 
 

@@ -2,11 +2,20 @@
 
 import itertools
 import json
+import pickle
 import shutil
 
 import pytest
 
-from hooklog import HookLogError, Logbook, LogbookStateError, Registry, Rule, Validator
+from hooklog import (
+    HookLogError,
+    HookLogWarning,
+    Logbook,
+    LogbookStateError,
+    Registry,
+    Rule,
+    Validator,
+)
 from hooklog._cli.main import main
 from tests.released.programs import PRESETS, SAMPLES, log_each_reduction, plain_book, stored
 
@@ -83,6 +92,14 @@ def test_a_preset_leaves_steps_and_epochs_to_the_program():
                     pass
             book.summary("done", 1)
         assert records == [("summary", "train", 0, 0, 0, {"done": 1})]
+
+
+def test_a_pickled_validator_keeps_its_rules_and_its_mode():
+    validator = pickle.loads((SAMPLES / "validator.pickle").read_bytes())
+    with validator.hook("on_batch"):
+        assert validator.resolve_current() == (True, False)
+    with pytest.warns(HookLogWarning, match="too late"):
+        assert validator.resolve("on_end") == (False, False)
 
 
 def resumed(name):

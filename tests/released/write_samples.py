@@ -6,12 +6,14 @@ This is the record of how the samples were made, and a start for those of the ne
 import copy
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from hooklog import Registry, Rule, Validator
 from tests.released import programs
 
 
@@ -37,6 +39,11 @@ def rules():
         Path(f"rules/printed.{suffix}").write_bytes(text)
     for name in programs.PRESETS:
         write(f"presets/{name}.json", json.loads(printed("--preset", name, "--format", "json")))
+
+
+def validator():
+    registry = Registry({"on_batch": Rule.step_default(), "on_end": Rule.forbidden("too late")})
+    Path("validator.pickle").write_bytes(pickle.dumps(Validator(registry, on_violation="warn"), 0))
 
 
 def logbook():
@@ -118,6 +125,7 @@ if __name__ == "__main__" and "RANK" in os.environ:
     two_ranks(sys.argv[1])
 elif __name__ == "__main__":
     rules()
+    validator()
     logbook()
     run()
     ignite()

@@ -14,7 +14,7 @@ SUFFIXES = (".toml", ".json")
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """The top-level table of the file."""
+    """Return the top-level table of the file, or raise a RuleError."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
         raise RuleError("a rule file is TOML or JSON. Name a .toml or a .json file.", path)

@@ -68,15 +68,18 @@ def parse_file(data: dict[str, Any], path: Path) -> RuleFile:
         problem = f"this hooklog reads formats up to {FORMAT}, not {version}. Upgrade hooklog."
         raise RuleError(problem, path, f"{prefix}format")
     file = validate(RuleFile, {k: v for k, v in data.items() if k != "$schema"}, path, prefix)
-    for name, entry in file.hooks.items():
-        if not name.strip():
-            raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
-        is_shape = isinstance(entry, str) and normal_name(entry) in SHAPES
-        if name in ("before", "after") and isinstance(entry, str | list) and not is_shape:
-            raise RuleError(_AT_THE_TOP, path, f"{prefix}hooks.{name}")
-        file.hooks[name] = _parse_rule(entry, path, f"{prefix}hooks.{name}")
+    file.hooks = {name: _parse_hook(name, it, path, prefix) for name, it in file.hooks.items()}
     _check_stage_tables(file, path, prefix)
     return file
+
+
+def _parse_hook(name: str, entry: object, path: Path, prefix: str) -> Rule:
+    if not name.strip():
+        raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
+    is_shape = isinstance(entry, str) and normal_name(entry) in SHAPES
+    if name in ("before", "after") and isinstance(entry, str | list) and not is_shape:
+        raise RuleError(_AT_THE_TOP, path, f"{prefix}hooks.{name}")
+    return _parse_rule(entry, path, f"{prefix}hooks.{name}")
 
 
 def _check_stage_tables(file: RuleFile, path: Path, prefix: str) -> None:
@@ -124,7 +127,7 @@ def _parse_rule(entry: object, path: Path, key: str) -> Rule:
 
 
 def validate(model: type[Model], data: dict[str, Any], path: Path, prefix: str) -> Model:
-    """`data` as a `model`, or a RuleError for its first fault. `prefix` leads to `data`."""
+    """Return `data` as a `model`, or raise a RuleError. `prefix` is the way to `data`."""
     _refuse_unknown_keys(model, data, path, prefix)
     try:
         return model.model_validate(data)
@@ -153,7 +156,7 @@ def _refuse_unknown_keys(
 
 
 def entry_of(rule: Rule) -> str | dict[str, Any]:
-    """The shortest way to write `rule` in a file."""
+    """Return the shortest way to write `rule` in a file."""
     for name, shape in SHAPES.items():
         if rule == shape():
             return name

@@ -137,7 +137,7 @@ def _as_hook(name: str, method: Method, call: Method) -> Method:
 
 
 def _positions(method: Method) -> list[float] | None:
-    """Where each option stands among the arguments after `self`; None if that is unknown."""
+    """Return where each option stands among the arguments after `self`, or None if unknown."""
     spec = inspect.getfullargspec(inspect.unwrap(method))
     places: list[float] = []
     for option in _OPTIONS:

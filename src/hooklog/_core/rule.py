@@ -26,6 +26,14 @@ class Rule(BaseModel):
 
     The class methods give the four usual shapes. For any other, pass the first four fields.
 
+    Attributes:
+        allowed_on_step: The values that `on_step` may have. Empty if the hook may not log.
+        allowed_on_epoch: The same for `on_epoch`.
+        default_on_step: What `on_step` is if a call leaves it out. None if the hook may not log.
+        default_on_epoch: The same for `on_epoch`.
+        reason: Why the hook may not log.
+        instead: A hook that may.
+
     Raises:
         pydantic.ValidationError: A default is not among its allowed values. It is a ValueError.
     """
@@ -59,22 +67,27 @@ class Rule(BaseModel):
 
     @classmethod
     def step_default(cls) -> Self:
-        """Anything is allowed; by default the value is delivered at each step."""
+        """Return a rule that allows anything, and by default delivers the value at each step."""
         return cls._of((False, True), (False, True), True, False)
 
     @classmethod
     def epoch_default(cls) -> Self:
-        """Anything is allowed; by default the value is reduced over the epoch."""
+        """Return a rule that allows anything, and by default reduces the value over the epoch."""
         return cls._of((False, True), (False, True), False, True)
 
     @classmethod
     def epoch_only(cls) -> Self:
-        """The value is always reduced over the epoch."""
+        """Return a rule under which the value is always reduced over the epoch."""
         return cls._of((False,), (True,), False, True)
 
     @classmethod
     def forbidden(cls, reason: str = "", instead: Hook | None = None) -> Self:
-        """The hook may not log, because of `reason`; `instead` names a hook that may."""
+        """Return the rule of a hook that may not log.
+
+        Args:
+            reason: Why not, for the error message.
+            instead: A hook that may log, which the message then suggests.
+        """
         return cls._of((), (), None, None, reason, None if instead is None else hook_name(instead))
 
     @classmethod
@@ -100,7 +113,7 @@ SHAPES: dict[str, Callable[[], Rule]] = {
 
 
 def normal_name(name: str) -> str:
-    """Names of shapes and presets are read in any letter case, and with `_` for `-`."""
+    """Return a shape's or a preset's name in lower case, and with `-` for `_`."""
     return name.strip().lower().replace("_", "-")
 
 

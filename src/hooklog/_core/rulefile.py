@@ -28,7 +28,7 @@ def preset_path(name: str, named_in: Path | None = None) -> Path:
 
 
 def read_rule_file(path: Path) -> RuleFile:
-    """One file, without what it extends."""
+    """Read one file, without what it extends."""
     data = read_document(path)
     if not key_prefix(path):
         return parse_file(data, path)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 
 def printable(text: object) -> str:
-    """`text` with control characters escaped, so that a terminal shows it and does not obey it."""
+    """Return `text` with control characters escaped, so that a terminal only shows them."""
     text = str(text)
     if text.isprintable():
         return text
@@ -12,12 +12,12 @@ def printable(text: object) -> str:
 
 
 def plain(text: str) -> str:
-    """The characters of `text` as a `str` itself: a string enum's member formats as its name."""
+    """Return `text` as an exact `str`, since a string enum's member formats as its name."""
     return text if type(text) is str else str.__str__(text)
 
 
 def nearest(name: str, known: Iterable[str]) -> tuple[str, ...]:
-    """Up to three of `known` that look like `name`, the closest first."""
+    """Return up to three of `known` that look like `name`, the closest first."""
     from difflib import get_close_matches  # only errors need it
 
     by_lower = {other.lower(): other for other in known}
@@ -25,6 +25,6 @@ def nearest(name: str, known: Iterable[str]) -> tuple[str, ...]:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append, with its leading space; empty if nothing is near."""
+    """Return a sentence to append, with its leading space, or "" if nothing looks like `name`."""
     near = " or ".join(f"`{printable(match)}`" for match in nearest(name, known))
     return f" Did you mean {near}?" if near else ""

@@ -169,7 +169,7 @@ class StageTracker:
         """Close and open epochs as `hook` requires, and return its own."""
         epoch = self.find(stage)
         self._check_repeat(hook, stage, epoch)
-        if epoch and (epoch.resumed or epoch.interrupted) and self._fires_again(hook, epoch):
+        if epoch is not None and self._fires_again(hook, epoch):
             epoch.repeated_hook = hook
             epoch.interrupted = [other for other in epoch.interrupted if other != hook]
             return epoch

@@ -13,6 +13,7 @@ from hooklog._logbook import state, state_format
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.delivery import check_sinks
 from hooklog._logbook.epoch import results
+from hooklog._logbook.monitor import Monitors
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Level, Record, Sink
 from hooklog._logbook.timeline import Timeline
@@ -139,18 +140,16 @@ class AdapterLogbook(Logbook):
 
     @contextmanager
     def muted(self) -> Iterator[None]:
-        """A context for a framework's trial run: no sink hears of it, and it leaves no trace."""
+        """Return a context for a framework's trial run. It reaches no sink and leaves no trace."""
         aggregator, delivery = self._aggregator, self._aggregator.delivery
-        kept = aggregator.timeline, delivery.readings, delivery.sinks, delivery.watched
-        unclaimed = delivery.unclaimed
+        kept = aggregator.timeline, delivery.readings, delivery.sinks, delivery.monitors
         aggregator.timeline = Timeline(aggregator.timeline.loop)
-        delivery.readings, delivery.sinks, delivery.watched = Readings(), [], {}
+        delivery.readings, delivery.sinks, delivery.monitors = Readings(), [], Monitors()
         aggregator.stop_quick_path()
         try:
             yield
         finally:
-            aggregator.timeline, delivery.readings, delivery.sinks, delivery.watched = kept
-            delivery.unclaimed = unclaimed
+            aggregator.timeline, delivery.readings, delivery.sinks, delivery.monitors = kept
             aggregator.stop_quick_path()
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
@@ -165,8 +164,9 @@ class AdapterLogbook(Logbook):
 
         Without `sync` it starts no collective, and holds this rank's values alone.
         """
-        saved = self.state_dict(sync=True) if sync else self.merge_states([self.state_dict()])
-        return state.without_step_values(saved)
+        whole = state.combine([state_format.unpack(self.state_dict(sync=sync))], self._aggregator)
+        state.drop_step_values(whole)
+        return state_format.pack(whole)
 
     def _loop(self) -> Loop:
         return super()._loop() if self._stages is None else Loop(self._stages)

@@ -8,14 +8,14 @@ from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
 from hooklog._core.stage import Loop
 from hooklog._core.text import plain, printable
-from hooklog._logbook import process
+from hooklog._logbook import process, slips
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.epoch import Epoch, Series
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.exact import Part, result
 from hooklog._logbook.keys import Spec
 from hooklog._logbook.ranks import Ranks
-from hooklog._logbook.reduction import Due, Occasion, Reducer
+from hooklog._logbook.reduction import Boundary, Due, Reducer
 from hooklog._logbook.timeline import Timeline
 from hooklog._logbook.values import as_number
 
@@ -24,8 +24,6 @@ _IN_WORKER = (
     "This is a worker process's copy of the logbook, so what it is given would never arrive.\n"
     "Return the value, with the batch for example, and log it in the training loop."
 )
-# Stages whose names say that they are not meant to train.
-_EVALUATIONS = ("val", "eval", "test", "dev", "sanity", "predict")
 
 
 class Aggregator:
@@ -47,6 +45,7 @@ class Aggregator:
         process.watch(self)
 
     def allow_quick_path(self, epoch: Epoch) -> None:
+        """Let calls that repeat an accepted one go straight to the series of `epoch`."""
         self.has_own_values = True
         timeline = self.timeline
         if epoch is timeline.current and not (timeline.background or epoch.interrupted):
@@ -74,9 +73,10 @@ class Aggregator:
         return self.timeline.begin(stage, sync=sync, counts=counts)
 
     def end_step(self, epoch: Epoch, step: int | None = None) -> None:
+        """Count a step, and deliver its values or those of a full window."""
         timeline, window = self.timeline, self.reducer.window
         if window:
-            epoch.empty_inboxes()
+            epoch.drain_buffers()
             timeline.end_step(epoch, step)
             if epoch.window_steps >= window:
                 due = self._take(epoch, "window", epoch.sync, step)
@@ -99,10 +99,11 @@ class Aggregator:
         self._send(epoch, self._take_all(epoch, sync), sync, self._is_complete(epoch))
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
-        """Deliver all that `epoch` holds, and close it. One that is abandoned meets no rank."""
+        """Deliver all that `epoch` holds, and close it. Abandoning it starts no collective."""
         sync, complete = epoch.sync and not abandon, self._is_complete(epoch) and not abandon
-        if not epoch.sync and self.ranks.are_several():
-            self.delivery.warn_of_monitors_on_one_rank(epoch.stage)
+        is_monitored = any(it.stage == epoch.stage for it in self.delivery.monitors.all)
+        if is_monitored and not epoch.sync and self.ranks.are_several():
+            self.delivery.postpone_warning(slips.monitor_on_one_rank(epoch.stage))
         due = self._take_all(epoch, sync, keep_step)
         if epoch.sync:
             self.reducer.epochs_ended[epoch.stage] += 1
@@ -122,7 +123,7 @@ class Aggregator:
                 then.callback(self.end_epoch, epoch, abandon=True)
 
     def close(self, *, normally: bool, warn: bool) -> None:
-        """Deliver all that is left. Only a logbook with a window meets the other ranks for that."""
+        """Deliver all that is left. Only a logbook with a window reduces that over the ranks."""
         self.closed = self.closing = True
         self.stop_quick_path()
         try:
@@ -131,16 +132,18 @@ class Aggregator:
                     self.drain(epoch, epoch.sync)
                 self.drain(self.timeline.implicit, sync=True)
         finally:
+            # The callbacks run from the last to the first, and each runs even if one raises.
             with ExitStack() as then:
                 then.callback(setattr, self, "closing", False)
                 if warn:
                     then.callback(self.reducer.compare_names_at_close)
-                    then.callback(self._warn_of, self._loose_ends())
+                    then.callback(self._warn_at_close, self._unreduced())
                 for epoch in reversed(list(self.timeline.all_epochs())):
                     then.callback(self.drain, epoch, sync=False)
                 self.abandon(self.timeline.all_open())
 
     def summarise(self, values: dict[str, float]) -> None:
+        """Deliver `values` as summaries, if there are any."""
         if values:
             epoch = self.timeline.current
             for name in values if epoch.sync else ():
@@ -174,10 +177,7 @@ class Aggregator:
             self.has_own_values = False
             names = [name for epoch in self.timeline.all_epochs() for name in epoch.waiting_names()]
             if names:
-                self.reporter.warn(
-                    f"A logbook was never closed, so its last values of {_listed(names)} were not "
-                    "delivered.\nUse it in a `with` block, or call close()."
-                )
+                self.reporter.warn(slips.never_closed(names))
 
     __del__ = warn_if_unclosed
 
@@ -185,12 +185,12 @@ class Aggregator:
         """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
         return not epoch.cut_short or self.ranks.are_several()
 
-    def _take(self, epoch: Epoch, occasion: Occasion, sync: bool, step: int | None) -> list[Due]:
-        if occasion != "end" and not self.timeline.open:
+    def _take(self, epoch: Epoch, boundary: Boundary, sync: bool, step: int | None) -> list[Due]:
+        if boundary != "end" and not self.timeline.open:
             step = self.timeline.steps.now  # with no epochs, only this tells where a rank stands
         due: list[Due] = []
         try:
-            due += self.reducer.take(epoch, occasion, self.on_rank_conflict, sync=sync, step=step)
+            due += self.reducer.take(epoch, boundary, self.on_rank_conflict, sync=sync, step=step)
         except BaseException:
             self._send(epoch, due, sync)  # earlier rounds have taken these out of the epoch
             raise
@@ -214,40 +214,18 @@ class Aggregator:
 
     def _check_axis(self, epoch: Epoch) -> None:
         """Warn of values that pile up at step 0, because no stage counts as training."""
-        if self.timeline.steps.following:
-            return
-        stage = self.timeline.stages[epoch.stage]
-        is_meant = stage.is_declared or stage.name.lower().startswith(_EVALUATIONS)
-        if stage.steps.now > 0 and not is_meant and not self.timeline.loop.training_stages():
-            self.delivery.postpone_warning(
-                f"The values of stage `{printable(stage.name)}` all carry step 0, since only "
-                "a training stage advances the step.\nIf it trains, pass training=True to its "
-                "Stage or its epoch. If not, pass training=False.",
-            )
+        if not self.timeline.steps.following:
+            stage = self.timeline.stages[epoch.stage]
+            if message := slips.stuck_at_step_zero(self.timeline, stage):
+                self.delivery.postpone_warning(message)
 
-    def _loose_ends(self) -> list[str]:
-        """Return a warning for each thing that closing leaves in doubt."""
+    def _unreduced(self) -> list[str]:
         rank, ranks = self.ranks.position()
-        partial = [
-            name
-            for epoch in self.timeline.all_epochs()
-            if epoch.sync and ranks > 1
-            for name in self._names_due_over_ranks(epoch)
-        ]
-        if not partial:
-            return []
-        return [
-            f"close() delivers only the share of rank {rank} of {_listed(partial)}, since it "
-            "does not wait for the other ranks.\nBefore it, end the epoch or call flush() on "
-            "every rank, while the process group still exists."
-        ]
+        has_window = bool(self.reducer.window)
+        return list(slips.unreduced_at_close(self.timeline, rank, has_window)) if ranks > 1 else []
 
-    def _names_due_over_ranks(self, epoch: Epoch) -> list[str]:
-        holding = epoch.holding("epoch") + (epoch.holding("step") if self.reducer.window else [])
-        return [*(series.name for series in holding if series.spec.sync), *epoch.metrics.logged]
-
-    def _warn_of(self, messages: list[str]) -> None:
-        for message in [*messages, *self.delivery.never_used(self.timeline)]:
+    def _warn_at_close(self, messages: list[str]) -> None:
+        for message in [*messages, *slips.never_used(self.timeline, self.delivery)]:
             self.reporter.warn(message)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -262,9 +240,3 @@ class Aggregator:
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, lock=threading.RLock())
         process.watch(self)
-
-
-def _listed(names: list[str]) -> str:
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
-    return ", ".join(f"`{printable(name)}`" for name in names[:10]) + more

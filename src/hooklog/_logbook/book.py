@@ -23,13 +23,13 @@ from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import Reduce
 from hooklog._logbook.intake import Call, Intake, Items
 from hooklog._logbook.metrics import Metric
-from hooklog._logbook.monitor import Mode, Monitor, Progress
+from hooklog._logbook.monitor import Mode, Monitor
 from hooklog._logbook.peek import Peek
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.record import Reading, Sink
-from hooklog._logbook.stages import LogbookTracker
-from hooklog._logbook.timeline import Counter
+from hooklog._logbook.timeline import Axis
 from hooklog._logbook.torch_state import is_compiling, probes
+from hooklog._logbook.tracker import LogbookTracker
 from hooklog._logbook.values import check_name, check_value
 
 _SMALL = 2**30 - 1  # Python compares integers up to this one most quickly
@@ -142,9 +142,9 @@ class Logbook:
             pass
         if series is not None:
             is_simple = type(number) is float and type(weight) is int and 0 <= weight <= _SMALL
-            if is_simple and len(series.inbox) < series.room:
-                series.inbox.append((number, weight))
-                series.owner.touched[name] = series
+            if is_simple and len(series.buffer) < series.capacity:
+                series.buffer.append((number, weight))
+                series.owner.buffered[name] = series
                 return
             if self._intake.repeat(series, number, weight):
                 return
@@ -238,20 +238,18 @@ class Logbook:
             raise InvalidLogError(None, "mode", f'mode must be "min" or "max", got {mode!r:.60}.')
         if patience is not None:
             patience = _integer("patience", patience, least=0)
-        delivery, watched = self._aggregator.delivery, (_stage_name(stage), check_name(key), mode)
+        target = _stage_name(stage), check_name(key), mode
         declared = self._aggregator.timeline.loop.stages
         if stage not in declared and (hint := did_you_mean(stage, declared)):
-            delivery.reporter.warn(
+            self._aggregator.reporter.warn(
                 f"The rules have no stage `{printable(stage)}` to monitor.{hint}"
             )
-        progress = delivery.watched.setdefault(watched, delivery.unclaimed.pop(watched, Progress()))
-        delivery.monitors.append(Monitor(key, stage, patience, progress))
-        return delivery.monitors[-1]
+        return self._aggregator.delivery.monitors.add(target, patience)
 
     @property
     def monitors(self) -> tuple[Monitor, ...]:
         """What `monitor` has returned so far."""
-        return tuple(self._aggregator.delivery.monitors)
+        return tuple(self._aggregator.delivery.monitors.all)
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
         """End a step, and deliver its values or, with a window, those of a full window.
@@ -262,14 +260,14 @@ class Logbook:
 
         Raises:
             InvalidLogError: `step` is not an integer, 0 or more.
-            LogbookStateError: The logbook is closed, or the ranks do not meet as they should.
+            LogbookStateError: The logbook is closed, or the ranks are out of step.
         """
         aggregator = self._aggregator
         with aggregator.lock:
             if self._is_ready():
                 number = None if step is None else self._counter("step", step)
                 if self._intake.tracker is not None:
-                    self._intake.tracker.note_step_by_hand()
+                    self._intake.tracker.note_manual_step()
                 aggregator.end_step(aggregator.timeline.current, number)
 
     def move_to(
@@ -290,9 +288,9 @@ class Logbook:
                 step = None if step is None else self._counter("step", step)
                 epoch = None if epoch is None else self._counter("epoch", epoch)
                 if step is not None:
-                    aggregator.timeline.steps = Counter(step, step)
+                    aggregator.timeline.steps = Axis(step, step)
                 if epoch is not None:
-                    aggregator.timeline.epochs = Counter(epoch, epoch)
+                    aggregator.timeline.epochs = Axis(epoch, epoch)
 
     def begin_epoch(
         self, stage: str = TRAIN, *, sync: bool = True, training: bool | None = None
@@ -323,7 +321,7 @@ class Logbook:
         """Reduce and deliver the innermost epoch's values, and close it.
 
         Raises:
-            LogbookStateError: No epoch is open, or the ranks do not meet as they should.
+            LogbookStateError: No epoch is open, or the ranks are out of step.
             UnknownKeyError: The epoch had no value for a monitor.
         """
         self._end_epoch()
@@ -360,7 +358,7 @@ class Logbook:
         """Reduce, deliver and reset the open epoch's values, without ending it.
 
         Raises:
-            LogbookStateError: The logbook is closed, or the ranks do not meet as they should.
+            LogbookStateError: The logbook is closed, or the ranks are out of step.
         """
         aggregator = self._aggregator
         with aggregator.lock:
@@ -444,7 +442,7 @@ class Logbook:
     def close(self) -> None:
         """Deliver what is pending. Sinks stay open.
 
-        Only a logbook with a window meets the other ranks for that, and not during an exception.
+        Only a logbook with a window reduces that over the ranks, and not during an exception.
         """
         # In a `finally`, the other ranks may never come. But the whole run may also stand in an
         # `except`, so what is lost by not waiting for them is warned of.
@@ -458,8 +456,8 @@ class Logbook:
         self._close(normally=error is None, warn=error is None or isinstance(error, SystemExit))
 
     def __getstate__(self) -> dict[str, Any]:
-        made_anew = ("_running", "_verdicts", "_may_be_compiling", "_backward_pass", "_tensor")
-        return {name: value for name, value in vars(self).items() if name not in made_anew}
+        left_out = ("_running", "_verdicts", "_may_be_compiling", "_backward_pass", "_tensor")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)

@@ -9,12 +9,9 @@ from hooklog._core.reporter import Reporter
 from hooklog._core.text import printable
 from hooklog._logbook.derived import Derived
 from hooklog._logbook.errors import InvalidLogError, UnknownKeyError
-from hooklog._logbook.monitor import Mode, Monitor, Progress
+from hooklog._logbook.monitor import Monitors
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Record, Sink, new_record
-from hooklog._logbook.timeline import Timeline
-
-Watched = dict[tuple[str, str, Mode], Progress]  # by stage, key and mode
 
 
 class Delivery:
@@ -27,10 +24,7 @@ class Delivery:
         self.reporter = reporter
         self.readings = Readings()
         self.derived: list[Derived] = []
-        self.monitors: list[Monitor] = []
-        self.watched: Watched = {}
-        # A loaded state's, until monitor() claims them.
-        self.unclaimed: Watched = {}
+        self.monitors = Monitors()
         self._postponed: list[Callable[[], object]] = []
         self._not_finite: set[tuple[str, str]] = set()
 
@@ -48,7 +42,7 @@ class Delivery:
             self.postpone(_raise_all, [error])
 
     def send(self, records: Sequence[Record], to_sinks: bool, complete: bool = True) -> None:
-        """Monitors decide only on records that are `complete`, not cut short by an exception."""
+        """Deliver `records`. Monitors see only those that are `complete`, and not cut short."""
         errors: list[BaseException] = []
         sinks = self.on_every_rank + self.sinks if to_sinks else self.on_every_rank
         for record in records:
@@ -67,38 +61,12 @@ class Delivery:
         _raise_all(_give(record, self.sinks))
 
     def check_monitors(self, stage: str, complete: bool) -> None:
-        """An epoch of `stage` has ended. If it was `complete`, each monitor needs a value."""
-        missing = []
-        for (watched_stage, key, _), progress in self.watched.items():
-            if watched_stage == stage:
-                missing += [key] if complete and not progress.seen else []
-                progress.improved &= progress.seen
-                progress.seen = False
-        for key in missing:
-            error = UnknownKeyError(
-                key, self.readings.keys_of(stage, "epoch"), stage, monitored=True
-            )
+        """Tell the monitors that an epoch has ended. If it was `complete`, each needs a value."""
+        missing = self.monitors.end_epoch(stage)
+        for key in missing if complete else ():
+            known = self.readings.keys_of(stage, "epoch")
+            error = UnknownKeyError(key, known, stage, monitored=True)
             self.reporter.report(error, "The monitor stays as it is.")
-
-    def warn_of_monitors_on_one_rank(self, stage: str) -> None:
-        if any(monitor.stage == stage for monitor in self.monitors):
-            self.postpone_warning(
-                f"Stage `{printable(stage)}` has a monitor and runs with sync=False, so the ranks "
-                "may decide differently, and hang.\nRun it on every rank with sync=True, or "
-                "broadcast `should_stop`.",
-            )
-
-    def never_used(self, timeline: Timeline) -> list[str]:
-        """Return a warning for each derived value and monitor that a slip has left empty."""
-        delivered = dict(self.readings.all()) if self.derived else {}
-        messages = [why for it in self.derived if (why := it.why_missing(delivered))]
-        ran = [name for name, stage in timeline.stages.items() if not stage.is_training]
-        return messages + [
-            printable(f"The monitor of `{it.key}` never had a value: no stage `{it.stage}` ran.")
-            + printable(f" Pass the stage that logs the key, such as `{ran[0]}`.")
-            for it in self.monitors
-            if ran and it.stage not in timeline.stages and it.stage not in timeline.loop.stages
-        ]
 
     def _note(self, record: Record, complete: bool) -> None:
         values: dict[str, float] = record.values  # type: ignore[assignment]
@@ -109,10 +77,7 @@ class Delivery:
                 self.postpone_error(error, "The record is delivered without the derived value.")
         self.readings.note(record)
         if record.level == "epoch" and complete:
-            for (stage, key, mode), progress in self.watched.items():
-                value = values.get(key, values.get(f"{key}_epoch"))
-                if stage == record.stage and value is not None:
-                    progress.update(value, mode)
+            self.monitors.update(record)
         if not math.isfinite(sum(values.values())):
             self.postpone(self._warn_not_finite, record)
 
@@ -129,6 +94,7 @@ class Delivery:
 
 
 def check_sinks(sinks: Iterable[Sink]) -> list[Sink]:
+    """Return `sinks` as a list, or raise InvalidLogError."""
     listed = list(sinks) if isinstance(sinks, Iterable) else []
     if not isinstance(sinks, Iterable) or not all(map(callable, listed)):
         problem = "`sinks` must be a list of callables that take a Record: sinks=[records.append]."

@@ -10,6 +10,8 @@ from hooklog._logbook.values import check_value
 
 
 class Derived(NamedTuple):
+    """What `Logbook.derive` was given."""
+
     name: str
     function: Callable[..., object]
     keys: tuple[str, ...]

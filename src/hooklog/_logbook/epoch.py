@@ -2,12 +2,12 @@
 
 from hooklog._core.levels import Levels
 from hooklog._core.tracker import OpenEpoch
+from hooklog._logbook.accumulator import BUFFER_SIZE, LAZY_BUFFER_SIZE, Accumulator, Entry, parts_of
+from hooklog._logbook.device import to_double
 from hooklog._logbook.exact import Part, part_of, result
-from hooklog._logbook.keys import Keys, Spec
+from hooklog._logbook.keys import KeyTable, Spec
 from hooklog._logbook.metrics import Metrics
-from hooklog._logbook.running import in_double
-from hooklog._logbook.tally import HELD, HELD_UNREAD, Entry, Tally, parts_of
-from hooklog._logbook.values import Number, Unread
+from hooklog._logbook.values import LazyScalar, Number
 
 Parts = list[tuple[Spec, Part]]
 
@@ -19,25 +19,26 @@ class Series:
         self.spec, self.owner = spec, owner
         self.name = spec.name
         self.step_key, self.epoch_key = spec.key_names()
-        self.step = Tally(spec.reduce)
-        self.epoch = Tally(spec.reduce)
+        self.step = Accumulator(spec.reduce)
+        self.epoch = Accumulator(spec.reduce)
         # The call that was last accepted for it. One that is equal needs no further check.
         self.call: tuple[object, Levels, str, bool] | None = None
         # Where such calls put their floats, without a lock: appending to a list is atomic.
-        self.inbox: list[Entry] = []
-        self.room = HELD
+        self.buffer: list[Entry] = []
+        self.capacity = BUFFER_SIZE
         self.on_device = False
 
-    def tally(self, level: str) -> Tally:
+    def accumulator(self, level: str) -> Accumulator:
         return self.step if level == "step" else self.epoch
 
 
 class Epoch(OpenEpoch):
-    """An epoch's values. It is used again for the stage's next epoch, since compiled code is
-    specialised on it.
+    """The values of one epoch.
+
+    The object is used again for the stage's next epoch, since compiled code is specialised on it.
     """
 
-    def __init__(self, stage: str, keys: Keys) -> None:
+    def __init__(self, stage: str, keys: KeyTable) -> None:
         super().__init__(stage)
         self.keys = keys
         self.sync = True
@@ -49,14 +50,15 @@ class Epoch(OpenEpoch):
         self.series: dict[str, Series] = {}
         self.metrics = Metrics()
         self.restored_names: set[str] = set()
-        # The series with something in their inbox, and those with values at each level. A
+        # The series with something in their buffer, and those with values at each level. A
         # boundary looks at these alone, so its cost does not grow with the keys of the past.
-        self.touched: dict[str, Series] = {}
+        self.buffered: dict[str, Series] = {}
         self.waiting: dict[str, dict[str, Series]] = {"step": {}, "epoch": {}}
         # Compiled code cannot add to those at each step without being compiled again.
         self.compiled: dict[str, Series] = {}
 
     def declare(self, spec: Spec, site: str) -> Series:
+        """Return the series of `spec`. `site` is the line that logs it, for error messages."""
         if spec.name not in self.series:
             self.keys.add(spec, site)
             self.series[spec.name] = Series(spec, self)
@@ -64,9 +66,9 @@ class Epoch(OpenEpoch):
 
     def add(self, series: Series, value: Number, weight: Number) -> None:
         """Add a number of any kind. The caller holds the lock."""
-        self._empty_inbox(series)
-        if isinstance(value, Unread) or isinstance(weight, Unread):
-            series.step.held = series.epoch.held = HELD_UNREAD
+        self._drain_buffer(series)
+        if isinstance(value, LazyScalar) or isinstance(weight, LazyScalar):
+            series.step.limit = series.epoch.limit = LAZY_BUFFER_SIZE
             self._add_entries(series, [(_kept(value), _kept(weight))])
         elif isinstance(value, float | int) and isinstance(weight, float | int):
             self._add_entries(series, [(value, weight)])
@@ -79,29 +81,29 @@ class Epoch(OpenEpoch):
             self.compiled[series.name] = series
         self._add_on_device(series, value, weight, None, None)
 
-    def empty_inboxes(self) -> None:
-        for name in list(self.touched):
-            self._empty_inbox(self.touched.pop(name))
+    def drain_buffers(self) -> None:
+        for name in list(self.buffered):
+            self._drain_buffer(self.buffered.pop(name))
 
     def take_step_values(self, first_rank: bool) -> dict[str, float]:
         """Return this step's values, reduced on this rank alone, and forget them."""
-        values, touched, at = {}, self.touched, self.steps
+        values, buffered, at = {}, self.buffered, self.steps
         stepping, waiting = self.waiting["step"], self.waiting["epoch"]
-        for name in list(touched):
-            series = touched.pop(name)
-            if len(series.inbox) != 1 or name in stepping or series.on_device:
-                self._empty_inbox(series)
+        for name in list(buffered):
+            series = buffered.pop(name)
+            if len(series.buffer) != 1 or name in stepping or series.on_device:
+                self._drain_buffer(series)
                 continue
             # The usual case, written out for speed: the step's only value for this key.
-            entry = series.inbox.pop(0)
+            entry = series.buffer.pop(0)
             if series.step_key is not None:
                 values[series.step_key] = entry[0]
             if series.epoch_key is not None:
-                tally = series.epoch
-                tally.entries.append(entry)
-                tally.at, waiting[name] = at, series
-                if len(tally.entries) >= tally.held:
-                    tally.fold()
+                accumulator = series.epoch
+                accumulator.entries.append(entry)
+                accumulator.at, waiting[name] = at, series
+                if len(accumulator.entries) >= accumulator.limit:
+                    accumulator.fold()
         if stepping or self.compiled:
             values |= self._reduce_step(first_rank)
             self.clear("step")
@@ -109,13 +111,13 @@ class Epoch(OpenEpoch):
         return values
 
     def step_values(self) -> dict[str, float]:
-        """Return this step's values so far. A key's only value stays in its inbox."""
+        """Return this step's values so far. A key's only value stays in its buffer."""
         values = {}
-        for name, series in list(self.touched.items()):
-            if len(series.inbox) != 1 or name in self.waiting["step"] or series.on_device:
-                self._empty_inbox(series)
+        for name, series in list(self.buffered.items()):
+            if len(series.buffer) != 1 or name in self.waiting["step"] or series.on_device:
+                self._drain_buffer(series)
             elif series.step_key is not None:
-                values[series.step_key] = series.inbox[0][0]
+                values[series.step_key] = series.buffer[0][0]
         return values | self._reduce_step(True) if self.waiting["step"] or self.compiled else values
 
     def count_step(self) -> None:
@@ -129,20 +131,23 @@ class Epoch(OpenEpoch):
 
     def holding(self, level: str) -> list[Series]:
         """Return the series that have undelivered values at `level`."""
-        self.empty_inboxes()
-        return [it for it in (self.waiting[level] | self.compiled).values() if it.tally(level)]
+        self.drain_buffers()
+        return [
+            it for it in (self.waiting[level] | self.compiled).values() if it.accumulator(level)
+        ]
 
     def parts(self, level: str, first_rank: bool, only: list[Series] | None = None) -> Parts:
+        """Return this rank's partial result of each series at `level`, or of `only` these."""
         holding = self.holding(level) if only is None else only
         now = self.window_steps if level == "step" else self.steps
-        parts = parts_of([series.tally(level) for series in holding], first_rank, now)
+        parts = parts_of([series.accumulator(level) for series in holding], first_rank, now)
         return [
             (it.spec, part) for it, part in zip(holding, parts, strict=True) if part is not None
         ]
 
     def clear(self, level: str) -> None:
         for series in (self.waiting[level] | self.compiled).values():
-            series.tally(level).clear()
+            series.accumulator(level).clear()
         self.waiting[level] = {}
         if level == "step":
             self.window_steps = 0
@@ -163,14 +168,14 @@ class Epoch(OpenEpoch):
             values[str(series.step_key)] = float(only[0]) if only else result(spec.reduce, part)
         return values
 
-    def _empty_inbox(self, series: Series) -> None:
+    def _drain_buffer(self, series: Series) -> None:
         # Another thread may append meanwhile, so only what was copied is deleted.
-        entries = series.inbox.copy()
+        entries = series.buffer.copy()
         if entries:
-            del series.inbox[: len(entries)]
-            if len(entries) >= HELD and not series.on_device:
+            del series.buffer[: len(entries)]
+            if len(entries) >= BUFFER_SIZE and not series.on_device:
                 self._add_part(series, entries)
-            else:  # once a series has values on a device, no call uses its inbox any more
+            else:  # once a series has values on a device, no call uses its buffer any more
                 self._add_entries(series, entries, newest=not series.on_device)
 
     def _add_part(self, series: Series, entries: list[Entry]) -> None:
@@ -193,8 +198,8 @@ class Epoch(OpenEpoch):
     def _add_on_device(
         self, series: Series, value: Number, weight: Number, step: int | None, epoch: int | None
     ) -> None:
-        value = in_double(value)
-        series.on_device, series.room = True, 0
+        value = to_double(value)
+        series.on_device, series.capacity = True, 0
         if series.step_key is not None:
             series.step.add_on_device(value, weight, step)
         if series.epoch_key is not None:
@@ -213,4 +218,4 @@ def results(parts: Parts, level: str) -> dict[str, float]:
 
 
 def _kept(number: Number) -> Number:
-    return number if isinstance(number, float | int | Unread) else Unread(number.clone())
+    return number if isinstance(number, float | int | LazyScalar) else LazyScalar(number.clone())

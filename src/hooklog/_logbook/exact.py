@@ -45,7 +45,7 @@ def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], a
 
 
 def _few_terms(values: Sequence[float]) -> Sequence[float]:
-    """Floats, usually one or two, with exactly the same sum."""
+    """Return a few floats, usually one or two, with exactly the sum of `values`."""
     rest = list(values)
     terms: list[float] = []
     try:
@@ -76,7 +76,7 @@ def _weighted_sum(values: Sequence[float], weights: Sequence[float]) -> Part:
 
 
 def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:
-    """One part for all of `parts`. Among equally new ones, `last` takes the first."""
+    """Return one part for all of `parts`. Among equally new ones, `last` takes the first."""
     found = [part for part in parts if part is not None]
     if len(found) < 2:
         return found[0] if found else None
@@ -89,7 +89,7 @@ def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:
 
 
 def result(reduce: Reduce, part: Part) -> float:
-    """The correctly rounded result. A mean without any weight is NaN."""
+    """Return the correctly rounded result. A mean without any weight is NaN."""
     if part.other or reduce not in (*MEANS, "sum"):
         return part.other
     try:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from hooklog._core.errors import HookLogError
 from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.registry import Registry, Verdicts
-from hooklog._core.rule import Hook, hook_name
+from hooklog._core.rule import Hook, Rule, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator, Verdict
 from hooklog._logbook.aggregator import Aggregator
@@ -16,14 +16,15 @@ from hooklog._logbook.errors import InvalidLogError, both_levels_off
 from hooklog._logbook.exact import REDUCTIONS, Reduce
 from hooklog._logbook.keys import Spec
 from hooklog._logbook.metrics import is_metric, waits_for_ranks
-from hooklog._logbook.stages import LogbookTracker
 from hooklog._logbook.torch_state import is_compiling, is_recomputing
+from hooklog._logbook.tracker import LogbookTracker
 from hooklog._logbook.values import Number, as_number, check_name, check_value, check_weight
 
 Items = Iterable[tuple[str, Any]]
 # What stands for the hook in a logbook with no rules, by whether the open stage trains.
 _NO_HOOK = {True: "training", False: "evaluation"}
 _STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "epoch-default"})
+_METRIC_DEFAULTS = Rule.epoch_default()
 
 
 class Call(NamedTuple):
@@ -38,6 +39,8 @@ class Call(NamedTuple):
 
 
 class Intake:
+    """Checks the calls to `log` and `log_dict`, and adds their values to the right epoch."""
+
     def __init__(self, validator: Validator, aggregator: Aggregator, has_rules: bool) -> None:
         self.validator = validator
         self.aggregator = aggregator
@@ -77,7 +80,7 @@ class Intake:
         try:
             known = [self.aggregator.quick[name] for name in values]
             options = (key, self.verdicts[key][call.on_step][call.on_epoch], call.reduce, call.sync)
-            if not known or any(series.call != options for series in known):
+            if {series.call for series in known} != {options}:
                 return False
         except (KeyError, TypeError, ValueError):
             return False
@@ -89,20 +92,20 @@ class Intake:
         return True
 
     def _append(self, series: Series, number: Number, weight: float) -> None:
-        if type(number) is float and len(series.inbox) < series.room:
-            series.inbox.append((number, weight))
-            series.owner.touched[series.name] = series
+        if type(number) is float and len(series.buffer) < series.capacity:
+            series.buffer.append((number, weight))
+            series.owner.buffered[series.name] = series
         else:
             with self.aggregator.lock:
                 series.owner.add(series, number, weight)
 
     def _admit(self, items: Items, call: Call) -> None:
-        scope, lender = self.validator.running.in_force()
+        scope, thread = self.validator.running.in_force()
         hook = scope.name if call.hook is None else hook_name(call.hook)
         epoch = None
         if self.tracker is not None and isinstance(hook, str | None):
             epoch = self.tracker.epoch_of(hook, scope)
-        epoch = epoch or self.aggregator.timeline.current_for(lender)
+        epoch = epoch or self.aggregator.timeline.current_for(thread)
         items = self._without_repeats(items, epoch, hook)
         key = scope.key if call.hook is None else hook
         self.aggregator.summarise(self._add(epoch, items, call._replace(hook=hook), key))
@@ -145,8 +148,9 @@ class Intake:
     ) -> tuple[Spec, str, Any, Any]:
         """Return how the value is logged, the user's line, the value and its weight; or raise."""
         metric = is_metric(value)
-        on_step = False if metric and call.on_step is None else call.on_step
-        on_epoch = True if metric and call.on_epoch is None else call.on_epoch
+        on_step, on_epoch = call.on_step, call.on_epoch
+        if metric:
+            on_step, on_epoch = _METRIC_DEFAULTS.fill(on_step, on_epoch)
         if self._defaults is not None and not validator.registry:
             problem = "this logbook has no rules for hooks.\nOpen no hook, or give it a Registry."
             raise InvalidLogError(name, "hook", problem)

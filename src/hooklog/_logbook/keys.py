@@ -26,8 +26,8 @@ class Spec(NamedTuple):
         return key_names(self.name, Levels(self.on_step, self.on_epoch))
 
 
-class Keys:
-    """The first call for each name, and for each key that a name turned into."""
+class KeyTable:
+    """A stage's names and keys, each with its spec and the line that first logged it."""
 
     def __init__(self, stage: str) -> None:
         self.stage = stage
@@ -39,6 +39,7 @@ class Keys:
         return found[0] if found else None
 
     def check(self, spec: Spec, site: str) -> None:
+        """Raise KeyConflictError if an earlier call writes to one of the keys in another way."""
         firsts = [self.by_key.get(key) for key in spec.key_names() if key is not None]
         for first in (self._by_name.get(spec.name), *firsts):
             if first is not None and first[0] != spec:

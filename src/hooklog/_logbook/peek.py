@@ -61,6 +61,6 @@ class Peek:
                     "compute().\nPeek at another key, or call compute() yourself on every rank."
                 )
             return float(check_value(spec.name, metric.compute()))
-        epoch.empty_inboxes()
+        epoch.drain_buffers()
         series = [epoch.series[spec.name]] if spec.name in epoch.series else []
         return next(iter(results(epoch.parts(level, True, series), level).values()), None)

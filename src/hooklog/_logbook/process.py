@@ -26,7 +26,10 @@ class Origin:
         return origin
 
     def is_worker(self) -> bool:
-        """A rank is no DataLoader's worker. It begins before the run does, or starts a group."""
+        """Return whether this is a data worker's copy.
+
+        A rank's copy is made before the run begins, or its process starts a group of its own.
+        """
         if not self.is_copy:
             return False
         data = sys.modules.get("torch.utils.data")
@@ -45,7 +48,9 @@ class Origin:
         self.is_copy = self.is_copy or self._pid != os.getpid()
 
 
-class Watched(Protocol):
+class ProcessListener(Protocol):
+    """What is told of a fork, and of the interpreter's exit."""
+
     def after_fork(self) -> None: ...
 
     def warn_if_unclosed(self) -> None: ...
@@ -53,10 +58,10 @@ class Watched(Protocol):
 
 # Python's handlers for forks and for the exit cannot be tied to an object's life, so there is
 # one of each, for all living logbooks.
-_LIVING: "weakref.WeakSet[Watched]" = weakref.WeakSet()
+_LIVING: "weakref.WeakSet[ProcessListener]" = weakref.WeakSet()
 
 
-def watch(logbook: Watched) -> None:
+def watch(logbook: ProcessListener) -> None:
     _LIVING.add(logbook)
 
 

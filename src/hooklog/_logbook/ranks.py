@@ -1,4 +1,4 @@
-"""Meeting the other ranks, through torch.distributed if the program has started it."""
+"""Exchanging data with the other ranks, through torch.distributed if the program has started it."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ class Ranks:
         return self  # a process group cannot be copied
 
     def position(self) -> tuple[int, int]:
-        """This rank, and how many there are. They outlast the group, for a late summary."""
+        """Return this rank and the world size. Both outlast the group, for a late summary."""
         dist = distributed()
         if dist is not None:
             rank = dist.get_rank(self.group)
@@ -36,7 +36,7 @@ class Ranks:
     def exchange(self, purpose: str, content: Any) -> list[Any]:
         """Return each rank's `content`, after two collectives.
 
-        All ranks raise if their purposes differ. `purpose` completes "Rank 0 came to ...".
+        All ranks raise if their purposes differ. `purpose` completes "Rank 0 wants to ...".
         """
         if not self.are_several():
             return [content]
@@ -44,7 +44,7 @@ class Ranks:
             gathered = self._gather(json.dumps([purpose, content]))
         except RuntimeError as error:
             raise LogbookStateError(
-                f"Rank {self._position[0]} could not meet the other ranks to {printable(purpose)}."
+                f"Rank {self._position[0]} could not reach the other ranks to {printable(purpose)}."
                 " One of them has died, or has not made this call.\nLook at their output for the "
                 "first error. For an epoch that only some ranks run, pass sync=False."
             ) from error
@@ -53,11 +53,11 @@ class Ranks:
             raise out_of_step(purposes)
         return list(contents)
 
-    def leave_note(self, topic: str, content: Any) -> list[Any]:
-        """Leave `content` in the group's store, without waiting for any rank.
+    def post_to_store(self, topic: str, content: Any) -> list[Any]:
+        """Put `content` in the group's store, without waiting for any rank.
 
         Returns:
-            Each rank's note on `topic` if this rank is the last to leave one, else nothing.
+            What each rank posted on `topic` if this rank is the last to post, else nothing.
         """
         if not self.are_several():
             return []
@@ -74,7 +74,7 @@ class Ranks:
             return []
 
     def _gather(self, text: str) -> list[bytes]:
-        """As bytes, because all_gather_object would unpickle what it receives."""
+        # As bytes, because all_gather_object would unpickle what it receives.
         torch, dist = sys.modules["torch"], distributed()
         devices = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
         device = "cpu" if "cpu" in devices else devices[0]
@@ -92,9 +92,10 @@ class Ranks:
 
 
 def out_of_step(purposes: Sequence[str]) -> LogbookStateError:
-    doing = "; ".join(f"rank {rank} to {purpose}" for rank, purpose in enumerate(purposes))
+    """Return the error for ranks that take part in one exchange for different purposes."""
+    doing = "; ".join(f"rank {rank} wants to {purpose}" for rank, purpose in enumerate(purposes))
     return LogbookStateError(
-        f"The ranks are out of step. They came for different things: {printable(doing)}.\n"
+        f"The ranks are out of step: {printable(doing)}.\n"
         "Run the same epochs on every rank, and let an exception that ends an epoch end it on all "
         "of them. For an epoch that only some ranks run, pass sync=False."
     )

@@ -9,6 +9,8 @@ from hooklog._logbook.timeline import StageState
 
 
 class Readings:
+    """Remembers the record in which each key was last delivered."""
+
     def __init__(self) -> None:
         # Each key's last record, by stage. Summaries are the whole run's, and stand under None.
         self._last: dict[str | None, dict[str, Record]] = {}
@@ -47,12 +49,8 @@ class Readings:
         # A stage has a key from the first call on, or it would get another stage's value until
         # its own arrives.
         owner = only_stage(key, [n for n, it in asked.items() if self._has(it, key, logged)])
-        if owner and not stale_ok and any(_is_stale(it, stages[owner]) for it in logged):
-            raise LogbookStateError(
-                f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
-                "Call flush() or end the epoch first, or pass stale_ok=True for the previous "
-                "value. peek() gives the running one."
-            )
+        if owner and not stale_ok:
+            _refuse_stale(key, logged, stages[owner])
         if reading := self.find(key, owner) or self.find(key, None):
             return reading
         raise UnknownKeyError(key, self._keys_in([*asked, None]), stage)
@@ -76,6 +74,15 @@ def _reading(key: str, record: Record) -> Reading:
     return Reading(record.values[key], record.level, record.stage, record.step, record.epoch)
 
 
+def _refuse_stale(key: str, sources: Sequence[str], stage: StageState) -> None:
+    if any(_is_stale(source, stage) for source in sources):
+        raise LogbookStateError(
+            f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
+            "Call flush() or end the epoch first, or pass stale_ok=True for the previous value. "
+            "peek() gives the running one."
+        )
+
+
 def _is_stale(key: str, stage: StageState) -> bool:
     if key not in stage.keys.by_key:
         return False
@@ -84,6 +91,6 @@ def _is_stale(key: str, stage: StageState) -> bool:
         return False
     for epoch in stage.epochs:
         series = epoch.series.get(spec.name)
-        if spec.name in epoch.metrics.logged or (series and (series.inbox or series.epoch)):
+        if spec.name in epoch.metrics.logged or (series and (series.buffer or series.epoch)):
             return True
     return False

@@ -10,14 +10,14 @@ from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.epoch import Epoch, Parts, results
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import part_of
+from hooklog._logbook.merging import OnConflict, encode_parts, merge_by_name
 from hooklog._logbook.metrics import waits_for_ranks
-from hooklog._logbook.pooling import OnConflict, encode_parts, pool
 from hooklog._logbook.ranks import Ranks, out_of_step
 from hooklog._logbook.record import Level
 from hooklog._logbook.values import as_number
 
-# Why ranks meet: a window is full, flush() was called, or the epoch is over.
-Occasion = Literal["window", "flush", "end"]
+# Why values are reduced: a window is full, flush() was called, or the epoch is over.
+Boundary = Literal["window", "flush", "end"]
 Due = tuple[Level, dict[str, float]]  # values that are ready for a record
 _DOING = {"window": "deliver a window", "flush": "flush", "end": "end the epoch"}
 
@@ -33,18 +33,19 @@ class Reducer:
         # Since this process started, so that it does not matter which ranks loaded a state.
         self.epochs_ended: Counter[str] = Counter()
         # Step values and summaries reach the sinks from the first rank alone. These are the
-        # names that this rank has not yet told the others, and those of the first rank.
-        self._untold: dict[tuple[str, str], None] = {}
+        # names that this rank has not yet sent to the others, and those of the first rank.
+        self._unshared: dict[tuple[str, str], None] = {}
         self._of_first_rank: set[tuple[str, str]] = set()
 
     def note_local(self, kind: Literal["step value", "summary"], name: str) -> None:
+        """Note a name that is not reduced over ranks, to warn if the first rank lacks it."""
         if (kind, name) not in self._of_first_rank:
-            self._untold[kind, name] = None
+            self._unshared[kind, name] = None
 
     def take(
         self,
         epoch: Epoch,
-        occasion: Occasion,
+        boundary: Boundary,
         on_conflict: OnConflict,
         *,
         sync: bool,
@@ -53,24 +54,26 @@ class Reducer:
         """Yield the values that are due, and forget them. `step` is the one that the user gave.
 
         A rank whose epoch is over stays while others, which have more steps, still deliver windows
-        or flush. It then has results for each time that they met.
+        or flush. It then has results for each of those exchanges.
         """
         if not (sync and self.ranks.are_several()):
-            yield from self._take_alone(epoch, occasion)
+            yield from self._take_alone(epoch, boundary)
             return
         while True:
-            met, messages = self._meet(epoch, occasion, step)
-            for level in self._levels(met):
-                parts = pool(epoch.stage, [message[level] for message in messages], on_conflict)
+            common, messages = self._exchange(epoch, boundary, step)
+            for level in self._levels(common):
+                parts = merge_by_name(
+                    epoch.stage, [message[level] for message in messages], on_conflict
+                )
                 if level == "epoch" and any(message["metrics"] for message in messages):
                     parts += self._compute_together(epoch, messages, on_conflict)
                 epoch.clear(level)
                 yield level, results(parts, level)
-            if met == occasion:
+            if common == boundary:
                 return
 
-    def _take_alone(self, epoch: Epoch, occasion: Occasion) -> Iterator[Due]:
-        for level in self._levels(occasion):
+    def _take_alone(self, epoch: Epoch, boundary: Boundary) -> Iterator[Due]:
+        for level in self._levels(boundary):
             parts = epoch.parts(level, self.ranks.is_first())
             epoch.clear(level)
             if level == "epoch":
@@ -79,37 +82,37 @@ class Reducer:
 
     def compare_names_at_close(self) -> None:
         """Let the last rank that closes warn of names that the first rank has not logged."""
-        if everyones := self.ranks.leave_note(self._made_at, list(self._untold)):
-            self._compare_local_names(everyones)
+        if of_each_rank := self.ranks.post_to_store(self._made_at, list(self._unshared)):
+            self._compare_local_names(of_each_rank)
             self._delivery.send([], to_sinks=False)
 
-    def _levels(self, occasion: Occasion) -> list[Level]:
-        windows: list[Level] = ["step"] if self.window and occasion != "flush" else []
-        return windows if occasion == "window" else [*windows, "epoch"]
+    def _levels(self, boundary: Boundary) -> list[Level]:
+        windows: list[Level] = ["step"] if self.window and boundary != "flush" else []
+        return windows if boundary == "window" else [*windows, "epoch"]
 
-    def _meet(
-        self, epoch: Epoch, occasion: Occasion, step: int | None
-    ) -> tuple[Occasion, list[Any]]:
-        """Exchange one message with each rank. Return what they meet for, and the messages."""
+    def _exchange(
+        self, epoch: Epoch, boundary: Boundary, step: int | None
+    ) -> tuple[Boundary, list[Any]]:
+        """Exchange one message with each rank. Return the boundary to act on, and the messages."""
         first = self.ranks.is_first()
         message: dict[Any, Any] = {
-            "occasion": occasion,
+            "boundary": boundary,
             "at": step,
-            "local": list(self._untold),
+            "local": list(self._unshared),
             "metrics": {
                 n: waits_for_ranks(it, self.ranks) for n, (_, it) in epoch.metrics.logged.items()
             },
-            **{level: encode_parts(epoch.parts(level, first)) for level in self._levels(occasion)},
+            **{level: encode_parts(epoch.parts(level, first)) for level in self._levels(boundary)},
         }
         ended = self.epochs_ended[epoch.stage]
         purpose = f"reduce stage `{epoch.stage}`"
         purpose += f" after {ended} of its epochs" if ended else ""
         purpose += f" with window={self.window}" if self.window else ""
         messages = self.ranks.exchange(purpose, message)
-        self._untold = {}
-        going_on = {message["occasion"] for message in messages} - {"end"}
+        self._unshared = {}
+        going_on = {message["boundary"] for message in messages} - {"end"}
         if len(going_on) > 1:
-            raise out_of_step([_DOING[message["occasion"]] for message in messages])
+            raise out_of_step([_DOING[message["boundary"]] for message in messages])
         self._compare_local_names([message["local"] for message in messages])
         self._compare_steps(messages)
         return going_on.pop() if going_on else "end", messages
@@ -151,8 +154,10 @@ class Reducer:
                 "Log it on every rank when the epoch begins, since a rank may get no batch."
             )
         computed = encode_parts(self._compute(epoch, together=True))
-        everyones = self.ranks.exchange(f"compute the metrics of stage `{epoch.stage}`", computed)
-        return pool(epoch.stage, everyones, on_conflict)
+        of_each_rank = self.ranks.exchange(
+            f"compute the metrics of stage `{epoch.stage}`", computed
+        )
+        return merge_by_name(epoch.stage, of_each_rank, on_conflict)
 
     def _compute(self, epoch: Epoch, together: bool = False) -> Parts:
         """Compute the metric objects, in the same order on every rank, and reset them."""

@@ -9,11 +9,11 @@ from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.merging import decode_parts, encode_parts, merge_by_name
 from hooklog._logbook.monitor import Progress
-from hooklog._logbook.pooling import decode_parts, encode_parts, pool
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Record
-from hooklog._logbook.timeline import Counter, Timeline
+from hooklog._logbook.timeline import Axis, Timeline
 
 
 def save(aggregator: Aggregator) -> dict[str, Any]:
@@ -35,8 +35,8 @@ def save(aggregator: Aggregator) -> dict[str, Any]:
         },
         "readings": [[key, repr(value), *at] for key, (value, *at) in delivery.readings.all()],
         "monitors": [
-            [*watched, None if it.best is None else repr(it.best), it.improved, it.waited, it.seen]
-            for watched, it in (delivery.unclaimed | delivery.watched).items()
+            [*target, None if it.best is None else repr(it.best), it.improved, it.waited, it.seen]
+            for target, it in delivery.monitors.progress.items()
         ],
     }
 
@@ -79,17 +79,17 @@ def combine(states: list[Any], aggregator: Aggregator) -> dict[str, Any]:
 def _combine_epoch(stage: str, epochs: tuple[Any, ...], aggregator: Aggregator) -> dict[str, Any]:
     whole = dict(epochs[0])
     for level in ("epoch", "step") if aggregator.reducer.window else ("epoch",):
-        parts = pool(stage, [epoch[level] for epoch in epochs], aggregator.on_rank_conflict)
+        parts = merge_by_name(
+            stage, [epoch[level] for epoch in epochs], aggregator.on_rank_conflict
+        )
         whole[level] = encode_parts(parts)
     return whole
 
 
-def without_step_values(packed: dict[str, Any]) -> dict[str, Any]:
-    state = state_format.unpack(packed)
+def drop_step_values(state: dict[str, Any]) -> None:
     for stage in state["stages"].values():
         for epoch in stage["epochs"]:
             epoch["step"] = []
-    return state_format.pack(state)
 
 
 def load(saved: object, aggregator: Aggregator, discard: bool) -> None:
@@ -110,11 +110,11 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> None:
 
 def _load_timeline(state: Any, aggregator: Aggregator) -> Timeline:
     timeline = Timeline(aggregator.timeline.loop)
-    timeline.steps, timeline.epochs = Counter(*state["steps"]), Counter(*state["epochs"])
+    timeline.steps, timeline.epochs = Axis(*state["steps"]), Axis(*state["epochs"])
     is_whole = state["rank"] in (None, (0, 1))  # one process's sums are whole too
     for name, saved_stage in state["stages"].items():
         stage = timeline.stage(name)
-        stage.steps = Counter(*saved_stage["steps"])
+        stage.steps = Axis(*saved_stage["steps"])
         if saved_stage["training"] is not None and not stage.is_declared:
             stage.declare(saved_stage["training"])
         for number, saved in enumerate(saved_stage["epochs"]):
@@ -148,9 +148,9 @@ def _load_values(epoch: Epoch, saved: Any, is_whole: bool, has_window: bool) -> 
             if level == "step" and spec.name in saved["weightless"] and not has_window:
                 series.step.add([(saved["weightless"][spec.name], 0)], 0)
             elif is_whole:
-                series.tally(level).shared = part._replace(at=-1)  # older than any new value
+                series.accumulator(level).shared = part._replace(at=-1)  # older than any new value
             else:
-                series.tally(level).folded = part
+                series.accumulator(level).folded = part
 
 
 def _load_position(epoch: Epoch, saved: Any, timeline: Timeline) -> None:
@@ -185,6 +185,4 @@ def _load_results(state: Any, timeline: Timeline, delivery: Delivery) -> None:
     for key, value, level, stage, step, epoch in state["readings"]:
         timeline.stage(stage)
         delivery.readings.note(Record(level, stage, step, 0, epoch, {key: value}))
-    delivery.unclaimed = {tuple(it[:3]): Progress(*it[3:]) for it in state["monitors"]}
-    for watched, progress in delivery.watched.items():  # in place, since users hold the monitors
-        vars(progress).update(vars(delivery.unclaimed.pop(watched, Progress())))
+    delivery.monitors.load({tuple(it[:3]): Progress(*it[3:]) for it in state["monitors"]})

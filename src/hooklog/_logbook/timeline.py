@@ -6,12 +6,12 @@ from typing import Any
 
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._logbook.epoch import Epoch
-from hooklog._logbook.keys import Keys
+from hooklog._logbook.keys import KeyTable
 from hooklog._logbook.record import Level, Record, new_record
 
 
-class Counter:
-    """An axis that counts from 0. What is delivered between two steps carries the earlier one."""
+class Axis:
+    """Counts steps or epochs from 0. What is delivered between two carries the earlier one."""
 
     def __init__(self, now: int = 0, following: int = 0) -> None:
         self.now = now
@@ -29,8 +29,8 @@ class StageState:
         self.name = name
         self.is_declared = name in loop.stages and loop.stages[name].training is not None
         self.is_training = loop.is_training(name)
-        self.keys = Keys(name)
-        self.steps = Counter()
+        self.keys = KeyTable(name)
+        self.steps = Axis()
         self.epochs = [Epoch(name, self.keys)]  # as many as have been open at once
 
     def declare(self, training: bool) -> None:
@@ -57,8 +57,8 @@ class Timeline:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.stages: dict[str, StageState] = {}
-        self.steps = Counter()
-        self.epochs = Counter()
+        self.steps = Axis()
+        self.epochs = Axis()
         self.shared: list[Epoch] = []
         self.background: dict[int, list[Epoch]] = {}  # by thread
         self._own = _OwnEpochs()
@@ -77,10 +77,10 @@ class Timeline:
         epochs = self._own.open or self.shared
         return epochs[-1] if epochs else self.implicit
 
-    def current_for(self, lender: int | None) -> Epoch:
-        """Return the current epoch of a thread that runs a hook of the thread `lender`."""
-        if lender in self.background and not self._own.open:
-            return self.background[lender][-1]
+    def current_for(self, thread: int | None) -> Epoch:
+        """Return the current epoch of a thread that runs a hook of the thread `thread`."""
+        if thread in self.background and not self._own.open:
+            return self.background[thread][-1]
         return self.current
 
     def stage(self, name: str) -> StageState:
@@ -92,13 +92,14 @@ class Timeline:
         return self.stages[epoch.stage].is_training
 
     def begin(self, name: str, *, sync: bool = True, counts: bool = True) -> Epoch:
-        stage, everyones = self.stage(name), self.all_open()
-        epoch = stage.free_epoch(everyones)
+        """Open an epoch of the stage `name`, or go on with one that a loaded state left open."""
+        stage, all_open = self.stage(name), self.all_open()
+        epoch = stage.free_epoch(all_open)
         epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
         track = self._track_for(stage)
         if not epoch.resumed:
             epoch.counts, epoch.depth = counts, len(track)
-            if counts and stage.is_training and not any(map(self.is_training, everyones)):
+            if counts and stage.is_training and not any(map(self.is_training, all_open)):
                 self.epochs.count()
         # An epoch that goes on after a resume takes its old place, around those restored already.
         restored = all(other.resumed for other in track[epoch.depth :])

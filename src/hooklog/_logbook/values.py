@@ -9,12 +9,12 @@ from hooklog._core.text import plain, printable
 from hooklog._logbook.errors import InvalidLogError
 from hooklog._logbook.torch_state import is_compiling
 
-# A float; an integer that no float holds exactly; an Unread; or a torch tensor with no dimensions.
+# A float, an integer that no float holds exactly, a LazyScalar, or a scalar torch tensor.
 Number = Any
 _EXACT_INTEGERS = 2**53
 
 
-class Unread:
+class LazyScalar:
     """A private copy of a one-element array, which is read only when it has to be."""
 
     def __init__(self, array: Any) -> None:
@@ -30,12 +30,12 @@ class Unread:
         return float(self.read())
 
 
-def read_together(numbers: list[Unread]) -> None:
+def read_all(numbers: list[LazyScalar]) -> None:
     """Read the torch tensors among `numbers` with one wait for each device, not one for each."""
     torch = sys.modules.get("torch")
     if len(numbers) < 2 or torch is None:
         return
-    groups: dict[object, list[Unread]] = {}
+    groups: dict[object, list[LazyScalar]] = {}
     for number in numbers:
         tensor = number.array
         # A subclass that wraps other tensors has no storage for tolist() to read.
@@ -80,7 +80,7 @@ def _from_array(array: Any) -> Number | None:
     if jax is not None and isinstance(array, jax.Array):
         if isinstance(array, jax.core.Tracer) or getattr(array.dtype, "kind", "c") == "c":
             return None
-        return Unread(array.copy())  # the original may be donated to the next jitted call
+        return LazyScalar(array.copy())  # the original may be donated to the next jitted call
     if getattr(array, "mask", False):  # item() would give what lies under the mask
         return math.nan
     item = array.item() if hasattr(array, "item") else None
@@ -104,7 +104,7 @@ def _copy_of(torch: Any, tensor: Any, is_plain: bool) -> Number | None:
         return _from_torch(torch, tensor.to_local())
     # MPS has no float64 to keep a running sum in.
     if not is_compiling() and (not is_plain or tensor.is_mps):
-        return Unread(tensor.detach().clone())
+        return LazyScalar(tensor.detach().clone())
     return tensor.detach().reshape(())
 
 
@@ -114,6 +114,7 @@ def _is_spread_over_ranks(value: object) -> bool:
 
 
 def check_name(name: object) -> str:
+    """Return `name` as a plain string, or raise InvalidLogError."""
     if not isinstance(name, str) or not name.strip():
         problem = f"A name must be a non-empty string, got {_describe(name)}."
         raise InvalidLogError(None, "name", problem)
@@ -140,7 +141,7 @@ def check_value(name: str, value: object) -> Number:
 
 
 def check_weight(name: str, weight: Any) -> Number:
-    """A weight that is still on a device cannot be looked at: a bad one makes the mean NaN."""
+    """Return `weight` as a number, or raise. A bad one that is on a device makes the mean NaN."""
     number = _as_traceable(weight)
     if number is None or (isinstance(number, int | float) and not 0 <= number < math.inf):
         problem = f"its weight is {_describe(weight)}.\nPass a finite number, 0 or more."
@@ -149,7 +150,7 @@ def check_weight(name: str, weight: Any) -> Number:
 
 
 def _as_traceable(value: object) -> Number | None:
-    """Traced, float() of a changing integer would round it to single precision."""
+    # Under torch.compile, float() would round a changing integer to single precision.
     return value if isinstance(value, int | float) and is_compiling() else as_number(value)
 
 

@@ -58,7 +58,7 @@ class LogbookTracker(StageTracker):
             if not self._aggregator.closed:
                 super().leave(hook, epoch, failed)
 
-    def note_step_by_hand(self) -> None:
+    def note_manual_step(self) -> None:
         """`end_step()` was called. Inside the hook that ends the step, it stands in for that."""
         epoch = self._aggregator.timeline.current
         ending = [hook for hook in epoch.running if self.loop.ends_step(hook, epoch.stage)]

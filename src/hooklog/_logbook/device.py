@@ -5,12 +5,12 @@ import sys
 from typing import Any
 
 from hooklog._logbook.exact import MEANS, Part, Reduce, part_of
-from hooklog._logbook.values import Number, Unread
+from hooklog._logbook.values import LazyScalar, Number
 
 _EMPTY = {"min": math.inf, "max": -math.inf}
 
 
-class Running:
+class DeviceAccumulator:
     """The value and the weight so far, in double precision."""
 
     def __init__(self, reduce: Reduce, like: Any) -> None:
@@ -18,7 +18,7 @@ class Running:
         self._empty(like)
 
     def reset(self) -> None:
-        # Compiled code must meet the same kind of tensor at each step, or it is compiled again.
+        # Compiled code must see the same kind of tensor at each step, or it is compiled again.
         with sys.modules["torch"].inference_mode(self.value.is_inference()):
             self._empty(self.value)
 
@@ -31,7 +31,7 @@ class Running:
         torch = sys.modules["torch"]
         so_far = self.value.to(value.device) if not value.is_cpu else self.value
         if self.reduce == "nanmean":
-            weight = torch.where(value.isnan(), 0.0, in_double(weight))
+            weight = torch.where(value.isnan(), 0.0, to_double(weight))
         if self.reduce in MEANS:
             if isinstance(weight, torch.Tensor):
                 weight = weight.to(value.dtype)
@@ -48,19 +48,19 @@ class Running:
             self.value = (torch.minimum if self.reduce == "min" else torch.maximum)(so_far, value)
         self.filled = True
 
-    def totals(self) -> list[Unread]:
+    def totals(self) -> list[LazyScalar]:
         """Return the value and the weight, to be read with those of other keys; or nothing."""
-        return [Unread(self.value), Unread(self.weight)] if self.filled else []
+        return [LazyScalar(self.value), LazyScalar(self.weight)] if self.filled else []
 
-    def part(self, totals: list[Unread], at: int) -> Part:
+    def part(self, totals: list[LazyScalar], at: int) -> Part:
         if self.reduce not in MEANS:
             return part_of(self.reduce, [float(totals[0])], [1], at)
         total, weight = (part_of("sum", [float(it)], [1], at) for it in totals)
         return Part(total.total, weight.total, total.other)
 
 
-def in_double(number: Number) -> Any:
-    """`number`, a tensor or a Python number, copied to the best precision that its device has."""
+def to_double(number: Number) -> Any:
+    """Return a copy of a tensor or a Python number, in the best precision of its device."""
     torch = sys.modules["torch"]
     if isinstance(number, torch.Tensor):
         return number.to(torch.float32 if number.is_mps else torch.float64).clone()

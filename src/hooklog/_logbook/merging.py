@@ -1,4 +1,4 @@
-"""Putting the ranks' parts together, by name."""
+"""Merging the partial results of several ranks by name, and their form in JSON."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 from hooklog._logbook.epoch import Parts
 from hooklog._logbook.errors import KeyConflictError
 from hooklog._logbook.exact import BITS, Part, merge
-from hooklog._logbook.keys import Keys, Spec
+from hooklog._logbook.keys import KeyTable, Spec
 
 OnConflict = Callable[[KeyConflictError, Spec, Part], None]
 
 
-def pool(stage: str, ranks: Iterable[list[Any]], on_conflict: OnConflict) -> Parts:
+def merge_by_name(stage: str, ranks: Iterable[list[Any]], on_conflict: OnConflict) -> Parts:
     """Return one part for each name, from each rank's encoded parts.
 
     A part that conflicts with a lower rank's is handed to `on_conflict`.
     """
-    keys = Keys(stage)
+    keys = KeyTable(stage)
     found: dict[Spec, list[Part]] = {}
     for rank, encoded in enumerate(ranks):
         for spec, part in decode_parts(encoded):
