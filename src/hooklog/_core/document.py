@@ -62,9 +62,9 @@ def _load_json(text: str) -> Any:
 
 
 def _explain(error: ValueError, text: str) -> str:
-    number = re.search(r"line (\d+),? column", str(error))
-    line = text.split("\n")[int(number[1]) - 1] if number else text.rstrip().rpartition("\n")[2]
-    shown = f" in `{line.strip()[:100]}`" if number or "end of document" in str(error) else ""
+    number = getattr(error, "lineno", None)
+    line = text.rstrip().split("\n")[:number][-1]
+    shown = f" in `{line.strip()[:100]}`" if number else ""
     if re.search("overwrite|twice|duplicate", str(error), re.IGNORECASE):
         return f"{error}{shown}. A name may stand only once: remove the duplicate."
     return f"{error}{shown}. Check the quotes, commas and brackets there."

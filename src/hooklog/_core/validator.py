@@ -98,7 +98,9 @@ class Validator:
         return self._enforce(self.judge(hook, on_step, on_epoch))
 
     def resolve_current(self, on_step: bool | None = None, on_epoch: bool | None = None) -> Levels:
-        """`resolve` for the current hook. A thread with none uses the training thread's.
+        """Return `resolve(hook, on_step, on_epoch)` for the current hook.
+
+        A thread that has entered no hook uses the training thread's.
 
         Raises:
             NoActiveHookError: No hook is running. Other errors are those of `resolve`.

@@ -65,6 +65,11 @@ class AdapterLogbook(Logbook):
         return len(self._aggregator.timeline.open)
 
     @property
+    def step_number(self) -> int:
+        """The step that records carry now."""
+        return self._aggregator.timeline.steps.now
+
+    @property
     def epoch_number(self) -> int:
         """The number of the training epoch that records carry now."""
         return self._aggregator.timeline.epochs.now
@@ -96,7 +101,10 @@ class AdapterLogbook(Logbook):
 
     @contextmanager
     def aside(self, stage: str, *, sync: bool = True) -> Iterator[None]:
-        """Like `epoch`, for values that are delivered by themselves. Monitors need none of it."""
+        """Like `epoch`, for a few values that are delivered by themselves.
+
+        It is no epoch of the run, so a monitor of `stage` does not miss its key in it.
+        """
         with self.epoch(stage, sync=sync):
             self._aggregator.timeline.current.is_aside = True
             yield
@@ -113,7 +121,7 @@ class AdapterLogbook(Logbook):
         self._aggregator.reporter.report(error, outcome)
 
     def warn(self, message: str, fault: Hashable = None) -> None:
-        """Warn once, at the user's line. `fault` tells faults apart if the text varies."""
+        """Warn of `message` once, at the user's line. `fault` identifies it if its text varies."""
         self._aggregator.reporter.warn(message, fault)
 
     def pending(self, level: Level) -> dict[str, float]:
@@ -139,21 +147,36 @@ class AdapterLogbook(Logbook):
         return self._aggregator.ranks.exchange("gather an adapter's values", content)
 
     @contextmanager
-    def muted(self) -> Iterator[None]:
-        """Return a context for a framework's trial run. It reaches no sink and leaves no trace."""
-        aggregator, delivery = self._aggregator, self._aggregator.delivery
-        kept = aggregator.timeline, delivery.readings, delivery.sinks, delivery.monitors
-        aggregator.timeline = Timeline(aggregator.timeline.loop)
-        delivery.readings, delivery.sinks, delivery.monitors = Readings(), [], Monitors()
-        aggregator.stop_quick_path()
+    def without_sinks(self) -> Iterator[None]:
+        """Return a context whose records reach no sink, for steps that the sinks have had."""
+        delivery = self._aggregator.delivery
+        sinks, delivery.sinks = delivery.sinks, []
         try:
             yield
         finally:
-            aggregator.timeline, delivery.readings, delivery.sinks, delivery.monitors = kept
+            delivery.sinks = sinks
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Return a context for a framework's trial run. It reaches no sink and leaves no trace."""
+        aggregator, delivery = self._aggregator, self._aggregator.delivery
+        kept = aggregator.timeline, delivery.readings, delivery.monitors
+        aggregator.timeline = Timeline(aggregator.timeline.loop)
+        delivery.readings, delivery.monitors = Readings(), Monitors()
+        aggregator.stop_quick_path()
+        try:
+            with self.without_sinks():
+                yield
+        finally:
+            aggregator.timeline, delivery.readings, delivery.monitors = kept
             aggregator.stop_quick_path()
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
-        """Return what `state_dict(sync=True)` would have given, from each rank's own state."""
+        """Return what `state_dict(sync=True)` would have given, from each rank's own state.
+
+        Raises:
+            LogbookStateError: One of `states` is damaged.
+        """
         plain = [state_format.unpack(saved) for saved in states]
         for saved in plain:
             state_format.validate(saved)

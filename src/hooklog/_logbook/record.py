@@ -10,8 +10,13 @@ Level = Literal["step", "epoch", "summary"]
 class Record(NamedTuple):
     """Values that were delivered together.
 
-    `step` is the training axis, also during a nested validation, whose own count is `stage_step`.
-    `epoch` is the number of the training epoch, from 0.
+    Attributes:
+        level: `"step"`, `"epoch"` or `"summary"`.
+        stage: The stage in which they were logged.
+        step: The place on the training axis, also during a nested validation.
+        stage_step: The stage's own count of steps.
+        epoch: The number of the training epoch, from 0.
+        values: Each key with its value.
     """
 
     level: Level
@@ -23,7 +28,7 @@ class Record(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The last delivered value of one key."""
+    """The last delivered value of one key. The other fields are those of its `Record`."""
 
     value: float
     level: Level
