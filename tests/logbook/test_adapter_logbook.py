@@ -53,6 +53,16 @@ def test_a_trial_run_leaves_no_trace():
     assert monitor.best == 5
 
 
+@pytest.mark.parametrize(("also", "mean"), [((), 3), (("new",), 5)])
+def test_a_repeated_hook_counts_once_unless_it_logs_a_new_key(also, mean):
+    book, _, delivered = make()
+    batch(book, 3.0)
+    with book.forget_repeats(), book.hook("batch"):
+        book.log_dict(dict.fromkeys(["x", *also], 7.0), on_epoch=True)
+    end(book)
+    assert delivered[-1].values["x_epoch"] == mean
+
+
 def test_pending_values_can_be_seen_and_are_still_delivered():
     book, _, delivered = make()
     batch(book, 1.0)

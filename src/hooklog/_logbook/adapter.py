@@ -171,6 +171,21 @@ class AdapterLogbook(Logbook):
             aggregator.timeline, delivery.readings, delivery.monitors = kept
             aggregator.stop_quick_path()
 
+    @contextmanager
+    def forget_repeats(self) -> Iterator[None]:
+        """Return a context for a hook that a resumed run fires again, such as its first.
+
+        The epoch values logged inside have been counted, and are dropped. If one of their keys is
+        new to the stage, or a state is loaded inside, all of them stay.
+        """
+        aggregator = self._aggregator
+        timeline, saved, known = aggregator.timeline, super().state_dict(), self.pending("epoch")
+        yield
+        delivered = aggregator.delivery.readings.keys_of(self.stage, "epoch")
+        keys = self.pending("epoch").keys()
+        if aggregator.timeline is timeline and keys and keys <= {*known, *delivered}:
+            super().load_state_dict(saved, discard=True)
+
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """Return what `state_dict(sync=True)` would have given, from each rank's own state.
 
