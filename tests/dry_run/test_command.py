@@ -4,7 +4,7 @@ import pytest
 
 from hooklog._cli.main import main
 from hooklog._dry_run.report import Outcome
-from hooklog._dry_run.session import Fault, Key, Run
+from hooklog._dry_run.results import Fault, Key, Run
 from tests.dry_run.kit import dry_run
 
 SHOW = """\

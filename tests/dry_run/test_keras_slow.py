@@ -20,9 +20,14 @@ def test_loggers_and_checkpoints_write_nothing(result):
     assert (result.new_files, result.lost_files) == ([], [])
 
 
-def test_a_million_epochs_are_cut_and_predictions_stay_whole(result):
+def test_a_million_epochs_are_cut(result):
     assert [result.run(model)["steps"] for model in ("Sequential", "Stream")] == [6, 6]
-    assert "predicted rows: 20000.0" in result.errors
+
+
+def test_a_prediction_on_arrays_is_cut_and_each_prediction_has_all_its_rows(result):
+    said = [line for line in result.errors.splitlines() if line.startswith("predicted")]
+    shapes = ["(20000, 1) in 3", "(40, 1) in 2", "(20, 1) in 10"]
+    assert said == [f"predicted {shape}" for shape in shapes]
 
 
 def test_a_sound_run_shows_its_keys_and_monitors(result):

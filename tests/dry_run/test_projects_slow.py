@@ -1,3 +1,5 @@
+import pytest
+
 from tests.dry_run.kit import dry_run
 
 
@@ -8,10 +10,18 @@ def test_a_hydra_sweep_shows_the_misspelt_monitor_of_one_job(tmp_path):
     assert "ModelCheckpoint  val/mae  val/mae from validation_step" in result.output
     assert "ModelCheckpoint  val_mse  not seen" in result.output
     assert "Did you mean `val/mse`" in result.output
-    # Hydra is the user's own code, and keeps its configuration and its log as ever.
-    written = [name for name in result.new_files if (tmp_path / name).is_file()]
-    assert [name for name in written if not name.endswith((".yaml", "train.log"))] == []
-    assert not any("version_0" in name for name in written)
+    assert result.new_files == []
+
+
+@pytest.mark.parametrize(("words", "found"), [([], False), (["hydra.run.dir=."], True)])
+def test_hydras_folder_is_moved_unless_it_exists(words, found, tmp_path):
+    (tmp_path / "input.txt").touch()
+    (tmp_path / "job.py").write_text(
+        "import hydra, os\n"
+        "hydra.main(version_base=None)(lambda _: print('found', os.path.exists('input.txt')))()\n"
+    )
+    result = dry_run(tmp_path, "job.py", "hydra.job.chdir=True", *words)
+    assert (f"found {found}" in result.errors, bool(result.new_files)) == (True, found)
 
 
 def test_a_lightning_cli_module_on_two_ranks_passes_and_writes_nothing(tmp_path):

@@ -2,15 +2,18 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from string import Formatter
 from typing import Any
+from unittest import mock
 
-from hooklog._dry_run.patching import Function, overridden, refuse_if_older, rewrite, wrap
-from hooklog._dry_run.session import Fault, Monitor, Run, Session
+from hooklog._check.finding import Finding
+from hooklog._dry_run.observer import Observer
+from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
+from hooklog._dry_run.session import Session
+from hooklog._preflight.monitor import Monitor
 
 _PATHS = {
     "BackupAndRestore": "backup_dir",
@@ -31,144 +34,129 @@ def patch_saving(session: Session, saving: Any) -> None:
 
 
 def patch(session: Session, keras: Any) -> None:
-    """Observe `fit`, and cut `evaluate` too. `predict` stays whole: callers need each row."""
+    """Cut `fit`, `evaluate` and `predict`, and observe `fit`."""
     if refuse_if_older(keras, "3.11", keras.Model):
         return
-    for name, parameter in _PATHS.items():
-        if hasattr(keras.callbacks, name):
-            rewrite(getattr(keras.callbacks, name), "__init__", **{parameter: session.to_write})
+    for name in _PATHS.keys() & dir(keras.callbacks):
+        rewrite(getattr(keras.callbacks, name), "__init__", **{_PATHS[name]: session.to_write})
     keras.callbacks.RemoteMonitor.on_epoch_end = keras.callbacks.Callback.on_epoch_end
+    # Keras's own `max_steps_per_epoch` would split a whole array into that many huge batches.
     iterator = keras.src.trainers.epoch_iterator.EpochIterator
+    iterator.max_batches = session.batches
 
     @wrap(iterator, "_enumerate_iterator")
     def batches(original: Function, self: Any) -> Any:
-        return islice(original(self), self.most_batches)
-
-    @wrap(iterator, "__init__")
-    def init(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
-        self.most_batches = iterator.next_limit
-        original(self, *args, **kwargs)
-
-    iterator.next_limit = session.batches
+        return islice(original(self), self.max_batches)
 
     @wrap(keras.Model, "predict")
-    def predict(original: Function, *args: Any, **kwargs: Any) -> Any:
-        with overridden(iterator, next_limit=None):
-            return original(*args, **kwargs)
+    def predict(original: Function, model: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Callers need a row for each sample, so the first rows are repeated."""
+        first = keras.tree.flatten(x)[0]
+        if getattr(first, "ndim", 0) and not kwargs.get("steps"):
+            rows, outputs = range(first.shape[0]), original(model, x, *args, **kwargs)
+            return keras.tree.map_structure(lambda it: it.take(rows, axis=0, mode="wrap"), outputs)
+        # Only a whole pass tells how many rows a dataset has.
+        with mock.patch.object(iterator, "max_batches", None):
+            return original(model, x, *args, **kwargs)
 
     @wrap(keras.Model, "fit")
-    def fit(original: Function, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(original).bind(*args, **kwargs)
+    def fit(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(original).bind(model, *args, **kwargs)
         call.apply_defaults()
-        with session.observe("Keras", "fit", args[0]) as run, ExitStack() as undo:
-            observer = _Observer(run, dict(call.arguments))
-            observer.attach(keras, call.arguments, undo)
-            last = call.arguments["initial_epoch"] + session.epochs
-            call.arguments.update(epochs=min(call.arguments["epochs"], last), validation_freq=1)
+        real = dict(call.arguments)
+        with _KerasObserver(session, model, real) as observer:
+            callbacks = [*keras.tree.flatten(real["callbacks"] or []), observer.counter(keras)]
+            observer.watch(callbacks)
+            epochs = min(real["epochs"], real["initial_epoch"] + session.epochs)
+            call.arguments.update(callbacks=callbacks, epochs=epochs, validation_freq=1)
             history = original(*call.args, **call.kwargs)
-            observer.judge_monitors()
+            observer.judge()
             return history
 
 
-class _Observer:
-    """Looks at `logs` before and after each callback of one `fit`."""
+class _KerasObserver(Observer):
+    """Looks at `logs` before and after each callback of a `fit` with the `real` arguments."""
 
-    def __init__(self, run: Run, real: dict[str, Any]) -> None:
-        self.run, self.real = run, real
-        self.callbacks = list(_flatten(real["callbacks"]))
-        self.received: set[tuple[int, str]] = set()  # a callback's id, and a key that it got
+    def __init__(self, session: Session, model: Any, real: dict[str, Any]) -> None:
+        super().__init__(session, "Keras", "fit", model)
+        self._real = real
+        self._received: set[tuple[int, str]] = set()  # a callback's id, and a key that it got
+        self._names: dict[str, set[str]] = {hook: set() for hook in _LEVELS}  # all that `logs` had
 
-    def attach(self, keras: Any, arguments: dict[str, Any], undo: ExitStack) -> None:
-        """Add a callback that counts, and stand between Keras and each callback."""
-        counter = keras.callbacks.LambdaCallback(
-            on_epoch_begin=self._count_epoch, on_train_batch_begin=self._count_step
+    def counter(self, keras: Any) -> Any:
+        """A callback that counts the epochs and steps."""
+
+        def count(name: str, *_: object, **__: object) -> None:
+            setattr(self.run, name, getattr(self.run, name) + 1)
+
+        return keras.callbacks.LambdaCallback(
+            on_epoch_begin=partial(count, "epochs"), on_train_batch_begin=partial(count, "steps")
         )
-        given = arguments["callbacks"]
-        if isinstance(given, keras.callbacks.CallbackList):
-            undo.enter_context(overridden(given, callbacks=[*given.callbacks, counter]))
-        else:
-            arguments["callbacks"] = [*keras.tree.flatten(given or []), counter]
-        for callback in (*self.callbacks, counter):
-            spies = {
-                hook: partial(self._call, callback, hook, getattr(callback, hook))
-                for hook in _LEVELS
-            }
+
+    def watch(self, callbacks: list[Any]) -> None:
+        """Stand between Keras and each callback."""
+        for callback in _flatten(callbacks):
+            for hook in _LEVELS:
+                spy = partial(self._call, callback, hook, getattr(callback, hook))
+                self.override(callback, **{hook: spy})
             if _hook_of(callback) == "on_train_batch_end":  # so that its file exists afterwards
-                undo.enter_context(overridden(callback, save_freq=1))
-            undo.enter_context(overridden(callback, **spies))
+                self.override(callback, save_freq=1)
 
-    def judge_monitors(self) -> None:
+    def judge(self) -> None:
         """Hold each monitor against the keys that came, and against the real schedule."""
-        for callback in self.callbacks:
-            for verb, key in _needs(callback):
-                watcher = type(callback).__name__
-                fed = (id(callback), key) in self.received
-                self.run.monitors.append(Monitor(watcher, key, self.run.find(key) if fed else None))
-                if fault := self._fault(callback, f"{watcher} {verb}", key):
-                    self.run.add_fault(fault)
-
-    def _count_epoch(self, *_: object, **__: object) -> None:
-        self.run.epochs += 1
-
-    def _count_step(self, *_: object, **__: object) -> None:
-        self.run.steps += 1
+        for callback in _flatten(self._real["callbacks"]):
+            for monitor in _monitors_of(callback):
+                if (id(callback), monitor.key) in self._received:
+                    self.add_monitor(monitor, self.keys[monitor.key], self._too_rare(monitor))
+                else:
+                    self.add_monitor(monitor, None, self._missing(monitor, _hook_of(callback)))
 
     def _call(self, callback: Any, hook: str, method: Function, at: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
-        level, before = _LEVELS[hook], set(logs)
-        self._add_own_keys(logs, level)
-        needs = {key for _, key in _needs(callback)} if hook == _hook_of(callback) else set()
-        self.received.update((id(callback), key) for key in needs & before)
-        # Without its key, Keras's own callback may raise and so hide the other faults.
-        if needs <= before or not type(callback).__module__.startswith("keras."):
-            method(at, logs)
-        self.run.add_keys([key for key in logs if key not in before], hook, "train", level)
-
-    def _add_own_keys(self, logs: dict[str, Any], level: str) -> None:
-        """Note the keys that no callback has added: the model's own."""
-        known = self._names(level)
-        for key in [key for key in logs if key not in known]:
+        for key in [key for key in logs if key not in self._names[hook]]:  # no callback added it
             origin = (
                 ("test_step", "val") if str(key).startswith("val_") else ("train_step", "train")
             )
-            self.run.add_keys([key], *origin, level)
+            self.add_keys([key], *origin, _LEVELS[hook])
+        before = set(logs)
+        needs = {it.key for it in _monitors_of(callback) if hook == _hook_of(callback)}
+        self._received.update((id(callback), key) for key in needs & before)
+        # Without its key, Keras's own callback may raise and so hide the other faults.
+        if needs <= before or not type(callback).__module__.startswith("keras."):
+            method(at, logs)
+        self.add_keys([key for key in logs if key not in before], hook, "train", _LEVELS[hook])
+        self._names[hook].update(logs)
 
-    def _names(self, level: str) -> set[str]:
-        return {key.key for key in self.run.keys if key.level == level}
-
-    def _fault(self, callback: Any, subject: str, key: str) -> Fault | None:
-        if (id(callback), key) in self.received:
-            return self._too_rare(subject, key) if key.startswith("val_") else None
-        names = self._names(_LEVELS[_hook_of(callback)])
-        if key in names:
-            message = f"{subject} `{key}`, which a later callback of the list adds to `logs`."
-            return Fault("HL006", message, "List the callback that adds the key first.")
-        if self.run.find(key):
-            message = f"{subject} `{key}`, which is not in `logs` in `{_hook_of(callback)}`."
+    def _missing(self, monitor: Monitor, hook: str) -> Finding:
+        if monitor.key in self._names[hook]:
+            why = "which a later callback in the list adds to `logs`."
+            return monitor.fault(why, "List the callback that adds the key first.")
+        if monitor.key in self.keys:
             fix = 'Add the key to `logs` in `on_epoch_end`, and leave `save_freq` at "epoch".'
-            return Fault("HL006", message, fix)
-        fault = self.run.not_seen(subject, key, names)
-        validates = self.real["validation_data"] is not None or self.real["validation_split"]
-        if key.startswith("val_") and not validates:
+            return monitor.fault(f"which is not in `logs` in `{hook}`.", fix)
+        fault = monitor.not_seen(self._names[hook])
+        validates = self._real["validation_data"] is not None or self._real["validation_split"]
+        if monitor.key.startswith("val_") and not validates:
             return replace(fault, fix="Pass `validation_data` or `validation_split` to fit().")
         return fault
 
-    def _too_rare(self, subject: str, key: str) -> Fault | None:
+    def _too_rare(self, monitor: Monitor) -> Finding | None:
         """The dry run validates in each epoch, which the real run need not."""
-        every, first, last = (self.real[n] for n in ("validation_freq", "initial_epoch", "epochs"))
+        every, first, last = (
+            self._real[it] for it in ("validation_freq", "initial_epoch", "epochs")
+        )
         if isinstance(every, int):
             validations = last // every - first // every
         else:
             validations = len({epoch for epoch in every if first < epoch <= last})
-        if validations == last - first:
+        if validations == last - first or not monitor.key.startswith("val_"):
             return None
-        message = (
-            f"{subject} `{key}`, which only validation gives, and `validation_freq` leaves it "
-            f"out of {last - first - validations} of {last - first} epochs."
+        return monitor.fault(
+            "which only validation gives, but `validation_freq` leaves it out of "
+            f"{last - first - validations} of {last - first} epochs.",
+            "Validate in each epoch, or use a training key.",
+            certain=not validations or monitor.verb != "monitors",  # a file's name raises
         )
-        is_fatal = not validations or subject.endswith("uses")  # a file's name raises
-        fix = "Validate in each epoch, or use a key of the training."
-        return Fault("HL006", message, fix, "error" if is_fatal else "warning")
 
 
 def _flatten(callbacks: Any) -> Iterator[Any]:
@@ -188,12 +176,12 @@ def _hook_of(callback: Any) -> str:
     return "on_train_batch_end" if by_batch else "on_epoch_end"
 
 
-def _needs(callback: Any) -> Iterator[tuple[str, str]]:
-    """Each key that a callback reads from `logs`, after the words for that in a message."""
-    monitor = getattr(callback, "monitor", None)
-    if isinstance(monitor, str) and getattr(callback, "save_best_only", True):
-        yield "monitors", monitor
+def _monitors_of(callback: Any) -> Iterator[Monitor]:
+    """One for each key that a callback reads from `logs`."""
+    name, key = type(callback).__name__, getattr(callback, "monitor", None)
+    if isinstance(key, str) and getattr(callback, "save_best_only", True):
+        yield Monitor(name, key)
     if hasattr(callback, "save_best_only"):
         for _, key, _, _ in Formatter().parse(str(getattr(callback, "filepath", ""))):
             if key and key not in ("epoch", "batch"):
-                yield "has a `filepath` that uses", key
+                yield Monitor(name, key, verb="has a `filepath` that uses")

@@ -11,10 +11,13 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 import hooklog
-from hooklog._dry_run.session import Run
+from hooklog._dry_run.results import Run
+
+_RUN = TypeAdapter(Run)
 
 # Python imports `sitecustomize` at its start. So the command itself stays as the user typed it,
-# and the processes that it starts, such as other ranks, are cut short too.
+# and the processes that it starts, such as other ranks, are cut short too. This one
+# first runs the `sitecustomize` that it hides, and leaves other environments' Pythons alone.
 _SITECUSTOMIZE = """\
 import importlib.machinery, importlib.util, sys
 
@@ -50,8 +53,8 @@ def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int,
         # The script's output goes to standard error, which leaves standard output to the report.
         command = [sys.executable, *arguments]
         status = subprocess.call(command, env=_environment(folder, site), stdout=sys.__stderr__)
-        runs = [json.loads(file.read_bytes()) for file in sorted(folder.glob("run-*.json"))]
-    return status, TypeAdapter(list[Run]).validate_python(runs)
+        files = sorted(folder.glob("run-*.json"))
+        return status, [_RUN.validate_python(json.loads(file.read_bytes())) for file in files]
 
 
 def _environment(folder: Path, site: Path) -> dict[str, str]:

@@ -1,86 +1,124 @@
-"""Cuts Lightning's loops short, and observes `self.log` and the monitors."""
+"""Cuts Lightning's loops short."""
 
-import inspect
-from contextlib import ExitStack
-from functools import partial
+import math
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
-from hooklog._dry_run.patching import Function, overridden, wrap
+from hooklog._dry_run.lightning_observer import LightningObserver
+from hooklog._dry_run.lightning_output import redirect
+from hooklog._dry_run.patching import Function, refuse_if_older, wrap
 from hooklog._dry_run.session import Session
+from hooklog._preflight.lightning.schedule import Moment, saves_on_a_schedule
+from hooklog.adapters.lightning import HookLogMixin, Preflight
+from hooklog.adapters.lightning._installed import OLDEST
 
-_OBSERVER = "_hooklog_observer"
-_LIMITS = ("limit_val_batches", "limit_test_batches", "limit_predict_batches")
+_LIMITS = "limit_val_batches", "limit_test_batches", "limit_predict_batches", "num_sanity_val_steps"
 
 
 def patch(session: Session, package: Any) -> None:
-    """Observe each run of a Trainer of this package."""
-    _observe_log(package.LightningModule)
+    """Cut and observe each run of a Trainer of this package."""
+    if refuse_if_older(package, OLDEST, package.Trainer):
+        return
+    redirect(session, package)
+    LightningObserver.intercept(session, package.LightningModule, "log")
+    _patch_adapter(session)
+    cutter = type("DryRun", (_Cutter, package.Callback), {})
 
     @wrap(package.Trainer, "_run")
     def run(original: Function, trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        # The adapter imports Lightning, which may still be loading when this patch is made.
-        from hooklog._dry_run.lightning_cutter import Cutter
-        from hooklog._dry_run.lightning_observer import Observer
-
-        tuned = None
-        call = trainer.state.fn.value
-        with session.observe("Lightning", call, module) as run, ExitStack() as undo:
-            observer = Observer(run, trainer, module, package)
-            cutter = type("DryRun", (Cutter, package.Callback), {})(session, observer, undo)
-            trainer.callbacks.append(cutter)
-            undo.callback(lambda: trainer.callbacks.remove(cutter))
-            undo.enter_context(overridden(trainer, **_short_limits(trainer, session.batches)))
-            undo.enter_context(overridden(trainer, **{_OBSERVER: observer}))
+        with LightningObserver(session, trainer, module, package) as observer:
+            observer.override(trainer, **_short_limits(trainer, session.batches))
             for logger in trainer.loggers:
                 spy = partial(observer.log_metrics, logger.log_metrics)
-                undo.enter_context(overridden(logger, log_metrics=spy))
+                observer.override(logger, log_metrics=spy)
+            trainer.callbacks.append(callback := cutter(observer))
             try:
                 result = original(trainer, module, *args, **kwargs)
-                if call == "fit":
-                    observer.read_source()
-                return result
-            except package.utilities.exceptions._TunerExitException as exit:
-                tuned = exit  # the Tuner's way to end a run that went well
-        raise tuned
+            except package.utilities.exceptions._TunerExitException:
+                observer.run.finished = True  # this is the Tuner's way to end a run that went well
+                raise
+            finally:
+                trainer.callbacks.remove(callback)
+            observer.judge()
+            return result
 
     @wrap(package.callbacks.ModelCheckpoint, "_save_topk_checkpoint")
     def save(original: Function, checkpoint: Any, trainer: Any, candidates: Any) -> None:
         """Save also without the monitored key, since `ckpt_path="best"` may follow."""
         monitor = checkpoint.monitor if checkpoint.monitor in candidates else None
-        with overridden(checkpoint, monitor=monitor):
+        with mock.patch.object(checkpoint, "monitor", monitor):
             original(checkpoint, trainer, candidates)
 
 
-def patch_preflight(session: Session, module: Any) -> None:
-    """A `Preflight` in the script would stop it at the first step."""
-    module.Preflight._check = lambda *_: None
-
-
-def patch_mixin(session: Session, adapter: Any) -> None:
-    """Observe the mixin's `log` too, since it need not pass a value on to Lightning's."""
-    _observe_log(adapter.HookLogMixin)
+@cache  # a script may import both packages
+def _patch_adapter(session: Session) -> None:
+    # The mixin's `log` need not pass a value on to Lightning's.
+    LightningObserver.intercept(session, HookLogMixin, "log")
     # Lightning's own `log_dict` calls `log` for each key, and so shows each of their faults.
-    del adapter.HookLogMixin.log_dict
-
-
-def _observe_log(owner: Any) -> None:
-    signature = inspect.signature(owner.log)
-
-    @wrap(owner, "log")
-    def log(original: Function, module: Any, /, *args: Any, **kwargs: Any) -> None:
-        observer = getattr(getattr(module, "_trainer", None), _OBSERVER, None)
-        call = partial(original, module, *args, **kwargs)
-        if observer is None or observer.is_logging:
-            call()
-        else:
-            observer.log(module, call, partial(signature.bind, module, *args, **kwargs))
+    del HookLogMixin.log_dict
+    # A `Preflight` in the script would stop it at the first step.
+    wrap(Preflight, "_check")(lambda *_, **__: None)
 
 
 def _short_limits(trainer: Any, batches: int) -> dict[str, int]:
     """A float is a share of the loader, and an int a number of batches."""
-    limits = {name: getattr(trainer, name) for name in (*_LIMITS, "num_sanity_val_steps")}
+    limits = {name: getattr(trainer, name) for name in _LIMITS}
     return {
-        name: min(limit, batches) if isinstance(limit, int) else batches
+        name: min(limit, batches) if isinstance(limit, int) or not limit else batches
         for name, limit in limits.items()
-        if limit
     }
+
+
+class _Cutter:
+    """A callback that ends epochs early, and tells the observer where the run stands.
+
+    It changes the training's length only once that starts, so that schedulers are built for
+    the real run.
+    """
+
+    def __init__(self, observer: LightningObserver) -> None:
+        self.observer, self.batches = observer, 0
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        self.observer.read_schedule()
+        override = self.observer.override
+        for monitor in trainer.early_stopping_callbacks + trainer.lr_scheduler_configs:
+            override(monitor, strict=False)
+        for it in filter(saves_on_a_schedule, trainer.checkpoint_callbacks):
+            override(it, _every_n_epochs=1, _every_n_train_steps=0, _train_time_interval=None)
+        last = trainer.current_epoch + self.observer.session.epochs
+        if not 0 <= trainer.max_epochs < last:
+            override(trainer.fit_loop, max_epochs=last)
+        override(trainer, check_val_every_n_epoch=1, _val_check_time_interval=None)
+        # Callbacks such as LearningRateMonitor give their keys at this interval.
+        override(trainer, log_every_n_steps=min(trainer.log_every_n_steps, 1))
+
+    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+        self.batches = 0
+        self.observer.look(Moment.EPOCH)
+
+    def on_train_batch_start(self, trainer: Any, module: Any, *_: object) -> None:
+        self.observer.look(Moment.STEP)
+        self.observer.run.epochs += self.batches == 0
+        self.observer.run.steps += 1
+        self.batches += 1
+        self._end_epoch_if_due(trainer, trainer.global_step + 1)
+
+    def on_train_batch_end(self, trainer: Any, module: Any, *_: object) -> None:
+        self._end_epoch_if_due(trainer, trainer.global_step)
+
+    def on_validation_start(self, trainer: Any, module: Any) -> None:
+        self.observer.look(Moment.STEP)
+
+    def on_validation_end(self, trainer: Any, module: Any) -> None:
+        self.observer.look(Moment.VALIDATION)
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        self.observer.look(Moment.EPOCH)
+
+    def _end_epoch_if_due(self, trainer: Any, step: int) -> None:
+        """As for a stream of unknown length: Lightning validates after the last batch."""
+        trainer.val_check_batch = math.inf
+        if self.batches >= self.observer.session.batches or 0 < trainer.max_steps <= step:
+            trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True

@@ -10,7 +10,7 @@ from hooklog._dry_run.session import Session
 _REMOTE_LOGGERS = ("CometLogger", "LitLogger", "NeptuneLogger")
 
 
-def patch(session: Session, package: Any) -> None:
+def redirect(session: Session, package: Any) -> None:
     """Redirect the loggers, profilers and checkpoints of one of Lightning's two packages."""
     _patch_loggers(session, package.Trainer, import_module(f"{package.__name__}.loggers"))
     profilers = import_module(f"{package.__name__}.profilers")

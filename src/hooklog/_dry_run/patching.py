@@ -1,9 +1,7 @@
 """Changing a framework's functions as the user's script imports them."""
 
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping
 from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -15,16 +13,14 @@ from packaging.version import Version
 Function = Callable[..., Any]
 
 
-def after_import(patches: Mapping[str, Callable[[ModuleType], None]]) -> None:
-    """Give each named module to its patch, once the script has imported it."""
-    sys.meta_path.insert(0, _Finder(patches))
+class AfterImport:
+    """A finder for `sys.meta_path` that gives each named module to its patch, once imported."""
 
-
-class _Finder:
     def __init__(self, patches: Mapping[str, Callable[[ModuleType], None]]) -> None:
         self.patches = dict(patches)
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        """The spec that the other finders give, with a loader that patches the module."""
         if name not in self.patches:
             return None
         patch = self.patches.pop(name)  # so that the other finders answer the next line
@@ -77,22 +73,7 @@ def refuse_if_older(package: Any, oldest: str, owner: object) -> bool:
 
     @wrap(owner, "fit")
     def fit(*_: object, **__: object) -> None:
-        found = f"`{package.__name__}` {package.__version__}"
-        raise SystemExit(
-            f"hooklog: the dry run needs version {oldest} or newer, and found {found}."
-        )
+        needed = f"{package.__name__} {oldest} or newer"
+        raise SystemExit(f"hooklog: the dry run needs {needed}, but found {package.__version__}.")
 
     return True
-
-
-@contextmanager
-def overridden(owner: object, **values: object) -> Iterator[None]:
-    """A context in which `owner` has these attributes."""
-    with ExitStack() as undo:
-        for name, value in values.items():
-            if name in vars(owner):
-                undo.callback(setattr, owner, name, vars(owner)[name])
-            else:
-                undo.callback(delattr, owner, name)
-            setattr(owner, name, value)
-        yield

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, astuple
 
 from hooklog._check.report import inert
-from hooklog._dry_run.session import Key, Run
+from hooklog._dry_run.results import Key, Run
 
 FORMAT = 1
 
@@ -14,7 +14,7 @@ class Outcome:
     """The runs of a command that ended with `script_status`, and the verdict on them."""
 
     def __init__(self, script_status: int, runs: Sequence[Run]) -> None:
-        # Several ranks, or the trials of a search, tell the same story.
+        # Several ranks, or the trials of a search, give the same result.
         self.runs = list({repr(run): run for run in runs}.values())
         self.failure = _failure(script_status, runs)
         faults = {fault for run in runs for fault in run.faults}
@@ -23,12 +23,14 @@ class Outcome:
         self.status = 2 if self.failure else 1 if self.errors else 0
 
     def summary(self) -> str:
+        """The last line: the counts of the faults, or why there is no verdict."""
         counts = f"{_count(self.errors, 'error')}, {_count(self.warnings, 'warning')}"
-        if self.failure is None:
-            return counts
-        return self.failure + f" Until then: {counts}." * bool(self.errors or self.warnings)
+        if self.failure and (self.errors or self.warnings):
+            return f"{self.failure} Until then: {counts}."
+        return self.failure or counts
 
     def as_json(self) -> str:
+        """The report as one JSON document."""
         document = {
             "format": FORMAT,
             "status": self.status,
@@ -38,17 +40,18 @@ class Outcome:
         return json.dumps(document, indent=2).replace("##[", "##\\u005b")  # see `inert`
 
     def as_text(self) -> str:
+        """The tables and faults of each run, for a terminal."""
         return "\n\n".join("\n".join(map(inert, _lines(run))) for run in self.runs)
 
 
 def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
     if script_status != 0:
-        cut = " If it needs a whole loop or a logger's files, it may fail only in a dry run."
-        return f"The script failed with exit status {script_status}.{cut * bool(runs)}"
+        hint = " Code that needs a whole loop, or a logger's files, may fail only in a dry run."
+        return f"The script failed with exit status {script_status}.{hint if runs else ''}"
     if not all(run.finished for run in runs):
-        return "A run broke off before its end, though the script did not fail."
+        return "A run did not finish: it was killed, or the script caught its exception."
     if not any(run.steps for run in runs):
-        return "The script trained nothing with Lightning's or Transformers' Trainer, or Keras."
+        return "The script trained nothing with Lightning, Transformers' Trainer or Keras's fit()."
     return None
 
 

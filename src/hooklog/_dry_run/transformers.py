@@ -3,82 +3,51 @@
 import json
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import replace
 from itertools import islice
 from typing import Any
+from unittest import mock
 
-from hooklog._dry_run.patching import Function, overridden, rewrite, wrap
-from hooklog._dry_run.session import Fault, Monitor, Run, Session, call_site
+from hooklog._dry_run.observer import Observer, call_site
+from hooklog._dry_run.patching import Function, rewrite, wrap
+from hooklog._dry_run.session import Session
+from hooklog._preflight.monitor import Monitor
 
 _INTEGRATIONS = "transformers.integrations.integration_utils"
 _REDIRECTED = ("TensorBoardCallback", "WandbCallback")
-_OBSERVER = "_hooklog_observer"
+_EVALUATION = ("evaluate", "predict", "on_evaluate", "on_predict", "on_prediction_step")
 _MAX_NESTED_LOGS = 5
 
 
-def patch_models(session: Session, models: Any) -> None:
-    """Let the script load again what its trainer saved."""
-    rewrite(
-        models.PreTrainedModel, "from_pretrained", pretrained_model_name_or_path=session.to_read
-    )
-
-
-def patch_auto_models(session: Session, factory: Any) -> None:
-    """The same for `AutoModel` and its like."""
-    base = factory._BaseAutoModelClass
+def patch_models(session: Session, module: Any) -> None:
+    """Let the script load again what its trainer saved, with a model's class or an auto class."""
+    base = getattr(module, "_BaseAutoModelClass", None) or module.PreTrainedModel
     rewrite(base, "from_pretrained", pretrained_model_name_or_path=session.to_read)
 
 
-def patch_mixin(session: Session, bridge: Any) -> None:
-    """Outside `train`, an evaluation under the mixin is a run with faults of its own."""
-
-    @wrap(bridge.Bridge, "_evaluate")
-    def evaluate(original: Function, self: Any, call: str, /, *args: Any, **kwargs: Any) -> Any:
-        if session.run is not None:
-            return original(self, call, *args, **kwargs)
-        with session.observe("Transformers", call, self._trainer.model) as run:
-            result = original(self, call, *args, **kwargs)
-            metrics = getattr(result, "metrics", result)
-            run.add_keys(metrics if isinstance(metrics, dict) else (), call, "eval", "epoch")
-            return result
-
-
 def patch(session: Session, module: Any) -> None:
-    """Observe each Trainer."""
+    """Cut and observe each run of a Trainer."""
     _redirect(session, module)
-    trainer_class = module.Trainer
+    _TrainerObserver.intercept(session, module.CallbackHandler, "call_event")
+    _TrainerObserver.intercept(session, module.Trainer, "log")
+    _TrainerObserver.intercept(session, module.Trainer, "_report_to_hp_search")
 
-    @wrap(trainer_class, "_inner_training_loop")
+    @wrap(module.Trainer, "_inner_training_loop")
     def train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with session.observe("Transformers", "train", trainer.model) as run, ExitStack() as undo:
-            observer = _Observer(session, run, trainer, undo)
-            undo.enter_context(overridden(trainer.callback_handler, **{_OBSERVER: observer}))
+        with _TrainerObserver(session, trainer, "train") as observer:
             result = original(trainer, *args, **kwargs)
-            observer.judge_dropped_rows()
-            observer.judge_monitor()
+            observer.judge()
             return result
 
-    @wrap(trainer_class, "evaluation_loop")
     def evaluate(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        loader = args[0] if args else kwargs.pop("dataloader")
-        short = _ShortLoader(loader, session.batches)
-        return original(trainer, short, *args[1:], **kwargs)
+        """Outside `train`, an evaluation is a run of its own."""
+        if getattr(session.observer, "trainer", None) is trainer:
+            return session.observer.evaluate(original, trainer, *args, **kwargs)
+        with _TrainerObserver(session, trainer, original.__name__) as observer:
+            return observer.evaluate(original, trainer, *args, **kwargs)
 
-    def observed(owner: Any, name: str) -> None:
-        """Hand the method to the observer's method of that name, while there is one."""
-
-        @wrap(owner, name)
-        def call(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-            observer = getattr(getattr(self, "callback_handler", self), _OBSERVER, None)
-            method = original.__get__(self)
-            if observer is None:
-                return method(*args, **kwargs)
-            return getattr(observer, name.lstrip("_"))(method, *args, **kwargs)
-
-    observed(module.CallbackHandler, "call_event")
-    observed(trainer_class, "log")
-    observed(trainer_class, "_report_to_hp_search")
+    wrap(module.Trainer, "evaluate")(evaluate)
+    wrap(module.Trainer, "predict")(evaluate)
+    rewrite(module.Trainer, "evaluation_loop", dataloader=lambda it: _Short(it, session.batches))
 
 
 def _redirect(session: Session, module: Any) -> None:
@@ -105,7 +74,7 @@ def _redirect(session: Session, module: Any) -> None:
             original(handler, callback)
 
 
-class _ShortLoader:
+class _Short:
     """The first batches of one of Accelerate's loaders."""
 
     def __init__(self, loader: Any, batches: int) -> None:
@@ -128,111 +97,117 @@ class _ShortLoader:
             self._loader.end()
 
 
-class _Observer:
-    """Fills `run` while `trainer` trains. Its public methods stand in for the trainer's."""
+class _TrainerObserver(Observer):
+    """Follows one `train`, `evaluate` or `predict`. Most methods stand in for the trainer's."""
 
-    def __init__(self, session: Session, run: Run, trainer: Any, undo: ExitStack) -> None:
-        self.session, self.run, self.trainer, self.undo = session, run, trainer, undo
-        self.events: list[str] = []  # those in progress, the innermost last
-        self.steps_in_epoch = 0
-        self.log_in_step_end: str | None = None  # the place of this step's call, if any
-        self.dropped_rows: list[str] = []  # the place of the call that caused each
-        self.metrics: dict[str, Any] | None = None
+    def __init__(self, session: Session, trainer: Any, call: str) -> None:
+        super().__init__(session, "Transformers", call, trainer.model)
+        self.trainer = trainer
+        self._hooks = ["log"]  # those in progress, the innermost last
+        self._steps_in_epoch = 0
+        self._log_in_step_end: str | None = None  # the place of this step's call, if any
+        self._dropped_rows: list[str] = []  # the place of the call that caused each
+        self._metrics: set[str] = set()  # the keys that `metric_for_best_model` can name
+        name = trainer.args.metric_for_best_model
+        key = name and f"eval_{name.removeprefix('eval_')}"
+        self._monitor = Monitor("metric_for_best_model", key, verb="is") if key else None
 
-    def call_event(self, method: Function, event: str, *args: Any, **kwargs: Any) -> Any:
-        self._cut(event, args[2])
-        was_due = event == "on_step_end" and args[2].should_log
-        with overridden(self, events=[*self.events, event]):
-            control = method(event, *args, **kwargs)
-        if was_due and self.log_in_step_end and not control.should_log:
-            self.dropped_rows.append(self.log_in_step_end)
+    def evaluate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
+        with mock.patch.object(self, "_hooks", [*self._hooks, original.__name__]):
+            result = original(*args, **kwargs)
+            self._add_new_keys(getattr(result, "metrics", None) or ())  # `predict` logs nothing
+        return result
+
+    def call_event(
+        self, original: Function, handler: Any, event: str, *args: Any, **kw: Any
+    ) -> Any:
+        self._cut(event, control := args[2])
+        was_due = event == "on_step_end" and control.should_log
+        with mock.patch.object(self, "_hooks", [*self._hooks, event]):
+            control = original(handler, event, *args, **kw)
+        if was_due and self._log_in_step_end and not control.should_log:
+            self._dropped_rows.append(self._log_in_step_end)
         return control
 
-    def log(self, method: Function, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if self.events.count("on_log") >= _MAX_NESTED_LOGS:
+    def log(self, original: Function, trainer: Any, logs: Any, *args: Any, **kwargs: Any) -> None:
+        if self._hooks.count("on_log") >= _MAX_NESTED_LOGS:
             message = "log() in `on_log` fires `on_log` again, without end."
             fix = "Log the value in another hook, or return early for your own rows."
-            self.run.add_fault(Fault("HL001", message, fix, place=call_site()))
+            self.add_fault("HL001", message, fix, place=call_site())
             return
-        if self.events[-1:] == ["on_step_end"]:
-            self.log_in_step_end = call_site()
-        for key, value in list(logs.items()):
-            self._add_key(key)
-            if not _is_json(value):
-                message = f"`{key}` is a {type(value).__name__}, which no checkpoint can store."
-                severity = "warning" if self.trainer.args.save_strategy == "no" else "error"
-                self.run.add_fault(Fault("HL010", message, "Log float(value).", severity))
-                logs[key] = 0.0
-        method(logs, *args, **kwargs)
+        if self._hooks[-1] == "on_step_end":
+            self._log_in_step_end = call_site()
+        self._add_new_keys(logs)
+        for key in [key for key in logs if not _is_json(logs[key])]:
+            message = f"`{key}` is a {type(logs[key]).__name__}, which no checkpoint can store."
+            self.add_fault(
+                "HL010", message, "Log float(value).", trainer.args.save_strategy != "no"
+            )
+            logs[key] = 0.0
+        original(trainer, logs, *args, **kwargs)
 
-    def report_to_hp_search(self, method: Function, trial: Any, step: int, metrics: Any) -> None:
+    def _report_to_hp_search(self, original: Function, *args: Any) -> None:
         """The Trainer calls this with an evaluation's metrics, just before it reads its monitor."""
-        self.metrics = {**(self.metrics or {}), **metrics}
-        added = [key for key in metrics if key != "epoch" and not self.run.find(key)]
-        self.run.add_keys(added, "on_evaluate", "eval", "epoch")
-        method(trial, step, metrics)
-        if key := self._monitored():
-            metrics.setdefault(key, 0.0)
+        metrics = args[-1]
+        self._metrics.update(metrics)
+        with mock.patch.object(self, "_hooks", ["on_evaluate"]):
+            self._add_new_keys(metrics)
+        original(*args)
+        if self._monitor:
+            metrics.setdefault(self._monitor.key, 0.0)
 
-    def judge_dropped_rows(self) -> None:
-        """A call in some steps only may miss the steps at which the real run logs."""
+    def judge(self) -> None:
+        """After the training, note the rows that were dropped, and judge the monitor."""
         message = "log() in `on_step_end` makes the Trainer drop its own row, with the loss."
         fix = "Set `control.should_log` back after the call, or use hooklog's HookLogMixin."
-        severity = "error" if len(self.dropped_rows) == self.run.steps else "warning"
-        for place in self.dropped_rows:
-            self.run.add_fault(Fault("HL001", message, fix, severity, place))
+        for place in self._dropped_rows:
+            # A call in some steps only may miss the steps at which the real run logs.
+            self.add_fault("HL001", message, fix, len(self._dropped_rows) == self.run.steps, place)
+        if self._monitor:
+            self._judge_monitor(self._monitor)
 
-    def judge_monitor(self) -> None:
-        """Hold `metric_for_best_model` against the keys that came, and the real schedule."""
-        key, watcher = self._monitored(), "metric_for_best_model"
-        if key is None:
-            return
-        is_fed = key in (self.metrics or ())
-        self.run.monitors.append(Monitor(watcher, key, self.run.find(key) if is_fed else None))
-        if self.metrics is not None and not is_fed:
-            fault = self.run.not_seen(f"`{watcher}` is", key, self.metrics)
-            if self.run.find(key):
-                message = f"`{watcher}` is `{key}`, which is given to log() only."
-                fault = replace(fault, message=message, fix="Return it from `compute_metrics`.")
-            self.run.add_fault(fault)
+    def _judge_monitor(self, monitor: Monitor) -> None:
+        is_fed, fault = monitor.key in self._metrics, None
+        if self._metrics and not is_fed and monitor.key in self.keys:
+            fault = monitor.fault(
+                "which is only given to log().", "Return it from compute_metrics."
+            )
+        elif self._metrics and not is_fed:
+            fault = monitor.not_seen(self._metrics)
         elif self._first_evaluation() > self.trainer.state.max_steps:
-            message = f"`{watcher}` is `{key}`, and no evaluation is due before the run ends."
             fix = "Set `eval_strategy`, and an `eval_steps` and `eval_delay` that the run reaches."
-            self.run.add_fault(Fault("HL006", message, fix, "warning"))
+            fault = monitor.fault(
+                "but no evaluation is due before the run ends.", fix, certain=False
+            )
+        self.add_monitor(monitor, self.keys.get(monitor.key) if is_fed else None, fault)
 
     def _cut(self, event: str, control: Any) -> None:
         """End each epoch early, with all that the real run does now and then."""
         args, state = self.trainer.args, self.trainer.state
         if event == "on_train_begin" and state.global_step == 0:  # a resume counts in batches
-            group = min(args.gradient_accumulation_steps, 2)
-            self.undo.enter_context(overridden(args, gradient_accumulation_steps=group))
+            self.override(
+                args, gradient_accumulation_steps=min(args.gradient_accumulation_steps, 2)
+            )
         elif event == "on_epoch_begin":
             self.run.epochs += 1
-            self.steps_in_epoch = 0
+            self._steps_in_epoch = 0
         elif event == "on_step_end":
             self.run.steps += 1
-            self.steps_in_epoch += 1
-            self.log_in_step_end = None
+            self._steps_in_epoch += 1
+            self._log_in_step_end = None
             control.should_log = args.logging_strategy != "no"
-            control.should_epoch_stop |= self.steps_in_epoch >= self.session.batches
+            control.should_epoch_stop |= self._steps_in_epoch >= self.session.batches
         elif event == "on_epoch_end":
             control.should_evaluate = args.eval_strategy != "no"
             control.should_save = args.save_strategy not in ("no", "best")
             control.should_training_stop |= self.run.epochs >= self.session.epochs
 
-    def _add_key(self, key: str) -> None:
-        if self.events:
-            hook = self.events[-1]
-            stage = "eval" if hook in ("on_evaluate", "on_prediction_step") else "train"
-        else:
-            hook, stage = ("evaluate", "eval") if str(key).startswith("eval_") else ("log", "train")
+    def _add_new_keys(self, logs: Any) -> None:
+        hook = self._hooks[-1]
+        stage = "eval" if hook in _EVALUATION else "train"
         is_summary = stage == "eval" or "epoch" in hook or self.trainer.control.should_training_stop
-        if key != "epoch" and not self.run.find(key):
-            self.run.add_keys([key], hook, stage, "epoch" if is_summary else "step")
-
-    def _monitored(self) -> str | None:
-        name = self.trainer.args.metric_for_best_model
-        return None if name is None else f"eval_{name.removeprefix('eval_')}"
+        new = [key for key in logs if key != "epoch" and key not in self.keys]
+        self.add_keys(new, hook, stage, "epoch" if is_summary else "step")
 
     def _first_evaluation(self) -> float:
         """The step of the real run's first evaluation."""

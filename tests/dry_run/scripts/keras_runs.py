@@ -22,8 +22,7 @@ def fit(name, *callbacks, x=X, y=X, **options):
 
 class Score(cb.Callback):
     def on_epoch_end(self, epoch, logs=None):
-        logs["score"] = float(len(self.model.predict(X, batch_size=2000, verbose=0)))
-        print("predicted rows:", logs["score"])
+        logs["score"] = float(len(self.model.predict(X, verbose=0)))
 
 
 model = fit(
@@ -39,6 +38,11 @@ keras.saving.load_model("best.keras")
 model.load_weights("steps/last.weights.h5")
 model.save("final.keras")
 model.evaluate(((X[:2], X[:2]) for _ in itertools.count()), verbose=0)
+for x in (X, X[:40], ((X[:2],) for _ in range(10))):
+    batches = []
+    counter = cb.LambdaCallback(on_predict_batch_end=lambda at, logs, seen=batches: seen.append(at))
+    rows = model.predict(x, verbose=0, callbacks=[counter])
+    print("predicted", rows.shape, "in", len(batches))
 
 fit(
     "Faulty",

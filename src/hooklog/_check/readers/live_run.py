@@ -68,12 +68,6 @@ class LiveRun:
         """The logging calls of all traces."""
         return [call for trace in self.traces for call in trace.calls]
 
-    @property
-    def has_unread_code(self) -> bool:
-        """Whether a method without source may log. One whose rule forbids it cannot."""
-        rules = self.validator.registry
-        return any(name not in rules or self.validator.can_log(name) for _, name, _ in self.unread)
-
     def findings(self, *, distributed: bool = True) -> list[Finding]:
         """The faults of the hooks and of their calls."""
         classes = [it.facts(cls.place) for it, cls in zip(self.readers, self.classes, strict=True)]
@@ -98,8 +92,11 @@ class LiveRun:
             held += [item for it in held for item in _items(it)]
         return any(self._may_be_called_as_hook(it) for it in held if not self._is_given(it))
 
-    def is_held_by_a_part(self, *targets: object) -> bool:
-        """Whether code that is not read holds one of `targets`, or a method of one."""
+    def may_log_unseen(self, owner: object) -> bool:
+        """Whether code that was not read may log, on the module or its trainer or logbook."""
+        rules, targets = self.validator.registry, (self.objects[0], owner)
+        if any(name not in rules or self.validator.can_log(name) for _, name, _ in self.unread):
+            return True
         parts = [it for cls in self.classes for it in cls.attributes.values()]
         parts += [inner for part in parts for inner in _submodules(part)]
         unread = [it for it in parts if not is_library(type(it)) and not self._is_given(it)]
@@ -109,7 +106,7 @@ class LiveRun:
         """Whether any method has `name` in its compiled code."""
         return any(name in it.co_names for cls in self.classes for it in cls.code.values() if it)
 
-    def says_log(self, code: CodeType | None) -> bool:
+    def seems_to_log(self, code: CodeType | None) -> bool:
         """Whether compiled code uses the name of a logging method."""
         return code is not None and not self.framework.log.keys().isdisjoint(code.co_names)
 
@@ -134,7 +131,7 @@ class LiveRun:
             kind, where = cls.kind or ClassKind.MODULE, f"{cls.name}.{name}"
             _, fault = self.validator.judge(name)
             is_forbidden = isinstance(fault, LoggingForbiddenError)
-            if is_forbidden and self.framework.has_hook(kind, name) and self.says_log(code):
+            if is_forbidden and self.framework.has_hook(kind, name) and self.seems_to_log(code):
                 message, _, fix = str(fault).partition("\n")
                 message = f"{where} has no source, and seems to log. {message}"
                 yield Finding("HL001", Place(""), message, fix, name)

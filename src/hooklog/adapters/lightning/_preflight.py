@@ -1,5 +1,6 @@
 """The callback that checks a run before its first step."""
 
+import re
 import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
@@ -7,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from typing_extensions import Self
 
-from hooklog._check.readers.live import Live
-from hooklog._preflight import conclude
-from hooklog.adapters.lightning._installed import OLDEST, PACKAGES, ROOTS, package_of
-from hooklog.adapters.lightning._preflight_keys import FitKeys
-from hooklog.adapters.lightning._preflight_reads import read_findings
-from hooklog.adapters.lightning._preflight_run import Run
-from hooklog.adapters.lightning._schedule import visible_keys
+from hooklog import Registry
+from hooklog._preflight import report
+from hooklog._preflight.lightning.keys import FitKeys
+from hooklog._preflight.lightning.reads import read_findings
+from hooklog._preflight.lightning.run import LightningRun
+from hooklog._preflight.lightning.schedule import visible_keys
+from hooklog.adapters.lightning._installed import OLDEST, PACKAGES, ROOTS, package_of, preset_of
 from hooklog.integration import require
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ else:
         """Stands for Lightning's `Callback`, until it is known which package is in use."""
 
 
-_OF_ONE_RUN = ("log", "log_dict", "_live", "_observed")
+_FIRST_HOOKS = r"setup|configure_\w*(model|optimizers)|on_(fit|train|validation|sanity_check)_start"
 
 
 class Preflight(_Callback):  # type: ignore[misc]
@@ -36,8 +37,7 @@ class Preflight(_Callback):  # type: ignore[misc]
         PreflightError: When the run starts, with all that is certain to fail.
     """
 
-    _live: Live | None = None  # the source, read once for the checks of one run
-    _observed: frozenset[str] | None = None  # the keys of the sanity check, once it has run
+    _observed: list[str] | None = None  # the keys of the sanity check, once it has run
     _is_training = True
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -47,42 +47,46 @@ class Preflight(_Callback):  # type: ignore[misc]
         return callback
 
     def __init__(self) -> None:
-        """Refuses all arguments, which `object` would let pass beside a `__new__`."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        state = {name: value for name, value in vars(self).items() if name not in _OF_ONE_RUN}
-        return Preflight.__new__, (type(self),), state
+        """Refuse all arguments, which `object` would let pass beside a `__new__`."""
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Check a `validate`, `test` or `predict` run, or the hooks that a fit runs first."""
         # The hooks of the two packages differ, if their versions do.
         become_callback_of([getattr(package_of(type(trainer)), "__name__", "")])
-        self._live, self._observed, self._is_training = Live(), None, pl_module.training
-        self._check(trainer, pl_module, "start" if stage != "fit" else "setup")
+        self._observed, self._is_training = None, pl_module.training
+        self._check(trainer, urgent=_FIRST_HOOKS if stage == "fit" else None)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         """Check the hooks of the sanity check."""
         if trainer.sanity_checking:
-            self._check(trainer, pl_module, "sanity check")
+            self._check(trainer, urgent=".*")
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         """Note the keys that the sanity check gave."""
-        self._observed = frozenset(visible_keys(trainer))
+        self._observed = visible_keys(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Check the fit, now that its loaders and schedulers are known."""
-        self._check(trainer, pl_module, "start")
+        self._check(trainer)
 
-    def _check(self, trainer: Any, module: Any, moment: str) -> None:
-        """Most is known at the start, so it speaks earlier only if the run would not get there."""
-        run = Run(trainer, module, self._live, self._is_training)
+    def _check(self, trainer: Any, urgent: str | None = None) -> None:
+        """Report all faults. With `urgent`, wait unless a hook of that pattern is sure to fail."""
+        package = package_of(type(trainer))
+        rules = rules_of(trainer.lightning_module, package)
+        run = LightningRun(trainer, package, rules, self._is_training)
         findings = run.hook_findings()
-        if moment == "start" or any(run.fails_before_start(it, moment) for it in findings):
-            self._live = None
+        failing = [finding.hook or "" for finding in findings if finding.certain]
+        if urgent is None or any(re.fullmatch(urgent, hook) for hook in failing):
             if run.stage == "fit":
-                keys = FitKeys(run, self._observed, has_loaders=moment != "setup")
+                keys = FitKeys(run, self._observed, has_loaders=urgent != _FIRST_HOOKS)
                 findings += keys.findings() + read_findings(keys)
-            conclude(findings, warn=trainer.is_global_zero)
+            report(findings, warn=trainer.is_global_zero)
+
+
+def rules_of(module: Any, package: Any) -> Registry:
+    """The rules of the mixin, if it has its own, or else those of the package's release."""
+    rules: Registry | None = getattr(module, "hooklog_registry", None)
+    return Registry.preset(preset_of(package.__version__)) if rules is None else rules
 
 
 def imported_packages() -> list[str]:
@@ -93,8 +97,6 @@ def imported_packages() -> list[str]:
 def become_callback_of(packages: Iterable[str]) -> None:
     """A Trainer, and LightningCLI, take only subclasses of their own package's `Callback`."""
     first = [require(name, "lightning", OLDEST).Callback for name in packages]
-    bases = [
-        base for base in dict.fromkeys((*first, *Preflight.__bases__)) if base is not _Callback
-    ]
+    bases = [it for it in dict.fromkeys((*first, *Preflight.__bases__)) if it is not _Callback]
     if bases:
         Preflight.__bases__ = tuple(bases)

@@ -5,56 +5,45 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from hooklog import Registry, Validator
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.readers.live import Live
 from hooklog._check.readers.live_run import LiveRun
-from hooklog.adapters.lightning._installed import package_of, preset_of
-from hooklog.adapters.lightning._schedule import Schedule
+from hooklog._core.registry import Registry
+from hooklog._core.validator import Validator
+from hooklog._preflight.lightning.schedule import Schedule
 
 _IN_EVERY_RUN = r"setup|teardown|configure_model|on_\w+_batch_transfer|transfer_batch_to_device"
 _IN_EVERY_FIT = r"on_(fit|train)_\w*(start|end)|training_\w+|configure_optimizers"
 _IF_AUTOMATIC = r"\w*(backward|optimizer_step|zero_grad)|configure_gradient_clipping"
-_BEFORE_ALL = r"setup|configure_\w*(model|optimizers)|on_(fit|train|validation|sanity_check)_start"
 _OF_METHODS = ("HL004", "HL009", "HL012")  # the other codes are about calls of `log`
 
 
-class Run(LiveRun):
-    """A run of `trainer` on `module` that has been set up."""
+class LightningRun(LiveRun):
+    """A run of `trainer` that has been set up.
 
-    def __init__(
-        self, trainer: Any, module: Any, live: Live | None = None, is_training: bool = True
-    ) -> None:
-        self.trainer, self.module = trainer, module
-        package: Any = package_of(type(trainer))
-        self.package = package
+    `package` is the trainer's own. `is_training` says whether the module started in training mode.
+    """
+
+    def __init__(self, trainer: Any, package: Any, rules: Registry, is_training: bool) -> None:
+        self.trainer, self.module, self.package = trainer, trainer.lightning_module, package
         self.stage: str = trainer.state.fn.value
-        rules = getattr(module, "hooklog_registry", None)
-        if rules is None:
-            rules = Registry.preset(preset_of(package.__version__))
-        validator, callbacks = Validator(rules), trainer.callbacks
         super().__init__(
-            LIGHTNING, validator, module, callbacks, live=live, is_training=is_training
+            LIGHTNING, Validator(rules), self.module, trainer.callbacks, is_training=is_training
         )
 
     @cached_property
     def schedule(self) -> Schedule:
+        """The monitors and validations, if the run is a fit."""
         return Schedule(self.trainer, self.package)
 
     def hook_findings(self) -> list[Finding]:
-        """A fit speaks of the runs that may follow it too. Those speak of their own hooks."""
+        """The faults of the run's own hooks. A fit also has those of the runs that may follow."""
         findings = self.findings(distributed=self.trainer.world_size > 1)
         if getattr(self.trainer, "barebones", False):  # which turns logging off
             findings = [it for it in findings if it.code in _OF_METHODS]
         if self.stage != "fit":
             findings = [it for it in findings if self._is_sure_to_run(it.hook or "")]
         return [replace(it, certain=self._is_certain(it)) for it in findings]
-
-    def fails_before_start(self, finding: Finding, moment: str) -> bool:
-        """Whether the run would hit `finding` before the next check after `moment`."""
-        is_early = moment != "setup" or re.fullmatch(_BEFORE_ALL, finding.hook or "")
-        return finding.certain and bool(is_early)
 
     def _is_certain(self, finding: Finding) -> bool:
         warns = getattr(self.module, "hooklog_on_violation", "raise") != "raise"

@@ -1,0 +1,109 @@
+"""Checks live objects before their run starts.
+
+`monitor` words the faults of a monitor, for the dry run too. `logbook` and `lightning` work out
+which keys the monitors of a logbook and of a Lightning fit will see.
+"""
+
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from hooklog._check.finding import Finding
+from hooklog._check.frameworks import home_made
+from hooklog._check.readers.live_run import LiveRun
+from hooklog._check.report import finding_text
+from hooklog._core.errors import HookLogError, HookLogWarning, RuleError
+from hooklog._core.registry import Registry
+from hooklog._core.text import printable
+from hooklog._core.validator import Validator
+from hooklog._logbook.book import Logbook
+from hooklog._preflight.logbook import monitor_findings
+
+
+class PreflightError(HookLogError):
+    """The run is certain to fail.
+
+    Attributes:
+        problems: The code and the text of each fault.
+    """
+
+    def __init__(self, problems: Sequence[tuple[str, str]]) -> None:
+        self.problems = tuple(problems)
+        count = f"{len(problems)} faults" if len(problems) > 1 else "a fault"
+        texts = "\n\n".join(text for _, text in problems)
+        super().__init__(f"Preflight found {count} that this run is certain to hit.\n\n{texts}")
+
+
+def preflight(
+    rules: Registry | Logbook,
+    trainer: object,
+    callbacks: Iterable[object] = (),
+    *,
+    log: str = "log",
+) -> None:
+    """Check a trainer and its callbacks before the run, without calling any of their code.
+
+    What may fail, or never runs, is a `HookLogWarning`.
+
+    Args:
+        rules: The registry, or the logbook, whose monitors are then checked too.
+        trainer: The object that has the logging method or holds the logbook. Its methods that
+            are named like hooks are checked as hooks.
+        callbacks: All other objects whose hooks the trainer calls. Each hook is taken to get the
+            trainer or the logbook as its first argument.
+        log: The name of the trainer's logging method.
+
+    Raises:
+        PreflightError: With each call that is certain to raise when its hook runs, and each
+            monitor whose key nothing logs.
+        RuleError: An argument is not of the kind described.
+    """
+    callbacks = _check_arguments(rules, trainer, callbacks, log)
+    validator = rules.validator if isinstance(rules, Logbook) else Validator(rules)
+    findings = LiveRun(home_made(log), validator, trainer, callbacks).findings()
+    if isinstance(rules, Logbook) and rules.monitors:
+        findings += monitor_findings(rules, trainer, callbacks, log)
+    if validator.on_violation != "raise":
+        findings = [replace(finding, certain=False) for finding in findings]
+    report(findings)
+
+
+def report(findings: Iterable[Finding], *, warn: bool = True) -> None:
+    """Raise one error for the findings that are certain, after a warning for each other one."""
+    problems = []
+    for finding in dict.fromkeys(findings):
+        if finding.certain:
+            problems.append((finding.code, _text(finding)))
+        elif warn:
+            path, line = finding.place.path or "preflight", finding.place.line
+            warnings.warn_explicit(_text(finding), HookLogWarning, path, line)
+    if problems:
+        raise PreflightError(problems)
+
+
+def _text(finding: Finding) -> str:
+    if finding.place.path:
+        return finding_text(finding)
+    return f"{finding.code} {printable(finding.message)}\n  fix: {printable(finding.fix)}"
+
+
+def _check_arguments(rules: object, trainer: object, callbacks: object, log: str) -> list[object]:
+    """Return the callbacks as a list. With a wrong argument, nothing would be checked."""
+    if not isinstance(rules, Registry | Logbook):
+        raise RuleError(f"pass a Registry or a Logbook, got {rules!r:.80}.", key="rules")
+    if isinstance(callbacks, str | dict) or not isinstance(callbacks, Iterable):
+        raise RuleError(f"pass a list of callbacks, got {callbacks!r:.80}.", key="callbacks")
+    listed = list(callbacks)
+    for given in (trainer, *listed):
+        if isinstance(given, type):
+            raise RuleError(f"preflight() takes objects, got the class `{given.__name__}`.")
+    if not _can_log(trainer, log, rules):
+        problem = f"`{type(trainer).__name__}` has no method {log!r:.80}."
+        raise RuleError(f"{problem} Pass the name of its logging method.", key="log")
+    return listed
+
+
+def _can_log(trainer: object, log: object, rules: object) -> bool:
+    held = (rules, *getattr(trainer, "__dict__", {}).values())
+    uses_logbook = log == "log" and any(isinstance(it, Logbook) for it in held)
+    return uses_logbook or (isinstance(log, str) and hasattr(trainer, log))

@@ -1,0 +1,1 @@
+"""What Preflight and the dry run know of a Lightning run. Nothing here imports Lightning."""

@@ -1,0 +1,157 @@
+"""The monitors of a Lightning fit, against the keys that its source may log."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from hooklog._check.evaluator.values import HOLE, matches
+from hooklog._check.facts import BranchKind
+from hooklog._check.finding import Finding
+from hooklog._check.frameworks import LIGHTNING
+from hooklog._check.keys import Key, LoggedKeys
+from hooklog._check.readers.live import is_library, strings
+from hooklog._preflight.lightning.run import LightningRun
+from hooklog._preflight.lightning.schedule import SUFFIX, Arrival, FitMonitor, Moment, visible_keys
+
+# Code that sets one of these during the run may yet give a monitor its key.
+_SETTINGS = ("monitor", "limit_val_batches", "check_val_every_n_epoch", "val_check_batch")
+
+
+class FitKeys:
+    """The keys that a fit may put into `callback_metrics`.
+
+    `observed` are those of the sanity check, if it has run.
+    """
+
+    def __init__(
+        self, run: LightningRun, observed: list[str] | None = None, has_loaders: bool = True
+    ) -> None:
+        self.run, self.observed, trainer = run, observed, run.trainer
+        self.loaders = _validation_loaders(trainer) if has_loaders else None
+        self.keys = LoggedKeys(LIGHTNING, run.traces)
+        self.keys.add(*map(Key, visible_keys(trainer)))
+        is_stock = all(is_library(type(it)) for it in (trainer, trainer.strategy, trainer.fit_loop))
+        if run.may_log_unseen(trainer) or not is_stock:
+            self.keys.add(Key(HOLE))
+
+    def findings(self) -> list[Finding]:
+        """The faults of the fit's monitors."""
+        monitors = [it for it in self.run.schedule.monitors if not self.is_built_in(it.key)]
+        if any(map(self.run.live.may_change, _SETTINGS)):
+            monitors = [replace(monitor, strict=False) for monitor in monitors]
+        return list(filter(None, map(self._judge, monitors)))
+
+    def is_built_in(self, name: str) -> bool:
+        """Whether Lightning may log it. LearningRateMonitor uses the names of schedulers."""
+        rates = tuple(it.name for it in self.run.trainer.lr_scheduler_configs if it.name)
+        return bool(re.fullmatch(LIGHTNING.monitors.built_in, name)) or name.startswith(rates)
+
+    def matching(self, name: str) -> list[Key]:
+        """The keys that can be `name`."""
+        return [
+            key
+            for key in self.keys.matching(name)
+            if any(matches(key.pattern + suffix, name) for suffix in self._suffixes(key))
+        ]
+
+    def exactly(self, name: str) -> list[Key]:
+        """The keys of the calls that spell out `name`."""
+        return [key for key in self.matching(name) if key.call and key.pattern == name]
+
+    def missing(self, monitor: FitMonitor, certain: bool = True) -> Finding:
+        """The fault of a monitor whose key does not come, with the cause if that is known."""
+        names = {*(self.observed or ()), *self._names(), *self._unread_strings()} - {monitor.key}
+        monitor = replace(monitor, strict=monitor.strict and certain)
+        hidden = monitor.hidden(names, self.keys.tracker_keys, self._validation_step_keys())
+        return hidden or monitor.not_logged(names, certain=certain)
+
+    def _judge(self, monitor: FitMonitor) -> Finding | None:
+        found, is_observed = self.matching(monitor.key), monitor.key in (self.observed or ())
+        if not found and not is_observed:
+            return self.missing(monitor)
+        moment = min(map(moment_of, found), default=Moment.VALIDATION)
+        last_batch = bool(found) and all(key.last_batch for key in found)
+        if fault := self.run.schedule.judge(monitor, Arrival(moment, last_batch=last_batch)):
+            return fault
+        if not is_observed and self._is_unlikely(monitor.key, found):
+            return self.missing(monitor, certain=False)
+        return None
+
+    def _is_unlikely(self, name: str, found: list[Key]) -> bool:
+        """Whether only calls with unknown keys can give `name`, and the signs are against it."""
+        if any(HOLE not in key.pattern for key in found):
+            return False
+        if name in self.keys.tracker_keys:
+            return True
+        if written := self._unread_strings():
+            stem = SUFFIX.sub("", name).removesuffix("_step").removesuffix("_epoch")
+            return written.isdisjoint({name, stem})
+        is_typical = self.observed is not None and not self.run.uses_name("sanity_checking")
+        return is_typical and all(map(self._shows_in_sanity_check, found))
+
+    def _shows_in_sanity_check(self, key: Key) -> bool:
+        call = key.call
+        if not call or key.stage != "validate" or call.condition not in (None, BranchKind.LIKELY):
+            return False
+        # With several loaders, Lightning drops the sanity check's batch keys unseen.
+        return self.loaders == 1 or call.hook == "on_validation_epoch_end"
+
+    def _suffixes(self, key: Key) -> list[str]:
+        """What Lightning may append to a key: with several loaders, the loader's number."""
+        if key.call is None or key.call.hook is None or self.loaders is None:
+            return ["", HOLE]
+        adds = key.call.option("add_dataloader_idx")
+        if self.loaders < 2 or key.stage != "validate" or adds is False:
+            return [""]
+        numbers = [f"/dataloader_idx_{number}" for number in range(self.loaders)]
+        is_of_batch = key.call.hook in ("validation_step", "on_validation_batch_end")
+        return numbers if is_of_batch and adds in (None, True) else ["", *numbers]
+
+    def _names(self) -> set[str]:
+        known = [(key.pattern, self._suffixes(key)) for key in self.keys if HOLE not in key.pattern]
+        return {name + it for name, ends in known for it in ([""] if "" in ends else ends)}
+
+    def _validation_step_keys(self) -> set[str]:
+        return {
+            f"{call.key}_step" if call.levels.on_epoch else call.key
+            for call in self.run.calls
+            if call.levels and call.levels.on_step and LIGHTNING.stage_of(call.hook) == "validate"
+        }
+
+    def _unread_strings(self) -> set[str]:
+        """The strings in the hooks that have no source, if any such method seems to log."""
+        if not any(self.run.seems_to_log(code) for _, _, code in self.run.unread):
+            return set()
+        return {
+            text
+            for _, name, code in self.run.unread
+            if re.fullmatch(r"\w+_step|on_\w+|\w*log\w*", name)
+            and (self.run.trainer.enable_validation or LIGHTNING.stage_of(name) != "validate")
+            for text in strings(code)
+        }
+
+
+def moment_of(key: Key) -> Moment:
+    """When a key first reaches the monitors, at the earliest."""
+    if key.stage == "validate":
+        return Moment.VALIDATION
+    call = key.call
+    if call is None or call.levels is None or key.stage != "train":
+        return Moment.STEP
+    is_epoch_value = not call.levels.on_step or key.pattern == f"{call.key}_epoch"
+    return Moment.EPOCH if is_epoch_value else Moment.STEP
+
+
+def _validation_loaders(trainer: Any) -> int | None:
+    """How many loaders a validation tells apart by a suffix; None if that is not settled."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if trainer.reload_dataloaders_every_n_epochs:
+        return None
+    if not hasattr(loop, "_combined_loader"):  # before 2.0
+        return len(trainer.val_dataloaders or ()) or None
+    loader = loop._combined_loader
+    if loader is None:
+        given = loop._data_source.instance
+        listed = given if isinstance(given, list) else [given]
+        return len(listed) if all(hasattr(it, "batch_sampler") for it in listed) else None
+    return len(loader.flattened) if loader._mode == "sequential" else None

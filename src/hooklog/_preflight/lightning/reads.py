@@ -1,0 +1,81 @@
+"""The user's own reads of `callback_metrics`: whether the key is there, fresh, and of the epoch."""
+
+from dataclasses import replace
+
+from hooklog._check.evaluator.values import HOLE
+from hooklog._check.facts import MetricRead, Trace
+from hooklog._check.finding import Finding
+from hooklog._check.frameworks import LIGHTNING
+from hooklog._check.keys import Key
+from hooklog._preflight.lightning.keys import FitKeys, moment_of
+from hooklog._preflight.lightning.run import LightningRun
+from hooklog._preflight.lightning.schedule import FitMonitor, Moment
+
+# The hooks in which a read means the latest value, in the order in which they fire.
+_HOOKS = (
+    "on_train_batch_end",
+    "on_validation_batch_end",
+    "on_validation_epoch_end",
+    "on_validation_end",
+    "on_train_epoch_end",
+)
+# The first hook that sees the values of each moment, and the first that sees what that one logs.
+_FIRST_HOOKS = {
+    Moment.STEP: ("on_train_batch_end", "on_train_batch_start"),
+    Moment.VALIDATION: ("on_validation_epoch_end", "on_validation_end"),
+    Moment.EPOCH: ("on_train_epoch_end", "on_train_epoch_start"),
+}
+
+
+def read_findings(keys: FitKeys) -> list[Finding]:
+    """A warning for each faulty read in the hooks of a fit."""
+    findings = [
+        replace(fault, place=read.path[-1].place, hook=trace.hook, path=read.path)
+        for trace in keys.run.traces
+        if LIGHTNING.stage_of(trace.hook) in ("train", "validate")
+        for read in trace.reads
+        if (fault := _judge(keys, trace, read))
+    ]
+    return keys.run.unsilenced(findings)
+
+
+def _judge(keys: FitKeys, trace: Trace, read: MetricRead) -> Finding | None:
+    if HOLE in read.key or keys.is_built_in(read.key):
+        return None
+    monitor = FitMonitor(read.path[0].name, read.key, strict=False, verb="reads")
+    found = keys.matching(read.key)
+    if not found:
+        return keys.missing(monitor)
+    if trace.hook not in _HOOKS:
+        return None
+    if "batch" not in str(trace.hook) and all(key.last_batch for key in found):
+        return monitor.last_batch_only()
+    faults = [_too_early(keys.run, monitor, trace, key) for key in found]
+    return faults[0] if all(faults) else None
+
+
+def _too_early(run: LightningRun, monitor: FitMonitor, trace: Trace, key: Key) -> Finding | None:
+    call, hook = key.call, str(trace.hook)
+    # In a training batch, a read can only mean the last validation.
+    if not (call and call.hook) or (hook == "on_train_batch_end" and key.stage == "validate"):
+        return None
+    first, following = _FIRST_HOOKS[moment_of(key)]
+    stale = "so it gets nothing at first, and then the previous value."
+    fix = f"Read it in `{following if call.hook == first else first}`."
+    if _HOOKS.index(hook) < _HOOKS.index(first):
+        return monitor.fault(f"but before its epoch value is due, {stale}", fix, code="HL007")
+    writer = next(it for it in run.traces if call in it.calls)
+    if hook == first == call.hook and _turn(run, trace) < _turn(run, writer):
+        order = "callbacks run in their order, and then the module"
+        return monitor.fault(f"but before {call.path[0].name} logs it ({order}), {stale}", fix)
+    return None
+
+
+def _turn(run: LightningRun, trace: Trace) -> int:
+    """A number that sorts the methods for one hook in the order in which Lightning calls them."""
+    index = next(index for index, it in enumerate(run.readers) if trace in it.all_traces)
+    callbacks, count = run.package.callbacks, len(run.objects)
+    is_monitor = isinstance(run.objects[index], callbacks.EarlyStopping | callbacks.Checkpoint)
+    if is_monitor and trace.hook == "on_train_epoch_end" and run.package.__version__ >= "2":
+        return count + index
+    return index or count  # the module is the first of the objects, and is called after the others
