@@ -53,14 +53,18 @@ def test_a_trial_run_leaves_no_trace():
     assert monitor.best == 5
 
 
-@pytest.mark.parametrize(("also", "mean"), [((), 3), (("new",), 5)])
-def test_a_repeated_hook_counts_once_unless_it_logs_a_new_key(also, mean):
-    book, _, delivered = make()
-    batch(book, 3.0)
-    with book.forget_repeats(), book.hook("batch"):
-        book.log_dict(dict.fromkeys(["x", *also], 7.0), on_epoch=True)
+@pytest.mark.parametrize("epoch_ended", [False, True])
+def test_a_hook_that_a_resume_repeats_counts_only_its_new_keys(epoch_ended):
+    first, (book, _, delivered) = make()[0], make()
+    with first.hook("begin"):
+        first.log("old", 3)
+    if epoch_ended:
+        end(first)
+    book.load_state_dict(first.state_dict())
+    with book.forget_repeats("begin"), book.hook("begin"):
+        book.log_dict({"old": 7, "new": 7})
     end(book)
-    assert delivered[-1].values["x_epoch"] == mean
+    assert delivered[-1].values == ({"new": 7} if epoch_ended else {"old": 3, "new": 7})
 
 
 def test_pending_values_can_be_seen_and_are_still_delivered():

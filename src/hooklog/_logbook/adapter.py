@@ -172,19 +172,20 @@ class AdapterLogbook(Logbook):
             aggregator.stop_quick_path()
 
     @contextmanager
-    def forget_repeats(self) -> Iterator[None]:
-        """Return a context for a hook that a resumed run fires again, such as its first.
+    def forget_repeats(self, hook: str) -> Iterator[None]:
+        """Return a context for a `hook` that a resumed run fires again, such as its first.
 
-        The epoch values logged inside have been counted, and are dropped. If one of their keys is
-        new to the stage, or a state is loaded inside, all of them stay.
+        What it logs under a key that the loaded state has for the stage is dropped, since that
+        value has been counted.
         """
-        aggregator = self._aggregator
-        timeline, saved, known = aggregator.timeline, super().state_dict(), self.pending("epoch")
-        yield
-        delivered = aggregator.delivery.readings.keys_of(self.stage, "epoch")
-        keys = self.pending("epoch").keys()
-        if aggregator.timeline is timeline and keys and keys <= {*known, *delivered}:
-            super().load_state_dict(saved, discard=True)
+        epoch = self._aggregator.timeline.current
+        restored = epoch.restored_names
+        delivered = self._aggregator.delivery.readings.keys_of(epoch.stage, "epoch")
+        epoch.repeated_hook, epoch.restored_names = hook, {*restored, *delivered}
+        try:
+            yield
+        finally:
+            epoch.repeated_hook, epoch.restored_names = None, restored
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """Return what `state_dict(sync=True)` would have given, from each rank's own state.
