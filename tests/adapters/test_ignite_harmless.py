@@ -37,7 +37,8 @@ class Points(stock.TensorboardLogger):
 class Run:
     """One run with the handlers that `seed` picks. `trace` is all that they saw."""
 
-    def __init__(self, seed, mode):
+    def __init__(self, seed, mode, folder):
+        self.folder, self.to_save = folder / mode, []
         self.random, self.mode, self.trace, self.logger = random.Random(seed), mode, [], Points()
         self.net = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.ones_(self.net.weight)
@@ -49,11 +50,25 @@ class Run:
 
         adders = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("add_")]
         steps = [self.add_watcher, *self.random.choices(adders, k=self.random.randint(6, 16))]
+        if seed % 3 == 0:
+            self.trainer.add_event_handler(Events.EXCEPTION_RAISED, self.note_error)
+            steps.insert(self.random.randrange(len(steps)), self.failing_reader)
         steps.insert(self.random.randrange(len(steps)), self.attach)
         for step in steps:
             step()
+        for parts in self.to_save if mode != "plain" else ():
+            parts["book"] = self.book
         state = self.trainer.run([1.0, 2.0, 3.0], max_epochs=5)
-        self.outcome = self.snapshot(), state.iteration
+        files = map(torch.load, sorted(self.folder.rglob("*.pt")))
+        saved = [(file["net"]["weight"].item(), file["sgd"]) for file in files]
+        self.outcome = self.snapshot(), state.iteration, saved
+
+    def note_error(self, error):
+        self.trace.append(repr(error))
+
+    def failing_reader(self):
+        key = self.random.choice(["absent", "late"])
+        self.handwritten(lambda: self.trainer.state.epoch > 2 and self.trainer.state.metrics[key])
 
     def attach(self):
         if self.mode != "plain":
@@ -92,7 +107,7 @@ class Run:
             self.trace.append((name, engine.last_event_name.name, self.snapshot(), len(written)))
             action()
             if self.mode == "diagnostics":
-                self.book.log(name, 1)
+                self.book.log(name, 1, on_epoch=True)
 
         self.trainer.add_event_handler(self.event(), handler)
 
@@ -148,6 +163,19 @@ class Run:
         )
         self.trainer.add_event_handler(self.event(), checkpoint)
 
+    def add_checkpoint_of_the_logbook(self):
+        self.to_save.append(parts := {"net": self.net, "sgd": self.sgd})
+        checkpoint = stock.Checkpoint(parts, self.folder / str(len(self.to_save)))
+        self.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), checkpoint)
+
+    def add_plateau_before_its_metric(self):
+        def write(engine):
+            engine.state.metrics["late"] = engine.state.epoch % 3
+
+        plateau = stock.ReduceLROnPlateauScheduler(self.sgd, "late", patience=0, factor=0.5)
+        self.trainer.add_event_handler(Events.EPOCH_COMPLETED(every=2), plateau)
+        self.trainer.add_event_handler(Events.EPOCH_COMPLETED, write)
+
     def add_plateau(self):
         plateau = stock.ReduceLROnPlateauScheduler(self.sgd, "mean", patience=1, factor=0.5)
         self.trainer.add_event_handler(self.event(), plateau)
@@ -163,11 +191,11 @@ class Run:
 
 
 @pytest.mark.parametrize("seed", range(80))
-def test_a_logbook_and_diagnostics_change_nothing_but_what_loggers_gain(seed):
-    plain = Run(seed, "plain")
+def test_a_logbook_and_diagnostics_change_nothing_but_what_loggers_gain(seed, tmp_path):
+    plain = Run(seed, "plain", tmp_path)
     assert plain.trace
     for mode in ("silent", "diagnostics"):
-        adapted = Run(seed, mode)
+        adapted = Run(seed, mode, tmp_path)
         assert adapted.trace == plain.trace
         assert adapted.outcome == plain.outcome
         points = adapted.logger.points

@@ -76,6 +76,20 @@ def test_a_key_that_never_comes_is_the_handlers_own_error():
     assert (calls, [record.values for record in records]) == (["reader"], [{"score": 1}])
 
 
+@pytest.mark.parametrize(("logged_before", "calls"), [(False, ["caught"]), (True, [2, "later"])])
+def test_an_error_that_a_handler_catches_waits_only_for_a_key_that_has_been_logged(
+    logged_before, calls
+):
+    seen, engine = [], Engine(lambda *_: None)
+    book, second = attach(engine), Events.EPOCH_COMPLETED(once=2)
+    engine.add_event_handler(Events.EXCEPTION_RAISED, lambda error: seen.append("caught"))
+    engine.add_event_handler(second, lambda: seen.append(engine.state.metrics["score"]))
+    engine.add_event_handler(Events.EPOCH_COMPLETED if logged_before else second, log_epoch, book)
+    engine.add_event_handler(second, lambda: seen.append("later"))
+    engine.run([0], max_epochs=2)
+    assert seen == calls
+
+
 def test_a_plateau_scheduler_waits_for_its_metric():
     engine, sgd = Engine(lambda *_: None), torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
     plateau = ReduceLROnPlateauScheduler(sgd, "score", patience=0, factor=0.5)

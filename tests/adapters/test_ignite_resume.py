@@ -6,13 +6,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, FastaiLRFinder
+from ignite.handlers import Checkpoint, FastaiLRFinder, ModelCheckpoint
 
+from hooklog import HookLogWarning
 from hooklog.adapters.ignite import attach
 
 BATCHES, EPOCHS = 3, 3
@@ -23,7 +25,9 @@ POINTS = [
 ]
 
 
-def train(event=None, *, last=False, saved=None, load_when_started=False, rank=0, **options):
+def train(
+    event=None, *, folder=None, last=False, saved=None, load_when_started=False, rank=0, **options
+):
     """Return the records, and the checkpoint that `event` saved."""
     records, files = [], []
 
@@ -38,18 +42,24 @@ def train(event=None, *, last=False, saved=None, load_when_started=False, rank=0
     book = attach(engine, sinks=[records.append], **options)
     parts = {"engine": engine, "book": book}
     handlers = [
+        (Events.STARTED, lambda: book.log("runs", 1, reduce="sum")),
         (Events.EPOCH_STARTED, lambda: book.log("starts", 1, reduce="sum")),
         (Events.ITERATION_COMPLETED, lambda e: book.log("late", e.state.iteration, on_epoch=True)),
     ]
     if event is not None:
-        handlers.insert(len(handlers) if last else 0, (event, Checkpoint(parts, save)))
-    for handler in handlers:
-        engine.add_event_handler(*handler)
+        handlers.insert(len(handlers) if last else 0, (event, Checkpoint(parts, folder or save)))
     if load_when_started:
         engine.add_event_handler(Events.STARTED, lambda: Checkpoint.load_objects(parts, saved))
     elif saved is not None:
         Checkpoint.load_objects(parts, saved)
+    for handler in handlers:
+        engine.add_event_handler(*handler)
     engine.run(range(BATCHES), max_epochs=EPOCHS)
+    files += (
+        [torch.load(path, weights_only=True) for path in folder.iterdir()]
+        if folder and not rank
+        else []
+    )
     return records, files[-1] if files else None
 
 
@@ -60,11 +70,12 @@ def after(records, name, at):
     return [it for it in records if it.step > step or (it.step == step and it.level in levels)]
 
 
-@pytest.mark.parametrize("last", [False, True], ids=["attached first", "attached last"])
+@pytest.mark.parametrize("how", ["attached first", "attached last", "first, to a folder"])
 @pytest.mark.parametrize(("name", "at"), POINTS)
-def test_one_process(name, at, last):
+def test_one_process(name, at, how, tmp_path):
     whole, _ = train()
-    records, saved = train(Events[name](once=at), last=last)
+    folder = tmp_path if "folder" in how else None
+    records, saved = train(Events[name](once=at), folder=folder, last="last" in how)
     assert records == whole
     assert train(saved=saved)[0] == after(whole, name, at)
     assert train(saved=saved, load_when_started=True)[0] == after(whole, name, at)
@@ -77,6 +88,28 @@ def test_a_checkpoint_is_written_once_if_nothing_is_logged_after_it():
     engine.add_event_handler(Events.ITERATION_COMPLETED, save)
     engine.run(range(2))
     assert names == ["checkpoint_1.pt", "checkpoint_2.pt"]
+
+
+def test_a_file_with_the_logbook_alone_gains_a_later_value_and_is_announced_once(tmp_path):
+    calls, engine = [], Engine(lambda *_: None)
+    book, save = attach(engine), ModelCheckpoint(tmp_path)
+    engine.register_events(Checkpoint.SAVED_CHECKPOINT)
+    engine.add_event_handler(Checkpoint.SAVED_CHECKPOINT, lambda: calls.append("saved"))
+    engine.add_event_handler(Events.ITERATION_COMPLETED, save, {"book": book})
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: book.log("x", 7, on_epoch=True))
+    engine.run([0])
+    book.load_state_dict(torch.load(save.last_checkpoint, weights_only=True))
+    assert (book.peek("x_epoch"), calls) == (7, ["saved"])
+
+
+def test_a_file_that_only_pickle_can_load_is_left_as_it_is_with_a_warning(tmp_path):
+    engine = Engine(lambda *_: None)
+    book, odd = attach(engine), SimpleNamespace(state_dict=lambda: {"path": tmp_path})
+    save = Checkpoint({"book": book, "odd": odd}, tmp_path)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, save)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: book.log("x", 7, on_epoch=True))
+    with pytest.warns(HookLogWarning, match="Attach the Checkpoint after"):
+        engine.run([0])
 
 
 def test_the_rate_finders_trial_reaches_no_sink_and_leaves_no_trace():
@@ -102,13 +135,14 @@ def test_the_rate_finders_trial_reaches_no_sink_and_leaves_no_trace():
     assert run(find_rate=True) == run(find_rate=False) != []
 
 
-def scenarios_of(rank):
+def scenarios_of(rank, folder):
     found = {}
     whole, _ = train(rank=rank)
     found["first mean"] = [it.values["loss_epoch"] for it in whole if it.level == "epoch"][:1]
     found["resumes that differ"] = []
     for name, at in POINTS:
-        saved = [train(Events[name](once=at), rank=rank)[1]]
+        own = folder / f"{name}{at}" if at % 2 else None
+        saved = [train(Events[name](once=at), folder=own, rank=rank)[1]]
         dist.broadcast_object_list(saved)  # Ignite keeps the file of rank 0
         if train(saved=saved[0], rank=rank)[0] != after(whole, name, at):
             found["resumes that differ"].append([name, at])
@@ -135,7 +169,7 @@ def scenarios_of(rank):
 
 def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    Path(folder, f"{rank}.json").write_text(json.dumps(scenarios_of(rank)))
+    Path(folder, f"{rank}.json").write_text(json.dumps(scenarios_of(rank, Path(folder))))
     dist.destroy_process_group()
 
 

@@ -13,7 +13,6 @@ from types import SimpleNamespace
 import keras
 import pytest
 from keras.callbacks import (
-    BackupAndRestore,
     Callback,
     CallbackList,
     CSVLogger,
@@ -266,63 +265,6 @@ def test_tensorboard_gets_each_level_at_its_step(tmp_path):
     assert points("validation", "evaluation_at_end_vs_iterations") == [(4, 0), (8, 1)]
     assert points("train", "epoch_score") == [(0, 0), (1, 1)]
     assert points("train", "epoch_learning_rate") == [(0, 0.5), (1, 0.5)]
-
-
-@pytest.mark.parametrize("backup_first", [True, False])
-@pytest.mark.parametrize("fail_at", [4, 6, 7, 11])
-def test_a_run_restored_from_a_backup_gives_the_uninterrupted_records(
-    fail_at, backup_first, tmp_path
-):
-    def run(fail_at=None):
-        class Producer(Callback):
-            def on_train_batch_end(self, batch, logs=None):
-                done = int(self.model.optimizer.iterations.numpy())
-                hooks.logbook.log("n", done / (done - 1 != fail_at), on_epoch=True)
-
-            def on_test_batch_end(self, batch, logs=None):
-                hooks.logbook.log("m", batch, on_step=True)
-
-            def on_epoch_end(self, epoch, logs=None):
-                before = hooks.logbook.read("total").value if epoch else 0
-                hooks.logbook.log("total", before + logs["n_epoch"])
-
-        callbacks = [BackupAndRestore(tmp_path / "backup"), Producer()]
-        hooks = HookLog(callbacks[:: 1 if backup_first else -1], sinks=[records.append])
-        fit([hooks], epochs=3, validate=True)
-
-    records = []
-    run()
-    whole = records.copy()
-    with pytest.raises(ZeroDivisionError):
-        run(fail_at)
-    records.clear()
-    run()
-    assert records == [record for record in whole if record.epoch >= fail_at // 4]
-    assert not (tmp_path / "backup").exists()
-
-
-def test_after_a_backup_in_mid_epoch_the_repeated_epoch_counts_each_batch_once(tmp_path):
-    def run(fail):
-        def count(batch, logs):
-            hooks.logbook.log("n", 1, on_step=False, on_epoch=True, reduce="sum")
-            assert not (fail and batch == 2 and len(net.history.epoch) == 1)
-
-        callbacks = [BackupAndRestore(tmp_path, 2), LambdaCallback(on_train_batch_end=count)]
-        net, hooks = model(), HookLog(callbacks, sinks=[records.append])
-        fit([hooks], net, epochs=3)
-
-    records = []
-    with pytest.raises(AssertionError):
-        run(fail=True)
-    records.clear()
-    run(fail=False)
-    assert [(it.epoch, it.step, it.values["n"]) for it in records] == [(1, 10, 4), (2, 14, 4)]
-
-
-def test_a_damaged_state_in_a_backup_names_its_file(tmp_path):
-    (tmp_path / "hooklog.json").write_text('{"format": ')
-    with pytest.raises(LogbookStateError, match=r"hooklog.json cannot be loaded.\nDelete"):
-        fit(HookLog([BackupAndRestore(tmp_path)]))
 
 
 @pytest.mark.parametrize("place", ["callback", "train_step", "test_step", "data"])

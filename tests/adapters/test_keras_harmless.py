@@ -24,20 +24,28 @@ def own_keys(logs):
     return {key: value for key, value in logs.items() if "diagnostic" not in key}
 
 
+def write_in_odd_epochs(epoch, logs):
+    if epoch % 2:
+        logs["odd"] = logs["loss"]
+
+
 class Run:
     """One fit with the callbacks that `seed` picks. `trace` is all that they saw."""
 
     def __init__(self, seed, folder, mode):
         self.random, self.folder, self.trace = random.Random(seed), folder, []
-        self.hooks, self.logs_diagnostics = HookLog(), mode == "diagnostics"
+        self.hooks, self.logs_diagnostics = HookLog(on_violation="warn"), mode == "diagnostics"
         folder.mkdir()
         self.history = stock.History()
         makers = [getattr(self, name) for name in sorted(dir(self)) if name.startswith("make_")]
         listed = [make() for make in self.random.sample(makers, self.random.randint(5, 10))]
+        listed = keras.tree.flatten(listed)
         listed.insert(self.random.randrange(len(listed)), self.history)
         listed.append(
             self.random.choice([it for it in listed if is_handwritten(it)] or [self.make_watcher()])
         )
+        # It comes first, so that no monitor can gain its key.
+        listed.insert(0, stock.LambdaCallback(on_epoch_end=write_in_odd_epochs))
         cut = self.random.randrange(len(listed))
         if mode != "plain" and self.random.choice([True, False]):
             self.hooks.callbacks = listed
@@ -52,6 +60,7 @@ class Run:
         options = {"validation_data": (X, -X), "validation_freq": 1 + seed % 2, "shuffle": False}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*available")
+            warnings.filterwarnings("ignore", ".*monitors `(absent|odd)`")
             net.fit(X, 3 * X, 2, EPOCHS, verbose=0, callbacks=listed, **options)
         self.outcome = [weights.tolist() for weights in net.get_weights()], rate(net)
 
@@ -115,20 +124,48 @@ class Run:
         return self.handwritten(evaluate)
 
     def monitored(self):
-        return self.random.choice(["loss", "val_loss"])
+        return self.random.choice(["loss", "val_loss", "odd", "absent"])
 
     def make_early_stopping(self):
-        return stock.EarlyStopping(self.monitored(), patience=2, restore_best_weights=True)
+        return stock.EarlyStopping(
+            self.monitored(), patience=2, mode="min", restore_best_weights=True
+        )
 
     def make_plateau(self):
-        return stock.ReduceLROnPlateau(self.monitored(), factor=0.5, patience=1, min_delta=1)
+        return stock.ReduceLROnPlateau(self.monitored(), 0.5, 1, mode="min", min_delta=1)
 
     def make_scheduler(self):
         return stock.LearningRateScheduler(lambda epoch, old: 0.9 * old)
 
     def make_checkpoint(self):
         path, best_only = self.folder / "{epoch}-{loss:.3f}.weights.h5", self.random.random() < 0.7
-        return stock.ModelCheckpoint(path, self.monitored(), 0, best_only, save_weights_only=True)
+        return stock.ModelCheckpoint(path, self.monitored(), 0, best_only, True, "min")
+
+    def make_best_checkpoint(self):
+        options = {"save_freq": self.random.choice(["epoch", "epoch", 3])}
+        options["initial_value_threshold"] = self.random.choice([None, 9])
+        path, key = self.folder / "best.weights.h5", self.random.choice(["odd", "absent"])
+        checkpoint = stock.ModelCheckpoint(path, key, 0, True, True, "min", **options)
+        return [checkpoint, self.make_weight_changer()]
+
+    def make_monitor_with_side_effects(self):
+        class Monitor(self.random.choice([stock.EarlyStopping, stock.Callback])):
+            def on_epoch_end(self, epoch, logs=None):
+                self.model.optimizer.learning_rate = rate(self.model) - 0.001
+                super().on_epoch_end(epoch, logs)
+
+        monitor = Monitor()
+        monitor.monitor, monitor.mode, monitor.patience = self.monitored(), "min", 9
+        return monitor
+
+    def make_reader_that_catches_its_error(self):
+        def read(model, logs):
+            try:
+                self.trace.append(logs["score"])
+            except KeyError:
+                self.trace.append("no score")
+
+        return self.handwritten(read)
 
     def make_backup(self):
         return stock.BackupAndRestore(self.folder / "backup")
@@ -158,7 +195,7 @@ def saved_weights(folder):
     return found
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(24))
 def test_hooklog_and_diagnostics_change_nothing_but_what_loggers_gain(seed, tmp_path):
     plain = Run(seed, tmp_path / "plain", "plain")
     assert plain.trace

@@ -2,6 +2,7 @@
 
 import os
 
+import keras
 import pytest
 from keras.callbacks import (
     Callback,
@@ -16,7 +17,7 @@ from keras.callbacks import (
 )
 
 from hooklog.adapters.keras import HookLog
-from tests.adapters.keras_kit import Score, column, fit
+from tests.adapters.keras_kit import Score, column, fit, model
 
 
 def at_epoch_end(action):
@@ -39,6 +40,32 @@ def test_a_checkpoint_that_needs_nothing_from_a_producer_keeps_its_place(later, 
 def test_a_checkpoint_waits_for_a_key_in_its_file_name(tmp_path):
     fit(HookLog([ModelCheckpoint(tmp_path / "{score:.0f}.keras"), Score()]))
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.keras", "1.keras"]
+
+
+@pytest.mark.filterwarnings("error:Can save best")
+@pytest.mark.parametrize("name", ["best", "{epoch}"])
+def test_a_best_checkpoint_that_is_listed_first_keeps_the_best_of_an_earlier_fit(name, tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    best = ModelCheckpoint(tmp_path / f"{name}.keras", "score", mode="min", save_best_only=True)
+    fit(HookLog([best, Score()]))
+    saved = files()
+    fit(HookLog([best, Score()]), initial_epoch=2, epochs=4)
+    assert (files(), len(saved), best.best) == (saved, 1, 0)
+
+
+def test_one_that_waits_for_a_key_in_vain_keeps_its_best_file(tmp_path):
+    def score_once(epoch, logs):
+        if epoch == 0:
+            logs["score"] = 1.0
+            weights.extend(net.get_weights())
+
+    weights, net, path = [], model(), tmp_path / "best.keras"
+    best = ModelCheckpoint(path, "score", mode="min", save_best_only=True)
+    with pytest.warns(UserWarning, match="Can save best model only with score"):
+        fit(HookLog([best, LambdaCallback(on_epoch_end=score_once)]), net)
+    assert keras.saving.load_model(path).get_weights() == weights != net.get_weights()
 
 
 def test_loggers_write_in_their_place_and_gain_what_comes_after_it(tmp_path):
@@ -71,7 +98,7 @@ def test_a_progress_bar_that_is_listed_first_shows_them(capsys):
 
 def test_a_plateau_that_waits_adds_the_learning_rate_in_its_place():
     def watch(epoch, logs):
-        rates.append(logs["learning_rate"])
+        rates.append(logs.get("learning_rate"))
 
     rates, plateau = [], ReduceLROnPlateau("score", mode="min", factor=0.5, patience=1)
     fit(HookLog([plateau, LambdaCallback(on_epoch_end=watch), Score()]), epochs=3)
@@ -105,6 +132,16 @@ def test_a_callback_that_asks_for_a_key_gets_this_epochs_value(through, reader_f
     hooks = HookLog([LambdaCallback(on_epoch_end=read), producer][:: 1 if reader_first else -1])
     fit(hooks, epochs=3)
     assert seen == [0, 1, 2]
+
+
+def test_a_callback_is_tried_too_early_only_once_in_a_fit():
+    def read(epoch, logs):
+        calls.append("tried")
+        calls.append(logs["score"])
+
+    calls = []
+    fit(HookLog([LambdaCallback(on_epoch_end=read), Score()]), epochs=3)
+    assert calls == ["tried", "tried", 0, "tried", 1, "tried", 2]
 
 
 def test_a_callback_that_can_do_without_a_key_keeps_its_place():

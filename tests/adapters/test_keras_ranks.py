@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 
-def train(rank, folder, *, fail_in=None, epochs=5, **options):
+def train(rank, folder, *, fail_at=None, save_freq="epoch", epochs=5, **options):
     from keras.callbacks import BackupAndRestore, Callback, EarlyStopping
 
     from hooklog.adapters.keras import HookLog
@@ -16,7 +16,10 @@ def train(rank, folder, *, fail_in=None, epochs=5, **options):
 
     class Score(Callback):
         def on_epoch_begin(self, epoch, logs=None):
-            if epoch == fail_in:
+            self.epoch = epoch
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if (self.epoch, batch) == fail_at:
                 raise ZeroDivisionError
 
         def on_train_batch_end(self, batch, logs=None):
@@ -27,7 +30,8 @@ def train(rank, folder, *, fail_in=None, epochs=5, **options):
             hooks.logbook.log("score", [-epoch, 0 if epoch < 3 else 9][rank])
 
     records = []
-    callbacks = [Score(), EarlyStopping("score", mode="min"), BackupAndRestore(folder / str(rank))]
+    backup = BackupAndRestore(folder / str(rank), save_freq)
+    callbacks = [Score(), EarlyStopping("score", mode="min"), backup]
     hooks = HookLog(callbacks, sinks=[records.append], **options)
     return fit(hooks, epochs=epochs), records
 
@@ -38,14 +42,18 @@ def run_rank(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     history, whole = train(rank, folder)
     with contextlib.suppress(ZeroDivisionError):
-        train(rank, folder, fail_in=1)
+        train(rank, folder, fail_at=(1, 0))
     _, resumed = train(rank, folder)
+    with contextlib.suppress(ZeroDivisionError):
+        train(rank, folder, fail_at=(1, 3), save_freq=3)
+    _, from_mid_epoch = train(rank, folder, save_freq=3)
     groups = [dist.new_group([member]) for member in range(2)]
     alone, _ = train(rank, folder, epochs=2, group=groups[rank])
     found = {
         "scores": history["score"],
         "records": len(whole),
         "resumes exactly": resumed == [record for record in whole if record.epoch >= 1],
+        "also in mid-epoch": from_mid_epoch == [record for record in whole if record.step > 6],
         "own group": alone["rank_epoch"],
     }
     (folder / f"{rank}.json").write_text(json.dumps(found))
@@ -61,6 +69,7 @@ def test_ranks_decide_alike_resume_exactly_and_can_keep_to_a_group(tmp_path):
             "scores": [0, -0.5, -1, 3],
             "records": [24, 0][rank],
             "resumes exactly": True,
+            "also in mid-epoch": True,
             "own group": [rank, rank],
         }
 

@@ -1,8 +1,9 @@
 """Events whose handlers share one dictionary: Keras's `logs` and Ignite's `state.metrics`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any, Generic, Literal, SupportsIndex, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Generic, Literal, TypeVar
 
 from hooklog import KeyConflictError, Reading, UnknownKeyError
 from hooklog.integration import AdapterLogbook, printable
@@ -17,41 +18,32 @@ class EventLogbook(AdapterLogbook):
     """A logbook that a handler can read or save before its event has delivered the values.
 
     Attributes:
-        event_level: The level of the event under way, or None between events.
-        preview: What that event is about to deliver.
-        step_number: The step that the framework stands at.
+        event: The event under way, if there is one.
         was_loaded: Whether a state has been loaded that no run has taken up yet.
     """
 
-    event_level: Level | None = None
-    preview: Mapping[str, float] = {}
-    step_number = 0
+    event: "Event[Any] | None" = None
     was_loaded = False
-
-    def move_to(
-        self, step: SupportsIndex | None = None, epoch: SupportsIndex | None = None
-    ) -> None:
-        """As `Logbook.move_to`."""
-        super().move_to(step, epoch)
-        self.step_number = self.step_number if step is None else int(step)
 
     def read(self, key: str, *, stage: str | None = None, stale_ok: bool = False) -> Reading:
         """As `Logbook.read`, counting what the event under way is about to deliver."""
-        if self.event_level and key in self.preview and stage in (None, self.stage):
-            if not self.awaits_ranks:
-                position = self.event_level, self.stage, self.step_number, self.epoch_number
-                return Reading(self.preview[key], *position)
+        event = self.event
+        if event is not None and key in event.pending and stage in (None, self.stage):
+            if not event.awaits_ranks:
+                position = event.level, self.stage, self.step_number, self.epoch_number
+                return Reading(event.pending[key], *position)
             if not stale_ok:
                 raise UnknownKeyError(key, (), stage)
         return super().read(key, stage=stage, stale_ok=stale_ok)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """As `Logbook.state_dict`, without the values that this event delivers anyway."""
-        if self.event_level == "epoch" and (sync or not self.awaits_ranks):
+        level = None if self.event is None else self.event.level
+        if level == "epoch" and (sync or not self.distributed):
             self.flush()
         state = super().state_dict()
-        if self.event_level == "step":
-            # On a copy, since later handlers may still log to this step.
+        if level == "step":
+            # The step ends on a copy, since later handlers may still log to it.
             with self.muted():
                 super().load_state_dict(state)
                 self.end_step(self.step_number)
@@ -63,19 +55,18 @@ class EventLogbook(AdapterLogbook):
         super().load_state_dict(state_dict, discard=discard)
         self.was_loaded = True
 
-    @property
-    def awaits_ranks(self) -> bool:
-        """Whether `preview` is only this rank's share of the values."""
-        return self.event_level == "epoch" and self.distributed
-
 
 class Overlay:
-    """The logbook's values in a framework's dictionary. They never replace one of its own."""
+    """The logbook's values in a framework's dictionary. They never replace one of its own.
+
+    Args:
+        book: The logbook, which reports a name that is taken.
+        place: How messages name the dictionary.
+    """
 
     def __init__(self, book: AdapterLogbook, place: str) -> None:
         self.values: dict[str, float] = {}
         self._book, self._place = book, place
-        self._summary_keys: dict[str, str] = {}
 
     def write(self, target: dict[str, Any], values: Mapping[str, float]) -> None:
         """Put `values` into `target`. Doing so again finds those that a handler overwrote."""
@@ -86,22 +77,12 @@ class Overlay:
                 key = f"hooklog_{key}"
             target[key] = self.values[key] = value
 
-    def write_summaries(self, target: dict[str, Any], values: Mapping[str, float]) -> None:
-        """Put `values` into `target`, with a prefix for a name that is taken."""
-        for name, value in values.items():
-            key = self._summary_keys.get(name, name)
-            while key in target and name not in self._summary_keys:
-                key = f"summary_{key}"
-            self._summary_keys[name] = key
-            target[key] = self.values[key] = value
-
     def remove(self, target: dict[str, Any]) -> None:
         """Take out of `target` all that was written to it."""
         for key, value in self.values.items():
             if target.get(key) is value:
                 del target[key]
         self.values.clear()
-        self._summary_keys.clear()
 
     def _report_conflict(self, key: str) -> None:
         name = printable(key)
@@ -115,104 +96,140 @@ class Overlay:
 class Event(ABC, Generic[Handler]):
     """Calls the handlers of one hook in their order, each with the values logged before it.
 
-    A handler leaves its place only if it cannot work there: `missing_key` says so beforehand, or
-    it raises KeyError. It then runs as soon as its key is there.
+    A handler leaves its place only if it cannot work there: it is a monitor that lacks its key, or
+    it raises KeyError. It runs as soon as the key is there. Once it has failed, it waits untried.
+
+    Attributes:
+        shared: The dictionary that the handlers share.
+        pending: This rank's values that the event is yet to deliver.
     """
+
+    shared: dict[str, Any]
 
     def __init__(self, book: EventLogbook, level: Level) -> None:
         self.book, self.level = book, level
+        self.pending: dict[str, float] = {}
         # By id, since Ignite's handlers are not hashable. Holding the handler keeps its id unique.
-        self._waited: dict[int, tuple[Handler, str]] = {}
-
-    @property
-    @abstractmethod
-    def shared(self) -> dict[str, Any]:
-        """The dictionary that the handlers share."""
+        self._late_keys: dict[int, tuple[Handler, str]] = {}
 
     @abstractmethod
-    def call(self, handler: Handler) -> None:
-        """Call `handler` as the framework would."""
-
-    @abstractmethod
-    def missing_key(self, handler: Handler) -> str | None:
-        """Return a key that one of the framework's monitors is set to read, and would not find."""
+    def call(self, handler: Handler, *, may_wait: bool) -> str | None:
+        """Call `handler`. If it `may_wait` and is a monitor that lacks its key, return the key."""
 
     @abstractmethod
     def show(self, pending: dict[str, float]) -> None:
         """Write the delivered values, and then `pending`, to the shared dictionary."""
 
-    def run(self, handlers: Iterable[Handler]) -> None:
-        """Call `handlers`, and deliver what they log."""
-        # A value that is there before the event begins is left over from an earlier one.
-        self._stale = {key: self.shared.get(key) for _, key in self._waited.values()}
-        waiting: list[_Waiting[Handler]] = []
-        outer_level, self.book.event_level = self.book.event_level, self.level
-        try:
-            for handler in handlers:
-                self._release(waiting)
-                if blocked := self._attempt(handler):
-                    waiting.append((handler, *blocked))
-            if had_waiting := bool(waiting):
-                self._release(waiting)
-            # Delivering may be a collective, so its place cannot depend on a rank's handlers.
-            self._deliver()
-            self._release(waiting)
-            for handler, _, error in waiting:
-                if error is not None:
-                    raise error
-                self.call(handler)
-            if self.level == "epoch" or (had_waiting and self.book.pending("step")):
-                self._deliver()
-                self.show({})
-        finally:
-            self.book.event_level, self.book.preview = outer_level, {}
+    def may_hold_error(self, key: str) -> bool:
+        """Return whether a handler's error for want of `key` may wait for the later handlers."""
+        return True
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
+        """End the step, or reduce the epoch."""
         if self.level == "step":
             self.book.end_step(self.book.step_number)
         else:
             self.book.flush()
 
-    def _attempt(self, handler: Handler) -> tuple[str, KeyError | None] | None:
-        """Call `handler`, or return the key that it has to wait for."""
-        key = self.missing_key(handler)
-        if key is None and id(handler) in self._waited:
-            key = self._waited[id(handler)][1]
-            key = None if self._has(key) else key
-        if key is not None:
-            return key, None
+    @property
+    def awaits_ranks(self) -> bool:
+        """Whether `pending` is only this rank's share of the values."""
+        return self.level == "epoch" and self.book.distributed
+
+    def expect_late(self, handler: Handler, key: str) -> None:
+        """From the next event on, have `handler` wait for `key`."""
+        self._late_keys[id(handler)] = handler, key
+
+    def run(self, handlers: Iterable[Handler]) -> None:
+        """Call `handlers`, and deliver what they log."""
+        # A value that is there before the event begins is left over from an earlier one.
+        self._stale = {key: self.shared.get(key) for _, key in self._late_keys.values()}
+        waiting: list[_Waiting[Handler]] = []
+        outer, self.book.event = self.book.event, self
         try:
-            self.call(handler)
+            for handler in handlers:
+                self._release(waiting)
+                waiting += self._attempt(handler)
+            if waiting:
+                self._release(waiting)
+            # Delivering may be a collective, so its place cannot depend on a rank's handlers.
+            self.deliver()
+            if waiting or self.level == "epoch":
+                self._finish(waiting)
+            self.show({})
+        finally:
+            self.book.event, self.pending = outer, {}
+
+    def _attempt(self, handler: Handler) -> list[_Waiting[Handler]]:
+        """Call `handler`, or return its entry for the waiting list."""
+        if (late := self._late_keys.get(id(handler))) and not self._has(late[1]):
+            return [(*late, None)]
+        try:
+            key = self.call(handler, may_wait=True)
         except KeyError as error:
             key = error.key if isinstance(error, UnknownKeyError) else next(iter(error.args), None)
-            if not isinstance(key, str) or key in self.shared:
+            if not isinstance(key, str) or key in self.shared or not self.may_hold_error(key):
                 raise
-            return key, error
-        return None
+            return [(handler, key, error)]
+        return [] if key is None else [(handler, key, None)]
 
     def _release(self, waiting: list[_Waiting[Handler]]) -> None:
         """Show what has been logged, and call those of `waiting` whose keys have come."""
-        self._refresh()
-        at = next((at for at, (_, key, _) in enumerate(waiting) if self._has(key)), None)
-        if at is not None:
-            handler, key, _ = waiting.pop(at)
-            self._waited[id(handler)] = handler, key
-            if blocked := self._attempt(handler):
-                waiting.insert(at, (handler, *blocked))
-            self._release(waiting)
+        self.pending = self.book.pending(self.level)
+        # Ranks that decided on their own share of an epoch value would part ways.
+        self.show({} if self.awaits_ranks else self.pending)
+        for at, (handler, key, error) in enumerate(waiting):
+            if self._has(key):
+                if error is not None:
+                    self.expect_late(handler, key)
+                waiting[at : at + 1] = self._attempt(handler)
+                self._release(waiting)
+                break
+
+    def _finish(self, waiting: list[_Waiting[Handler]]) -> None:
+        """Call the handlers that still wait, with their keys or without."""
+        self._release(waiting)
+        for handler, _, error in waiting:
+            if error is not None:
+                raise error
+            self.call(handler, may_wait=False)
+        if self.level == "epoch" or self.book.pending("step"):
+            self.deliver()
 
     def _has(self, key: str) -> bool:
-        return key in self.shared and (
-            key not in self._stale or self.shared[key] is not self._stale[key]
-        )
-
-    def _refresh(self) -> None:
-        self.book.preview = self.book.pending(self.level)
-        # Ranks that decided on their own share of an epoch value would part ways.
-        self.show({} if self.book.awaits_ranks else self.book.preview)
+        is_stale = key in self._stale and self.shared.get(key) is self._stale[key]
+        return key in self.shared and not is_stale
 
 
 def changed(values: Mapping[str, float], seen: Mapping[str, Any]) -> dict[str, float]:
     """Return those of `values` that are not in `seen`, or were different there."""
-    # Compared as text, so that NaN equals NaN.
-    return {key: value for key, value in values.items() if repr(seen.get(key)) != repr(value)}
+    # Two NaNs are unequal, but have the same text.
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in seen or (seen[key] != value and repr(seen[key]) != repr(value))
+    }
+
+
+def summary_keys(values: Mapping[str, float], taken: Iterable[str]) -> dict[str, float]:
+    """Return `values`, with `summary_` before each name that is `taken`."""
+    renamed, taken = {}, set(taken)
+    for key, value in values.items():
+        while key in taken or key in renamed:
+            key = f"summary_{key}"
+        renamed[key] = value
+    return renamed
+
+
+@contextmanager
+def replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    """Return a context in which `owner` has other attributes."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)

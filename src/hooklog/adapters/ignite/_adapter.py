@@ -1,4 +1,4 @@
-"""Ignite's events, translated. The engine's private names are touched here alone."""
+"""Running an engine's events as the hooks of a logbook."""
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -10,10 +10,10 @@ from ignite.handlers import FastaiLRFinder, ReduceLROnPlateauScheduler
 from ignite.handlers.base_logger import BaseOutputHandler
 
 from hooklog import HookLogError, Record, Registry, Stage
-from hooklog.adapters._event import Event, Level, Overlay
+from hooklog.adapters._event import Event, Level, Overlay, summary_keys
 from hooklog.adapters.ignite._checkpoints import EngineLogbook
 from hooklog.adapters.ignite._handlers import Handler, call, only_logs_constants, target_of
-from hooklog.adapters.ignite._loggers import Loggers, keys_written
+from hooklog.adapters.ignite._loggers import Loggers
 from hooklog.integration import hook_name
 
 _BEFORE_A_STEP = ("get_batch_started", "get_batch_completed", "iteration_started")
@@ -39,14 +39,15 @@ class Adapter:
             same_hook=_SAME_HOOK,
             **options,
         )
-        self.engine, self._trainer, self._stage = engine, trainer, stage
+        self.engine, self.trainer, self._stage = engine, trainer, stage
         self.loggers = Loggers(engine)
         self._overlay = Overlay(self.book, "`engine.state.metrics`")
         self._delivered: dict[str, float] = {}  # by the logbook, and not yet to a logger
         self._summaries: dict[str, float] = {}
+        self._summary_keys: set[str] = set()  # under which `state.metrics` has them
         self._hooks: dict[Any, str] = {}
         self._step_end, self._epoch_end = EndEvent(self, "step"), EndEvent(self, "epoch")
-        self._running = self._interrupted = self._completing = False
+        self._running = self._interrupted = self._completing = self._resumes = False
 
         # A handler of our own could not enclose the others, nor see what a run ended with.
         self._ignite_run, self._ignite_fire = engine.run, engine._fire_event
@@ -57,20 +58,27 @@ class Adapter:
         """Put what is delivered, and then `pending`, into `engine.state.metrics`."""
         self._overlay.write(self.engine.state.metrics, self._delivered | pending)
         if self._completing:
-            self._overlay.write_summaries(self.engine.state.metrics, self._summaries)
+            self._show_summaries()
 
     def call(self, handler: Handler, *event_arguments: Any) -> None:
         """Call a handler that is no logger."""
-        if self.book.is_saved_by(target_of(handler)):
-            self.book.call_checkpoint(handler, *event_arguments)
-        else:
+        outer, self.book.running = self.book.running, target_of(handler)
+        try:
             call(handler, *event_arguments)
+        finally:
+            self.book.running = outer
+
+    def _show_summaries(self) -> None:
+        metrics = self.engine.state.metrics
+        summaries = summary_keys(self._summaries, metrics.keys() - self._summary_keys)
+        self._summary_keys = set(summaries)
+        self._overlay.write(metrics, summaries)
 
     def _keep(self, record: Record) -> None:
         (self._summaries if record.level == "summary" else self._delivered).update(record.values)
 
     def _run(self, *args: Any, **kwargs: Any) -> State:
-        starters = map(target_of, self._trainer._event_handlers[Events.STARTED])
+        starters = map(target_of, self.trainer._event_handlers[Events.STARTED])
         is_trial = any(isinstance(getattr(it, "__self__", None), FastaiLRFinder) for it in starters)
         self._interrupted = False
         with self.book.muted() if is_trial else nullcontext():
@@ -118,7 +126,10 @@ class Adapter:
                 self._started(listed)
             case "epoch_started":
                 self._overlay.remove(self.engine.state.metrics)
-                self._call_each(hook, listed, moves=True)
+                with self.book.hook(hook):
+                    self._follow_trainer()
+                    for handler in listed:
+                        self.call(handler)
             case "iteration_completed":
                 self._iteration_completed(listed)
             case "epoch_completed" | "completed":
@@ -127,52 +138,55 @@ class Adapter:
                 self._exception_raised(listed, *event_arguments[0])
             case _:
                 self._interrupted |= hook == "interrupt"
-                self._call_each(hook, listed, *event_arguments)
+                with self.book.hook(hook):
+                    for handler in listed:
+                        self.call(handler, *event_arguments)
         skips = self.engine.should_terminate_single_epoch == "skip_epoch_completed"
         if hook == "terminate_single_epoch" and skips:
             self._end_epoch_without_event()
 
-    def _call_each(
-        self, hook: str, listed: list[Handler], *event_arguments: Any, moves: bool = False
-    ) -> None:
-        with self.book.hook(hook):
-            if moves:
-                self._follow_trainer()
-            for handler in listed:
-                self.call(handler, *event_arguments)
-
     def _follow_trainer(self) -> None:
-        self.book.move_to(self._trainer.state.iteration, max(self._trainer.state.epoch - 1, 0))
+        self.book.move_to(self.trainer.state.iteration, max(self.trainer.state.epoch - 1, 0))
 
     def _started(self, listed: list[Handler]) -> None:
         self._finish(self._abandon)  # an interrupted run that was not resumed
         self._overlay.remove(self.engine.state.metrics)
         self._running = True
-        self._call_each("started", listed, moves=True)
-        self._take_up_loaded_state()
-        if self.engine is self._trainer:
+        with self.book.hook("started"):
+            self._follow_trainer()
+            for handler in listed:
+                with self.book.forget_repeats("started") if self._resumes else nullcontext():
+                    self.call(handler)
+                self._take_up_loaded_state()
+        self._resumes = False
+        if self.engine is self.trainer:
             self.book.compare_ranks(chain(*self.engine._event_handlers.values()))
 
     def _take_up_loaded_state(self) -> None:
         """Resumed from an epoch's last iteration, Ignite goes on without EPOCH_COMPLETED."""
-        state, was_loaded, self.book.was_loaded = self.engine.state, self.book.was_loaded, False
+        state, book = self.engine.state, self.book
+        if not book.was_loaded:
+            return
+        book.was_loaded, self._resumes = False, self._stage == "train"
         is_between_epochs = state.iteration == state.epoch * (state.epoch_length or 0)
-        if was_loaded and is_between_epochs and self.book.epoch_number < state.epoch:
+        if is_between_epochs and book.epoch_number < state.epoch:
             self._follow_trainer()
             self._end_epoch_without_event()
 
     def _iteration_completed(self, listed: list[Handler]) -> None:
         def then_update_checkpoints() -> Iterator[Handler]:
             yield from listed
-            self.book.update_checkpoints()
+            self.book.update_checkpoints(self.engine)
 
         with self.book.hook("iteration_completed"):
             self._follow_trainer()
             try:
                 self._step_end.run(then_update_checkpoints())
-            finally:
-                if self.book.pending("step"):  # after an exception
+            except BaseException:
+                if self.book.pending("step"):
                     self.book.end_step(self.book.step_number)
+                raise
+            finally:
                 self.loggers.complete(listed, self._delivered | self._overlay.values)
                 self._delivered.clear()
                 self._overlay.remove(self.engine.state.metrics)
@@ -184,19 +198,18 @@ class Adapter:
         try:
             with self.book.hook(hook):
                 self.book.flush()  # only one of the two hooks ends the stage, and does so itself
-                self._epoch_end.run(
-                    chain(first.values(), (h for h in listed if id(h) not in first))
-                )
-                self.loggers.complete(listed, self._overlay.values)
+                rest = (handler for handler in listed if id(handler) not in first)
+                self._epoch_end.run(chain(first.values(), rest))
+                written = self.loggers.complete(listed, self._overlay.values)
         except BaseException:
             # At once, or an EXCEPTION_RAISED handler would make this rank wait for the others.
             self._deliver_the_rest(self._abandon)
             raise
         finally:
-            ends_run, self._completing = self._completing, False
+            self._completing = False
         # What no logger of COMPLETED has written goes to those of EPOCH_COMPLETED.
-        for key in keys_written(listed, self._delivered) if ends_run else list(self._delivered):
-            del self._delivered[key]
+        for key in written if hook == "completed" else list(self._delivered):
+            self._delivered.pop(key, None)
 
     def _exception_raised(self, listed: list[Handler], error: BaseException) -> None:
         with self.book.hook("exception_raised"):
@@ -213,8 +226,8 @@ class Adapter:
             self._deliver_the_rest(reduce)
         finally:
             self.book.abandon()
-        self._overlay.write_summaries(self.engine.state.metrics, self._summaries)
-        self._summaries.clear()
+        self._show_summaries()
+        self._summaries, self._summary_keys = {}, set()
 
     def _abandon(self) -> None:
         """Deliver what this rank holds, without waiting for the others."""
@@ -232,12 +245,12 @@ class Adapter:
         """Deliver the step values that no ITERATION_COMPLETED is left to carry."""
         if self.book.pending("step"):
             waiting, self._delivered = self._delivered, {}
-            self.book.end_step(self._trainer.state.iteration)
+            self.book.end_step(self.trainer.state.iteration)
             late, self._delivered = self._delivered, waiting
             self.loggers.complete(self.engine._event_handlers[Events.ITERATION_COMPLETED], late)
 
     def _deliver_the_rest(self, reduce: Callable[[], None]) -> None:
-        """Deliver those, and the epoch values that no EPOCH_COMPLETED is left to carry."""
+        """Deliver the step and epoch values that no event is left to carry."""
         self._deliver_unfinished_step()
         reduce()
         late, self._delivered = self._delivered, {}
@@ -253,20 +266,30 @@ class EndEvent(Event[Handler]):
         self._adapter = adapter
 
     @property
-    def shared(self) -> dict[str, Any]:
+    def shared(self) -> dict[str, Any]:  # type: ignore[override]
         return self._adapter.engine.state.metrics
-
-    def call(self, handler: Handler) -> None:
-        if isinstance(target := target_of(handler), BaseOutputHandler):
-            self._adapter.loggers.call(handler, target)
-        else:
-            self._adapter.call(handler)
-
-    def missing_key(self, handler: Handler) -> str | None:
-        target = target_of(handler)
-        if isinstance(target, ReduceLROnPlateauScheduler) and target.metric_name not in self.shared:
-            return target.metric_name
-        return None
 
     def show(self, pending: dict[str, float]) -> None:
         self._adapter.show(pending)
+
+    def call(self, handler: Handler, *, may_wait: bool) -> str | None:
+        target = target_of(handler)
+        if isinstance(target, BaseOutputHandler):
+            self._adapter.loggers.call(handler, target)
+            return None
+        try:
+            self._adapter.call(handler)
+        except ValueError:
+            # A plateau scheduler raises this for a missing metric, before it does anything else.
+            key = target.metric_name if isinstance(target, ReduceLROnPlateauScheduler) else None
+            if key is None or key in self.shared or not (may_wait and self.may_hold_error(key)):
+                raise
+            self.expect_late(handler, key)
+            return key
+        return None
+
+    def may_hold_error(self, key: str) -> bool:
+        """A run can survive an error that a handler catches, and so would see the other order."""
+        engines = self._adapter.engine, self._adapter.trainer
+        is_caught = any(Events.EXCEPTION_RAISED in engine._event_handlers for engine in engines)
+        return not is_caught or key in self.book.declared(self.book.stage, self.level).values()

@@ -1,64 +1,88 @@
 """Saving the logbook with Ignite's `Checkpoint`, in any event and on any number of ranks."""
 
+import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ignite.handlers import Checkpoint
+import ignite.distributed
+import torch
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint, DiskSaver
 
-from hooklog import Logbook
-from hooklog.adapters._event import EventLogbook
-from hooklog.adapters.ignite._handlers import Handler, call, target_of
+from hooklog.adapters._event import EventLogbook, replaced
+from hooklog.adapters.ignite._handlers import Handler, target_of
 
 
 class EngineLogbook(EventLogbook):
-    """A logbook that knows when a `Checkpoint` is saving it."""
+    """A logbook that knows when a `Checkpoint` is saving it.
 
-    _all_ranks_checkpoint = _in_checkpoint = False
-    _last_saved: dict[str, Any] | None = None
-    # The checkpoints of this iteration, each with this rank's state when it was written.
-    _checkpointed: tuple[tuple[Handler, dict[str, Any]], ...] = ()
+    Attributes:
+        running: What was attached as the handler that is running now.
+    """
+
+    running: Any = None
+    _all_ranks_save = False
+    # The checkpoints of this iteration, each with the epoch's values that it holds.
+    _saved: tuple[tuple[Checkpoint, dict[str, Any]], ...] = ()
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """As `Logbook.state_dict`. A `Checkpoint` that is on every rank gets all ranks' values."""
-        self._last_saved = Logbook.state_dict(self)
-        return super().state_dict(sync=sync or (self._in_checkpoint and self._all_ranks_checkpoint))
-
-    def is_saved_by(self, target: object) -> bool:
-        """Whether `target` is a Checkpoint that saves this logbook each time that it is called."""
-        is_periodic = isinstance(target, Checkpoint) and target.score_function is None
-        return is_periodic and _holds(target.to_save, self)  # type: ignore[attr-defined]
+        if _is_periodic(self.running):
+            sync = sync or self._all_ranks_save
+            if self.event is not None and self.event.level == "step":
+                self._saved += ((self.running, self._between_steps()),)
+        return super().state_dict(sync=sync)
 
     def compare_ranks(self, handlers: Iterable[Handler]) -> None:
         """Find out whether saving may be a collective. Some attach a Checkpoint on rank 0 only."""
-        count = sum(self.is_saved_by(target_of(handler)) for handler in handlers)
-        self._checkpointed = ()
-        self._all_ranks_checkpoint = self.distributed and len(set(self.gather(count))) == 1
+        parts = [it.to_save for it in map(target_of, handlers) if _is_periodic(it)]
+        # A ModelCheckpoint has no parts until it is called.
+        count = sum(not to_save or self._is_in(to_save) for to_save in parts)
+        self._saved = ()
+        self._all_ranks_save = self.distributed and len(set(self.gather(count))) == 1
 
-    def call_checkpoint(self, handler: Handler, *event_arguments: Any) -> None:
-        """Call a handler of which `is_saved_by` holds."""
-        self._in_checkpoint, self._last_saved = True, None
-        try:
-            call(handler, *event_arguments)
-        finally:
-            self._in_checkpoint = False
-        if self.event_level == "step" and self._last_saved is not None:
-            self._checkpointed += ((handler, self._last_saved),)
+    def update_checkpoints(self, engine: Engine) -> None:
+        """Give this iteration's checkpoints the epoch values that later handlers have logged."""
+        for checkpoint, saved in self._saved:
+            is_outdated = saved != self._between_steps()
+            if any(self.gather(is_outdated)) if self._all_ranks_save else is_outdated:
+                self._update(checkpoint, engine)
+        self._saved = ()
 
-    def update_checkpoints(self) -> None:
-        """Write this iteration's checkpoints again if a later handler has logged."""
-        for handler, saved in self._checkpointed:
-            checkpoint, is_outdated = target_of(handler), saved != Logbook.state_dict(self)
-            if any(self.gather(is_outdated)) if self._all_ranks_checkpoint else is_outdated:
-                # Only then does a Checkpoint replace a file of the same iteration.
-                setting, checkpoint.greater_or_equal = checkpoint.greater_or_equal, True
-                try:
-                    self.call_checkpoint((checkpoint, *handler[1:]))
-                finally:
-                    checkpoint.greater_or_equal = setting
-        self._checkpointed = ()
+    def _update(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        saver, parts = checkpoint.save_handler, checkpoint.to_save
+        names = [name for name, part in parts.items() if part is self]
+        if type(saver) is not DiskSaver or not names:
+            # Only with this setting does a Checkpoint replace one of the same iteration.
+            with replaced(checkpoint, greater_or_equal=True), replaced(self, running=checkpoint):
+                Checkpoint.__call__(checkpoint, engine)
+            return
+        # The file keeps its other parts, which later handlers may have changed since.
+        state = super().state_dict(sync=self._all_ranks_save)
+        if saver.save_on_rank == ignite.distributed.get_rank():
+            filename = checkpoint._saved[-1].filename
+            try:
+                content = torch.load(saver.dirname / filename, "cpu", weights_only=True)
+            except pickle.UnpicklingError:
+                self.warn(
+                    "A handler logs an epoch value after the Checkpoint, whose file holds objects "
+                    "that cannot be loaded safely, so a resumed run will lack that value.\n"
+                    "Attach the Checkpoint after the handlers that log."
+                )
+                return
+            (content[names[0]] if len(parts) > 1 else content).update(state)
+            saver(content, filename)
+
+    def _between_steps(self) -> dict[str, Any]:
+        with replaced(self, event=None, running=None):
+            return self.portable_state(sync=False)
+
+    def _is_in(self, parts: object) -> bool:
+        if isinstance(parts, Mapping):
+            parts = list(parts.values())
+        return any(map(self._is_in, parts)) if isinstance(parts, list) else parts is self
 
 
-def _holds(parts: object, book: EngineLogbook) -> bool:
-    if isinstance(parts, Mapping):
-        parts = list(parts.values())
-    return any(_holds(part, book) for part in parts) if isinstance(parts, list) else parts is book
+def _is_periodic(target: object) -> bool:
+    """Return whether `target` is a Checkpoint that saves whenever it is called."""
+    return isinstance(target, Checkpoint) and target.score_function is None

@@ -1,17 +1,19 @@
-"""Ignite's handlers: calling them, and telling them apart."""
+"""Calling Ignite's handlers, and telling them apart."""
 
 import inspect
 import weakref
 from collections.abc import Callable, Mapping
+from types import FunctionType
 from typing import Any
 
 from hooklog import Logbook
 
+# As an engine lists it: the function, its arguments and its keywords.
 Handler = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]
 
 
 def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
-    """As an engine does: the engine if it was asked for, the event's arguments, then its own."""
+    """Call `handler` as an engine does: with the engine, the event's arguments, then its own."""
     function, own, own_kwargs = handler
     if own and isinstance(own[0], weakref.ref):
         function(own[0](), *args, *own[1:], **{**own_kwargs, **kwargs})
@@ -22,17 +24,19 @@ def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any]
 def target_of(handler: Handler) -> Any:
     """Return what was attached, without the wrapper of an event's filter."""
     function = handler[0]
-    is_wrapped = inspect.isfunction(function) and hasattr(function, "__wrapped__")
-    return inspect.unwrap(function, stop=inspect.ismethod) if is_wrapped else function
+    while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return function
 
 
 def only_logs_constants(handler: Handler, book: Logbook) -> bool:
-    """Whether it is like `lambda: book.log("rare", 1)`, whose place can matter to nothing else.
+    """Return whether it is like `lambda: book.log("rare", 1)`, and so can do nothing but log.
 
-    Such a lambda has no argument, and names nothing but `log` and this logbook.
+    Programs of release 0.1.0 count on such a lambda's value being there for all handlers. Only
+    its code tells it from a lambda that changes the training, and so must keep its place.
     """
     function = target_of(handler)
-    if not (inspect.isfunction(function) and function.__name__ == "<lambda>"):
+    if not isinstance(function, FunctionType) or function.__name__ != "<lambda>":
         return False
     code = function.__code__
     if code.co_varnames or any(map(inspect.iscode, code.co_consts)):

@@ -8,40 +8,63 @@ from typing import Any
 from keras.callbacks import BackupAndRestore, Callback
 
 from hooklog import LogbookStateError
-from hooklog.adapters.keras._internals import has_just_saved
-from hooklog.integration import AdapterLogbook, printable
+from hooklog.adapters._event import EventLogbook
+from hooklog.adapters.keras._internals import batches_trained, has_just_saved
+from hooklog.integration import printable
+
+_FILE = "hooklog.json"
 
 
 class Backup:
-    """Keras restarts the epoch in which a backup was made, so the state is that of its start."""
+    """The logbook's part of each backup of one fit.
 
-    def __init__(self, book: AdapterLogbook, callbacks: list[Callback]) -> None:
+    After a backup in mid-epoch, Keras keeps the weights and the optimizer's count, and runs the
+    whole epoch again. So the state is always that of an epoch's start.
+
+    Attributes:
+        optimizer_ahead: By how many batches the restored optimizer's count exceeds the step.
+        steps_delivered: How many steps of the repeated epoch the sinks had before the backup.
+    """
+
+    def __init__(self, book: EventLogbook, callbacks: list[Callback]) -> None:
         self._book = book
-        self._paths = [
-            (callback, Path(callback.backup_dir, "hooklog.json"))
-            for callback in callbacks
-            if isinstance(callback, BackupAndRestore)
-        ]
-        self._state: dict[str, Any] | None = None
+        self._callbacks = [it for it in callbacks if isinstance(it, BackupAndRestore)]
+        self.optimizer_ahead = self.steps_delivered = 0
 
     def restore(self) -> None:
-        """Load the state that an earlier fit has left, if there is one."""
-        for path in (path for _, path in self._paths if path.is_file()):
+        """Load what an earlier fit has left, if there is a backup."""
+        self.optimizer_ahead = self.steps_delivered = 0
+        for path in (Path(callback.backup_dir, _FILE) for callback in self._callbacks):
             try:
-                self._book.load_state_dict(json.loads(path.read_bytes()), discard=True)
+                if path.is_file():
+                    self._load(json.loads(path.read_bytes()))
             except (ValueError, LogbookStateError) as error:
                 problem = printable(f"The logbook's state in {path} cannot be loaded.")
                 advice = "Delete that file to resume without it."
                 raise LogbookStateError(f"{problem}\n{advice}") from error
-        if self._paths:
+        self.note_epoch_start()
+
+    def note_epoch_start(self) -> None:
+        """Take the state that the backups of the coming epoch will hold."""
+        if self._callbacks:
             self._state = self._book.portable_state(sync=False)
 
-    def save(self, hook: str) -> None:
-        """Write the state wherever a backup was made in `hook`."""
-        if self._paths and hook == "on_epoch_end":
-            self._state = self._book.portable_state(sync=False)
-        for callback, path in self._paths:
-            if has_just_saved(callback, hook) and path.parent.is_dir():
-                draft = path.with_suffix(f".{os.getpid()}")  # each rank writes, as in Keras
-                draft.write_text(json.dumps(self._state), encoding="utf-8")
-                draft.replace(path)
+    def save(self, called: list[Callback], hook: str, epoch_start: int, delivered: int) -> None:
+        """Write the state wherever one of the callbacks `called` in `hook` has made a backup."""
+        for callback in self._callbacks:
+            folder = Path(callback.backup_dir)
+            if callback in called and has_just_saved(callback, hook) and folder.is_dir():
+                ahead = batches_trained(callback.model) - epoch_start
+                position = {"format": 1, "optimizer_ahead": ahead, "steps_delivered": delivered}
+                draft = folder / f"hooklog.{os.getpid()}"  # each rank writes, as in Keras
+                draft.write_text(json.dumps(self._state | {"keras": position}), encoding="utf-8")
+                draft.replace(folder / _FILE)
+
+    def _load(self, saved: Any) -> None:
+        match saved:
+            case {"keras": {"format": 1, "optimizer_ahead": int(ahead), "steps_delivered": int(n)}}:
+                self.optimizer_ahead, self.steps_delivered = ahead, n
+                del saved["keras"]
+            case {"keras": position}:
+                raise ValueError(f"Unknown position: {position!r:.80}")
+        self._book.load_state_dict(saved, discard=True)

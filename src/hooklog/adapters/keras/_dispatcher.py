@@ -1,14 +1,14 @@
-"""Keras's events, translated, for one call of `fit`, `evaluate` or `predict`."""
+"""Running the callbacks of one `fit`, `evaluate` or `predict` as the hooks of a logbook."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 from keras.callbacks import Callback
 
 from hooklog import Record, Stage
-from hooklog.adapters._event import EventLogbook, Level, Overlay
+from hooklog.adapters._event import EventLogbook, Level, summary_keys
 from hooklog.adapters.keras import _internals
 from hooklog.adapters.keras._backup import Backup
 from hooklog.adapters.keras._end_event import EndEvent
@@ -35,6 +35,8 @@ class Delivered:
         self.summaries: dict[str, float] = {}
         self.waiting: dict[tuple[str, Level], dict[str, float]] = {}
         self._names = SeriesNames("_")
+        # The optimizer that a backup has restored, and how many batches it has counted twice.
+        self.repeated: tuple[object, int] = (None, 0)
 
     def of(self, stage: str, level: Level) -> dict[str, float]:
         """Return the values that wait for the `logs` of one stage and level."""
@@ -82,10 +84,15 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._delivered.waiting.clear()
         self._depth = 0
         self._backup.restore()
-        self._call("on_train_begin", logs)
+        resumes = self._book.was_loaded
+        with self._book.forget_repeats("on_train_begin") if resumes else nullcontext():
+            self._call("on_train_begin", logs)
         self._book.was_loaded = False
-        # Only now, since a backup may have restored the optimizer.
-        self._book.move_to(step=_internals.batches_trained(self.model))
+        if self._backup.optimizer_ahead:
+            self._delivered.repeated = self.model.optimizer, self._backup.optimizer_ahead
+        self._follow_optimizer()  # only now, since a backup may have restored it
+        repeats_until = self._book.step_number + self._backup.steps_delivered
+        self._events["on_train_batch_end"].repeats_until = repeats_until
         self._monitors = MonitorCheck(self._book, self._callbacks, self.model)
         self._check(MonitorCheck.before_fit)
 
@@ -121,7 +128,7 @@ class Dispatcher(Callback):  # type: ignore[misc]
         if self._monitors is None:
             self._depth = self._book.depth
             if not self._depth:
-                self._book.move_to(step=_internals.batches_trained(self.model))
+                self._follow_optimizer()
         for level in ("step", "epoch"):
             self._delivered.of(self._stage, level).clear()
         self._call("on_test_begin", logs)
@@ -159,6 +166,11 @@ class Dispatcher(Callback):  # type: ignore[misc]
     @property
     def _stage(self) -> str:
         return "test" if self._monitors is None else "val"
+
+    def _follow_optimizer(self) -> None:
+        optimizer, ahead = self._delivered.repeated
+        ahead = ahead if optimizer is getattr(self.model, "optimizer", None) else 0
+        self._book.move_to(step=max(_internals.batches_trained(self.model) - ahead, 0))
 
     @contextmanager
     def _scope(self, hook: str) -> Iterator[None]:
@@ -208,14 +220,16 @@ class Dispatcher(Callback):  # type: ignore[misc]
                     delivered.update(self._delivered.waiting.pop((stage, "step"), {}))
                 event.fire(args, logs, delivered)
         finally:
-            self._backup.save(hook)
+            if hook == "on_epoch_end":
+                self._epoch_start = self._book.step_number
+                self._backup.note_epoch_start()
+            steps = max(self._book.step_number, event.repeats_until) - self._epoch_start
+            self._backup.save(event.called, hook, self._epoch_start, steps)
 
     def _add_the_rest_to_history(self) -> None:
         """No epoch is left to carry these values, so each stands alone in the history."""
         rest = self._delivered.of("train", "step") | self._delivered.of("train", "epoch")
         history = getattr(getattr(self.model, "history", None), "history", {})
         for values in (rest, self._delivered.summaries):
-            overlay = Overlay(self._book, "the history")
-            overlay.write_summaries(dict(history), values)
-            history.update((key, [value]) for key, value in overlay.values.items())
+            history.update((key, [value]) for key, value in summary_keys(values, history).items())
         self._delivered.summaries.clear()

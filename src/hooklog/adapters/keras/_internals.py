@@ -1,4 +1,4 @@
-"""What Keras does not tell a callback. Its private names are touched here alone."""
+"""What Keras does not tell a callback, taken from its private names."""
 
 import copy
 import sys
@@ -9,6 +9,9 @@ from typing import Any
 
 import keras
 from keras.callbacks import Callback, CallbackList, History, ProgbarLogger, TensorBoard
+from keras.src.utils import file_utils
+
+from hooklog.adapters._event import replaced
 
 # The attributes in which Keras's wrappers of losses, metrics and layers keep a function or module.
 _WRAPPED_FUNCTIONS = ("fn", "_fn", "function", "activation", "module")
@@ -143,6 +146,40 @@ def scalars_only(board: TensorBoard) -> TensorBoard:
     board._collect_learning_rate = lambda logs: logs
     board._pop_writer = lambda: None
     return board
+
+
+def call_with_decision_postponed(
+    checkpoint: Callback, call: Callable[[], None], *, saves: bool
+) -> Callable[[dict[str, Any]], None]:
+    """Call a best-only ModelCheckpoint that lacks its key. `saves` says whether it saves anyway.
+
+    Returns:
+        A function that has it decide on the final `logs`, and undoes a save that it refuses.
+    """
+    asked = []
+
+    def postpone(epoch: int, batch: int | None, logs: object, path: str) -> bool:
+        previous = None
+        # With no best value yet, any value will be an improvement.
+        if saves and checkpoint.best is not None and file_utils.exists(path):
+            with file_utils.File(path, "rb") as file:
+                previous = file.read()
+        asked.append((epoch, batch, path, previous))
+        return saves
+
+    def decide(logs: dict[str, Any]) -> None:
+        for epoch, batch, path, previous in asked:
+            if checkpoint._should_save_model(epoch, batch, logs, path) or not saves:
+                continue
+            if previous is None:
+                file_utils.remove(path)
+            else:
+                with file_utils.File(path, "wb") as file:
+                    file.write(previous)
+
+    with replaced(checkpoint, _should_save_model=postpone):
+        call()
+    return decide
 
 
 def has_just_saved(backup: Callback, hook: str) -> bool:

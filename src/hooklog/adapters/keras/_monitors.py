@@ -1,7 +1,7 @@
 """The keys that Keras's monitors need, and the error for one that cannot come."""
 
-import re
 from collections.abc import Collection
+from string import Formatter
 from typing import Any
 
 from keras.callbacks import Callback, EarlyStopping, LearningRateScheduler, ReduceLROnPlateau
@@ -11,7 +11,13 @@ from hooklog.adapters.keras._internals import has_stock_parts, is_stock, will_va
 from hooklog.integration import AdapterLogbook, MonitorError
 
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-_DECISIONS = ("on_epoch_end", "get_monitor_value", "_save_model", "_should_save_model")
+_DECISIONS = (
+    "on_epoch_end",
+    "on_train_batch_end",
+    "get_monitor_value",
+    "_save_model",
+    "_should_save_model",
+)
 _STEPS = ("train_step", "test_step", "compute_metrics", "get_metrics_result")
 
 
@@ -21,7 +27,7 @@ def level_of(callback: Callback) -> Level:
 
 
 def is_monitor(callback: Callback) -> bool:
-    """Whether its class is, or extends, one of Keras's that decide on the key in `monitor`."""
+    """Return whether it is one of Keras's that decide on the key in `monitor`, or extends one."""
     if isinstance(callback, EarlyStopping):
         return is_stock(callback.get_monitor_value)
     has_stock_base = any(is_stock(base) for base in type(callback).__mro__ if base is not Callback)
@@ -33,8 +39,8 @@ def keys_in_file_name(callback: Callback) -> list[str]:
     """Return the keys without which a ModelCheckpoint cannot name its file."""
     if not is_stock(getattr(callback, "_get_file_path", None)):
         return []
-    fields = re.findall(r"\{(\w+)", str(callback.filepath))
-    return [field for field in fields if field not in ("epoch", "batch")]
+    fields = [field for _, field, _, _ in Formatter().parse(str(callback.filepath))]
+    return [field for field in fields if field and field not in ("epoch", "batch")]
 
 
 class MonitorCheck:
@@ -46,7 +52,7 @@ class MonitorCheck:
     def __init__(self, book: AdapterLogbook, callbacks: list[Callback], model: Any) -> None:
         self._validates = will_validate()
         self._book, self._model = book, model
-        self._unserved = [it for it in callbacks if is_monitor(it) and _decides_as_stock(it)]
+        self._unserved = [it for it in callbacks if is_monitor(it) and decides_as_stock(it)]
         self._keys: dict[Level, set[str]] = {"step": set(), "epoch": set()}
         self._epochs: list[int] = []
         code = [getattr(callback, hook) for callback in callbacks for hook in _HOOKS]
@@ -122,7 +128,7 @@ class MonitorCheck:
         return self._logged_otherwise(key) or "which nothing in this run logs"
 
 
-def _decides_as_stock(monitor: Callback) -> bool:
-    """A subclass that decides in its own way may give `monitor` another meaning."""
+def decides_as_stock(monitor: Callback) -> bool:
+    """Return whether Keras's own code decides. A subclass may give `monitor` another meaning."""
     methods = (getattr(monitor, name) for name in _DECISIONS if hasattr(monitor, name))
     return isinstance(monitor.monitor, str) and all(map(is_stock, methods))
