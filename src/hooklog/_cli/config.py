@@ -9,6 +9,7 @@ from hooklog._core.errors import RuleError
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:
+    """Add `--config` and `--preset`."""
     parser.add_argument(
         "--config", type=Path, metavar="FILE", help="a rule file, in place of the nearest one"
     )
@@ -16,7 +17,7 @@ def add_config_options(parser: argparse.ArgumentParser) -> None:
 
 
 def find_config(start: Path) -> Path | None:
-    """The nearest hooklog.toml, or pyproject.toml with a [tool.hooklog] table, from `start` up."""
+    """Return the nearest hooklog.toml, or pyproject.toml with [tool.hooklog], from `start` up."""
     start = start.absolute()
     for folder in (start, *start.parents):
         own, project = folder / "hooklog.toml", folder / "pyproject.toml"
@@ -33,7 +34,7 @@ def _is_ours(project: Path) -> bool:
     except RuleError:
         # A broken one, such as a template's, counts only if it was meant for us.
         with suppress(OSError), project.open("rb") as file:
-            if b"tool.hooklog" in file.read(MAX_BYTES).replace(b"\0", b""):  # also as UTF-16
+            if b"tool.hooklog" in file.read(MAX_BYTES):
                 raise
         return False
     return isinstance(tools, dict) and "hooklog" in tools

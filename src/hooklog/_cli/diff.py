@@ -3,12 +3,12 @@
 import argparse
 import json
 import math
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hooklog.runs import Comparison, Difference
+    from hooklog.runs import Comparison
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -52,34 +52,26 @@ def run(args: argparse.Namespace) -> int:
     return 0 if result.ok else 1
 
 
-def _tolerance(text: str) -> tuple[str | None, float]:
+def _tolerance(text: str) -> tuple[str, float]:
     pattern, _, number = text.rpartition("=")
     try:
-        return pattern or None, float(number)
+        return pattern, float(number)
     except ValueError:
         problem = f"expected a number such as 1e-4, or 'loss*=1e-4', got {text!r}"
         raise argparse.ArgumentTypeError(problem) from None
 
 
-def _by_pattern(given: list[tuple[str | None, float]] | None) -> Any:
+def _by_pattern(given: list[tuple[str, float]] | None) -> Any:
     # A bare number is for the keys that no pattern matches, wherever it stands.
-    ordered = sorted(given or (), key=lambda pair: pair[0] is None)
+    ordered = sorted(given or (), key=lambda pair: not pair[0])
     return {pattern or "*": value for pattern, value in ordered}
 
 
 def _json(result: "Comparison") -> str:
-    def plain(difference: "Difference") -> dict[str, Any]:
+    def plain(difference: Any) -> dict[str, Any]:
         # Strict JSON has no infinity.
         return asdict(difference) | ({"size": None} if difference.size == math.inf else {})
 
-    first = result.first_divergence
-    report: dict[str, Any] = {
-        "format": 1,
-        "ok": result.ok,
-        "first_divergence": first and plain(first),
-    }
-    for name in ("a", "b", "problems", "compared", "matched"):
-        report[name] = getattr(result, name)
-    for name in ("mismatched", "only_in_a", "only_in_b"):
-        report[name] = [plain(difference) for difference in getattr(result, name)]
-    return json.dumps(report, indent=2)
+    names = ["ok", "first_divergence", *(field.name for field in fields(result) if field.init)]
+    report = {"format": 1} | {name: getattr(result, name) for name in names}
+    return json.dumps(report, indent=2, default=plain)

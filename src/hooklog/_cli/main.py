@@ -5,7 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stderr, suppress
 
 from hooklog._cli import check, diff, dry_run, rules, schema
 from hooklog._core.errors import HookLogError
@@ -24,47 +24,62 @@ def main(argv: Sequence[str] | None = None) -> int:
     Returns:
         0 if all is well, 1 for findings or differences, 2 if it could not do its job.
     """
+    # With standard error closed, `print` would mix the notes into the output.
+    with redirect_stderr(sys.stderr or io.StringIO()):
+        try:
+            return _run(argv)
+        except HookLogError as error:
+            _say(error)
+        except KeyboardInterrupt:
+            _say("interrupted.")
+        except BrokenPipeError:  # as under `| head`, whose reader has all that it wants
+            pass
+        except OSError as error:
+            what = printable(error.filename) if error.filename else "cannot write the output"
+            _say(f"{what}: {error.strerror or error}.")
+        finally:
+            _drop_unwritten_output()
+    return 2
+
+
+def _run(argv: Sequence[str] | None) -> int:
     if sys.stdout is None:
-        return _fail("cannot write the output: standard output is closed.")
+        raise OSError("standard output is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        args = _parse(argv)
-        status: int = _COMMANDS[args.command].run(args)
-        sys.stdout.flush()
-    except HookLogError as error:
-        return _fail(str(error))
-    except KeyboardInterrupt:
-        return _fail("interrupted.")
-    except BrokenPipeError:  # as under `| head`, whose reader has all that it wants
-        return _fail(None)
-    except OSError as error:
-        what = printable(error.filename) if error.filename else "cannot write the output"
-        return _fail(f"{what}: {error.strerror or error}.")
-    return status
-
-
-def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="hooklog", description="Logging rules for training.")
+    parser = _Parser(prog="hooklog", description="Logging rules for training.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    # argparse would pass over a failure to write its help.
-    help_text = io.StringIO()
-    try:
-        with redirect_stdout(help_text):
-            return parser.parse_args(argv)
-    finally:
-        print(help_text.getvalue(), end="", flush=True)
+    args = parser.parse_args(argv)
+    status: int = _COMMANDS[args.command].run(args)
+    sys.stdout.flush()
+    return status
 
 
-def _fail(message: str | None) -> int:
-    if message:
-        with suppress(OSError):
-            print(f"hooklog: {message}", file=sys.stderr)
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import version  # slow to import
+
+        print("hooklog", version("hooklog"), flush=True)
+        parser.exit()
+
+
+class _Parser(argparse.ArgumentParser):
+    def print_help(self, file: object = None) -> None:
+        print(self.format_help(), end="", flush=True)  # argparse would ignore a failed write
+
+
+def _say(message: object) -> None:
+    with suppress(OSError):
+        print(f"hooklog: {message}", file=sys.stderr)
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try to write it again as it exits, and change the status to 120."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
-        except OSError:  # Python would try again as it exits, and change the status to 120
+        except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    return 2

@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ from hooklog._core.text import did_you_mean, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments of `hooklog rules`."""
     parser.add_argument("hook", nargs="?", metavar="HOOK", help="show this hook alone")
     parser.add_argument("--format", choices=_FORMATS, default="text")
     add_config_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the rules."""
     path = args.config or (None if args.preset else find_config(Path.cwd()))
     if path is None and not args.preset:
         print("hooklog: no configuration found; showing the preset `lightning`.", file=sys.stderr)
@@ -35,51 +38,49 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _table(registry: Registry, only: str | None) -> list[tuple[list[str], Rule | None]]:
-    """Return the rows, header first: the cells that name a hook and its place, and its rule."""
-    loop = registry.loop
-    rows: list[tuple[list[str], Rule | None]] = [(["Hook", "Place"], None)]
+def _table(registry: Registry, only: str | None) -> list[list[str]]:
+    """Return the header and a row for each place of each hook. Without stages, hooks have none."""
+    rows = [["Hook", "Place", "on_step", "on_epoch", "Why not", "Instead"]]
     for hook in registry if only is None else [only]:
-        for stage, place in loop.places.get(hook, {}).items():
-            label = f"{stage} {place}{', ends it' if loop.ends_step(hook, stage) else ''}"
-            rows.append(([hook, label], registry.overrides.get(hook) or loop.rule(hook, stage)))
-        if hook not in loop.places:
-            label = "before" if hook in loop.before else "after" if hook in loop.after else ""
-            rows.append(([hook, label], registry[hook]))
-    return [([*map(printable, names if loop else names[:1])], rule) for names, rule in rows]
+        for place, rule in _places(registry, hook):
+            on_step = _option(rule.allowed_on_step, rule.default_on_step)
+            on_epoch = _option(rule.allowed_on_epoch, rule.default_on_epoch)
+            cells = hook, place, on_step, on_epoch, rule.reason, rule.instead or ""
+            rows.append([*map(printable, cells)])
+    return rows if registry.loop else [[hook, *rest] for hook, _, *rest in rows]
 
 
-def _cells(rule: Rule | None) -> tuple[str, str, str, str]:
-    def option(allowed: tuple[bool, ...], default: bool | None) -> str:
-        return f"{'default' if len(allowed) > 1 else 'only'} {default}" if allowed else "forbidden"
+def _places(registry: Registry, hook: str) -> Iterator[tuple[str, Rule]]:
+    loop = registry.loop
+    if hook not in loop.places:
+        yield (
+            "before" if hook in loop.before else "after" if hook in loop.after else "",
+            registry[hook],
+        )
+    for stage, place in loop.places.get(hook, {}).items():
+        label = f"{stage} {place}{', ends it' if loop.ends_step(hook, stage) else ''}"
+        yield label, registry.overrides.get(hook) or loop.rule(hook, stage)
 
-    if rule is None:
-        return ("on_step", "on_epoch", "Why not", "Instead")
-    return (
-        option(rule.allowed_on_step, rule.default_on_step),
-        option(rule.allowed_on_epoch, rule.default_on_epoch),
-        printable(rule.reason),
-        printable(rule.instead or ""),
-    )
+
+def _option(allowed: tuple[bool, ...], default: bool | None) -> str:
+    return f"{'default' if len(allowed) > 1 else 'only'} {default}" if allowed else "forbidden"
 
 
 def _text(registry: Registry, only: str | None) -> str:
     rows = _table(registry, only)
-    widths = [max(map(len, column)) for column in zip(*(names for names, _ in rows), strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
-    for names, rule in rows:
-        step, epoch, reason, instead = _cells(rule)
-        if rule is not None and not rule.allowed_on_step:
-            epoch = "; ".join(filter(None, [reason, instead and f"use {instead}"]))
-        lines.append("  ".join([*map(str.ljust, names, widths), f"{step:13}", epoch]).rstrip())
+    for *names, on_step, last, reason, instead in rows:
+        if on_step == "forbidden":
+            last = "; ".join(filter(None, [reason, instead and f"use {instead}"]))
+        lines.append("  ".join([*map(str.ljust, names, widths), f"{on_step:13}", last]).rstrip())
     return "\n".join(lines)
 
 
 def markdown(registry: Registry, only: str | None = None) -> str:
-    def escape(cell: str) -> str:
-        return re.sub(r"[][\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", cell)
-
-    rows = [[*map(escape, (*names, *_cells(rule)))] for names, rule in _table(registry, only)]
+    """Return the rules as a Markdown table, in which users' text stays text."""
+    markup = re.compile(r"[][\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+    rows = [[markup.sub(r"\\\g<0>", cell) for cell in row] for row in _table(registry, only)]
     rows.insert(1, ["---"] * len(rows[0]))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 

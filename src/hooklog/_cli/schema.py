@@ -11,5 +11,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the schema."""
     print(json.dumps(json_schema(), indent=2))
     return 0
