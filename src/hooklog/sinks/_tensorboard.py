@@ -95,11 +95,12 @@ def _scalars(values: dict[str, float], step: int) -> dict[str, Any]:
 
 def _append(path: Path, events: list[dict[str, Any]]) -> None:
     """Write all of `events` or none: no reader gets past half of one."""
-    event = require("tensorboard.compat.proto.event_pb2", "tensorboard").Event
-    writer = require("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter
+    from tensorboard.compat.proto.event_pb2 import Event  # type: ignore
+    from tensorboard.summary.writer.record_writer import RecordWriter  # type: ignore
+
     data = io.BytesIO()
     for fields in events:
-        writer(data).write(event(wall_time=time.time(), **fields).SerializeToString())
+        RecordWriter(data).write(Event(wall_time=time.time(), **fields).SerializeToString())
     file = path.open("ab")
     size = file.tell()
     try:

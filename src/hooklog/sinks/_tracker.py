@@ -56,7 +56,12 @@ class TrackerSink:
             )
         elif record.level != "summary":
             self._warn_if_overwritten(values, step)
-        self._warn_if_dropped(step)
+        if self._wandb_run is not None and self._wandb_run.step > step:
+            self._reporter.warn(
+                f"W&B drops the values of step {step}, because other calls of run.log() have moved "
+                "its own step past that.\nUse WandbSink(run) in place of TrackerSink(run.log).",
+                "dropped",
+            )
 
     def _axis_of(self, record: Record) -> str | None:
         """Return the name of the axis on which steps may not go back. Most trackers have one."""
@@ -73,11 +78,3 @@ class TrackerSink:
                     "a new step for each value, or use WandbSink or MlflowSink, which keep all.",
                     "overwritten",
                 )
-
-    def _warn_if_dropped(self, step: int) -> None:
-        if self._wandb_run is not None and self._wandb_run.step > step:
-            self._reporter.warn(
-                f"W&B drops the values of step {step}, because other calls of run.log() have moved "
-                "its own step past that.\nUse WandbSink(run) in place of TrackerSink(run.log).",
-                "dropped",
-            )
