@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
 
+import attrs
 import numpy as np
 import pydantic
 import pytest
@@ -383,12 +384,30 @@ class Exported:
         return {"width": 1}
 
 
-@pytest.mark.parametrize("base", [object, Fields, Model, Row, Printed, Exported, Namespace, dict])
-@pytest.mark.parametrize("kind", [property, functools.cached_property])
-def test_configurations_that_differ_in_a_property_differ(tmp_path, base, kind):
+@attrs.define
+class Slotted:
+    width: int = 1
+
+
+class Descriptor:
+    def __init__(self, get):
+        self.get = get
+
+    def __get__(self, instance, owner):
+        return self.get(instance)
+
+
+@pytest.mark.parametrize(
+    "base", [object, Fields, Model, Row, Printed, Exported, Slotted, Namespace, dict]
+)
+@pytest.mark.parametrize("kind", [property, functools.cached_property, Descriptor])
+def test_configurations_that_differ_in_an_inherited_property_differ(tmp_path, base, kind):
     def config(rate):
-        class Config(base):
+        class Mixin:
             lr = kind(lambda self: rate)
+
+        class Config(Mixin, base):
+            pass
 
         return [snap(config={"train": Config()})]
 
@@ -406,6 +425,69 @@ def test_configurations_that_differ_in_a_class_attribute_differ(tmp_path, make):
         return [snap(config=make(Config))]
 
     assert keys(diff(tmp_path, config(0.1), config(0.2)).mismatched) == ["optimizer.lr"]
+
+
+@attrs.define
+class Hidden:
+    lr: float = attrs.field(repr=False)
+    inner: object = attrs.field(default=None, repr=False)
+
+
+@dataclasses.dataclass
+class Derived:
+    rate: dataclasses.InitVar[float]
+
+    def __post_init__(self, rate):
+        self.lr = rate
+
+
+class Computed(pydantic.BaseModel):
+    _lr: float
+
+    @pydantic.computed_field
+    def lr(self) -> float:
+        return self._lr
+
+
+def having(config, **attributes):
+    for name, value in attributes.items():
+        setattr(config, name, value)
+    return config
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (Hidden, "lr"),
+        (lambda lr: Hidden(0, Hidden(0, Hidden(lr))), "inner.inner.lr"),
+        (Derived, "lr"),
+        (lambda lr: having(Computed(), _lr=lr), "lr"),
+        (lambda lr: having(Printed(), lr=lr), "lr"),
+        (lambda lr: having(Exported(), lr=lr), "lr"),
+        (lambda lr: type("Config", (), {"loss": math.sin if lr > 0.1 else math.cos}), "loss"),
+        (lambda lr: type("Config", (), {"loss": snap if lr > 0.1 else step})(), "loss"),
+        (Row, "[0]"),
+    ],
+)
+def test_a_setting_that_the_fields_or_the_repr_leave_out_differs_once(tmp_path, make, key):
+    assert diff(tmp_path, [snap(config=make(0.1))], [snap(config=make(0.1))]).ok
+    result = diff(tmp_path, [snap(config=make(0.1))], [snap(config=make(0.2))])
+    assert keys(result.mismatched) == [key]
+
+
+def test_a_run_from_before_properties_were_stored_does_not_fail_for_lacking_them(tmp_path):
+    class Config:
+        width = 1
+        lr = property(lambda self: 0.1)
+
+    config = {"betas": [0.9, None], "extra": {}, "train": Config(), "added": 1}
+    new = write(tmp_path / "new", snap("end", config=config))
+    result = compare_runs(Path(__file__).with_name("format-1"), new, ignore="random:*")
+    assert keys(result.only_in_b) == ["train.class", "added"]
+    assert "properties that it lacks were not compared" in str(result)
+    without = type("Config", (), {})
+    result = diff(tmp_path, [snap(config=without())], [snap(config=Config())])
+    assert keys(result.only_in_b) == ["width", "lr"] and "not compared" not in str(result)
 
 
 def test_awkward_properties_are_stored_and_leave_the_object_as_it_was(tmp_path):

@@ -4,9 +4,12 @@ import multiprocessing
 import pickle
 import threading
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hooklog import HookLogError
 from hooklog.runs import RunError, RunRecorder, _recorder, compare_runs
@@ -47,6 +50,13 @@ def test_an_array_is_read_back_whole(tmp_path, array):
     found = stored(tmp_path, array)
     assert found.shape == array.shape and found.dtype.kind == array.dtype.kind
     assert (found == array).all()
+
+
+@given(st.floats() | st.integers() | st.text() | st.just("\udcff"))
+def test_a_scalar_is_read_back_exactly_from_a_log_in_ascii(tmp_path_factory, value):
+    folder = tmp_path_factory.getbasetemp() / "scalars"
+    assert repr(stored(folder, value)) == repr(value)
+    assert (folder / "a" / "rank-0.jsonl").read_bytes().isascii()
 
 
 def test_a_mask_and_dates_are_part_of_an_array(tmp_path):
@@ -155,6 +165,30 @@ def test_a_writer_that_outlives_the_run_is_refused_and_does_no_damage(tmp_path, 
         writer.join(60)
         assert not writer.is_alive() and not getattr(writer, "exitcode", 0)
         assert compare_runs(folder, folder).ok
+
+
+def test_forks_and_threads_that_write_at_once_lose_nothing(tmp_path):
+    def dump_all(recorder, name):
+        for number in range(20):
+            recorder.dump(number, {name: GRID + number})
+
+    with RunRecorder(tmp_path / "a") as recorder:
+        writers = [fork(partial(dump_all, recorder, name)) for name in "wx"]
+        writers.append(threading.Thread(target=dump_all, args=(recorder, "y")))
+        writers[-1].start()
+        dump_all(recorder, "z")
+        for writer in writers:
+            writer.join()
+    expected = write(tmp_path / "b", *(partial(dump_all, name=name) for name in "wxyz"))
+    assert compare_runs(tmp_path / "a", expected).ok
+
+
+def test_a_second_recorder_is_refused_while_the_first_still_writes(tmp_path):
+    with RunRecorder(tmp_path) as recorder:
+        with pytest.raises(RunError, match="already holds a run"):
+            RunRecorder(tmp_path)
+        recorder.dump(0, {"x": GRID})
+    assert compare_runs(tmp_path, tmp_path).ok
 
 
 def test_a_file_in_the_way_is_named(tmp_path):

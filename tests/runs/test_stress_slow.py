@@ -104,7 +104,7 @@ for value in (loop, np.broadcast_to(0.0, (2**20, 2**20))):
     long, deep, huge, loop, wide = output(code, tmp_path).splitlines()
     assert "line 2: damaged (it is longer than 16 MiB)" in long
     assert "line 2: damaged" in deep and f"{name}: damaged" in huge
-    assert "holds itself" in loop and "`x` cannot be stored" in wide
+    assert "contains itself" in loop and "`x` cannot be stored" in wide
 
 
 def test_runs_with_more_values_than_fit_in_memory_are_compared(tmp_path):

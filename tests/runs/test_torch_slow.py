@@ -287,8 +287,12 @@ def test_a_parameter_in_no_optimizer_or_in_two_is_named():
         lambda model: [nn.utils.parameters_to_vector(model.parameters()).detach()],
         lambda model: [nn.Parameter(nn.utils.parameters_to_vector(model.parameters())[:9])],
         lambda model: [parameter.detach().clone() for parameter in model.parameters()],
+        lambda model: [
+            model[2].weight,
+            *(each.detach().clone() for each in model[:2].parameters()),
+        ],
     ],
-    ids=["flat", "flat shard", "master weights"],
+    ids=["flat", "flat shard", "master weights", "some master weights"],
 )
 def test_an_optimizer_that_trains_copies_is_unchecked(copies):
     model = network()
@@ -305,6 +309,12 @@ def test_the_optimizer_of_another_model_or_of_one_number_is_not_taken_for_copies
     model = network()
     for other in (network().parameters(), [torch.zeros(1, requires_grad=True)]):
         assert [kind for kind, _ in found(model, optim.Adam(other))] == ["no_optimizer"] * 5
+
+
+def test_a_vector_from_outside_the_model_does_not_hide_a_forgotten_layer():
+    model = network()
+    optimizer = optim.Adam([*model[:2].parameters(), nn.Parameter(torch.ones(3))])
+    assert found(model, optimizer) == [("no_optimizer", "2.weight")]
 
 
 def test_state_that_is_in_no_group_between_steps_is_in_a_snapshot(tmp_path):

@@ -62,6 +62,17 @@ assert "row_var" in factored.state[model.weight]
 report = {"healthy": audit(model, optimizer), "factored": audit([model.weight], factored)}
 report["validated"] = validated
 
+nested = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5, bias=False))
+nested[2].weight = nested[0].weight
+fully_shard(nested[1], mesh=mesh, reshard_after_forward=False)
+fully_shard(nested, mesh=mesh)
+adam = optim.Adam(nested.parameters())
+nested(torch.arange(2)).sum().backward()
+adam.step()
+with torch.inference_mode():
+    nested.eval()(torch.arange(2))
+report["validated"] += audit(nested, adam) + audit({"model": nested}, adam)
+
 replicated = nn.parallel.DistributedDataParallel(nn.Linear(4, 5))
 zero = ZeroRedundancyOptimizer(replicated.parameters(), optim.Adam)
 replicated(torch.ones(2, 4)).sum().backward()

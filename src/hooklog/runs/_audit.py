@@ -1,19 +1,18 @@
 """Finds the faults in a set of optimizers that torch and Keras accept in silence."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any, Literal, get_args
 
 from hooklog._core.text import did_you_mean, printable
-from hooklog.runs._closeness import find_pattern
 from hooklog.runs._errors import OptimizerError
-from hooklog.runs._models import Parameter, parameters_of, shape_of
+from hooklog.runs._models import Parameter, is_flat, parameters_of, shape_of
 from hooklog.runs._optimizers import Group, OptimizerView, view_optimizers
+from hooklog.runs._patterns import ByPattern, by_pattern, find_pattern
 from hooklog.runs._table import OptimizerTable, Slot, table_or_default
-from hooklog.runs._values import local_shard
+from hooklog.runs._values import instance_of, local_shard
 
 Kind = Literal[
     "no_optimizer",
@@ -55,7 +54,7 @@ def audit_optimizers(
     ignore: Iterable[str] = (),
     steps: int | None = None,
     decay: bool = False,
-    lr: float | Mapping[str, float] | None = None,
+    lr: ByPattern | None = None,
 ) -> list[Finding]:
     """Find faults in the set-up and state of a model's optimizers, without changing anything.
 
@@ -74,16 +73,16 @@ def audit_optimizers(
     Raises:
         OptimizerError: If an argument has the wrong type, or `ignore` names an unknown kind.
     """
-    ignored, rates, slots = _check_kinds(ignore), _check_rates(lr), table_or_default(table)
-    known = parameters_of(model)
-    views = view_optimizers(optimizers, known)
-    findings = list(_coverage(known.values(), views))
+    ignored, table = _check_kinds(ignore), table_or_default(table)
+    rates = {} if lr is None else by_pattern("lr", lr, OptimizerError)
+    views, left_out, copier = _inspect(model, optimizers)
+    findings = [*_shared_parameters(views), *_left_out(left_out, copier)]
     for view in views:
-        findings += _slots(view, slots.get(view.name))
-        findings += _step_counts(view, slots.get(view.name, {}), steps)
+        findings += _slots(view, table.get(view.name))
+        findings += _step_counts(view, table.get(view.name, {}), steps)
         findings += _decay(view, decay)
-    findings += _rates(views, rates)
-    findings += _unused_patterns(views, rates)
+    if not copier or list(rates) == ["*"]:  # a copy has no name by which to pick a pattern
+        findings += _rates([member for view in views for member in view.members()], rates)
     return [finding for finding in dict.fromkeys(findings) if finding.kind not in ignored]
 
 
@@ -100,27 +99,53 @@ def describe_optimizers(model: Any, optimizers: Any) -> str:
     Raises:
         OptimizerError: If an argument has the wrong type.
     """
+    views, left_out, copier = _inspect(model, optimizers)
+    lines = []
+    for view in views:
+        lines.append(view.name)
+        for number, group in enumerate(view.groups):
+            rate = "not set" if group.lr is None else f"{group.lr:g}"
+            size = f"{_size(group.parameters):,} elements"
+            lines.append(f"  group {number}: lr {rate}, decay {group.decay:g}, {size}")
+            lines += map(_listed, group.parameters)
+    if left_out:
+        lines.append("Trained through copies, or in no optimizer" if copier else "In no optimizer")
+    return "\n".join(map(printable, [*lines, *map(_listed, left_out)]))
+
+
+def _inspect(
+    model: Any, optimizers: Any
+) -> tuple[list[OptimizerView], list[Parameter], OptimizerView | None]:
+    """Return the optimizers, the trainable parameters in none, and one that may train copies."""
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
-    lines = [line for view in views for line in _describe(view)]
     held = {parameter.name for view in views for parameter, _ in view.members()}
-    if left := [each for each in known.values() if each.trainable and each.name not in held]:
-        lines += [_left_out_title(views), *map(_listed, left)]
-    return "\n".join(map(printable, lines))
+    left_out = [each for each in known.values() if each.trainable and each.name not in held]
+    copiers = (view for view in views if left_out and _holds_copies(view, left_out))
+    return views, left_out, next(copiers, None)
 
 
-def _describe(view: OptimizerView) -> Iterator[str]:
-    yield view.name
-    for number, group in enumerate(view.groups):
-        size = sum(math.prod(shape_of(each.value)) for each in group.parameters)
-        rate = "not set" if group.lr is None else f"{group.lr:g}"
-        yield f"  group {number}: lr {rate}, decay {group.decay:g}, {size:,} elements"
-        yield from map(_listed, group.parameters)
+def _holds_copies(view: OptimizerView, left_out: list[Parameter]) -> bool:
+    held = [parameter for parameter, _ in view.members()]
+    if not held:  # between steps, DeepSpeed's ZeRO-3 holds nothing; it marks what it has taken
+        return hasattr(left_out[0].value, "ds_id")
+    copies = list(filter(_may_be_a_copy, held))
+    # Copies alone may be one rank's shard, unless they are one number, such as a temperature.
+    # Beside real parameters, they have to be enough to stand for all that is left out.
+    return _size(copies) >= (2 if len(copies) == len(held) else max(_size(left_out), 2))
 
 
-def _left_out_title(views: list[OptimizerView]) -> str:
-    copied = any(view.holds_copies for view in views)
-    return "Trained through copies, or in no optimizer" if copied else "In no optimizer"
+def _may_be_a_copy(parameter: Parameter) -> bool:
+    """A copy is flat, or a plain tensor. The weights of another model are neither."""
+    value = parameter.value
+    is_weight = instance_of(value, "torch.nn", "Parameter") and not is_flat(value)
+    return (
+        parameter.name.startswith("#") and instance_of(value, "torch", "Tensor") and not is_weight
+    )
+
+
+def _size(parameters: list[Parameter]) -> int:
+    return sum(math.prod(shape_of(parameter.value)) for parameter in parameters)
 
 
 def _listed(parameter: Parameter) -> str:
@@ -136,46 +161,33 @@ def _check_kinds(ignore: Iterable[str]) -> set[str]:
     return ignored
 
 
-def _check_rates(lr: Any) -> Mapping[str, float]:
-    if lr is None:
-        return {}
-    rates = lr if isinstance(lr, Mapping) else {"*": lr}
-    if not all(isinstance(key, str) and isinstance(rate, Real) for key, rate in rates.items()):
-        raise OptimizerError(f"lr must be a number, or a dict of them by pattern, got {lr!r:.100}.")
-    return rates
-
-
 def _about(kind: Kind, parameter: Parameter, text: str) -> Finding:
     return Finding(kind, parameter.name, f"`{printable(parameter.name)}` {text}")
 
 
-def _coverage(parameters: Iterable[Parameter], views: list[OptimizerView]) -> Iterator[Finding]:
-    owners = defaultdict(list)
+def _left_out(parameters: list[Parameter], copier: OptimizerView | None) -> list[Finding]:
+    if copier:
+        text = f"{copier.name} seems to train copies of the model's parameters, as DeepSpeed's "
+        text += "ZeRO does. Which parameters it trains, and how, is unchecked."
+        return [Finding("unchecked", None, text)]
+    text = "is trainable, but in no optimizer. Add it to one, or freeze it."
+    return [_about("no_optimizer", parameter, text) for parameter in parameters]
+
+
+def _shared_parameters(views: list[OptimizerView]) -> Iterator[Finding]:
+    owners: dict[str, tuple[Parameter, list[OptimizerView]]] = {}
     for view in views:
         for parameter, _ in view.members():
-            owners[parameter.name].append(view)
-    copier = next((view for view in views if view.holds_copies), None)
-    for parameter in parameters:
-        if parameter.trainable:
-            yield from _owner_count(parameter, owners[parameter.name], copier)
-
-
-def _owner_count(
-    parameter: Parameter, owners: list[OptimizerView], copier: OptimizerView | None
-) -> Iterator[Finding]:
-    if not owners and copier:
-        text = f"{copier.name} holds none of the model's parameters, and seems to train copies of "
-        text += "them, as DeepSpeed's ZeRO does. Which parameters it trains, and how, is unchecked."
-        yield Finding("unchecked", None, text)
-    elif not owners:
-        text = "is trainable, but in no optimizer. Add it to one, or freeze it."
-        yield _about("no_optimizer", parameter, text)
-    elif len(owners) > 1 and all(view.built for view in owners):
-        names = " and by ".join(view.name for view in owners)
-        yield _about("two_optimizers", parameter, f"is updated by {names}. Keep it in one.")
-    elif len(owners) > 1:
-        text = "Of several Keras optimizers, one is not built, so its variables are unknown."
-        yield Finding("unchecked", None, f"{text} Call its build(variables) first.")
+            owners.setdefault(parameter.name, (parameter, []))[1].append(view)
+    for parameter, holders in owners.values():
+        if len(holders) == 1 or not parameter.trainable:
+            continue
+        if all(view.built for view in holders):
+            names = " and by ".join(view.name for view in holders)
+            yield _about("two_optimizers", parameter, f"is updated by {names}. Keep it in one.")
+        else:
+            text = "Of several Keras optimizers, one is not built, so its variables are unknown."
+            yield Finding("unchecked", None, f"{text} Call its build(variables) first.")
 
 
 def _slots(view: OptimizerView, slots: Mapping[str, Slot] | None) -> Iterator[Finding]:
@@ -254,7 +266,7 @@ def _step_counts(
     counts = [
         (parameter, step)
         for parameter, _ in view.members()
-        if (parameter.trainable or view.holds_copies)
+        if (parameter.trainable or _may_be_a_copy(parameter))
         and type(step := view.state.get(parameter.name, {}).get("step")) is int
     ]
     votes = Counter(count for _, count in counts)
@@ -292,23 +304,15 @@ def _decay(view: OptimizerView, expected: bool) -> Iterator[Finding]:
             yield _about("expected_decay", parameter, text)
 
 
-def _rates(views: list[OptimizerView], expected: Mapping[str, float]) -> Iterator[Finding]:
-    for view in views:
-        if view.holds_copies and list(expected) != ["*"]:
-            continue  # a copy has no name by which to pick a pattern
-        for parameter, group in view.members():
-            pattern, lr = find_pattern(expected, parameter.name), group.lr or 0
-            # Keras keeps the rate as a float32.
-            if pattern and not math.isclose(lr, expected[pattern], rel_tol=1e-6):
-                text = f"has the learning rate {lr:.7g}, not {expected[pattern]:.7g}."
-                yield _about("expected_lr", parameter, text)
-
-
-def _unused_patterns(views: list[OptimizerView], patterns: Iterable[str]) -> Iterator[Finding]:
-    if any(view.holds_copies for view in views):
-        return
-    names = [parameter.name for view in views for parameter, _ in view.members()]
-    for pattern in patterns:
+def _rates(members: list[tuple[Parameter, Group]], expected: dict[str, float]) -> Iterator[Finding]:
+    for parameter, group in members:
+        pattern, lr = find_pattern(expected, parameter.name), group.lr or 0
+        # Keras keeps the rate as a float32.
+        if pattern and not math.isclose(lr, expected[pattern], rel_tol=1e-6):
+            text = f"has the learning rate {lr:.7g}, not {expected[pattern]:.7g}."
+            yield _about("expected_lr", parameter, text)
+    names = [parameter.name for parameter, _ in members]
+    for pattern in expected:
         if find_pattern([pattern], *names) is None:
             text = f"`{printable(pattern)}` matches no parameter in an optimizer."
             yield Finding("expected_lr", None, text + did_you_mean(pattern, names))

@@ -6,27 +6,27 @@ from typing import NamedTuple
 import numpy as np
 from typing_extensions import Self
 
+from hooklog.runs._columns import Column
 from hooklog.runs._difference import Difference
-from hooklog.runs._values import Array
+from hooklog.runs._format import Array
 
 _LEFT, _RIGHT = 70, 508
 _TOP, _BOTTOM = 18, 168  # the two curves
 _GAP_TOP, _GAP_BOTTOM = 184, 216  # their distance
-_PAGE_POINTS = 200_000
+
+
+def points_for(keys: int) -> int:
+    """Return how many points a curve keeps, so that a page with many keys stays small."""
+    return max(40, min(600, 200_000 // keys))
 
 
 class Curve(NamedTuple):
     steps: Array
     values: Array
 
-    @staticmethod
-    def points_for(keys: int) -> int:
-        """How many points a curve keeps, so that a page with many keys stays light."""
-        return max(40, min(600, _PAGE_POINTS // max(keys, 1)))
-
     @classmethod
     def thinned(cls, steps: Array, values: Array, points: int) -> Self:
-        """Keeps the ends, and of each stretch the lowest, the highest and a NaN: spikes stay."""
+        """Keep the ends, and of each stretch the lowest, the highest and a NaN: spikes stay."""
         keep = np.arange(len(steps))
         if len(steps) > points:
             width = math.ceil(2 * len(steps) / points)
@@ -45,9 +45,7 @@ class Curve(NamedTuple):
 class Chart(NamedTuple):
     """`arrays` says that the curves are root mean squares. `gap` is the distance of each pair."""
 
-    rank: int
-    section: str
-    key: str
+    column: Column
     arrays: bool
     differences: list[Difference]
     a: Curve
@@ -55,7 +53,7 @@ class Chart(NamedTuple):
     gap: Curve
 
     def divergence(self) -> int | None:
-        """Where the curves part; if they never do, where one of them is first alone."""
+        """Return the step of the first unequal value, or else of the first that one run lacks."""
         return self.differences[0].step if self.differences else None
 
     def priority(self, first: Difference | None) -> tuple[bool, bool, int]:
@@ -64,40 +62,36 @@ class Chart(NamedTuple):
         return first not in self.differences, step is None, step or 0
 
     def svg(self) -> str:
-        """The drawing. It holds only numbers, so nothing in it needs escaping."""
-        steps = np.concatenate([self.a.steps, self.b.steps])
-        x = _Axis(steps, _LEFT, _RIGHT)
-        y = _Axis(np.concatenate([self.a.values, self.b.values]), _BOTTOM, _TOP)
-        parts = []
-        for tick, text in y.ticks():
-            parts.append(f'<path class="grid" d="M{_LEFT} {y(tick):.1f}H{_RIGHT}"/>')
-            parts.append(_text(_LEFT - 6, y(tick) + 4, text, "end"))
-        parts.append(_text(_LEFT, 234, f"step {steps.min():,}", "start"))
-        parts.append(_text(_RIGHT, 234, f"{steps.max():,}", "end"))
-        parts.append(f'<path class="grid" d="M{_LEFT} {_GAP_BOTTOM}H{_RIGHT}"/>')
+        """Return the drawing. It holds only numbers, so nothing in it needs escaping."""
+        x = _Axis.of(np.concatenate([self.a.steps, self.b.steps]), _LEFT, _RIGHT)
+        y = _Axis.of(np.concatenate([self.a.values, self.b.values]), _BOTTOM, _TOP)
+        gap = _Axis.of(np.append(self.gap.values, 0), _GAP_BOTTOM, _GAP_TOP)
+        parts = [_text(_LEFT - 6, y(tick) + 4, text) + _grid(y(tick)) for tick, text in y.ticks()]
+        parts += [_text(_LEFT, 234, f"step {x.low:,}", "start"), _text(_RIGHT, 234, f"{x.high:,}")]
+        parts += [_text(_LEFT - 6, _GAP_BOTTOM, "|A-B|"), _grid(_GAP_BOTTOM)]
         parts += [_line("a", self.a, x, y), _line("b", self.b, x, y)]
-        gaps = self.gap.values[np.isfinite(self.gap.values)]
-        if gaps.any():
-            gap_axis = _Axis(np.array([0, gaps.max()]), _GAP_BOTTOM, _GAP_TOP)
-            parts.append(_line("gap", self.gap, x, gap_axis))
-            parts.append(_text(_LEFT - 6, _GAP_TOP + 8, f"{gaps.max():.2g}", "end"))
-        parts.append(_text(_LEFT - 6, _GAP_BOTTOM, "|A-B|", "end"))
+        if gap.high:
+            parts.append(_line("gap", self.gap, x, gap))
+            parts.append(_text(_LEFT - 6, _GAP_TOP + 8, f"{gap.high:.2g}"))
         if (step := self.divergence()) is not None:
-            at = x(step)
-            parts.append(f'<path class="mark" d="M{at:.1f} {_TOP - 4}V{_GAP_BOTTOM}"/>')
-            anchor = "start" if at < (_LEFT + _RIGHT) / 2 else "end"
-            parts.append(_text(at, _TOP - 7, f"step {step:,}", f"{anchor} marked"))
+            parts.append(f'<path class="mark" d="M{x(step):.1f} {_TOP - 4}V{_GAP_BOTTOM}"/>')
+            anchor = "start" if x(step) < (_LEFT + _RIGHT) / 2 else "end"
+            parts.append(_text(x(step), _TOP - 7, f"step {step:,}", f"{anchor} marked"))
         return f'<svg viewBox="0 0 520 240" aria-hidden="true">{"".join(parts)}</svg>'
 
 
-class _Axis:
-    """Maps the range of some values to the pixels from `start` to `end`."""
+class _Axis(NamedTuple):
+    """Maps the values from `low` to `high` to the pixels from `start` to `end`."""
 
-    def __init__(self, values: Array, start: int, end: int) -> None:
-        finite = values[np.isfinite(values)]
-        self.low = float(finite.min()) if finite.size else 0.0
-        self.high = float(finite.max()) if finite.size else 0.0
-        self.start, self.end = start, end
+    low: float
+    high: float
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, values: Array, start: int, end: int) -> Self:
+        finite = values[np.isfinite(values)].tolist()
+        return cls(min(finite, default=0), max(finite, default=0), start, end)
 
     def __call__(self, value: float) -> float:
         # Halved, since the range of two large floats can overflow.
@@ -106,7 +100,7 @@ class _Axis:
         return self.start + share * (self.end - self.start)
 
     def ticks(self) -> list[tuple[float, str]]:
-        """The lowest, middle and highest value, each with enough digits to tell them apart."""
+        """Return the lowest, middle and highest value, with enough digits to tell them apart."""
         values = sorted({self.low, self.low / 2 + self.high / 2, self.high})
         for digits in (3, 4, 5, 6):
             texts = [f"{value:.{digits}g}" for value in values]
@@ -129,5 +123,9 @@ def _line(name: str, curve: Curve, x: _Axis, y: _Axis) -> str:
     return f'<path class="{name}{style}" d="{"".join(line + crosses)}"/>'
 
 
-def _text(x: float, y: float, text: str, style: str) -> str:
+def _grid(y: float) -> str:
+    return f'<path class="grid" d="M{_LEFT} {y:.1f}H{_RIGHT}"/>'
+
+
+def _text(x: float, y: float, text: str, style: str = "end") -> str:
     return f'<text class="{style}" x="{x:.1f}" y="{y:.1f}">{text}</text>'

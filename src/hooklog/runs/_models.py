@@ -41,7 +41,7 @@ class Parameter(NamedTuple):
 
 
 def identity(value: Any) -> int:
-    """The same number for a Keras variable and for the torch parameter inside it."""
+    """Return the same number for a Keras variable and for the torch parameter inside it."""
     inner = value.value if instance_of(value, "keras", "Variable") else None
     return id(inner if instance_of(inner, "torch.nn", "Parameter") else value)
 
@@ -57,7 +57,7 @@ def is_flat(value: Any) -> bool:
 
 
 def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]:
-    """Each parameter once, by `identity`. `renumber` makes Keras's names the same in any run."""
+    """Return each parameter by `identity`. `renumber` makes Keras's names the same in any run."""
     found: dict[int, Parameter] = {}
     uses: Counter[str] = Counter()
     for parameter in _walk(model, "", renumber, {}):

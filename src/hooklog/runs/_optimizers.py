@@ -1,13 +1,12 @@
 """One view of torch and Keras optimizers, for snapshots and for the audit."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hooklog.runs._errors import OptimizerError
-from hooklog.runs._models import Parameter, identity, is_flat, shape_of
+from hooklog.runs._models import Parameter, identity
 from hooklog.runs._values import class_name, instance_of
 
 
@@ -31,7 +30,6 @@ class OptimizerView:
     shared: dict[str, Any] = field(default_factory=dict)
     steps: int | None = None  # where it has one count for all parameters
     built: bool = True
-    holds_copies: bool = False  # as far as can be seen; see `_looks_like_copies`
 
     @property
     def name(self) -> str:
@@ -42,7 +40,7 @@ class OptimizerView:
 
 
 def as_list(things: Any) -> list[Any]:
-    """One optimizer or scheduler, or any collection of them."""
+    """Return one optimizer or scheduler, or any collection of them, as a list."""
     if isinstance(things, Mapping):
         return list(things.values())
     if hasattr(things, "__iter__"):
@@ -51,7 +49,7 @@ def as_list(things: Any) -> list[Any]:
 
 
 def view_optimizers(optimizers: Any, known: dict[int, Parameter]) -> list[OptimizerView]:
-    """A parameter that `known` lacks is added to it, under a number in place of a name."""
+    """Return their views. A parameter that `known` lacks is added to it, with a name like `#7`."""
     views: list[OptimizerView] = []
     for optimizer in as_list(optimizers):
         if instance_of(optimizer, "keras.optimizers", "Optimizer"):
@@ -62,16 +60,7 @@ def view_optimizers(optimizers: Any, known: dict[int, Parameter]) -> list[Optimi
         else:
             name = type(optimizer).__name__
             raise OptimizerError(f"expected a torch or Keras optimizer, got {name}.", name)
-    _rule_out_copies(views, known)
     return views
-
-
-def _rule_out_copies(views: list[OptimizerView], known: dict[int, Parameter]) -> None:
-    """If each trainable parameter is in an optimizer, there is nothing to be a copy of."""
-    held = {parameter.name for view in views for parameter, _ in view.members()}
-    if all(each.name in held for each in known.values() if each.trainable):
-        for view in views:
-            view.holds_copies = False
 
 
 def _named(value: Any, known: dict[int, Parameter]) -> Parameter:
@@ -88,29 +77,14 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
         state = optimizer.optim.state
     # Loading a state adds this default where it is missing, and a resume is no difference.
     defaults = {"differentiable": False, **getattr(optimizer, "defaults", {})}
+    groups = [_torch_group(group, known) for group in optimizer.param_groups]
+    view = OptimizerView(type(optimizer), defaults, groups)
     # Between steps, DeepSpeed's ZeRO-3 has its tensors in the state and not in the groups.
     tensors = [each for group in optimizer.param_groups for each in group["params"]] or list(state)
-    view = OptimizerView(type(optimizer), defaults, holds_copies=_looks_like_copies(tensors, known))
-    view.groups = [_torch_group(group, known) for group in optimizer.param_groups]
     for tensor in tensors:
         if state.get(tensor):  # indexing would add an entry to the user's defaultdict
             view.state[_named(tensor, known).name] = _with_integer_step(state[tensor])
     return view
-
-
-def _looks_like_copies(tensors: list[Any], known: dict[int, Parameter]) -> bool:
-    """Whether these may be master copies of the model's parameters.
-
-    Such copies are flat, or are plain tensors. The parameters of another model are neither, and
-    a lone number, such as a learned temperature, is too small.
-    """
-    if not tensors:  # ZeRO-3 before its first step, which marks the parameters that it took
-        return any(hasattr(parameter.value, "ds_id") for parameter in known.values())
-    return sum(math.prod(shape_of(tensor)) for tensor in tensors) > 1 and all(
-        id(tensor) not in known
-        and (is_flat(tensor) or not instance_of(tensor, "torch.nn", "Parameter"))
-        for tensor in tensors
-    )
 
 
 def _torch_group(group: dict[str, Any], known: dict[int, Parameter]) -> Group:

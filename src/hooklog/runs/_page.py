@@ -34,7 +34,7 @@ def render(
     charts: list[Chart],
     tables: dict[str, list[Difference]],
 ) -> str:
-    """The page. Of long lists of charts and differences, it shows the first."""
+    """Return the page. Of long lists of charts and differences, it shows the first."""
     verdict, *notes = headlines
     if len(charts) > _MAX_ITEMS:
         notes.append(
@@ -65,13 +65,13 @@ def _marked_up(text: str) -> str:
 
 
 def _figure(chart: Chart) -> str:
-    about = [chart.section, *["root mean square"] * chart.arrays]
-    about += [f"rank {chart.rank}"] if chart.rank else []
+    about = [chart.column.section, *["root mean square"] * chart.arrays]
+    about += [f"rank {chart.column.rank}"] if chart.column.rank else []
     notes = "".join(f"<p>{_escape(f'{place(d)}: {d.detail}')}</p>" for d in chart.differences)
-    state = "differs" if chart.differences else "same"
+    state, key = "differs" if chart.differences else "same", _escape(chart.column.key)
     return (
-        f'<figure class="{state}" data-key="{_escape(chart.key)}"><figcaption>'
-        f"<code>{_escape(chart.key)}</code><small>{', '.join(about)}</small><b>{state}</b>"
+        f'<figure class="{state}" data-key="{key}"><figcaption>'
+        f"<code>{key}</code><small>{', '.join(about)}</small><b>{state}</b>"
         f"</figcaption>{chart.svg()}{notes}</figure>"
     )
 

@@ -1,6 +1,5 @@
 """Turns records, dumps and snapshots into the lines of a run."""
 
-import json
 import operator
 import os
 import sys
@@ -14,17 +13,15 @@ import numpy as np
 from typing_extensions import Self
 
 from hooklog._logbook.record import Record
-from hooklog.runs import _format
 from hooklog.runs._errors import RunError, reason
+from hooklog.runs._format import ARRAYS_NAME, FORMAT, LEVELS, LOG_NAME, Array, encode
 from hooklog.runs._snapshot import take_snapshot
-from hooklog.runs._values import Array, flatten
+from hooklog.runs._values import Leaf, flatten
 from hooklog.runs._writer import RunWriter
 
 # A large snapshot is cut into parts, so that only one of them is in host memory at a time.
 _PART_BYTES = 128 * 2**20
 _PART_LEAVES = 2000
-
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 class RunRecorder:
@@ -61,33 +58,33 @@ class RunRecorder:
                 _remove_old_files(self.path, rank, ranks)
             self._writer = RunWriter(self.path, rank)
         except (OSError, ValueError) as error:
+            problem = f"no run can be written there ({reason(error)}). Use another folder."
             if isinstance(error, FileExistsError) and self.path.is_dir():
                 problem = f"it already holds a run of rank {rank}. Use another folder, or pass "
                 problem += "overwrite=True. If this is another rank, pass `rank` and `ranks`."
-            else:
-                problem = f"no run can be written there ({reason(error)}). Use another folder."
             raise RunError(problem, self.path) from None
-        self._write([{"hooklog_run": _format.FORMAT, "rank": rank, "ranks": ranks}])
+        self._writer.append(encode({"hooklog_run": FORMAT, "rank": rank, "ranks": ranks}))
 
     def __call__(self, record: Record) -> None:
         """Store one record of a logbook."""
         level, stage, step, stage_step, epoch, values = record
         try:
-            if level not in _format.LEVELS or not isinstance(stage, str):
+            if level not in LEVELS or not isinstance(stage, str):
                 raise ValueError(f"its level is {level!r} and its stage {stage!r}")
             line = {
                 "level": level,
                 "stage": stage,
-                "step": _as_step(step),
+                "step": (step := _as_step(step)),
                 "stage_step": _as_step(stage_step),
                 "epoch": _as_step(epoch),
                 "values": {key: float(value) for key, value in values.items()},
             }
+            data = encode(line)
         except (TypeError, ValueError, OverflowError, AttributeError) as error:
             fix = "Its values must be numbers; `dump` takes other values."
             raise RunError(f"a record cannot be stored ({reason(error)}). {fix}") from None
-        self._write([line])
-        self._step = operator.index(step)
+        self._writer.append(data)
+        self._step = step
 
     def dump(self, step: int, values: Mapping[str, Any]) -> None:
         """Store values under their names, to be compared at `step`.
@@ -123,7 +120,7 @@ class RunRecorder:
             model: A torch module, a Keras model, or a dict of modules and parameters by name.
             optimizers: One torch or Keras optimizer, or several.
             schedulers: One learning rate scheduler, or several.
-            config: Any data or object. An object's public properties are read too.
+            config: Any data or object. An object's public attributes and properties are read too.
 
         Raises:
             OptimizerError: If `model` or one of `optimizers` is something else.
@@ -155,53 +152,38 @@ class RunRecorder:
         raise RunError(f"a recorder cannot be pickled. {fix}", self.path)
 
     def _store(self, head: dict[str, Any], sections: dict[str, Any]) -> None:
-        """All or nothing. Arrays go first, so that a line never names an incomplete file."""
+        """Store all or nothing. Arrays go first, so that a line never names an incomplete file."""
         self._writer.require_open()
-        lines: list[dict[str, Any]] = []
+        lines, files = [], []
         try:
             for section, content in sections.items():
-                for values, arrays in _parts(flatten(content, describe=section != "dump")):
-                    lines.append({"section": section, **head, "values": values})
+                for part, arrays in _parts(flatten(content, describe=section != "dump")):
                     if arrays:
-                        lines[-1]["arrays"] = self._writer.save_arrays(arrays)
-            self._write(lines)
+                        part["arrays"] = self._writer.save_arrays(arrays)
+                        files.append(self.path / part["arrays"])
+                    lines.append(encode({"section": section, **head, **part}))
         except RunError:
-            if not self._writer.closed:  # after a failed write, the log may name these files
-                for line in lines:
-                    if "arrays" in line:
-                        (self.path / line["arrays"]).unlink(missing_ok=True)
+            if not self._writer.closed:  # if the run was overwritten, the names are not ours
+                for file in files:
+                    file.unlink(missing_ok=True)
             raise
-
-    def _write(self, lines: list[dict[str, Any]]) -> None:
-        text = ""
-        for line in lines:
-            try:
-                encoded = _encode(line)
-            except (TypeError, ValueError) as error:
-                raise RunError(f"a value cannot be stored ({reason(error)}).") from None
-            if len(encoded) >= _format.MAX_LINE:
-                size = _format.MAX_LINE >> 20
-                raise RunError(f"the keys and strings take more than {size} MiB. Store less text.")
-            text += encoded + "\n"
-        self._writer.append(text.encode())
+        self._writer.append(b"".join(lines))
 
 
 def _remove_old_files(folder: Path, rank: int, ranks: int) -> None:
     """Remove this rank's files, and those of ranks that the new run does not have."""
     for name in os.listdir(folder):
-        match = _format.LOG_NAME.fullmatch(name) or _format.ARRAYS_NAME.fullmatch(name)
+        match = LOG_NAME.fullmatch(name) or ARRAYS_NAME.fullmatch(name)
         if match and (int(match[1]) == rank or int(match[1]) >= ranks):
             (folder / name).unlink(missing_ok=True)
 
 
-def _parts(
-    leaves: Iterable[tuple[_format.KeyPath, Any]],
-) -> Iterator[tuple[list[Any], dict[str, Array]]]:
-    """Yield the values of each line, and the arrays to which they refer."""
-    values: list[Any] = []
+def _parts(leaves: Iterable[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
+    """Yield the fields of each line, and the arrays to which they refer."""
+    part: dict[str, Any] = {"values": []}
     arrays: dict[str, Array] = {}
     size = 0
-    for path, leaf in leaves:
+    for path, leaf, is_attribute in leaves:
         if isinstance(leaf, np.ndarray):
             entry: dict[str, Any] = {"array": str(len(arrays)), "crc32": zlib.crc32(leaf.data)}
             if leaf.dtype.kind == "c":
@@ -209,14 +191,16 @@ def _parts(
                 leaf = leaf[..., None].view(leaf.real.dtype)
             arrays[entry["array"]] = leaf
             size += leaf.nbytes
-            values.append([path, entry])
-        elif path or leaf not in ({}, []):  # an empty section holds no value
-            values.append([path, leaf])
-        if size >= _PART_BYTES or len(values) >= _PART_LEAVES:
-            yield values, arrays
-            values, arrays, size = [], {}, 0
-    if values:
-        yield values, arrays
+            leaf = entry
+        if is_attribute:
+            part.setdefault("attributes", []).append(len(part["values"]))
+        if path or leaf not in ({}, []):  # an empty section holds no value
+            part["values"].append([path, leaf])
+        if size >= _PART_BYTES or len(part["values"]) >= _PART_LEAVES:
+            yield part, arrays
+            part, arrays, size = {"values": []}, {}, 0
+    if part["values"]:
+        yield part, arrays
 
 
 def _as_step(step: Any) -> int:

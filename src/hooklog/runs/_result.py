@@ -15,6 +15,10 @@ _BY_POSITION = (
     "Parameters without a name were paired by position, which can hide swapped optimizer state. "
     "Pass the `model` that holds them to `snapshot`."
 )
+_NO_ATTRIBUTES = (
+    "One run is from hooklog 0.1 or unfinished, so properties that it lacks were not compared. "
+    "Record it again to compare them."
+)
 
 
 @dataclass
@@ -41,6 +45,7 @@ class Comparison:
     only_in_a: list[Difference] = field(default_factory=list)
     only_in_b: list[Difference] = field(default_factory=list)
     _charts: list[Chart] = field(default_factory=list, init=False, repr=False, compare=False)
+    _lacks_attributes: bool = field(default=False, init=False, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -75,6 +80,7 @@ class Comparison:
         """The verdict, and then what else a reader must know before the lists."""
         first = self.first_divergence
         caveats = [_BY_POSITION] if any(map(_UNNAMED.search, self.matched)) else []
+        caveats += [_NO_ATTRIBUTES] if self._lacks_attributes else []
         if first is None:
             return (self.problems or ["The runs match."]) + caveats
         lines = [f"First divergence at {first}"]

@@ -70,7 +70,7 @@ class OptimizerTable(Mapping[str, Mapping[str, Slot]]):
     """
 
     def __init__(self) -> None:
-        self._slots = {name: dict(slots) for name, slots in _built_in().items()}
+        self._slots = dict(_built_in())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -113,9 +113,6 @@ class OptimizerTable(Mapping[str, Mapping[str, Slot]]):
 
     def __len__(self) -> int:
         return len(self._slots)
-
-    def __repr__(self) -> str:
-        return f"<OptimizerTable of {len(self)} optimizers>"
 
 
 def state_shape(
@@ -163,12 +160,10 @@ def _as_shape(sizes: Iterable[int]) -> Shape:
     raise OptimizerError(f"parameter_shape must be sizes such as (64, 32), got {sizes!r:.100}.")
 
 
-def table_or_default(table: OptimizerTable | None) -> Mapping[str, Mapping[str, Slot]]:
-    if table is None:
-        return _built_in()
-    if not isinstance(table, OptimizerTable):
+def table_or_default(table: OptimizerTable | None) -> OptimizerTable:
+    if not isinstance(table, OptimizerTable | None):
         raise OptimizerError(f"table must be an OptimizerTable, got {type(table).__name__}.")
-    return table
+    return OptimizerTable() if table is None else table
 
 
 @cache
@@ -192,10 +187,8 @@ def _read(path: Path) -> dict[str, dict[str, Slot]]:
 
 
 def _parse(optimizer: str, slots: Mapping[str, Any], path: Any) -> dict[str, Slot]:
-    def parse(name: str, entry: Any) -> Slot:
-        if isinstance(entry, Slot):
-            return entry
-        fields = entry if isinstance(entry, dict) else {"shape": entry}
-        return validate(Slot, fields, path, f"{optimizer}.{name}.")
-
-    return {name: parse(name, entry) for name, entry in slots.items()}
+    parsed = {}
+    for name, entry in slots.items():
+        fields = dict(entry) if isinstance(entry, dict | Slot) else {"shape": entry}
+        parsed[name] = validate(Slot, fields, path, f"{optimizer}.{name}.")
+    return parsed

@@ -1,4 +1,4 @@
-"""From users' nested values and tensors to paths and plain leaves."""
+"""Flattens users' nested values and tensors into paths and plain leaves."""
 
 import dataclasses
 import json
@@ -6,26 +6,28 @@ import random
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Container, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum
-from functools import cached_property, partial
+from functools import partial
 from inspect import getmembers, ismemberdescriptor
 from os import PathLike
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from hooklog.runs._attributes import public_attributes
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import MAX_DEPTH, KeyPath, key_of
+from hooklog.runs._format import MAX_DEPTH, Array, KeyPath, key_of
 
-Array = NDArray[Any]
 
-# The properties of these packages' classes are machinery, not settings.
-_LIBRARIES = {"keras", "lightning", "pytorch_lightning", "torch", "transformers"}
-_LIBRARIES |= {"omegaconf", "pydantic", *sys.stdlib_module_names}
+class Leaf(NamedTuple):
+    """A JSON scalar, an empty list or dict, or an array, and the path to it."""
+
+    path: KeyPath
+    value: Any
+    is_attribute: bool = False  # whether the path leads through one of `public_attributes`
 
 
 def instance_of(value: object, module: str, name: str) -> bool:
@@ -34,7 +36,7 @@ def instance_of(value: object, module: str, name: str) -> bool:
 
 
 def class_name(cls: type) -> str:
-    """`torch.Adam` for a framework's class; the bare name for a user's, which may change files."""
+    """Return a name such as `torch.Adam`. A user's class has no prefix, since it may be moved."""
     for framework, package in (("torch", "torch.optim."), ("keras", "keras.src.")):
         if f"{cls.__module__}.".startswith(package):
             return f"{framework}.{cls.__name__}"
@@ -42,41 +44,47 @@ def class_name(cls: type) -> str:
 
 
 def local_shard(tensor: Any) -> Any:
-    """What this rank holds of a tensor. Gathering the rest would hang a rank that dumps alone."""
+    """Return this rank's part of a tensor. Gathering the rest would hang a lone caller."""
     sharded = instance_of(tensor, "torch.distributed.tensor", "DTensor")
     return tensor.detach().to_local() if sharded else tensor
 
 
 def flatten(
     value: Any,
-    *,
     describe: bool,
     path: KeyPath = (),
     parents: tuple[int, ...] = (),
-    inside: tuple[type, ...] = (),
-) -> Iterator[tuple[KeyPath, Any]]:
-    """Yield each leaf with its path. A leaf is a JSON scalar, an empty list or dict, or an array.
-
-    With `describe`, an object that is not data gives its fields or its text; without, an error.
-    `inside` has the classes whose properties led here. Theirs are not read again, since a
-    property such as `parent` may return a new object for ever.
-    """
+    visited: tuple[type, ...] = (),
+) -> Iterator[Leaf]:
+    """Yield the leaves of `value`. An object that is not data is an error, unless `describe`."""
     if describe and id(value) in parents:
         value = "<cycle>"
     if len(path) > MAX_DEPTH:
-        problem = f"nests more than {MAX_DEPTH} levels deep, or holds itself. Flatten it."
+        problem = f"nests more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
         raise RunError(f"`{key_of(path[:3])}` {problem}")
-    plain = _plain_or_error(value, describe, path)
-    descend = partial(flatten, describe=describe, parents=(*parents, id(value)))
-    children = _children(plain)
+    try:
+        plain = _plain(value, describe)
+    except Exception as error:  # it runs the object's own code, such as `to_dict`
+        fix = "Pass arrays, numbers and strings, or lists and dicts of them."
+        raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
+    parents, children = (*parents, id(value)), _children(plain)
     if not children:
-        yield path, plain
+        yield Leaf(path, plain)
     for key, child in children:
-        yield from descend(child, path=(*path, key), inside=inside)
-    cls = value if isinstance(value, type) else type(value)
-    if describe and cls not in inside:
-        for key, child in _class_level_values(value, cls, skip=dict(children)):
-            yield from descend(child, path=(*path, key), inside=(*inside, cls))
+        yield from flatten(child, describe, (*path, key), parents, visited)
+    if describe:
+        for name, read, classes in public_attributes(value, dict(children), visited):
+            yield from _flatten_attribute(read, (*path, name), parents, classes)
+
+
+def _flatten_attribute(
+    read: Any, path: KeyPath, parents: tuple[int, ...], visited: tuple[type, ...]
+) -> Iterator[Leaf]:
+    try:
+        for leaf in flatten(read(), True, path, parents, visited):
+            yield leaf._replace(is_attribute=True)
+    except Exception as error:  # such as a property that is valid only later in the run
+        yield Leaf(path, f"<raises {type(error).__name__}>", is_attribute=True)
 
 
 def _children(plain: Any) -> list[tuple[str | int, Any]]:
@@ -85,52 +93,12 @@ def _children(plain: Any) -> list[tuple[str | int, Any]]:
     return list(enumerate(plain)) if isinstance(plain, list) else []
 
 
-def _class_level_values(value: Any, cls: type, skip: Container[Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the public properties and class attributes, which an object's fields leave out."""
-    if issubclass(cls, Enum) or hasattr(cls, "__array__"):
-        return
-    for name, member in _public_members(cls).items():
-        if name in skip:
-            continue
-        if not hasattr(member, "__get__"):
-            yield name, getattr(value, name)
-        elif value is not cls and isinstance(member, property | cached_property):
-            yield name, _read_property(value, name, member)
-
-
-def _public_members(cls: type) -> dict[str, Any]:
-    # pydantic copies its own machinery, such as `model_config`, into each subclass.
-    inherited = vars(BaseModel) if issubclass(cls, BaseModel) else ()
-    return {
-        name: member
-        for base in reversed(cls.__mro__)
-        if base.__module__.partition(".")[0] not in _LIBRARIES
-        for name, member in vars(base).items()
-        if not name.startswith("_") and name not in inherited
-    }
-
-
-def _read_property(value: Any, name: str, member: Any) -> Any:
-    try:
-        if isinstance(member, cached_property) and name not in vars(value):
-            return member.func(value)  # filling the cache early could change the run
-        return getattr(value, name)
-    except Exception as error:  # such as a property that is valid only later in the run
-        return f"<raises {type(error).__name__}>"
-
-
-def _plain_or_error(value: Any, describe: bool, path: KeyPath) -> Any:
-    try:
-        return _plain(value, describe)
-    except Exception as error:  # it runs the object's own code, such as `to_dict`
-        fix = "Pass arrays, numbers and strings, or lists and dicts of them."
-        raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
-
-
 def _plain(value: Any, describe: bool) -> Any:
-    """`value` as a leaf, or as a dict or list of its parts."""
-    if value is None or type(value) in (bool, int, float, str):
+    """Return `value` as a leaf, or as a dict or list of its parts."""
+    if value is None or type(value) in (bool, float, str):
         return value
+    if type(value) is int:
+        return int(str(value))  # this refuses one with too many digits to be read back
     if isinstance(value, Enum | PathLike | bytes | bytearray | str):
         return _text(value)
     for convert in (_generator_state, _as_array, _as_container):
@@ -168,7 +136,7 @@ def _as_container(value: Any) -> Any:
 
 
 def state_bytes(state: object) -> Array:
-    """A random state as bytes: no tolerance applies, and it gives at most one difference."""
+    """Return a random state as bytes, so that no tolerance applies and it differs as a whole."""
     return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
 
 

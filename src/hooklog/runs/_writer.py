@@ -5,24 +5,22 @@ import mmap
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NoReturn
 
 from safetensors.numpy import save
 
-from hooklog.runs import _format
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._values import Array
+from hooklog.runs._format import Array, checksum
 
 
 class RunWriter:
     """Appends to one rank's log. Forked children may write too, but only the creator ends it."""
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self._folder, self._rank = folder, rank
-        self._log = folder / _format.log_name(rank)
+        self._folder, self._log = folder, folder / f"rank-{rank}.jsonl"
         # Unbuffered, so that whatever a call has accepted survives a kill.
         self._file = self._log.open("xb", buffering=0)
         self._numbers = itertools.count()
@@ -53,25 +51,23 @@ class RunWriter:
                 self._fail(error)
 
     def save_arrays(self, arrays: dict[str, Array]) -> str:
-        """Write them to a new file and return its name. No existing file is ever replaced."""
+        """Write `arrays` to a new file, and return its name. No existing file is replaced."""
         try:
             self._require_own_log()
             while True:
-                name = _format.arrays_name(self._rank, next(self._numbers))
-                try:
-                    with (self._folder / name).open("xb") as file:
-                        file.write(save(arrays))
-                    return name
-                except FileExistsError:
-                    continue
+                path = self._log.with_suffix(f".{next(self._numbers):06}.safetensors")
+                with suppress(FileExistsError), path.open("xb") as file:
+                    file.write(save(arrays))
+                    return path.name
         except OSError as error:
             self._fail(error)
 
     def close(self, *, finished: bool) -> None:
-        """With `finished`, write the end marker first."""
+        """Refuse all later writes. With `finished`, write the end marker first."""
         with closing(self._file), closing(self._lock_file):
             if not self.closed and os.getpid() == self._pid:
-                with self._thread_lock, self._process_lock():
+                forks = self._process_lock() if hasattr(os, "fork") else nullcontext()
+                with self._thread_lock, forks:
                     if finished:
                         self._write_end_marker()
                     self._ended[0] = 1
@@ -79,15 +75,13 @@ class RunWriter:
     def _write_end_marker(self) -> None:
         try:
             self._require_own_log()
-            self.append(b'{"end":%d}\n' % _format.checksum(self._log, self._file.tell()))
+            self.append(b'{"end":%d,"attributes":true}\n' % checksum(self._log, self._file.tell()))
         except OSError as error:
             self._fail(error)
 
     @contextmanager
     def _process_lock(self) -> Iterator[None]:
-        if not hasattr(os, "fork"):  # Windows
-            yield
-            return
+        # Unlike multiprocessing's locks, this one is released when its holder is killed.
         self.require_open()
         os.lockf(self._lock_file.fileno(), os.F_LOCK, 0)
         try:
