@@ -1,14 +1,17 @@
-"""Scenarios for two ranks, run one after the other by one pair of processes.
+"""Scenarios for two ranks. One that may leave a rank stuck gets a pair of processes of its own.
 
-Each rank writes what every scenario returned or raised to FOLDER/rank-N.json.
+Each rank writes what the scenario returned or raised to FOLDER/NAME/rank-N.json.
 """
 
 import datetime
+import gc
 import json
 import logging
 import os
 import sys
+import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -42,9 +45,9 @@ def in_both_modes(hook):
     return register
 
 
-def fit(folder, exact, hook, body, val_batches=(2, 2), **attributes):
+def fit(folder, exact, hook, body, val_batches=(2, 2), callbacks=(), **attributes):
     def method(self, *args):
-        body(self, dist.get_rank(), *args[1:2])
+        body(self, dist.get_rank(), *[it for it in args if isinstance(it, int)])
         return self(args[0]) if hook == "training_step" else None
 
     class Reader(kit.pl.Callback):
@@ -64,7 +67,7 @@ def fit(folder, exact, hook, body, val_batches=(2, 2), **attributes):
     model.a, model.b = torchmetrics.SumMetric(), torchmetrics.SumMetric()
     model.hooklog_sinks = [records.append]
     own_data = {"replace_sampler_ddp" if kit.BEFORE_2 else "use_distributed_sampler": False}
-    callbacks = [Reader(), Monitor("", check_on_train_epoch_end=True)]
+    callbacks = [*callbacks, Reader(), Monitor("", check_on_train_epoch_end=True)]
     run = kit.trainer(folder, callbacks=callbacks, num_sanity_val_steps=0, **TWO, **own_data)
     validation = DataLoader(torch.ones(val_batches[dist.get_rank()]))
     run.fit(model, DataLoader(torch.ones(2)), validation)
@@ -122,6 +125,79 @@ def step_key_on_one_rank(self, rank, index):
         self.log("rare", 4.0, sync_dist=True)
 
 
+def late_and_alone(self, rank, index):
+    if rank == 1 and index == 1:
+        self.log("rare", 4.0, on_step=True, on_epoch=False, sync_dist=True)
+
+
+LATE_HOOKS = ["on_train_batch_start", "training_step", "on_train_batch_end", "validation_step"]
+for _hook in LATE_HOOKS:
+    SCENARIOS[f"late in {_hook}"] = partial(fit, exact=False, hook=_hook, body=late_and_alone)
+in_both_modes("training_step")(late_and_alone)
+
+
+def at_the_end_alone(self, rank):
+    if rank == 1:
+        self.log("rare", 4.0, sync_dist=True)
+
+
+in_both_modes("on_train_epoch_end")(at_the_end_alone)
+SCENARIOS["alone after validation"] = partial(
+    fit, exact=False, hook="on_validation_epoch_end", body=at_the_end_alone
+)
+
+
+@scenario
+def alone_before_the_users_collective(folder):
+    def body(self, rank, index):
+        late_and_alone(self, rank, index)
+        self.all_gather(torch.ones(1))
+
+    return fit(folder, False, "training_step", body)
+
+
+@scenario
+def read_on_one_rank(folder):
+    def body(self, rank):
+        self.log("rare", 1.0, sync_dist=True)
+        if rank == 1:
+            self.trainer.callback_metrics.get("rare")
+        self.trainer.strategy.barrier()
+
+    return fit(folder, False, "on_train_epoch_end", body)
+
+
+@scenario
+def slow_or_shifted_but_sound(folder):
+    """Lightning pairs these calls by their order, whatever their batch."""
+
+    def body(self, rank, index):
+        if index == rank:
+            time.sleep(0.6 * rank)
+            self.log("x", 2.0 * rank, on_step=True, on_epoch=False, sync_dist=True, logger=False)
+            values.append(self.trainer._results["validation_step.x"].value.item())
+
+    values = []
+    fit(folder, False, "validation_step", body)
+    return values
+
+
+@scenario
+def collectives(folder):
+    """How many collectives the same fit takes with the mixin and without."""
+
+    def count(base):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", 1.0, sync_dist=True)
+            return self(batch)
+
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        kit.fit(type("Net", (base,), {"training_step": training_step})(), folder, **TWO)
+        return dist.group.WORLD._get_sequence_number_for_group() - before
+
+    return count(kit.Plain), count(kit.Base)
+
+
 @in_both_modes("training_step")
 def step_key_lost_on_one_rank(self, rank, index):
     if rank == 1 or index == 0:
@@ -167,59 +243,77 @@ def delivered_at_once(folder):
 
 @scenario
 def resumed(folder):
-    points = [("on_train_batch_start", 3), ("on_train_batch_end", 4), ("on_train_epoch_end", 1)]
-    options = {"limit_val_batches": 0, **TWO}
+    points = [("on_before_backward", 3), ("on_train_batch_end", 4), ("on_validation_batch_end", 2)]
+    options = {"kind": resuming.Thorough, "max_epochs": 1, **TWO}
     whole = resuming.uninterrupted(folder, **options)
-    pairs = [(resuming.killed_and_resumed(*point, folder, **options), whole) for point in points]
-    in_validation = resuming.killed_and_resumed("on_validation_batch_end", 2, folder, **TWO)
-    return [*pairs, (in_validation, resuming.uninterrupted(folder, **TWO))]
+    resuming.killed_and_resumed("on_train_batch_start", 3, folder, **TWO)  # for a run on one rank
+    return [(resuming.killed_and_resumed(*point, folder, **options), whole) for point in points]
 
 
-class SavingOnException(kit.pl.Callback):
+class Failing(kit.pl.Callback):
+    """Raises on `ranks` at the third call of `hook`, and saves as OnExceptionCheckpoint does."""
+
+    def __init__(self, hook, ranks):
+        self.left, self.ranks = 3, ranks
+        setattr(self, hook, self.visit)
+
+    def visit(self, run, *_, **__):
+        self.left -= not run.sanity_checking
+        if self.left == 0 and run.global_rank in self.ranks:
+            raise resuming.KilledError
+
     def on_exception(self, run, *_):
-        run.save_checkpoint(Path(run.default_root_dir, "exception.ckpt"))
+        if len(self.ranks) == 1:  # Lightning's barrier after the save would wait for its timeout
+            run.strategy.barrier = lambda *_: None
+        run.save_checkpoint(Path(run.default_root_dir).parent / f"{self.name}.ckpt")
 
 
-@scenario
-def resumed_from_an_exception(folder):
-    """Its checkpoint starts no collective, so it holds the first rank's values alone."""
-
-    class Failing(SavingOnException):
-        def on_train_batch_start(self, run, module, batch, batch_idx):
-            if batch_idx == 2:
-                raise resuming.KilledError
-
-    resuming.run(resuming.Net(), folder, Failing(), **TWO)
-    resuming.run(resuming.Net(), folder, checkpoint=folder / "exception.ckpt", **TWO)
+class Dying(Failing):
+    def on_exception(self, run, *args):
+        if run.is_global_zero:
+            super().on_exception(run, *args)
+        else:
+            os._exit(0)
 
 
-@scenario
-def resumed_from_an_exception_in_validation(folder):
-    class Failing(SavingOnException):
-        def on_validation_batch_end(self, run, *_):
-            if not run.sanity_checking:
-                raise resuming.KilledError
-
-    first, second = resuming.Net(), resuming.Net()
-    resuming.run(first, folder, Failing(), **TWO)
-    resuming.run(second, folder, checkpoint=folder / "exception.ckpt", **TWO)
-    return first.records + second.records, resuming.uninterrupted(folder, **TWO)
+FAILURES = {
+    "all in a batch": Failing("on_before_backward", [0, 1]),
+    "all in validation": Failing("on_validation_batch_end", [0, 1]),
+    "first alone": Failing("on_before_backward", [0]),
+    "second alone": Failing("on_before_backward", [1]),
+    "second dies": Dying("on_before_backward", [1]),
+}
 
 
-def run_rank(rank, folder):
+def fail(name, folder):
+    model, FAILURES[name].name = resuming.Thorough(), name
+    resuming.run(model, folder, FAILURES[name], max_epochs=1, **TWO)
+    return model.records
+
+
+def resume(name, folder):
+    model, path = resuming.Thorough(), folder.parent / f"{name}.ckpt"
+    resuming.run(model, folder, checkpoint=path, max_epochs=1, **TWO)
+    return model.records
+
+
+for _name in FAILURES:
+    SCENARIOS[f"fail, {_name}"] = partial(fail, _name)
+    SCENARIOS[f"resume, {_name}"] = partial(resume, _name)
+
+
+def run_rank(rank, names, folder):
     os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1")
-    timeout = datetime.timedelta(seconds=30)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, world_size=2, rank=rank)
-    logging.disable(logging.INFO)
+    store, timeout = f"file://{folder / names[0]}/store", datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store, timeout, world_size=2, rank=rank)
     warnings.simplefilter("error", HookLogWarning)
-    outcomes = {}
-    for name, function in SCENARIOS.items():
+    for name in names:
         try:
-            outcomes[name] = function(folder)
-        except (HookLogError, HookLogWarning) as error:
-            outcomes[name] = f"{type(error).__name__}: {error}"
-        print(f"{rank} {name}: {outcomes[name]}\n", end="")  # shows where a failed run stopped
-    (folder / f"rank-{rank}.json").write_text(json.dumps(outcomes))
+            outcome = SCENARIOS[name](folder / name)
+        except (HookLogError, HookLogWarning, RuntimeError) as error:  # the last: its peer exited
+            outcome = f"{type(error).__name__}: {error}"
+        print(f"{rank} {name}: {outcome}\n", end="", flush=True)  # shows where a failed run stopped
+        (folder / name / f"rank-{rank}.json").write_text(json.dumps(outcome))
 
 
 class FileSink:
@@ -245,6 +339,18 @@ def spawn(folder):
     resuming.run(model, folder, **options)
 
 
+def main(folder):
+    logging.disable(logging.INFO)
+    resuming.run(resuming.Net(), folder)  # so that each fork need not import what a fit does
+    gc.freeze()
+    for name in SCENARIOS:
+        (folder / name).mkdir()
+    marks = ("native", "late in", "alone after", "alone_before", "read_on_one_rank", "fail,")
+    risky = [[name] for name in SCENARIOS if any(mark in name for mark in marks)]
+    for names in [*risky, [name for name in SCENARIOS if [name] not in risky]]:
+        torch.multiprocessing.start_processes(run_rank, (names, folder), 2, start_method="fork")
+    spawn(folder)
+
+
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_rank, [Path(sys.argv[1])], 2, start_method="fork")
-    spawn(Path(sys.argv[1]))
+    main(Path(sys.argv[1]))

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from hooklog import HookLogWarning
+from tests.adapters.lightning_ranks import FAILURES, LATE_HOOKS
 from tests.adapters.lightning_resuming import Net, run
 
 ROOT = Path(__file__).parents[2]
@@ -111,8 +112,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranks(folder):
     """What a scenario of lightning_ranks.py gave on each rank."""
-    outcomes = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(2)]
-    return lambda name: [outcome[name] for outcome in outcomes]
+    return lambda name: [json.loads(it.read_text()) for it in sorted(folder.glob(f"{name}/rank-*"))]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,8 @@ def ranks(folder):
         ("epoch_key_on_one_rank", {"rare": 4.0}),
         ("step_key_on_one_rank", {"rare": 4.0}),
         ("step_key_lost_on_one_rank", {"rare": 4.0}),
+        ("late_and_alone", {"rare": 4.0}),
+        ("at_the_end_alone", {"rare": 4.0}),
         ("metric_on_one_rank", {"a": 4.0, "b": 2.0}),
     ],
 )
@@ -132,9 +134,32 @@ def test_two_ranks_get_the_right_values_with_the_switch_and_are_told_without(ran
     for outcome in ranks(f"{name}, exact"):
         assert outcome["monitored"] == {key: value for key, _, value in outcome["rows"]} == values
     told = "HookLogWarning" if name == "uneven_sizes" else "LogbookStateError"
-    for outcome in ranks(f"{name}, native"):
-        assert outcome.startswith(told)
-        assert "hooklog_exact = True" in outcome
+    outcome = ranks(f"{name}, native")[1]
+    assert outcome.startswith(told)
+    assert "hooklog_exact = True" in outcome
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"late in {hook}" for hook in LATE_HOOKS),
+        "alone after validation",
+        "alone_before_the_users_collective",
+        "read_on_one_rank",
+    ],
+)
+def test_a_rank_that_would_sync_alone_raises_wherever_the_other_is_stuck(ranks, name):
+    told = "LogbookStateError: Rank 1 is about to sync `rare`, but rank 0 has gone on without it."
+    assert ranks(name)[1].startswith(told)
+
+
+def test_ranks_that_sync_the_same_keys_at_different_times_are_left_alone(ranks):
+    assert ranks("slow_or_shifted_but_sound") == [[1.0], [1.0]]
+
+
+def test_checking_the_step_keys_takes_no_collective(ranks):
+    for plain, checked in ranks("collectives"):
+        assert plain == checked > 0
 
 
 def test_where_lightning_is_right_on_two_ranks_the_switch_changes_nothing(ranks):
@@ -161,21 +186,28 @@ def test_a_value_delivered_at_once_is_reduced_over_the_ranks(ranks):
 
 
 def test_two_ranks_resume_to_the_uninterrupted_records(ranks):
-    pairs = [*ranks("resumed")[0], ranks("resumed_from_an_exception_in_validation")[0]]
-    for resumed, uninterrupted in pairs:
-        assert len(resumed) >= 10
+    for resumed, uninterrupted in ranks("resumed")[0]:
+        assert len(resumed) == 10
         assert resumed == uninterrupted
 
 
-def test_a_checkpoint_without_the_other_ranks_values_gives_a_warning(ranks):
-    assert all("resumed in the middle" in it for it in ranks("resumed_from_an_exception"))
+@pytest.mark.parametrize("name", [name for name in FAILURES if name != "second dies"])
+def test_a_checkpoint_saved_on_an_exception_holds_the_values_of_all_ranks(ranks, name):
+    _, uninterrupted = ranks("resumed")[0][0]
+    resumed = ranks(f"resume, {name}")[0]
+    assert len(resumed) >= 6
+    assert resumed == uninterrupted[-len(resumed) :]
+
+
+def test_a_checkpoint_without_a_dead_ranks_values_gives_a_warning(ranks):
+    assert ["resumed in the middle" in it for it in ranks("resume, second dies")] == [True, True]
 
 
 def test_the_values_of_two_ranks_resume_on_one(folder, tmp_path):
     model = Net()
     with pytest.warns(HookLogWarning, match="resumed in the middle"):  # for the Metric's state
-        run(model, tmp_path, checkpoint=folder / "on_train_batch_start-3.ckpt", limit_val_batches=0)
-    first_epoch = next(record for record in model.records if record.level == "epoch")
+        run(model, tmp_path, checkpoint=folder / "resumed" / "on_train_batch_start-3.ckpt")
+    first_epoch = next(record for record in model.records if "loss_epoch" in record.values)
     assert first_epoch.values["loss_epoch"] == (16 + 1016 + 9 + 1009 + 4 + 1) / 6
 
 

@@ -1,15 +1,22 @@
 """Resuming from a checkpoint: exact values with the switch, and a warning without it."""
 
 import json
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
 from hooklog import HookLogWarning, LogbookStateError
-from tests.adapters.lightning_kit import pl
-from tests.adapters.lightning_resuming import Killer, Net, killed_and_resumed, run, uninterrupted
+from tests.adapters.lightning_kit import BEFORE_2, Plain, pl
+from tests.adapters.lightning_resuming import (
+    Killer,
+    Net,
+    Thorough,
+    joined,
+    killed_and_resumed,
+    run,
+    uninterrupted,
+)
 
 NO_VALIDATION = {"limit_val_batches": 0}
 
@@ -18,46 +25,92 @@ def epoch_values(records, stage):
     return [(it.epoch, it.values) for it in records if (it.level, it.stage) == ("epoch", stage)]
 
 
-@pytest.mark.parametrize(
-    ("hook", "count"),
-    [
-        ("on_train_batch_start", 3),
-        ("on_before_backward", 3),
-        ("on_before_backward", 4),
-        ("on_train_batch_end", 1),
-        ("on_train_batch_end", 2),
-        ("on_train_batch_end", 4),
-        ("on_train_batch_end", 8),
-        ("on_train_epoch_end", 1),
-    ],
-)
-@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 2}, {"log_every_n_steps": 3}])
-def test_a_checkpoint_anywhere_in_training_resumes_to_the_same_records(
-    hook, count, options, tmp_path
-):
-    options = options | NO_VALIDATION
-    resumed = killed_and_resumed(hook, count, tmp_path, **options)
-    assert resumed == uninterrupted(tmp_path, **options)
+IN_TRAINING = [
+    ("on_train_epoch_start", 2),
+    ("on_train_batch_start", 1),
+    ("on_train_batch_start", 3),
+    ("on_before_backward", 3),
+    ("on_before_backward", 4),
+    ("on_train_batch_end", 1),
+    ("on_train_batch_end", 2),
+    ("on_train_batch_end", 4),
+    ("on_train_epoch_end", 1),
+]
+IN_VALIDATION = [
+    ("on_validation_start", 1),
+    ("on_validation_batch_start", 3),
+    ("on_validation_batch_end", 4),
+    ("on_validation_batch_end", 6),
+    ("on_validation_epoch_end", 1),
+    ("on_validation_end", 1),
+]
+RUNS = {
+    "no validation": (NO_VALIDATION, [*IN_TRAINING, ("on_train_batch_end", 8)]),
+    "two loaders": ({"val_check_interval": 2, "loaders": 2}, IN_TRAINING + IN_VALIDATION),
+    "accumulation": (
+        {"accumulate_grad_batches": 3, "val_check_interval": 2, "log_every_n_steps": 2},
+        IN_TRAINING + IN_VALIDATION,
+    ),
+    "max_steps": ({"max_steps": 8, "max_epochs": -1}, IN_TRAINING + IN_VALIDATION[:3]),
+}
 
 
-@pytest.mark.parametrize(
-    ("hook", "count"),
-    [
-        ("on_validation_start", 1),
-        ("on_validation_batch_start", 3),
-        ("on_validation_batch_end", 2),
-        ("on_validation_batch_end", 4),
-        ("on_validation_batch_end", 6),
-        ("on_validation_epoch_end", 1),
-        ("on_validation_end", 1),
-    ],
-)
-@pytest.mark.parametrize("interval", [1.0, 2])
-def test_a_checkpoint_anywhere_in_validation_resumes_to_the_same_records(
-    hook, count, interval, tmp_path
-):
-    resumed = killed_and_resumed(hook, count, tmp_path, val_check_interval=interval)
-    assert resumed == uninterrupted(tmp_path, val_check_interval=interval)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_anywhere_resumes_to_the_same_records(name, tmp_path):
+    options, points = RUNS[name]
+    wanted = uninterrupted(tmp_path, Thorough, **options)
+    for hook, count in points:
+        if not (BEFORE_2 and hook == "on_train_epoch_end"):  # it saves before the module's hook
+            resumed = killed_and_resumed(hook, count, tmp_path, Thorough, **options)
+            assert resumed == wanted, (hook, count)
+
+
+def test_a_resumed_run_that_is_killed_again_in_its_first_validation_resumes_too(tmp_path):
+    parts, path = [Thorough() for _ in range(3)], tmp_path / "last.ckpt"
+    run(parts[0], tmp_path, Killer("on_train_batch_end", 4, path))
+    run(parts[1], tmp_path, Killer("on_validation_batch_end", 2, path), checkpoint=path)
+    run(parts[2], tmp_path, checkpoint=path)
+    assert joined(*parts) == uninterrupted(tmp_path, Thorough)
+
+
+def test_a_checkpoint_saved_after_fit_has_raised_holds_the_open_epoch(tmp_path):
+    first, second, path = Thorough(), Thorough(), tmp_path / "last.ckpt"
+    failed = run(first, tmp_path, Killer("on_before_backward", 3, tmp_path / "unused.ckpt"))
+    failed.save_checkpoint(path)
+    run(second, tmp_path, checkpoint=path)
+    assert joined(first, second) == uninterrupted(tmp_path, Thorough)
+
+
+def test_a_value_that_the_saved_batch_had_yet_to_log_gives_a_warning(tmp_path):
+    class Late(Net):
+        def on_train_batch_end(self, *_):
+            self.log("late", 1.0, on_epoch=True)
+
+    with pytest.warns(HookLogWarning, match="before its last batch could log `late`"):
+        killed_and_resumed("on_train_batch_end", 2, tmp_path, Late)
+
+
+def test_resuming_at_max_steps_warns_of_the_rows_that_lightning_will_not_write(tmp_path):
+    with pytest.warns(HookLogWarning, match="remaining rows are not written"):
+        killed_and_resumed("on_train_batch_end", 2, tmp_path, max_steps=2)
+
+
+@pytest.mark.parametrize("point", [("on_train_batch_end", 4), ("on_validation_batch_end", 2)])
+def test_a_run_that_logs_nothing_resumes_as_under_plain_lightning(point, tmp_path):
+    class Silent(Net):
+        training_step, validation_step = Plain.training_step, Plain.validation_step
+
+    def outcome(kind):
+        class Witness(pl.Callback):
+            def on_validation_batch_end(self, running, *_):
+                validated.append(running.global_step)
+
+        model, validated = kind(), []
+        run(kind(), tmp_path, Killer(*point, tmp_path / "last.ckpt"))
+        run(model, tmp_path, Witness(), checkpoint=tmp_path / "last.ckpt")
+        return model.w.item(), validated
+
+    assert outcome(Silent) == outcome(Plain)
 
 
 def test_an_epoch_that_max_steps_cut_short_goes_on_with_its_values(tmp_path):
@@ -70,16 +123,10 @@ def test_an_epoch_that_max_steps_cut_short_goes_on_with_its_values(tmp_path):
 
 @pytest.mark.parametrize("options", [{}, NO_VALIDATION])
 def test_an_epoch_that_max_steps_ended_on_time_is_not_written_again(options, tmp_path):
-    def resumed_rows(exact):
-        first, second, path = Net(), Net(), tmp_path / "last.ckpt"
-        first.hooklog_exact = second.hooklog_exact = exact
-        run(first, tmp_path, max_steps=4, max_epochs=-1, **options).save_checkpoint(path)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            running = run(second, tmp_path, checkpoint=path, max_steps=8, max_epochs=-1, **options)
-        return running.logger.of("own")
-
-    assert resumed_rows(exact=True) == resumed_rows(exact=False) != []
+    first, second, path = Net(), Net(), tmp_path / "last.ckpt"
+    run(first, tmp_path, max_steps=4, max_epochs=-1, **options).save_checkpoint(path)
+    run(second, tmp_path, checkpoint=path, max_steps=8, max_epochs=-1, **options)
+    assert first.records + second.records == uninterrupted(tmp_path, **options)
 
 
 @pytest.mark.parametrize("exact_now", [False, True])
@@ -110,7 +157,7 @@ def with_state(text, folder):
     """A checkpoint from the start of the third batch, with `text` as its state."""
     run(Net(), folder, Killer("on_train_batch_start", 3, folder / "last.ckpt"), **NO_VALIDATION)
     checkpoint = torch.load(folder / "last.ckpt", weights_only=True)
-    assert json.loads(checkpoint["loops"]["fit_loop"]["hooklog"])["format"] == 1
+    assert json.loads(checkpoint["loops"]["fit_loop"]["hooklog"])["format"] == 2
     checkpoint["loops"]["fit_loop"]["hooklog"] = text
     torch.save(checkpoint, folder / "last.ckpt")
     return folder / "last.ckpt"
@@ -123,7 +170,7 @@ def test_a_stored_state_of_format_1_resumes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 2}', "Upgrade hooklog"), ("{", "damaged"), ("[]", "damaged")]
+    ("text", "message"), [('{"format": 3}', "Upgrade hooklog"), ("{", "damaged"), ("[]", "damaged")]
 )
 def test_a_state_that_cannot_be_read_names_the_way_out(text, message, tmp_path):
     with pytest.raises(LogbookStateError, match=message):

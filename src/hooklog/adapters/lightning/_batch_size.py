@@ -2,40 +2,25 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import islice
 from typing import Any
 
 from hooklog.adapters.lightning._call import is_tensor
 
 
-def sizes_of(batch: object) -> list[int]:
-    """The length of the first tensor or array in `batch`, and the first that differs from it."""
-    lengths = _lengths_in(batch)
-    first = list(islice(lengths, 1))
-    others = (length for length in lengths if length not in first)
-    return [*first, *islice(others, 1)]
-
-
-def _lengths_in(batch: Any) -> Iterator[int]:
+def lengths_in(batch: Any) -> Iterator[int]:
+    """The length of each tensor or array in `batch`."""
     if is_tensor(batch):
         yield batch.size(0) if batch.ndim else 1
     elif hasattr(batch, "__array__") and hasattr(batch, "shape"):
         yield from batch.shape[:1]
-    else:
-        for part in _parts_of(batch):
-            yield from _lengths_in(part)
-
-
-def _parts_of(batch: Any) -> Iterable[object]:
-    if isinstance(batch, Mapping):
-        return batch.values()
-    if isinstance(batch, str | bytes | Iterator):  # looking into an iterator would use it up
-        return ()
-    if isinstance(batch, Iterable):
-        return batch
-    if dataclasses.is_dataclass(batch):
-        return (getattr(batch, field.name) for field in dataclasses.fields(batch))
-    return ()
+    elif isinstance(batch, Mapping):
+        yield from lengths_in(batch.values())
+    elif isinstance(batch, Iterable):
+        # Looking into an iterator would use it up.
+        for part in () if isinstance(batch, str | bytes | Iterator) else batch:
+            yield from lengths_in(part)
+    elif dataclasses.is_dataclass(batch):
+        yield from lengths_in([getattr(batch, field.name) for field in dataclasses.fields(batch)])
 
 
 def declared_size(trainer: Any, stage: str, index: int | None) -> int | None:

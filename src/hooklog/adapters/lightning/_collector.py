@@ -1,11 +1,9 @@
 """The values that one stage has logged in its open epoch, held by logbooks."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from hooklog import Record, Reduce
-from hooklog.adapters.lightning._call import is_metric
 from hooklog.adapters.lightning._rows import new_logbook
 from hooklog.adapters.lightning._series import Series
 
@@ -33,14 +31,14 @@ class Collector:
 
     Attributes:
         entries: What the step under way has logged.
-        metrics: The torchmetrics objects to reset when the epoch ends.
+        metrics: The logged torchmetrics objects, which are reset when the epoch ends.
         changed_metrics: Those of them whose epoch value has yet to be computed.
         results: The epoch values as they were last reduced.
     """
 
     def __init__(self, stage: str) -> None:
         self._records: list[Record] = []
-        self._steps = new_logbook(publish=self._records.append)
+        self._steps = new_logbook(self._records.append)
         self._steps.begin_epoch(stage, sync=False)
         self.metrics: Values = {}
         self.clear()
@@ -89,42 +87,3 @@ class Collector:
         self._epoch.load_state_dict(states[0] if is_own else self._epoch.merge_states(states))
         everyone = (Series.from_json(fields) for sums in ranks for fields in sums["series"])
         self._series = {str(series.epoch_key): series for series in everyone}
-
-
-def metric_state(metric: Any) -> dict[str, Any]:
-    """A Metric's running state as JSON-safe data. Its own `state_dict` leaves that out."""
-    return {
-        path: {
-            "updates": part._update_count,
-            "tensors": {name: _to_json(getattr(part, name)) for name in part._defaults},
-        }
-        for path, part in metric.named_modules()
-        if is_metric(part)
-    }
-
-
-def load_metric_state(metric: Any, state: dict[str, Any], device: Any) -> None:
-    for path, saved in state.items():
-        part = metric.get_submodule(path)
-        part._update_count, part._computed = saved["updates"], None
-        for name in part._defaults:
-            setattr(part, name, _from_json(saved["tensors"][name], device))
-
-
-def _to_json(state: Any) -> Any:
-    if isinstance(state, list | tuple):
-        return [_to_json(item) for item in state]
-    if not hasattr(state, "dtype"):
-        return state
-    dtype = str(state.dtype).removeprefix("torch.")
-    return {"dtype": dtype, "shape": list(state.shape), "data": state.flatten().tolist()}
-
-
-def _from_json(saved: Any, device: Any) -> Any:
-    if isinstance(saved, list):
-        return [_from_json(item, device) for item in saved]
-    if not isinstance(saved, dict):
-        return saved
-    torch = sys.modules["torch"]
-    data = torch.tensor(saved["data"], dtype=getattr(torch, saved["dtype"]), device=device)
-    return data.reshape(saved["shape"])

@@ -1,15 +1,13 @@
 """What stands in for a Trainer's logger connector while it runs a module with the mixin."""
 
-import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from hooklog import HookLogError, InvalidLogError, KeyConflictError, Levels
-from hooklog.adapters.lightning import _batch_size, _private, _rows
-from hooklog.adapters.lightning._call import Call
-from hooklog.adapters.lightning._ranks import Ranks
-from hooklog.adapters.lightning._series import Series, SeriesTable
+from hooklog.adapters.lightning import _batch_size, _peers, _private, _rows
+from hooklog.adapters.lightning._call import Call, is_metric, is_tensor
+from hooklog.adapters.lightning._series import Series, Settings
 from hooklog.integration import Reporter, printable
 
 if TYPE_CHECKING:
@@ -17,32 +15,35 @@ if TYPE_CHECKING:
 else:
     _LoggerConnector = object  # the real base depends on the package: see `install`
 
-EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
-_AFTER_ALL_LOADERS = sys.maxsize
 _PASS_THE_SIZE = "Pass batch_size= to self.log()."
 
 
 class Connector(_LoggerConnector):  # type: ignore[misc]
-    """Follows one run for either mode. Lightning's loops call the methods that use `super()`.
+    """Follows one run in either mode. Lightning's loops call the methods that use `super()`.
 
     Attributes:
         replaced: Lightning's own connector, which comes back when the run ends.
+        peers: The other ranks, if there are any.
         batch: The number of the running batch in its epoch, from 1; None between batches.
         loader: The index of the running data loader, if there are several.
+        series_by_key: What has been logged, by stage and key.
         incomplete: The stages whose epoch was resumed without its earlier values.
     """
 
     def __init__(self, replaced: Any, module: Any, reporter: Reporter) -> None:
         self.__dict__.update(vars(replaced))
         self.replaced, self.module, self.reporter = replaced, module, reporter
-        self.ranks = Ranks(self.trainer, module.hooklog_group)
-        self.table = SeriesTable(module, self.ranks.are_several)
+        self.is_distributed: bool = self.trainer.world_size > 1
+        self.peers = _peers.connect(self.trainer, module.hooklog_group, self.own_values)
         self.batch: int | None = None
         self.loader: int | None = None
+        self.series_by_key: dict[tuple[str, str], Series] = {}
         self.incomplete: set[str] = set()
+        self._series_by_call: dict[tuple[str, str, str, int | None], Series] = {}
+        self._series_by_metric: dict[str | None, tuple[str, Series]] = {}
+        self._attributes: dict[int, str] = {}
         self._started: set[str] = set()
         self._sizes: list[int] | None = None
-        self._is_in_epoch = False
         self._evaluation_steps: dict[str, int] = {}
         self.trainer.fit_loop.load_state_dict = partial(_load_loop_state, self.trainer)
 
@@ -58,6 +59,8 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
     def uninstall(self) -> None:
         vars(self.replaced).update({name: getattr(self, name) for name in vars(self.replaced)})
         self.trainer._logger_connector = self.replaced
+        if self.peers:
+            self.peers.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the trainer is not running, so it gets a plain connector."""
@@ -68,109 +71,117 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
     def stage(self) -> str:
         return _private.stage_of(self.trainer)
 
-    @property
-    def position(self) -> int:
-        """Where a batch's exchanges between ranks stand. Its loader's end is at one more."""
-        return 2 * (self.loader or 0)
+    # What the two modes do differently
 
-    def collect(
-        self, call: Call, hook: str, levels: Levels, native_log: Callable[[], None]
-    ) -> None:
-        """Take a call that the rules allow. `native_log` leaves it to Lightning."""
+    def collect(self, call: Call, hook: str, levels: Levels) -> None:
+        """Take a call that the rules allow."""
         raise NotImplementedError
 
     def on_wrong_value(self, error: HookLogError, outcome: str) -> None:
         """React to a call that Lightning accepts, but gives a wrong value for."""
         raise NotImplementedError
 
-    def on_epoch_values_due(self, position: int) -> None:
-        """Called on all ranks before each point at which Lightning may read epoch values."""
-        raise NotImplementedError
+    def own_values(self) -> Any:
+        """What a checkpoint needs from this rank."""
 
-    def on_hook_change(self, previous: str | None, hook: str | None) -> None:
-        if previous is None and hook in EPOCH_END_HOOKS:
-            self.on_epoch_values_due(_AFTER_ALL_LOADERS)
+    # Checking a call
 
-    def check(self, call: Call, hook: str, levels: Levels) -> tuple[Series, bool, Any]:
-        """Return the call's series, whether that is new, and its weight. Nothing is logged."""
-        stage = self.stage
-        series, is_new = self.table.find(stage, hook, self.loader, call, levels)
-        if is_new:
-            self.check_new(stage, series)
+    def check(self, call: Call, hook: str, levels: Levels) -> tuple[Series, Any]:
+        """Return the call's series and weight, or raise. Nothing is logged."""
+        is_object = not is_tensor(call.value) and is_metric(call.value)  # the first test is quicker
+        attribute = self._attribute_of(call) if is_object else None
+        settings = Settings.of(call, levels, self.is_distributed, attribute)
+        site = self.stage, hook, call.name, self.loader if settings.add_dataloader_idx else None
+        series = self._series_by_call.get(site)
+        if series is None:
+            series = Series.of(call, hook, self.loader, settings)
+            self.add_series(self.stage, series)
+            self._series_by_call[site] = series
+        elif series.settings != settings or series.loader != self.loader:
+            raise series.option_conflict(call.name, settings)
         weight = call.options["batch_size"]
-        if weight is None:
-            weight = self._inferred_weight(series, is_new)
-        return series, is_new, weight
+        if weight is not None:
+            return series, weight
+        is_mean = settings.on_epoch and settings.reduce_fx == "mean" and not is_object
+        return series, self._infer_batch_size(series) if is_mean and self.batch else 1
 
-    def check_new(self, stage: str, series: Series) -> None:
-        if clash := self.table.key_clash(stage, series):
-            self.on_wrong_value(clash, "Lightning overwrites one value with the other.")
-        other_stage, other = self.table.metric_user(series) or (stage, series)
-        metric = printable(f"The Metric `{series.settings.metric_attribute}` is logged")
-        if other_stage != stage:
-            places = f"`{other.hook}`", f"`{series.hook}`"
-            problem = (
-                f"{metric} in both {places[0]} and {places[1]}.\nGive each stage its own Metric."
-            )
-            error = KeyConflictError(series.key, "value", places, problem)
-            self.on_wrong_value(error, "Lightning counts training batches in the validation value.")
-        elif (
-            other.loader != series.loader
-            and series.epoch_key
-            and None not in (other.loader, series.loader)
-        ):
-            self.reporter.warn(
-                f"{metric} for several data loaders, and is not reset between them.\n"
-                "Give each loader its own Metric."
-            )
-        if stage in self.incomplete and series.epoch_key and self.batch is not None:
+    def add_series(self, stage: str, series: Series) -> None:
+        """Compare a new series with the known ones, and remember it."""
+        for key in series.keys:
+            if other := self.series_by_key.get((stage, key)):
+                outcome = "Lightning overwrites one value with the other."
+                self.on_wrong_value(other.key_conflict(key, series), outcome)
+                break
+        if series.settings.metric_attribute:
+            self._add_metric(stage, series)
+        if stage in self.incomplete and series.epoch_key and self.batch:
             self.reporter.warn(
                 "This run resumed in the middle of an epoch, and the checkpoint lacks some of the "
                 "values logged before it. That epoch's results leave them out.\nSave at the end of "
                 "an epoch, or set hooklog_exact = True on the module and save with ModelCheckpoint."
             )
+        self.series_by_key.update({(stage, key): series for key in series.keys})
 
-    def _inferred_weight(self, series: Series, is_new: bool) -> int:
-        settings = series.settings
-        is_mean = settings.on_epoch and settings.reduce_fx == "mean"
-        if not is_mean or settings.metric_attribute or self.batch is None:
-            return 1
+    def _add_metric(self, stage: str, series: Series) -> None:
+        attribute = series.settings.metric_attribute
+        other_stage, other = self._series_by_metric.get(attribute, (stage, series))
+        subject = printable(f"The Metric `{attribute}` is logged")
+        if other_stage != stage:
+            places = f"`{other.hook}`", f"`{series.hook}`"
+            problem = f"{subject} in both {' and '.join(places)}.\nGive each stage its own Metric."
+            error = KeyConflictError(series.key, "value", places, problem)
+            self.on_wrong_value(error, "Lightning counts training batches in the validation value.")
+        elif series.epoch_key and len({other.loader, series.loader} - {None}) == 2:
+            self.reporter.warn(
+                f"{subject} for several data loaders, and is not reset between them.\n"
+                "Give each loader its own Metric."
+            )
+        self._series_by_metric[attribute] = stage, series
+
+    def _attribute_of(self, call: Call) -> str:
+        if call.options["metric_attribute"]:
+            return str(call.options["metric_attribute"])
+        if id(call.value) not in self._attributes:
+            self._attributes = {id(part): name for name, part in self.module.named_modules()}
+        if id(call.value) not in self._attributes:
+            problem = "this Metric is not part of the module.\nKeep it in one of its attributes."
+            raise InvalidLogError(call.name, "value", problem)
+        return self._attributes[id(call.value)]
+
+    def _infer_batch_size(self, series: Series) -> int:
         if self._sizes is None:
-            self._sizes = _batch_size.sizes_of(self.trainer._results.batch)
+            self._sizes = list(dict.fromkeys(_batch_size.lengths_in(self.trainer._results.batch)))
         if len(self._sizes) != 1:
-            found = f"tensors of lengths {self._sizes}" if self._sizes else "no tensor"
+            found = f"tensors of lengths {self._sizes[:2]}" if self._sizes else "no tensor"
             problem = f"its mean needs the batch's size, and the batch holds {found}."
             error = InvalidLogError(series.key, "batch_size", f"{problem}\n{_PASS_THE_SIZE}")
             self.on_wrong_value(error, "The size is a guess, so the mean may be wrong.")
-        elif is_new:
-            self._compare_with_loader(self._sizes[0])
-        return next(iter(self._sizes), 1)
+        elif self.batch == 1:  # the last batch may be short
+            declared = _batch_size.declared_size(self.trainer, self.stage, self.loader)
+            if declared not in (None, self._sizes[0]):
+                self.reporter.warn(
+                    f"This mean is weighted by {self._sizes[0]}, the length of the batch's "
+                    f"tensors, but the data loader has batch_size={declared}.\n{_PASS_THE_SIZE}",
+                    "batch size",
+                )
+        return self._sizes[0] if self._sizes else 1
 
-    def _compare_with_loader(self, size: int) -> None:
-        """Only in the first batch, since the last one may be short."""
-        if self.batch != 1:
-            return
-        declared = _batch_size.declared_size(self.trainer, self.stage, self.loader)
-        if declared not in (None, size):
-            self.reporter.warn(
-                f"This mean is weighted by {size}, the length of the batch's tensors, but the "
-                f"data loader has batch_size={declared}.\n{_PASS_THE_SIZE}"
-            )
+    # Following the run
 
     def on_loop_loaded(self, state: Mapping[str, Any]) -> None:
         """The fit loop has loaded `state`: from a checkpoint, or around a trial of the Tuner."""
         epochs = self.trainer.fit_loop.epoch_progress.current
         self.incomplete = {"train"} if epochs.started > epochs.processed else set()
-        self.batch, self._started = None, set()
+        self.batch, self._started = None, {"train"}
 
     def on_batch_start(self, *args: Any, **kwargs: Any) -> None:
         super().on_batch_start(*args, **kwargs)
         self.batch = _private.batch_number(self.trainer)
-        self.loader = self.trainer._results.dataloader_idx
-        self._sizes, self._is_in_epoch = None, True
-        if self.stage not in self._started and self.batch > 1:
-            self.incomplete.add(self.stage)
-        self._started.add(self.stage)
+        self.loader, self._sizes = self.trainer._results.dataloader_idx, None
+        if self.stage not in self._started:
+            self._started.add(self.stage)
+            if self.batch > 1:
+                self.incomplete.add(self.stage)
 
     def on_batch_end(self) -> None:
         super().on_batch_end()
@@ -178,26 +189,24 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
 
     def epoch_end_reached(self) -> None:
         super().epoch_end_reached()
-        self.batch, self._is_in_epoch = None, False
-        # Lightning never computes what the sanity check logged for one of several loaders.
-        if self.loader is None or not self.trainer.sanity_checking:
-            self.on_epoch_values_due(self.position + 1)
+        self.batch = None
 
     def _evaluation_epoch_end(self) -> None:
         super()._evaluation_epoch_end()
         self.loader = None
 
-    def on_epoch_end(self) -> None:
-        self.on_epoch_values_due(_AFTER_ALL_LOADERS)
-        super().on_epoch_end()
-
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        super().log_metrics(metrics, step)
-        if step is not None and not self.trainer.training:
+        self.write(metrics, "epoch" if _private.is_after_batches(self) else "step", step)
+
+    def write(self, row: Mapping[str, Any], level: _rows.Level, step: int | None = None) -> None:
+        """Give a row to the loggers and the sinks. Only an evaluation's batch has a `step`."""
+        super().log_metrics(row, step)
+        if step is not None and self.stage != "train":
             self._evaluation_steps[self.stage] = step
-        level: _rows.Level = "step" if self._is_in_epoch else "epoch"
-        stage_step = self._evaluation_steps.get(self.stage)
-        _rows.send(self.module, self.trainer, level, metrics, stage_step)
+        if row:
+            _rows.send(
+                self.module, self.trainer, level, row, self._evaluation_steps.get(self.stage)
+            )
 
     def teardown(self) -> None:
         super().teardown()

@@ -1,17 +1,21 @@
 """`hooklog_exact`: logbooks reduce, and Lightning's loggers, monitors and progress bar are told."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from hooklog import HookLogError, InvalidLogError, Levels
-from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning import _private, _rows
 from hooklog.adapters.lightning._call import Call, is_tensor
 from hooklog.adapters.lightning._collector import Collector, Entry, Values
 from hooklog.adapters.lightning._connector import Connector
 from hooklog.adapters.lightning._errors import MixinError
+from hooklog.adapters.lightning._installed import package_of
 from hooklog.adapters.lightning._series import Series
 from hooklog.integration import check_value, printable
+
+EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
+_AFTER_ALL_LOADERS = sys.maxsize
 
 
 class ExactConnector(Connector):
@@ -19,18 +23,21 @@ class ExactConnector(Connector):
 
     Ranks exchange values only at points that all of them reach. Reading `callback_metrics`, which
     one rank may do alone, never starts an exchange.
+
+    Attributes:
+        held_back: The step values that `log_every_n_steps` has held back, each with its step.
     """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        if self.ranks.are_several and not sys.modules["torch"].distributed.is_initialized():
+        if self.is_distributed and not sys.modules["torch"].distributed.is_initialized():
             raise MixinError(
                 "hooklog_exact reduces over ranks with torch.distributed, which this strategy does "
                 "not use.\nSet hooklog_exact = False."
             )
-        self.collectors = {stage: Collector(stage) for stage in ("train", "val", "test")}
-        # The step values that `log_every_n_steps` has held back, each with its step.
+        self.collectors = {stage: Collector(stage) for stage in ("train", "val", "test", "predict")}
         self.held_back: dict[str, tuple[int, float]] = {}
+        self._gather = _rows.new_logbook(group=self.module.hooklog_group).gather
         self._step_row: dict[str, float] = {}
         self._written: set[str] = set()
         self._unshown: set[Series] = set()
@@ -41,17 +48,10 @@ class ExactConnector(Connector):
     def collector(self) -> Collector:
         return self.collectors[self.stage]
 
-    def collect(
-        self, call: Call, hook: str, levels: Levels, native_log: Callable[[], None]
-    ) -> None:
-        if getattr(self.trainer, "barebones", False):
-            native_log()  # which warns that logging is off
-            return
+    def collect(self, call: Call, hook: str, levels: Levels) -> None:
         collector = self.collector
         for leaf in call.leaves():
-            series, is_new, weight = self.check(leaf, hook, levels)
-            if is_new:
-                self.table.add(self.stage, leaf.name, series)
+            series, weight = self.check(leaf, hook, levels)
             value = leaf.value
             if series.settings.metric_attribute:
                 collector.metrics[series] = value
@@ -62,25 +62,25 @@ class ExactConnector(Connector):
                 collector.entries.append(Entry(series, _copy(leaf.name, value), weight, self.batch))
             self._unshown.add(series)
 
-    def check(self, call: Call, hook: str, levels: Levels) -> tuple[Series, bool, Any]:
-        series, is_new, weight = super().check(call, hook, levels)
+    def check(self, call: Call, hook: str, levels: Levels) -> tuple[Series, Any]:
+        series, weight = super().check(call, hook, levels)
         if series.is_synced and call.options["sync_dist_group"] is not self.module.hooklog_group:
             problem = "with hooklog_exact, all keys are reduced over one process group."
             fix = "Set it as the module's hooklog_group, and leave out sync_dist_group."
             raise InvalidLogError(call.name, "sync_dist_group", f"{problem}\n{fix}")
-        if type(weight) is not int or weight < 0:
-            weight = _checked_weight(call.name, weight)
-        return series, is_new, weight
+        return series, weight if type(weight) is int and weight >= 0 else _as_weight(call)
 
-    def check_new(self, stage: str, series: Series) -> None:
-        super().check_new(stage, series)
+    def add_series(self, stage: str, series: Series) -> None:
+        super().add_series(stage, series)
         settings = series.settings
         is_chosen = settings.sync_dist or settings.rank_zero_only or settings.metric_attribute
-        if self.ranks.are_several and series.epoch_key and not is_chosen:
-            _private.advise(
-                self.module,
+        if self.is_distributed and series.epoch_key and not is_chosen:
+            # Lightning would give this advice, and its users filter it by this category.
+            utilities = package_of(type(self.module)).utilities  # type: ignore[union-attr]
+            utilities.rank_zero_warn(
                 f"`{printable(series.key)}` is reduced on each rank separately.\nPass "
                 "sync_dist=True to reduce it over all of them.",
+                category=utilities.warnings.PossibleUserWarning,
             )
 
     def on_wrong_value(self, error: HookLogError, outcome: str) -> None:
@@ -88,34 +88,45 @@ class ExactConnector(Connector):
             raise error
         self.reporter.report(error, outcome)
 
-    # Steps
-
     def on_hook_change(self, previous: str | None, hook: str | None) -> None:
-        super().on_hook_change(previous, hook)
-        if hook == "on_train_batch_end" and not self._is_batch_ending:
+        """Reduce before the hooks in which a callback may decide on a value."""
+        if previous is None and hook in EPOCH_END_HOOKS:
+            self._reduce_epoch(_AFTER_ALL_LOADERS)
+        elif hook == "on_train_batch_end" and not self._is_batch_ending:
             self._is_batch_ending = True
-            if self.ranks.are_several and self._syncs_steps:
-                self.reduce_step()  # a checkpoint callback may decide on a step value here
+            if self.is_distributed and self._syncs_steps:
+                self.reduce_step()
+
+    def _exchange(self, content: Any, position: int) -> list[Any]:
+        """Return the JSON-safe `content` of each rank that is at `position`.
+
+        Positions grow over an epoch. A rank that has run out of batches keeps taking part in the
+        others' exchanges until they catch up, so none of them waits for ever.
+        """
+        while True:
+            arrivals = self._gather([position, content])
+            if min(theirs for theirs, _ in arrivals) == position:
+                return [given for theirs, given in arrivals if theirs == position]
+
+    # Steps
 
     def on_batch_end(self) -> None:
         self.reduce_step()
         self._is_batch_ending = False
-        if not (self.trainer.training and _private.is_accumulating(self.trainer)):
+        if self.stage != "train" or not _private.is_accumulating(self.trainer):
             self.collector.end_step()
         super().on_batch_end()
 
     def reduce_step(self) -> None:
         """Reduce the step so far, over the ranks where that was asked for, and show it."""
-        collector = self.collector
-        entries = collector.entries
-        if self.ranks.are_several:
+        entries = self.collector.entries
+        if self.is_distributed:
             mine = [entry.to_json() for entry in entries if _is_synced_step(entry.series)]
-            everyone = self.ranks.exchange(mine, self.position)
+            everyone = self._exchange(mine, 2 * (self.loader or 0))
             self._syncs_steps = any(everyone)
             entries = [entry for entry in entries if not _is_synced_step(entry.series)]
-            entries += [Entry.from_json(fields) for theirs in everyone for fields in theirs or ()]
-        values = collector.step_values(entries, _private.logger_step(self.trainer))
-        self._step_row = self._show(values, "step_key")
+            entries += [Entry.from_json(fields) for theirs in everyone for fields in theirs]
+        self._step_row = self._show_step(entries)
 
     def update_train_step_metrics(self) -> None:
         super().update_train_step_metrics()
@@ -128,38 +139,43 @@ class ExactConnector(Connector):
         self.held_back.update({key: (now, value) for key, value in self._step_row.items()})
         if not is_due:
             return
-        rows: dict[int, dict[str, float]] = {}
-        for key, (step, value) in self.held_back.items():
-            rows.setdefault(step, {})[key] = value
-        self.held_back = {}
-        for step in sorted(rows):
-            with _private.moved_to(self.trainer, step, self.trainer.current_epoch):
-                self.log_metrics(rows[step])
+        held_back, self.held_back = self.held_back, {}
+        for step in sorted({step for step, _ in held_back.values()}):
+            with _private.at_step(self.trainer, step):
+                self.write({key: it for key, (at, it) in held_back.items() if at == step}, "step")
 
     def update_eval_step_metrics(self, step: int) -> None:
-        self.log_metrics(self._step_row, step)
+        self.write(self._step_row, "step", step)
 
     # Epochs
 
-    def on_epoch_values_due(self, position: int) -> None:
+    def epoch_end_reached(self) -> None:
+        super().epoch_end_reached()
+        # Lightning never computes what the sanity check logged for one of several loaders.
+        if self.loader is None or not self.trainer.sanity_checking:
+            self._reduce_epoch(2 * (self.loader or 0) + 1)
+
+    def on_epoch_end(self) -> None:
+        self._reduce_epoch(_AFTER_ALL_LOADERS)
+        super().on_epoch_end()
+
+    def _reduce_epoch(self, position: int) -> None:
         collector = self.collector
         collector.end_step()
         values, metrics = collector.epoch_values(), collector.changed_metrics
-        if self.ranks.are_several:
+        if self.is_distributed:
             sums = collector.sums() if any(series.is_synced for series in values) else None
-            everyone = [it for it in self.ranks.exchange([sums, [*metrics]], position) if it]
-            values |= self._pooled([sums for sums, _ in everyone if sums])
+            everyone = self._exchange([sums, [*metrics]], position)
             metrics = {Series.from_json(fields) for _, theirs in everyone for fields in theirs}
-        self._show_epoch(values | self._computed(metrics))
+            if all_sums := [sums for sums, _ in everyone if sums]:
+                pool = Collector(self.stage)
+                pool.load_sums(all_sums)
+                values |= {
+                    series: it for series, it in pool.epoch_values().items() if series.is_synced
+                }
+        self._show_epoch(values | self._compute(metrics))
 
-    def _pooled(self, ranks: list[dict[str, Any]]) -> Values:
-        if not ranks:
-            return {}
-        pool = Collector(self.stage)
-        pool.load_sums(ranks)
-        return {series: value for series, value in pool.epoch_values().items() if series.is_synced}
-
-    def _computed(self, metrics: set[Series]) -> Values:
+    def _compute(self, metrics: set[Series]) -> Values:
         """A Metric syncs itself, so each rank computes those of all ranks, in one order."""
         collector, values = self.collector, {}
         metrics = {series for series in metrics if series.loader == self.loader}
@@ -175,11 +191,6 @@ class ExactConnector(Connector):
         collector.changed_metrics = collector.changed_metrics - metrics
         return values
 
-    def _show_epoch(self, values: Values) -> None:
-        values = {series: it for series, it in values.items() if series.loader == self.loader}
-        self.collector.results |= values
-        self._show(values, "epoch_key")
-
     def update_eval_epoch_metrics(self) -> dict[str, Any]:
         row: dict[str, Any] = super().update_eval_epoch_metrics()
         return row if self.trainer.sanity_checking else row | self._epoch_row()
@@ -192,7 +203,7 @@ class ExactConnector(Connector):
         """Write those of the training epoch's values that have not been written."""
         row = {key: value for key, value in self._epoch_row().items() if key not in self._written}
         self._written.update(row)
-        self.log_metrics(row)
+        self.write(row, "epoch")
 
     def _epoch_row(self) -> dict[str, Any]:
         return {
@@ -203,15 +214,23 @@ class ExactConnector(Connector):
 
     def reset_results(self) -> None:
         super().reset_results()
-        if collector := self.collectors.get(self.stage):
-            for metric in collector.metrics.values():
-                metric.reset()
-            collector.clear()
+        for metric in self.collector.metrics.values():
+            metric.reset()
+        self.collector.clear()
         self._unshown = set()
         if self.stage == "train":
             self.held_back, self._written = {}, set()
 
     # What Lightning and its callbacks read
+
+    def _show_step(self, entries: list[Entry]) -> dict[str, Any]:
+        values = self.collector.step_values(entries, _private.logger_step(self.trainer))
+        return self._show(values, "step_key")
+
+    def _show_epoch(self, values: Values) -> None:
+        values = {series: it for series, it in values.items() if series.loader == self.loader}
+        self.collector.results |= values
+        self._show(values, "epoch_key")
 
     def _show(self, values: Values, level: str) -> dict[str, Any]:
         """Put `values` where monitors and the progress bar look. Return the loggers' row."""
@@ -230,22 +249,14 @@ class ExactConnector(Connector):
 
     def _show_new_values(self) -> None:
         """Show this rank's own value of each key logged since the last exchange."""
-        unshown = self._unshown
-        if not unshown:
-            return
-        collector = self.collector
-        if self.batch is not None:
-            entries = (entry for entry in collector.entries if entry.series in unshown)
-            step = _private.logger_step(self.trainer)
-            self._show(collector.step_values(entries, step), "step_key")
-            return
-        collector.end_step()
-        values = {
-            series: it for series, it in collector.epoch_values().items() if series in unshown
-        }
-        if not self.ranks.are_several:
-            values |= self._computed(collector.changed_metrics)
-        self._show_epoch(values)
+        unshown, collector = self._unshown, self.collector
+        if unshown and self.batch:
+            self._show_step([entry for entry in collector.entries if entry.series in unshown])
+        elif unshown:
+            collector.end_step()
+            values = {key: it for key, it in collector.epoch_values().items() if key in unshown}
+            metrics = set() if self.is_distributed else collector.changed_metrics
+            self._show_epoch(values | self._compute(metrics))
 
     @property
     def callback_metrics(self) -> Any:
@@ -262,11 +273,11 @@ class ExactConnector(Connector):
         self._show_new_values()
         return super().logged_metrics
 
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+    def write(self, row: Mapping[str, Any], level: _rows.Level, step: int | None = None) -> None:
         """The loggers get all of a float's digits, and `logged_metrics` keeps its tensors."""
-        shown = dict(self._logged_metrics)
-        super().log_metrics(metrics, step)
-        self._logged_metrics.update({key: shown[key] for key in metrics if key in shown})
+        tensors = {key: self._logged_metrics[key] for key in row if key in self._logged_metrics}
+        super().write(row, level, step)
+        self._logged_metrics.update(tensors)
 
 
 def _is_synced_step(series: Series) -> bool:
@@ -275,17 +286,16 @@ def _is_synced_step(series: Series) -> bool:
 
 def _copy(name: str, value: Any) -> Any:
     """The caller may change a tensor in place. One on a device is not read yet."""
-    if type(value) is sys.modules["torch"].Tensor and value.is_cpu and value.is_floating_point():
-        return value.item()
     number = check_value(name, value)
-    return number if type(number) is float else value.detach().clone()
+    return number if isinstance(number, float | int) else value.detach().clone()
 
 
-def _checked_weight(name: str, batch_size: Any) -> float:
+def _as_weight(call: Call) -> float:
+    batch_size = call.options["batch_size"]
     try:
         if 0 <= (weight := float(batch_size)) <= sys.float_info.max:
             return weight
     except (TypeError, ValueError, RuntimeError):
         pass
     problem = printable(f"batch_size must be a number, 0 or more, got {batch_size!r:.60}.")
-    raise InvalidLogError(name, "batch_size", problem)
+    raise InvalidLogError(call.name, "batch_size", problem)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning._private import status_of, trainer_of
 
 OUTER_RUNS = "_hooklog_outer_runs"
-_AS_IT_IS = nullcontext()
+_UNCHANGED = nullcontext()
 
 # The hooks that can run while a trainer stands interrupted.
 _AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
@@ -15,27 +15,29 @@ _AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
 
 def current_hook(module: Any) -> str | None:
     """The hook that Lightning is running. An exception leaves the name itself stale."""
-    trainer = _private.trainer_of(module)
-    if trainer is None:
-        return None
-    hook: str | None = module._current_fx_name
-    is_stale = _private.status_of(trainer) == "interrupted" and hook not in _AFTER_A_FAILURE
+    status = status_of(module.__dict__.get("_trainer"))
+    hook: str | None = module.__dict__.get("_current_fx_name")
+    is_stale = status is None or (status == "interrupted" and hook not in _AFTER_A_FAILURE)
     return None if is_stale else hook
 
 
 def tracking_runs(trainer_property: property) -> property:
-    """`LightningModule.trainer`, whose setter also notes that a run is starting."""
+    """`LightningModule.trainer`, whose setter also remembers the runs that a new one is inside."""
 
     def set_trainer(module: Any, trainer: Any) -> None:
         # A callback may take the trainer off for a moment, in a hook that is still running.
         if trainer is not None and vars(module).get("_trainer") is not None:
             with in_running_trainer(module):
-                outer = _private.trainer_of(module), current_hook(module)
-            runs = [*vars(module).get(OUTER_RUNS, ()), outer]
-            vars(module)[OUTER_RUNS] = [
-                run for run in runs if is_running(run[0]) and run[0].state is not trainer.state
-            ]
+                runs = [
+                    *vars(module).get(OUTER_RUNS, ()),
+                    (trainer_of(module), current_hook(module)),
+                ]
             vars(module)["_current_fx_name"] = None
+            vars(module)[OUTER_RUNS] = [
+                (outer, hook)
+                for outer, hook in runs
+                if status_of(outer) == "running" and outer.state is not trainer.state
+            ]
         trainer_property.__set__(module, trainer)
 
     return trainer_property.setter(set_trainer)
@@ -47,11 +49,11 @@ def in_running_trainer(module: Any) -> AbstractContextManager[None]:
     Lightning leaves the module with the inner one. That is put back afterwards, so that a
     program sees the same `self.trainer` whether it logs or not.
     """
-    attributes = vars(module)
+    attributes = module.__dict__
     for trainer, hook in reversed(attributes.get(OUTER_RUNS, ())):
-        if is_running(trainer) and not is_running(attributes["_trainer"]):
+        if status_of(trainer) == "running" and status_of(attributes["_trainer"]) != "running":
             return _attached(attributes, trainer, hook)
-    return _AS_IT_IS
+    return _UNCHANGED
 
 
 @contextmanager
@@ -62,10 +64,3 @@ def _attached(attributes: dict[str, Any], trainer: Any, hook: str | None) -> Ite
         yield
     finally:
         attributes.update(kept)
-
-
-def is_running(trainer: Any) -> bool:
-    try:
-        return trainer is not None and _private.status_of(trainer) == "running"
-    except ReferenceError:  # before 2.0, the module holds it weakly
-        return False

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from hooklog import Logbook, Registry, Sink
 from hooklog.adapters.lightning import _fabric, _hooks, _private, _signatures
 from hooklog.adapters.lightning._call import Call
-from hooklog.adapters.lightning._connector import EPOCH_END_HOOKS, Connector
 from hooklog.adapters.lightning._errors import MixinError
+from hooklog.adapters.lightning._exact import EPOCH_END_HOOKS, ExactConnector
 from hooklog.adapters.lightning._gate import Gate
 from hooklog.adapters.lightning._installed import package_of, require_either
-from hooklog.adapters.lightning._native import STEP_HOOKS
+from hooklog.adapters.lightning._resume import START_HOOKS
 from hooklog.integration import Hook, OnViolation, require
 
 require_either()
@@ -35,27 +35,23 @@ class _CurrentHookName:
     With no `__get__`, reading it is as quick as reading any attribute.
     """
 
-    _ON_ENTERING = frozenset(
-        ("on_train_start", "on_train_batch_end", "on_validation_start", *EPOCH_END_HOOKS)
-    )
-    _ON_LEAVING = frozenset(("setup", *STEP_HOOKS))
+    _WATCHED = frozenset(("setup", "on_train_batch_end", *START_HOOKS, *EPOCH_END_HOOKS))
 
     def __set__(self, module: Any, hook: str | None) -> None:
         previous = module.__dict__.get("_current_fx_name")
         module.__dict__["_current_fx_name"] = hook
-        if hook in self._ON_ENTERING or previous in self._ON_LEAVING:
+        if (hook or previous) in self._WATCHED and (module.hooklog_exact or previous == "setup"):
             _on_hook_change(module, previous, hook)
 
 
-@_uncompiled
 def _on_hook_change(module: Any, previous: str | None, hook: str | None) -> None:
     with _hooks.in_running_trainer(module):
         trainer = _private.trainer_of(module)
-        if not _hooks.is_running(trainer):  # after an exception, the other ranks would not answer
+        if _private.status_of(trainer) != "running":  # the other ranks would not answer
             return
-        if previous == "setup":  # which may set the mixin's attributes
+        if (previous, hook) == ("setup", None):  # which may set the mixin's attributes
             _gate_of(module).connect(module)
-        elif isinstance(trainer._logger_connector, Connector):
+        elif isinstance(trainer._logger_connector, ExactConnector):
             trainer._logger_connector.on_hook_change(previous, hook)
 
 
@@ -123,7 +119,7 @@ class HookLogMixin:
             _fabric.relay(book, book.log, (name, value), options)
             return
         with _hooks.in_running_trainer(self):
-            _gate_of(self).log(self, Call.of(name, value, options), super().log)  # type: ignore[misc]
+            _gate_of(self).log(self, _call_of(self, name, value, options), super().log)  # type: ignore[misc]
 
     @_uncompiled
     @_signatures.like(_signatures.log_dict)
@@ -143,7 +139,7 @@ class HookLogMixin:
         if rehearses and self.hooklog_on_violation == "raise":
             with _hooks.in_running_trainer(self):
                 for name, value in dictionary.items():
-                    _gate_of(self).rehearse(self, Call.of(name, value, options))
+                    _gate_of(self).rehearse(self, _call_of(self, name, value, options))
         super().log_dict(dictionary, **options)  # type: ignore[misc]
 
     def save_hyperparameters(
@@ -162,7 +158,9 @@ class HookLogMixin:
         super().save_hyperparameters(*args, ignore=ignore, frame=frame, logger=logger)  # type: ignore[misc]
         if isinstance(module.hparams, dict):
             ours = [name for name, value in module.hparams.items() if _is_ours(value)]
-            _private.forget_hyperparameters(module, ours)
+            for name in ours:
+                del module.hparams[name]
+                module._hparams_initial.pop(name, None)
             if ours:
                 _gate_of(self).reporter.warn(
                     f"{ours} are left out of the hyperparameters, so that checkpoints load "
@@ -199,6 +197,12 @@ class _SharedSinks(list[Sink]):
 
     def __deepcopy__(self, memo: object) -> list[Sink]:
         return list(self)
+
+
+def _call_of(module: HookLogMixin, name: str, value: Any, given: dict[str, Any]) -> Call:
+    if module.hooklog_group is not None and given.get("sync_dist_group") is None:
+        given = {**given, "sync_dist_group": module.hooklog_group}
+    return Call(name, value, given)
 
 
 def _gate_of(module: HookLogMixin) -> Gate:

@@ -9,64 +9,79 @@ from functools import partial
 from typing import Any
 
 from hooklog import LogbookStateError
-from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._collector import Entry, load_metric_state, metric_state
+from hooklog.adapters.lightning import _private, _restart, _rows
+from hooklog.adapters.lightning._collector import Entry
 from hooklog.adapters.lightning._connector import Connector
 from hooklog.adapters.lightning._exact import ExactConnector
-from hooklog.adapters.lightning._ranks import Ranks
+from hooklog.adapters.lightning._metric_states import MetricStates
 from hooklog.adapters.lightning._series import Series
+from hooklog.integration import printable
 
-FORMAT = 1
+FORMAT = 2
+START_HOOKS = ("on_train_start", "on_train_epoch_start")
 _KEY = "hooklog"
+
+Saved = dict[str, Any]
 
 
 class ResumingConnector(ExactConnector):
-    """Saves where the run stands. On resuming, it watches where Lightning picks the run up."""
+    """Follows a fit, saves where it stands, and goes on from there."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._all_ranks = Ranks(self.trainer, None)
         self._forget_the_run()
-        self.trainer.fit_loop.state_dict = partial(_save_loop_state, self.trainer)
+        self.trainer.fit_loop.state_dict = partial(_save_loop_state, self.trainer, None)
 
     def _forget_the_run(self) -> None:
         self._phase = "between epochs"
         self._is_validated = False
-        self._saved_stages: set[str] = set()
+        self._metric_states = MetricStates(self.module)
+        # Whether the run had logged anything before the checkpoint. If not, it is left as it is.
+        self._had_logged = False
         # Each validation loader has a step axis, which Lightning starts anew on resuming. A
         # validation that runs again must start from the steps before it.
         self._val_steps: dict[str, int] = {}
         self._val_steps_before: dict[str, int] = {}
-        self._val_offsets: dict[str, int] | None = None
-        # Training values stand still during a validation, so these serve a checkpoint that is
-        # saved there on an exception, when the other ranks cannot be asked.
-        self._values_at_validation: list[dict[str, Any]] = []
-        self._stopped_epoch: dict[str, Any] | None = None
-        self._resumed_epoch: dict[str, Any] | None = None
+        self._val_offsets: dict[str, int] = {}
+        # An epoch that max_steps or should_stop cut short. A resumed run may go on with it.
+        self._stopped_epoch: Saved | None = None
+        # The checkpoint's epoch, and this rank's values after loading it, until training goes on.
+        self._loaded_epoch: Saved | None = None
+        self._loaded_values: Saved | None = None
+        # What the saved batch had logged, if the rest of its `on_train_batch_end` never ran.
+        self._keys_of_cut_batch: set[str] | None = None
 
     # Following the run
 
     def on_hook_change(self, previous: str | None, hook: str | None) -> None:
-        if hook == "on_train_start" and self._resumed_epoch:
-            self._resume(self._resumed_epoch)
-        is_validating = hook == "on_validation_start" and self._phase == "in epoch"
-        if is_validating and self.ranks.are_several and not self._values_at_validation:
-            self._values_at_validation = self._values_of_all_ranks()
+        if hook == "on_train_start" and not self._loaded_values:
+            self._metric_states = MetricStates(self.module)
+            if self._loaded_epoch:
+                self._resume(self._loaded_epoch)
+        elif hook == "on_train_epoch_start":
+            self._phase = "in epoch"
+        elif previous in START_HOOKS and hook is None and self._loaded_values:
+            # The checkpoint already holds what these hooks log.
+            self._load_values([self._loaded_values], is_own=True)
         super().on_hook_change(previous, hook)
 
     def on_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self.trainer.training:
-            self._pick_up(next_batch=_private.batch_number(self.trainer))
+        if self.stage == "train":
+            self._restore_step()
+            _restart.allow_validation(self.trainer.fit_loop.epoch_loop)
             self._phase, self._is_validated, self._stopped_epoch = "in epoch", False, None
-            self._val_steps_before, self._values_at_validation = self._val_steps, []
+            self._val_steps_before = self._val_steps
+            self._metric_states.start_batch()
         super().on_batch_start(*args, **kwargs)
 
+    def on_batch_end(self) -> None:
+        if self.stage == "train":
+            self._metric_states.note_updates()
+        super().on_batch_end()
+
     def update_eval_step_metrics(self, step: int) -> None:
-        if self.trainer.validating:
-            if self._val_offsets is None:
-                self._val_offsets = self._val_steps_before
-            step += self._val_offsets.get(str(self.loader), 0)
-            self._val_steps = self._val_steps | {str(self.loader): step + 1}
+        step += self._val_offsets.get(str(self.loader), 0)
+        self._val_steps = self._val_steps | {str(self.loader): step + 1}
         super().update_eval_step_metrics(step)
 
     def on_epoch_end(self) -> None:
@@ -76,12 +91,13 @@ class ResumingConnector(ExactConnector):
     def epoch_end_reached(self) -> None:
         trainer = self.trainer
         if trainer.training:
-            self._pick_up(next_batch=None)
-            if trainer.should_stop or trainer.global_step == trainer.max_steps:
-                # Lightning ends the epoch here, yet a resumed run may go on with its other batches.
-                epoch = self._open_epoch() | {"is_written": True}
-                is_whole = trainer.fit_loop.epoch_loop._num_ready_batches_reached()
-                self._stopped_epoch = None if is_whole else epoch
+            if self._loaded_epoch and self._had_logged:
+                # Lightning clears this only after a batch, and would skip the next epoch too.
+                trainer.fit_loop.epoch_loop.restarting = False
+            self._restore_step()
+            is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+            if is_stopping and not trainer.fit_loop.epoch_loop._num_ready_batches_reached():
+                self._stopped_epoch = self._open_epoch() | {"is_written": True}
             self._phase = "ending"
         super().epoch_end_reached()
 
@@ -91,58 +107,81 @@ class ResumingConnector(ExactConnector):
             self._phase = "between epochs"
 
     def teardown(self) -> None:
-        if self.trainer.state.fn == "fit":
-            self.trainer.fit_loop.hooklog_state = self._as_text(self._stopped_epoch)
+        """Keep the state for a checkpoint that is saved after the run, or after its exception."""
+        trainer, epoch = self.trainer, self._loaded_epoch
+        trainer.fit_loop.state_dict = partial(_save_loop_state, trainer, self._as_text())
         super().teardown()
+        if epoch and self._had_logged and not epoch["is_written"] and not trainer.interrupted:
+            self.reporter.warn(
+                "The checkpoint is from the last step that max_steps allows, so Lightning runs "
+                "nothing, and that step's remaining rows are not written.\nIf the earlier run did "
+                "not write them, resume from an earlier checkpoint."
+            )
 
     # Saving
 
     def state(self) -> str:
-        trainer = self.trainer
-        if self._phase == "in epoch":
-            return self._as_text(self._open_epoch())
         if self._phase == "ending":
             # Lightning writes this row after its checkpoint, and not when it resumes from it.
-            last_step = _private.logger_step(trainer) - 1
-            with _private.moved_to(trainer, last_step, trainer.current_epoch):
+            with _private.at_step(self.trainer, _private.logger_step(self.trainer) - 1):
                 self.write_epoch()
-        return self._as_text(self._stopped_epoch)
+        return self._as_text()
 
-    def _as_text(self, epoch: dict[str, Any] | None) -> str:
-        val_steps = [self._val_steps_before, self._val_steps]
-        return json.dumps({"format": FORMAT, "val_steps": val_steps, "epoch": epoch})
+    def _as_text(self) -> str:
+        epoch = self._stopped_epoch
+        if self._loaded_epoch and not self.trainer.validating:
+            epoch = self._loaded_epoch
+        elif self._phase == "in epoch":
+            epoch = self._open_epoch()
+        state = {
+            "format": FORMAT,
+            "has_logged": self._had_logged or bool(self.series_by_key),
+            "val_steps": [self._val_steps_before, self._val_steps],
+            "epoch": epoch,
+        }
+        return json.dumps(state)
 
-    def _open_epoch(self) -> dict[str, Any]:
+    def _open_epoch(self) -> Saved:
         trainer = self.trainer
-        is_in_batch = self.batch is not None and trainer.training
+        batch = self.batch if trainer.training else None
+        is_step_open = batch is not None or trainer.validating
         return {
-            "number": trainer.current_epoch,
             "step": _private.logger_step(trainer),
-            "batch": self.batch if is_in_batch else None,
-            "ends_step": (is_in_batch or trainer.validating)
-            and not _private.is_accumulating(trainer),
-            "is_due": is_in_batch and self.should_update_logs,
+            "batch": batch,
+            "ends_step": is_step_open and not _private.is_accumulating(trainer),
+            "is_due": batch is not None and self.should_update_logs,
             "is_written": False,
             "held_back": dict(self.held_back),
-            "stages": sorted(self.table.stages | self._saved_stages),
             "in_validation": trainer.validating and not self._is_validated,
             "world_size": trainer.world_size,
             "ranks": self._values_of_all_ranks(),
         }
 
-    def _values_of_all_ranks(self) -> list[dict[str, Any]]:
-        collector = self.collectors["train"]
-        mine = {
+    def _values_of_all_ranks(self) -> list[Saved]:
+        is_failed = self.trainer.interrupted
+        if not is_failed and not _private.is_called_from("trainer.connectors.signal_connector"):
+            return _rows.new_logbook().gather(self.own_values())
+        # After an exception or a signal the other ranks may be anywhere, so no collective is safe.
+        request = "exception" if is_failed else f"step {self.trainer.global_step}"
+        if self.peers and self.trainer.is_global_zero:
+            return [self.own_values(), *self.peers.request_values(request)]
+        if self.peers and is_failed:  # this process may be gone by the time that rank 0 asks
+            self.peers.answer(request)
+        return [self.own_values()]
+
+    def own_values(self) -> Saved:
+        collector, states = self.collectors["train"], self._metric_states
+        batch = self.batch if self.stage == "train" else None
+        if batch:
+            states.note_updates()
+        return {
+            "batch": batch,
             "sums": collector.sums(),
             "entries": [entry.to_json() for entry in collector.entries],
-            "metrics": [
-                [series, metric_state(collector.metrics[series])]
-                for series in collector.changed_metrics
-            ],
+            "logged_metrics": list(collector.changed_metrics),
+            "metrics": states.save(),
+            "metrics_before_batch": states.save(before_batch=True) if batch else {},
         }
-        if _private.is_aborting(self.trainer):
-            return self._values_at_validation or [mine]
-        return self._all_ranks.exchange(mine)
 
     # Loading
 
@@ -153,97 +192,127 @@ class ResumingConnector(ExactConnector):
         self.held_back = {}
         if _KEY not in state:
             return
-        try:
-            self._load(json.loads(state[_KEY]))
-        except (KeyError, TypeError, ValueError) as error:
-            raise LogbookStateError(
-                f"The checkpoint's hooklog state is damaged ({error!r}).\nTo resume without it, "
-                f'delete checkpoint["loops"]["fit_loop"]["{_KEY}"].'
-            ) from error
-
-    def _load(self, state: dict[str, Any]) -> None:
-        if state["format"] > FORMAT:
-            raise LogbookStateError(
-                f"The checkpoint's hooklog state has format {state['format']}, and this version "
-                f"reads {FORMAT}.\nUpgrade hooklog."
-            )
-        self._val_steps_before, self._val_steps = state["val_steps"]
-        self._resumed_epoch = epoch = state["epoch"]
-        self.incomplete, self._started = set(), {"train"}
-        if epoch is None:
+        saved = _parse(state[_KEY])
+        epoch, fit_loop = saved["epoch"], self.trainer.fit_loop
+        before, after = saved["val_steps"]
+        steps = before if epoch and epoch["in_validation"] else after
+        self._val_steps_before = self._val_steps = self._val_offsets = steps
+        if _private.is_tuning():
             return
-        self._phase, self._saved_stages = "in epoch", set(epoch["stages"])
-        self.held_back = {key: (step, value) for key, (step, value) in epoch["held_back"].items()}
-        self._load_values(epoch["ranks"], epoch["world_size"])
+        self._loaded_epoch, self._had_logged = epoch, saved["has_logged"]
+        if epoch:
+            self.incomplete = set()
+            if _restart.is_before_epoch(fit_loop):  # its first hook runs again, and logs again
+                epoch["ranks"] = []
+        if self._had_logged:
+            _restart.repair_progress(fit_loop, is_in_epoch=epoch is not None)
 
-    def _load_values(self, ranks: list[dict[str, Any]], world_size: int) -> None:
-        """Each rank takes its own values. If the number of ranks changed, the first takes all."""
+    def _resume(self, epoch: Saved) -> None:
+        """Take over the saved values, and finish the saved step unless Lightning repeats it."""
         trainer, collector = self.trainer, self.collectors["train"]
-        is_own = len(ranks) == world_size == trainer.world_size
-        if len(ranks) < world_size or (not is_own and len(ranks) > 1 and ranks[0]["metrics"]):
+        loop = trainer.fit_loop.epoch_loop
+        batch = epoch["batch"]
+        is_cut = batch is not None and not self._is_repeated(batch)
+        if not loop.restarting:  # Lightning starts a new epoch
+            self._loaded_epoch = None
+            return
+        if self._had_logged:
+            _restart.resume_validation(loop, is_unfinished=is_cut or epoch["in_validation"])
+        if not epoch["ranks"]:
+            return
+        self._phase = "in epoch"
+        self.held_back = {key: (step, value) for key, (step, value) in epoch["held_back"].items()}
+        self._take_share(epoch)
+        if is_cut:
+            self._keys_of_cut_batch = {
+                it.series.key for it in collector.entries if it.batch == batch
+            }
+        if is_cut and epoch["ends_step"]:
+            self.reduce_step()
+            self.write_step(epoch["is_due"])
+            collector.end_step()
+        self._loaded_values = self.own_values()
+
+    def _take_share(self, epoch: Saved) -> None:
+        """Each rank takes its own values. If the number of ranks changed, the first takes all."""
+        trainer, ranks = self.trainer, epoch["ranks"]
+        if len(ranks) == epoch["world_size"] == trainer.world_size:
+            self._load_values([ranks[trainer.global_rank]], is_own=True)
+            return
+        if len(ranks) < epoch["world_size"] or any(rank["metrics"] for rank in ranks[1:]):
             self.incomplete.add("train")
-        mine = [ranks[trainer.global_rank]] if is_own else ranks * trainer.is_global_zero
-        if not mine:
-            return
-        collector.load_sums([rank["sums"] for rank in mine], is_own=is_own)
-        collector.entries = [Entry.from_json(it) for rank in mine for it in rank["entries"]]
-        self._load_metrics(mine[0]["metrics"])
+        if trainer.is_global_zero:
+            self._load_values(ranks, is_own=False)
 
-    def _load_metrics(self, metrics: list[Any]) -> None:
+    def _load_values(self, ranks: list[Saved], is_own: bool) -> None:
+        """Load what `ranks` have logged, but for a batch that Lightning will run again."""
         collector = self.collectors["train"]
-        for fields, saved in metrics:
-            series = Series.from_json(fields)
-            metric = self.module.get_submodule(series.settings.metric_attribute)
-            load_metric_state(metric, saved, self.trainer.strategy.root_device)
-            collector.metrics[series] = metric
-            collector.changed_metrics.add(series)
+        collector.clear()
+        collector.load_sums([rank["sums"] for rank in ranks], is_own=is_own)
+        entries = (Entry.from_json(fields) for rank in ranks for fields in rank["entries"])
+        collector.entries = [entry for entry in entries if not self._is_repeated(entry.batch)]
+        collector.changed_metrics = set(map(Series.from_json, ranks[0]["logged_metrics"]))
+        is_repeated = self._is_repeated(ranks[0]["batch"])
+        self._metric_states.load(ranks[0]["metrics_before_batch" if is_repeated else "metrics"])
 
-    def _resume(self, epoch: dict[str, Any]) -> None:
-        """Finish the saved epoch if Lightning is going to start a new one in its place."""
-        trainer = self.trainer
-        is_skipped = trainer.current_epoch != epoch["number"] and not epoch["is_written"]
-        if trainer.fit_loop.epoch_loop.restarting and not is_skipped:
-            if "val" in epoch["stages"]:
-                _private.rewind_validation(trainer, is_unfinished=epoch["in_validation"])
-            return
-        self._resumed_epoch = None
-        self._end_saved_step(epoch)
-        if not epoch["is_written"]:
-            self.epoch_end_reached()
-            with _private.moved_to(trainer, epoch["step"], epoch["number"]):
-                self.write_epoch()
-        self.reset_results()
+    def _is_repeated(self, batch: int | None) -> bool:
+        completed: int = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        return (batch or 0) > completed
 
-    def _pick_up(self, next_batch: int | None) -> None:
-        """Go on with the saved epoch, now that it is plain which batch comes next, if any."""
-        epoch, self._resumed_epoch = self._resumed_epoch, None
-        if epoch is None or not epoch["stages"]:  # a run that logs nothing is left as it is
-            return
-        step = epoch["step"]
-        if next_batch is not None and next_batch == epoch["batch"]:
-            collector = self.collectors["train"]
-            collector.entries = [it for it in collector.entries if it.batch != next_batch]
-        else:
-            self._end_saved_step(epoch)
-            step += epoch["ends_step"]
-        # Depending on its version and the hook that saved, Lightning is one step off here.
-        self.trainer.fit_loop.epoch_loop._batches_that_stepped = step
+    def _restore_step(self) -> None:
+        """Depending on its version and the hook that saved, Lightning resumes one step off."""
+        epoch, self._loaded_epoch, self._loaded_values = self._loaded_epoch, None, None
+        if epoch and self._had_logged:
+            has_ended = epoch["ends_step"] and not self._is_repeated(epoch["batch"])
+            self.trainer.fit_loop.epoch_loop._batches_that_stepped = epoch["step"] + has_ended
 
-    def _end_saved_step(self, epoch: dict[str, Any]) -> None:
-        if epoch["batch"] is not None and epoch["ends_step"]:
-            self._is_in_epoch = True
-            with _private.moved_to(self.trainer, epoch["step"], epoch["number"]):
-                self.reduce_step()
-                self.write_step(epoch["is_due"])
-            self.collectors["train"].end_step()
+    def add_series(self, stage: str, series: Series) -> None:
+        super().add_series(stage, series)
+        logged = self._keys_of_cut_batch
+        if series.hook == "on_train_batch_end" and logged is not None and series.key not in logged:
+            self.reporter.warn(
+                "The checkpoint was saved before its last batch could log "
+                f"`{printable(series.key)}`, and Lightning does not run that batch's "
+                "on_train_batch_end again, so one value may be missing.\nLog it in training_step."
+            )
 
 
-def _save_loop_state(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-    """`fit_loop.state_dict`. It outlasts the run, for a checkpoint that is saved afterwards."""
-    loop, connector = trainer.fit_loop, trainer._logger_connector
-    state = type(loop).state_dict(loop, *args, **kwargs)
-    if isinstance(connector, ResumingConnector):
-        state[_KEY] = connector.state()
-    elif hasattr(loop, "hooklog_state") and not isinstance(connector, Connector):
-        state[_KEY] = loop.hooklog_state
+def _parse(text: str) -> Saved:
+    """Read a state of any format as one of the newest."""
+    try:
+        saved: Saved = json.loads(text)
+        if saved["format"] > FORMAT:
+            raise LogbookStateError(
+                f"The checkpoint's hooklog state has format {saved['format']}, and this version "
+                f"reads up to {FORMAT}.\nUpgrade hooklog."
+            )
+        if saved["format"] == 1:
+            epoch = saved["epoch"] or {"stages": [], "ranks": []}
+            saved["has_logged"] = bool(epoch["stages"])
+            epoch["ranks"] = [_from_format_1(values) for values in epoch["ranks"]]
+    except (KeyError, TypeError, ValueError) as error:
+        raise LogbookStateError(
+            f"The checkpoint's hooklog state is damaged ({error!r}).\nTo resume without it, "
+            f'delete checkpoint["loops"]["fit_loop"]["{_KEY}"].'
+        ) from error
+    return saved
+
+
+def _from_format_1(values: Saved) -> Saved:
+    """It held only the logged Metrics, each beside its series."""
+    logged, states = [], {}
+    for fields, parts in values["metrics"]:
+        logged.append(fields)
+        attribute = Series.from_json(fields).settings.metric_attribute
+        states |= {f"{attribute}.{path}".rstrip("."): json.dumps(it) for path, it in parts.items()}
+    return values | {"batch": None, "logged_metrics": logged, "metrics": states}
+
+
+def _save_loop_state(trainer: Any, last_state: str | None, *args: Any, **kwargs: Any) -> Any:
+    """`fit_loop.state_dict`, with the state of the running fit or else that of the last one."""
+    state = type(trainer.fit_loop).state_dict(trainer.fit_loop, *args, **kwargs)
+    if isinstance(trainer._logger_connector, ResumingConnector):
+        state[_KEY] = trainer._logger_connector.state()
+    elif last_state and not isinstance(trainer._logger_connector, Connector):
+        state[_KEY] = last_state
     return state

@@ -16,23 +16,18 @@ Level = Literal["step", "epoch", "summary"]
 _LEVELS = Registry({"step": Rule.step_default(), "epoch": Rule.epoch_only()})
 
 
-def new_logbook(**options: Any) -> AdapterLogbook:
-    options.setdefault("publish", _ignore)
-    return AdapterLogbook(_LEVELS, packages=(*ROOTS, "torch"), **options)
-
-
-def _ignore(record: Record) -> None:
-    pass
+def new_logbook(publish: Any = lambda record: None, **options: Any) -> AdapterLogbook:
+    return AdapterLogbook(_LEVELS, publish=publish, packages=(*ROOTS, "torch"), **options)
 
 
 def send(
     module: Any, trainer: Any, level: Level, row: Mapping[str, Any], stage_step: int | None = None
 ) -> None:
     """Give the sinks a record of `row`, at the step at which the loggers get it."""
-    sinks = getattr(module, "hooklog_sinks", ())
-    if not (sinks and row and _is_first_rank(module, trainer)) or _private.is_tuning():
+    if not module.hooklog_sinks or not _is_first_rank(module, trainer) or _private.is_tuning():
         return
-    values = _as_floats(row)
+    leaves = (leaf for name, value in row.items() for leaf in Call(name, value, {}).leaves())
+    values = {leaf.name: float(leaf.value) for leaf in leaves}
     stage, step, epoch = "train", 0, 0
     if trainer is not None:
         stage, step = _private.stage_of(trainer), _private.logger_step(trainer)
@@ -41,12 +36,8 @@ def send(
         stage_step = step if stage == "train" else 0
     if stage == "train" or level != "step":
         step = int(values.pop("step", step))  # Lightning's way to choose another axis
-    new_logbook(sinks=sinks).forward(Record(level, stage, step, stage_step, epoch, values))
-
-
-def _as_floats(row: Mapping[str, Any]) -> dict[str, float]:
-    leaves = (leaf for name, value in row.items() for leaf in Call.of(name, value, {}).leaves())
-    return {leaf.name: float(leaf.value) for leaf in leaves}
+    record = Record(level, stage, step, stage_step, epoch, values)
+    new_logbook(sinks=module.hooklog_sinks).forward(record)
 
 
 def _is_first_rank(module: Any, trainer: Any) -> bool:
