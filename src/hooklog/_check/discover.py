@@ -2,187 +2,131 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from hooklog._check.source import SourceError, read_bytes
+from pathspec import GitIgnoreSpec
+
 from hooklog._core.errors import HookLogError
 from hooklog._core.text import printable
 
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
+_SUFFIX = re.compile(r"\.(py|ipynb|ya?ml)$", re.IGNORECASE)
 _SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", ".venv", "venv", "__pycache__"}
 _SKIPPED |= {"node_modules", "site-packages", "dist-packages"}
-YAML = (".yaml", ".yml")
-_SUFFIXES = (".py", ".ipynb", *YAML)
 _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-_PROJECT = re.compile(
-    r"\.git|hooklog\.toml|pyproject\.toml|setup\.cfg|Pipfile|PKG-INFO|.*\.dist-info"
-    r"|(setup\.py|requirements.*\.(txt|in)|environment.*\.ya?ml)"
-)
+_PROJECT = r"\.git|hooklog\.toml|pyproject\.toml|setup\.cfg|Pipfile|PKG-INFO|.*\.dist-info"
+# Inside a package, a setup.py is just a module, and a requirements.txt is data.
+_PROJECT_UNLESS_PACKAGE = r"|setup\.py|requirements.*\.(txt|in)|environment.*\.ya?ml"
 
 
-class PathError(HookLogError):
-    """A path to check does not exist."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        super().__init__(f"there is no file or folder `{printable(path)}`. Check the path.")
-
-
-class Patterns(NamedTuple):
+class Patterns:
     """Lines as in a .gitignore, for the paths under `folder`."""
 
-    folder: str
-    spec: "GitIgnoreSpec"
-
-    @classmethod
-    def of(cls, folder: str, lines: Iterable[str]) -> "Patterns":
-        """The patterns of these lines, without those that are not valid."""
-        from pathspec import GitIgnoreSpec  # many runs need none
-
+    def __init__(self, folder: str | Path, lines: Iterable[str]) -> None:
         valid: list[Any] = []
         for line in lines:
-            try:
+            with suppress(ValueError, re.error):  # git passes over a bad pattern too
                 valid += GitIgnoreSpec.from_lines([line]).patterns
-            except (ValueError, re.error):  # git passes over a bad pattern too
-                continue
-        return cls(os.path.join(folder, ""), GitIgnoreSpec(valid))
+        self._folder, self._spec = os.path.join(folder, ""), GitIgnoreSpec(valid)
 
     def verdict(self, path: str) -> bool | None:
         """Whether `path` is left out; None if no pattern speaks of it. A folder ends in `/`."""
-        if not path.startswith(self.folder):
-            return None
-        return self.spec.check_file(path[len(self.folder) :]).include
+        is_below = path.startswith(self._folder)
+        return self._spec.check_file(path.removeprefix(self._folder)).include if is_below else None
 
 
-class Found(NamedTuple):
-    """A file to read."""
-
-    path: str
-    root: str | None  # of its project, if anything marks one
-    named: bool = False  # it was given as such, not found in a folder
-    asked: bool = True  # it is to be checked, not just a part of the same project
+def is_under(path: str, tops: set[str]) -> bool:
+    """Whether `path` is one of `tops`, or lies in one."""
+    parent = os.path.dirname(path)
+    return path in tops or (parent != path and is_under(parent, tops))
 
 
-def discover(paths: Sequence[str]) -> list[Found]:
-    """The files in `paths`, and the other files of their projects. Raises PathError."""
-    roots: dict[str, str | None] = {}
-    files = [file for given in paths for file in _files_in(given, roots)]
-    covered = tuple(os.path.join(os.path.abspath(path), "") for path in paths)
-    for root in {file.root for file in files}:
-        if root and not os.path.join(root, "").startswith(covered):
-            files += [it._replace(asked=False) for it in _walk(root, root) if it.root == root]
-    return _without_duplicates(files)
+def discover(paths: Sequence[str]) -> dict[str, list[str]]:
+    """The files in `paths` with the other files of their projects, by the project's folder.
+
+    Those that belong to no project stand under "". Raises HookLogError if a path does not exist.
+    """
+    known: dict[str, str] = {}
+    files = sorted({file for path in paths for file in _files_in(path)}, key=os.path.islink)
+    roots = {file: _root_of(os.path.dirname(file), known) for file in files}
+    asked = set(map(os.path.abspath, paths))
+    for root in set(filter(None, roots.values())):
+        if not is_under(root, asked):
+            roots |= {
+                it: root for it in _walk(root) if _root_of(os.path.dirname(it), known) == root
+            }
+    # Of several ways to one file, the first counts.
+    unique = {_target_of(file): file for file in reversed(roots)}
+    projects = defaultdict(list)
+    for file in sorted(unique.values()):
+        projects[roots[file]].append(file)
+    return projects
 
 
-def _without_duplicates(files: list[Found]) -> list[Found]:
-    found: dict[str, Found] = {}
-    for file in sorted(files, key=_preference):
-        is_link = os.path.islink(file.path)
-        found.setdefault(os.path.realpath(file.path) if is_link else file.path, file)
-    return list(found.values())
+def _target_of(path: str) -> str:
+    return os.path.realpath(path) if os.path.islink(path) else path
 
 
-def _preference(file: Found) -> tuple[bool, bool, bool, str]:
-    """Of several ways to one file, the first counts."""
-    return not file.named, not file.asked, os.path.islink(file.path), file.path
-
-
-def _files_in(given: str, roots: dict[str, str | None]) -> Iterable[Found]:
+def _files_in(given: str) -> Iterable[str]:
     path = os.path.abspath(given)
-    if os.path.isdir(path):
-        return _walk(path, _root_of(os.path.dirname(path), roots))
     if os.path.isfile(path):
-        return [Found(path, _root_of(os.path.dirname(path), roots), named=True)]
-    raise PathError(given)
+        return [path]
+    if os.path.isdir(path):
+        return _walk(path)
+    raise HookLogError(f"there is no file or folder `{printable(given)}`. Check its spelling.")
 
 
-def _is_root(names: Sequence[str]) -> bool:
-    marks = [match for match in map(_PROJECT.fullmatch, names) if match]
-    # Inside a package, a setup.py is just a module, and a requirements.txt is data.
-    return any(not match[1] for match in marks) if "__init__.py" in names else bool(marks)
-
-
-def _root_of(folder: str, roots: dict[str, str | None]) -> str | None:
-    if folder not in roots:
+def _root_of(folder: str, known: dict[str, str]) -> str:
+    if folder not in known:
         parent = os.path.dirname(folder)
-        if _is_root([entry.name for entry in _entries(folder)]):
-            roots[folder] = folder
+        names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+        marks = re.compile(_PROJECT + ("" if "__init__.py" in names else _PROJECT_UNLESS_PACKAGE))
+        if any(map(marks.fullmatch, names)):
+            known[folder] = folder
         else:
-            roots[folder] = None if parent == folder else _root_of(parent, roots)
-    return roots[folder]
+            known[folder] = "" if parent == folder else _root_of(parent, known)
+    return known[folder]
 
 
-def _entries(folder: str) -> list[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            return sorted(entries, key=lambda entry: entry.name)
-    except OSError:
-        return []
-
-
-def _ignore_files(folder: str) -> Iterator[Patterns]:
+def _ignore_files(folder: str | Path) -> Iterator[Patterns]:
     for name in (".git/info/exclude", ".gitignore"):
-        path = os.path.join(folder, name)
-        try:
-            data = read_bytes(path) if os.path.isfile(path) else b""
-        except SourceError:
-            continue
-        if data:
-            yield Patterns.of(folder, data.decode("utf-8-sig", "surrogateescape").splitlines())
+        with suppress(OSError):
+            text = Path(folder, name).read_text("utf-8-sig", "surrogateescape")
+            yield Patterns(folder, text.splitlines())
 
 
 def _ignored_above(top: str) -> list[Patterns]:
     """The patterns of the repository around `top`, but for those that would hide all of it."""
-    folders: list[str] = []
-    folder = top
-    while not os.path.exists(os.path.join(folder, ".git")):
-        if folder == os.path.dirname(folder):
-            return []
-        folder = os.path.dirname(folder)
-        folders.insert(0, folder)
-    found = [patterns for folder in folders for patterns in _ignore_files(folder)]
-    return [patterns for patterns in found if not patterns.verdict(f"{top}/")]
+    found: list[Patterns] = []
+    for folder in Path(top).parents:
+        found[:0] = [it for it in _ignore_files(folder) if not it.verdict(f"{top}/")]
+        if (folder / ".git").exists():
+            return found
+    return []
 
 
-def _ignored_in(folder: str, names: list[str], outer: list[Patterns]) -> list[Patterns]:
-    if ".git" in names:  # a repository of its own
-        return list(_ignore_files(folder))
-    return [*outer, *_ignore_files(folder)] if ".gitignore" in names else outer
-
-
-def _walk(top: str, top_root: str | None) -> Iterator[Found]:
-    """Links to folders are not followed, as git does not follow them."""
-    stack = [(top, top_root, _ignored_above(top))]
-    while stack:
-        folder, root, ignores = stack.pop()
-        entries = _entries(folder)
-        names = [entry.name for entry in entries]
-        if folder != top and _ENVIRONMENT.intersection(names):
+def _walk(top: str) -> Iterator[str]:
+    ignores = {os.path.dirname(top): _ignored_above(top)}
+    for folder, subfolders, names in os.walk(top):
+        entries = {*subfolders, *names}
+        outer = [] if ".git" in entries else ignores[os.path.dirname(folder)]
+        patterns = ignores[folder] = [*outer, *_ignore_files(folder)]
+        if folder != top and entries & _ENVIRONMENT:
+            subfolders.clear()
             continue
-        ignores = _ignored_in(folder, names, ignores)
-        root = folder if _is_root(names) else root
-        for entry in entries:
-            if _is_wanted_folder(entry, ignores):
-                stack.append((entry.path, root, ignores))
-            elif _is_wanted_file(entry, ignores):
-                yield Found(entry.path, root)
+        subfolders[:] = [it for it in subfolders if not _is_ignored(f"{folder}/{it}/", patterns)]
+        for name in filter(_SUFFIX.search, names):
+            if os.path.isfile(path := os.path.join(folder, name)) and not _is_ignored(
+                path, patterns
+            ):
+                yield path
 
 
-def _is_wanted_folder(entry: os.DirEntry[str], ignores: list[Patterns]) -> bool:
-    is_folder = entry.is_dir(follow_symlinks=False)
-    return is_folder and entry.name not in _SKIPPED and not _ignored(f"{entry.path}/", ignores)
-
-
-def _is_wanted_file(entry: os.DirEntry[str], ignores: list[Patterns]) -> bool:
-    if not entry.name.lower().endswith(_SUFFIXES):
-        return False
-    is_file = os.path.isfile(entry.path) if entry.is_symlink() else entry.is_file()
-    return is_file and not _ignored(entry.path, ignores)
-
-
-def _ignored(path: str, ignores: list[Patterns]) -> bool:
+def _is_ignored(path: str, ignores: list[Patterns]) -> bool:
+    if path.endswith("/") and os.path.basename(path[:-1]) in _SKIPPED:
+        return True
     verdicts = (patterns.verdict(path) for patterns in reversed(ignores))
     return next((verdict for verdict in verdicts if verdict is not None), False)

@@ -1,6 +1,5 @@
 """What the readers find and the codes judge. No fact holds a syntax tree."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -50,9 +49,7 @@ class LogCall:
     hook: str | None = None  # None if unknown
     key: str = HOLE  # may have holes
     value: Value = UNKNOWN
-    origin: Place | None = (
-        None  # of the innermost call, which is past `place` if `log` is overridden
-    )
+    origin: Place | None = None  # of the innermost call: past `place` if `log` is overridden
     caller: ClassKind | None = None
     stage: str | None = None  # as named in `hook(name, stage=...)`
     overridable: bool = False  # a base that cannot be read may have its own logging method
@@ -96,11 +93,6 @@ class LogCall:
         found = {levels for levels, fault in self.verdicts if fault is None}
         return found.pop() if len(found) == 1 else None
 
-    @property
-    def is_legal(self) -> bool:
-        """Whether its hook and its levels are right, whatever the unknown options are."""
-        return all(fault is None and any(levels) for levels, fault in self.verdicts)
-
 
 class MetricRead(NamedTuple):
     """Code reads a key of the dict that monitors read. Without a default, a missing key raises."""
@@ -123,18 +115,31 @@ class Trace:
     cut_short: bool = False  # it went past one of the evaluator's limits
 
 
+class Signature(NamedTuple):
+    """The parameters of a method, without `self`."""
+
+    positional: list[str]
+    keyword_only: list[str]
+    optional: set[str]
+    has_args: bool
+    has_kwargs: bool
+
+    def accepts(self, count: int, keywords: set[str]) -> bool:
+        """Whether it can be called with `count` positional arguments and these keywords."""
+        rest = {*self.positional[count:], *self.keyword_only}
+        if count > len(self.positional) and not self.has_args:
+            return False
+        takes_others = self.has_kwargs and keywords.isdisjoint(self.positional[:count])
+        return (keywords <= rest or takes_others) and rest - keywords <= self.optional
+
+
 class Method(NamedTuple):
     """A method, as far as its `def` tells."""
 
     step: Step
-    signature: inspect.Signature | None  # of a hook, without `self`; None if it may be changed
-    logs: bool  # it is no hook, and calls a logging method itself
+    signature: Signature
     is_wrapped: bool  # a decorator may change it, or register it
     is_conditional: bool  # it stands under an `if`, as for some versions of the framework only
-
-
-def _never(name: str) -> bool:
-    return False
 
 
 @dataclass(eq=False)
@@ -149,8 +154,8 @@ class ClassFacts:
     traces: Sequence[Trace]  # of its hooks
     has_unknown_base: bool = False
     has_subclass: bool = False
-    is_called: Callable[[str], bool] = _never  # whether any code may call a method by its name
-    is_called_from_outside: Callable[[str], bool] = _never  # on an object other than `self`
+    is_called: Callable[[str], bool] = lambda name: False  # whether code may call it by its name
+    is_called_from_outside: Callable[[str], bool] = lambda name: False  # on an object but `self`
 
 
 @dataclass(eq=False)

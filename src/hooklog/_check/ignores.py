@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from hooklog._check.finding import Finding
-from hooklog._check.place import Place, Step
+from hooklog._check.place import Place
 from hooklog._check.source import SourceFile
 
 _ATTEMPT = re.compile(r"#\s*hooklog\s*:\s*((?:ig\w+|disable|noqa|skip)\b[^#]*)", re.IGNORECASE)
@@ -30,31 +30,26 @@ class Ignores:
     def __init__(self, sources: Iterable[SourceFile] = ()) -> None:
         self._by_line: dict[tuple[str, int | None, int], Ignore] = {}
         for source in sources:
-            for place, text in source.comments() if _ATTEMPT.search(source.text) else ():
-                self.add(place, text)
+            self.add(source.comments() if _ATTEMPT.search(source.text) else ())
 
     def __iter__(self) -> Iterator[Ignore]:
         return iter(self._by_line.values())
 
-    def add(self, place: Place, comment: str) -> None:
-        """Take note of a comment, if it is addressed to hooklog."""
-        if attempt := _ATTEMPT.search(comment):
-            match = _WELL_FORMED.fullmatch(attempt[1])
-            codes = re.findall(r"\w+", (match[1] or "").upper()) if match else None
-            self._by_line[place.path, place.cell, place.line] = Ignore(place, codes)
-
-    def on(self, path: Iterable[Step]) -> Iterator[Ignore]:
-        """The comments on the lines of these steps."""
-        for _, place, last_line in path if self._by_line else ():
-            for line in range(place.line, last_line + 1):
-                if comment := self._by_line.get((place.path, place.cell, line)):
-                    yield comment
+    def add(self, comments: Iterable[tuple[Place, str]]) -> None:
+        """Take note of those comments that are addressed to hooklog."""
+        for place, comment in comments:
+            if attempt := _ATTEMPT.search(comment):
+                match = _WELL_FORMED.fullmatch(attempt[1])
+                codes = re.findall(r"\w+", (match[1] or "").upper()) if match else None
+                self._by_line[place.path, place.cell, place.line] = Ignore(place, codes)
 
     def silences(self, finding: Finding) -> bool:
         """Whether a comment on any step of the finding's path is for its code."""
-        found = [
-            it for it in self.on(finding.path) if it.codes == [] or finding.code in (it.codes or ())
-        ]
-        for comment in found:
-            comment.used.add(finding.code)
-        return bool(found)
+        is_silenced = False
+        for _, place, last_line in finding.path:
+            for line in range(place.line, last_line + 1):
+                comment = self._by_line.get((place.path, place.cell, line))
+                if comment and (comment.codes == [] or finding.code in (comment.codes or ())):
+                    comment.used.add(finding.code)
+                    is_silenced = True
+        return is_silenced

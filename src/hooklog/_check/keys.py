@@ -1,13 +1,13 @@
 """Monitors, and the keys that they can see."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hooklog._check.evaluator.values import COUNTER, HOLE, matches
 from hooklog._check.facts import LogCall, Trace
-from hooklog._check.frameworks import LOGBOOK, Framework
+from hooklog._check.frameworks import LIGHTNING, LOGBOOK, Framework
 from hooklog._check.place import Step
 from hooklog._core.levels import Levels, key_names
 
@@ -65,23 +65,30 @@ class LoggedKeys:
         return found
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Monitor:
     """Something that decides on the value of `key`, with the keys that it is held against."""
 
     owner: str  # as a message names it
     key: str
     step: Step
-    keys: LoggedKeys
-    hook: str | None = None
     each_epoch: bool = False  # it decides once an epoch, and means the epoch's value
-    tentative: bool = False  # it is only named like a monitor, or may be overridden
+    tentative: bool = False  # it is only named like a monitor, or may be overridden or turned off
+    hook: str | None = None
+    keys: LoggedKeys = field(default_factory=lambda: LoggedKeys(LIGHTNING))
     unseen_code: str = ""  # what else may log the key, as the subject of a sentence
+    meant: Sequence[str] = ()  # the keys that it seems to be a misspelling of
 
     @property
     def is_built_in(self) -> bool:
         """Whether the framework logs the key by itself."""
         return bool(re.fullmatch(self.keys.framework.monitors.built_in, self.key))
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether the framework or a call is seen to log this very key."""
+        found = self.keys.matching(self.key)
+        return self.is_built_in or any(HOLE not in key.pattern for key in found)
 
 
 def keys_of(trace: Trace) -> Iterator[Key]:
@@ -97,12 +104,12 @@ def _keys_of_call(call: LogCall) -> list[Key]:
     keys = [Key(name, call) for name in {call.key, epoch_key}] if epoch_key else []
     stage = call.framework.stage_of(call.hook)
     if step_key and (not call.levels or stage not in call.framework.monitors.unseen_step_stages):
-        keys.append(Key(step_key, call, last_batch=bool(call.levels) and not _is_count(call)))
+        counts = COUNTER in (call.option("value"), call.value) or _is_counter(call.key)
+        keys.append(Key(step_key, call, last_batch=bool(call.levels) and not counts))
     return keys
 
 
-def _is_count(call: LogCall) -> bool:
-    """Whether the value is a step's number, which a monitor follows to keep the latest."""
-    named = re.fullmatch(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)", call.key)
-    is_counter = call.option("value") is COUNTER or call.value is COUNTER
-    return is_counter or (named is not None and "loss" not in call.key)
+def _is_counter(key: str) -> bool:
+    """Whether a key is named like a step's number, which a monitor follows to keep the latest."""
+    named = re.fullmatch(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)", key)
+    return named is not None and "loss" not in key

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.version import Version
-
 from hooklog._check.discover import Patterns
+from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.place import display_path
 from hooklog._check.readers.requirement import Target, detect_preset
 from hooklog._check.settings import Settings
 from hooklog._core.errors import RuleError
 from hooklog._core.registry import Registry, load_registry
-
-_MONITORS_SEE_ONLY_LOGS = Version("1.5")  # earlier, they also saw what a step returned
 
 
 @dataclass(frozen=True)
@@ -28,12 +25,6 @@ class Options:
     exclude: Sequence[str] = ()
 
 
-def _excludes(config: Path | None, settings: Settings, options: Options) -> list[Patterns]:
-    excludes = [(os.getcwd(), options.exclude)]
-    excludes += [(os.path.abspath(config.parent), settings.exclude)] if config else []
-    return [Patterns.of(base, lines) for base, lines in excludes if lines]
-
-
 class Policy:
     """`rules` are for Lightning's classes, and `own_rules` for those of a home-made trainer."""
 
@@ -41,11 +32,15 @@ class Policy:
         self.settings = settings = Settings.read(config)
         chosen = {*settings.select} - {*settings.ignore}
         self.codes = {*(chosen if options.select is None else options.select)} - {*options.ignore}
-        self._excludes = _excludes(config, settings, options)
+        self._excludes = [Patterns(os.getcwd(), options.exclude)]
+        if config:
+            self._excludes.append(Patterns(os.path.abspath(config.parent), settings.exclude))
 
         target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
         self.oldest_release = target.oldest
-        if target.oldest and target.oldest < _MONITORS_SEE_ONLY_LOGS:
+        if target.oldest and target.oldest < min(
+            LIGHTNING.releases
+        ):  # monitors saw what steps returned
             self.codes -= {"HL006", "HL007"}
         self.rules = Registry.preset(target.preset)
         self.own_rules = self.rules if options.preset else None

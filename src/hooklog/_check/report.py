@@ -32,7 +32,7 @@ def notes(result: Result, with_skips: bool) -> Iterator[str]:
     if all(what == "monitor" for what, _ in result.judged):
         yield (
             "recognised no class or logbook to check. For a trainer of your own, list its base "
-            "class in the setting `bases`"
+            "class as `bases` under [check] in hooklog.toml"
         )
 
 
@@ -40,14 +40,15 @@ def summary(result: Result) -> str:
     """The last line, which counts what was found, judged and skipped."""
     judged = Counter[str](what for what, _ in result.judged)
     skipped = Counter[str](skip.what for skip in result.skips)
-    done = ", ".join(_count(judged[what], what) for what in ("class", "call", "monitor"))
+    done = ", ".join(count(judged[what], what) for what in ("class", "call", "monitor"))
     kinds = [what for what in ("class", "call", "monitor", "file") if skipped[what]]
-    left = ", ".join(_count(skipped[what], what) for what in kinds) or "nothing"
-    found = _count(len(result.findings), "finding") if result.findings else "no findings"
-    return f"{found} in {_count(result.files, 'file')}; judged {done}; skipped {left}"
+    left = ", ".join(count(skipped[what], what) for what in kinds) or "nothing"
+    found = count(len(result.findings), "finding") if result.findings else "no findings"
+    return f"{found} in {count(result.files, 'file')}; judged {done}; skipped {left}"
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
+    """A number with its noun, as in "1 class" and "2 classes"."""
     return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
 

@@ -3,19 +3,21 @@
 import os
 import sys
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
-from hooklog._check.discover import Found, discover
+from hooklog._check.discover import discover
 from hooklog._check.finding import Finding, Result
 from hooklog._check.policy import Options, Policy
-from hooklog._check.project import Project
+from hooklog._check.project import check_project
 
 PARALLEL_FROM = 500  # files
 _MAX_WORKERS = 4  # each holds one project's syntax trees
-
-_Job = tuple[str, Path | None, list[Found]]
 
 
 def check(
@@ -26,23 +28,24 @@ def check(
     Raises:
         HookLogError: A path does not exist, or a configuration is wrong.
     """
-    files = discover(paths)
-    jobs = _jobs(files, config_of)
-    asked = tuple(os.path.join(os.path.abspath(path), "") for path in paths)
-    work = partial(_check_project, options, _packages(files), asked)
-    return _merge(_spread(work, jobs) if len(files) >= PARALLEL_FROM else list(map(work, jobs)))
+    projects = sorted(discover(paths).items(), key=lambda item: -len(item[1]))
+    files = [file for _, members in projects for file in members]
+    asked, elsewhere, jobs = set(map(os.path.abspath, paths)), _packages(files), []
+    for root, members in projects:
+        folder = root or os.path.commonpath(list(map(os.path.dirname, members)))
+        policy = Policy(folder, config_of(Path(folder)), options)
+        jobs.append(partial(check_project, root, members, policy, elsewhere, asked))
+    return _merge(_run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM and len(jobs) > 1))
 
 
-def _jobs(files: list[Found], config_of: Callable[[Path], Path | None]) -> list[_Job]:
-    """One for each project, the largest first."""
-    projects: dict[str | None, list[Found]] = {}
-    for file in files:
-        projects.setdefault(file.root, []).append(file)
-    jobs = []
-    for root, members in sorted(projects.items(), key=lambda item: -len(item[1])):
-        folder = root or os.path.commonpath([os.path.dirname(file.path) for file in members])
-        jobs.append((folder, config_of(Path(folder)), members))
-    return jobs
+def _run_all(jobs: Sequence[Callable[[], Result]], pays_to_fork: bool) -> list[Result]:
+    # Only a fork starts fast enough, and only a process with one thread may fork.
+    if pays_to_fork and sys.platform == "linux" and threading.active_count() == 1:
+        workers = min(len(jobs), len(os.sched_getaffinity(0)), _MAX_WORKERS)
+        # A sandbox may have no semaphores.
+        with suppress(OSError), ProcessPoolExecutor(workers, get_context("fork")) as pool:
+            return [future.result() for future in list(map(pool.submit, jobs))]
+    return [job() for job in jobs]
 
 
 def _merge(results: list[Result]) -> Result:
@@ -56,36 +59,11 @@ def _merge(results: list[Result]) -> Result:
     )
 
 
-def _check_project(
-    options: Options, elsewhere: dict[str, set[str]], asked: tuple[str, ...], job: _Job
-) -> Result:
-    folder, config, files = job
-    return Project(files, Policy(folder, config, options), elsewhere, asked).check()
-
-
-def _spread(work: Callable[[_Job], Result], jobs: list[_Job]) -> list[Result]:
-    # Only a fork starts fast enough, and only a process with one thread may fork.
-    if sys.platform == "linux" and threading.active_count() == 1:
-        workers = min(len(jobs), len(os.sched_getaffinity(0)), _MAX_WORKERS)
-        if workers > 1:
-            from concurrent.futures import ProcessPoolExecutor
-            from multiprocessing import get_context
-
-            try:
-                pool = ProcessPoolExecutor(workers, get_context("fork"))
-            except (OSError, NotImplementedError):  # a sandbox without semaphores
-                pass
-            else:
-                with pool:
-                    return list(pool.map(work, jobs))
-    return list(map(work, jobs))
-
-
-def _packages(files: Sequence[Found]) -> dict[str, set[str]]:
+def _packages(files: list[str]) -> dict[str, set[str]]:
     """The folders from which each top-level package can be imported."""
-    packages = {file.path[:-12] for file in files if file.path.endswith(f"{os.sep}__init__.py")}
-    found: dict[str, set[str]] = {}
+    packages = {folder for folder, name in map(os.path.split, files) if name == "__init__.py"}
+    found = defaultdict(set)
     for folder, name in map(os.path.split, packages):
         if folder not in packages:
-            found.setdefault(name, set()).add(folder)
+            found[name].add(folder)
     return found

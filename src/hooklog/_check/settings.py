@@ -1,6 +1,5 @@
 """The [check] table of a configuration."""
 
-import os
 import re
 from pathlib import Path
 
@@ -37,15 +36,13 @@ class Settings(BaseModel):
         prefix = f"{key_prefix(path)}check."
         return validate(cls, read_rule_file(path).check, path, prefix)
 
-    def kind_of(self, name: str, path: str | None = None) -> ClassKind | None:
-        """The kind of a class that the settings name: by its import, or by its name and file."""
-        if not self.bases and not self.callbacks:
-            return None
-        module = re.split(r"[/\\]", os.path.splitext(path)[0]) if path else name.split(".")[:-1]
+    def kind_of(self, name: str) -> ClassKind | None:
+        """The kind that the settings give a class, by its dotted name or its file and name."""
         for kind, names in ((ClassKind.MODULE, self.bases), (ClassKind.CALLBACK, self.callbacks)):
             for *parts, last in (re.split("[.:]", named) for named in names):
                 # A class is often named by the package that exports it, not by its own module.
-                if last == name.rpartition(".")[2] and set(parts) <= set(module):
+                *module, own = re.split(r"[./\\]", name)
+                if last == own and set(parts) <= set(module):
                     return kind
         return None
 

@@ -27,8 +27,8 @@ class Monitor:
 
     def not_logged(self, names: Iterable[str], *, certain: bool = True) -> Finding:
         """The finding for a key that is not among the `names` that the source logs."""
-        message, fix = hl006_missing_key.text(self.watcher, self.key, names, certain)
-        message = message.replace(" monitors ", f" {self.verb} ", 1)
+        subject = f"{self.watcher} {self.verb}"
+        message, fix = hl006_missing_key.text(subject, self.key, names, certain)
         return Finding("HL006", NOWHERE, message, fix, certain=certain and self.strict)
 
     def not_seen(self, names: Iterable[str]) -> Finding:

@@ -1,6 +1,6 @@
 """One file for each code. Each judges facts, and reads no source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hooklog._check.codes import (
     hl001_forbidden_hook,
@@ -8,6 +8,8 @@ from hooklog._check.codes import (
     hl003_no_level,
     hl004_dead_hook,
     hl005_clashing_options,
+    hl006_missing_key,
+    hl007_last_batch,
     hl008_lone_sync,
     hl009_hook_signature,
     hl010_bad_arguments,
@@ -15,24 +17,21 @@ from hooklog._check.codes import (
 from hooklog._check.codes.calls import unjudged
 from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding, Skip
-
-_OF_CLASSES_AND_CALLS = (
-    hl004_dead_hook,
-    hl009_hook_signature,
-    hl001_forbidden_hook,
-    hl002_wrong_level,
-    hl003_no_level,
-    hl005_clashing_options,
-    hl008_lone_sync,
-    hl010_bad_arguments,
-)
+from hooklog._check.keys import Monitor
 
 
-def judge(facts: Facts) -> Iterator[Finding | Skip]:
-    """The faults of the classes and the calls, and what could not be judged.
+def judge(facts: Facts, monitors: Sequence[Monitor] = ()) -> Iterator[Finding | Skip]:
+    """The faults of classes, calls and monitors, and what could not be judged.
 
-    HL000, HL006, HL007 and HL011 are about files, monitors and comments, and are called on those.
+    HL000 and HL011 are about files and comments, and are called on those.
     """
-    for code in _OF_CLASSES_AND_CALLS:
+    for code in (hl004_dead_hook, hl009_hook_signature):
+        yield from code.check(facts)
+    for code in (hl001_forbidden_hook, hl002_wrong_level, hl003_no_level):
+        yield from code.check(facts)
+    for code in (hl005_clashing_options, hl008_lone_sync, hl010_bad_arguments):
         yield from code.check(facts)
     yield from unjudged(facts)
+    for monitor in monitors:
+        if outcome := hl006_missing_key.check(monitor) or hl007_last_batch.check(monitor):
+            yield outcome

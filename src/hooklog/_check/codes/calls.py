@@ -30,10 +30,11 @@ def report(code: str, text: tuple[str, str], call: LogCall, facts: Facts) -> lis
     if call.condition is BranchKind.CAUGHT:
         return []
     if call.condition is BranchKind.IN_LOG:
-        return [Skip("call", call.place, "`log` is overridden, and may drop the call")]
+        return [Skip("call", call.place, "it is faulty, but the overridden `log` may drop it")]
     shared = call.place in facts.legal_places or any(it.name == "forward" for it in call.path)
     if shared and call.condition is BranchKind.IN_HELPER:
-        return [Skip("call", call.place, f"an unknown condition may skip it in `{call.hook}`")]
+        reason = f"it is faulty in `{call.hook}`, but a condition may keep it from running there"
+        return [Skip("call", call.place, reason)]
     return [finding(code, *text, call)]
 
 
@@ -47,7 +48,8 @@ def unjudged(facts: Facts) -> Iterator[Skip]:
 
 def _why_unjudged(call: LogCall, seen_in_a_hook: bool) -> str | None:
     if call.verdicts:
-        return None if call.fault or call.is_legal else _what_is_unknown(call)
+        is_legal = all(fault is None and any(levels) for levels, fault in call.verdicts)
+        return None if call.fault or is_legal else _what_is_unknown(call)
     if seen_in_a_hook:
         return None
     if call.validator is None:

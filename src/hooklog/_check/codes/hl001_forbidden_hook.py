@@ -12,8 +12,9 @@ from hooklog._core.errors import LoggingForbiddenError
 def check(facts: Facts) -> Iterator[Finding | Skip]:
     """The calls that the validator forbids, and all calls of a data module."""
     for call in facts.calls:
-        error = call.fault
         if call.caller is ClassKind.DATA_MODULE and call.hook:
-            error = LoggingForbiddenError(call.hook, "a data module cannot log", "on_train_start")
-        if isinstance(error, LoggingForbiddenError):
+            message = f"log() is not allowed in `{call.hook}`: a data module cannot log."
+            fix = "Log it in a hook of the model, or of a callback, instead."
+            yield from report("HL001", (message, fix), call, facts)
+        elif isinstance(error := call.fault, LoggingForbiddenError):
             yield from report("HL001", message_and_fix(error), call, facts)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hooklog._check.facts import ClassFacts, Facts, Method
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import ClassKind, Framework
-from hooklog._check.spelling import hook_spelling
+from hooklog._check.spelling import hook_meant_by
 
 # Below this length, one letter off is often another word: `on_text_end`, `on_test_end`.
 _SHORTEST_TYPO = 12
@@ -43,8 +43,8 @@ def diagnose(
         return _removed(name, kind, framework)
     if name in framework.hooks and name not in framework.removed:  # a hook of a later release
         return None
-    shortest = _SHORTEST_TYPO if framework.preset else _SHORTEST_TYPO_OF_OWN_HOOK
-    meant = hook_spelling(tuple(hooks), shortest).meant(name)
+    shortest = _SHORTEST_TYPO_OF_OWN_HOOK if framework.is_home_made else _SHORTEST_TYPO
+    meant = hook_meant_by(name, tuple(hooks), shortest)
     if meant is None or not framework.has_hook(kind, meant):
         return None
     message = f"`{name}` is not a hook, so it is never called."
@@ -70,10 +70,6 @@ def _may_be_alive(
     removed_in, oldest = cls.framework.removed.get(name), facts.oldest_release
     if removed_in and oldest and oldest < removed_in:
         return True
-    return cls.has_unknown_base or _is_helper(name, method, found, cls) or cls.is_called(name)
-
-
-def _is_helper(name: str, method: Method, found: Diagnosis, cls: ClassFacts) -> bool:
-    """A decorator may register it. Beside the real hook, a silent `train_step` is for others."""
-    beside_hook = found.meant in cls.methods and not name.startswith("on_")
-    return method.is_wrapped or (beside_hook and not method.logs)
+    # Beside the real hook, a `train_step` is a helper.
+    is_helper = found.meant in cls.methods and not name.startswith("on_")
+    return is_helper or method.is_wrapped or cls.has_unknown_base or cls.is_called(name)

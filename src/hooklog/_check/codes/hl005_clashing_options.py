@@ -19,7 +19,7 @@ def check(facts: Facts) -> Iterator[Finding]:
         for call in filter(_is_compared, trace.calls):
             yield from _counter_as_option(call)
             # With several loaders, the suffix keeps calls that differ in this option apart.
-            suffix = call.option("add_dataloader_idx")
+            suffix = call.option(call.framework.suffix_option)
             if is_constant(suffix) and _has_a_known_key(call):
                 options = _options(call, facts.distributed)
                 rivals = earlier.setdefault((call.hook, call.key, suffix is False), [])
@@ -39,11 +39,12 @@ def _has_a_known_key(call: LogCall) -> bool:
 
 def _counter_as_option(call: LogCall) -> Iterator[Finding]:
     framework = call.framework
+    third = framework.log["log"].positional[2]
     repeats = framework.stage_of(call.hook) in ("train", "validate")
-    if repeats and call.hook not in framework.runs_once and call.option("prog_bar") is COUNTER:
+    if repeats and call.hook not in framework.runs_once and call.option(third) is COUNTER:
         yield finding(
             "HL005",
-            f"log() gets a counter as `prog_bar` in `{call.hook}`, so its options change from "
+            f"log() gets a counter as `{third}` in `{call.hook}`, so its options change from "
             "call to call. The third argument is not a step.",
             f"Remove that argument: {framework.title} counts the steps itself.",
             call,
@@ -59,7 +60,7 @@ def _options(call: LogCall, distributed: bool) -> _Options:
         value = call.option(name)
         if name == reductions.option and isinstance(value, str | External):
             value = reductions.canonical(getattr(value, "name", str(value)))
-        if is_constant(value) and (distributed or name != "sync_dist"):
+        if is_constant(value) and (distributed or name != call.framework.sync_option):
             options[name] = default if value is None else value
     return options
 

@@ -21,10 +21,10 @@ def check(facts: Facts) -> Iterator[Finding]:
 
 
 def _syncs(call: LogCall) -> bool:
-    if "sync_dist" not in call.framework.compared_options or not call.verdicts or call.fault:
-        return False
-    waits = call.option("sync_dist") is True and call.option("rank_zero_only") in (None, False)
-    return waits and may_raise(call)
+    framework = call.framework
+    waits = call.option(framework.sync_option) is True
+    waits &= call.option(framework.rank_zero) in (None, False)
+    return waits and bool(call.verdicts) and not call.fault and may_raise(call)
 
 
 def _rank_tests(call: LogCall) -> frozenset[Branch]:
@@ -32,10 +32,11 @@ def _rank_tests(call: LogCall) -> frozenset[Branch]:
 
 
 def _finding(call: LogCall) -> Finding:
+    sync, rank_zero = f"{call.framework.sync_option}=True", f"{call.framework.rank_zero}=True"
+    message = (
+        f"log({sync}) in `{call.hook}` is reached by some ranks only, which then wait for "
+        "the others forever."
+    )
     return finding(
-        "HL008",
-        f"log(sync_dist=True) in `{call.hook}` is reached by some ranks only, which then wait for "
-        "the others forever.",
-        "Log it on all ranks, or pass rank_zero_only=True in place of sync_dist=True.",
-        call,
+        "HL008", message, f"Log it on all ranks, or replace {sync} with {rank_zero}.", call
     )

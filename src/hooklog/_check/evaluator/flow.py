@@ -3,239 +3,168 @@
 import ast
 import re
 from collections.abc import Callable, Sequence
-from enum import Enum
+from enum import IntEnum
 from functools import partial
+from typing import Any
 
 from hooklog._check.evaluator import builtin
-from hooklog._check.evaluator.expressions import Evaluator, contains, leaves_ranks_out
+from hooklog._check.evaluator.expressions import Evaluator
 from hooklog._check.evaluator.values import (
     MISSING,
     UNKNOWN,
     DictValue,
     Function,
-    RegistryValue,
+    Names,
     Value,
-    force,
     join,
     truth,
 )
 from hooklog._check.facts import Branch, BranchKind
-from hooklog._check.source import Def, dotted, statements, targets
+from hooklog._check.syntax import Def, bound_name, last_name, statements, targets
 
-_LETS_THROUGH = re.compile(r"no_grad|enable_grad|inference_mode|autocast|open|hook")
-_CATCHES = re.compile(r"\b((Base|Misconfiguration)?Exception|(HookLog|Logging\w+|Level\w+)Error)$")
+_NEVER_CATCHES = ("no_grad", "enable_grad", "inference_mode", "autocast", "open", "hook")
+_LOGGING_ERROR = re.compile(r"\w*Exception|(HookLog|Logging\w+|Level\w+)Error")
 
 
-class Exit(Enum):
-    """How a block is left early. Of several arms that exit, the last of these counts."""
+class Exit(IntEnum):
+    """How a block is left early. Of several arms that exit, the greatest counts."""
 
-    RAISE, RETURN, BREAK, CONTINUE = range(4)
+    RAISE, RETURN, BREAK, CONTINUE = range(1, 5)
 
 
 Arm = Callable[[], Exit | None]
 
 
 class Flow(Evaluator):
-    """Runs a function on what is known of its values, and takes both arms of an unknown test."""
+    """Runs statements on what is known of their values, and takes both arms of an unknown test."""
 
-    def __init__(self, function: Function, branches: list[Branch], branch_kind: BranchKind) -> None:
-        super().__init__(function.names)
-        self.function, self.branches = function, branches
-        self.branch_kind = branch_kind  # of this function's own conditions
+    def __init__(self, outer: Names) -> None:
+        super().__init__(outer)
         self.returned: list[Value] = []
 
     def block(self, body: Sequence[ast.stmt]) -> Exit | None:
         """Run statements until one of them exits."""
         for statement in body:
-            result = self.lazy(statement)
-            if type(result) is Exit:
+            if type(result := self.visit(statement)) is Exit:
                 return result
         return None
 
-    def branch(self, test: Value, arm: bool) -> Branch:
-        """The branch for one arm of a test. MISSING is the test of a loop over unknown items."""
-        if leaves_ranks_out(test, arm):
-            return Branch(BranchKind.IN_HOOK, some_ranks=True)
-        return Branch(BranchKind.LIKELY if test is MISSING else self.branch_kind)
-
-    def maybe(self, test: Value, arm: bool, run: Callable[[], Value]) -> Value:
-        mark = len(self.branches)
-        self.branches.append(self.branch(test, arm))
-        result = run()
-        del self.branches[mark:]
-        return result
-
-    def either(self, arms: Sequence[tuple[Branch | None, Arm]]) -> Exit | None:
+    def _either(self, arms: Sequence[tuple[list[Branch], Arm]]) -> Exit | None:
         """Run arms of which Python runs one. After an arm that exits, the rest is a branch."""
         mark, before = len(self.branches), self.locals
         exits, onward, opened, nested = [], [], [], []
-        for branch, run in arms:
+        for own, run in arms:
             self.locals = dict(before)
-            own = [branch] if branch else []
             self.branches += own
-            result = run()
-            if result is None:
+            if result := run():
+                exits.append(result)
+            else:
                 onward.append(self.locals)
                 opened += own
                 nested += self.branches[mark + len(own) :]
-            else:
-                exits.append(result)
             del self.branches[mark:]
         if not onward:
-            return max(exits, key=lambda result: result.value)
+            return max(exits)
         self.locals = _merge(onward)
-        if any(result is not Exit.RAISE for result in exits):
+        if set(exits) - {Exit.RAISE}:
             self.branches += opened[:1] or [Branch(self.branch_kind)]
         if nested:
-            self.branches.append(_combine(nested))
+            some_ranks = any(it.some_ranks for it in nested)
+            self.branches.append(Branch(max(it.kind for it in nested), some_ranks))
         return None
 
-    def choose(self, test: Value, when_true: Arm, when_false: Arm) -> Exit | None:
-        """Run the arm that `test` selects, or both if it is unknown."""
-        known = truth(test)
-        if known is not None:
-            return when_true() if known else when_false()
-        arms = [(self.branch(test, True), when_true), (self.branch(test, False), when_false)]
-        return self.either(arms)
+    def _choose(self, test: Value, if_true: Arm, if_false: Arm) -> Exit | None:
+        if truth(test) is not None:
+            return if_true() if truth(test) else if_false()
+        arms = [([self.branch(test, True)], if_true), ([self.branch(test, False)], if_false)]
+        return self._either(arms)
 
-    def new_dict(self) -> DictValue:
-        return DictValue(branches=len(self.branches))
-
-    def change(self, table: DictValue, do: Callable[[], Value]) -> Value:
-        """What a branch changes in a dict from outside it may or may not be so afterwards."""
-        if len(self.branches) <= table.branches:
-            return do()
-        before, result = dict(table.items), do()
-        for key in before | table.items:
-            if before.get(key, MISSING) is not table.items.get(key, MISSING):
-                table.items[key], table.exact = UNKNOWN, False
-        return result
-
-    def call_method(self, owner: Value, name: str, args: list[Value], options: DictValue) -> Value:
-        if type(owner) is RegistryValue and self.branches:
-            owner.rules = None
-        do = partial(super().call_method, owner, name, args, options)
-        return self.change(owner, do) if type(owner) is DictValue else do()
-
-    def assign(self, target: ast.expr, value: Value) -> None:
-        if isinstance(target, ast.Subscript | ast.Attribute):
-            self.store(self.value(target.value), target, value)
-        else:
-            super().assign(target, value)
-
-    def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
-        """Set an item or an attribute of `owner`."""
-        if type(owner) is DictValue and isinstance(target, ast.Subscript):
-            self.change(owner, partial(owner.put, self.value(target.slice), value))
-        elif type(owner) is tuple:
-            self.assign(target.value, UNKNOWN)
-
-    def forget(self, body: Sequence[ast.stmt]) -> None:
+    def _forget(self, body: Sequence[ast.stmt]) -> None:
         """Forget the variables that `body` sets: it may have run, in part or many times."""
-        for statement, _ in statements(body):
-            for target in targets(statement):
-                if isinstance(target, ast.Name):
-                    self.locals[target.id] = UNKNOWN
+        for statement in statements(body):
+            self.locals |= {it.id: UNKNOWN for it in targets(statement) if type(it) is ast.Name}
 
-    def on_Expr(self, node: ast.Expr) -> None:
-        self.lazy(node.value)
+    def visit_Expr(self, node: ast.Expr) -> None:
+        self.visit(node.value)
         for arg in node.value.args if type(node.value) is ast.Call else ():
             if type(arg) is ast.Name and type(self.locals.get(arg.id)) is tuple:
                 self.locals[arg.id] = UNKNOWN  # a list, which the call may have changed
 
-    def on_Assign(self, node: ast.Assign) -> None:
-        value = self.lazy(node.value)
+    def visit_Assign(self, node: ast.Assign) -> None:
+        value = self.visit(node.value)
         for target in node.targets:
             self.assign(target, value)
 
-    def on_AnnAssign(self, node: ast.AnnAssign) -> None:
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
-            self.assign(node.target, self.lazy(node.value))
+            self.assign(node.target, self.visit(node.value))
 
-    def on_AugAssign(self, node: ast.AugAssign) -> None:
-        old, change = self.lazy(node.target), self.lazy(node.value)
+    def visit_AugAssign(self, node: ast.AugAssign) -> None:
+        old, change = self.visit(node.target), self.visit(node.value)
         if type(old) is DictValue:
-            self.change(old, partial(old.update, force(change)))
+            with self.changing(old):
+                old.update(change)
         else:
             self.assign(node.target, self.combine(old, node.op, change))
 
-    def on_Delete(self, node: ast.Delete) -> None:
+    def visit_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
-            if (
-                isinstance(target, ast.Subscript)
-                and type(owner := self.lazy(target.value)) is DictValue
-            ):
-                self.call_method(owner, "pop", [self.value(target.slice)], DictValue())
+            if isinstance(target, ast.Subscript):
+                pop = ast.Attribute(target.value, "pop")
+                self.call_method(
+                    self.visit(pop.value), pop, [self.visit(target.slice)], DictValue()
+                )
 
-    def on_Import(self, node: ast.Import | ast.ImportFrom) -> None:
-        for alias in node.names:
-            self.locals[alias.asname or alias.name.partition(".")[0]] = self.imported(node, alias)
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        self.locals |= {bound_name(alias): self.imported(node, alias) for alias in node.names}
 
-    on_ImportFrom = on_Import
+    visit_ImportFrom = visit_Import
 
-    def on_Lambda(self, node: ast.Lambda | Def) -> Value:
-        return Function(node, self.function.source, self)
+    def visit_Lambda(self, node: ast.Lambda | Def) -> Value:
+        return Function(node, self.source, self)
 
-    def on_FunctionDef(self, node: Def) -> None:
-        self.locals[node.name] = self.on_Lambda(node)
+    def visit_FunctionDef(self, node: Def) -> None:
+        self.locals[node.name] = self.visit_Lambda(node)
 
-    def on_ClassDef(self, node: ast.ClassDef | ast.AsyncFunctionDef) -> None:
+    def visit_ClassDef(self, node: ast.ClassDef | ast.AsyncFunctionDef) -> None:
         self.locals[node.name] = UNKNOWN
 
-    on_AsyncFunctionDef = on_ClassDef
+    visit_AsyncFunctionDef = visit_ClassDef
 
-    def on_Yield(self, node: ast.Yield | ast.YieldFrom) -> Value:
-        self.returned.append(UNKNOWN)
-        if node.value:
-            self.lazy(node.value)
-        return UNKNOWN
-
-    on_YieldFrom = on_Yield
-
-    def on_Return(self, node: ast.Return) -> Exit:
-        self.returned.append(self.lazy(node.value) if node.value else None)
+    def visit_Return(self, node: ast.Return) -> Exit:
+        self.returned.append(self.visit(node.value) if node.value else None)
         return Exit.RETURN
 
-    def on_Assert(self, node: ast.Assert) -> None:
-        pass
+    def visit_Raise(self, node: ast.Raise | ast.Break | ast.Continue) -> Exit:
+        return Exit[type(node).__name__.upper()]
 
-    def on_Raise(self, node: ast.Raise) -> Exit:
-        return Exit.RAISE
+    visit_Break = visit_Continue = visit_Raise
 
-    def on_Break(self, node: ast.Break) -> Exit:
-        return Exit.BREAK
-
-    def on_Continue(self, node: ast.Continue) -> Exit:
-        return Exit.CONTINUE
-
-    def on_If(self, node: ast.If) -> Exit | None:
+    def visit_If(self, node: ast.If) -> Exit | None:
         arms = partial(self.block, node.body), partial(self.block, node.orelse)
-        return self.choose(self.value(node.test), *arms)
+        return self._choose(self.visit(node.test), *arms)
 
-    def on_Match(self, node: ast.Match) -> Exit | None:
-        return self._match(self.value(node.subject), node.cases)
+    def visit_Match(self, node: ast.Match) -> Exit | None:
+        return self._match(self.visit(node.subject), node.cases)
 
     def _match(self, subject: Value, cases: list[ast.match_case]) -> Exit | None:
         if not cases:
             return None
-        found = self._fits(subject, cases[0].pattern)
-        test = UNKNOWN if found is None or (found and cases[0].guard) else found
+        fits = self._fits(subject, cases[0].pattern)
+        test = UNKNOWN if fits is None or (fits and cases[0].guard) else fits
         arms = partial(self.block, cases[0].body), partial(self._match, subject, cases[1:])
-        return self.choose(test, *arms)
+        return self._choose(test, *arms)
 
     def _fits(self, subject: Value, pattern: ast.pattern) -> bool | None:
+        self.locals |= {last_name(it): UNKNOWN for it in ast.walk(pattern) if hasattr(it, "name")}
         parts = pattern.patterns if isinstance(pattern, ast.MatchOr) else [pattern]
-        wanted = [self.value(p.value) if isinstance(p, ast.MatchValue) else UNKNOWN for p in parts]
-        for part in ast.walk(pattern):
-            if isinstance(part, ast.MatchAs | ast.MatchStar) and part.name:
-                self.locals[part.name] = UNKNOWN
-        wildcard = isinstance(pattern, ast.MatchAs) and pattern.pattern is None
-        return wildcard or contains(tuple(wanted), subject)
+        wanted = [self.visit(p.value) if isinstance(p, ast.MatchValue) else UNKNOWN for p in parts]
+        is_wildcard = isinstance(pattern, ast.MatchAs) and pattern.pattern is None
+        return is_wildcard or builtin.contains(tuple(wanted), subject)
 
-    def on_For(self, node: ast.For | ast.AsyncFor) -> Exit | None:
-        items = builtin.sequence(self.value(node.iter))
-        leaves = (ast.Break, ast.Return)
-        if items is None or any(isinstance(part, leaves) for part, _ in statements(node.body)):
+    def visit_For(self, node: ast.For) -> Exit | None:
+        items = builtin.sequence(self.visit(node.iter))
+        if items is None or {ast.Break, ast.Return} & {*map(type, statements(node.body))}:
             self.assign(node.target, UNKNOWN)
             self._repeat(MISSING, node)
             return None
@@ -244,62 +173,57 @@ class Flow(Evaluator):
             self.assign(node.target, item)
             self.block(node.body)
             if len(self.branches) > mark:  # after a `continue`, which may not have been taken
-                self.forget(node.body)
+                self._forget(node.body)
             del self.branches[mark:]
         return self.block(node.orelse)
 
-    on_AsyncFor = on_For
+    def visit_While(self, node: ast.While) -> None:
+        self.visit(node.test)
+        self._repeat(UNKNOWN, node)
 
-    def on_While(self, node: ast.While) -> None:
-        self.forget(node.body)
-        if truth(self.value(node.test)) is not False:
-            self._repeat(UNKNOWN, node)
-
-    def _repeat(self, test: Value, node: ast.For | ast.AsyncFor | ast.While) -> None:
+    def _repeat(self, test: Value, node: ast.For | ast.While) -> None:
         returns = len(self.returned)
-        self.forget(node.body)
-        self.maybe(test, True, partial(self.block, node.body))
-        self.maybe(UNKNOWN, True, partial(self.block, node.orelse))
-        self.forget([node])
+        self._forget(node.body)
+        with self.maybe(test):
+            self.block(node.body)
+        with self.maybe(UNKNOWN):
+            self.block(node.orelse)
+        self._forget([node])
         if len(self.returned) > returns:
             self.branches.append(Branch(self.branch_kind))
 
-    def on_Try(self, node: ast.Try) -> Exit | None:
+    def visit_Try(self, node: Any) -> Exit | None:
         def attempt() -> Exit | None:
-            body = partial(self.block, node.body)
-            result = self.catching(body) if any(map(_swallows, node.handlers)) else body()
+            is_caught = any(map(_swallows, node.handlers))
+            result = self._guarded(node.body, [BranchKind.CAUGHT] if is_caught else [])
             return result or self.block(node.orelse)
 
         def handle(handler: ast.ExceptHandler) -> Exit | None:
-            self.forget(node.body)
+            self._forget(node.body)
             return self.block(handler.body)
 
-        handlers = [
-            (Branch(self.branch_kind), partial(handle, handler)) for handler in node.handlers
-        ]
-        result = self.either([(None, attempt), *handlers])
+        handlers = [([Branch(self.branch_kind)], partial(handle, it)) for it in node.handlers]
+        result = self._either([([], attempt), *handlers])
         return self.block(node.finalbody) or result
 
-    on_TryStar = on_Try
+    visit_TryStar = visit_Try
 
-    def catching(self, run: Arm, kind: BranchKind = BranchKind.CAUGHT) -> Exit | None:
-        """Run code whose errors are, or may be, handled."""
-        caught = Branch(kind)
-        self.branches.append(caught)
-        result = run()
-        self.branches.remove(caught)
-        return None if result is Exit.RAISE else result
-
-    def on_With(self, node: ast.With | ast.AsyncWith) -> Exit | None:
+    def visit_With(self, node: ast.With) -> Exit | None:
         for item in node.items:
-            self.lazy(item.context_expr)
+            self.visit(item.context_expr)
             if item.optional_vars:
                 self.assign(item.optional_vars, UNKNOWN)
-        kinds = [it for item in node.items if (it := _may_catch(item.context_expr)) is not None]
-        body = partial(self.block, node.body)
-        return self.catching(body, max(kinds)) if kinds else body()
+        kinds = [_may_catch(item.context_expr) for item in node.items]
+        return self._guarded(node.body, [kind for kind in kinds if kind is not None])
 
-    on_AsyncWith = on_With
+    def _guarded(self, body: list[ast.stmt], catchers: list[BranchKind]) -> Exit | None:
+        """Run code whose errors each of `catchers` handles, or may handle."""
+        if not catchers:
+            return self.block(body)
+        self.branches.append(caught := Branch(max(catchers)))
+        result = self.block(body)
+        self.branches.remove(caught)
+        return None if result is Exit.RAISE else result
 
 
 def _merge(arms: list[dict[str, Value]]) -> dict[str, Value]:
@@ -312,25 +236,17 @@ def _merge(arms: list[dict[str, Value]]) -> dict[str, Value]:
     return merged
 
 
-def _combine(branches: list[Branch]) -> Branch:
-    return Branch(max(it.kind for it in branches), any(it.some_ranks for it in branches))
-
-
-def _covers(kind: ast.expr) -> bool:
-    kinds = kind.elts if isinstance(kind, ast.Tuple) else [kind]
-    return any(_CATCHES.search(dotted(one)) for one in kinds)
+def _names_logging_error(node: ast.expr) -> bool:
+    return any(_LOGGING_ERROR.fullmatch(last_name(it)) for it in ast.walk(node))
 
 
 def _may_catch(manager: ast.expr) -> BranchKind | None:
-    call = manager if isinstance(manager, ast.Call) else None
-    name = dotted(call.func if call else manager).rpartition(".")[2]
-    if name in ("raises", "assertRaises") or (
-        call and name == "suppress" and any(map(_covers, call.args))
-    ):
+    name = last_name(getattr(manager, "func", manager))
+    if name in ("raises", "assertRaises") or (name == "suppress" and _names_logging_error(manager)):
         return BranchKind.CAUGHT
-    return None if _LETS_THROUGH.fullmatch(name) else BranchKind.LIKELY
+    return None if name in _NEVER_CATCHES else BranchKind.LIKELY
 
 
 def _swallows(handler: ast.ExceptHandler) -> bool:
-    covers = handler.type is None or _covers(handler.type)
-    return covers and not isinstance(handler.body[-1], ast.Raise)
+    catches = handler.type is None or _names_logging_error(handler.type)
+    return catches and not isinstance(handler.body[-1], ast.Raise)

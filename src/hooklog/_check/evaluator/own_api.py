@@ -7,16 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hooklog._check.evaluator.values import (
-    MISSING,
-    UNKNOWN,
-    DictValue,
-    LogbookValue,
-    RegistryValue,
-    Value,
-    force,
-    is_constant,
-)
+from hooklog._check.evaluator import values
+from hooklog._check.evaluator.values import DictValue, LogbookValue, RegistryValue, Value
+from hooklog._check.frameworks import LOGBOOK
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.rule import SHAPES, Rule
@@ -33,13 +26,7 @@ _MAKERS: dict[str, Callable[..., object]] = {
     "Validator": lambda registry, **_: registry,  # it stands for its registry
     **{f"Rule.{shape.__name__}": shape for shape in SHAPES.values()},
 }
-# The calls that give an adapter's logbook, with its preset.
-_ADAPTERS = {
-    "adapters.accelerate.attach": "accelerate",
-    "adapters.fabric.attach": "fabric",
-    "adapters.ignite.attach": "ignite",
-    "adapters.keras.HookLog": "keras",
-}
+_ADAPTERS = ("accelerate.attach", "fabric.attach", "ignite.attach", "keras.HookLog")
 _BAD_ARGUMENTS = (HookLogError, ValueError, TypeError)
 
 
@@ -47,33 +34,41 @@ def call(name: str, args: list[Value], options: DictValue, path: str) -> Value:
     """The result of `hooklog.<name>` in the file at `path`; MISSING for other functions."""
     if name == "Logbook":
         return _logbook(args[0] if args else options.items.get("rules"), options, None)
-    if name in _ADAPTERS:
-        return _logbook(options.items.get("registry"), options, _ADAPTERS[name])
-    make = _MAKERS.get(name)
-    if name == "Registry.load":
-        make = lambda file: Registry.load(Path(path).parent / file)  # noqa: E731
-    if make is None:
-        return MISSING
+    if name.removeprefix("adapters.") in _ADAPTERS:
+        return _logbook(options.items.get("registry"), options, name.split(".")[1])
+    makers = _MAKERS | {"Registry.load": lambda file: Registry.load(Path(path).parent / file)}
+    if name not in makers:
+        return values.MISSING
     try:
-        made = make(*map(_plain, args), **_plain(options))
+        made = makers[name](*map(_plain, args), **_plain(options))
     except _BAD_ARGUMENTS:
         made = None
     if name.startswith(("Registry", "Validator")):
         return RegistryValue(made if isinstance(made, Registry) else None)
-    return made or UNKNOWN
+    return made or values.UNKNOWN
 
 
-def register(registry: RegistryValue, args: list[Value], options: DictValue) -> None:
-    """Do `registry.register(...)`. If the arguments are unknown, so are its rules from now on."""
+def register(
+    registry: RegistryValue, args: list[Value], options: DictValue, is_certain: bool
+) -> None:
+    """Do `registry.register(...)`. If that may not run, or its arguments are unknown, so are the
+    rules from now on."""
     try:
-        if registry.rules is not None:
-            registry.rules.register(*map(_plain, args), **_plain(options) | {"replace": True})
+        _plain(registry).register(*map(_plain, args), **_plain(options) | {"replace": True})
     except _BAD_ARGUMENTS:
+        is_certain = False
+    if not is_certain:
         registry.rules = None
 
 
+def logbook_attribute(book: LogbookValue, name: str) -> Value:
+    """`book.name`. A logbook also stands for its validator, and for Keras's `HookLog`."""
+    if name in LOGBOOK.log:
+        return values.Bound(LOGBOOK.log[name], (book,))
+    return {"registry": book.registry, "logbook": book, "validator": book}.get(name, values.UNKNOWN)
+
+
 def _logbook(given: Value, options: DictValue, preset: str | None) -> LogbookValue:
-    given = force(given)
     if given is None and options.exact:
         return LogbookValue(RegistryValue(Registry.preset(preset) if preset else Registry()))
     return LogbookValue(given if type(given) is RegistryValue else RegistryValue())
@@ -81,8 +76,7 @@ def _logbook(given: Value, options: DictValue, preset: str | None) -> LogbookVal
 
 def _plain(value: Value) -> Any:
     """`value` as a real object. Raises ValueError if a part of it is unknown."""
-    value = force(value)
-    if is_constant(value) or isinstance(value, Rule | Stage):
+    if values.is_constant(value) or isinstance(value, Rule | Stage):
         return value
     if type(value) is tuple:
         return tuple(map(_plain, value))

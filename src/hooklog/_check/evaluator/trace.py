@@ -4,17 +4,14 @@ import ast
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
-from hooklog._check.evaluator import builtin
+from hooklog._check import syntax
+from hooklog._check.evaluator import builtin, values
 from hooklog._check.evaluator.flow import Exit, Flow
 from hooklog._check.evaluator.values import (
     ANY,
-    COUNTER,
-    HOLE,
-    INHERITED,
-    LOGBOOK_CLASS,
     MISSING,
     TRAINER,
     UNKNOWN,
@@ -22,22 +19,16 @@ from hooklog._check.evaluator.values import (
     Class,
     DictValue,
     External,
-    Flag,
     Function,
     Instance,
-    Lazy,
     LogbookValue,
-    MetricValue,
     Value,
     can_log,
-    force,
-    join,
     pattern_of,
 )
 from hooklog._check.facts import Branch, BranchKind, LogCall, MetricRead, Trace
 from hooklog._check.frameworks import LOGBOOK, ClassKind, Framework, LogMethod
 from hooklog._check.place import Step
-from hooklog._check.source import dotted, last_name
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 
@@ -57,6 +48,15 @@ class Context:
     known: Mapping[str, Value] = field(default_factory=dict)  # attributes, from a live run
     logbook_rules: Registry | None = None  # for a logbook whose own registry cannot be read
 
+    def has_rule(self, hook: str | None) -> bool:
+        """Whether the rules have this hook."""
+        return self.validator is not None and str(hook) in self.validator.registry
+
+    def validator_of(self, book: LogbookValue) -> Validator | None:
+        """The judge of a logbook's calls, if its rules are known."""
+        rules = self.logbook_rules if book.registry.rules is None else book.registry.rules
+        return None if rules is None else Validator(rules)
+
 
 class _Hook(NamedTuple):
     name: str | None
@@ -75,26 +75,19 @@ class Tracer:
         self.taken: set[str] = set()  # patterns of the methods that were used as values
         self.state = {**_state_in(self.framework, hook), **context.known}
         self.branches: list[Branch] = []
-        self.path: list[Step] = []
+        self.stack: list[tuple[ast.AST, Step]] = []  # each running function, with its call
         self.steps = 0
         self.dict_attributes: list[tuple[DictValue, int]] = []  # each with its first size
-        self._active: list[ast.AST] = []
         self.instance = Instance(cls.kind, cls) if cls else None
         is_module = cls is not None and cls.kind is ClassKind.MODULE
         self.module = Instance(ClassKind.MODULE, cls if is_module else context.module)
 
     def follow(self, function: Function, name: str) -> Trace:
         """Trace `function`, which the path of each call then starts with as `name`."""
-        args: list[Value] = [] if "staticmethod" in function.decorators else [self.instance]
-        if self.instance is None:
-            args = []
-        elif self.instance.kind is ClassKind.CALLBACK and self.hook.name:
-            given = {"trainer": TRAINER, "module": self.module}
-            args += [given[name] for name in self.framework.callback_arguments]
         options = DictValue({"logbook": LogbookValue()} if self.framework.uses_logbook else {})
         step = function.source.step(name, function.node)
         try:
-            self.enter(function, [*args, MISSING], options, step, BranchKind.IN_HOOK)
+            _Frame(self, function, BranchKind.IN_HOOK).run(self._arguments(function), options, step)
         except RecursionError:
             self.give_up()
         # Each reader of a dict attribute gets a copy, and so misses the keys that another adds.
@@ -102,9 +95,18 @@ class Tracer:
             self.allow_any_key()
         return self.trace
 
+    def _arguments(self, function: Function) -> list[Value]:
+        if self.instance is None:
+            return [MISSING]
+        args: list[Value] = [] if "staticmethod" in function.decorators else [self.instance]
+        if self.instance.kind is ClassKind.CALLBACK and self.hook.name:
+            names = self.framework.callback_arguments
+            args += [TRAINER if name == "trainer" else self.module for name in names]
+        return [*args, MISSING]
+
     def allow_any_key(self) -> Value:
         """Note that code which is not followed may log anything. Returns UNKNOWN."""
-        self.trace.other_keys.add(HOLE)
+        self.trace.other_keys.add(values.HOLE)
         return UNKNOWN
 
     def give_up(self) -> Value:
@@ -112,48 +114,23 @@ class Tracer:
         self.trace.cut_short = True
         return self.allow_any_key()
 
-    def enter(
-        self,
-        function: Function,
-        args: list[Value],
-        options: DictValue,
-        step: Step,
-        kind: BranchKind,
-    ) -> Value:
-        """The result of calling `function`, whose own conditions are branches of `kind`."""
-        if self._active.count(function.node) > 1:
-            return self.allow_any_key()
-        if len(self._active) > MAX_DEPTH or self.steps > MAX_STEPS:
-            return self.give_up()
-        frame, mark = _Frame(self, function, kind), len(self.branches)
-        frame.bind(args, options)
-        frame.apply_decorators(args)
-        self.visited.add(function.node)
-        self._active.append(function.node)
-        self.path.append(step)
-        frame.run()
-        del self._active[-1], self.path[-1], self.branches[mark:]
-        if function.has_decorator("abstractmethod"):
-            return self.allow_any_key()
-        return join(*frame.returned)
+    def path_to(self, step: Step) -> tuple[Step, ...]:
+        """The steps from the hook to `step`, which is in the running function."""
+        return *(call for _, call in self.stack), step
 
     def new_call(
-        self,
-        owner: Value,
-        method: LogMethod,
-        args: list[Value],
-        options: DictValue,
-        path: tuple[Step, ...],
+        self, owner: Value, method: LogMethod, args: list[Value], options: DictValue, step: Step
     ) -> LogCall:
         """The fact of calling a logging method of `owner` now, as yet without a key or a value."""
         arguments = _by_name(method, args, options)
-        complete = options.exact and MISSING not in args[-1:]
         framework, validator, hook = self.framework, self.context.validator, self.hook
         if type(owner) is LogbookValue:
-            framework, validator = LOGBOOK, self._validator_of(owner)
+            framework, validator = LOGBOOK, self.context.validator_of(owner)
             if (named := arguments.get("hook")) is not None:
                 hook = _Hook(named if type(named) is str else None, is_named=True)
+        complete, path = options.exact and MISSING not in args[-1:], self.path_to(step)
         call = LogCall(framework, method, validator, arguments, complete, path, (*self.branches,))
+        call.origin = step.place
         has_rule = validator is not None and str(hook.name) in validator.registry
         if has_rule or (framework is LOGBOOK and hook.is_named):
             call.hook, call.stage = hook.name, hook.stage
@@ -161,10 +138,6 @@ class Tracer:
             call.caller = owner.kind
             call.overridable = getattr(owner.cls, "has_unknown_base", False)
         return call
-
-    def _validator_of(self, book: LogbookValue) -> Validator | None:
-        rules = self.context.logbook_rules if book.registry.rules is None else book.registry.rules
-        return None if rules is None else Validator(rules)
 
 
 @cache
@@ -187,66 +160,76 @@ class _Frame(Flow):
     """One function on the way: its calls, and the attributes of the module and the trainer."""
 
     def __init__(self, tracer: Tracer, function: Function, kind: BranchKind) -> None:
-        super().__init__(function, tracer.branches, kind)
-        self.tracer, self.framework = tracer, tracer.framework
+        super().__init__(function.names)
+        self.tracer, self.function, self.framework = tracer, function, tracer.framework
+        self.branches, self.branch_kind = tracer.branches, kind
 
-    def bind(self, args: list[Value], options: DictValue) -> None:
-        spec = self.function.node.args
-        more = bool(args) and args[-1] is MISSING
-        args, rest = args[:-1] if more else args, dict(options.items)
-        complete = options.exact and not more
-        positional = [*spec.posonlyargs, *spec.args]
-        bound = {param.arg: arg for param, arg in zip(positional, args, strict=False)}
-        defaults = [None] * (len(positional) - len(spec.defaults)) + spec.defaults
-        pairs = zip([*positional, *spec.kwonlyargs], [*defaults, *spec.kw_defaults], strict=True)
-        for param, default in pairs:
-            given = bound.get(param.arg, rest.pop(param.arg, MISSING))
-            bound[param.arg] = self._parameter(param, given, default if complete else None)
+    def run(self, args: list[Value], options: DictValue, step: Step) -> Value:
+        """The result of calling the function at `step`."""
+        tracer, node, mark = self.tracer, self.function.node, len(self.branches)
+        if sum(running is node for running, _ in tracer.stack) > 1:
+            return tracer.allow_any_key()
+        if len(tracer.stack) > MAX_DEPTH or tracer.steps > MAX_STEPS:
+            return tracer.give_up()
+        self.locals = self._bind(args, options)
+        self._apply_decorators(args)
+        tracer.visited.add(node)
+        tracer.stack.append((node, step))
+        result = self.block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body)
+        del tracer.stack[-1], self.branches[mark:]
+        returned = self.returned if result else [*self.returned, None]
+        # A function that only raises is for a subclass to fill in.
+        if not returned or self.function.has_decorator("abstractmethod"):
+            return tracer.allow_any_key()
+        return reduce(values.join, returned)
+
+    def _bind(self, args: list[Value], options: DictValue) -> dict[str, Value]:
+        spec, has_more = self.function.node.args, MISSING in args[-1:]
+        args, rest = args[:-1] if has_more else args, dict(options.items)
+        is_complete, names = options.exact and not has_more, syntax.positional(spec)
+        defaults = syntax.defaults(spec) if is_complete else {}
+        bound = dict(zip(names, args, strict=False))
+        for name, annotation in syntax.annotations(spec).items():
+            value = bound.get(name, rest.pop(name, MISSING))
+            if value is MISSING:
+                value = self.visit(defaults[name]) if name in defaults else UNKNOWN
+            bound[name] = self._of_hook(name, annotation, value)
         if spec.vararg:
-            bound[spec.vararg.arg] = UNKNOWN if more else tuple(args[len(positional) :])
+            bound[spec.vararg.arg] = UNKNOWN if has_more else tuple(args[len(names) :])
         if spec.kwarg:
-            bound[spec.kwarg.arg] = DictValue(rest, complete, len(self.branches))
-        self.locals = bound
+            bound[spec.kwarg.arg] = DictValue(rest, is_complete, len(self.branches))
+        return bound
 
-    def _parameter(self, param: ast.arg, given: Value, default: ast.expr | None) -> Value:
-        if given is MISSING:
-            given = self.lazy(default) if default else UNKNOWN
-        is_vague = given is UNKNOWN or (type(given) is Instance and given.cls is None)
-        if self.tracer.path or not is_vague:
-            return given
-        return COUNTER if param.arg == "batch_idx" else self._annotated(param.annotation, given)
-
-    def _annotated(self, annotation: ast.expr | None, given: Value) -> Value:
+    def _of_hook(self, name: str, annotation: ast.expr | None, given: Value) -> Value:
         """An annotation tells what a hook is given, where the framework does not."""
-        # The other arguments of a framework's hooks are data, and not worth parsing a file for.
-        if annotation is None or (given is UNKNOWN and self.framework.preset):
+        if self.tracer.stack:
             return given
-        quoted = annotation.value if isinstance(annotation, ast.Constant) else None
-        cls = force(self.lookup(quoted) if isinstance(quoted, str) else self.lazy(annotation))
-        if cls == LOGBOOK_CLASS:
-            return LogbookValue()
-        fits = isinstance(cls, Class) and (given is UNKNOWN or cls.kind is given.kind)
-        return Instance(cls.kind, cls) if fits else given
+        if name == self.framework.counter_argument:
+            return values.COUNTER
+        # The other arguments of a framework's hooks are data, and not worth parsing a file for.
+        is_open = given is UNKNOWN and self.framework.is_home_made
+        if annotation is None or not (is_open or given == Instance(ClassKind.MODULE)):
+            return given
+        return self._annotated(annotation, given)
 
-    def apply_decorators(self, args: list[Value]) -> None:
+    def _annotated(self, annotation: ast.expr, given: Value) -> Value:
+        quoted = syntax.strings([annotation])
+        cls = self.visit(ast.Name(quoted[0]) if quoted else annotation)
+        if isinstance(cls, Class) and (given is UNKNOWN or cls.kind is ClassKind.MODULE):
+            return Instance(cls.kind, cls)
+        return LogbookValue() if cls == values.LOGBOOK_CLASS else given
+
+    def _apply_decorators(self, args: list[Value]) -> None:
         function = self.function
-        if function.has_decorator("rank_zero_only"):
+        if function.has_decorator(self.framework.rank_zero):
             self.branches.append(Branch(BranchKind.IN_HOOK, some_ranks=True))
         if function.is_wrapped:
             self.branches.append(Branch(self.branch_kind))
             wrapper_may_log = function.name != "__init__" and any(map(can_log, args))
             self.returned.append(self.tracer.allow_any_key() if wrapper_may_log else UNKNOWN)
-        elif function.may_yield:  # its body runs only if someone iterates
+        elif function.is_generator:  # its body runs only if someone iterates
             self.branches.append(Branch(BranchKind.LIKELY))
-
-    def run(self) -> None:
-        node = self.function.node
-        if isinstance(node, ast.Lambda):
-            self.returned.append(self.lazy(node.body))
-        elif (result := self.block(node.body)) is None:
-            self.returned.append(None)
-        elif result is Exit.RAISE and not self.returned:  # it is for a subclass to fill in
-            self.tracer.allow_any_key()
+            self.returned.append(UNKNOWN)
 
     def block(self, body: Sequence[ast.stmt]) -> Exit | None:
         if self.tracer.steps > MAX_STEPS:
@@ -255,8 +238,8 @@ class _Frame(Flow):
         self.tracer.steps += len(body)
         return super().block(body)
 
-    def on_Attribute(self, node: ast.Attribute) -> Value:
-        value = super().on_Attribute(node)
+    def visit_Attribute(self, node: ast.Attribute) -> Value:
+        value = super().visit_Attribute(node)
         if type(value) is Bound:
             self.tracer.taken.add(node.attr)
         return value
@@ -267,16 +250,13 @@ class _Frame(Flow):
             if owner == TRAINER and name in self.framework.module_attributes:
                 return self.tracer.module
             return self.tracer.state.get(f"{owner.name}.{name}", External(f"{owner.name}.{name}"))
-        if type(owner) is Instance:
-            value = self._of_instance(owner, name, node)
-        else:
-            value = super().attribute(owner, name, node)
+        find = self._of_instance if type(owner) is Instance else super().attribute
+        value = find(owner, name, node)
         is_logbook = name == "logbook" and self.framework.uses_logbook
         return LogbookValue() if is_logbook and value is UNKNOWN else value
 
     def _of_instance(self, owner: Instance, name: str, node: ast.expr) -> Value:
         tracer, cls = self.tracer, owner.cls
-        tracer.asked.add(name)
         if name in tracer.state and owner.kind in (ClassKind.MODULE, ClassKind.DATA_MODULE):
             return tracer.state[name]
         if cls and not owner.after and (held := cls.attribute(name)) is not MISSING:
@@ -286,7 +266,7 @@ class _Frame(Flow):
         member = cls.member(name, owner.after) if cls else MISSING
         if member is MISSING:
             return self._of_framework(owner, name, node)
-        return self._bound(member, replace(owner, after=None) if owner.after else owner, node)
+        return self._bound(member, Instance(owner.kind, cls), node)
 
     def _of_framework(self, owner: Instance, name: str, node: ast.expr) -> Value:
         """An attribute that the source of the instance's class does not have."""
@@ -295,116 +275,102 @@ class _Frame(Flow):
                 return self._of_instance(self.tracer.module, name, node)
             if owner.kind is ClassKind.MODULE and owner.cls is None:
                 return Bound(self.framework.log[name], (owner,))
-        return INHERITED if owner.after else UNKNOWN
+        return values.INHERITED if owner.after else UNKNOWN
 
     def _bound(self, member: Value, owner: Instance, node: ast.expr) -> Value:
-        if type(member) is not Function:
+        if type(member) is not Function or "staticmethod" in member.decorators:
             return Bound(member, (owner,)) if type(member) is LogMethod else member
         if "property" in member.decorators:
             return self._enter(member, [owner], DictValue(), node)
-        if "staticmethod" in member.decorators:
-            return member
         return Bound(member, (owner.cls if "classmethod" in member.decorators else owner,))
 
     def _is_metrics(self, value: Value) -> bool:
         return type(value) is External and value.name.endswith(self.framework.metrics_attribute)
 
-    def on_Subscript(self, node: ast.Subscript) -> Value:
-        value = super().on_Subscript(node)
-        if not self._is_metrics(value):  # an item of something external is given as that thing
-            return value
-        return self._read_metric(self.value(node.slice), node, has_default=False)
+    def visit_Subscript(self, node: ast.Subscript) -> Value:
+        owner, key = self.visit(node.value), self.visit(node.slice)
+        if self._is_metrics(owner):
+            return self._read_metric(key, node, has_default=False)
+        return builtin.item(owner, key)
 
     def _read_metric(self, key: Value, node: ast.expr, has_default: bool) -> Value:
-        path = (*self.tracer.path, self.source.step(self.framework.metrics_attribute, node))
+        path = self.tracer.path_to(self.source.step(self.framework.metrics_attribute, node))
         read = MetricRead(pattern_of(key), has_default, path, tuple(self.branches))
         self.tracer.trace.reads.append(read)
         return UNKNOWN
 
     def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
         if self._is_metrics(owner) and isinstance(target, ast.Subscript):
-            self.tracer.trace.other_keys.add(pattern_of(self.value(target.slice)))
+            self.tracer.trace.other_keys.add(pattern_of(self.visit(target.slice)))
         elif type(owner) is not DictValue:
             self._escape([value], target)
         super().store(owner, target, value)
 
-    def on_With(self, node: ast.With | ast.AsyncWith) -> Exit | None:
+    def visit_With(self, node: ast.With) -> Exit | None:
         outer = self.tracer.hook
-        for call in (item.context_expr for item in node.items):
-            if isinstance(call, ast.Call) and call.args and dotted(call.func).endswith(".hook"):
-                given = [call.args[0], *(it.value for it in call.keywords if it.arg == "stage")]
-                name, *stage = (it if type(it) is str else None for it in map(self.value, given))
-                self.tracer.hook = _Hook(name, next(iter(stage), None), is_named=True)
-        result = super().on_With(node)
+        for item in node.items:
+            match item.context_expr:
+                case ast.Call(ast.Attribute(_, "hook"), [hook, *_], keywords):
+                    given = [hook, *(it.value for it in keywords if it.arg == "stage")]
+                    name, *stage = (
+                        it if type(it) is str else None for it in map(self.visit, given)
+                    )
+                    self.tracer.hook = _Hook(name, next(iter(stage), None), is_named=True)
+        result = super().visit_With(node)
         self.tracer.hook = outer
         return result
 
-    on_AsyncWith = on_With
-
     def call(self, function: Value, args: list[Value], options: DictValue, node: ast.Call) -> Value:
         given = [*args, *options.items.values()]
-        if type(function) is Lazy and self._is_worth_importing(given, node):
-            function = force(function)
-        if type(function) is Instance:
-            function = self._of_instance(function, "forward", node)
-        if type(function) is MetricValue:
-            return function.result()
-        if type(function) is Bound:
-            return self._call_bound(function, args, options, node)
-        if type(function) is LogMethod:
-            return self._log(function, args, options, node)
-        if type(function) is Function:
-            return self._enter(function, args, options, node)
-        is_external = type(function) is External
-        result = self._call_known(function.name, args, options, node) if is_external else MISSING
-        return self._call_unknown(args, given, node) if result is MISSING else result
+        match function:
+            case values.Lazy() if any(map(can_log, given)):  # others are not worth parsing
+                return self.call(function.follow(), args, options, node)
+            case Instance():
+                return self.call(self.attribute(function, "forward", node), args, options, node)
+            case Bound():
+                return self.call(function.function, *function.joined(args, options), node)
+            case values.MetricValue():
+                return function.result()
+            case LogMethod():
+                return self._log(function, args, options, node)
+            case Function():
+                return self._enter(function, args, options, node)
+            case External():
+                if (result := self._call_external(function, args, options, node)) is not MISSING:
+                    return result
+        return self._call_unknown(given, node)
 
-    def _is_worth_importing(self, given: list[Value], node: ast.Call) -> bool:
-        return any(map(can_log, given)) or last_name(node.func) in LOGBOOK.log
-
-    def _call_bound(
-        self, bound: Bound, args: list[Value], options: DictValue, node: ast.Call
+    def _call_external(
+        self, function: External, args: list[Value], options: DictValue, node: ast.Call
     ) -> Value:
-        merged = DictValue({**bound.options, **options.items}, options.exact)
-        merged.exact &= ANY not in merged.items
-        args = [*bound.args, *(() if MISSING in bound.args[-1:] else args)]
-        return self.call(bound.function, args, merged, node)
-
-    def _call_known(
-        self, name: str, args: list[Value], options: DictValue, node: ast.Call
-    ) -> Value:
-        """The result of an external function, or MISSING."""
-        if name == "builtins.super":
-            return self._super(args)
-        if name == "builtins.getattr" and len(args) > 1 and type(args[0]) is Instance:
-            return self._getattr(args[0], force(args[1]), node)
-        owner, _, method = name.rpartition(".")
+        owner, _, method = function.name.rpartition(".")
         if owner.endswith(self.framework.metrics_attribute):
+            if method == "get" and args:
+                return self._read_metric(args[0], node, has_default=True)
             if method in ("update", "setdefault"):
                 return self.tracer.allow_any_key()
-            if method == "get" and args:
-                return self._read_metric(force(args[0]), node, has_default=True)
-        return self.call_external(name, args, options)
+        match function.name, args:
+            case "builtins.super", _:
+                return self._super(args)
+            case "builtins.getattr", [Instance() as instance, str(name), *_]:
+                return self.attribute(instance, name, node)
+            case "builtins.getattr", [Instance(), name, *_]:
+                self.tracer.taken.add(pattern_of(name))
+        return super().call(function, args, options, node)
 
     def _super(self, args: list[Value]) -> Value:
-        params = self.function.node.args.args
-        this = args[1] if len(args) > 1 else self.lookup(params[0].arg) if params else None
-        after = force(args[0]) if args else self.function.owner
+        params = syntax.positional(self.function.node.args)
+        this = args[1] if len(args) > 1 else self.lookup(params[0]) if params else None
+        after = args[0] if args else self.function.owner
         if type(this) is Instance and isinstance(after, Class):
             return replace(this, after=after)
         return self.tracer.allow_any_key() if can_log(this) else UNKNOWN
 
-    def _getattr(self, owner: Instance, name: Value, node: ast.Call) -> Value:
-        if type(name) is str:
-            return self._of_instance(owner, name, node)
-        self.tracer.taken.add(pattern_of(name))
-        return UNKNOWN
-
-    def _call_unknown(self, args: list[Value], given: list[Value], node: ast.Call) -> Value:
+    def _call_unknown(self, given: list[Value], node: ast.Call) -> Value:
         tracer, first = self.tracer, given[0] if given else UNKNOWN
-        owner, _, name = dotted(node.func).rpartition(".")
+        owner, _, name = syntax.dotted(node.func).rpartition(".")
         if name == "can_log":
-            return self._can_log(force(args[0]) if args else tracer.hook.name)
+            return self._can_log(first if node.args else tracer.hook.name)
         if TRACKER.fullmatch(owner):
             keys = first.items if type(first) is DictValue else [first]
             tracer.trace.tracker_keys.update(key for key in keys if type(key) is str)
@@ -412,14 +378,21 @@ class _Frame(Flow):
         self._note_unknown_method(owner, name, given)
         return UNKNOWN if self._is_dispatch(node) else self._escape(given, node)
 
+    def _note_unknown_method(self, owner: str, name: str, given: list[Value]) -> None:
+        if name in ("eval", "train") and type(self.locals.get(owner)) is Instance:
+            self.tracer.state["training"] = UNKNOWN
+        elif name in self.framework.log:  # its owner may be the module
+            keys = [ANY] if self.framework.log[name].takes_dict else given[:-1][:1]
+            self.tracer.trace.other_keys.update(map(pattern_of, keys))
+
     def _is_dispatch(self, node: ast.Call) -> bool:
         """Whether a home-made trainer calls a callback's hook here, which is followed as such."""
-        validator = self.tracer.context.validator
-        if self.framework.preset or validator is None or self.tracer.trace.hook is not None:
+        tracer = self.tracer
+        if not self.framework.is_home_made or not tracer.context.validator or tracer.trace.hook:
             return False
         if isinstance(node.func, ast.Attribute):
-            return node.func.attr in validator.registry
-        return self.tracer.hook.is_named
+            return tracer.context.has_rule(node.func.attr)
+        return tracer.hook.is_named
 
     def _can_log(self, hook: Value) -> Value:
         validator = self.tracer.context.validator
@@ -428,19 +401,10 @@ class _Frame(Flow):
         self.branches.append(Branch(BranchKind.CAUGHT))  # the code takes care of it by itself
         return UNKNOWN
 
-    def _note_unknown_method(self, owner: str, name: str, given: list[Value]) -> None:
-        if name in ("eval", "train") and type(self.locals.get(owner)) is Instance:
-            self.tracer.state["training"] = UNKNOWN
-        elif method := self.framework.log.get(name):  # its owner may be the module
-            if method.takes_dict:
-                self.tracer.allow_any_key()
-            elif len(given) > 1:
-                self.tracer.trace.other_keys.add(pattern_of(force(given[0])))
-
-    def _escape(self, values: list[Value], node: ast.expr) -> Value:
-        """Code that is not followed gets `values`, and may call or change them."""
+    def _escape(self, given: list[Value], node: ast.expr) -> Value:
+        """Code that is not followed gets these values, and may call or change them."""
         tracer = self.tracer
-        for value in values:
+        for value in given:
             if type(value) is DictValue:
                 if any(map(can_log, value.items.values())):
                     tracer.allow_any_key()
@@ -456,59 +420,50 @@ class _Frame(Flow):
     def _enter(
         self, function: Function, args: list[Value], options: DictValue, node: ast.expr
     ) -> Value:
-        tracer, name = self.tracer, function.name
-        validator = tracer.context.validator
+        name, is_method = function.name, function.owner is not None
         # A home-made trainer calls its own hooks, and each is followed as the hook that it is.
-        is_own = function.owner is not None and not self.framework.preset
-        if is_own and validator and name in validator.registry:
+        if is_method and self.framework.is_home_made and self.tracer.context.has_rule(name):
             return UNKNOWN
-        overrides = function.owner is not None and name in self.framework.log
-        kind = max(self.branch_kind, BranchKind.IN_LOG if overrides else BranchKind.IN_HELPER)
-        return tracer.enter(function, args, options, self.source.step(name, node), kind)
+        kind = BranchKind.IN_LOG if is_method and name in self.framework.log else self.branch_kind
+        frame = _Frame(self.tracer, function, max(kind, BranchKind.IN_HELPER))
+        return frame.run(args, options, self.source.step(name, node))
 
     def _log(
         self, method: LogMethod, args: list[Value], options: DictValue, node: ast.Call
     ) -> None:
         owner, *args = args or [UNKNOWN]
         step = self.source.step("log_dict" if method.takes_dict else "log", node)
-        call = self.tracer.new_call(owner, method, args, options, self._path_to(step))
-        call.origin = step.place
+        call = self.tracer.new_call(owner, method, args, options, step)
+        if self.branch_kind is BranchKind.IN_LOG:  # the fault is in the call of the override
+            is_override = [it.name in self.framework.log for it in call.path]
+            call.path = call.path[: is_override.index(True) + 1]
         first, second = (call.arguments.get(it, UNKNOWN) for it in [*method.positional, "", ""][:2])
-        items = [(first, second)]
-        if method.takes_dict:
-            items = list(first.items.items()) if type(first) is DictValue else [(ANY, UNKNOWN)]
-            if not getattr(first, "exact", False):
-                call.branches += (Branch(BranchKind.LIKELY),)
+        items = _items_of(first, call) if method.takes_dict else {first: second}
         # A test of the value's type may lie among the conditions, so only a literal counts there.
-        trusts_values = not self.branches or _has_literal_value(method, node)
+        is_certain = not self.branches or _has_literal_value(method, node)
         self.tracer.steps += len(items)
-        for key, value in items:
-            value = force(value) if trusts_values else UNKNOWN
+        for key, value in items.items():
+            value = value if is_certain else UNKNOWN
             self.tracer.trace.calls.append(replace(call, key=pattern_of(key), value=value))
 
-    def _path_to(self, step: Step) -> tuple[Step, ...]:
-        path = (*self.tracer.path, step)
-        if self.branch_kind is not BranchKind.IN_LOG:
-            return path
-        # Where `log` is overridden, the fault is in the call of the override.
-        return path[: [it.name in self.framework.log for it in path].index(True) + 1]
+
+def _has_literal_value(method: LogMethod, node: ast.Call) -> bool:
+    written = node.args[:1] if method.takes_dict else node.args[1:2]
+    return any(isinstance(it, ast.Constant | ast.JoinedStr | ast.Dict) for it in written)
+
+
+def _items_of(table: Value, call: LogCall) -> dict[Value, Value]:
+    """What `log_dict` is given. If it may lack some keys, the call gets a branch for that."""
+    table = DictValue().update(table.as_dict() if type(table) is values.MetricValue else table)
+    if not table.exact:
+        call.branches += (Branch(BranchKind.LIKELY),)
+    return dict(table.items)
 
 
 def _by_name(method: LogMethod, args: list[Value], options: DictValue) -> dict[str, Value]:
     found = {name: value for name, value in options.items.items() if type(name) is str}
     for index, value in enumerate(arg for arg in args if arg is not MISSING):
-        name = method.positional[index] if index < len(method.positional) else str(index + 1)
-        found[name] = value
-    forced = {name: force(value) for name, value in found.items()}
-    return {name: _as_argument(value, method) for name, value in forced.items()}
-
-
-def _as_argument(value: Value, method: LogMethod) -> Value:
-    if type(value) is MetricValue and method.takes_dict:
-        return value.as_dict()
-    return value.value if type(value) is Flag else value
-
-
-def _has_literal_value(method: LogMethod, node: ast.Call) -> bool:
-    values = node.args[:1] if method.takes_dict else node.args[1:2]
-    return any(isinstance(it, ast.Constant | ast.JoinedStr | ast.Dict) for it in values)
+        found[method.positional[index] if index < len(method.positional) else str(index + 1)] = (
+            value
+        )
+    return found

@@ -1,20 +1,23 @@
 """What the checker can know of a value: a Python constant, a tuple of values, or one of these."""
 
 import ast
+import glob
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, Protocol
 
 from hooklog._check.frameworks import ClassKind, Framework, LogMethod
-from hooklog._check.source import Def, SourceFile, any_inside, dotted
+from hooklog._check.source import SourceFile
+from hooklog._check.syntax import Def, dotted, statements
 from hooklog._core.registry import Registry
 
 Value = Any
-HOLE = "\0"
+HOLE = "\0"  # in a string, it stands for any text
 MAX_TEXT = 1000
 
 _PLAIN_DECORATOR = re.compile(
@@ -37,19 +40,9 @@ UNKNOWN, MISSING, RANK, COUNTER = Sentinel
 
 @dataclass(frozen=True)
 class Pattern:
-    """A string that is known in part: each HOLE in `text` stands for any text."""
+    """A string that is known in part: `text` has holes."""
 
     text: str
-
-
-ANY = Pattern(HOLE)
-
-
-@dataclass(frozen=True)
-class Flag:
-    """A bool as the class sets it. Flags exist to be changed, so it decides no branch."""
-
-    value: bool
 
 
 @dataclass(frozen=True)
@@ -67,13 +60,14 @@ class External:
     name: str
 
 
+ANY = Pattern(HOLE)
 LOGBOOK_CLASS = External("hooklog.Logbook")
 TRAINER = External("<trainer>")
 INHERITED = External("<inherited>")  # a framework's own method, called through super()
 
 
 class Lazy:
-    """An imported name. Following it may parse a file, so that waits until its value counts."""
+    """An imported name. Following it parses a file, which few calls are worth."""
 
     def __init__(self, follow: Callable[[], Value]) -> None:
         self._follow: Callable[[], Value] | None = follow
@@ -84,7 +78,7 @@ class Lazy:
         follow, self._follow = self._follow, None
         if follow is not None:
             self._value = force(follow())
-        return self._value
+        return fresh(self._value)
 
 
 @dataclass(eq=False)
@@ -106,17 +100,15 @@ class DictValue:
             key, self.exact = key if isinstance(key, Pattern) else ANY, False
         self.items[key] = value
 
-    def copy(self) -> "DictValue":
-        """A shallow copy."""
-        return DictValue(dict(self.items), self.exact, self.branches)
-
-    def update(self, other: Value) -> None:
-        """Do `self.update(other)`. If `other` is unknown, any key may be there afterwards."""
-        if isinstance(other, DictValue):
-            self.items.update(other.items)
-            self.exact &= other.exact
-        else:
-            self.put(ANY, UNKNOWN)
+    def update(self, *others: Value) -> "DictValue":
+        """Do `self |= other` for each. After an unknown one, any key may be there."""
+        for other in others:
+            if isinstance(other, DictValue):
+                self.items.update(other.items)
+                self.exact &= other.exact
+            else:
+                self.put(ANY, UNKNOWN)
+        return self
 
 
 @dataclass(eq=False)
@@ -141,7 +133,7 @@ class MetricValue:
     gives_numbers: bool = False  # no member computes a dict, whose keys would replace its own
 
     def lookup(self, name: str) -> Value:
-        """These two methods give what calling it gives."""
+        """An attribute. These two methods give what calling the metric gives."""
         return self if name in ("compute", "forward") else UNKNOWN
 
     def as_dict(self) -> Value:
@@ -159,7 +151,7 @@ class Names(Protocol):
     source: SourceFile
 
     def lookup(self, name: str) -> Value:
-        """The value of a name."""
+        """The value of a name, which may be `Lazy`."""
 
     def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
         """The value that one name of an import statement gets."""
@@ -175,23 +167,18 @@ class Function:
     owner: "Class | None" = None
     conditional: bool = False  # it is defined under an `if` or the like
 
-    @property
-    def name(self) -> str:
-        """The name in its `def`."""
-        return getattr(self.node, "name", "lambda")
-
-    @cached_property
-    def may_yield(self) -> bool:
-        """Whether it, or a function within it, is a generator."""
-        return any_inside(self.source.yields, self.node)
-
-    @cached_property
-    def decorators(self) -> list[str]:
-        """Their dotted names as they are written, without arguments."""
+    def __post_init__(self) -> None:
+        self.name: str = getattr(self.node, "name", "lambda")
         nodes = getattr(self.node, "decorator_list", ())
-        return [dotted(node.func if isinstance(node, ast.Call) else node) for node in nodes]
+        self.decorators = [dotted(getattr(node, "func", node)) for node in nodes]
 
     @cached_property
+    def is_generator(self) -> bool:
+        """Whether it has a `yield` statement."""
+        body = statements(self.node.body) if isinstance(self.node, Def) else ()
+        return any(type(getattr(it, "value", None)) in (ast.Yield, ast.YieldFrom) for it in body)
+
+    @property
     def is_wrapped(self) -> bool:
         """Whether a decorator may change when it is called, or with which arguments."""
         return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))
@@ -209,26 +196,20 @@ class Bound:
     args: tuple[Value, ...]
     options: Mapping[str, Value] = field(default_factory=dict)
 
+    def joined(self, args: list[Value], options: DictValue) -> tuple[list[Value], DictValue]:
+        """Its arguments and options together with those of a call."""
+        items = {**self.options, **options.items}
+        args = [*self.args, *(() if MISSING in self.args[-1:] else args)]
+        return args, DictValue(items, options.exact and ANY not in items)
+
 
 class Class(ABC):
     """A class, read from source or taken from a running program."""
 
     name: str
-
-    @property
-    @abstractmethod
-    def kind(self) -> ClassKind | None:
-        """The part that it plays in its framework, if any."""
-
-    @property
-    @abstractmethod
-    def framework(self) -> Framework:
-        """The framework that calls its hooks."""
-
-    @property
-    def has_unknown_base(self) -> bool:
-        """Whether it inherits from a class whose code cannot be read."""
-        return False
+    kind: ClassKind | None  # the part that it plays in its framework, if any
+    framework: Framework  # which calls its hooks
+    has_unknown_base = False  # it inherits from a class whose code cannot be read
 
     @abstractmethod
     def member(self, name: str, after: "Class | None" = None) -> Value:
@@ -259,9 +240,7 @@ def force(value: Value) -> Value:
 
 def fresh(value: Value) -> Value:
     """A value that outlives one function, as a copy that the function may change."""
-    if type(value) is Lazy:
-        return Lazy(lambda: fresh(value.follow()))
-    return value.copy() if type(value) is DictValue else value
+    return DictValue(branches=value.branches).update(value) if type(value) is DictValue else value
 
 
 def is_constant(value: Value) -> bool:
@@ -287,26 +266,18 @@ def can_log(value: Value) -> bool:
     return type(value) in (Instance, LogbookValue) or (type(value) is External and value == TRAINER)
 
 
-def join(*values: Value) -> Value:
-    """The value that is any of `values`."""
-    if values and _all_same(values):
-        return values[0]
-    if values and all(type(value) is DictValue for value in values):
-        return _join_dicts(values)
-    return UNKNOWN
+def join(a: Value, b: Value) -> Value:
+    """The value that is either of two."""
+    if _is_same(a, b):
+        return a
+    if type(a) is not DictValue or type(b) is not DictValue:
+        return UNKNOWN
+    shared = {key: it for key, it in a.items.items() if _is_same(it, b.items.get(key, UNKNOWN))}
+    return DictValue(dict.fromkeys(a.items | b.items, UNKNOWN) | shared, exact=False)
 
 
-def _join_dicts(dicts: Sequence[DictValue]) -> DictValue:
-    joined = DictValue(exact=False)
-    for key in dict.fromkeys(key for it in dicts for key in it.items):
-        found = [it.items.get(key, UNKNOWN) for it in dicts]
-        joined.items[key] = found[0] if _all_same(found) else UNKNOWN
-    return joined
-
-
-def _all_same(values: Sequence[Value]) -> bool:
-    a = values[0]
-    return all(a is b or (type(a) is type(b) is not tuple and a == b) for b in values)
+def _is_same(a: Value, b: Value) -> bool:
+    return a is b or (type(a) is type(b) is not tuple and a == b)
 
 
 def pattern_of(value: Value) -> str:
@@ -325,13 +296,4 @@ def text_of(pattern: str) -> str | Pattern:
 
 def matches(pattern: str, text: str) -> bool:
     """Whether filling the holes of `pattern` can give `text`."""
-    first, *rest = pattern.split(HOLE)
-    if not rest or not text.startswith(first):
-        return text == pattern
-    at = len(first)
-    for part in rest[:-1]:
-        at = text.find(part, at)
-        if at < 0:
-            return False
-        at += len(part)
-    return text[at:].endswith(rest[-1])
+    return fnmatchcase(text, glob.escape(pattern).replace(HOLE, "*"))

@@ -53,6 +53,14 @@ class Monitors:
     classes: Collection[str] = ()
     option: str = "monitor"
     key_comes_first: Collection[str] = ()  # these classes also take the key by position
+    step_options: Collection[str] = ()  # with one of these, a single batch's value is meant
+    step_values: Mapping[str, object] = field(default_factory=dict)  # and so it is with these
+    off_values: Mapping[str, object] = field(default_factory=dict)  # options that turn it off
+    strict_option: str = ""  # unless it is true, a missing key is allowed
+    within_epochs: str = ""  # the trainer's option that makes monitors decide in mid-epoch
+    scheduler_keys: Collection[str] = ()  # a dict with one of these describes a scheduler
+    manual_schedulers: str = ""  # the module's attribute that leaves schedulers to the user
+    added_words: Collection[str] = ()  # the framework may add them to a key
     built_in: str = "(?!)"  # the keys that the framework logs by itself
     suffix: str = "(?!)"  # what it may append to a key
     unseen_stages: Collection[str] = ()  # their keys reach no monitor
@@ -87,6 +95,13 @@ class Framework:
     module_attributes: Collection[str] = ()  # of the trainer: they hold the module
     hook_attribute: str = ""  # of the module: it names the current hook
     metrics_attribute: str = "<none>"  # of the trainer: the dict that monitors read
+    training_hook: str = ""  # every module that can be trained has it
+    callbacks_hook: str = ""  # a module adds callbacks there
+    counter_argument: str = ""  # of hooks: the number of the batch
+    rank_zero: str = "<none>"  # the decorator, and the option of `log`, for one rank's code
+    sync_option: str = ""  # of `log`: it waits for all ranks
+    suffix_option: str = ""  # of `log`: it keeps the keys of several loaders apart
+    key_prefixes: Mapping[str, str] = field(default_factory=dict)  # of the dicts of its functions
     state: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # trainer, by stage
     mode_unknown_in: str = ""  # a pattern of the hooks in which `module.training` may be anything
     constants: Mapping[str, object] = field(default_factory=dict)  # by a pattern of dotted names
@@ -94,8 +109,10 @@ class Framework:
     def __post_init__(self) -> None:
         self.stage_of, self.has_hook = cache(self._stage_of), cache(self._has_hook)
 
-    def __repr__(self) -> str:
-        return f"<Framework {self.title}>"
+    @property
+    def is_home_made(self) -> bool:
+        """Whether it is a user's own trainer."""
+        return not self.preset
 
     @property
     def uses_logbook(self) -> bool:
@@ -154,6 +171,8 @@ def _load(name: str) -> Framework:
 LIGHTNING, LOGBOOK = _load("lightning"), _load("logbook")
 # A class with bases of several frameworks belongs to the first.
 FRAMEWORKS = (LIGHTNING, _load("keras"), _load("transformers"))
+PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]
+MONITOR_WORDS = sorted({name for framework in FRAMEWORKS for name in framework.monitors.classes})
 
 
 @cache

@@ -32,7 +32,8 @@ from hooklog._check.evaluator.values import (
 )
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, ClassKind, Framework, LogMethod, home_made
 from hooklog._check.place import Place
-from hooklog._check.source import MAX_CODE_BYTES, Def, SourceError, SourceFile, check_size, dotted
+from hooklog._check.source import MAX_CODE_BYTES, SourceError, SourceFile, check_size
+from hooklog._check.syntax import Def, dotted
 
 _LIBRARIES = {*LIGHTNING.packages, "lightning_fabric", "lightning_utilities", "hooklog", "torch"}
 _SCALAR_METRICS = ("aggregation", "classification", "regression")  # modules of torchmetrics
@@ -229,7 +230,7 @@ class LiveClass(Class):
         follows_log: bool = False,
     ) -> None:
         self.live, self.python_type, self.name = live, python_type, python_type.__name__
-        self._kind, self._framework = kind, framework or home_made()
+        self.kind, self.framework = kind, framework or home_made()
         self._follows_log = follows_log
         self.attributes = _attributes_of(instance)
         # DDP leaves `forward` on the instance, bound to what the class has anyway.
@@ -238,14 +239,6 @@ class LiveClass(Class):
             for name, held in getattr(instance, "__dict__", {}).items()
             if not (inspect.ismethod(held) and held.__func__ is getattr(python_type, name, None))
         }
-
-    @property
-    def kind(self) -> ClassKind | None:
-        return self._kind
-
-    @property
-    def framework(self) -> Framework:
-        return self._framework
 
     @property
     def place(self) -> Place:

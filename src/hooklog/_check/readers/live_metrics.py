@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hooklog._check.evaluator.values import Function
 from hooklog._check.finding import Finding
 from hooklog._check.readers.live import LiveClass, has_base
-from hooklog._check.source import last_name
+from hooklog._check.syntax import last_name
 
 # These are often meant to span the whole run: the best value so far, or the tokens seen.
 _CUMULATIVE = ("MaxMetric", "MinMetric", "SumMetric", "MinMaxMetric", "Running", "MetricTracker")

@@ -3,156 +3,140 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import TypeGuard
 
 from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, Framework, framework_of
+from hooklog._check.frameworks import LIGHTNING, MONITOR_WORDS, ClassKind, framework_of
+from hooklog._check.keys import Monitor
 from hooklog._check.place import Step
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.scope import Scope
-from hooklog._check.readers.usage import named_values
-from hooklog._check.source import Definition, dotted, last_name
+from hooklog._check.syntax import dotted, last_name, named_values, strings
 
 # The name of a setting that probably ends up as a monitor's key.
 SETTING = re.compile(r"(.*[._ -])?monitor(ed)?([_-](metric|key|name|var))?", re.IGNORECASE)
 
-_CLASSES = {name for framework in FRAMEWORKS for name in framework.monitors.classes}
-_NEAR = ("onitor", "ONITOR", *sorted(_CLASSES))
-_BY_STEP = {"every_n_train_steps", "train_time_interval", None}
-_FOR_DIVERGENCE = {"check_finite", "divergence_threshold"}  # which one batch is enough to show
-
-Options = Mapping[str | None, Value]  # None stands for further ones that are unknown
+_RULES = LIGHTNING.monitors
+_Given = dict[str | None, ast.expr]  # None stands for further options, as after `**`
 
 
-class Site(NamedTuple):
-    """A monitor as it is written, before it is paired with models. See `Monitor`."""
-
-    owner: str
-    key: str
-    step: Step
-    each_epoch: bool = False
-    tentative: bool = False
-
-
-def site_of(framework: Framework, owner: str, options: Options, step: Step) -> list[Site | Skip]:
-    """The monitor that a framework's class makes with these options, if it makes one."""
-    key = options.get(framework.monitors.option, UNKNOWN if None in options else None)
-    if key is None or _is_turned_off(options):
-        return []
-    if framework is not LIGHTNING:
-        return [Skip("monitor", step.place, f"the monitors of {framework.title} are not checked")]
-    if type(key) is not str:
-        return [Skip("monitor", step.place, "its key is only known at run time")]
-    step_is_meant = options.keys() & (_BY_STEP | _FOR_DIVERGENCE) or options.get("save_top_k") == -1
-    by_epoch = not step_is_meant and options.get("interval", "epoch") == "epoch"
-    return [Site(owner, key, step, by_epoch, tentative=options.get("strict", True) is not True)]
-
-
-def _is_turned_off(options: Options) -> bool:
-    never = options.get("every_n_epochs") == 0 and not options.keys() & _BY_STEP
-    return never or options.get("save_top_k") == 0 or options.get("strict") is False
-
-
-def monitor_class(name: str) -> Framework | None:
-    """The framework whose monitoring class has this dotted name, if there is one."""
+def is_monitor_class(name: str) -> bool:
+    """Whether a dotted name is that of a framework's class which monitors a key."""
     framework = framework_of(name)
-    return framework if framework and name.split(".")[-1] in framework.monitors.classes else None
+    return framework is not None and name.rpartition(".")[2] in framework.monitors.classes
 
 
-def sites(file: Scope) -> list[Site | Skip]:
-    """The monitors of a file, and then the other settings that are named like one."""
-    found: list[Site | Skip] = []
-    taken: set[ast.expr] = set()
-    nodes = file.source.nodes_near(*_NEAR)
+def monitor_of(cls: str, options: Mapping[str | None, Value], step: Step) -> Monitor | Skip | None:
+    """The monitor that a class or a scheduler, by its name, makes with these options, if any."""
+    framework = framework_of(cls) or LIGHTNING
+    key = options.get(framework.monitors.option, UNKNOWN if None in options else None)
+    if key is None:
+        return None
+    if framework is not LIGHTNING:
+        return Skip("monitor", step.place, f"the monitors of {framework.title} are not checked")
+    if type(key) is not str:
+        return Skip("monitor", step.place, "its key is only known at run time")
+    means_a_step = options.keys() & {None, *_RULES.step_options} or any(
+        options.get(name) in (value, UNKNOWN) for name, value in _RULES.step_values.items()
+    )
+    is_off = any(options.get(name) == value for name, value in _RULES.off_values.items())
+    tentative = is_off or options.get(_RULES.strict_option, True) is not True
+    return Monitor(cls.rpartition(".")[2], key, step, not means_a_step, tentative)
+
+
+def setting(key: str, step: Step) -> Monitor:
+    """The monitor for a setting that is only named like one."""
+    return Monitor("This setting", key, step, tentative=True)
+
+
+def monitors_in(file: Scope) -> list[tuple[int, Monitor | Skip]]:
+    """The monitors of a file with their lines, and then the other settings named like one."""
+    found, taken = [], set[ast.expr]()
+    nodes = file.source.nodes_near("onitor", "ONITOR", *MONITOR_WORDS)
     for node in nodes:
-        if isinstance(node, ast.Call | ast.Dict) and (made := _made_by(node, file)) is not None:
-            found += made
-            taken.update(_given(node).values())
-    keys = {site.key for site in found if isinstance(site, Site)}
-    return found + [it for it in _settings(nodes, taken, file) if it.key not in keys]
+        if not isinstance(node, ast.Call | ast.Dict):
+            continue
+        given = _given(node)
+        if _is_scheduler(node, given, file):
+            monitor = _scheduler(node, given, file)
+        elif isinstance(node, ast.Call) and (cls := _monitor_class(node, given, file)):
+            monitor = _callback(cls, node, given, file)
+        else:
+            continue
+        taken.update(given.values())
+        found += [(node.lineno, monitor)] if monitor else []
+    keys = {getattr(monitor, "key", "") for _, monitor in found} | {""}
+    return [*found, *_settings(nodes, taken, keys, file)]
 
 
-def _settings(nodes: list[ast.AST], taken: set[ast.expr], file: Scope) -> Iterator[Site]:
+def _settings(
+    nodes: list[ast.AST], taken: set[ast.expr], keys: set[str], file: Scope
+) -> Iterator[tuple[int, Monitor]]:
     for name, value in (pair for node in nodes for pair in named_values(node)):
-        key = value.value if isinstance(value, ast.Constant) else None
-        if key and isinstance(key, str) and SETTING.fullmatch(name) and value not in taken:
-            yield Site("This setting", key, file.source.step(name, value), tentative=True)
+        key = "".join(strings([value]))
+        if SETTING.fullmatch(name) and value not in taken and key not in keys:
+            yield value.lineno, setting(key, file.source.step(name, value))
 
 
-def _given(node: ast.Call | ast.Dict) -> dict[str | None, ast.expr]:
+def _given(node: ast.Call | ast.Dict) -> _Given:
     if isinstance(node, ast.Call):
         return {word.arg: word.value for word in node.keywords}
     keys = [str(key.value) if isinstance(key, ast.Constant) else None for key in node.keys]
     return dict(zip(keys, node.values, strict=True))
 
 
-def _made_by(node: ast.Call | ast.Dict, file: Scope) -> list[Site | Skip] | None:
-    """None if the node is no monitor's; nothing if it is one that is turned off."""
-    given = _given(node)
-    if isinstance(node, ast.Dict) or dotted(node.func) == "dict":
-        is_scheduler = "monitor" in given and given.keys() & {"scheduler", "lr_scheduler"}
-        return _scheduler(node, given, file) if is_scheduler else None
-    if "monitor" in given or last_name(node.func) in _CLASSES:
-        return _callback(node, given, file)
-    return None
+def _monitor_class(node: ast.Call, given: _Given, file: Scope) -> str | None:
+    is_likely = _RULES.option in given or last_name(node.func) in MONITOR_WORDS
+    made = file.value(node.func) if is_likely else UNKNOWN
+    return made.name if type(made) is External and is_monitor_class(made.name) else None
 
 
-def _callback(
-    node: ast.Call, given: dict[str | None, ast.expr], file: Scope
-) -> list[Site | Skip] | None:
-    made = file.value(node.func)
-    if type(made) is not External or (framework := monitor_class(made.name)) is None:
-        return None
-    owner = made.name.rpartition(".")[2]
-    if node.args and owner in framework.monitors.key_comes_first:
-        given["monitor"] = node.args[0]
+def _callback(cls: str, node: ast.Call, given: _Given, file: Scope) -> Monitor | Skip | None:
     options = {name: file.value(value) for name, value in given.items()}
-    if "monitor" in file.source.stored_on_others:
-        options["monitor"] = UNKNOWN  # the file sets it afterwards
-    return site_of(framework, owner, options, file.source.step(owner, node))
+    if node.args and cls.endswith(tuple(_RULES.key_comes_first)):
+        options[_RULES.option] = file.value(node.args[0])
+    if _RULES.option in file.source.stored_on_others:
+        options[_RULES.option] = UNKNOWN  # the file sets it afterwards
+    return monitor_of(cls, options, file.source.step(cls, node))
 
 
-def _scheduler(
-    node: ast.expr, given: dict[str | None, ast.expr], file: Scope
-) -> list[Site | Skip] | None:
-    """The dict that `configure_optimizers` returns. Only a plateau scheduler reads its monitor."""
-    parents, cls = file.source.around(node.lineno), module_around(file, node.lineno)
-    if cls is None:
+def _is_scheduler(node: ast.expr, given: _Given, file: Scope) -> bool:
+    is_dict = not isinstance(node, ast.Call) or dotted(node.func) == "dict"
+    has_keys = _RULES.option in given and given.keys() & _RULES.scheduler_keys
+    return bool(is_dict and has_keys and module_around(file, node.lineno))
+
+
+def _scheduler(node: ast.expr, given: _Given, file: Scope) -> Monitor | Skip | None:
+    """The dict that a module gives with its optimizers. Only a plateau scheduler reads its key."""
+    names = _torch_schedulers(file.source.around(node.lineno)[-1], file)
+    is_plateau = "ReduceLROnPlateau" in names
+    sources = getattr(module_around(file, node.lineno), "sources", ())
+    if (names and not is_plateau) or any(it.mentions(_RULES.manual_schedulers) for it in sources):
         return None
-    is_plateau = _makes_a_plateau_scheduler(parents[-1], file)
-    if is_plateau is False or any(it.mentions("automatic_optimization") for it in cls.sources):
-        return []
+    options = {name: file.value(value) for name, value in given.items()}
     owner = "The plateau scheduler" if is_plateau else "The scheduler"
-    options = {name: file.value(value) for name, value in given.items()}
-    found = site_of(LIGHTNING, owner, options, file.source.step(owner, node))
-    return found if is_plateau and None not in given else list(map(as_tentative, found))
+    monitor = monitor_of(owner, options, file.source.step(owner, node))
+    if isinstance(monitor, Monitor):
+        monitor.tentative |= not is_plateau or None in given
+    return monitor
 
 
-def as_tentative(site: Site | Skip) -> Site | Skip:
-    """The site as one that may not be in force."""
-    return site._replace(tentative=True) if isinstance(site, Site) else site
-
-
-def _makes_a_plateau_scheduler(function: Definition, file: Scope) -> bool | None:
-    """None if the function names none of torch's schedulers."""
+def _torch_schedulers(function: ast.AST, file: Scope) -> list[str]:
     nodes = [it for it in ast.walk(function) if isinstance(it, ast.Name | ast.Attribute)]
-    values = [file.value(it) for it in nodes if re.search("Plateau|LR|Warm", str(last_name(it)))]
-    names = [it.name for it in values if type(it) is External and "lr_scheduler." in it.name]
-    return any(name.endswith("ReduceLROnPlateau") for name in names) if names else None
+    found = [file.value(it) for it in nodes if re.search("Plateau|LR|Warm", last_name(it))]
+    names = [it.name for it in found if type(it) is External]
+    return [name.rpartition(".")[2] for name in names if "lr_scheduler." in name]
 
 
 def module_around(file: Scope, line: int) -> SourceClass | None:
     """The innermost Lightning module whose definition holds a line."""
     parents = file.source.around(line)
-    for depth in range(len(parents), 0, -1):
-        if is_module(cls := file.inner(*parents[:depth]).cls):
-            assert isinstance(cls, SourceClass)
-            return cls
-    return None
+    classes = (file.inner(*parents[:depth]).cls for depth in range(len(parents), 0, -1))
+    return next(filter(is_module, classes), None)
 
 
-def is_module(cls: Value) -> bool:
+def is_module(cls: Value) -> TypeGuard[SourceClass]:
     """Whether a value is a Lightning module that has source."""
     is_lightning = isinstance(cls, SourceClass) and cls.framework is LIGHTNING
     return is_lightning and cls.kind is ClassKind.MODULE

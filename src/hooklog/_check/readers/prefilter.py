@@ -4,76 +4,62 @@ The text only rules files out. What a file means is always read from its syntax 
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from hooklog._check.frameworks import FRAMEWORKS, LOGBOOK
+from hooklog._check.frameworks import LOGBOOK, MONITOR_WORDS, PACKAGES
+from hooklog._check.readers.notebook import code_cells
 from hooklog._check.readers.program import Program
-from hooklog._check.source import MAX_CODE_BYTES, SourceFile
+from hooklog._check.source import MAX_CODE_BYTES, SourceFile, read_bytes
 
-_PACKAGES = "|".join(package for framework in FRAMEWORKS for package in framework.packages)
-_IMPORT = re.compile(rf"(?:from|import|,) +(?:{_PACKAGES})\b".encode())
-# Each of these starts with a literal, which is what makes `re` fast.
-_HOOK = re.compile(rb"def +(?:on_|\w+_step\b)")
+_IMPORT = re.compile(rf"(?:from|import|,) +(?:{'|'.join(PACKAGES)})\b".encode())
 _BASES = re.compile(rb"class +\w+ *(?:\[[^\]]{0,500}\])? *\(([^)]{1,2000})")
-_ALIAS = re.compile(rb"import +(\([^)]{0,4000}|.*)")
-_WORD = re.compile(rb"\w+")
-_MARKS = (b"hooklog", b"ONITOR", b"EarlyStopping", b"Checkpoint(", b"metric_for_best_model")
-_MONITOR = re.compile(rb"""onitor[\w-]*["']?\s*[=:,]""")
-_UTF16 = (b"\xff\xfe", b"\xfe\xff")  # which hides what a file holds
+# Searched one by one, since `re` is fast only after a literal start. A NUL hides what a file holds.
+_SIGNS = (r"def +(?:on_|\w+_step\b)", r"""onitor[\w-]*["']?\s*[=:,]""", "ONITOR", "hooklog", r"\0")
+_NOT_MATH = r"\b(?<!torch\.log)(?<!np\.log)(?<!math\.log)(?!\(\))"
+
+
+def code_in(path: str) -> bytes:
+    """The code of a Python file or a notebook, to search in. Raises SourceError."""
+    data = read_bytes(path)
+    if path.lower().endswith(".ipynb"):
+        return "\n".join(code_cells(data).values()).encode(errors="replace")
+    return data[: MAX_CODE_BYTES + 1]
 
 
 class Prefilter:
-    """The bytes of a project's Python files, by path."""
+    """Chooses among a project's Python files, of which `contents` has the bytes by path."""
 
     def __init__(self, program: Program, contents: dict[str, bytes]) -> None:
-        self._program, self._contents = program, contents
-        names = "|".join(map(re.escape, {*LOGBOOK.log, program.settings.log}))
-        self._log_call = re.compile(
-            rf"\.(?:{names})\b(?<!torch\.log)(?<!np\.log)(?<!math\.log)(?!\(\))".encode()
-        )
-        self._heirs: dict[bytes, list[str]] = {}
-        self._with_bases: set[str] = set()
+        self._program, self.contents = program, contents
+        self._subclassing: dict[bytes, list[str]] = defaultdict(list)
         for path, data in contents.items():
-            if bases := set(_WORD.findall(b" ".join(_BASES.findall(data)))):
-                self._with_bases.add(path)
-                renamed = [names for names in _ALIAS.findall(data) if b" as " in names]
-                for name in bases.union(_WORD.findall(b" ".join(renamed))):
-                    self._heirs.setdefault(name, []).append(path)
+            for name in set(re.findall(rb"\w+", b" ".join(_BASES.findall(data)))):
+                self._subclassing[name].append(path)
 
     def first_round(self) -> list[str]:
         """The files that may log, monitor, or define a hook or a subclass of a framework's."""
         settings = self._program.settings
-        named = [re.split("[.:]", name)[-1] for name in (*settings.bases, *settings.callbacks)]
-        found = [path for path, data in self._contents.items() if self._may_matter(path, data)]
-        if any(b"hooklog" in self._contents[path] for path in found):
-            found += [path for path, data in self._contents.items() if b".register(" in data]
-        return found + self.heirs(named)
+        signs = [*_SIGNS, *(rf"{word}\W" for word in MONITOR_WORDS)]
+        signs += [rf"\.(?:{'|'.join(map(re.escape, {*LOGBOOK.log, settings.log}))}){_NOT_MATH}"]
+        signs += [r"\.register\("] * any(b"hooklog" in data for data in self.contents.values())
+        regexes = [re.compile(sign.encode()) for sign in signs]
+        found = [path for path, data in self.contents.items() if _may_matter(data, regexes)]
+        named = (*settings.bases, *settings.callbacks)
+        return found + self.subclassing(re.split("[.:]", name)[-1] for name in named)
 
-    def _may_matter(self, path: str, data: bytes) -> bool:
-        if len(data) > MAX_CODE_BYTES or data.startswith(_UTF16):
-            return True
-        if (
-            self._log_call.search(data)
-            or _MONITOR.search(data)
-            or any(mark in data for mark in _MARKS)
-        ):
-            return True
-        return bool(_HOOK.search(data) or (path in self._with_bases and _IMPORT.search(data)))
-
-    def heirs(self, names: Iterable[str]) -> list[str]:
+    def subclassing(self, names: Iterable[str]) -> list[str]:
         """The files that may derive a class from one of these, each name's only once."""
-        return [path for name in names for path in self._heirs.pop(name.encode(), ())]
+        return [path for name in names for path in self._subclassing.pop(name.encode(), ())]
 
     def search(self, pattern: str) -> Iterator[SourceFile]:
         """The files whose text matches a regex, parsed. Those already parsed come first."""
         regex = re.compile(pattern.encode(errors="replace"))
-        for path in sorted(self._contents, key=lambda path: path not in self._program.files):
-            if regex.search(self._contents[path]) and (scope := self._program.load(path)):
+        for path in sorted(self.contents, key=lambda path: path not in self._program.files):
+            if regex.search(self.contents[path]) and (scope := self._program.load(path)):
                 yield scope.source
 
-    def words(self) -> set[str]:
-        """Each run of letters in any file, in lower case."""
-        runs = {
-            it for data in self._contents.values() for it in re.findall(rb"[a-z]+", data.lower())
-        }
-        return {run.decode() for run in runs}
+
+def _may_matter(data: bytes, signs: list[re.Pattern[bytes]]) -> bool:
+    has_sign = len(data) > MAX_CODE_BYTES or any(sign.search(data) for sign in signs)
+    return has_sign or bool(_BASES.search(data) and _IMPORT.search(data))

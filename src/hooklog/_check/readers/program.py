@@ -3,21 +3,22 @@
 import ast
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, partial
+from typing import NamedTuple
 
 from hooklog._check.evaluator.builtin import external
 from hooklog._check.evaluator.values import MISSING, UNKNOWN, External, Lazy, Value, force
-from hooklog._check.frameworks import FRAMEWORKS, kind_of
+from hooklog._check.frameworks import PACKAGES, kind_of
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.notebook import notebook_source
 from hooklog._check.readers.scope import Scope
 from hooklog._check.settings import Settings
-from hooklog._check.source import SourceError, SourceFile, decode, read_bytes
+from hooklog._check.source import TOO_DEEP, SourceError, python_source, read_bytes
 
 # Never looked for in the project, where a `lightning.py` or a `typing.py` is some package's part.
-_OUTSIDE = {"hooklog", "numpy", "torch", *sys.stdlib_module_names}
-_OUTSIDE.update(package for framework in FRAMEWORKS for package in framework.packages)
+_OUTSIDE = {"hooklog", "numpy", "torch", *sys.stdlib_module_names, *PACKAGES}
 
 
 class Program:
@@ -27,22 +28,27 @@ class Program:
         self.root, self.settings, self._elsewhere = root, settings, elsewhere
         self.files: dict[str, Scope | None] = {}
         self.failures: dict[str, SourceError] = {}
-        self._tops: dict[tuple[str, str], Value] = {}
-        self._roots, self.module = cache(self._find_roots), cache(self._find_module)
+        self._roots, self._top = cache(self._find_roots), cache(self._find_top)
+        self.module = cache(self._find_module)
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Within this, a file that cannot be read, or nests too deeply, goes into `failures`."""
+        try:
+            yield
+        except SourceError as error:
+            self.failures[path] = error
+        except RecursionError:
+            self.failures[path] = SourceError(*TOO_DEEP)
 
     def load(self, path: str) -> Scope | None:
-        """The scope of a file; None if it cannot be parsed, and then it is in `failures`."""
+        """The scope of a file; None if it is in `failures`."""
         if path not in self.files:
             self.files[path] = None
-            try:
-                if path.lower().endswith(".ipynb"):
-                    source = notebook_source(path, read_bytes(path))
-                else:
-                    source = SourceFile(path, decode(read_bytes(path)))
-            except SourceError as error:
-                self.failures[path] = error
-            else:
-                self.files[path] = Scope(self, source, source.tree.body)
+            with self.reading(path):
+                parse = notebook_source if path.lower().endswith(".ipynb") else python_source
+                source = parse(path, read_bytes(path))
+                self.files[path] = Scope(self, source, source.tree)
         return self.files[path]
 
     def class_of(self, scope: Scope) -> SourceClass:
@@ -54,10 +60,8 @@ class Program:
         if isinstance(node, ast.Import):
             return self._import(path, alias.name if alias.asname else alias.name.partition(".")[0])
         module = self._import(path, node.module, node.level)
-        if isinstance(module, External):
-            return external(f"{module.name}.{alias.name}")
         if not isinstance(module, Module):
-            return UNKNOWN
+            return UNKNOWN if module is UNKNOWN else external(f"{module.name}.{alias.name}")
         if module.path == path:  # `from . import x` in the package itself
             return module.submodule(alias.name) or UNKNOWN
         return Lazy(partial(module.lookup, alias.name))
@@ -67,8 +71,7 @@ class Program:
         module = self._import(path, node.module, node.level)
         if isinstance(module, External) and kind_of(f"{module.name}.{name}"):
             return External(f"{module.name}.{name}")
-        scope = isinstance(module, Module) and module.path and self.load(module.path)
-        return scope.find(name) if scope else MISSING
+        return module.find(name) if isinstance(module, Module) else MISSING
 
     def resolve(self, path: str, name: str) -> Value:
         """What a dotted name such as `package.module.Class` stands for, in the file at `path`."""
@@ -81,9 +84,9 @@ class Program:
         if level:
             module = self.module(os.path.normpath(folder + "/.." * (level - 1)))
         else:
-            module = self._top(parts.pop(0), folder) if parts else None
+            module = self._top(parts.pop(0), folder)
         for part in parts:
-            module = module.submodule(part) if isinstance(module, Module) else None
+            module = module and module.submodule(part)
         return module or (UNKNOWN if level else External(name or ""))
 
     def _find_module(self, stem: str) -> "Module | None":
@@ -93,18 +96,13 @@ class Program:
                 return Module(self, stem, path)
         return Module(self, stem, None) if os.path.isdir(stem) else None
 
-    def _top(self, name: str, folder: str) -> Value:
-        """What `import name` gives a file in `folder`."""
-        if name in _OUTSIDE:
-            return External(name)
-        if (name, folder) not in self._tops:
-            others = self._elsewhere.get(name, set())
-            # A script may be run from inside a package, so its own folder comes last in any case.
-            roots = [*self._roots(folder), *(others if len(others) == 1 else ()), folder]
-            found = [self.module(os.path.join(root, name)) for root in roots]
-            modules = sorted(filter(None, found), key=lambda module: module.path is None)
-            self._tops[name, folder] = modules[0] if modules else External(name)
-        return self._tops[name, folder]
+    def _find_top(self, name: str, folder: str) -> "Module | None":
+        """What `import name` gives a file in `folder`. A name space package comes last."""
+        others = self._elsewhere.get(name, set())
+        # A script may be run from inside a package, so its own folder is tried in any case.
+        roots = [*self._roots(folder), *(others if len(others) == 1 else ()), folder]
+        found = [] if name in _OUTSIDE else [self.module(os.path.join(it, name)) for it in roots]
+        return min(filter(None, found), key=lambda module: module.path is None, default=None)
 
     def _find_roots(self, folder: str) -> list[str]:
         """The folders from `folder` up to the repository's that are no package, and their `src`."""
@@ -115,18 +113,23 @@ class Program:
         return [*here, *([parent] if is_top else self._roots(parent))]
 
 
-class Module:
+class Module(NamedTuple):
     """A module or package of the project. A name space package has no `path`."""
 
-    def __init__(self, program: Program, stem: str, path: str | None) -> None:
-        self.program, self.stem, self.path = program, stem, path
+    program: Program
+    stem: str
+    path: str | None
 
     def submodule(self, name: str) -> "Module | None":
         """The module of this name in the package, if there is one."""
         return self.program.module(os.path.join(self.stem, name))
 
+    def find(self, name: str) -> Value:
+        """What its code binds `name` to; else MISSING."""
+        scope = self.program.load(self.path) if self.path else None
+        return scope.find(name) if scope else MISSING
+
     def lookup(self, name: str) -> Value:
         """The value of `module.name`."""
-        scope = self.program.load(self.path) if self.path else None
-        found = scope.find(name) if scope else MISSING
+        found = self.find(name)
         return (self.submodule(name) or UNKNOWN) if found is MISSING else found

@@ -1,0 +1,133 @@
+"""Which key a monitor is a slip of the pen for, even where not all keys are in view.
+
+A computed key is still made of words that stand somewhere in the code or its configuration.
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
+
+from hooklog._check.evaluator.values import HOLE
+from hooklog._check.frameworks import LIGHTNING
+from hooklog._check.keys import Monitor
+from hooklog._check.readers.configs import ConfigFile
+from hooklog._check.readers.prefilter import Prefilter
+from hooklog._check.source import SourceFile
+from hooklog._check.spelling import is_one_typo
+from hooklog._check.syntax import last_name, named_values, strings
+
+_WORD = re.compile("[A-Za-z]+")
+_SHORTEST_WORD = 4  # among shorter ones, one letter off is another metric: `map`, `mae`, `max`
+# A setting of such a name repeats a monitor's key, and so is no sign that something logs it.
+_REPEATS_A_MONITOR = re.compile("monitor|filename", re.IGNORECASE)
+
+
+class Typos:
+    """Holds monitors against the words of a project, which it looks up on demand."""
+
+    def __init__(self, prefilter: Prefilter, configs: Sequence[ConfigFile]) -> None:
+        self._prefilter, self._configs = prefilter, configs
+        self._has_word, self._has_text = cache(self._find_word), cache(self._find_text)
+
+    def meant_by(self, monitor: Monitor) -> list[str]:
+        """The keys that the monitor may be a misspelling of."""
+        patterns = [key.pattern for key in monitor.keys.matching(monitor.key)]
+        return self._other_separators(monitor, patterns) or self._one_letter_off(monitor, patterns)
+
+    def _other_separators(self, monitor: Monitor, patterns: list[str]) -> list[str]:
+        """The logged keys that differ only in separators or case, unless code may make both."""
+        if monitor.unseen_code or not all(map(is_any_key, patterns)):
+            return []
+        key = monitor.key
+        near = [name for name in monitor.keys.names if _letters(name) == _letters(key)]
+        return [] if near and patterns and any(map(self._has_text, _pieces(key))) else near
+
+    def _one_letter_off(self, monitor: Monitor, patterns: list[str]) -> list[str]:
+        """The keys that it is one typo away from, in a word that the project never uses."""
+        strange = [it for it in _WORD.finditer(monitor.key) if self._is_strange(it[0])]
+        if len(strange) != 1 or re.search(f"[A-Za-z]{HOLE}|{HOLE}[A-Za-z]", " ".join(patterns)):
+            return []
+        word, (start, end) = strange[0][0], strange[0].span()
+        before, after = monitor.key[:start], monitor.key[end:]
+        near = _logged_near(monitor.keys.names, before, word, after)
+        if not near and (patterns or monitor.unseen_code):
+            near = self._used_near(word.lower())
+        return [before + it + after for it in near]
+
+    def _is_strange(self, word: str) -> bool:
+        whole = word.lower()
+        if whole in LIGHTNING.monitors.added_words or self._has_word(whole, True):
+            return False
+        parts = _words_of(word) - {whole}
+        return not parts or not all(self._has_word(part, True) for part in parts)
+
+    def _used_near(self, word: str) -> list[str]:
+        near = sorted(it for it in self._raw_words if is_one_typo(it, word))
+        return [it for it in near if len(it) >= _SHORTEST_WORD and self._has_word(it, False)]
+
+    @cached_property
+    def _raw_words(self) -> set[str]:
+        texts = [data.decode("latin-1") for data in self._prefilter.contents.values()]
+        texts += [config.text for config in self._configs]
+        return {word for text in texts for word in re.findall("[a-z]+", text.lower())}
+
+    def _find_word(self, word: str, in_names: bool) -> bool:
+        return any(word in _words_of(it) for it in self._texts(f"(?i:{word})(?![a-z])", in_names))
+
+    def _find_text(self, text: str) -> bool:
+        return text in self._texts(re.escape(text), in_names=False)
+
+    def _texts(self, pattern: str, in_names: bool) -> Iterator[str]:
+        """The strings, and maybe the identifiers, near the matches of a regex."""
+        for source in self._prefilter.search(pattern):
+            yield from _texts_in(source, pattern, in_names)
+        for block in (it for config in self._configs for it in config.blocks_with(pattern)):
+            yield from block.keys
+            for key, node in block.entries.items():
+                yield from () if _REPEATS_A_MONITOR.search(key) else (key, node.value)
+
+
+def is_any_key(pattern: str) -> bool:
+    """Whether nothing is known of a key but the suffix of its level."""
+    return pattern in (HOLE, f"{HOLE}_step", f"{HOLE}_epoch")
+
+
+def _texts_in(source: SourceFile, pattern: str, in_names: bool) -> Iterator[str]:
+    nodes = source.nodes_near(pattern)
+    repeats = {part for node in nodes for value in _repeats(node) for part in ast.walk(value)}
+    yield from strings(node for node in nodes if node not in repeats)
+    # `dict(loss=...)` makes a key of a keyword.
+    yield from (last_name(it) for it in nodes if in_names or isinstance(it, ast.keyword))
+
+
+def _repeats(node: ast.AST) -> list[ast.expr]:
+    if isinstance(node, ast.Call) and last_name(node.func) in LIGHTNING.monitors.key_comes_first:
+        return node.args[:1]
+    return [value for name, value in named_values(node) if _REPEATS_A_MONITOR.search(name)]
+
+
+def _logged_near(names: list[str], before: str, word: str, after: str) -> list[str]:
+    """The words that make one of `names` between `before` and `after`, and are close to `word`."""
+    tail = re.sub(LIGHTNING.monitors.suffix, "", after)
+    shape = re.compile(f"{re.escape(before)}([A-Za-z]+){re.escape(tail)}")
+    near = [it[1] for it in map(shape.fullmatch, names) if it and is_one_typo(it[1], word)]
+    if len(word) >= _SHORTEST_WORD:
+        return near
+    return [it for it in near if len(it) != len(word) or sorted(it) == sorted(word)]
+
+
+def _pieces(key: str) -> list[str]:
+    """The strings from which code would put the key together, as `val/` or `/loss`."""
+    joints = [match.start() for match in re.finditer(r"[\W_]", key)]
+    return [key, *(key[: at + 1] for at in joints), *(key[at:] for at in joints)]
+
+
+def _letters(key: str) -> str:
+    return re.sub(r"[\W_]", "", key.lower())
+
+
+def _words_of(text: str) -> set[str]:
+    """The runs of letters in `text`, and their parts in camel case, all in lower case."""
+    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)
+    return {word.lower() for word in (*_WORD.findall(text), *parts)}

@@ -1,0 +1,113 @@
+"""Small questions about a piece of Python's syntax tree."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+Def = ast.FunctionDef | ast.AsyncFunctionDef
+Definition = Def | ast.ClassDef
+
+_BLOCK_FIELDS = ("body", "handlers", "cases", "orelse", "finalbody")
+_ADDERS = ("append", "extend", "insert", "update")
+
+
+def statements(body: Sequence[ast.AST]) -> Iterator[Any]:
+    """The statements and clauses of one scope in order, with those of its nested blocks."""
+    stack = [*reversed(body)]
+    while stack:
+        node = stack.pop()
+        yield node
+        if (hasattr(node, "body") or type(node) is ast.Match) and not isinstance(node, Definition):
+            stack += reversed([it for field in _BLOCK_FIELDS for it in getattr(node, field, ())])
+
+
+def targets(statement: ast.AST) -> list[ast.expr]:
+    """The names, attributes and items that a statement assigns to, or deletes."""
+    match statement:
+        case ast.Assign([ast.Name() as target]):  # the commonest by far
+            return [target]
+        case ast.Assign(found) | ast.Delete(found):
+            found = [*found]
+        case ast.AugAssign(target) | ast.For(target) | ast.AnnAssign(target, _, ast.expr()):
+            found = [target]
+        case ast.With(items):
+            found = [item.optional_vars for item in items if item.optional_vars]
+        case _:
+            return []
+    for part in found:  # grows while it is read
+        found += [part.value] if isinstance(part, ast.Starred) else getattr(part, "elts", ())
+    return found
+
+
+def dotted(node: ast.expr) -> str:
+    """`a.b.c` for such an expression; the part after the last call or item for others."""
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join([getattr(node, "id", ""), *reversed(parts)])
+
+
+def last_name(node: ast.AST) -> str:
+    """The identifier that a node ends in or defines: `c` of `a.b.c`, of `c=1` or of `def c`."""
+    for field in ("attr", "id", "arg", "name"):
+        if isinstance(name := getattr(node, field, None), str):
+            return name
+    return ""
+
+
+def bound_name(alias: ast.alias) -> str:
+    """The variable that one name of an import statement sets."""
+    return alias.asname or alias.name.partition(".")[0]
+
+
+def strings(nodes: Iterable[ast.AST | None]) -> list[str]:
+    """The values of those nodes that are string literals."""
+    return [it.value for it in nodes if isinstance(it, ast.Constant) and isinstance(it.value, str)]
+
+
+def positional(spec: ast.arguments) -> list[str]:
+    """The parameters that can be given by position."""
+    return [param.arg for param in (*spec.posonlyargs, *spec.args)]
+
+
+def annotations(spec: ast.arguments) -> dict[str, ast.expr | None]:
+    """All parameters, each with its annotation."""
+    params = (*spec.posonlyargs, *spec.args, spec.vararg, *spec.kwonlyargs, spec.kwarg)
+    return {param.arg: param.annotation for param in params if param}
+
+
+def defaults(spec: ast.arguments) -> dict[str, ast.expr]:
+    """The parameters that have a default, each with it."""
+    names = [*positional(spec), *(param.arg for param in spec.kwonlyargs)]
+    pairs = zip(reversed(names), reversed([*spec.defaults, *spec.kw_defaults]), strict=False)
+    return {name: default for name, default in pairs if default}
+
+
+def named_values(node: ast.AST) -> list[tuple[str, ast.expr]]:
+    """What a node gives to a variable, an attribute, a key, a parameter or a command's option."""
+    match node:
+        case ast.Call(ast.Attribute(_, "add_argument"), flags, options):
+            return [(" ".join(strings(flags)), it.value) for it in options if it.arg == "default"]
+        case ast.Call(ast.Attribute(owner, method), [*_, value]) if method in _ADDERS:
+            return [(last_name(owner), value)]
+        case ast.keyword(str(name), value):
+            return [(name, value)]
+        case (
+            ast.For(_, value)
+            | ast.Assign(_, value)
+            | ast.AugAssign(_, _, value)
+            | ast.AnnAssign(_, _, ast.expr() as value)
+        ):
+            return [(_name_of(target), value) for target in targets(node)]
+        case ast.Dict(keys, values):
+            return [("".join(strings([key])), it) for key, it in zip(keys, values, strict=True)]
+        case ast.arguments():
+            return list(defaults(node).items())
+    return []
+
+
+def _name_of(target: ast.expr) -> str:
+    if isinstance(target, ast.Subscript):
+        return "".join(strings([target.slice])) or last_name(target.value)
+    return last_name(target)
