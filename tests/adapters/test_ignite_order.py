@@ -142,6 +142,18 @@ def test_a_filtered_logger_gains_values_only_where_it_runs(tmp_path):
     assert board.points() == {"iteration/score": [(2, 1), (4, 1)]}
 
 
+def test_what_a_loggers_transform_logs_stands_at_its_own_step(tmp_path):
+    def transform(output):
+        book.log("n", engine.state.iteration)
+        return {}
+
+    engine, board = Engine(lambda *_: None), Board(tmp_path)
+    book = attach(engine)
+    board.watch(engine, Events.ITERATION_COMPLETED, output_transform=transform)
+    engine.run(range(2))
+    assert board.points() == {"iteration/n": [(1, 1), (2, 2)]}
+
+
 def test_a_progress_bar_shows_a_value_that_is_logged_after_it(capsys):
     engine = Engine(lambda *_: None)
     ProgressBar(persist=True).attach(engine, "all")

@@ -86,6 +86,13 @@ def test_so_does_a_second_backup_of_the_resumed_fit(first, second, whole, tmp_pa
     assert train(tmp_path, 1) == after(whole, max(first, second) - 1, ends_epoch=False)
 
 
+def test_steps_count_on_where_keras_forgets_the_epoch_and_starts_over(tmp_path):
+    train(tmp_path, 1, 7)
+    train(tmp_path, 1, 8)
+    steps = [(it.epoch, it.step) for it in train(tmp_path, 1) if "n_step" in it.values]
+    assert (steps[0], [step for _, step in steps]) == ((0, 8), list(range(8, 17)))
+
+
 def test_a_backup_that_has_a_plain_state_resumes_at_the_optimizers_step(whole, tmp_path):
     train(tmp_path, "epoch", 6)
     path = tmp_path / "backup" / "hooklog.json"

@@ -154,7 +154,7 @@ class Event(ABC, Generic[Handler]):
                 self._release(waiting)
             # Delivering may be a collective, so its place cannot depend on a rank's handlers.
             self.deliver()
-            if waiting or self.level == "epoch":
+            if waiting or self.awaits_ranks:
                 self._finish(waiting)
             self.show({})
         finally:
@@ -193,7 +193,7 @@ class Event(ABC, Generic[Handler]):
             if error is not None:
                 raise error
             self.call(handler, may_wait=False)
-        if self.level == "epoch" or self.book.pending("step"):
+        if self.awaits_ranks or self.book.pending(self.level):
             self.deliver()
 
     def _has(self, key: str) -> bool:

@@ -12,7 +12,13 @@ from ignite.handlers.base_logger import BaseOutputHandler
 from hooklog import HookLogError, Record, Registry, Stage
 from hooklog.adapters._event import Event, Level, Overlay, summary_keys
 from hooklog.adapters.ignite._checkpoints import EngineLogbook
-from hooklog.adapters.ignite._handlers import Handler, call, only_logs_constants, target_of
+from hooklog.adapters.ignite._handlers import (
+    Handler,
+    call,
+    is_logger,
+    only_logs_constants,
+    target_of,
+)
 from hooklog.adapters.ignite._loggers import Loggers
 from hooklog.integration import hook_name
 
@@ -102,6 +108,8 @@ class Adapter:
         hook = self._hooks.get(event) or self._name(event)
         if not listed and hook in _BEFORE_A_STEP:
             return self._ignite_fire(event, *args, **kwargs)
+        if hook == "iteration_completed" and all(map(is_logger, listed)):
+            return self._end_step_for_loggers(event)
 
         def call_all(*args: Any, **kwargs: Any) -> None:
             lists[event] = listed
@@ -173,11 +181,25 @@ class Adapter:
             self._follow_trainer()
             self._end_epoch_without_event()
 
+    def _end_step_for_loggers(self, event: Any) -> None:
+        """Loggers only read, so the step can end before them. That is much quicker."""
+        metrics = self.engine.state.metrics
+        try:
+            self.book.end_step(self.trainer.state.iteration)
+            self._overlay.write(metrics, self._delivered)
+            with self.book.hook("iteration_completed"):
+                self._ignite_fire(event)
+        finally:
+            self._delivered.clear()
+            self._overlay.remove(metrics)
+        self._deliver_unfinished_step()  # what a logger's `output_transform` has logged
+
     def _iteration_completed(self, listed: list[Handler]) -> None:
         def then_update_checkpoints() -> Iterator[Handler]:
             yield from listed
             self.book.update_checkpoints(self.engine)
 
+        self.book.saved = ()
         with self.book.hook("iteration_completed"):
             self._follow_trainer()
             try:
@@ -289,7 +311,7 @@ class EndEvent(Event[Handler]):
         return None
 
     def may_hold_error(self, key: str) -> bool:
-        """A run can survive an error that a handler catches, and so would see the other order."""
+        """Not in a run that catches errors and goes on, which would see the other order."""
         engines = self._adapter.engine, self._adapter.trainer
         is_caught = any(Events.EXCEPTION_RAISED in engine._event_handlers for engine in engines)
         return not is_caught or key in self.book.declared(self.book.stage, self.level).values()

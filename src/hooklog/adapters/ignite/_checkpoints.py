@@ -18,19 +18,19 @@ class EngineLogbook(EventLogbook):
 
     Attributes:
         running: What was attached as the handler that is running now.
+        saved: The checkpoints of this iteration, each with the epoch's values that it holds.
     """
 
     running: Any = None
+    saved: tuple[tuple[Checkpoint, dict[str, Any]], ...] = ()
     _all_ranks_save = False
-    # The checkpoints of this iteration, each with the epoch's values that it holds.
-    _saved: tuple[tuple[Checkpoint, dict[str, Any]], ...] = ()
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """As `Logbook.state_dict`. A `Checkpoint` that is on every rank gets all ranks' values."""
         if _is_periodic(self.running):
             sync = sync or self._all_ranks_save
             if self.event is not None and self.event.level == "step":
-                self._saved += ((self.running, self._between_steps()),)
+                self.saved += ((self.running, self._between_steps()),)
         return super().state_dict(sync=sync)
 
     def compare_ranks(self, handlers: Iterable[Handler]) -> None:
@@ -38,16 +38,14 @@ class EngineLogbook(EventLogbook):
         parts = [it.to_save for it in map(target_of, handlers) if _is_periodic(it)]
         # A ModelCheckpoint has no parts until it is called.
         count = sum(not to_save or self._is_in(to_save) for to_save in parts)
-        self._saved = ()
         self._all_ranks_save = self.distributed and len(set(self.gather(count))) == 1
 
     def update_checkpoints(self, engine: Engine) -> None:
         """Give this iteration's checkpoints the epoch values that later handlers have logged."""
-        for checkpoint, saved in self._saved:
+        for checkpoint, saved in self.saved:
             is_outdated = saved != self._between_steps()
             if any(self.gather(is_outdated)) if self._all_ranks_save else is_outdated:
                 self._update(checkpoint, engine)
-        self._saved = ()
 
     def _update(self, checkpoint: Checkpoint, engine: Engine) -> None:
         saver, parts = checkpoint.save_handler, checkpoint.to_save

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
+from ignite.handlers.base_logger import BaseOutputHandler
+
 from hooklog import Logbook
 
 # As an engine lists it: the function, its arguments and its keywords.
@@ -27,6 +29,12 @@ def target_of(handler: Handler) -> Any:
     while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
         function = function.__wrapped__
     return function
+
+
+def is_logger(handler: Handler) -> bool:
+    """Return whether it is one of Ignite's own output handlers, or a progress bar's."""
+    target = target_of(handler)
+    return isinstance(target, BaseOutputHandler) and target.__module__.startswith("ignite.")
 
 
 def only_logs_constants(handler: Handler, book: Logbook) -> bool:

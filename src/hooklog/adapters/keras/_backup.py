@@ -50,7 +50,11 @@ class Backup:
             self._state = self._book.portable_state(sync=False)
 
     def save(self, called: list[Callback], hook: str, epoch_start: int, delivered: int) -> None:
-        """Write the state wherever one of the callbacks `called` in `hook` has made a backup."""
+        """Write the state wherever one of the callbacks `called` in `hook` has made a backup.
+
+        `epoch_start` is the step at which a resumed fit would begin, and `delivered` the number
+        of steps since.
+        """
         for callback in self._callbacks:
             folder = Path(callback.backup_dir)
             if callback in called and has_just_saved(callback, hook) and folder.is_dir():

@@ -29,14 +29,19 @@ _END_HOOKS = ("on_train_batch_end", "on_test_batch_end", "on_test_end", "on_epoc
 
 
 class Delivered:
-    """What the logbook has delivered, until the `logs` that it belongs in come by."""
+    """What lasts from one run of a `HookLog` to the next.
+
+    Attributes:
+        waiting: The delivered values of each stage and level, until their `logs` come by.
+        summaries: The summaries, until the fit ends.
+        repeated: The optimizer that a backup has restored, and how many batches it counts twice.
+    """
 
     def __init__(self) -> None:
         self.summaries: dict[str, float] = {}
         self.waiting: dict[tuple[str, Level], dict[str, float]] = {}
-        self._names = SeriesNames("_")
-        # The optimizer that a backup has restored, and how many batches it has counted twice.
         self.repeated: tuple[object, int] = (None, 0)
+        self._names = SeriesNames("_")
 
     def of(self, stage: str, level: Level) -> dict[str, float]:
         """Return the values that wait for the `logs` of one stage and level."""
@@ -80,7 +85,8 @@ class Dispatcher(Callback):  # type: ignore[misc]
 
     def on_train_begin(self, logs: Logs) -> None:
         if not self._book.was_loaded:
-            self._book.abandon()  # what a failure in the data, which no callback hears of, left
+            # No callback hears of a failure in the data, which leaves an epoch open.
+            self._book.abandon()
         self._delivered.waiting.clear()
         self._depth = 0
         self._backup.restore()
@@ -91,8 +97,8 @@ class Dispatcher(Callback):  # type: ignore[misc]
         if self._backup.optimizer_ahead:
             self._delivered.repeated = self.model.optimizer, self._backup.optimizer_ahead
         self._follow_optimizer()  # only now, since a backup may have restored it
-        repeats_until = self._book.step_number + self._backup.steps_delivered
-        self._events["on_train_batch_end"].repeats_until = repeats_until
+        batch_end = self._events["on_train_batch_end"]
+        batch_end.repeats_until = self._book.step_number + self._backup.steps_delivered
         self._monitors = MonitorCheck(self._book, self._callbacks, self.model)
         self._check(MonitorCheck.before_fit)
 

@@ -28,6 +28,7 @@ class EndEvent(Event[Callback]):
     def __init__(self, book: EventLogbook, callbacks: list[Callback], hook: str) -> None:
         super().__init__(book, "step" if "batch" in hook else "epoch")
         self._callbacks, self._hook = callbacks, hook
+        self._methods = (hook, "on_batch_end") if hook == "on_train_batch_end" else (hook,)
         self._monitors = {
             id(callback)
             for callback in callbacks
@@ -45,7 +46,7 @@ class EndEvent(Event[Callback]):
         self._afterwards: list[Callable[[], None]] = []
         self._postponed: list[Callback] = []
         try:
-            self.run(self._callbacks)
+            self.run(filter(self._is_listening, self._callbacks))
         finally:
             for action in self._afterwards:
                 action()
@@ -118,6 +119,13 @@ class EndEvent(Event[Callback]):
         else:
             method(*self._args, logs)
         self.called.append(callback)
+
+    def _is_listening(self, callback: Callback) -> bool:
+        """Return whether it overrides the hook. Skipping the others saves time in each batch."""
+        for name in self._methods:
+            if getattr(getattr(callback, name), "__func__", None) is not getattr(Callback, name):
+                return True
+        return False
 
     def _amend(self, amend: Callable[[Logs], None], seen: Logs) -> None:
         added = {key: value for key, value in self.shared.items() if key not in seen}

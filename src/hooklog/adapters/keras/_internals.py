@@ -27,13 +27,13 @@ def flatten(callbacks: Any) -> list[Callback]:
 
 
 def calling_list() -> Any:
-    """The CallbackList that is calling us, if one is."""
+    """Return the CallbackList that is calling `set_model`, if one is."""
     owners = (frame.f_locals.get("self") for frame in _keras_frames("set_model"))
     return next((owner for owner in owners if isinstance(owner, CallbackList)), None)
 
 
 def will_validate() -> bool:
-    """Whether the `fit` that is calling us validates in any epoch. True where that is unknown."""
+    """Return whether the calling `fit` validates in any epoch, or True if that is unknown."""
     for frame in _keras_frames("fit"):
         given = frame.f_locals
         if given.keys() >= {"validation_data", "validation_freq", "epochs"}:
@@ -78,10 +78,13 @@ def take_over(outer: CallbackList, dispatcher: Callback) -> None:
 def enclose_next_call(
     model: Any, function: str, scope: Callable[[], AbstractContextManager[None]]
 ) -> Callable[[], None]:
-    """Run the next call of, say, `model.train_function` in `scope`. Returns the way to undo it.
+    """Run the next call of `function`, such as the model's `train_function`, in `scope`.
 
     Keras tells no callback of an exception, so a hook left open from one event to the next would
     stay open. The model is as it was before its step runs, and so whenever it is saved.
+
+    Returns:
+        A function that undoes this, if the call has not come.
     """
     attributes = vars(model)
     original = attributes.get(function)
@@ -101,7 +104,7 @@ def enclose_next_call(
 
 
 def is_traced(model: Any) -> bool:
-    """Whether the Python of the model's steps runs once, to build a graph, and not per batch."""
+    """Return whether the model's steps run once, to build a graph, and not for each batch."""
     backend = keras.backend.backend()
     return not model.run_eagerly and (
         backend == "tensorflow" or (backend == "jax" and bool(model.jit_compile))
@@ -118,18 +121,18 @@ def batches_trained(model: Any) -> int:
 
 
 def ends_data(error: BaseException) -> bool:
-    """Whether Keras takes `error` for the end of the data, and goes on."""
+    """Return whether Keras takes `error` for the end of the data, and goes on."""
     errors = getattr(sys.modules.get("tensorflow"), "errors", None)
     return isinstance(error, StopIteration | getattr(errors, "OutOfRangeError", StopIteration))
 
 
 def is_stock(code: Any) -> bool:
-    """Whether a function, or the class of an object, is Keras's own."""
+    """Return whether a function, or the class of an object, is Keras's own."""
     return str(getattr(code, "__module__", "")).startswith("keras.")
 
 
 def has_stock_parts(model: Any) -> bool:
-    """Whether the layers, losses, metrics and optimizer of a model are all Keras's own."""
+    """Return whether the layers, losses, metrics and optimizer of a model are all Keras's own."""
     metrics = getattr(model, "_compile_metrics", None)
     given = [getattr(metrics, name, None) for name in ("_user_metrics", "_user_weighted_metrics")]
     parts = keras.tree.flatten([model.loss, model.optimizer, given, model.metrics])
@@ -183,7 +186,7 @@ def call_with_decision_postponed(
 
 
 def has_just_saved(backup: Callback, hook: str) -> bool:
-    """Whether a BackupAndRestore wrote its files when it was last called in `hook`."""
+    """Return whether a BackupAndRestore wrote its files when it was last called in `hook`."""
     if backup.save_freq == "epoch":
         return hook == "on_epoch_end"
     return hook == "on_train_batch_end" and not backup._batches_seen_since_last_saving

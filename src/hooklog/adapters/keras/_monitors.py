@@ -107,9 +107,9 @@ class MonitorCheck:
         key = self._book.declared("train", "epoch").get(name, name)
         if key is None:
             return "which is logged at each step only (pass on_epoch=True)"
-        return (
-            None if key == name else f"which is logged at both levels, so its key here is `{key}`"
-        )
+        if key != name:
+            return f"which is logged at both levels, so its key here is `{key}`"
+        return None
 
     def _report(self, monitor: Callback) -> None:
         self._unserved = [other for other in self._unserved if other is not monitor]
