@@ -475,6 +475,17 @@ def test_a_setting_that_the_fields_or_the_repr_leave_out_differs_once(tmp_path, 
     assert keys(result.mismatched) == [key]
 
 
+@pytest.mark.parametrize("kind", [Printed, Exported])
+def test_text_that_an_object_does_not_show_is_compared_but_not_stored(tmp_path, kind):
+    def run(key):
+        return [snap(config=having(kind(), api_key=key))]
+
+    assert diff(tmp_path, run("secret-one"), run("secret-one")).ok
+    assert keys(diff(tmp_path, run("secret-one"), run("secret-two")).mismatched) == ["api_key"]
+    logs = [log.read_text() for log in tmp_path.rglob("*.jsonl")]
+    assert logs and not any("secret" in log for log in logs)
+
+
 def test_a_run_from_before_properties_were_stored_does_not_fail_for_lacking_them(tmp_path):
     class Config:
         width = 1

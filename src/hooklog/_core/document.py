@@ -17,7 +17,7 @@ def read_document(path: Path) -> dict[str, Any]:
     """Return the top-level table of the file, or raise a RuleError."""
     suffix = path.suffix.lower()
     if suffix not in SUFFIXES:
-        raise RuleError("a rule file is TOML or JSON. Name a .toml or a .json file.", path)
+        raise RuleError("the file must be TOML or JSON, and end in .toml or .json.", path)
     text = _read_text(path)
     try:
         # Unlike the standard library's copy, tomli refuses a very long dotted key at once.
@@ -27,7 +27,7 @@ def read_document(path: Path) -> dict[str, Any]:
     except ValueError as error:
         raise RuleError(f"not valid {suffix[1:].upper()}: {_explain(error, text)}", path) from None
     if not isinstance(data, dict):
-        raise RuleError('the top level must be an object, such as {"hooks": {...}}.', path)
+        raise RuleError("the top level must be an object, in curly brackets.", path)
     return data
 
 
@@ -41,7 +41,10 @@ def _read_text(path: Path) -> str:
             f"cannot be read ({why}). Check the path and its permissions.", path
         ) from None
     if len(raw) > MAX_BYTES:
-        raise RuleError(f"larger than {MAX_BYTES >> 20} MiB. Split it with `extends`.", path)
+        raise RuleError(
+            f"larger than {MAX_BYTES >> 20} MiB. Check that it is the right file, or split it.",
+            path,
+        )
     try:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:

@@ -63,9 +63,9 @@ class Chart(NamedTuple):
 
     def svg(self) -> str:
         """Return the drawing. It holds only numbers, so nothing in it needs escaping."""
-        x = _Axis.of(np.concatenate([self.a.steps, self.b.steps]), _LEFT, _RIGHT)
-        y = _Axis.of(np.concatenate([self.a.values, self.b.values]), _BOTTOM, _TOP)
-        gap = _Axis.of(np.append(self.gap.values, 0), _GAP_BOTTOM, _GAP_TOP)
+        x = _Scale.of(np.concatenate([self.a.steps, self.b.steps]), _LEFT, _RIGHT)
+        y = _Scale.of(np.concatenate([self.a.values, self.b.values]), _BOTTOM, _TOP)
+        gap = _Scale.of(np.append(self.gap.values, 0), _GAP_BOTTOM, _GAP_TOP)
         parts = [_text(_LEFT - 6, y(tick) + 4, text) + _grid(y(tick)) for tick, text in y.ticks()]
         parts += [_text(_LEFT, 234, f"step {x.low:,}", "start"), _text(_RIGHT, 234, f"{x.high:,}")]
         parts += [_text(_LEFT - 6, _GAP_BOTTOM, "|A-B|"), _grid(_GAP_BOTTOM)]
@@ -80,7 +80,7 @@ class Chart(NamedTuple):
         return f'<svg viewBox="0 0 520 240" aria-hidden="true">{"".join(parts)}</svg>'
 
 
-class _Axis(NamedTuple):
+class _Scale(NamedTuple):
     """Maps the values from `low` to `high` to the pixels from `start` to `end`."""
 
     low: float
@@ -109,7 +109,7 @@ class _Axis(NamedTuple):
         return list(zip(values, texts, strict=True))
 
 
-def _line(name: str, curve: Curve, x: _Axis, y: _Axis) -> str:
+def _line(name: str, curve: Curve, x: _Scale, y: _Scale) -> str:
     """A line that breaks at each value that is not finite, with a cross on top for each."""
     line, crosses, drawing = [], [], False
     for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):

@@ -18,7 +18,7 @@ from hooklog.runs._result import Comparison
 Compare = Callable[[str, str, Any, Any], bool | None]
 
 
-class Series:
+class ColumnRows:
     """One run's rows of a column, in the order of their steps."""
 
     def __init__(self, run: Columns, column: Column, rows: Array) -> None:
@@ -48,8 +48,8 @@ class ColumnDiff:
     """The comparison of one column."""
 
     column: Column
-    a: Series
-    b: Series
+    a: ColumnRows
+    b: ColumnRows
     tolerance: Tolerance
     compare: Compare | None
     snapshots: Snapshots
@@ -97,7 +97,7 @@ class ColumnDiff:
             detail += f"; {count} of {len(differs)} values differ{most}"
         return [self._difference(self.a, in_a[first], count, size, detail)]
 
-    def _unpaired(self, name: str, series: Series, paired: Array) -> list[Difference]:
+    def _unpaired(self, name: str, series: ColumnRows, paired: Array) -> list[Difference]:
         alone = np.ones(len(series.at), bool)
         alone[paired] = False
         for index in np.flatnonzero(alone if self.compare else alone & ~series.is_float):
@@ -121,7 +121,7 @@ class ColumnDiff:
         raise RunError(f"{problem} Return True, False or None.")
 
     def _difference(
-        self, series: Series, index: Any, count: int, size: float, detail: str
+        self, series: ColumnRows, index: Any, count: int, size: float, detail: str
     ) -> Difference:
         rank, section, key = self.column.rank, self.column.section, self.column.key
         at = series.at.item(index)

@@ -10,7 +10,7 @@ import numpy as np
 
 from hooklog.runs._chart import points_for
 from hooklog.runs._closeness import Tolerance
-from hooklog.runs._column_diff import ColumnDiff, Compare, Series
+from hooklog.runs._column_diff import ColumnDiff, ColumnRows, Compare
 from hooklog.runs._columns import Column, Columns, Snapshots
 from hooklog.runs._errors import RunError
 from hooklog.runs._format import SNAPSHOT_SECTIONS, Array
@@ -113,7 +113,7 @@ class _Selection:
         start = first - 1 if last == math.inf else first
         self._in_both = {taken for taken in a.taken & b.taken if self._taken_since(start, taken[1])}
 
-    def series(self, column: Column) -> tuple[Series, Series]:
+    def series(self, column: Column) -> tuple[ColumnRows, ColumnRows]:
         """Remove a column from both runs, and return its rows in each."""
         run_a, run_b = self._runs
         a, b = run_a.pop_rows(column), run_b.pop_rows(column)
@@ -121,7 +121,7 @@ class _Selection:
             a, b = a[-1:], b[-1:]
             a["at"] = b["at"] = np.concatenate([a, b])["at"].max()
         a, b = self._wanted(column, a), self._wanted(column, b)
-        return Series(run_a, column, a), Series(run_b, column, b)
+        return ColumnRows(run_a, column, a), ColumnRows(run_b, column, b)
 
     def _wanted(self, column: Column, rows: Array) -> Array:
         at = rows["at"]

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from pydantic_core import from_json, to_json
 
 from hooklog.runs._errors import RunError
 
@@ -22,26 +21,18 @@ SNAPSHOT_SECTIONS = ("config", "random", "optimizers", "schedulers", "parameters
 LOG_NAME = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.jsonl")
 ARRAYS_NAME = re.compile(r"rank-([0-9]{1,9})\.[0-9]{1,18}\.safetensors")
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
 Array = NDArray[Any]
 KeyPath = tuple[str | int, ...]
 
 
 def encode(line: dict[str, Any]) -> bytes:
-    """Return a line of the log. pydantic is several times faster than json, but cannot escape."""
-    try:
-        data = to_json(line, inf_nan_mode="constants")
-    except ValueError:  # a lone surrogate, as in a file name that is not UTF-8
-        data = b""
-    if not (data and data.isascii()):
-        data = json.dumps(line, separators=(",", ":")).encode()
+    """Return one line of the log, or raise RunError if it is too long."""
+    data = _ENCODER.encode(line).encode()
     if len(data) >= MAX_LINE:
         raise RunError(f"keys and strings take more than {MAX_LINE >> 20} MiB. Store less text.")
     return data + b"\n"
-
-
-def decode(data: bytes) -> Any:
-    """The reverse of `encode`. Only json reads lone surrogates."""
-    return json.loads(data) if b"\\ud" in data else from_json(data)
 
 
 def key_of(path: KeyPath) -> str:

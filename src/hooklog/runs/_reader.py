@@ -1,5 +1,6 @@
 """Reads a run's files, and checks them for damage."""
 
+import json
 import os
 import struct
 import zlib
@@ -12,7 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import ARRAYS_NAME, FORMAT, LOG_NAME, MAX_LINE, Array, checksum, decode
+from hooklog.runs._format import ARRAYS_NAME, FORMAT, LOG_NAME, MAX_LINE, Array, checksum
 
 _RESTORE = "Restore the file, or record the run again."
 # What a field of the wrong kind causes in the code that uses it.
@@ -85,7 +86,7 @@ class RunReader:
                         if len(raw) > MAX_LINE:
                             raise ValueError(f"it is longer than {MAX_LINE >> 20} MiB")
                         break  # the writer stopped in the middle of this line
-                    line = decode(raw)
+                    line = json.loads(raw.decode())
                     if number == 1:
                         self._check_header(line, rank, log)
                     elif "end" in line:

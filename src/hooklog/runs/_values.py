@@ -1,6 +1,7 @@
 """Flattens users' nested values and tensors into paths and plain leaves."""
 
 import dataclasses
+import hashlib
 import json
 import random
 import re
@@ -20,6 +21,8 @@ from pydantic import BaseModel
 from hooklog.runs._attributes import public_attributes
 from hooklog.runs._errors import RunError, reason
 from hooklog.runs._format import MAX_DEPTH, Array, KeyPath, key_of
+
+_DESCRIBERS = ("to_dict", "get_config")
 
 
 class Leaf(NamedTuple):
@@ -74,7 +77,8 @@ def flatten(
         yield from flatten(child, describe, (*path, key), parents, visited)
     if describe:
         for name, read, classes in public_attributes(value, dict(children), visited):
-            yield from _flatten_attribute(read, (*path, name), parents, classes)
+            leaves = _flatten_attribute(read, (*path, name), parents, classes)
+            yield from map(_digested, leaves) if _chooses_what_to_show(value, plain) else leaves
 
 
 def _flatten_attribute(
@@ -85,6 +89,20 @@ def _flatten_attribute(
             yield leaf._replace(is_attribute=True)
     except Exception as error:  # such as a property that is valid only later in the run
         yield Leaf(path, f"<raises {type(error).__name__}>", is_attribute=True)
+
+
+def _chooses_what_to_show(value: Any, plain: Any) -> bool:
+    """Whether `plain` is the object's own account of itself, which may leave out a password."""
+    has_own_account = isinstance(plain, str) or any(hasattr(value, it) for it in _DESCRIBERS)
+    return has_own_account and not isinstance(value, type)
+
+
+def _digested(leaf: Leaf) -> Leaf:
+    """Return `leaf` with its text replaced by a digest, which can be compared but not read."""
+    if not isinstance(leaf.value, str):
+        return leaf
+    digest = hashlib.sha256(ascii(leaf.value).encode()).hexdigest()
+    return leaf._replace(value=f"<hidden text {digest[:12]}>")
 
 
 def _children(plain: Any) -> list[tuple[str | int, Any]]:
@@ -157,7 +175,7 @@ def _describe(value: Any) -> Any:
         return class_name(value)
     if isinstance(value, partial):
         return {"function": value.func, "args": value.args, "keywords": value.keywords}
-    for method in ("to_dict", "get_config"):
+    for method in _DESCRIBERS:
         if callable(getattr(value, method, None)):
             return {"class": class_name(type(value)), **getattr(value, method)()}
     if repr(value) == object.__repr__(value):
