@@ -95,8 +95,14 @@ class AdapterLogbook(Logbook):
         self._verdicts = self._intake.verdicts = rules.verdicts
         self._aggregator.delivery.sinks, self._aggregator.ranks.group = listed, group
 
-    def end_epoch(self, *, keep_step: bool = False) -> None:
-        """As for `Logbook`. With `keep_step`, an unfinished step goes on in the next epoch."""
+    def end_epoch(self, *, keep_step: bool = False, aside: bool = False) -> None:
+        """As for `Logbook`.
+
+        Args:
+            keep_step: An unfinished step goes on in the next epoch.
+            aside: End it like an `aside`, in which no monitor misses its key.
+        """
+        self._aggregator.timeline.current.is_aside |= aside
         self._end_epoch(keep_step)
 
     @contextmanager
