@@ -5,7 +5,7 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import SupportsFloat
@@ -16,7 +16,6 @@ from hooklog._core.rule import Rule
 
 __all__ = ["Probe", "assert_conforms", "assert_covers"]
 
-_Options = tuple[bool | None, bool | None]
 _OPTIONS = list(itertools.product([None, False, True], [None, False, True]))
 _Place = tuple[Hashable, int]
 _Row = tuple[str, int, SupportsFloat]
@@ -38,25 +37,26 @@ def assert_covers(
     """
     __tracebackhide__ = True
     patterns = [pattern] if isinstance(pattern, str) else list(pattern)
+
+    def matches(name: str) -> bool:
+        return any(fnmatchcase(name, each) for each in patterns)
+
     hooks = {
         f"{cls.__name__}.{name}": name
         for cls in classes
-        for name in _matching(dir(cls), patterns)
+        for name in filter(matches, dir(cls))
         if callable(getattr(cls, name))
     }
     if not hooks:
         problem = f"No method matches {pattern!r}, so nothing was checked. Pass your `pattern=`."
         warnings.warn(problem, HookLogWarning, stacklevel=2)
     missing = [method for method, name in hooks.items() if name not in registry]
-    gone = sorted(set(_matching(registry, patterns)) - set(hooks.values()))
-    _fail_on(
-        _listed(
-            "These hooks have no rule",
-            missing,
-            "Add each to your rule file, or call registry.register(name, rule).",
-        )
-        + _listed("These rules have no hook", gone if exact else [], "Rename or remove each.")
-    )
+    gone = set(filter(matches, registry)) - set(hooks.values()) if exact else ()
+    fix = "Add each to your rule file, or call registry.register(name, rule)."
+    faults = _listed("These hooks have no rule", missing, fix)
+    faults += _listed("These rules have no hook", gone, "Rename or remove each.")
+    if faults:
+        raise AssertionError("\n".join(faults))
 
 
 class Probe:
@@ -68,9 +68,10 @@ class Probe:
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._names: dict[tuple[str, str | None, _Options], str] = {}
+        self._hooks: set[str] = set()
+        self._names: dict[tuple[str, str | None], str] = {}  # by call and stage
         self._expected: dict[str, dict[_Place, list[float]]] = defaultdict(dict)
-        self._faults: dict[str, None] = {}
+        self._faults: list[tuple[str, str]] = []  # each with its key
         self._count = itertools.count(1)
 
     def __call__(
@@ -96,60 +97,56 @@ class Probe:
         Raises:
             TypeError: The hook allows a level whose place was left out.
         """
-        rule = self._rule(hook, stage)
-        for options in _OPTIONS:
-            name = self._names.setdefault((hook, stage, options), f"probe{len(self._names)}")
+        self._hooks.add(hook)
+        rule = _rule_of(self.registry, hook, stage)
+        for on_step, on_epoch in _OPTIONS:
+            call = f"In `{hook}`, log(on_step={on_step}, on_epoch={on_epoch})"
+            name = self._names.setdefault((call, stage), f"probe{len(self._names)}")
             value = float(next(self._count) ** 2 % 251)  # irregular, so that a wrong mean shows
-            on_step, on_epoch = rule.fill(*options)
-            is_allowed = on_step in rule.allowed_on_step and on_epoch in rule.allowed_on_epoch
-            is_legal = is_allowed and True in (on_step, on_epoch)
+            levels = rule.fill(on_step, on_epoch)
+            allowed = itertools.product(rule.allowed_on_step, rule.allowed_on_epoch)
+            is_legal = any(levels) and levels in allowed
             try:
-                log(name, value, on_step=options[0], on_epoch=options[1])
+                log(name, value, on_step=on_step, on_epoch=on_epoch)
             except HookLogError as error:
                 self._check_refusal(name, hook, is_legal, error)
                 continue
             if not is_legal:
-                self._note(name, "was accepted, though the rule refuses it")
-            elif on_step and on_epoch:
+                self._faults.append((name, "was accepted, though the rule refuses it"))
+            elif all(levels):
                 self._expect(f"{name}_step", value, hook, "step", step)
                 self._expect(f"{name}_epoch", value, hook, "epoch", epoch)
             else:
-                self._expect(name, value, hook, *(("step", step) if on_step else ("epoch", epoch)))
-
-    def _rule(self, hook: str, stage: str | None) -> Rule:
-        loop, overrides = self.registry.loop, self.registry.overrides
-        if stage is not None and hook in loop.places and hook not in overrides:
-            return loop.rule(hook, stage)
-        return self.registry[hook]
-
-    def _check_refusal(self, name: str, hook: str, is_legal: bool, error: HookLogError) -> None:
-        if is_legal:
-            self._note(name, f"was refused, though the rule allows it: {error}")
-        elif hook not in str(error):
-            self._note(name, f"was refused without naming the hook: {error}")
-        elif isinstance(error, LoggingForbiddenError) and not error.reason:
-            self._note(name, "was refused without a reason")
+                self._expect(
+                    name, value, hook, *(("epoch", epoch) if levels[1] else ("step", step))
+                )
 
     def _expect(self, key: str, value: float, hook: str, level: str, place: _Place | None) -> None:
         if place is None:
             raise TypeError(f"`{hook}` allows {level} values. Pass {level}=(group, position).")
         self._expected[key].setdefault(place, []).append(value)
 
-    def _compare(self, rows: Iterable[_Row]) -> None:
+    def _check_refusal(self, name: str, hook: str, is_legal: bool, error: HookLogError) -> None:
+        if is_legal:
+            self._faults.append((name, f"was refused, though the rule allows it: {error}"))
+        elif hook not in str(error):
+            self._faults.append((name, f"was refused without naming the hook: {error}"))
+        elif isinstance(error, LoggingForbiddenError) and not error.reason:
+            self._faults.append((name, "was refused without a reason"))
+
+    def _find_faults(self, rows: Iterable[_Row]) -> list[str]:
         arrived = defaultdict(list)
         for key, position, value in rows:
             if found := re.search(r"probe\d+(_step|_epoch)?", key):
                 arrived[found[0]].append((position, float(value)))
-        for key in [*self._expected, *(arrived.keys() - self._expected.keys())]:
-            groups = self._expected[key].items()
+        for key in dict.fromkeys([*self._expected, *arrived]):
+            groups = self._expected.get(key, {}).items()
             wanted = sorted((position, fmean(values)) for (_, position), values in groups)
             if not _are_close(sorted(arrived[key]), wanted):
-                self._note(key, f"gave the rows {arrived[key]} for `{key}` instead of {wanted}")
-
-    def _note(self, key: str, fault: str) -> None:
-        calls = {name: call for call, name in self._names.items()}
-        hook, _, (on_step, on_epoch) = calls[key.partition("_")[0]]
-        self._faults[f"In `{hook}`, log(on_step={on_step}, on_epoch={on_epoch}) {fault}"] = None
+                fault = f"gave the rows {arrived[key]} for `{key}` instead of {wanted}"
+                self._faults.append((key.partition("_")[0], fault))
+        calls = {name: call for (call, _), name in self._names.items()}
+        return [f"{calls[name]} {fault}" for name, fault in dict.fromkeys(self._faults)]
 
 
 def assert_conforms(
@@ -171,25 +168,24 @@ def assert_conforms(
     """
     __tracebackhide__ = True
     probe, excused = Probe(registry), set(unreachable)
-    probe._compare(run(probe))
-    reached = {hook for hook, *_ in probe._names}
-    missed = [hook for hook in registry if hook not in reached | excused]
-    forbidden = {hook for hook in registry if not registry[hook].allowed_on_step}
-    inexcusable = excused - (forbidden - reached)
-    _fail_on(
-        _listed("The run never probed these hooks", missed, "Call the probe in each.")
-        + _listed(
-            "These hooks were reached, allow logging, or have no rule",
-            sorted(inexcusable),
-            "Take them out of `unreachable`.",
-        )
-        + list(probe._faults)
-        + ([] if probe._expected else ["No call was accepted, so no row was checked."])
+    wrong_calls = probe._find_faults(run(probe))
+    missed = set(registry) - probe._hooks
+    inexcusable = excused - {hook for hook in missed if not registry[hook].allowed_on_step}
+    faults = _listed(
+        "The run never probed these hooks", missed - excused, "Call the probe in each."
     )
+    problem = "These hooks were reached, allow logging, or have no rule"
+    faults += _listed(problem, inexcusable, "Take them out of `unreachable`.") + wrong_calls
+    if not probe._expected:
+        faults.append("No call was accepted, so no row was checked.")
+    if faults:
+        raise AssertionError("\n".join(faults))
 
 
-def _matching(names: Iterable[str], patterns: list[str]) -> list[str]:
-    return [name for name in names if any(fnmatchcase(name, each) for each in patterns)]
+def _rule_of(registry: Registry, hook: str, stage: str | None) -> Rule:
+    if stage is not None and hook in registry.loop.places and hook not in registry.overrides:
+        return registry.loop.rule(hook, stage)
+    return registry[hook]
 
 
 def _are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -> bool:
@@ -200,11 +196,5 @@ def _are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -
     )
 
 
-def _listed(problem: str, names: list[str], advice: str) -> list[str]:
-    return [f"{problem}: {', '.join(names)}.\n{advice}"] if names else []
-
-
-def _fail_on(faults: list[str]) -> None:
-    __tracebackhide__ = True
-    if faults:
-        raise AssertionError("\n".join(faults))
+def _listed(problem: str, names: Collection[str], advice: str) -> list[str]:
+    return [f"{problem}: {', '.join(sorted(names))}.\n{advice}"] if names else []
