@@ -1,25 +1,51 @@
 """A Fabric loop that is saved and resumed, on any number of ranks."""
 
+from contextlib import nullcontext
+
+import torch
+
+from hooklog import Registry, Stage
 from hooklog.adapters.fabric import attach
 
+STAGES = {"train": Stage(begin="start", step="training_step", end="finish")}
 
-def resume_from_each_batch(make_fabric, folder):
-    """Save at each batch of two epochs. Yield what each resumed run records, and what it should."""
+
+def resume_from_each_batch(make_fabric, folder, *, reenter, set_up=True, stages=False):
+    """Save at each batch of three epochs. Yield what each resumed run records, and what it should.
+
+    With `reenter`, a run that was saved on an epoch's last batch enters that epoch again.
+    """
 
     def run(done):
+        def save(count):
+            if not done:
+                recorded[count] = len(records)
+                fabric.save(folder / f"{count}.ckpt", {"logbook": book})
+
         fabric = make_fabric()
-        book = attach(fabric, sinks=[records.append])
+        registry = Registry.from_stages(STAGES) if stages else None
+        book = attach(fabric, registry=registry, sinks=[records.append])
+        book.monitor("x", stage="train")
+        loader = torch.arange(4.0) + 10 * fabric.global_rank
+        if set_up:
+            rows = torch.utils.data.DataLoader(torch.arange(4.0 * fabric.world_size))
+            loader = fabric.setup_dataloaders(rows)
         if done:
             fabric.load(folder / f"{done}.ckpt", {"logbook": book})
-        for epoch in range(max(done - 1, 0) // 4, 2):
-            with book.epoch("train"):
-                for batch in range(max(done, 4 * epoch), 4 * epoch + 4):
-                    value = batch + 100 * fabric.global_rank
-                    book.log("x", value, on_epoch=True, hook="training_step")
-                    book.end_step()
-                    if not done:
-                        recorded[batch + 1] = len(records)
-                        fabric.save(folder / f"{batch + 1}.ckpt", {"logbook": book})
+        for epoch in range((done - 1) // 4 if done and reenter else done // 4, 3):
+            with nullcontext() if stages else book.epoch("train"):
+                fabric.call("start")
+                for count, batch in enumerate(loader, 4 * epoch + 1):
+                    if count <= done:
+                        continue
+                    with book.hook("training_step"):
+                        book.log("x", batch + 100 * epoch, on_epoch=True)
+                        if stages:
+                            save(count)
+                    if not stages:
+                        book.end_step()
+                        save(count)
+                fabric.call("finish")
 
     records, recorded = [], {}
     run(0)

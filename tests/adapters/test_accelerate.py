@@ -1,5 +1,10 @@
 import pickle
 import random
+import subprocess
+import sys
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +25,8 @@ from tests.adapters.accelerate_kit import (
     train,
 )
 from tests.sinks.wandb_files import charts
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture(autouse=True)
@@ -109,27 +116,29 @@ def test_with_stages_the_hooks_mark_the_epochs_and_the_optimizers_steps():
     assert tracker.series("x_step") == [(0, 2.5), (1, 6.5)]
 
 
-@pytest.mark.parametrize("done", [2, 4])
-def test_with_stages_a_checkpoint_from_inside_a_hook_resumes(tmp_path, done):
-    def run(done):
-        accelerator, tracker = start()
+@pytest.mark.parametrize(("done", "first_epoch"), [(2, 0), (4, 0), (4, 1)])
+def test_with_stages_a_checkpoint_from_inside_a_hook_resumes(tmp_path, done, first_epoch):
+    def run(done, first_epoch):
+        (accelerator, _), records = start(), []
         stage = Stage(begin="start", step="batch", end="finish")
-        book = attach(accelerator, registry=Registry.from_stages({"train": stage}))
+        book = attach(
+            accelerator, registry=Registry.from_stages({"train": stage}), sinks=[records.append]
+        )
         if done:
             accelerator.load_state(tmp_path / str(done))
-        for epoch in range(done // 4, 2):
+        for epoch in range(first_epoch, 2):
             with book.hook("start"):
                 skipped = max(done - 4 * epoch, 0)
-            batches = skip_first_batches(loader(accelerator), skipped)
+            batches = skip_first_batches(loader(accelerator), skipped) if skipped < 4 else []
             for count, batch in enumerate(batches, 4 * epoch + skipped + 1):
                 with accelerator.accumulate(), book.hook("batch"):
                     book.log("x", batch.mean() + 100 * epoch, on_epoch=True)
                     accelerator.save_state(tmp_path / str(count))
             with book.hook("finish"):
                 pass
-        return tracker.rows
+        return records
 
-    assert run(0)[done - 1 :] == run(done)
+    assert run(0, 0)[done - 1 :] == run(done, first_epoch)
 
 
 def test_a_pickled_logbook_goes_with_its_accelerator():
@@ -256,6 +265,78 @@ def test_leaving_a_prepared_loader_early_does_not_end_the_saved_epoch(tmp_path):
         accelerator.load_state(tmp_path)
         train(accelerator, book, [torch.tensor([3.0])])
     assert tracker.series("x_epoch") == [(1, 2.0)]
+
+
+def save_and_break(folder):
+    accelerator, _ = start()
+    book = attach(accelerator)
+    with book.epoch("train"):
+        for index, batch in enumerate(torch.arange(8.0).split(2)):
+            book.log("x", batch.mean(), on_epoch=True, hook="train_step", weight=2)
+            book.end_step()
+            if index == 1:
+                accelerator.save_state(folder)
+                break
+    return accelerator, book
+
+
+def mean_after_resuming(folder):
+    with fresh_state():
+        accelerator, tracker = start()
+        book = attach(accelerator)
+        accelerator.load_state(folder)
+        train(accelerator, book, torch.arange(4.0, 8.0).split(2))
+    return [mean for _, mean in tracker.series("x_epoch")]
+
+
+@pytest.mark.parametrize("stop", ["end_training", "close", "with", "exit"])
+def test_a_run_that_saves_breaks_and_stops_resumes_in_that_epoch(tmp_path, stop):
+    if stop == "exit":
+        code = f"import sys, {__name__} as tests; tests.save_and_break(sys.argv[1])"
+        subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, check=True)
+    else:
+        accelerator, book = save_and_break(tmp_path)
+        stops = {"end_training": accelerator.end_training, "close": book.close}
+        stops.get(stop, partial(book.__exit__, None, None, None))()
+    assert mean_after_resuming(tmp_path) == [3.5]
+
+
+@pytest.mark.parametrize("then", ["trains on", "fails", "is killed"])
+def test_otherwise_an_epoch_that_ends_right_after_a_checkpoint_is_over(tmp_path, then):
+    accelerator, book = save_and_break(tmp_path)
+    if then == "trains on":
+        train(accelerator, book, [torch.ones(1)])
+        accelerator.end_training()
+    elif then == "fails":
+        with suppress(ZeroDivisionError), book:
+            raise ZeroDivisionError
+    assert mean_after_resuming(tmp_path) == [1.5, 5.5]
+
+
+def test_stopping_leaves_a_checkpoint_alone_that_has_replaced_the_runs_own(tmp_path):
+    _, book = save_and_break(tmp_path)
+    other, _ = start()
+    attach(other)
+    other.save_state(tmp_path)
+    book.close()
+    assert mean_after_resuming(tmp_path) == [5.5]
+
+
+def test_earlier_patches_on_the_accelerator_stay_in_force(tmp_path):
+    def patch(name, method, *args):
+        called.append(name)
+        return method(*args)
+
+    accelerator, called = Accelerator(cpu=True, log_with=Tracker()), []
+    calls = {"init_trackers": ["run"], "save_state": [tmp_path], "load_state": [tmp_path]}
+    calls["end_training"] = []
+    for name in calls:
+        setattr(accelerator, name, partial(patch, name, getattr(accelerator, name)))
+    attach(accelerator).summary("score", 1)
+    for name, arguments in calls.items():
+        getattr(accelerator, name)(*arguments)
+    assert called == list(calls)
+    assert accelerator.trackers[0].rows == [("score", 0, 1)]
 
 
 def test_loading_the_best_weights_does_not_turn_the_steps_back(checkpoints):

@@ -3,6 +3,7 @@ import csv
 import pickle
 import random
 from enum import Enum
+from functools import partial
 
 import pytest
 import torch
@@ -219,11 +220,64 @@ def test_a_checkpoint_holds_nothing_of_hooklog_and_resumes_in_mid_epoch(tmp_path
     assert run(range(2, 4)) == [("mean", 3, 3.5)]
 
 
-def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(tmp_path):
-    pairs = list(resume_from_each_batch(make_fabric, tmp_path))
-    assert len(pairs) == 8
+@pytest.mark.parametrize("stages", [False, True])
+@pytest.mark.parametrize(("set_up", "reenter"), [(True, False), (True, True), (False, True)])
+def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(
+    tmp_path, set_up, reenter, stages
+):
+    options = {"set_up": set_up, "reenter": reenter, "stages": stages}
+    pairs = list(resume_from_each_batch(make_fabric, tmp_path, **options))
+    assert len(pairs) == 12
     for resumed, uninterrupted in pairs:
         assert resumed == uninterrupted
+
+
+def test_only_a_state_from_after_the_last_training_batch_ends_its_epoch():
+    def delivers_on_loading(state):
+        fabric = make_fabric()
+        attach(fabric).load_state_dict(state)
+        return bool(fabric.logger.rows)
+
+    fabric, states = make_fabric(), []
+    book = attach(fabric)
+    loader, val = fabric.setup_dataloaders(data(), data())
+    with book.epoch("train"):
+        for batch in loader:
+            states.append(book.state_dict())
+            book.log("x", batch.mean(), on_step=False, on_epoch=True, hook="training_step")
+            with book.epoch("val"):
+                for _ in val:
+                    book.end_step()
+            book.end_step()
+        states.append(book.state_dict())
+    assert [delivers_on_loading(state) for state in states] == [False] * 4 + [True]
+
+
+def test_a_loader_gives_the_same_batches_and_pickles_without_hooklog():
+    attach(fabric := make_fabric())
+    loader, plain = fabric.setup_dataloaders(data()), make_fabric().setup_dataloaders(data())
+    assert isinstance(loader, type(plain))
+    assert b"hooklog" not in pickle.dumps(loader)
+    for each in (loader, pickle.loads(pickle.dumps(loader))):
+        assert [batch.tolist() for batch in each] == [batch.tolist() for batch in plain]
+
+
+def test_earlier_patches_on_the_fabric_stay_in_force(tmp_path):
+    def patch(name, method, *args, **kwargs):
+        called.add(name)
+        return method(*args, **kwargs)
+
+    fabric, called, net = make_fabric(), set(), Net()
+    calls = {"setup": [net], "setup_module": [Plain()], "setup_dataloaders": [data()]}
+    calls["setup_optimizers"] = [torch.optim.SGD(net.parameters(), lr=0.1)]
+    calls |= {"call": ["training_step", torch.ones(2), 0], "save": [tmp_path / "last.ckpt", {}]}
+    for name in calls:
+        setattr(fabric, name, partial(patch, name, getattr(fabric, name)))
+    with attach(fabric):
+        for name, arguments in calls.items():
+            getattr(fabric, name)(*arguments)
+    assert called == set(calls)
+    assert fabric.logger.rows == [("mean", 0, 1.0)]
 
 
 def test_with_stages_the_calls_mark_the_steps_and_the_epochs():

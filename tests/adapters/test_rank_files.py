@@ -1,7 +1,7 @@
 import pytest
 
 from hooklog import LogbookStateError, Registry
-from hooklog.adapters._rank_files import Saved, read, write
+from hooklog.adapters._rank_files import Saved, read_for_rank, remove_old, write
 from hooklog.integration import AdapterLogbook
 
 
@@ -16,9 +16,10 @@ def test_a_folder_that_is_saved_again_on_fewer_ranks_resumes_from_the_newer_stat
         write(tmp_path / f"hooklog_{rank}_of_2.json", Saved(logbook(step=5).state_dict()))
     assert len(list(tmp_path.iterdir())) == 2
     newer = logbook(step=9).state_dict()
+    remove_old(tmp_path / "hooklog_0_of_1.json")
     write(tmp_path / "hooklog_0_of_1.json", Saved(newer))
 
-    saved = read(tmp_path / "hooklog_0_of_2.json", logbook())
+    saved = read_for_rank(tmp_path / "hooklog_0_of_2.json", logbook())
 
     assert saved.logbook == logbook().merge_states([newer])
 
@@ -30,4 +31,4 @@ def test_the_advice_fits_the_fault(tmp_path, text, advice):
     path = tmp_path / "hooklog_0_of_1.json"
     path.write_text(text)
     with pytest.raises(LogbookStateError, match=advice):
-        read(path, logbook())
+        read_for_rank(path, logbook())

@@ -1,7 +1,9 @@
 import json
 import pickle
+import shutil
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import torch
@@ -267,8 +269,62 @@ def test_a_resumed_run_gives_the_means_over_all_batches(tmp_path, strategy, step
 
 @pytest.mark.parametrize("event", kit.SAVING_EVENTS)
 def test_a_checkpoint_from_any_event_resumes_to_the_uninterrupted_records(tmp_path, event):
-    for resumed, uninterrupted in kit.resume_from(event, tmp_path, steps=[1, 4, 6]):
+    for resumed, uninterrupted in kit.resume_from(event, tmp_path, steps=[1, 4, 6, 8]):
         assert resumed == uninterrupted
+
+
+def counting(folder, *callbacks, **options):
+    callbacks = [*callbacks, *map(kit.counter, kit.COUNTED)]
+    return build(folder, Logging, callbacks=callbacks, **options)
+
+
+def test_a_run_that_dies_before_on_epoch_end_resumes_without_that_hooks_values(tmp_path):
+    dying = on("on_save", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        counting(tmp_path, dying, save_strategy="steps", save_steps=4).train()
+    trainer = counting(tmp_path)
+    trainer.train(str(tmp_path / "checkpoint-4"))
+    assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
+    assert series(trainer, "on_epoch_end") == [(8, 1)]
+
+
+@pytest.mark.parametrize("event", ["on_step_end", "on_epoch_end"])
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_run_that_saves_and_stops_in_mid_epoch_ends_that_epoch_once(tmp_path, event, raises):
+    def save(*_):
+        if first.state.global_step == 2:
+            first._save_checkpoint(first.model, None)
+            if raises:
+                raise SystemExit
+
+    first = counting(tmp_path, max_steps=2)
+    first.add_callback(on(event, save))
+    with suppress(SystemExit):
+        first.train()
+    trainer = counting(tmp_path)
+    trainer.train(str(tmp_path / "checkpoint-2"))
+    assert series(trainer, "x_step") == EVERY_STEP
+    assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
+    assert series(trainer, "on_epoch_end") == [(4, 1), (8, 1)]
+
+
+def test_a_checkpoint_from_on_epoch_begin_leaves_that_hooks_values_out(tmp_path):
+    first = counting(tmp_path)
+    first.add_callback(on("on_epoch_begin", lambda *_: first._save_checkpoint(first.model, None)))
+    first.train()
+    trainer = counting(tmp_path)
+    trainer.train(str(tmp_path / "checkpoint-4"))
+    assert series(trainer, "on_epoch_begin") == [(4, 1), (8, 1)]
+
+
+def test_an_evaluation_from_before_a_resume_adds_nothing_to_the_next_ones_metrics(tmp_path):
+    score = on("on_evaluate", lambda book, state: book.log("score", state.global_step))
+    options = {"eval_strategy": "epoch", "metric_for_best_model": "score", "callbacks": [score]}
+    build(tmp_path, save_strategy="steps", save_steps=4, **options).train()
+    trainer = build(tmp_path, **options)
+    trainer.train(str(tmp_path / "checkpoint-4"))
+    assert series(trainer, "eval_score") == [(4, 4), (8, 8)]
+    assert trainer.state.best_metric == 8
 
 
 def test_the_trainers_checkpoint_replaces_one_that_a_callback_saved_in_that_folder(tmp_path):
@@ -317,26 +373,45 @@ def hungry(tmp_path, monkeypatch):
     return make
 
 
-@pytest.mark.parametrize("fails_at", [0, 1, 3])
-def test_the_trials_of_auto_find_batch_size_reach_no_sink(hungry, fails_at):
+FINDING = {"auto_find_batch_size": True, "per_device_train_batch_size": 4}
+SAVING = {"save_strategy": "steps", "save_steps": 1}
+
+
+@pytest.mark.parametrize(("fails_at", "options"), [(0, {}), (1, {}), (3, {}), (3, SAVING)])
+def test_the_trials_of_auto_find_batch_size_reach_no_sink(hungry, fails_at, options):
     direct, wanted = hungry(None)
     direct.train()
-    trainer, records = hungry(fails_at, auto_find_batch_size=True, per_device_train_batch_size=4)
+    trainer, records = hungry(fails_at, **FINDING, **options)
     trainer.train()
     assert records == wanted
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
 
 
-@pytest.mark.parametrize(("options", "step"), [({}, 100), ({"save_strategy": "epoch"}, 4)])
-def test_under_auto_find_batch_size_sinks_catch_up_after_a_while(hungry, options, step):
-    trainer, records = hungry(None, auto_find_batch_size=True, max_steps=step + 2, **options)
+def test_under_auto_find_batch_size_sinks_wait_100_steps_and_a_later_failure_is_named(hungry):
+    trainer, records = hungry(101, max_steps=102, **FINDING | {"per_device_train_batch_size": 3})
     heard = {}
-    trainer.add_callback(
-        on("on_step_begin", lambda _, s: heard.update({s.global_step: records[:]}))
-    )
-    trainer.train()
-    assert heard[step - 1] == []
-    assert [r.step for r in heard[step + 1] if r.level == "step"] == list(range(1, step + 2))
+    listen = on("on_step_begin", lambda _, state: heard.setdefault(state.global_step, records[:]))
+    trainer.add_callback(listen)
+    with pytest.warns(HookLogWarning, match="starts again after 101 steps"):
+        trainer.train()
+    assert heard[99] == []
+    assert [r.step for r in heard[101] if r.level == "step"] == [*range(1, 102)]
+    assert [r.step for r in records if r.level == "step"] == [*range(1, 102), *range(1, 103)]
+
+
+@pytest.mark.parametrize("was_killed", [True, False])
+def test_a_resumed_run_delivers_what_auto_find_batch_size_still_held(hungry, tmp_path, was_killed):
+    def copy_as_a_kill_would_leave_it(_, state):
+        if state.global_step == 3:
+            shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "killed")
+
+    first, whole = hungry(None, auto_find_batch_size=True, **SAVING)
+    first.add_callback(on("on_save", copy_as_a_kill_would_leave_it))
+    first.train()
+    trainer, records = hungry(None, auto_find_batch_size=True)
+    trainer.train(str(tmp_path / ("killed" if was_killed else "checkpoint-2")))
+    assert records == (whole if was_killed else whole[2:])
+    assert series(trainer, "x_step") == EVERY_STEP
 
 
 def test_checkpoints_hold_nothing_that_needs_hooklog(tmp_path):

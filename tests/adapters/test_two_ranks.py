@@ -60,7 +60,8 @@ def test_a_checkpoint_at_any_point_resumes_to_the_uninterrupted_records(saw, fra
     pairs = saw(framework, "resumes")[0]
     assert len(pairs) >= 8
     for resumed, uninterrupted in pairs:
-        assert resumed == uninterrupted != []
+        assert resumed == uninterrupted
+        assert all(uninterrupted)
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "transformers", "fabric"])

@@ -82,24 +82,34 @@ def series(trainer, key):
 
 SAVING_EVENTS = [
     *("on_epoch_begin", "on_step_begin", "on_substep_end", "on_pre_optimizer_step"),
-    *("on_step_end", "on_evaluate", "on_epoch_end", "by_the_trainer"),
+    *("on_step_end", "on_prediction_step", "on_evaluate", "on_epoch_end", "by_the_trainer"),
 ]
+COUNTED = ["on_train_begin", "on_epoch_begin", "on_epoch_end", "on_evaluate", "on_save"]
+
+
+def counter(event):
+    """A callback that counts its calls, so that an event which is lost or repeated shows."""
+    return on(event, lambda book, _: book.log(event, 1, reduce="sum", on_epoch=True))
+
+
+def logged_rows(trainer):
+    return [row for row in trainer.state.log_history if not any("loss" in key for key in row)]
 
 
 def resume_from(event, folder, steps, **options):
-    """Save in `event` at each of `steps`. Yield what each resumed run records, and what it should.
+    """Save in `event` at each of `steps`. Yield what each resumed run gives, and what it should."""
+    options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    options["eval_strategy"] = "epoch"
+    if event == "by_the_trainer":
+        options |= {"save_strategy": "steps", "save_steps": 1}
+    elif event in ("on_prediction_step", "on_evaluate"):
+        options |= {"eval_strategy": "steps", "eval_steps": 1}
 
-    Callbacks count their calls, so that a hook which is lost or repeated shows.
-    """
-
-    def count(name):
-        return on(name, lambda book, _: book.log(name, 1, reduce="sum", on_epoch=True))
-
-    def start(name, *callbacks, **more):
-        counted = map(count, ["on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end"])
-        more |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-        trainer = build(folder / name, Logging, callbacks=[*callbacks, *counted], **more | options)
-        trainer.hooklog_sinks = [lambda record: record.stage == "train" and records.append(record)]
+    def start(name, *callbacks):
+        counters = map(counter, [*COUNTED, "on_step_begin", "on_step_end"])
+        callbacks = [*callbacks, *counters]
+        trainer = build(folder / name, Logging, evals=rows(2), callbacks=callbacks, **options)
+        trainer.hooklog_sinks = [lambda record: records.append(record)]
         return trainer
 
     def save(book, state):
@@ -109,16 +119,13 @@ def resume_from(event, folder, steps, **options):
                 first._save_checkpoint(first.model, None)
 
     records, recorded = [], {}
-    if event == "by_the_trainer":
-        first = start("first", on("on_save", save), save_strategy="steps", save_steps=1)
-    else:
-        evaluation = {"eval_strategy": "steps", "eval_steps": 1} if event == "on_evaluate" else {}
-        first = start("first", on(event, save), **evaluation)
+    first = start("first", on("on_save" if event == "by_the_trainer" else event, save))
     first.train()
     first.accelerator.wait_for_everyone()
     whole = records
     assert recorded
     for step, count_before in recorded.items():
         records = whole[:count_before]
-        start("again").train(str(folder / "first" / f"checkpoint-{step}"))
-        yield records, whole
+        again = start("again")
+        again.train(str(folder / "first" / f"checkpoint-{step}"))
+        yield (records, logged_rows(again)), (whole, logged_rows(first))

@@ -139,7 +139,11 @@ def fabric(folder):
     run_example("fabric_digits.py", "--devices", "2", "--folder", str(folder))
     return seen | {
         "in a group": book.read("x").value,
-        "resumes": list(fabric_kit.resume_from_each_batch(make_fabric, folder)),
+        "resumes": [
+            pair
+            for reenter in (True, False)
+            for pair in fabric_kit.resume_from_each_batch(make_fabric, folder, reenter=reenter)
+        ],
     }
 
 

@@ -4,10 +4,13 @@ Writing one needs no collective, so any rank may save at any time.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hooklog import LogbookStateError
+from pydantic import TypeAdapter
+
+from hooklog import LogbookStateError, Record
 from hooklog.integration import AdapterLogbook, printable
 
 _FORMAT = 1
@@ -15,49 +18,57 @@ _FILES = "hooklog_*_of_*.json"
 
 
 class Saved(NamedTuple):
-    """A state, and whether a resumed loop goes on after the epoch and the step that are open."""
+    """A state, whether its open epoch and step are complete, and records to deliver on resuming."""
 
     logbook: dict[str, Any]
     epoch_is_over: bool = False
     step_is_over: bool = False
+    records: Sequence[Record] = ()
 
 
 def own_file(folder: str | Path, accelerator: Any) -> Path:
     """Return the path of this rank's file."""
-    return Path(folder, f"hooklog_{accelerator.process_index}_of_{accelerator.num_processes}.json")
+    name = f"hooklog_{accelerator.process_index}_of_{accelerator.num_processes}.json"
+    return Path(folder, name).absolute()
+
+
+def remove_old(own: Path) -> None:
+    """Delete this rank's file, and those that another number of ranks left in the folder."""
+    of_these_ranks = own.name[own.name.index("_of_") :]
+    for path in own.parent.glob(_FILES):
+        if path == own or not path.name.endswith(of_these_ranks):
+            path.unlink(missing_ok=True)  # another rank may have been first
 
 
 def write(path: Path, saved: Saved) -> None:
-    """Write one rank's file, and delete those that another number of ranks left in the folder."""
-    of_these_ranks = path.name[path.name.index("_of_") :]
-    for other in path.parent.glob(_FILES):
-        if not other.name.endswith(of_these_ranks):
-            other.unlink(missing_ok=True)  # another rank may have been first
-    path.write_text(json.dumps({"format": _FORMAT, **saved._asdict()}), encoding="utf-8")
+    """Write a file whole or not at all, since its checkpoint may be complete without it."""
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps({"format": _FORMAT, **saved._asdict()}), encoding="utf-8")
+    draft.replace(path)
 
 
-def read(own: Path, book: AdapterLogbook) -> Saved | None:
+def read_for_rank(own: Path, book: AdapterLogbook) -> Saved | None:
     """Read this rank's file or, if the number of ranks has changed, merge those beside it."""
     if own.exists():
-        return _read_one(own)
-    ranks = [_read_one(path) for path in sorted(own.parent.glob(_FILES))]
+        return read(own)
+    ranks = [read(path) for path in sorted(own.parent.glob(_FILES))]
     if not ranks:
         return None
     return ranks[0]._replace(logbook=book.merge_states([saved.logbook for saved in ranks]))
 
 
-def _read_one(path: Path) -> Saved:
-    fix = "Restore the file"
+def read(path: Path) -> Saved:
+    """Read one file, or raise a `LogbookStateError` that says why that cannot be done."""
     try:
-        saved = json.loads(path.read_bytes())
-        if saved["format"] == _FORMAT:
-            return Saved(saved["logbook"], saved["epoch_is_over"], saved.get("step_is_over", False))
-        problem = f"it has format {saved['format']!r:.20}, and this hooklog reads {_FORMAT}"
+        fields = json.loads(path.read_bytes())
+        if (version := fields.pop("format")) == _FORMAT:
+            return TypeAdapter(Saved).validate_python(fields)
+        problem = f"it has format {version!r:.20}, and this hooklog reads {_FORMAT}"
         fix = "Upgrade hooklog"
     except OSError as error:
         problem, fix = f"it cannot be read ({error.strerror})", "Check its permissions"
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        problem = f"it is damaged ({type(error).__name__}: {error})"
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        problem, fix = "it is damaged", "Restore the file"
     raise LogbookStateError(
         printable(f"Cannot resume the logbook from {path}: {problem}.")
         + f"\n{fix}, or remove the checkpoint's hooklog_*.json files to resume without its values."

@@ -1,17 +1,23 @@
 """A logbook for a loop that runs under Hugging Face Accelerate."""
 
+import atexit
+import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 from hooklog import InvalidLogError, Logbook, LogbookStateError, Record, Registry, Sink
 from hooklog.adapters import _rank_files
-from hooklog.integration import AdapterLogbook, OnViolation, SeriesNames, printable, require
+from hooklog.adapters._patching import Method, in_hook, wrap
+from hooklog.adapters._user_loop import UserLoopLogbook
+from hooklog.integration import OnViolation, SeriesNames, printable, require
 from hooklog.sinks import WandbSink
 
 __all__ = ["attach"]
 
 _accelerate = require("accelerate", "accelerate", "1.1")
+_WANDB = _accelerate.tracking.WandBTracker
 
 
 def attach(
@@ -57,10 +63,10 @@ def attach(
 class _Trackers:
     """Gives records to an Accelerator's trackers, and holds them until those have started."""
 
-    def __init__(self, accelerator: Any, book: AdapterLogbook) -> None:
+    def __init__(self, accelerator: Any, book: UserLoopLogbook) -> None:
         self._accelerator, self._book = accelerator, book
         self._names = SeriesNames()
-        self._wandb: tuple[object, WandbSink] | None = None
+        self._wandb_sinks: dict[object, WandbSink] = {}
         self.held: list[Record] = []
 
     def __call__(self, record: Record) -> None:
@@ -70,81 +76,91 @@ class _Trackers:
         if accelerator.log_with and not accelerator.trackers:
             self.held.append(record)
             return
-        is_evaluation_step = record.level == "step" and not self._book.is_training(record.stage)
-        values, step = (
-            self._names.of(record),
-            record.stage_step if is_evaluation_step else record.step,
-        )
-        wandb = _accelerate.tracking.WandBTracker
-        if not any(isinstance(tracker, wandb) for tracker in accelerator.trackers):
-            accelerator.log(values, step)  # which a subclass may override
+        values, step = self._names.of(record), self._book.step_of(record)
+        if not any(isinstance(tracker, _WANDB) for tracker in accelerator.trackers):
+            accelerator.log(values, step)  # a subclass may override it
             return
         for tracker in accelerator.trackers:
-            if isinstance(tracker, wandb):
-                self._sink_for(tracker.run)(record)
-            else:
+            if not isinstance(tracker, _WANDB):
                 tracker.log(values, step=step)
+                continue
+            # W&B drops a row whose step is behind its counter, which the script may move too.
+            if tracker not in self._wandb_sinks:
+                self._wandb_sinks[tracker] = WandbSink(tracker.run)
+            self._wandb_sinks[tracker](record)
 
-    def release(self) -> None:
+    def start(self, method: Method, /, *args: Any, **kwargs: Any) -> None:
+        method(*args, **kwargs)
         held, self.held = self.held, []
         for record in held:
             self(record)
 
-    def _sink_for(self, run: Any) -> WandbSink:
-        """W&B drops a row whose step is behind its counter, which the script may move too."""
-        if self._wandb is None or self._wandb[0] is not run:
-            self._wandb = run, WandbSink(run)
-        return self._wandb[1]
+
+class _LatestFiles:
+    """The checkpoint files that no batch has followed, where no loader tells which is the last."""
+
+    def __init__(self) -> None:
+        self.batch = 0
+        self.files: dict[Path, _rank_files.Saved] = {}
+
+    def reach(self, batch: int) -> None:
+        if batch > self.batch:
+            self.batch, self.files = batch, {}
+
+    def mark(self, *, epoch_is_over: bool) -> None:
+        for path, saved in self.files.items():
+            # A later checkpoint may have replaced this one.
+            if path.exists() and _rank_files.read(path).logbook == saved.logbook:
+                _rank_files.write(path, saved._replace(epoch_is_over=epoch_is_over))
+
+    def stop_run(self) -> None:
+        """A run that saves, leaves the epoch and stops without an error resumes in that epoch."""
+        if not isinstance(sys.exc_info()[1] or getattr(sys, "last_value", None), Exception):
+            self.mark(epoch_is_over=False)
+        self.files = {}
 
 
-class _AttachedLogbook(AdapterLogbook):
-    """Follows one Accelerator, and stands in for a few of its methods. It can be pickled."""
+class _AttachedLogbook(UserLoopLogbook):
+    """Follows one Accelerator, and wraps a few of its methods. It can be pickled."""
 
     def __init__(self, accelerator: Any, rules: Registry, **options: Any) -> None:
         self._accelerator, self._trackers = accelerator, _Trackers(accelerator, self)
         super().__init__(rules, publish=self._trackers, packages=["accelerate"], **options)
         self.is_attached = True
-        self._has_stepped = self._is_accumulating = False
-        # Only a prepared loader tells whether a batch is its epoch's last. Otherwise it is None.
-        self._is_last_batch: bool | None = None
-        self._latest_files: dict[Path, _rank_files.Saved] = {}
-        self._files_in_step: dict[Path, _rank_files.Saved] = {}
-        self._batch_count = accelerator.step
-        self._restored_epoch: int | None = None
-        for name in ("init_trackers", "end_training", "save_state", "load_state"):
-            setattr(accelerator, name, getattr(self, f"_{name}"))
+        self._is_accumulating = False
+        self._accumulated = accelerator.step
+        self._latest = _LatestFiles()
+        wrap(accelerator, "init_trackers", self._trackers.start)
+        wrap(accelerator, "end_training", self._end_training)
+        wrap(accelerator, "save_state", self._save_state)
+        wrap(accelerator, "load_state", partial(in_hook, self, "load_state_pre_hook"))
         accelerator.register_load_state_pre_hook(self._restore)
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
         if self.is_training():
-            self._has_stepped = True
-            self._is_last_batch = self._loader_is_spent()
-            self._is_accumulating = not self._accelerator.sync_gradients
-            self._batch_count = self._accelerator.step
-            self._latest_files, self._files_in_step = self._files_in_step, {}
+            accelerator = self._accelerator
+            self._count_batch(accelerator.gradient_state.end_of_dataloader)
+            self._latest.reach(self._batches)
+            self._accumulated = accelerator.step
+            self._is_accumulating = not accelerator.sync_gradients
             if self._is_accumulating:
                 return
         super().end_step(step)
 
-    def end_epoch(self, *, keep_step: bool = False) -> None:
-        if not self.is_training():
-            return super().end_epoch(keep_step=keep_step)
-        # No batch has followed these checkpoints, so a run that resumes starts the next epoch.
-        for path, saved in self._latest_files.items():
-            if self._is_last_batch is None and path.exists():
-                _rank_files.write(path, saved._replace(epoch_is_over=True))
-        self._latest_files, self._is_last_batch = {}, None
-        # A resumed loop may enter the finished epoch again, only to skip all its batches.
-        if not self._has_stepped:
-            self.move_to(epoch=self._restored_epoch)
-        self._restored_epoch = None
-        return super().end_epoch(keep_step=keep_step or self._is_accumulating)
+    def end_epoch(self, *, keep_step: bool = False, aside: bool = False) -> None:
+        if self.is_training():
+            keep_step |= self._is_accumulating
+            if self._latest.files:
+                self._latest.mark(epoch_is_over=True)
+                atexit.register(self._latest.stop_run)
+        super().end_epoch(keep_step=keep_step, aside=aside)
 
     def close(self) -> None:
         try:
             super().close()
         finally:
             self.is_attached = False
+        self._latest.stop_run()
         held, self._trackers.held = self._trackers.held, []
         if held:
             key = printable(next(iter(held[0].values)))
@@ -153,62 +169,52 @@ class _AttachedLogbook(AdapterLogbook):
                 "\nCall accelerator.init_trackers(name)."
             )
 
-    def _loader_is_spent(self) -> bool | None:
-        state = self._accelerator.gradient_state
-        return state.end_of_dataloader if state.in_dataloader else None
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        self.close()
+
+    def _end_training(self, method: Method) -> None:
+        try:
+            self.close()
+        finally:
+            method()
+
+    def _save_state(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """`register_for_checkpointing` would make the checkpoint unloadable without hooklog."""
+        folder = in_hook(self, "save_state_pre_hook", method, *args, **kwargs)
+        gradients, in_batch = self._accelerator.gradient_state, self._awaits_end_step()
+        saved = _rank_files.Saved(
+            self.state_dict(),
+            epoch_is_over=self._has_had_last_batch()
+            or (in_batch and self.depth > 0 and gradients.end_of_dataloader),
+            step_is_over=in_batch and gradients.sync_gradients,
+        )
+        path = _rank_files.own_file(folder, self._accelerator)
+        _rank_files.remove_old(path)
+        _rank_files.write(path, saved)
+        if self.depth and self._batches and not (saved.epoch_is_over or gradients.in_dataloader):
+            self._latest.reach(self._batches + in_batch)
+            self._latest.files[path] = saved
+        return folder
 
     def _awaits_end_step(self) -> bool:
-        """Whether a training batch has run since the last `end_step()`."""
+        """Return whether a training batch has run since the last `end_step()`."""
         if not self.is_training():
             return False
         if self._accelerator.sync_gradients:
             return bool(self.pending("step"))
-        return bool(self._accelerator.step != self._batch_count)
-
-    def _native(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        return getattr(type(self._accelerator), name)(self._accelerator, *args, **kwargs)
-
-    def _init_trackers(self, *args: Any, **kwargs: Any) -> None:
-        self._native("init_trackers", *args, **kwargs)
-        self._trackers.release()
-
-    def _end_training(self) -> None:
-        try:
-            self.close()
-        finally:
-            self._native("end_training")
-
-    def _save_state(self, *args: Any, **kwargs: Any) -> Any:
-        """`register_for_checkpointing` would make the checkpoint unloadable without hooklog."""
-        with self.hook("save_state_pre_hook"):
-            folder = self._native("save_state", *args, **kwargs)
-        in_batch = self._awaits_end_step()
-        step_is_over = in_batch and self._accelerator.sync_gradients
-        is_last = self._loader_is_spent() if in_batch else self._is_last_batch
-        saved = _rank_files.Saved(self.state_dict(), bool(is_last and self.depth), step_is_over)
-        path = _rank_files.own_file(folder, self._accelerator)
-        _rank_files.write(path, saved)
-        if self.depth and self._has_stepped:
-            (self._files_in_step if in_batch else self._latest_files)[path] = saved
-        return folder
-
-    def _load_state(self, *args: Any, **kwargs: Any) -> Any:
-        with self.hook("load_state_pre_hook"):
-            return self._native("load_state", *args, **kwargs)
+        return bool(self._accelerator.step != self._accumulated)
 
     def _restore(self, models: object, folder: str) -> None:
         # A run under way that loads its best weights must not send its steps back in time.
-        if self._has_stepped or not self.is_attached:
+        if self._batches or not self.is_attached:
             return
-        saved = _rank_files.read(_rank_files.own_file(folder, self._accelerator), self)
+        saved = _rank_files.read_for_rank(_rank_files.own_file(folder, self._accelerator), self)
         if saved is None:
             return
         self.load_state_dict(saved.logbook)
         if saved.step_is_over and not self.validator.registry.stages:  # or its hook ends it
             super().end_step()
         self._is_accumulating = bool(self.pending("step"))
-        if saved.epoch_is_over:  # the next epoch must not inherit this one's values
-            if not (self.depth and self.validator.registry.stages):  # or the state reopened it
-                self.begin_epoch()
-            self._restored_epoch = self.epoch_number
-            super().end_epoch(keep_step=self._is_accumulating)
+        if saved.epoch_is_over:
+            self._finish_restored_epoch()

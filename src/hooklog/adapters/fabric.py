@@ -1,14 +1,16 @@
 """A logbook for Lightning Fabric, in `lightning.fabric` and in `lightning_fabric`."""
 
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
-from typing import Any
+from operator import length_hint
+from typing import Any, SupportsIndex
 
 from typing_extensions import Self
 
 from hooklog import InvalidLogError, Logbook, LogbookStateError, Record, Registry, Sink
-from hooklog.integration import AdapterLogbook, Hook, OnViolation, SeriesNames, require
+from hooklog.adapters._patching import Method, wrap
+from hooklog.adapters._user_loop import UserLoopLogbook
+from hooklog.integration import Hook, OnViolation, SeriesNames, require
 from hooklog.integration import hook_name as name_of
 
 __all__ = ["attach"]
@@ -16,6 +18,7 @@ __all__ = ["attach"]
 _OLDEST = "2.1.4"
 _PACKAGES = ("lightning", "lightning_fabric")
 _AFTER_STEP = "on_after_optimizer_step"
+_EPOCH_IS_OVER = "epoch_is_over"
 
 if not find_spec("lightning_fabric"):
     require("lightning", "fabric", _OLDEST)
@@ -67,50 +70,83 @@ def attach(
     return attachment.book
 
 
+class _FabricLogbook(UserLoopLogbook):
+    """Notes in its state that an epoch has had its last batch, where a loader shows that."""
+
+    def __init__(self, rules: Registry, **options: Any) -> None:
+        super().__init__(rules, **options)
+        self.batches_left: dict[object, int] = {}  # for each iteration over a loader under way
+
+    def end_step(self, step: SupportsIndex | None = None) -> None:
+        if self.is_training():
+            self._count_batch(self._loaders_are_spent())
+        super().end_step(step)
+
+    def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
+        state, stage = super().state_dict(sync=sync), self.validator.registry.stages.get(self.stage)
+        ends_batch = stage and self.is_training() and self.validator.current in stage.step[-1:]
+        # The key is never False: torch.distributed.checkpoint would need it in old checkpoints.
+        if self._has_had_last_batch() or (ends_batch and self._loaders_are_spent()):
+            state[_EPOCH_IS_OVER] = True
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
+        super().load_state_dict(state_dict, discard=discard)
+        self._complete_epoch = None
+        if state_dict.get(_EPOCH_IS_OVER):
+            self._finish_restored_epoch()
+
+    def _loaders_are_spent(self) -> bool:
+        return set(self.batches_left.values()) == {0}
+
+
 class _Attachment:
-    """Stands in for a few methods of one Fabric. It holds no closure, so that it can be spawned."""
+    """Wraps a few methods of one Fabric. It can be pickled, for a spawned process."""
 
     def __init__(self, fabric: Any, registry: Registry | None, **options: Any) -> None:
         self._fabric = fabric
         self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
         rules = Registry.preset("fabric") if registry is None else registry
         packages = (*_PACKAGES, "pytorch_lightning", "torch")
-        self.book = AdapterLogbook(rules, publish=self._publish, packages=packages, **options)
+        self.book = _FabricLogbook(rules, publish=self._publish, packages=packages, **options)
         self._adopt_modules()
-        fabric.call, fabric.save = self._call, self._save
-        for method in ("setup", "setup_module", "setup_optimizers"):
-            setattr(fabric, method, partial(self._set_up, method))
+        wrap(fabric, "call", self._call)
+        wrap(fabric, "save", self._save)
+        wrap(fabric, "setup_dataloaders", self._set_up_loaders)
+        for name in ("setup", "setup_module", "setup_optimizers"):
+            wrap(fabric, name, self._set_up)
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a LightningModule takes its Fabric along, and must not copy the sinks."""
         return self
 
     def _publish(self, record: Record) -> None:
-        # As under a Trainer, an evaluation's batches are plotted over their own count.
-        is_evaluation_step = record.level == "step" and not self.book.is_training(record.stage)
-        step = record.stage_step if is_evaluation_step else record.step
-        self._fabric.log_dict(self._names.of(record), step)
+        self._fabric.log_dict(self._names.of(record), self.book.step_of(record))
 
-    def _call(self, /, hook_name: Hook, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: Method, /, hook_name: Hook, *args: Any, **kwargs: Any) -> Any:
         name = hook_name if type(hook_name) is str else name_of(hook_name)
         if name == "on_after_setup":  # it fires before setup() returns
             self._adopt_modules()
         with self.book.hook(name):
-            return type(self._fabric).call(self._fabric, name, *args, **kwargs)
+            return method(name, *args, **kwargs)
 
-    def _save(self, path: Any, state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def _save(self, method: Method, /, path: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         """Fabric would save the first rank's sums alone. All ranks are here, so gather theirs."""
         ours = {key: it.state_dict(sync=True) for key, it in state.items() if it is self.book}
-        whole = {**state, **ours} if ours else state
-        return type(self._fabric).save(self._fabric, path, whole, *args, **kwargs)
+        return method(path, {**state, **ours} if ours else state, *args, **kwargs)
 
-    def _set_up(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        made = getattr(type(self._fabric), method)(self._fabric, *args, **kwargs)
+    def _set_up(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        made = method(*args, **kwargs)
         self._adopt_modules()
-        if method != "setup_module":
-            for part in made if isinstance(made, tuple) else (made,):
-                if vars(part).get("_callbacks"):
-                    part._callbacks = [_AfterStep(self.book, part._callbacks)]
+        for part in made if isinstance(made, tuple) else (made,):
+            if vars(part).get("_callbacks"):  # an optimizer
+                part._callbacks = [_AfterStep(self.book, part._callbacks)]
+        return made
+
+    def _set_up_loaders(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        made = method(*args, **kwargs)
+        for loader in made if isinstance(made, list) else (made,):
+            _count_down(loader, self.book.batches_left)
         return made
 
     def _adopt_modules(self) -> None:
@@ -119,6 +155,26 @@ class _Attachment:
                 from hooklog.adapters.lightning._mixin import adopt
 
                 adopt(callback, self.book)
+
+
+def _count_down(loader: Any, batches_left: dict[object, int]) -> None:
+    """Python looks `__iter__` up on the class, so the loader needs a subclass of its own."""
+    base = type(loader)
+
+    def iterate(self: Any) -> Iterator[Any]:
+        iteration, length = object(), length_hint(self)
+        try:
+            for count, batch in enumerate(base.__iter__(self), 1):
+                batches_left[iteration] = length - count
+                yield batch
+        finally:
+            batches_left.pop(iteration, None)
+
+    def pickle_as_base(self: Any) -> tuple[Any, ...]:
+        return object.__new__, (base,), vars(self)
+
+    methods = {"__iter__": iterate, "__reduce__": pickle_as_base}
+    loader.__class__ = type(base.__name__, (base,), methods)
 
 
 class _AfterStep:

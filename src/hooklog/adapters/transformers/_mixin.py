@@ -15,9 +15,11 @@ class _ConnectOnAssignment:
     __get__, reading the attribute costs nothing.
     """
 
-    def __set__(self, trainer: "HookLogMixin", handler: object) -> None:
+    def __set__(self, trainer: "HookLogMixin", handler: Any) -> None:
         vars(trainer)["callback_handler"] = handler
-        _bridge_of(trainer).connect(handler)
+        bridge = _bridge_of(trainer)
+        bridge.read_settings()
+        handler.call_event = bridge.call_event
 
 
 class HookLogMixin:

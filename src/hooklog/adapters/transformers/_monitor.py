@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+from functools import partial
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback
@@ -19,16 +20,16 @@ _HANDLE_METRICS = (
 _EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 
 
-class Monitor:
+class BestMetric:
     """Brings the monitored value to those who decide on it, or says why there is none."""
 
     def __init__(self, trainer: Any, book: AdapterLogbook, rows: Rows) -> None:
         self._trainer, self._book, self._rows = trainer, book, rows
         self._last_keys: list[str] = []
-        self._stopper_saw_key = False
+        self.stoppers_saw_key = False
 
     @property
-    def _key(self) -> str | None:
+    def key(self) -> str | None:
         name = self._trainer.args.metric_for_best_model
         return name if name is None or name.startswith("eval_") else f"eval_{name}"
 
@@ -40,15 +41,12 @@ class Monitor:
 
     def objective(self, metrics: dict[str, float]) -> float:
         """The default objective of a search sums all metrics, so it must not see diagnostics."""
-        diagnostics = self._rows.added - {self._key}
+        diagnostics = self._rows.added - {self.key}
         return default_compute_objective({k: v for k, v in metrics.items() if k not in diagnostics})
-
-    def begin_evaluation(self) -> None:
-        self._stopper_saw_key = False
 
     def offer(self, metrics: dict[str, float], prefix: str) -> None:
         """Where an evaluation lacks the key, the training epoch that has just ended may have it."""
-        key = self._key
+        key = self.key
         if key is not None and key not in metrics and key.startswith(f"{prefix}_"):
             values = self._rows.of_training_epoch()
             for name in (key, key.removeprefix(f"{prefix}_")):
@@ -57,16 +55,10 @@ class Monitor:
 
     def must_wait(self, callback: Any, metrics: dict[str, float]) -> bool:
         """Return whether this is early stopping, whose key a later callback may still log."""
-        if not _is_stopper(callback):
-            return False
-        self._stopper_saw_key |= self._key in metrics
-        return self._key not in metrics
-
-    def end_wait(self, metrics: dict[str, float]) -> None:
-        self._stopper_saw_key |= self._key in metrics
+        return _is_stopper(callback) and self.key not in metrics
 
     def end_evaluation(self, metrics: dict[str, float], prefix: str) -> None:
-        trainer, key = self._trainer, self._key
+        trainer, key = self._trainer, self.key
         own_keys = metrics.keys() - self._rows.added
         if not isinstance(trainer.eval_dataset, dict):
             self.offer(metrics, prefix)
@@ -82,7 +74,7 @@ class Monitor:
 
     def explain(self, error: KeyError) -> None:
         """Raise in place of the Trainer's own complaint, which comes at its first decision."""
-        key, cause = self._key, error.__cause__
+        key, cause = self.key, error.__cause__
         if key is not None and isinstance(cause, KeyError) and cause.args == (key,):
             why = f"which is missing from the evaluation at step {self._trainer.state.global_step}"
             raise self._bad_setting() or MonitorError(
@@ -91,7 +83,7 @@ class Monitor:
 
     def _check_stopper(self, key: str, metrics: dict[str, float], is_logged: bool) -> None:
         callbacks = self._trainer.callback_handler.callbacks
-        if self._stopper_saw_key or not any(map(_is_stopper, callbacks)):
+        if self.stoppers_saw_key or not any(map(_is_stopper, callbacks)):
             return
         why = "which reaches the metrics only after `on_evaluate`, where it decides"
         fix = "Log it in that hook or earlier."
@@ -110,7 +102,7 @@ class Monitor:
         return not args.eval_delay and state.global_step == 0
 
     def _bad_setting(self) -> MonitorError | None:
-        key, sets = self._key, self._trainer.eval_dataset
+        key, sets = self.key, self._trainer.eval_dataset
         if key is None:
             scheduler = type(self._trainer.lr_scheduler).__name__
             if scheduler in ("ReduceLROnPlateau", "GreedyLR"):
@@ -130,22 +122,27 @@ def _is_stopper(callback: Any) -> bool:
 
 
 def _nothing_can_add_a_key(trainer: Any) -> bool:
-    """Whether no code of the user's has a hand on an evaluation's metrics. Doubt counts as no."""
-    methods = [getattr(type(trainer), name) for name in _HANDLE_METRICS]
-    patches = filter(None, map(vars(trainer).get, _HANDLE_METRICS))
-    methods += [getattr(patch, "func", patch) for patch in patches]
-    for callback in trainer.callback_handler.callbacks:
-        methods += [getattr(callback, event, None) for event in _EVENTS]
+    """Return whether it is certain that no code of the user's reaches an evaluation's metrics."""
+    callbacks = trainer.callback_handler.callbacks
+    methods = [getattr(callback, event, None) for callback in callbacks for event in _EVENTS]
+    for name in _HANDLE_METRICS:
+        method = getattr(trainer, name)
+        # The bridge's wrappers are partials, which keep the method that they stand for.
+        inner = getattr(method, "__wrapped__", None) if type(method) is partial else method
+        methods += [inner, getattr(type(trainer), name)]
     return all(_is_stock(method) or _only_logs(method) for method in methods)
 
 
 def _is_stock(method: Any) -> bool:
     module = str(getattr(method, "__module__", None))
-    return module.startswith(("transformers.", "hooklog.")) and not hasattr(method, "__wrapped__")
+    return module.startswith("transformers.") and not hasattr(method, "__wrapped__")
 
 
 def _only_logs(method: Any) -> bool:
-    """Whether a callback's method can reach no object but its argument `logbook`."""
+    """Return whether a callback's method uses no variable but `logbook`, and only to log.
+
+    Its signature cannot show that, since every callback gets the metrics in its `**kwargs`.
+    """
     if not inspect.ismethod(method) or not inspect.isfunction(method.__func__):
         return False
     steps = dis.get_instructions(method)

@@ -7,7 +7,7 @@ from typing import Any
 from transformers import PrinterCallback, ProgressCallback
 
 from hooklog import Record
-from hooklog.adapters.transformers._events import Event
+from hooklog.adapters.transformers._events import fire
 from hooklog.integration import AdapterLogbook, SeriesNames, printable
 
 # What the Trainer adds to the metrics of an evaluation or a run, after the prefix.
@@ -16,6 +16,7 @@ _OWN_METRICS = ("loss", "runtime", "model_preparation_time", *_RATES)
 _COUNTS = ("epoch", "step", "total_flos", "num_input_tokens_seen")
 _OWN_KEYS = ("loss", "grad_norm", "learning_rate", *_COUNTS)
 _MARKER = "hooklog_"
+_TERMINAL = (PrinterCallback, ProgressCallback)
 # The logbook's "train" is the training itself, not an evaluation under that prefix.
 _TRAINING_SET = "train_set"
 
@@ -50,6 +51,7 @@ class Rows:
         held, self._held = self._held, None
         for record in held or ():
             self.publish(record)
+            self._for_metrics = {}  # its evaluation was over before the checkpoint was resumed
 
     def begin_evaluation(self, prefix: str) -> str:
         """Prepare for an evaluation whose keys begin with `prefix`, and return its stage."""
@@ -112,13 +114,10 @@ class Rows:
             state = copy(state)
             state.global_step = step
         if record.level == "step" and not trainer.control.should_log:
-            terminal = (PrinterCallback, ProgressCallback)
-            callbacks = [c for c in trainer.callback_handler.callbacks if type(c) not in terminal]
+            callbacks = [c for c in trainer.callback_handler.callbacks if type(c) not in _TERMINAL]
         self._is_writing = True
         try:
-            Event("on_log", trainer.args, state, {"logs": logs}).fire(
-                trainer, self._book, callbacks
-            )
+            fire(trainer, self._book, "on_log", trainer.args, state, {"logs": logs}, callbacks)
         finally:
             self._is_writing = False
 
