@@ -98,7 +98,7 @@ class ByLoader(Plain):
 
 
 class Direct(Plain):
-    def validation_step(self, batch, batch_idx):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
         self.logger.log_metrics({"score": 1.0})
         self.log("each", 1.0, on_step=True, on_epoch=False)
 
@@ -167,6 +167,11 @@ def plateau(key, **options):
         ),
         (lambda: (Direct(), EarlyStopping("score")), {}, "straight to the logger"),
         (lambda: (Direct(), EarlyStopping("each")), {}, "a step value of the validation"),
+        (
+            lambda: (Direct(), EarlyStopping("each/dataloader_idx_0")),
+            {"loaders": 2},
+            "a step value of the validation",
+        ),
         (lambda: (Scored(), EarlyStopping("val/mea")), NO_SANITY_CHECK, "mean `val/mean`"),
         (lambda: (Scored(), EarlyStopping("train/mea")), {}, "mean `train/mean`"),
         (plateau("val/err", interval="step"), {}, "before the first validation"),
@@ -412,9 +417,9 @@ class Summing(Net):
     ("hook", "key", "words"),
     [
         ("on_validation_epoch_end", "total", "Read it in `on_validation_end`"),
-        ("on_train_epoch_end", "sum", "before Summing.on_train_epoch_end logs it"),
+        ("on_train_epoch_end", "sum", "which Summing.on_train_epoch_end logs later"),
         ("on_validation_end", "loss_epoch", "Read it in `on_train_epoch_end`"),
-        ("on_train_batch_end", "loss_epoch", "before its epoch value is due"),
+        ("on_train_batch_end", "loss_epoch", "gets its epoch value later"),
         ("on_validation_end", "val_err", "reads `val_err`, which nothing logs"),
         ("on_validation_end", "total", None),
         ("on_validation_epoch_end", "val/err", None),

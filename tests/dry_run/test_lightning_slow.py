@@ -73,6 +73,7 @@ def test_all_faults_come_at_once(result, model):
         ("error HL003", "on_epoch=True"),
         ("error HL005", "prog_bar=False and"),
         ("error HL010", "`d`"),
+        ("error HL010", "`g`"),
         ("error HL001", "Log it in `on_train_epoch_end`"),
         ("error HL006", "`val_err`, which was not seen in the dry run. Did you mean `val/err`"),
         ("error HL006", "EarlyStopping monitors `val/er`"),

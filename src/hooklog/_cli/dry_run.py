@@ -9,13 +9,22 @@ from hooklog._core.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's options to `parser`."""
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
     parser.add_argument("--format", choices=("text", "json"), default="text")
     parser.add_argument(
-        "--batches", type=_count, default=3, metavar="N", help="batches of each loop (default: 3)"
+        "--batches",
+        type=_at_least_one,
+        default=3,
+        metavar="N",
+        help="batches of each loop (default: 3)",
     )
     parser.add_argument(
-        "--epochs", type=_count, default=2, metavar="N", help="epochs of training (default: 2)"
+        "--epochs",
+        type=_at_least_one,
+        default=2,
+        metavar="N",
+        help="epochs of training (default: 2)",
     )
     parser.add_argument("-m", action="store_true", help="run a module, as `python -m` does")
     parser.add_argument(
@@ -23,13 +32,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _count(text: str) -> int:
+def _at_least_one(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
     return int(text)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Make the dry run, print its report, and return the exit status."""
     from hooklog._dry_run.launch import launch
     from hooklog._dry_run.report import Outcome
 

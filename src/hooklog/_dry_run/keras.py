@@ -113,19 +113,19 @@ class _KerasObserver(Observer):
 
     def _call(self, callback: Any, hook: str, method: Function, at: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
-        for key in [key for key in logs if key not in self._names[hook]]:  # no callback added it
-            origin = (
-                ("test_step", "val") if str(key).startswith("val_") else ("train_step", "train")
-            )
-            self.add_keys([key], *origin, _LEVELS[hook])
-        before = set(logs)
+        self._add_new_keys(logs, hook, by_callback=False)
         needs = {it.key for it in _monitors_of(callback) if hook == _hook_of(callback)}
-        self._received.update((id(callback), key) for key in needs & before)
+        self._received.update((id(callback), key) for key in needs if key in logs)
         # Without its key, Keras's own callback may raise and so hide the other faults.
-        if needs <= before or not type(callback).__module__.startswith("keras."):
+        if needs <= set(logs) or not type(callback).__module__.startswith("keras."):
             method(at, logs)
-        self.add_keys([key for key in logs if key not in before], hook, "train", _LEVELS[hook])
-        self._names[hook].update(logs)
+        self._add_new_keys(logs, hook, by_callback=True)
+
+    def _add_new_keys(self, logs: dict[str, Any], hook: str, by_callback: bool) -> None:
+        for key in [key for key in logs if key not in self._names[hook]]:
+            own = ("test_step", "val") if str(key).startswith("val_") else ("train_step", "train")
+            self.add_keys([key], *((hook, "train") if by_callback else own), _LEVELS[hook])
+            self._names[hook].add(key)
 
     def _missing(self, monitor: Monitor, hook: str) -> Finding:
         if monitor.key in self._names[hook]:

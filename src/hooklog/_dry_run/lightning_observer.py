@@ -90,9 +90,7 @@ class LightningObserver(Observer):
                 self.add_monitor(monitor, key, self._schedule.judge(monitor, arrival))
             else:
                 self.add_monitor(monitor, None, self._missing(monitor, self._schedule, source))
-        for it in source.run.hook_findings() + read_findings(source):
-            place = f"{it.place.path}:{it.place.line}" if it.place.path else None
-            self.add_fault(it.code, it.message, it.fix, False, place)
+        self.add_warnings(source.run.hook_findings() + read_findings(source))
 
     def _add_call(self, hook: str, given: Mapping[str, Any]) -> None:
         self._first_options.setdefault((hook, given["name"]), dict(given, value=None))
@@ -143,7 +141,8 @@ class LightningObserver(Observer):
         return found or Key(name, "callback_metrics", "fit", "unknown")
 
     def _missing(self, monitor: FitMonitor, schedule: Schedule, source: FitKeys) -> Finding:
-        if hidden := monitor.hidden(self._arrivals, self._logger_keys, self.keys):
+        step_keys = [it.key for it in self.run.keys if (it.stage, it.level) == ("validate", "step")]
+        if hidden := monitor.hidden(self._arrivals, self._logger_keys, step_keys):
             return hidden
         fault = monitor.not_seen(self._arrivals)
         if schedule.why_no_validation:

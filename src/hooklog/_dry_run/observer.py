@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -37,7 +38,7 @@ class Observer:
         self.session, self.run = session, Run(framework, call, type(model).__name__)
         self.keys: dict[str, Key] = {}  # the latest of each name
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
-        self._faults: dict[tuple[str, str], Fault] = {}
+        self._faults: dict[tuple[str, ...], Fault] = {}
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -80,10 +81,18 @@ class Observer:
     def add_fault(
         self, code: str, message: str, fix: str, certain: bool = True, place: str | None = None
     ) -> None:
-        """Keep the first fault of a kind at one place: its text may show a changing value."""
-        place = place and place.removeprefix(f"{self.session.start}{os.sep}")
-        fault = Fault(code, message, fix, "error" if certain else "warning", place)
-        self._faults.setdefault((code, place or message), fault)
+        """Keep the first fault of a kind, place and key: its text may show a changing value."""
+        shown = place and place.removeprefix(f"{self.session.start}{os.sep}")
+        fault = Fault(code, message, fix, "error" if certain else "warning", shown)
+        self._faults.setdefault((code, place or message, *re.findall("`.*?`", message)[:1]), fault)
+
+    def add_warnings(self, findings: Iterable[Finding]) -> None:
+        """Note what the source shows, unless the run has shown that kind of fault on that line."""
+        shown = {identity[:2] for identity in self._faults}
+        for it in findings:
+            place = f"{it.place.path}:{it.place.line}" if it.place.path else None
+            if (it.code, place) not in shown:
+                self.add_fault(it.code, it.message, it.fix, False, place)
 
     def add_error(self, error: HookLogError) -> None:
         """Note one of hooklog's errors, raised by the line that the user's code is at."""

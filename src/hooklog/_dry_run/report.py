@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, astuple
 
-from hooklog._check.report import inert
+from hooklog._check.report import count, inert
 from hooklog._dry_run.results import Key, Run
 
 FORMAT = 1
@@ -24,7 +24,7 @@ class Outcome:
 
     def summary(self) -> str:
         """The last line: the counts of the faults, or why there is no verdict."""
-        counts = f"{_count(self.errors, 'error')}, {_count(self.warnings, 'warning')}"
+        counts = f"{count(self.errors, 'error')}, {count(self.warnings, 'warning')}"
         if self.failure and (self.errors or self.warnings):
             return f"{self.failure} Until then: {counts}."
         return self.failure or counts
@@ -56,7 +56,7 @@ def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
 
 
 def _lines(run: Run) -> Iterator[str]:
-    length = f", {_count(run.steps, 'step')} in {_count(run.epochs, 'epoch')}" if run.steps else ""
+    length = f", {count(run.steps, 'step')} in {count(run.epochs, 'epoch')}" if run.steps else ""
     ending = "" if run.finished else ", not finished"
     yield f"{run.framework} {run.call} of {run.model}{length}{ending}"
     yield from _table(("Key", "Hook", "Stage", "Level"), map(astuple, run.keys))
@@ -80,7 +80,3 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str
         yield ""
         for row in cells:
             yield "  ".join(map(str.ljust, row, widths)).rstrip()
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number or 'no'} {noun}{'s' * (number != 1)}"

@@ -22,7 +22,7 @@ def monitor_findings(
     # By itself that method could log any key. What counts is what its callers give it.
     wrappers = {f"{type(trainer).__name__}.{name}" for name in (log, *LOGBOOK.log)}
     calls = [call for call in run.calls if call.path[0].name not in wrappers]
-    other_keys = {key for trace in run.traces for key in trace.other_keys}
+    other_keys = set[str]().union(*(trace.other_keys for trace in run.traces))
     is_hidden = HOLE in other_keys or run.has_other_hooks() or run.may_log_unseen(book)
     # Without any call in view, it is the script's own loop that logs.
     is_complete = bool(calls) and not is_hidden
@@ -54,7 +54,7 @@ def _missing(key: str, stage: str, keys: set[str], calls: list[LogCall], certain
     namesakes = [call for call in calls if call.key == key]
     if not namesakes:
         return monitor.not_logged([it for it in keys if HOLE not in it], certain=certain)
-    call = next((call for call in namesakes if _runs_in(call, stage)), namesakes[0])
+    call = max(namesakes, key=lambda it: _runs_in(it, stage))
     logs = f"which {call.path[0].name} logs"
     if not _runs_in(call, stage):
         other = _stages(call)[0]

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from hooklog._check.codes import hl006_missing_key
 from hooklog._check.finding import Finding
-from hooklog._check.place import Place
+from hooklog._check.readers.live_run import NOWHERE
 from hooklog._core.text import did_you_mean
-
-NOWHERE = Place("", 0)  # a live monitor stands in no line of source
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Monitor:
         """The finding for a key that is not among the `names` that the source logs."""
         subject = f"{self.watcher} {self.verb}"
         message, fix = hl006_missing_key.text(subject, self.key, names, certain)
+        fix = fix if self.verb == "monitors" else "Use a key that is logged, or log this one."
         return Finding("HL006", NOWHERE, message, fix, certain=certain and self.strict)
 
     def not_seen(self, names: Iterable[str]) -> Finding:

@@ -103,7 +103,7 @@ class Faulty(Net):
 
     def on_validation_epoch_end(self):
         self.log("c", 1.0, self.current_epoch > 0)
-        self.log_dict({"d": "text", "e": 1.0})
+        self.log_dict({"d": "text", "e": 1.0, "g": "text"})
 
     def on_train_end(self):
         self.log("f", 1.0)

@@ -1,8 +1,7 @@
-"""The facts and findings of a trainer or module and its callbacks, as they are alive."""
+"""The facts and findings of a live trainer or module, and of its callbacks."""
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from inspect import isfunction, ismethod
 from types import CodeType
 from typing import Any
@@ -10,8 +9,8 @@ from typing import Any
 from hooklog._check import codes
 from hooklog._check.codes.hl004_dead_hook import diagnose
 from hooklog._check.evaluator.trace import Context
-from hooklog._check.evaluator.values import UNKNOWN, Instance
-from hooklog._check.facts import Facts, LogCall, Trace
+from hooklog._check.evaluator.values import UNKNOWN
+from hooklog._check.facts import Facts, LogCall
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import ClassKind, Framework
 from hooklog._check.ignores import Ignores
@@ -23,12 +22,14 @@ from hooklog._check.readers.usage import is_called_from_inside
 from hooklog._core.errors import LoggingForbiddenError
 from hooklog._core.validator import Validator
 
+NOWHERE = Place("", 0)  # for a fault that stands in no line of source
+
 
 class LiveRun:
-    """`module` is the object that has the logging method. Nothing of theirs is called.
+    """Traces all methods of `module`, which has the logging method, and of `callbacks`.
 
-    `live` keeps the source from one check to the next. With `follows_log`, a home-made logging
-    method is read like any other method.
+    Nothing of theirs is called. `is_training` says whether the module starts in training mode.
+    With `follows_log`, a home-made logging method is read like any other.
     """
 
     def __init__(
@@ -38,46 +39,34 @@ class LiveRun:
         module: Any,
         callbacks: Sequence[Any],
         *,
-        live: Live | None = None,
         is_training: bool = True,
         follows_log: bool = False,
     ) -> None:
-        self.framework, self.validator, self.live = framework, validator, live or Live()
-        self.objects = [module, *callbacks]
-        kinds = [ClassKind.MODULE] + [ClassKind.CALLBACK] * len(callbacks)
-        self.classes = [
-            LiveClass(self.live, type(it), it, kind, framework, follows_log=follows_log)
-            for it, kind in zip(self.objects, kinds, strict=True)
-        ]
-        self.live.module = module, Instance(ClassKind.MODULE, self.classes[0])
+        self.framework, self.validator, self.objects = framework, validator, [module, *callbacks]
+        self.live = live = Live(framework, module, follows_log)
+        others = [LiveClass(live, type(it), it, ClassKind.CALLBACK) for it in callbacks]
+        self.classes = [live.module, *others]
         # All source is read first, since any of it may change an attribute of the module.
         self.unread = [(cls, *method) for cls in self.classes for method in cls.unread().items()]
-        calls = self.live.calls("eval", "train")
-        switches_mode = any(re.search(r"(self|module)\.\w+$", call) for call in calls)
-        known = {"training": UNKNOWN} if switches_mode or not is_training else {}
-        context = Context(framework, validator, self.classes[0], known, validator.registry)
+        known = {} if is_training and not _sets_mode(live) else {"training": UNKNOWN}
+        context = Context(framework, validator, live.module, known, validator.registry)
         self.readers = [ClassReader(cls, context) for cls in self.classes]
+        self.traces = [trace for reader in self.readers for trace in reader.all_traces]
 
-    @cached_property
-    def traces(self) -> list[Trace]:
-        """The traces of all methods, hooks or not."""
-        return [trace for reader in self.readers for trace in reader.all_traces]
-
-    @cached_property
+    @property
     def calls(self) -> list[LogCall]:
         """The logging calls of all traces."""
         return [call for trace in self.traces for call in trace.calls]
 
     def findings(self, *, distributed: bool = True) -> list[Finding]:
         """The faults of the hooks and of their calls."""
-        classes = [it.facts(cls.place) for it, cls in zip(self.readers, self.classes, strict=True)]
+        classes = [reader.facts(NOWHERE) for reader in self.readers]
         for facts in classes:
             facts.is_called = self._may_be_called
         # A home-made trainer also logs in its loop, inside `with book.hook(...)`.
         loop = [] if self.framework.preset else [it for it in self.traces if it.hook is None]
         judged = codes.judge(Facts(classes, loop, distributed=distributed))
-        found = [it for it in judged if isinstance(it, Finding)]
-        found += never_reset(self.classes)
+        found = [*(it for it in judged if isinstance(it, Finding)), *never_reset(self.classes)]
         return [*self.unsilenced(found), *self._without_source()]
 
     def unsilenced(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -87,20 +76,25 @@ class LiveRun:
 
     def has_other_hooks(self) -> bool:
         """Whether the module holds a function, or an object with hooks, that was not given."""
-        held = list(self.classes[0].attributes.values())
+        held = list(self.live.module.attributes.values())
         for _ in range(2):  # as in a dict of lists of handlers
             held += [item for it in held for item in _items(it)]
-        return any(self._may_be_called_as_hook(it) for it in held if not self._is_given(it))
+        if any((isfunction(it) or ismethod(it)) and not is_library(it) for it in held):
+            return True
+        hooks = self.validator.registry
+        return any(
+            hasattr(type(it), hook) for it in filter(self._is_unread, held) for hook in hooks
+        )
 
     def may_log_unseen(self, owner: object) -> bool:
-        """Whether code that was not read may log, on the module or its trainer or logbook."""
-        rules, targets = self.validator.registry, (self.objects[0], owner)
+        """Whether code that was not read may log, with the module or its trainer or logbook."""
+        rules = self.validator.registry
         if any(name not in rules or self.validator.can_log(name) for _, name, _ in self.unread):
             return True
         parts = [it for cls in self.classes for it in cls.attributes.values()]
-        parts += [inner for part in parts for inner in _submodules(part)]
-        unread = [it for it in parts if not is_library(type(it)) and not self._is_given(it)]
-        return any(_holds(part, target) for part in unread for target in targets)
+        parts += [it for part in parts for it in _submodules(part)]
+        unread = filter(self._is_unread, parts)
+        return any(_holds(part, self.objects[0]) or _holds(part, owner) for part in unread)
 
     def uses_name(self, name: str) -> bool:
         """Whether any method has `name` in its compiled code."""
@@ -110,23 +104,15 @@ class LiveRun:
         """Whether compiled code uses the name of a logging method."""
         return code is not None and not self.framework.log.keys().isdisjoint(code.co_names)
 
-    def _may_be_called_as_hook(self, thing: object) -> bool:
-        if isfunction(thing) or ismethod(thing):
-            return not is_library(thing)
-        hooks = self.validator.registry
-        return not is_library(type(thing)) and any(hasattr(type(thing), it) for it in hooks)
-
-    def _is_given(self, thing: object) -> bool:
-        return any(thing is given for given in self.objects)
+    def _is_unread(self, thing: object) -> bool:
+        return not is_library(type(thing)) and all(thing is not it for it in self.objects)
 
     def _may_be_called(self, name: str) -> bool:
-        if any(is_called_from_inside(name, source) for source in self.live.files):
-            return True
-        return bool(self.unread) and self.uses_name(name)
+        is_called = any(is_called_from_inside(name, source) for source in self.live.files)
+        return is_called or (bool(self.unread) and self.uses_name(name))
 
     def _without_source(self) -> Iterator[Finding]:
         """Compiled code still tells a method's name, and the names that it uses."""
-        rules = self.validator.registry
         for cls, name, code in self.unread:
             kind, where = cls.kind or ClassKind.MODULE, f"{cls.name}.{name}"
             _, fault = self.validator.judge(name)
@@ -134,10 +120,14 @@ class LiveRun:
             if is_forbidden and self.framework.has_hook(kind, name) and self.seems_to_log(code):
                 message, _, fix = str(fault).partition("\n")
                 message = f"{where} has no source, and seems to log. {message}"
-                yield Finding("HL001", Place(""), message, fix, name)
-            dead = diagnose(name, kind, self.framework, tuple(rules))
+                yield Finding("HL001", NOWHERE, message, fix, name)
+            dead = diagnose(name, kind, self.framework, tuple(self.validator.registry))
             if dead and not self._may_be_called(name):
-                yield Finding("HL004", Place(""), f"{where}: {dead.message}", dead.fix, name)
+                yield Finding("HL004", NOWHERE, f"{where}: {dead.message}", dead.fix, name)
+
+
+def _sets_mode(live: Live) -> bool:
+    return any(re.search(r"(self|module)\.\w+$", call) for call in live.calls("eval", "train"))
 
 
 def _submodules(part: Any) -> list[object]:

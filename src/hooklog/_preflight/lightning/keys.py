@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from types import CodeType
 from typing import Any
 
 from hooklog._check.evaluator.values import HOLE, matches
@@ -9,7 +10,7 @@ from hooklog._check.facts import BranchKind
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.keys import Key, LoggedKeys
-from hooklog._check.readers.live import is_library, strings
+from hooklog._check.readers.live import is_library
 from hooklog._preflight.lightning.run import LightningRun
 from hooklog._preflight.lightning.schedule import SUFFIX, Arrival, FitMonitor, Moment, visible_keys
 
@@ -127,7 +128,7 @@ class FitKeys:
             for _, name, code in self.run.unread
             if re.fullmatch(r"\w+_step|on_\w+|\w*log\w*", name)
             and (self.run.trainer.enable_validation or LIGHTNING.stage_of(name) != "validate")
-            for text in strings(code)
+            for text in _strings(code)
         }
 
 
@@ -140,6 +141,14 @@ def moment_of(key: Key) -> Moment:
         return Moment.STEP
     is_epoch_value = not call.levels.on_step or key.pattern == f"{call.key}_epoch"
     return Moment.EPOCH if is_epoch_value else Moment.STEP
+
+
+def _strings(constant: object) -> list[str]:
+    """The strings in compiled code, or in one of its constants."""
+    if isinstance(constant, CodeType | tuple):
+        parts = constant.co_consts if isinstance(constant, CodeType) else constant
+        return [text for part in parts for text in _strings(part)]
+    return [constant] if isinstance(constant, str) else []
 
 
 def _validation_loaders(trainer: Any) -> int | None:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from hooklog._check.evaluator.values import HOLE
-from hooklog._check.facts import MetricRead, Trace
+from hooklog._check.facts import LogCall, MetricRead, Trace
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.keys import Key
@@ -60,15 +60,18 @@ def _too_early(run: LightningRun, monitor: FitMonitor, trace: Trace, key: Key) -
     if not (call and call.hook) or (hook == "on_train_batch_end" and key.stage == "validate"):
         return None
     first, following = _FIRST_HOOKS[moment_of(key)]
-    stale = "so it gets nothing at first, and then the previous value."
+    stale = "so it finds nothing at first, and then the previous value."
     fix = f"Read it in `{following if call.hook == first else first}`."
     if _HOOKS.index(hook) < _HOOKS.index(first):
-        return monitor.fault(f"but before its epoch value is due, {stale}", fix, code="HL007")
-    writer = next(it for it in run.traces if call in it.calls)
-    if hook == first == call.hook and _turn(run, trace) < _turn(run, writer):
+        return monitor.fault(f"which gets its epoch value later, {stale}", fix, code="HL007")
+    if hook == first == call.hook and _turn(run, trace) < _turn(run, _trace_of(run, call)):
         order = "callbacks run in their order, and then the module"
-        return monitor.fault(f"but before {call.path[0].name} logs it ({order}), {stale}", fix)
+        return monitor.fault(f"which {call.path[0].name} logs later ({order}), {stale}", fix)
     return None
+
+
+def _trace_of(run: LightningRun, call: LogCall) -> Trace:
+    return next(trace for trace in run.traces if call in trace.calls)
 
 
 def _turn(run: LightningRun, trace: Trace) -> int:

@@ -14,7 +14,8 @@ from hooklog._check.codes import hl007_last_batch
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.readers.live import is_library
-from hooklog._preflight.monitor import NOWHERE, Monitor
+from hooklog._check.readers.live_run import NOWHERE
+from hooklog._preflight.monitor import Monitor
 
 SUFFIX = re.compile(LIGHTNING.monitors.suffix)
 _COUNTERS = ("epoch", "step")  # a checkpoint callback supplies these itself
@@ -51,17 +52,18 @@ class FitMonitor(Monitor):
 
         `logger_keys` are given straight to a logger, and `step_keys` are of a validation step.
         """
-        if self.key in step_keys:
+        stem = SUFFIX.sub("", self.key)
+        if stem in {SUFFIX.sub("", key) for key in step_keys}:
+            epoch_key = self.key.replace(stem, stem.removesuffix("_step"))
             return self.fault(
                 "which is a step value of the validation. Those reach the loggers only.",
-                f"Log it with on_epoch=True, and use `{self.key.removesuffix('_step')}`.",
+                f"Log it with on_epoch=True, and use `{epoch_key}`.",
             )
         if self.key in logger_keys:
             return self.fault(
                 "which is given straight to the logger, where no monitor sees it.",
                 f"Log it with self.log({self.key!r}, value), which reaches the logger too.",
             )
-        stem = SUFFIX.sub("", self.key)
         if meant := sorted(f"`{name}`" for name in names if SUFFIX.sub("", name) == stem):
             return self.fault(
                 "which has the wrong suffix: Lightning adds `/dataloader_idx_N`, counting from 0, "
@@ -83,19 +85,12 @@ class Schedule:
         # With `max_steps`, a run may end in any epoch.
         self._sure_epochs = self._max_epochs if trainer.max_steps == -1 else 1
         self._is_fresh = trainer.ckpt_path is None and trainer.current_epoch == 0
-        interval = _validation_interval(trainer)
+        self._interval = interval = _validation_interval(trainer)
         # The epochs until the first validation, at the least.
         self._first_validation = (trainer.check_val_every_n_epoch or 1) - 1 + (interval or _SOON)
         self.why_no_validation = _why_no_validation(trainer)
         self.validates = trainer.enable_validation and self._first_validation <= self._max_epochs
-        is_known = self.validates and interval
-        self._after_validation = (self._first_validation, Moment.VALIDATION) if is_known else None
-        found = (
-            *(self._early_stopping(trainer, it) for it in trainer.early_stopping_callbacks),
-            *self._checkpoints(trainer, package.callbacks.ModelCheckpoint),
-            *self._schedulers(trainer, package.callbacks.GradientAccumulationScheduler),
-        )
-        self.monitors = [monitor for monitor in found if isinstance(monitor.key, str)]
+        self.monitors = [it for it in self._monitors(trainer, package) if isinstance(it.key, str)]
 
     def judge(self, monitor: FitMonitor, arrival: Arrival) -> Finding | None:
         """The fault, if any, of a monitor whose key does come."""
@@ -117,12 +112,21 @@ class Schedule:
             return float(max(self._first_validation, arrival.epoch + _SOON))
         return arrival.epoch + 1
 
+    def _after_validation(self) -> tuple[float, Moment] | None:
+        is_known = self.validates and self._interval
+        return (self._first_validation, Moment.VALIDATION) if is_known else None
+
+    def _monitors(self, trainer: Any, package: Any) -> Iterator[FitMonitor]:
+        yield from (self._early_stopping(trainer, it) for it in trainer.early_stopping_callbacks)
+        yield from self._checkpoints(trainer, package.callbacks.ModelCheckpoint)
+        yield from self._schedulers(trainer, package.callbacks.GradientAccumulationScheduler)
+
     def _early_stopping(self, trainer: Any, callback: Any) -> FitMonitor:
         strict = callback.strict and _is_stock(callback)
         monitor = FitMonitor(type(callback).__name__, callback.monitor, strict)
         if callback._check_on_train_epoch_end:
             return replace(monitor, first=(1, Moment.EPOCH), each_epoch=True)
-        monitor = replace(monitor, strict=strict and self.validates, first=self._after_validation)
+        monitor = replace(monitor, strict=strict and self.validates, first=self._after_validation())
         return replace(monitor, each_epoch=_validates_once_an_epoch(trainer))
 
     def _checkpoints(self, trainer: Any, model_checkpoint: type[Any]) -> Iterator[FitMonitor]:
@@ -152,7 +156,7 @@ class Schedule:
     def _first_save(self, epochs: int, at_epoch_end: bool) -> tuple[float, Moment] | None:
         """Until a validation has run, a checkpoint callback only warns of a missing key."""
         if not at_epoch_end:
-            return self._after_validation if epochs == 1 else None
+            return self._after_validation() if epochs == 1 else None
         is_validated = self.validates and self._first_validation <= epochs
         return (epochs, Moment.EPOCH) if is_validated else None
 
