@@ -49,7 +49,7 @@ def test_the_column_counts_characters(tmp_path):
 def test_a_notebook_is_checked_past_its_magics(tmp_path):
     book = notebook(
         "%%bash\nif [ x ]; then (",
-        "!echo it's \\\n  fine\n%load_ext x\npip install y\nz = !ls\nlen?\n" + HEAD,
+        "!echo it's \\\n  fine\n%load_ext x\n% cd y\npip install y\nz = !ls\nlen?\n" + HEAD,
         "x = (7\n  % 2)\nif x:\n    !ls\nawait x",
         "%%time\n" + FAULT.removeprefix(HEAD),
     )
@@ -110,6 +110,7 @@ def test_links_that_loop_and_pipes_are_passed_over(tmp_path):
     (tmp_path / "again.py").symlink_to("net.py")
     os.mkfifo(tmp_path / "pipe.py")
     assert found(tmp_path, {"net.py": FAULT}) == [("net.py", 4, "HL001")]
+    assert found(tmp_path, {"setup.cfg": ""}, "again.py") == [("again.py", 4, "HL001")]
 
 
 def test_environments_and_what_git_ignores_are_skipped(tmp_path):

@@ -198,3 +198,22 @@ def test_a_project_with_rules_of_its_own_is_not_held_to_the_preset(tmp_path):
 def test_another_librarys_logbook_is_left_alone(tmp_path):
     code = textwrap.dedent(ADAPTERS["transformers"]).replace("hooklog.adapters", "library")
     assert found(tmp_path, {"train.py": code}) == []
+
+
+def test_a_keras_project_that_makes_a_registry_is_not_held_to_the_preset(tmp_path):
+    code = textwrap.dedent(ADAPTERS["keras"]).replace("[Score()]", "[Score()], registry=rules")
+    code = "from hooklog import Registry\nrules = Registry(make())" + code
+    assert found(tmp_path, {"train.py": code}) == []
+    assert "its own registry" in skipped(tmp_path, {})[0][2]
+
+
+def test_a_logbook_that_is_given_to_a_constructor_has_its_arguments_checked(tmp_path):
+    code = """
+    from hooklog import Logbook
+    class Loop:
+        def __init__(self, book: Logbook):
+            self.book = book
+        def run(self):
+            self.book.log({"x": 1})  # HL010
+    """
+    assert_as_marked(tmp_path, {"loop.py": code})

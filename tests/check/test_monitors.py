@@ -209,3 +209,46 @@ def test_a_key_of_a_call_that_no_hook_is_seen_to_reach_may_be_logged(tmp_path):
     files = project('L.Trainer(callbacks=[EarlyStopping("seen")]).fit(net.Net())')
     assert found(tmp_path, files | {"data.py": data}) == []
     assert sorted(what for what, _, _ in skipped(tmp_path, {})) == ["call", "monitor"]
+
+
+@pytest.mark.parametrize("option", ["strict=False", "save_top_k=0", "every_n_epochs=0"])
+def test_a_monitor_that_is_turned_off_is_reported_only_for_a_slip(option, tmp_path):
+    script = f"""
+L.pytorch.callbacks.ModelCheckpoint(monitor="val_los", {option})  # HL006
+L.pytorch.callbacks.ModelCheckpoint(monitor="val_iou", {option})
+"""
+    assert_as_marked(tmp_path, project(script))
+    assert [what for what, _, _ in skipped(tmp_path, {})] == ["monitor"]
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (MODEL.replace("L.LightningModule", "library.Net"), "a base of `Net`"),
+        (MODEL + "def (", "other.py, which cannot be read"),
+        (MODEL + "L.Fabric()", "`Net`, which was skipped"),
+    ],
+    ids=["base", "syntax", "rules"],
+)
+def test_a_model_that_cannot_be_read_may_log_an_unpaired_key(other, words, tmp_path):
+    files = project('EarlyStopping("val_iou")', **{"other.py": other})
+    (reason,) = [why for what, _, why in skipped(tmp_path, files) if what == "monitor"]
+    assert words in reason
+
+
+def test_a_model_from_a_loop_is_not_taken_for_its_namesake(tmp_path):
+    script = """
+def one():
+    model = net.Net()
+def each(config):
+    for model in config.models:
+        L.Trainer(callbacks=[EarlyStopping("val_iou")]).fit(model)
+"""
+    assert_as_marked(tmp_path, project(script, **{"other.py": MODEL.replace("loss", "iou")}))
+
+
+def test_a_dict_that_another_hook_fills_may_have_any_key(tmp_path):
+    more = """        self.log_dict(self.scores)
+    def __init__(self): self.scores = {"x": 1}
+    def on_validation_start(self): library.fill(self.scores)"""
+    assert_as_marked(tmp_path, project('EarlyStopping("auc")', more))

@@ -2,8 +2,7 @@
 
 import pytest
 
-from hooklog._check.readers.requirement import detect_preset
-from tests.check.harness import HEAD, assert_as_marked, found, write
+from tests.check.harness import HEAD, assert_as_marked, found, result
 
 
 @pytest.mark.parametrize(
@@ -36,8 +35,8 @@ from tests.check.harness import HEAD, assert_as_marked, found, write
     ],
 )
 def test_the_preset_is_the_newest_that_the_requirement_admits(name, text, version, tmp_path):
-    write(tmp_path, {name: text})
-    assert detect_preset(str(tmp_path)).preset == f"lightning-{version}"
+    note = result(tmp_path, {name: text, "net.py": ""}).notes[0]
+    assert note.startswith(f"using the preset lightning-{version} ")
 
 
 def test_each_project_is_checked_against_its_own_requirement(tmp_path):

@@ -1,10 +1,11 @@
 """What the checker cannot judge is counted, with a reason."""
 
+import tracemalloc
+
 import pytest
 
 from hooklog._check.evaluator.trace import Tracer
-from hooklog._check.readers.program import Program
-from tests.check.harness import FAULT, HEAD, found, result, skipped
+from tests.check.harness import FAULT, HEAD, found, result, skipped, write
 
 NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):\n        "
 
@@ -68,10 +69,14 @@ def test_subclasses_share_the_traces_that_they_do_not_change(tmp_path, monkeypat
     assert traced == ["Net.training_step", "Off.training_step"]
 
 
-def test_the_tree_of_a_large_file_without_logging_is_not_kept(tmp_path, monkeypatch):
-    held = []
-    load = Program.load
-    monkeypatch.setattr(Program, "load", lambda *it: held.append(len(it[0].files)) or load(*it))
-    table = "import logging\nlogging.log(10, 'x')\n" + "#" * 300_000
-    assert found(tmp_path, {f"{n}.py": table for n in range(4)}) == []
-    assert held == [0] * 4
+def test_large_files_without_logging_are_not_all_held_in_memory(tmp_path):
+    def peak(count):
+        write(tmp_path, {f"{n}.py": table for n in range(count)})
+        tracemalloc.start()
+        assert found(tmp_path, {}) == []
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    table = "import logging\nlogging.log(10, 'x')\n" + f"x = [{'1,' * 20_000}]" + "#" * 300_000
+    assert 1.3 * peak(1) > peak(4)

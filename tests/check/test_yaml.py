@@ -51,8 +51,9 @@ def test_a_group_of_hydras_is_held_against_all_models(tmp_path):
     assert found(tmp_path, {}, "src/net.py") == marked(files)
 
 
-def test_a_default_that_another_file_overrides_need_not_be_logged(tmp_path):
-    files = {"conf/callbacks/stop.yaml": STOP, "conf/run.yaml": "stop:\n  monitor: val/loss"}
+@pytest.mark.parametrize("key", ["val/loss", "${metric}"])
+def test_a_default_that_another_file_overrides_need_not_be_logged(key, tmp_path):
+    files = {"conf/callbacks/stop.yaml": STOP, "conf/run.yaml": f"stop:\n  monitor: {key}"}
     assert found(tmp_path, MODELS | files) == []
     assert [what for what, _, _ in skipped(tmp_path, {})] == ["monitor"]
 

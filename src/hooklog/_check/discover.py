@@ -54,10 +54,8 @@ def discover(paths: Sequence[str]) -> dict[str, list[str]]:
     roots = {file: _root_of(os.path.dirname(file), known) for file in files}
     asked = set(map(os.path.abspath, paths))
     for root in set(filter(None, roots.values())):
-        if not is_under(root, asked):
-            roots |= {
-                it: root for it in _walk(root) if _root_of(os.path.dirname(it), known) == root
-            }
+        others = () if is_under(root, asked) else _walk(root)
+        roots |= {it: root for it in others if _root_of(os.path.dirname(it), known) == root}
     # Of several ways to one file, the first counts.
     unique = {_target_of(file): file for file in reversed(roots)}
     projects = defaultdict(list)
@@ -119,9 +117,8 @@ def _walk(top: str) -> Iterator[str]:
             continue
         subfolders[:] = [it for it in subfolders if not _is_ignored(f"{folder}/{it}/", patterns)]
         for name in filter(_SUFFIX.search, names):
-            if os.path.isfile(path := os.path.join(folder, name)) and not _is_ignored(
-                path, patterns
-            ):
+            path = os.path.join(folder, name)
+            if os.path.isfile(path) and not _is_ignored(path, patterns):
                 yield path
 
 

@@ -38,9 +38,8 @@ class Policy:
 
         target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
         self.oldest_release = target.oldest
-        if target.oldest and target.oldest < min(
-            LIGHTNING.releases
-        ):  # monitors saw what steps returned
+        # Before the oldest preset, monitors also saw what a step returned.
+        if target.oldest and target.oldest < min(LIGHTNING.releases):
             self.codes -= {"HL006", "HL007"}
         self.rules = Registry.preset(target.preset)
         self.own_rules = self.rules if options.preset else None

@@ -1,6 +1,6 @@
 """Checking one project: reading its files, judging the facts, and keeping what was asked for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -24,12 +24,17 @@ from hooklog._check.source import read_bytes
 
 
 def check_project(
-    root: str, files: list[str], policy: Policy, elsewhere: dict[str, set[str]], asked: set[str]
+    root: str,
+    files: list[str],
+    make_policy: Callable[[], Policy],
+    elsewhere: dict[str, set[str]],
+    asked: set[str],
 ) -> Result:
     """Judge all `files` of the project at `root`, and keep what concerns the paths in `asked`.
 
     `elsewhere` has the folders in which the packages of the whole call lie, by their names.
     """
+    policy = make_policy()
     program = Program(root, policy.settings, elsewhere)
     configs, contents = [], {}
     for path in files:

@@ -33,8 +33,8 @@ def check(
     asked, elsewhere, jobs = set(map(os.path.abspath, paths)), _packages(files), []
     for root, members in projects:
         folder = root or os.path.commonpath(list(map(os.path.dirname, members)))
-        policy = Policy(folder, config_of(Path(folder)), options)
-        jobs.append(partial(check_project, root, members, policy, elsewhere, asked))
+        make_policy = partial(Policy, folder, config_of(Path(folder)), options)
+        jobs.append(partial(check_project, root, members, make_policy, elsewhere, asked))
     return _merge(_run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM and len(jobs) > 1))
 
 

@@ -37,6 +37,5 @@ def _finding(call: LogCall) -> Finding:
         f"log({sync}) in `{call.hook}` is reached by some ranks only, which then wait for "
         "the others forever."
     )
-    return finding(
-        "HL008", message, f"Log it on all ranks, or replace {sync} with {rank_zero}.", call
-    )
+    fix = f"Log it on all ranks, or replace {sync} with {rank_zero}."
+    return finding("HL008", message, fix, call)

@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 
 from hooklog._check.evaluator import builtin, own_api, values
 from hooklog._check.evaluator.values import (
@@ -24,8 +25,8 @@ from hooklog._check.facts import Branch, BranchKind
 MAX_ITEMS = 32  # a longer sequence counts as unknown
 
 
-class Evaluator(ast.NodeVisitor):
-    """`visit` gives the value of an expression. None of the project's functions is followed."""
+class Evaluator:
+    """Evaluates expressions, and follows none of the project's functions."""
 
     def __init__(self, outer: values.Names) -> None:
         self.outer, self.source, self.imported = outer, outer.source, outer.imported
@@ -33,6 +34,10 @@ class Evaluator(ast.NodeVisitor):
         self.branches: list[Branch] = []  # the unknown conditions under which the code runs
         self.branch_kind = BranchKind.IN_HOOK  # of those that this code adds
         self._unrolled = 0
+
+    def visit(self, node: ast.AST) -> Value:
+        """The value of a node of type `ast.X`, as the method `visit_X` gives it."""
+        return _visitor(type(self), type(node))(self, node)
 
     def lookup(self, name: str) -> Value:
         """The value of a variable."""
@@ -124,7 +129,7 @@ class Evaluator(ast.NodeVisitor):
                 found.append(self.visit(node))
         return found[: found.index(MISSING) + 1] if MISSING in found else found
 
-    def generic_visit(self, node: ast.AST) -> Value:
+    def visit_other(self, node: ast.AST) -> Value:
         for child in ast.iter_child_nodes(node):  # its parts may log
             self.visit(child)
         return UNKNOWN
@@ -263,7 +268,9 @@ class Evaluator(ast.NodeVisitor):
     def visit_Call(self, node: ast.Call) -> Value:
         func = node.func
         owner = self.visit(func.value) if isinstance(func, ast.Attribute) else None
-        args, options = self._sequence(node.args), self._options(node.keywords)
+        # The class in a type test is not worth parsing a file for.
+        given = node.args[:1] if getattr(func, "id", "") == "isinstance" else node.args
+        args, options = self._sequence(given), self.options(node.keywords)
         if isinstance(func, ast.Attribute):
             if type(owner) in (str, values.Pattern, DictValue, tuple, values.RegistryValue):
                 return self.call_method(owner, func, args, options)
@@ -288,7 +295,8 @@ class Evaluator(ast.NodeVisitor):
             self.locals[method.value.id] = UNKNOWN  # a list, which the call may change
         return UNKNOWN
 
-    def _options(self, keywords: list[ast.keyword]) -> DictValue:
+    def options(self, keywords: list[ast.keyword]) -> DictValue:
+        """The keyword arguments of a call."""
         options = DictValue()
         for keyword in keywords:
             value = self.visit(keyword.value)
@@ -299,6 +307,11 @@ class Evaluator(ast.NodeVisitor):
             else:  # a repeated keyword is an error, so the plain ones stand whatever this holds
                 options.update(UNKNOWN)
         return options
+
+
+@cache
+def _visitor(cls: type[Evaluator], node_type: type) -> Callable[[Evaluator, ast.AST], Value]:
+    return getattr(cls, f"visit_{node_type.__name__}", cls.visit_other)
 
 
 def _leaves_ranks_out(test: Value, arm: bool) -> bool:

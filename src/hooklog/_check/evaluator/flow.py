@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
-from typing import Any
 
 from hooklog._check.evaluator import builtin
 from hooklog._check.evaluator.expressions import Evaluator
@@ -110,10 +109,8 @@ class Flow(Evaluator):
     def visit_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
             if isinstance(target, ast.Subscript):
-                pop = ast.Attribute(target.value, "pop")
-                self.call_method(
-                    self.visit(pop.value), pop, [self.visit(target.slice)], DictValue()
-                )
+                owner, key = self.visit(target.value), self.visit(target.slice)
+                self.call_method(owner, ast.Attribute(target.value, "pop"), [key], DictValue())
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
         self.locals |= {bound_name(alias): self.imported(node, alias) for alias in node.names}
@@ -192,7 +189,7 @@ class Flow(Evaluator):
         if len(self.returned) > returns:
             self.branches.append(Branch(self.branch_kind))
 
-    def visit_Try(self, node: Any) -> Exit | None:
+    def visit_Try(self, node: ast.Try) -> Exit | None:
         def attempt() -> Exit | None:
             is_caught = any(map(_swallows, node.handlers))
             result = self._guarded(node.body, [BranchKind.CAUGHT] if is_caught else [])

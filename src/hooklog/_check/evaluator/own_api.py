@@ -51,8 +51,7 @@ def call(name: str, args: list[Value], options: DictValue, path: str) -> Value:
 def register(
     registry: RegistryValue, args: list[Value], options: DictValue, is_certain: bool
 ) -> None:
-    """Do `registry.register(...)`. If that may not run, or its arguments are unknown, so are the
-    rules from now on."""
+    """Do `registry.register(...)`. A call that is unknown in any way makes the rules unknown."""
     try:
         _plain(registry).register(*map(_plain, args), **_plain(options) | {"replace": True})
     except _BAD_ARGUMENTS:

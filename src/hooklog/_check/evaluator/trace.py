@@ -311,11 +311,9 @@ class _Frame(Flow):
         for item in node.items:
             match item.context_expr:
                 case ast.Call(ast.Attribute(_, "hook"), [hook, *_], keywords):
-                    given = [hook, *(it.value for it in keywords if it.arg == "stage")]
-                    name, *stage = (
-                        it if type(it) is str else None for it in map(self.visit, given)
-                    )
-                    self.tracer.hook = _Hook(name, next(iter(stage), None), is_named=True)
+                    name, stage = self.visit(hook), self.options(keywords).items.get("stage")
+                    name, stage = (it if type(it) is str else None for it in (name, stage))
+                    self.tracer.hook = _Hook(name, stage, is_named=True)
         result = super().visit_With(node)
         self.tracer.hook = outer
         return result
@@ -463,7 +461,6 @@ def _items_of(table: Value, call: LogCall) -> dict[Value, Value]:
 def _by_name(method: LogMethod, args: list[Value], options: DictValue) -> dict[str, Value]:
     found = {name: value for name, value in options.items.items() if type(name) is str}
     for index, value in enumerate(arg for arg in args if arg is not MISSING):
-        found[method.positional[index] if index < len(method.positional) else str(index + 1)] = (
-            value
-        )
+        name = method.positional[index] if index < len(method.positional) else str(index + 1)
+        found[name] = value
     return found

@@ -77,10 +77,8 @@ class SourceClass(Class):
         """Set `kind` and `framework`."""
         if self._guarded:
             log = self._guarded._guard_argument("log")
-            self.kind, self.framework = (
-                ClassKind.MODULE,
-                home_made(log if type(log) is str else "log"),
-            )
+            self.kind = ClassKind.MODULE
+            self.framework = home_made(log if type(log) is str else "log")
             return
         names = [base.name for base in self.mro if isinstance(base, External)]
         for framework in FRAMEWORKS:

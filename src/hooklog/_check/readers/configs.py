@@ -67,9 +67,8 @@ class ConfigFile:
                 children = _children(node)
                 block = blocks[id(node)] = _block(keys, children, cls)
                 for key, child in children.items():
-                    work.append(
-                        (child, (keys[-1], key), block.cls if key in _ARGUMENT_KEYS else "")
-                    )
+                    inherited = block.cls if key in _ARGUMENT_KEYS else ""
+                    work.append((child, (keys[-1], key), inherited))
         return list(blocks.values())
 
     @cached_property
@@ -84,9 +83,7 @@ class ConfigFile:
     def monitors(self) -> Iterator[tuple[Block, Monitor | Skip]]:
         """The monitors, and the other settings that are named like one, each with its block."""
         for block in self.blocks_with("(?i)monitor"):
-            options: dict[str | None, Value] = {
-                key: _value(it) for key, it in block.entries.items()
-            }
+            options: dict[Any, Value] = {key: _value(it) for key, it in block.entries.items()}
             # LightningCLI also takes the bare name of a class.
             cls = block.cls if "." in block.cls else f"{LIGHTNING.preset}.{block.cls}"
             for key, node in block.entries.items():

@@ -11,7 +11,7 @@ _CELL_MAGIC = re.compile(r"(?:[ \t]*(?:#.*)?\n)*[ \t]*%%(\w*).*")
 _TIMED = re.compile(r"^([ \t]*(?:\w[\w., ]*= *)?)%time +", re.MULTILINE)
 _LINE_MAGIC = re.compile(
     r"^([ \t]*)(?:(\w[\w., ]*= *)?(?:%\w|![^=])|\?|[\w.*]+\?\??[ \t]*$"
-    r"|(?:pip|conda|cd|ls|cat|cp|mv|rm|mkdir|run|env|load_ext|matplotlib|time) +[^ =(])"
+    r"|(?:% +)?(?:pip|conda|cd|ls|cat|cp|mv|rm|mkdir|run|env|load_ext|matplotlib|time) +[^ =(])"
     r"(?:.*\\\n)*.*",
     re.MULTILINE,
 )

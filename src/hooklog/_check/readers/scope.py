@@ -132,9 +132,8 @@ class Scope:
             return self.inner(node).cls
         if isinstance(node, syntax.Def):
             return self.function(node)
-        return (
-            self._assigned(node, name) if isinstance(node, ast.Assign | ast.AnnAssign) else UNKNOWN
-        )
+        is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
+        return self._assigned(node, name) if is_assignment else UNKNOWN
 
     def _assigned(self, node: Any, name: str) -> Value:
         evaluator = self.evaluator(node)
