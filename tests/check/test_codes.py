@@ -163,9 +163,7 @@ def test_a_module_that_fabric_runs_may_log_anywhere(tmp_path):
     assert found(tmp_path, {"net.py": FAULT + "L.Fabric().setup(Net())"}) == []
 
 
-OLD_STEP = (
-    "class Net(L.LightningModule):\n    def training_step(self, batch, i, optimizer_idx): ..."
-)
+OLD_STEP = "class Net(L.LightningModule):\n    def training_step(self, batch, i, optimizer_idx, **more): ..."
 
 
 def test_a_signature_of_lightning_1_is_reported_only_for_lightning_2(tmp_path):
@@ -174,6 +172,7 @@ def test_a_signature_of_lightning_1_is_reported_only_for_lightning_2(tmp_path):
         "HL009",
         "Write `def training_step(self, batch, batch_idx)`.",
     )
+    assert "`training_step(batch, i, optimizer_idx, **more)`" in report.message
     assert found(tmp_path, {"requirements.txt": "pytorch-lightning==1.9.5"}, ignore=[]) == []
 
 

@@ -121,15 +121,15 @@ class Signature(NamedTuple):
     positional: list[str]
     keyword_only: list[str]
     optional: set[str]
-    has_args: bool
-    has_kwargs: bool
+    args: str  # as in "*args", or empty
+    kwargs: str
 
     def accepts(self, count: int, keywords: set[str]) -> bool:
         """Whether it can be called with `count` positional arguments and these keywords."""
         rest = {*self.positional[count:], *self.keyword_only}
-        if count > len(self.positional) and not self.has_args:
+        if count > len(self.positional) and not self.args:
             return False
-        takes_others = self.has_kwargs and keywords.isdisjoint(self.positional[:count])
+        takes_others = bool(self.kwargs) and keywords.isdisjoint(self.positional[:count])
         return (keywords <= rest or takes_others) and rest - keywords <= self.optional
 
 

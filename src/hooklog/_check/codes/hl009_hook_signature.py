@@ -44,7 +44,8 @@ def _report(cls: ClassFacts, name: str, method: Method, passed: tuple[str, ...])
     if cls.has_unknown_base or cls.is_called_from_outside(name):
         reason = f"{title} cannot call `{name}`, but other code may be the one that calls it"
         return Skip("class", cls.place, reason)
-    has = ", ".join([*method.signature.positional, *method.signature.keyword_only])
+    positional, keyword_only, _, args, kwargs = method.signature
+    has = ", ".join(filter(None, [*positional, args, *keyword_only, kwargs]))
     message = (
         f"{title} {cls.framework.signatures_since} and later cannot call `{name}({has})`: "
         "these are not the arguments that it passes."

@@ -4,7 +4,6 @@ import ast
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 
 from hooklog._check.evaluator import builtin, own_api, values
 from hooklog._check.evaluator.values import (
@@ -23,6 +22,7 @@ from hooklog._check.evaluator.values import (
 from hooklog._check.facts import Branch, BranchKind
 
 MAX_ITEMS = 32  # a longer sequence counts as unknown
+_VISITORS = {it: f"visit_{it.__name__}" for it in vars(ast).values() if isinstance(it, type)}
 
 
 class Evaluator:
@@ -37,7 +37,7 @@ class Evaluator:
 
     def visit(self, node: ast.AST) -> Value:
         """The value of a node of type `ast.X`, as the method `visit_X` gives it."""
-        return _visitor(type(self), type(node))(self, node)
+        return getattr(self, _VISITORS[type(node)], self.visit_other)(node)
 
     def lookup(self, name: str) -> Value:
         """The value of a variable."""
@@ -307,11 +307,6 @@ class Evaluator:
             else:  # a repeated keyword is an error, so the plain ones stand whatever this holds
                 options.update(UNKNOWN)
         return options
-
-
-@cache
-def _visitor(cls: type[Evaluator], node_type: type) -> Callable[[Evaluator, ast.AST], Value]:
-    return getattr(cls, f"visit_{node_type.__name__}", cls.visit_other)
 
 
 def _leaves_ranks_out(test: Value, arm: bool) -> bool:

@@ -78,8 +78,8 @@ def _describe(function: Function) -> Method:
         syntax.positional(spec)[0 if "staticmethod" in function.decorators else 1 :],
         [param.arg for param in spec.kwonlyargs],
         set(syntax.defaults(spec)),
-        has_args=spec.vararg is not None,
-        has_kwargs=spec.kwarg is not None,
+        f"*{spec.vararg.arg}" if spec.vararg else "",
+        f"**{spec.kwarg.arg}" if spec.kwarg else "",
     )
     is_wrapped = function.is_wrapped or function.has_decorator("property")
     step = function.source.step(function.name, function.node)
