@@ -104,8 +104,8 @@ class Probe:
             name = self._names.setdefault((call, stage), f"probe{len(self._names)}")
             value = float(next(self._count) ** 2 % 251)  # irregular, so that a wrong mean shows
             levels = rule.fill(on_step, on_epoch)
-            allowed = itertools.product(rule.allowed_on_step, rule.allowed_on_epoch)
-            is_legal = any(levels) and levels in allowed
+            is_allowed = levels[0] in rule.allowed_on_step and levels[1] in rule.allowed_on_epoch
+            is_legal = is_allowed and any(levels)
             try:
                 log(name, value, on_step=on_step, on_epoch=on_epoch)
             except HookLogError as error:

@@ -262,6 +262,20 @@ def test_a_loader_gives_the_same_batches_and_pickles_without_hooklog():
         assert [batch.tolist() for batch in each] == [batch.tolist() for batch in plain]
 
 
+def test_neither_a_stream_nor_a_batch_sampler_is_asked_for_its_length():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter([[0], [1]])
+
+        def __len__(self):
+            raise AssertionError
+
+    attach(fabric := make_fabric())
+    for options in ({"dataset": Stream()}, {"dataset": [5, 6], "batch_sampler": Stream()}):
+        loader = fabric.setup_dataloaders(torch.utils.data.DataLoader(**options))
+        assert sum(1 for _ in loader) == 2
+
+
 def test_earlier_patches_on_the_fabric_stay_in_force(tmp_path):
     def patch(name, method, *args, **kwargs):
         called.add(name)

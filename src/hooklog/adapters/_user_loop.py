@@ -15,7 +15,7 @@ class UserLoopLogbook(AdapterLogbook):
         is_evaluation_step = record.level == "step" and not self.is_training(record.stage)
         return record.stage_step if is_evaluation_step else record.step
 
-    def _count_batch(self, is_last: bool | None) -> None:
+    def _count_batch(self, is_last: bool) -> None:
         if not self._batches and self._complete_epoch == self.epoch_number:
             # The resumed loop has gone on with the next epoch, without entering the saved one.
             self.move_to(epoch=self.epoch_number + 1)

@@ -65,13 +65,14 @@ class _Trackers:
 
     def __init__(self, accelerator: Any, book: UserLoopLogbook) -> None:
         self._accelerator, self._book = accelerator, book
+        self._is_main_process = accelerator.is_main_process
         self._names = SeriesNames()
         self._wandb_sinks: dict[object, WandbSink] = {}
         self.held: list[Record] = []
 
     def __call__(self, record: Record) -> None:
         accelerator = self._accelerator
-        if not accelerator.is_main_process:
+        if not self._is_main_process:
             return
         if accelerator.log_with and not accelerator.trackers:
             self.held.append(record)
@@ -115,7 +116,8 @@ class _LatestFiles:
 
     def stop_run(self) -> None:
         """A run that saves, leaves the epoch and stops without an error resumes in that epoch."""
-        if not isinstance(sys.exc_info()[1] or getattr(sys, "last_value", None), Exception):
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        if error is None or isinstance(error, SystemExit):
             self.mark(epoch_is_over=False)
         self.files = {}
 
@@ -139,7 +141,8 @@ class _AttachedLogbook(UserLoopLogbook):
     def end_step(self, step: SupportsIndex | None = None) -> None:
         if self.is_training():
             accelerator = self._accelerator
-            self._count_batch(accelerator.gradient_state.end_of_dataloader)
+            loader = accelerator.gradient_state.active_dataloader
+            self._count_batch(loader is not None and loader.end_of_dataloader)
             self._latest.reach(self._batches)
             self._accumulated = accelerator.step
             self._is_accumulating = not accelerator.sync_gradients

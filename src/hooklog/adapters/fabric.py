@@ -1,8 +1,8 @@
 """A logbook for Lightning Fabric, in `lightning.fabric` and in `lightning_fabric`."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib.util import find_spec
-from operator import length_hint
 from typing import Any, SupportsIndex
 
 from typing_extensions import Self
@@ -144,9 +144,13 @@ class _Attachment:
         return made
 
     def _set_up_loaders(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        from torch.utils.data import BatchSampler
+
         made = method(*args, **kwargs)
         for loader in made if isinstance(made, list) else (made,):
-            _count_down(loader, self.book.batches_left)
+            # Another batch sampler may shuffle when it is asked for its length.
+            if type(getattr(loader, "batch_sampler", None)) is BatchSampler:
+                _count_down(loader, self.book.batches_left)
         return made
 
     def _adopt_modules(self) -> None:
@@ -162,7 +166,9 @@ def _count_down(loader: Any, batches_left: dict[object, int]) -> None:
     base = type(loader)
 
     def iterate(self: Any) -> Iterator[Any]:
-        iteration, length = object(), length_hint(self)
+        iteration, length = object(), 0
+        with suppress(TypeError, NotImplementedError):  # a stream has no length
+            length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
                 batches_left[iteration] = length - count

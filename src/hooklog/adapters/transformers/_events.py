@@ -18,14 +18,15 @@ def fire(
     callbacks: list[Any] | None = None,
 ) -> None:
     """Run `callbacks`, or all of the Trainer's, inside the event's hook."""
-    handler = trainer.callback_handler
+    whole = trainer.callback_handler
     if callbacks is None:
-        callbacks = handler.callbacks
+        callbacks = whole.callbacks
     together = _take_logbook(event, *map(type, callbacks))
     with book.hook(event):
         for group in [callbacks] if together else [[callback] for callback in callbacks]:
-            if group is not handler.callbacks:
-                handler = copy(handler)
+            handler = whole
+            if len(group) != len(whole.callbacks):
+                handler = copy(whole)
                 handler.callbacks = group
             extra = {"logbook": book} if together or _take_logbook(event, type(group[0])) else {}
             trainer.control = type(handler).call_event(
@@ -34,7 +35,7 @@ def fire(
 
 
 @lru_cache(maxsize=1024)
-def _take_logbook(event: str, *classes: type) -> bool:
+def _take_logbook(event: str, *classes: Any) -> bool:
     """A callback that lists the Trainer's keywords one by one would fail on a further one."""
     methods = filter(inspect.isfunction, (getattr(cls, event, None) for cls in classes))
     return all(
