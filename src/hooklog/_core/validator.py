@@ -131,6 +131,10 @@ class Validator:
             `(levels, fault)`: the levels to go on with, and the error that `resolve` would raise,
             or None. The levels are `(False, False)` if nothing may be logged.
         """
+        try:
+            return Verdict(self._verdicts[hook][on_step][on_epoch], None)  # type: ignore[index]
+        except (KeyError, TypeError):
+            pass
         if hook is None:
             return Verdict(NOWHERE, NoActiveHookError())
         name = hook_name(hook)
