@@ -163,7 +163,8 @@ def test_a_module_that_fabric_runs_may_log_anywhere(tmp_path):
     assert found(tmp_path, {"net.py": FAULT + "L.Fabric().setup(Net())"}) == []
 
 
-OLD_STEP = "class Net(L.LightningModule):\n    def training_step(self, batch, i, optimizer_idx, **more): ..."
+OLD_STEP = """class Net(L.LightningModule):
+    def training_step(self, batch, i, optimizer_idx, **more): ..."""
 
 
 def test_a_signature_of_lightning_1_is_reported_only_for_lightning_2(tmp_path):
