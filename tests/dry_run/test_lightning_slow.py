@@ -112,3 +112,4 @@ def test_a_key_that_may_come_before_it_is_needed_is_a_warning(result):
 
 def test_the_source_adds_what_no_run_shows(result):
     assert_faults(result.faults("Dead"), ("warning HL004", "`on_validation_epoch_end`"))
+    assert_faults(result.faults("Scored"), ("warning HL006", "Read it in `on_validation_end`"))

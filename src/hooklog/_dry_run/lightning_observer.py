@@ -81,6 +81,7 @@ class LightningObserver(Observer):
         if self._schedule is None:
             return
         source = FitKeys(LightningRun(self.trainer, self.package, self._validator.registry, False))
+        source.add([key for key in self._arrivals if not source.exactly(key)])
         for monitor in self._schedule.monitors:
             if arrival := self._arrivals.get(monitor.key):
                 key = self._key_for(monitor.key)

@@ -180,3 +180,19 @@ class Dead(Net):
 
 
 fit(Dead())
+
+
+class Scored(Net):
+    def validation_step(self, batch, batch_idx):
+        self.log("val/err", 1.0)  # a key that the source does not tell could be "score"
+
+    def on_validation_epoch_end(self):
+        self.log("score", 1.0)
+
+
+class Reader(pl.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        print(trainer.callback_metrics.get("score"), trainer.callback_metrics.get("val/err"))
+
+
+fit(Scored(), Reader())

@@ -1,6 +1,7 @@
 """The monitors of a Lightning fit, against the keys that its source may log."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from types import CodeType
 from typing import Any
@@ -12,7 +13,7 @@ from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.keys import Key, LoggedKeys
 from hooklog._check.readers.live import is_library
 from hooklog._preflight.lightning.run import LightningRun
-from hooklog._preflight.lightning.schedule import SUFFIX, Arrival, FitMonitor, Moment, visible_keys
+from hooklog._preflight.lightning.schedule import SUFFIX, Arrival, FitMonitor, Moment
 
 # Code that sets one of these during the run may yet give a monitor its key.
 _SETTINGS = ("monitor", "limit_val_batches", "check_val_every_n_epoch", "val_check_batch")
@@ -30,10 +31,13 @@ class FitKeys:
         self.run, self.observed, trainer = run, observed, run.trainer
         self.loaders = _validation_loaders(trainer) if has_loaders else None
         self.keys = LoggedKeys(LIGHTNING, run.traces)
-        self.keys.add(*map(Key, visible_keys(trainer)))
         is_stock = all(is_library(type(it)) for it in (trainer, trainer.strategy, trainer.fit_loop))
         if run.may_log_unseen(trainer) or not is_stock:
             self.keys.add(Key(HOLE))
+
+    def add(self, names: Iterable[str]) -> None:
+        """Add keys that monitors can see from the start, whatever the source says."""
+        self.keys.add(*map(Key, names))
 
     def findings(self) -> list[Finding]:
         """The faults of the fit's monitors."""

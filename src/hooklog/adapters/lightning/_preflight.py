@@ -79,6 +79,7 @@ class Preflight(_Callback):  # type: ignore[misc]
         if urgent is None or any(re.fullmatch(urgent, hook) for hook in failing):
             if run.stage == "fit":
                 keys = FitKeys(run, self._observed, has_loaders=urgent != _FIRST_HOOKS)
+                keys.add(visible_keys(trainer))  # an earlier run may have left some
                 findings += keys.findings() + read_findings(keys)
             report(findings, warn=trainer.is_global_zero)
 
