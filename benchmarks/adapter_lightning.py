@@ -1,6 +1,7 @@
-"""The mixin beside plain Lightning: its cost in the example, and exact mode with many keys."""
+"""The mixin beside plain Lightning: in the example, with many keys, and on two ranks."""
 
 import logging
+import os
 import runpy
 import statistics
 import tempfile
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from lightning.fabric.plugins.environments.lightning import find_free_network_port
 from lightning.pytorch import LightningModule, Trainer
 from timing import overhead
 
@@ -63,7 +65,7 @@ class ExactTiny(HookLogMixin, Tiny):
     hooklog_exact = True
 
 
-def train_tiny(model):
+def train_tiny(model, **options):
     """The CPU seconds of one epoch, with Lightning's default logger and logging interval."""
     batches = torch.utils.data.DataLoader(torch.randn(STEPS, 4, 8), batch_size=None)
     with tempfile.TemporaryDirectory() as folder:
@@ -74,27 +76,63 @@ def train_tiny(model):
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
+            **options,
         )
         start = time.process_time()
         trainer.fit(model, batches)
         return time.process_time() - start
 
 
+def milliseconds(pairs):
+    return [statistics.median(seconds) / STEPS * 1000 for seconds in zip(*pairs, strict=True)]
+
+
 def compare_exact(label, on_epoch, rounds=5):
     pairs = [(train_tiny(Tiny(on_epoch)), train_tiny(ExactTiny(on_epoch))) for _ in range(rounds)]
-    plain, exact = (
-        statistics.median(seconds) / STEPS * 1000 for seconds in zip(*pairs, strict=True)
-    )
+    plain, exact = milliseconds(pairs)
     print(
         f"Lightning, {len(KEYS)} keys {label}: {plain:.2f} ms a step, and {exact:.2f} ms with "
         f"hooklog_exact, which is {plain / exact:.1f} times as fast"
     )
 
 
+class Syncing(Tiny):
+    def __init__(self, sync_dist):
+        super().__init__(on_epoch=False)
+        self.sync_dist = sync_dist
+
+    def training_step(self, batch, batch_idx):
+        loss = self.layer(batch).pow(2).mean()
+        self.log("loss", loss, sync_dist=self.sync_dist)
+        return loss
+
+
+class CheckedSyncing(HookLogMixin, Syncing):
+    pass
+
+
+def compare_ranks(rank, port, rounds=7):
+    """What the check of the ranks' keys adds to a step, over gloo and a TCP store on loopback."""
+    os.environ.update(LOCAL_RANK=str(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    torch.distributed.init_process_group("gloo", rank=rank, world_size=2)
+    train = partial(train_tiny, strategy="ddp", devices=2, use_distributed_sampler=False)
+    for syncs in (False, True):
+        pairs = [(train(Syncing(syncs)), train(CheckedSyncing(syncs))) for _ in range(rounds)]
+        plain, checked = milliseconds(pairs)
+        if rank == 0:
+            print(
+                f"Lightning, two ranks, one step key with sync_dist={syncs}: {plain:.2f} "
+                f"ms of CPU a step on the first rank, and {checked:.2f} ms with the mixin"
+            )
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="lightning")
+    torch.multiprocessing.start_processes(
+        compare_ranks, [find_free_network_port()], 2, start_method="fork"
+    )
     compare_exact("per step", on_epoch=False)
     compare_exact("per step and epoch", on_epoch=True)
     overhead(

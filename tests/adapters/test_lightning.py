@@ -519,6 +519,10 @@ def test_log_dict_leaves_a_value_to_the_users_own_log_before_judging_it(tmp_path
 def test_the_tuners_trials_reach_no_sink(search, tmp_path):
     class Net(Base):
         lr, batch_size = 0.001, 2
+        hooklog_registry = rules(setup=Rule.epoch_only())
+
+        def setup(self, stage):
+            self.log("delivered at once", 1.0)
 
         def training_step(self, batch, batch_idx):
             self.log("mean", batch.mean())
@@ -562,6 +566,56 @@ def test_a_finders_trials_leave_no_trace_in_the_run_after_them(finder, tmp_path)
     wanted = rows_of(Searched())
     assert rows_of(model) == wanted != []
     assert [(key, it.step, value) for it in records for key, value in it.values.items()] == wanted
+
+
+def test_a_batch_size_finders_trials_before_a_validation_reach_no_sink(tmp_path):
+    class Net(Recorded):
+        batch_size = 2
+
+        def val_dataloader(self):
+            return data()
+
+    def records_with(*callbacks):
+        model, records = Net(), []
+        model.hooklog_sinks = [records.append]
+        trainer(tmp_path, callbacks=list(callbacks)).validate(model, verbose=False)
+        return [(it.level, it.values) for it in records]
+
+    assert records_with(pl.callbacks.BatchSizeFinder(max_trials=1)) == records_with() != []
+
+
+def test_a_rate_finder_between_two_epochs_leaves_lightnings_rows(tmp_path):
+    class Again(pl.callbacks.LearningRateFinder):
+        def on_fit_start(self, *_):
+            pass
+
+        def on_train_epoch_start(self, running, module):
+            if running.current_epoch == 1:
+                self.lr_find(running, module)
+
+    class Searched(Plain):
+        lr, training_step = 0.001, Recorded.training_step
+
+    def rows_of(model):
+        finder = Again(num_training_steps=3, update_attr=False)
+        return fit(model, tmp_path, max_epochs=3, callbacks=[finder]).logger.rows
+
+    model, records = type("Net", (HookLogMixin, Searched), {})(), []
+    model.hooklog_sinks = [records.append]
+    wanted = rows_of(Searched())
+    assert rows_of(model) == wanted != []
+    assert [(key, it.step, value) for it in records for key, value in it.values.items()] == wanted
+
+
+def test_a_forward_that_sets_attributes_still_compiles_as_one_graph():
+    class Net(Base):
+        def forward(self, batch):
+            self.last = batch * 2
+            return self.last + 1
+
+    model = Net()
+    result = torch.compile(model.forward, backend="eager", fullgraph=True)(torch.ones(()))
+    assert (result, model.last) == (3, 2)
 
 
 REFUSED_CALLS = {

@@ -43,7 +43,7 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         self._series_by_metric: dict[str | None, tuple[str, Series]] = {}
         self._attributes: dict[int, str] = {}
         self._started: set[str] = set()
-        self._sizes: list[int] | None = None
+        self._results: Any = None
         self._evaluation_steps: dict[str, int] = {}
         self.trainer.fit_loop.load_state_dict = partial(_load_loop_state, self.trainer)
 
@@ -148,23 +148,28 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
             raise InvalidLogError(call.name, "value", problem)
         return self._attributes[id(call.value)]
 
-    def _infer_batch_size(self, series: Series) -> int:
-        if self._sizes is None:
-            self._sizes = list(dict.fromkeys(_batch_size.lengths_in(self.trainer._results.batch)))
-        if len(self._sizes) != 1:
-            found = f"tensors of lengths {self._sizes[:2]}" if self._sizes else "no tensor"
+    def _infer_batch_size(self, series: Series) -> Any:
+        results = self._results
+        if results.batch_size is not None:
+            return results.batch_size
+        sizes = list(dict.fromkeys(_batch_size.lengths_in(results.batch)))
+        if len(sizes) != 1:
+            found = f"tensors of lengths {sizes[:2]}" if sizes else "no tensor"
             problem = f"its mean needs the batch's size, and the batch holds {found}."
             error = InvalidLogError(series.key, "batch_size", f"{problem}\n{_PASS_THE_SIZE}")
             self.on_wrong_value(error, "The size is a guess, so the mean may be wrong.")
-        elif self.batch == 1:  # the last batch may be short
-            declared = _batch_size.declared_size(self.trainer, self.stage, self.loader)
-            if declared not in (None, self._sizes[0]):
-                self.reporter.warn(
-                    f"This mean is weighted by {self._sizes[0]}, the length of the batch's "
-                    f"tensors, but the data loader has batch_size={declared}.\n{_PASS_THE_SIZE}",
-                    "batch size",
-                )
-        return self._sizes[0] if self._sizes else 1
+            return sizes[0] if sizes else 1
+        # Only the first batch is compared with its loader, since the last one may be short.
+        declared = self.batch == 1 and _batch_size.declared_size(
+            self.trainer, self.stage, self.loader
+        )
+        if declared and declared != sizes[0]:
+            self.reporter.warn(
+                f"This mean is weighted by {sizes[0]}, the length of the batch's tensors, but the "
+                f"data loader has batch_size={declared}.\n{_PASS_THE_SIZE}"
+            )
+        results.batch_size = sizes[0]  # Lightning then need not look through the batch again
+        return sizes[0]
 
     # Following the run
 
@@ -177,7 +182,8 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
     def on_batch_start(self, *args: Any, **kwargs: Any) -> None:
         super().on_batch_start(*args, **kwargs)
         self.batch = _private.batch_number(self.trainer)
-        self.loader, self._sizes = self.trainer._results.dataloader_idx, None
+        self._results = self.trainer._results
+        self.loader = self._results.dataloader_idx
         if self.stage not in self._started:
             self._started.add(self.stage)
             if self.batch > 1:

@@ -21,26 +21,16 @@ def current_hook(module: Any) -> str | None:
     return None if is_stale else hook
 
 
-def tracking_runs(trainer_property: property) -> property:
-    """`LightningModule.trainer`, whose setter also remembers the runs that a new one is inside."""
-
-    def set_trainer(module: Any, trainer: Any) -> None:
-        # A callback may take the trainer off for a moment, in a hook that is still running.
-        if trainer is not None and vars(module).get("_trainer") is not None:
-            with in_running_trainer(module):
-                runs = [
-                    *vars(module).get(OUTER_RUNS, ()),
-                    (trainer_of(module), current_hook(module)),
-                ]
-            vars(module)["_current_fx_name"] = None
-            vars(module)[OUTER_RUNS] = [
-                (outer, hook)
-                for outer, hook in runs
-                if status_of(outer) == "running" and outer.state is not trainer.state
-            ]
-        trainer_property.__set__(module, trainer)
-
-    return trainer_property.setter(set_trainer)
+def before_run(module: Any, trainer: Any) -> None:
+    """Remember the runs that are still going on as `trainer` takes the module."""
+    with in_running_trainer(module):
+        runs = [*vars(module).get(OUTER_RUNS, ()), (trainer_of(module), current_hook(module))]
+    vars(module)["_current_fx_name"] = None
+    vars(module)[OUTER_RUNS] = [
+        (outer, hook)
+        for outer, hook in runs
+        if status_of(outer) == "running" and outer.state is not trainer.state
+    ]
 
 
 def in_running_trainer(module: Any) -> AbstractContextManager[None]:

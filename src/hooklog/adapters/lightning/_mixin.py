@@ -21,38 +21,13 @@ require_either()
 torch = require("torch", "lightning")
 
 _GATE = "_hooklog_gate"
+_WATCHED_HOOKS = frozenset(("setup", "on_train_batch_end", *START_HOOKS, *EPOCH_END_HOOKS))
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _uncompiled(method: _Method) -> _Method:
     """Lightning's own `log` leaves the graph too; tracing ours would only add recompilations."""
     return torch.compiler.disable(method) if hasattr(torch, "compiler") else method
-
-
-class _CurrentHookName:
-    """Lightning's `_current_fx_name`. Its changes mark points of a run that no callback can reach.
-
-    With no `__get__`, reading it is as quick as reading any attribute.
-    """
-
-    _WATCHED = frozenset(("setup", "on_train_batch_end", *START_HOOKS, *EPOCH_END_HOOKS))
-
-    def __set__(self, module: Any, hook: str | None) -> None:
-        previous = module.__dict__.get("_current_fx_name")
-        module.__dict__["_current_fx_name"] = hook
-        if (hook or previous) in self._WATCHED and (module.hooklog_exact or previous == "setup"):
-            _on_hook_change(module, previous, hook)
-
-
-def _on_hook_change(module: Any, previous: str | None, hook: str | None) -> None:
-    with _hooks.in_running_trainer(module):
-        trainer = _private.trainer_of(module)
-        if _private.status_of(trainer) != "running":  # the other ranks would not answer
-            return
-        if (previous, hook) == ("setup", None):  # which may set the mixin's attributes
-            _gate_of(module).connect(module)
-        elif isinstance(trainer._logger_connector, ExactConnector):
-            trainer._logger_connector.on_hook_change(previous, hook)
 
 
 class HookLogMixin:
@@ -77,7 +52,6 @@ class HookLogMixin:
     hooklog_exact: bool = False
     hooklog_group: Any = None
 
-    _current_fx_name: Any = _CurrentHookName()
     __jit_ignored_attributes__: Sequence[str] = (
         "hooklog_registry",
         "hooklog_sinks",
@@ -94,9 +68,22 @@ class HookLogMixin:
                 f"`{cls.__name__}` has HookLogMixin after LightningModule, where it would check "
                 f"nothing.\nList it first: class {cls.__name__}(HookLogMixin, ...)."
             )
-        inherited = getattr(cls, "trainer", None)
-        if inherited is getattr(base, "trainer", None) and isinstance(inherited, property):
-            cls.trainer = _hooks.tracking_runs(inherited)  # type: ignore[attr-defined]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Follow Lightning's current hook and trainer, which change where no callback runs."""
+        attributes = self.__dict__
+        if name == "_current_fx_name":
+            # It is set some 40 times a batch, so sparing it torch's checks pays for the rest.
+            previous, attributes[name] = attributes.get(name), value
+            if (value or previous) in _WATCHED_HOOKS and (
+                self.hooklog_exact or previous == "setup"
+            ):
+                _on_hook_change(self, previous, value)
+            return
+        # A callback may take the trainer off for a moment, in a hook that is still running.
+        if name == "trainer" and value is not None and attributes.get("_trainer") is not None:
+            _hooks.before_run(self, value)
+        super().__setattr__(name, value)
 
     @_uncompiled
     def hook(self, name: Hook) -> AbstractContextManager[None]:
@@ -197,6 +184,17 @@ class _SharedSinks(list[Sink]):
 
     def __deepcopy__(self, memo: object) -> list[Sink]:
         return list(self)
+
+
+def _on_hook_change(module: Any, previous: str | None, hook: str | None) -> None:
+    with _hooks.in_running_trainer(module):
+        trainer = _private.trainer_of(module)
+        if _private.status_of(trainer) != "running":  # the other ranks would not answer
+            return
+        if (previous, hook) == ("setup", None):  # which may set the mixin's attributes
+            _gate_of(module).connect(module)
+        elif isinstance(trainer._logger_connector, ExactConnector):
+            trainer._logger_connector.on_hook_change(previous, hook)
 
 
 def _call_of(module: HookLogMixin, name: str, value: Any, given: dict[str, Any]) -> Call:
