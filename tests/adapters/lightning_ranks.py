@@ -183,6 +183,19 @@ def slow_or_shifted_but_sound(folder):
 
 
 @scenario
+def sending_ahead(folder):
+    """A send that has yet to be received counts like a collective, and is none."""
+
+    def body(self, rank, index):
+        sent = dist.isend(torch.ones(1), 1) if rank == 0 else None
+        time.sleep(1.5 * index * (1 - rank))
+        self.log("x", 2.0 * rank, sync_dist=True)
+        sent.wait() if sent else dist.recv(torch.ones(1), 0)
+
+    return fit(folder, False, "training_step", body)["monitored"]
+
+
+@scenario
 def collectives(folder):
     """How many collectives the same fit takes with the mixin and without."""
 

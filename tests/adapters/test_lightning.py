@@ -568,6 +568,7 @@ def test_a_finders_trials_leave_no_trace_in_the_run_after_them(finder, tmp_path)
     assert [(key, it.step, value) for it in records for key, value in it.values.items()] == wanted
 
 
+@pytest.mark.skipif(BEFORE_2, reason="Lightning 1.9's finder fails in validate() on Python 3.11")
 def test_a_batch_size_finders_trials_before_a_validation_reach_no_sink(tmp_path):
     class Net(Recorded):
         batch_size = 2

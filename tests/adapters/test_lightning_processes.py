@@ -155,6 +155,7 @@ def test_a_rank_that_would_sync_alone_raises_wherever_the_other_is_stuck(ranks, 
 
 def test_ranks_that_sync_the_same_keys_at_different_times_are_left_alone(ranks):
     assert ranks("slow_or_shifted_but_sound") == [[1.0], [1.0]]
+    assert ranks("sending_ahead") == [{"x": 1.0}] * 2
 
 
 def test_checking_the_step_keys_takes_no_collective(ranks):

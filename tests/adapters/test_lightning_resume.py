@@ -9,6 +9,7 @@ import torch
 from hooklog import HookLogWarning, LogbookStateError
 from tests.adapters.lightning_kit import BEFORE_2, Plain, pl
 from tests.adapters.lightning_resuming import (
+    KilledError,
     Killer,
     Net,
     Thorough,
@@ -77,6 +78,20 @@ def test_a_checkpoint_saved_after_fit_has_raised_holds_the_open_epoch(tmp_path):
     first, second, path = Thorough(), Thorough(), tmp_path / "last.ckpt"
     failed = run(first, tmp_path, Killer("on_before_backward", 3, tmp_path / "unused.ckpt"))
     failed.save_checkpoint(path)
+    run(second, tmp_path, checkpoint=path)
+    assert joined(first, second) == uninterrupted(tmp_path, Thorough)
+
+
+@pytest.mark.parametrize("batches", [2, 3])
+def test_a_checkpoint_saved_between_two_batches_goes_on_with_the_second(batches, tmp_path):
+    class Failing(Thorough):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            if self.global_step == batches:
+                raise KilledError
+            return batch
+
+    first, second, path = Failing(), Thorough(), tmp_path / "last.ckpt"
+    run(first, tmp_path).save_checkpoint(path)
     run(second, tmp_path, checkpoint=path)
     assert joined(first, second) == uninterrupted(tmp_path, Thorough)
 
@@ -170,7 +185,13 @@ def test_a_stored_state_of_format_1_resumes(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [('{"format": 3}', "Upgrade hooklog"), ("{", "damaged"), ("[]", "damaged")]
+    ("text", "message"),
+    [
+        ('{"format": 2}', "damaged"),
+        ('{"format": 3}', "Upgrade hooklog"),
+        ("{", "damaged"),
+        ("[]", "damaged"),
+    ],
 )
 def test_a_state_that_cannot_be_read_names_the_way_out(text, message, tmp_path):
     with pytest.raises(LogbookStateError, match=message):

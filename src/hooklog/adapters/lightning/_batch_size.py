@@ -13,14 +13,18 @@ def lengths_in(batch: Any) -> Iterator[int]:
         yield batch.size(0) if batch.ndim else 1
     elif hasattr(batch, "__array__") and hasattr(batch, "shape"):
         yield from batch.shape[:1]
-    elif isinstance(batch, Mapping):
-        yield from lengths_in(batch.values())
-    elif isinstance(batch, Iterable):
-        # Looking into an iterator would use it up.
-        for part in () if isinstance(batch, str | bytes | Iterator) else batch:
+    else:
+        for part in _parts_of(batch):
             yield from lengths_in(part)
-    elif dataclasses.is_dataclass(batch):
-        yield from lengths_in([getattr(batch, field.name) for field in dataclasses.fields(batch)])
+
+
+def _parts_of(batch: Any) -> Iterable[object]:
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, Iterable):
+        return [getattr(batch, field.name) for field in dataclasses.fields(batch)]
+    # Looking into an iterator would use it up.
+    if not isinstance(batch, Iterable) or isinstance(batch, str | bytes | Iterator):
+        return ()
+    return batch.values() if isinstance(batch, Mapping) else batch
 
 
 def declared_size(trainer: Any, stage: str, index: int | None) -> int | None:

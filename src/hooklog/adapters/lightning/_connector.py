@@ -45,7 +45,9 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         self._started: set[str] = set()
         self._results: Any = None
         self._evaluation_steps: dict[str, int] = {}
-        self.trainer.fit_loop.load_state_dict = partial(_load_loop_state, self.trainer)
+        if self.trainer.state.fn == "fit":
+            vars(self.trainer.fit_loop).pop("state_dict", None)  # that of an earlier, exact fit
+            self.trainer.fit_loop.load_state_dict = partial(_load_loop_state, self.trainer)
 
     @classmethod
     def install(cls, trainer: Any, module: Any, reporter: Reporter) -> "Connector":
@@ -88,9 +90,7 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
 
     def check(self, call: Call, hook: str, levels: Levels) -> tuple[Series, Any]:
         """Return the call's series and weight, or raise. Nothing is logged."""
-        is_object = not is_tensor(call.value) and is_metric(call.value)  # the first test is quicker
-        attribute = self._attribute_of(call) if is_object else None
-        settings = Settings.of(call, levels, self.is_distributed, attribute)
+        settings = Settings.of(call, levels, self.is_distributed, self._metric_attribute(call))
         site = self.stage, hook, call.name, self.loader if settings.add_dataloader_idx else None
         series = self._series_by_call.get(site)
         if series is None:
@@ -102,7 +102,9 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         weight = call.options["batch_size"]
         if weight is not None:
             return series, weight
-        is_mean = settings.on_epoch and settings.reduce_fx == "mean" and not is_object
+        is_mean = (
+            settings.on_epoch and settings.reduce_fx == "mean" and not settings.metric_attribute
+        )
         return series, self._infer_batch_size(series) if is_mean and self.batch else 1
 
     def add_series(self, stage: str, series: Series) -> None:
@@ -138,7 +140,9 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
             )
         self._series_by_metric[attribute] = stage, series
 
-    def _attribute_of(self, call: Call) -> str:
+    def _metric_attribute(self, call: Call) -> str | None:
+        if is_tensor(call.value) or not is_metric(call.value):  # the first test is quicker
+            return None
         if call.options["metric_attribute"]:
             return str(call.options["metric_attribute"])
         if id(call.value) not in self._attributes:

@@ -14,7 +14,6 @@ def also_instance_of(other: type[Exception], error: HookLogError) -> HookLogErro
     """Return a copy of `error` that is an instance of `other` as well."""
     copy = _make(type(error), other, error.args)
     vars(copy).update(vars(error))
-    copy.__cause__ = error.__cause__
     return copy.with_traceback(error.__traceback__)
 
 

@@ -167,13 +167,15 @@ class ExactConnector(Connector):
             sums = collector.sums() if any(series.is_synced for series in values) else None
             everyone = self._exchange([sums, [*metrics]], position)
             metrics = {Series.from_json(fields) for _, theirs in everyone for fields in theirs}
-            if all_sums := [sums for sums, _ in everyone if sums]:
-                pool = Collector(self.stage)
-                pool.load_sums(all_sums)
-                values |= {
-                    series: it for series, it in pool.epoch_values().items() if series.is_synced
-                }
+            values |= self._pool([sums for sums, _ in everyone if sums])
         self._show_epoch(values | self._compute(metrics))
+
+    def _pool(self, ranks: list[dict[str, Any]]) -> Values:
+        """The synced epoch values, from the sums of all ranks that have some."""
+        pool = Collector(self.stage)
+        if ranks:
+            pool.load_sums(ranks)
+        return {series: value for series, value in pool.epoch_values().items() if series.is_synced}
 
     def _compute(self, metrics: set[Series]) -> Values:
         """A Metric syncs itself, so each rank computes those of all ranks, in one order."""

@@ -1,23 +1,33 @@
 """Reaching the other ranks without a collective, through the store of torch.distributed."""
 
 import json
+import operator
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from hooklog import LogbookStateError
 from hooklog.integration import printable
 
 _UPDATE_SECONDS = 0.25
+_PATIENCE_SECONDS = 1.0
 _ANSWER_TIMEOUT = timedelta(seconds=5)
 
 
+class _Sync(NamedTuple):
+    """A rank's latest sync: its number in the run, its key, and the collectives before it."""
+
+    number: int
+    key: str
+    collectives: list[int]
+
+
 class Peers:
-    """Keeps a note in the store: this rank's last sync, and its number of collectives.
+    """Keeps a note in the store: this rank's latest sync, and its number of collectives.
 
     A thread updates the note and answers requests, so both go on while the rank is stuck in a
     collective. Only a rank that is about to sync ever waits.
@@ -39,7 +49,7 @@ class Peers:
         self._store = dist.PrefixStore(f"hooklog/run{run}", store)
         self._timeout = store.timeout.total_seconds()
         self._get_values, self._answered = get_values, ""
-        self._syncs, self._key = 0, ""
+        self._sync, self._counts_agree = _Sync(0, "", []), True
         self._earlier_collectives = [it._get_sequence_number_for_group() for it in self._groups]
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._store.set("request", self._answered)
@@ -54,21 +64,22 @@ class Peers:
 
     def check_sync(self, key: str) -> None:
         """Wait until the next rank is about to sync `key` too. Raise if it never will."""
-        with self._lock:
-            self._syncs, self._key = self._syncs + 1, key
+        self._sync = mine = _Sync(self._sync.number + 1, key, self._collectives())
         self._publish()
         start = time.monotonic()
         # After the timeout the neighbour is dead or stuck, and the sync itself will say so.
         while (waited := time.monotonic() - start) < self._timeout:
-            syncs, their_key, collectives, is_closed = json.loads(
-                self._store.get(f"note/{self._neighbour}")
-            )
-            if syncs == self._syncs and their_key != key:
-                raise self._mismatch(f"is about to sync `{their_key}`")
-            if syncs >= self._syncs:
+            fields, collectives, is_closed = json.loads(self._store.get(f"note/{self._neighbour}"))
+            theirs = _Sync(*fields)
+            if theirs.number == mine.number and theirs.key != key:
+                raise self._mismatch(f"is about to sync `{theirs.key}`")
+            if theirs.number >= mine.number:
+                # gloo counts send and recv too, of which ranks may have different numbers.
+                self._counts_agree &= theirs.number > mine.number or theirs == mine
                 return
             # A collective that this rank has not started would be paired with this sync.
-            if is_closed or any(map(int.__gt__, collectives, self._collectives())):
+            is_ahead = any(map(operator.gt, collectives, mine.collectives))
+            if is_closed or (is_ahead and self._counts_agree and waited > _PATIENCE_SECONDS):
                 raise self._mismatch("has gone on without it")
             time.sleep(min(waited / 10, _UPDATE_SECONDS))
 
@@ -98,7 +109,9 @@ class Peers:
 
     def _publish(self) -> None:
         with self._lock:
-            note = [self._syncs, self._key, self._collectives(), self._closed.is_set()]
+            # In this order, since a sync is noted before its collectives and before the close.
+            is_closed, collectives = self._closed.is_set(), self._collectives()
+            note = [self._sync, collectives, is_closed]
             self._store.set(f"note/{self._rank}", json.dumps(note))
 
     def _collectives(self) -> list[int]:
@@ -107,12 +120,12 @@ class Peers:
         return [group._get_sequence_number_for_group() - earlier for group, earlier in pairs]
 
     def _mismatch(self, neighbour_does: str) -> LogbookStateError:
-        problem = f"Rank {self._rank} is about to sync `{self._key}`, but rank {self._neighbour}"
+        problem = f"Rank {self._rank} is about to sync `{self._sync.key}`"
         return LogbookStateError(
-            f"{printable(f'{problem} {neighbour_does}')}. Lightning pairs values by their order, "
-            "so it would mix them up or hang.\nLog the same keys in the same order on every rank, "
-            "and read callback_metrics on all of them. Or set hooklog_exact = True on the module, "
-            "which pairs values by name."
+            printable(f"{problem}, but rank {self._neighbour} {neighbour_does}. ")
+            + "Lightning pairs values by their order, so it would mix them up or hang.\nLog the "
+            "same keys in the same order on every rank, and read callback_metrics on all of them. "
+            "Or set hooklog_exact = True on the module, which pairs values by name."
         )
 
 

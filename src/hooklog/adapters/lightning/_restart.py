@@ -14,20 +14,20 @@ def is_before_epoch(fit_loop: Any) -> bool:
     return bool(epochs.ready > epochs.started)
 
 
-def repair_progress(fit_loop: Any, is_in_epoch: bool) -> None:
-    """Correct the counters that were just loaded, before Lightning decides where to go on."""
+def repair_progress(fit_loop: Any, epoch: dict[str, Any] | None) -> None:
+    """Correct the counters that were just loaded with `epoch`, before Lightning reads them."""
     epochs, batches = fit_loop.epoch_progress, fit_loop.epoch_loop.batch_progress
-    if not is_in_epoch and epochs.current.started == epochs.current.processed:
+    if epoch is None and epochs.current.started == epochs.current.processed:
         # Under max_steps, Lightning would go back into the epoch that has ended.
         if epochs.current.completed < epochs.current.processed:
             epochs.increment_completed()
         fit_loop._restarting = fit_loop.epoch_loop.restarting = False
     elif is_before_epoch(fit_loop):
         batches.reset_on_run()  # it still counts the batches of the epoch before
-    elif batches.current.processed < batches.current.ready:
-        batches.is_last_batch = False  # the batch has to run again
     elif batches.current.completed < batches.current.processed:
         batches.increment_completed()  # only its on_train_batch_end was left
+    elif epoch and (epoch["batch"] or not epoch["ends_step"]):
+        batches.is_last_batch = False  # that batch was fetched, and has yet to run
 
 
 def resume_validation(loop: Any, is_unfinished: bool) -> None:

@@ -1,27 +1,18 @@
-"""Carrying an unfinished epoch through a checkpoint, under `hooklog_exact`.
-
-The state is one JSON string beside the fit loop's own counters, so the checkpoint loads with
-`weights_only=True` and without hooklog, and the Tuner restores it after its trials.
-"""
+"""Carrying an unfinished epoch through a checkpoint, under `hooklog_exact`."""
 
 import json
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
-from hooklog import LogbookStateError
 from hooklog.adapters.lightning import _private, _restart, _rows
 from hooklog.adapters.lightning._collector import Entry
-from hooklog.adapters.lightning._connector import Connector
 from hooklog.adapters.lightning._exact import ExactConnector
 from hooklog.adapters.lightning._metric_states import MetricStates
 from hooklog.adapters.lightning._series import Series
+from hooklog.adapters.lightning._state_format import FORMAT, KEY, Saved, parse
 from hooklog.integration import printable
 
-FORMAT = 2
 START_HOOKS = ("on_train_start", "on_train_epoch_start")
-_KEY = "hooklog"
-
-Saved = dict[str, Any]
 
 
 class ResumingConnector(ExactConnector):
@@ -33,7 +24,7 @@ class ResumingConnector(ExactConnector):
         self.trainer.fit_loop.state_dict = partial(_save_loop_state, self.trainer, None)
 
     def _forget_the_run(self) -> None:
-        self._phase = "between epochs"
+        self._phase: Literal["between epochs", "in epoch", "ending"] = "between epochs"
         self._is_validated = False
         self._metric_states = MetricStates(self.module)
         # Whether the run had logged anything before the checkpoint. If not, it is left as it is.
@@ -190,9 +181,9 @@ class ResumingConnector(ExactConnector):
         self._forget_the_run()
         self.collectors["train"].clear()
         self.held_back = {}
-        if _KEY not in state:
+        if KEY not in state:
             return
-        saved = _parse(state[_KEY])
+        saved = parse(state[KEY])
         epoch, fit_loop = saved["epoch"], self.trainer.fit_loop
         before, after = saved["val_steps"]
         steps = before if epoch and epoch["in_validation"] else after
@@ -205,33 +196,33 @@ class ResumingConnector(ExactConnector):
             if _restart.is_before_epoch(fit_loop):  # its first hook runs again, and logs again
                 epoch["ranks"] = []
         if self._had_logged:
-            _restart.repair_progress(fit_loop, is_in_epoch=epoch is not None)
+            _restart.repair_progress(fit_loop, epoch)
 
     def _resume(self, epoch: Saved) -> None:
-        """Take over the saved values, and finish the saved step unless Lightning repeats it."""
-        trainer, collector = self.trainer, self.collectors["train"]
-        loop = trainer.fit_loop.epoch_loop
-        batch = epoch["batch"]
-        is_cut = batch is not None and not self._is_repeated(batch)
-        if not loop.restarting:  # Lightning starts a new epoch
+        """Take over the saved values, unless Lightning starts a new epoch."""
+        loop = self.trainer.fit_loop.epoch_loop
+        if not loop.restarting:
             self._loaded_epoch = None
             return
+        is_cut = epoch["batch"] is not None and not self._is_repeated(epoch["batch"])
         if self._had_logged:
             _restart.resume_validation(loop, is_unfinished=is_cut or epoch["in_validation"])
-        if not epoch["ranks"]:
-            return
-        self._phase = "in epoch"
-        self.held_back = {key: (step, value) for key, (step, value) in epoch["held_back"].items()}
-        self._take_share(epoch)
-        if is_cut:
-            self._keys_of_cut_batch = {
-                it.series.key for it in collector.entries if it.batch == batch
-            }
-        if is_cut and epoch["ends_step"]:
+        if epoch["ranks"]:
+            self._phase = "in epoch"
+            self.held_back = {key: (step, it) for key, (step, it) in epoch["held_back"].items()}
+            self._take_share(epoch)
+            if is_cut:
+                self._finish_batch(epoch)
+            self._loaded_values = self.own_values()
+
+    def _finish_batch(self, epoch: Saved) -> None:
+        """Do what was left of the saved batch after its `on_train_batch_end`."""
+        entries = self.collector.entries
+        self._keys_of_cut_batch = {it.series.key for it in entries if it.batch == epoch["batch"]}
+        if epoch["ends_step"]:
             self.reduce_step()
             self.write_step(epoch["is_due"])
-            collector.end_step()
-        self._loaded_values = self.own_values()
+            self.collector.end_step()
 
     def _take_share(self, epoch: Saved) -> None:
         """Each rank takes its own values. If the number of ranks changed, the first takes all."""
@@ -277,42 +268,11 @@ class ResumingConnector(ExactConnector):
             )
 
 
-def _parse(text: str) -> Saved:
-    """Read a state of any format as one of the newest."""
-    try:
-        saved: Saved = json.loads(text)
-        if saved["format"] > FORMAT:
-            raise LogbookStateError(
-                f"The checkpoint's hooklog state has format {saved['format']}, and this version "
-                f"reads up to {FORMAT}.\nUpgrade hooklog."
-            )
-        if saved["format"] == 1:
-            epoch = saved["epoch"] or {"stages": [], "ranks": []}
-            saved["has_logged"] = bool(epoch["stages"])
-            epoch["ranks"] = [_from_format_1(values) for values in epoch["ranks"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise LogbookStateError(
-            f"The checkpoint's hooklog state is damaged ({error!r}).\nTo resume without it, "
-            f'delete checkpoint["loops"]["fit_loop"]["{_KEY}"].'
-        ) from error
-    return saved
-
-
-def _from_format_1(values: Saved) -> Saved:
-    """It held only the logged Metrics, each beside its series."""
-    logged, states = [], {}
-    for fields, parts in values["metrics"]:
-        logged.append(fields)
-        attribute = Series.from_json(fields).settings.metric_attribute
-        states |= {f"{attribute}.{path}".rstrip("."): json.dumps(it) for path, it in parts.items()}
-    return values | {"batch": None, "logged_metrics": logged, "metrics": states}
-
-
 def _save_loop_state(trainer: Any, last_state: str | None, *args: Any, **kwargs: Any) -> Any:
     """`fit_loop.state_dict`, with the state of the running fit or else that of the last one."""
     state = type(trainer.fit_loop).state_dict(trainer.fit_loop, *args, **kwargs)
     if isinstance(trainer._logger_connector, ResumingConnector):
-        state[_KEY] = trainer._logger_connector.state()
-    elif last_state and not isinstance(trainer._logger_connector, Connector):
-        state[_KEY] = last_state
+        state[KEY] = trainer._logger_connector.state()
+    elif last_state:
+        state[KEY] = last_state
     return state

@@ -28,6 +28,13 @@ def send(
         return
     leaves = (leaf for name, value in row.items() for leaf in Call(name, value, {}).leaves())
     values = {leaf.name: float(leaf.value) for leaf in leaves}
+    record = _record_of(trainer, level, values, stage_step)
+    new_logbook(sinks=module.hooklog_sinks).forward(record)
+
+
+def _record_of(
+    trainer: Any, level: Level, values: dict[str, float], stage_step: int | None
+) -> Record:
     stage, step, epoch = "train", 0, 0
     if trainer is not None:
         stage, step = _private.stage_of(trainer), _private.logger_step(trainer)
@@ -36,8 +43,7 @@ def send(
         stage_step = step if stage == "train" else 0
     if stage == "train" or level != "step":
         step = int(values.pop("step", step))  # Lightning's way to choose another axis
-    record = Record(level, stage, step, stage_step, epoch, values)
-    new_logbook(sinks=module.hooklog_sinks).forward(record)
+    return Record(level, stage, step, stage_step, epoch, values)
 
 
 def _is_first_rank(module: Any, trainer: Any) -> bool:
