@@ -21,21 +21,21 @@ def fire(
     whole = trainer.callback_handler
     if callbacks is None:
         callbacks = whole.callbacks
-    together = _take_logbook(event, *map(type, callbacks))
+    together = _take_logbook(event, tuple(map(type, callbacks)))
     with book.hook(event):
         for group in [callbacks] if together else [[callback] for callback in callbacks]:
             handler = whole
             if len(group) != len(whole.callbacks):
                 handler = copy(whole)
                 handler.callbacks = group
-            extra = {"logbook": book} if together or _take_logbook(event, type(group[0])) else {}
+            extra = {"logbook": book} if together or _take_logbook(event, (type(group[0]),)) else {}
             trainer.control = type(handler).call_event(
                 handler, event, args, state, trainer.control, **keywords, **extra
             )
 
 
 @lru_cache(maxsize=1024)
-def _take_logbook(event: str, *classes: Any) -> bool:
+def _take_logbook(event: str, classes: tuple[type, ...]) -> bool:
     """A callback that lists the Trainer's keywords one by one would fail on a further one."""
     methods = filter(inspect.isfunction, (getattr(cls, event, None) for cls in classes))
     return all(
