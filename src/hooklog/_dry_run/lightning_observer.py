@@ -80,7 +80,8 @@ class LightningObserver(Observer):
         """After a fit, judge its monitors, and warn of what only the source shows."""
         if self._schedule is None:
             return
-        source = FitKeys(LightningRun(self.trainer, self.package, self._validator.registry, False))
+        rules = self._validator.registry
+        source = FitKeys(LightningRun(self.trainer, self.package, rules, is_training=False))
         source.add([key for key in self._arrivals if not source.exactly(key)])
         for monitor in self._schedule.monitors:
             if arrival := self._arrivals.get(monitor.key):

@@ -61,11 +61,13 @@ class Live:
     """Turns the objects of one run into the evaluator's values, and runs none of their code.
 
     `module` is the object that has the logging method. With `follows_log`, a home-made logging
-    method is read like any other.
+    method is read like any other. `parsed` keeps the files, by path, from one check to the next.
     """
 
-    def __init__(self, framework: Framework, module: object, follows_log: bool) -> None:
-        self.framework, self.follows_log = framework, follows_log
+    def __init__(
+        self, framework: Framework, module: object, follows_log: bool, parsed: dict[str, SourceFile]
+    ) -> None:
+        self.framework, self.follows_log, self._parsed = framework, follows_log, parsed
         self.files: list[SourceFile] = []  # those that were read so far
         self._definitions: dict[str, dict[tuple[str, int], tuple[Def, SourceFile]]] = {}
         self.function = cache(self._function)
@@ -138,7 +140,8 @@ class Live:
         text, self._definitions[path] = "".join(linecache.getlines(path, names)), {}
         with suppress(SourceError):
             check_size(len(text), MAX_CODE_BYTES)
-            self.files.append(source := SourceFile(path, text))
+            source = self._parsed[path] = self._parsed.get(path) or SourceFile(path, text)
+            self.files.append(source)
             for node, _ in source.definitions:
                 if not isinstance(node, ast.ClassDef):
                     first_line = min(part.lineno for part in (node, *node.decorator_list))

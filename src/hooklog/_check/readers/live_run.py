@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from inspect import isfunction, ismethod
 from types import CodeType
 from typing import Any
@@ -10,7 +11,7 @@ from hooklog._check import codes
 from hooklog._check.codes.hl004_dead_hook import diagnose
 from hooklog._check.evaluator.trace import Context
 from hooklog._check.evaluator.values import UNKNOWN
-from hooklog._check.facts import Facts, LogCall
+from hooklog._check.facts import Facts, LogCall, Trace
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import ClassKind, Framework
 from hooklog._check.ignores import Ignores
@@ -29,7 +30,7 @@ class LiveRun:
     """Traces all methods of `module`, which has the logging method, and of `callbacks`.
 
     Nothing of theirs is called. `is_training` says whether the module starts in training mode.
-    With `follows_log`, a home-made logging method is read like any other.
+    `follows_log` and `parsed` are as for `Live`.
     """
 
     def __init__(
@@ -41,9 +42,10 @@ class LiveRun:
         *,
         is_training: bool = True,
         follows_log: bool = False,
+        parsed: dict[str, Any] | None = None,
     ) -> None:
         self.framework, self.validator, self.objects = framework, validator, [module, *callbacks]
-        self.live = live = Live(framework, module, follows_log)
+        self.live = live = Live(framework, module, follows_log, {} if parsed is None else parsed)
         others = [LiveClass(live, type(it), it, ClassKind.CALLBACK) for it in callbacks]
         self.classes = [live.module, *others]
         # All source is read first, since any of it may change an attribute of the module.
@@ -51,7 +53,11 @@ class LiveRun:
         known = {} if is_training and not _sets_mode(live) else {"training": UNKNOWN}
         context = Context(framework, validator, live.module, known, validator.registry)
         self.readers = [ClassReader(cls, context) for cls in self.classes]
-        self.traces = [trace for reader in self.readers for trace in reader.all_traces]
+
+    @cached_property
+    def traces(self) -> list[Trace]:
+        """The traces of all methods, hooks or not."""
+        return [trace for reader in self.readers for trace in reader.all_traces]
 
     @property
     def calls(self) -> list[LogCall]:

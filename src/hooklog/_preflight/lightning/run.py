@@ -21,15 +21,13 @@ _OF_METHODS = ("HL004", "HL009", "HL012")  # the other codes are about calls of 
 class LightningRun(LiveRun):
     """A run of `trainer` that has been set up.
 
-    `package` is the trainer's own. `is_training` says whether the module started in training mode.
+    `package` is the trainer's own. The `options` are those of `LiveRun`.
     """
 
-    def __init__(self, trainer: Any, package: Any, rules: Registry, is_training: bool) -> None:
+    def __init__(self, trainer: Any, package: Any, rules: Registry, **options: Any) -> None:
         self.trainer, self.module, self.package = trainer, trainer.lightning_module, package
         self.stage: str = trainer.state.fn.value
-        super().__init__(
-            LIGHTNING, Validator(rules), self.module, trainer.callbacks, is_training=is_training
-        )
+        super().__init__(LIGHTNING, Validator(rules), self.module, trainer.callbacks, **options)
 
     @cached_property
     def schedule(self) -> Schedule:
