@@ -10,6 +10,7 @@ HERE = Path(__file__).parent
 
 def test_the_keras_tests_and_the_conformance_suite_pass_on_jax():
     files = [HERE / f"test_{name}.py" for name in ("conformance", "keras", "keras_monitors")]
+    files.append(f"{HERE}/test_keras_resume.py::test_any_backup_resumes_to_the_same_records[3-8-6]")
     script = (
         "import sys, keras, pytest; assert keras.backend.backend() == 'jax';"
         "sys.exit(pytest.main(sys.argv[1:]))"

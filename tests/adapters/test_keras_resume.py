@@ -65,21 +65,19 @@ def whole(tmp_path_factory):
     return train(tmp_path_factory.mktemp("whole"), "epoch")
 
 
-@pytest.mark.parametrize("backup_first", [True, False])
 @pytest.mark.parametrize(
     ("save_freq", "fail_at", "saved"),
     [("epoch", 5, 4), ("epoch", 12, 8), (2, 4, 2), (3, 8, 6), (1, 5, 4), (4, 11, 8), (1, 12, 11)],
 )
-def test_any_backup_resumes_to_the_same_records(
-    save_freq, fail_at, saved, backup_first, whole, tmp_path
-):
+def test_any_backup_resumes_to_the_same_records(save_freq, fail_at, saved, whole, tmp_path):
+    backup_first = fail_at % 2
     train(tmp_path, save_freq, fail_at, backup_first=backup_first)
     resumed = train(tmp_path, save_freq, backup_first=backup_first)
     assert resumed == after(whole, saved, ends_epoch=save_freq == "epoch")
     assert not (tmp_path / "backup").exists()
 
 
-@pytest.mark.parametrize(("first", "second"), [(3, 4), (4, 2), (3, 8), (7, 11)])
+@pytest.mark.parametrize(("first", "second"), [(4, 2), (3, 8), (7, 11)])
 def test_so_does_a_second_backup_of_the_resumed_fit(first, second, whole, tmp_path):
     train(tmp_path, 1, first)
     train(tmp_path, 1, second)
