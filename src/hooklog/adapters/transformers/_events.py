@@ -28,7 +28,8 @@ def fire(
             if len(group) != len(whole.callbacks):
                 handler = copy(whole)
                 handler.callbacks = group
-            extra = {"logbook": book} if together or _take_logbook(event, (type(group[0]),)) else {}
+            takes_logbook = together or _take_logbook(event, tuple(map(type, group)))
+            extra = {"logbook": book} if takes_logbook else {}
             trainer.control = type(handler).call_event(
                 handler, event, args, state, trainer.control, **keywords, **extra
             )
