@@ -149,10 +149,14 @@ def test_two_series_under_one_key_are_refused(option, tmp_path):
 def test_log_dict_logs_nothing_if_one_key_clashes(tmp_path):
     def on_train_batch_end(self, *_):
         with pytest.raises(KeyConflictError):
-            self.log_dict({"good": 1.0, "loss": 2.0})
+            self.log_dict({"good": 1.0, "retried": 1.0, "loss": 2.0})
+        with pytest.raises(KeyConflictError):
+            self.log_dict({"x": 1.0, "x_step": 2.0}, on_epoch=True)
+        self.log_dict({})
+        self.log("retried", 1.0, prog_bar=True)
 
     run = fit(module(True, train=batch_mean, on_train_batch_end=on_train_batch_end), tmp_path)
-    assert {key for key, *_ in run.logger.rows} == {"loss", "top"}
+    assert {key for key, *_ in run.logger.rows} == {"loss", "top", "retried"}
 
 
 def test_one_metric_object_in_two_stages_is_refused_before_the_first_step(tmp_path):

@@ -107,6 +107,17 @@ class Connector(_LoggerConnector):  # type: ignore[misc]
         )
         return series, self._infer_batch_size(series) if is_mean and self.batch else 1
 
+    def check_all(self, calls: list[Call], hook: str, levels: Levels) -> None:
+        """Check several calls. If one is refused, none of them leaves a trace."""
+        known = dict(self.series_by_key), dict(self._series_by_call), dict(self._series_by_metric)
+        try:
+            for call in calls:
+                for leaf in call.leaves():
+                    self.check(leaf, hook, levels)
+        except HookLogError:
+            self.series_by_key, self._series_by_call, self._series_by_metric = known
+            raise
+
     def add_series(self, stage: str, series: Series) -> None:
         """Compare a new series with the known ones, and remember it."""
         for key in series.keys:

@@ -99,13 +99,13 @@ class Gate:
                 raise also_instance_of(self._misconfiguration, error) from error.__cause__
             self._salvage(module, call, error)
 
-    def rehearse(self, module: Any, call: Call) -> None:
-        """Raise what `log` would raise, and log nothing."""
+    def rehearse(self, module: Any, calls: list[Call]) -> None:
+        """Raise what `log` would raise for one of `calls`, which share their options."""
         try:
-            levels, collected = self._judge(module, call)
+            verdicts = [self._judge(module, call) for call in calls]
+            levels, collected = verdicts[0]
             if collected == levels and not self._overrider:
-                for leaf in call.leaves():
-                    self._connector(module).check(leaf, module._current_fx_name, levels)
+                self._connector(module).check_all(calls, module._current_fx_name, levels)
         except _REFUSALS as error:
             raise also_instance_of(self._misconfiguration, error) from None
 

@@ -75,9 +75,8 @@ class HookLogMixin:
         if name == "_current_fx_name":
             # It is set some 40 times a batch, so sparing it torch's checks pays for the rest.
             previous, attributes[name] = attributes.get(name), value
-            if (value or previous) in _WATCHED_HOOKS and (
-                self.hooklog_exact or previous == "setup"
-            ):
+            is_watched = (value or previous) in _WATCHED_HOOKS
+            if is_watched and (self.hooklog_exact or previous == "setup"):
                 _on_hook_change(self, previous, value)
             return
         # A callback may take the trainer off for a moment, in a hook that is still running.
@@ -87,7 +86,14 @@ class HookLogMixin:
 
     @_uncompiled
     def hook(self, name: Hook) -> AbstractContextManager[None]:
-        """Return a context in which `name`, a hook of your own, is the current hook."""
+        """Open a hook of your own: `with self.hook(name):`.
+
+        Args:
+            name: The hook, whose rule is in `hooklog_registry`.
+
+        Returns:
+            A context in which `self.log` follows that rule.
+        """
         if book := _fabric.logbook_of(self):
             return book.hook(name)
         return _gate_of(self).hook(self, name)
@@ -96,6 +102,8 @@ class HookLogMixin:
     @_signatures.like(_signatures.log)
     def log(self, options: dict[str, Any]) -> None:
         """Log one value as `LightningModule.log` does, under the rule of the current hook.
+
+        The arguments are Lightning's. `on_step` and `on_epoch` default to what the rule says.
 
         Raises:
             HookLogError: The call is refused. The error is a `MisconfigurationException` too.
@@ -113,6 +121,8 @@ class HookLogMixin:
     def log_dict(self, options: dict[str, Any]) -> None:
         """Log several values as `LightningModule.log_dict` does: all of them, or none.
 
+        The arguments are Lightning's.
+
         Raises:
             HookLogError: As for `log`.
         """
@@ -123,10 +133,10 @@ class HookLogMixin:
         # The members of a MetricCollection stand or fall together, and a `log` of the user's
         # may yet rename, convert or drop a value.
         rehearses = type(self).log is HookLogMixin.log and isinstance(dictionary, Mapping)
-        if rehearses and self.hooklog_on_violation == "raise":
+        if rehearses and dictionary and self.hooklog_on_violation == "raise":
+            calls = [_call_of(self, name, value, options) for name, value in dictionary.items()]
             with _hooks.in_running_trainer(self):
-                for name, value in dictionary.items():
-                    _gate_of(self).rehearse(self, _call_of(self, name, value, options))
+                _gate_of(self).rehearse(self, calls)
         super().log_dict(dictionary, **options)  # type: ignore[misc]
 
     def save_hyperparameters(
@@ -138,7 +148,8 @@ class HookLogMixin:
     ) -> None:
         """Save arguments as Lightning's method does, except hooklog's registries and sinks.
 
-        A checkpoint then loads without hooklog. Each one that `ignore` lacks gives a warning.
+        A checkpoint then loads without hooklog. Each one that `ignore` lacks gives a warning. The
+        arguments are Lightning's.
         """
         module: Any = self
         frame = frame or sys._getframe(1)
