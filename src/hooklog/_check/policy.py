@@ -32,7 +32,7 @@ class Policy:
         self.settings = settings = Settings.read(config)
         chosen = {*settings.select} - {*settings.ignore}
         self.codes = {*(chosen if options.select is None else options.select)} - {*options.ignore}
-        self._excludes = [Patterns(os.getcwd(), options.exclude)]
+        self._excludes = [Patterns(os.getcwd(), options.exclude)] if options.exclude else []
         if config:
             self._excludes.append(Patterns(os.path.abspath(config.parent), settings.exclude))
 

@@ -35,13 +35,14 @@ def check(
         folder = root or os.path.commonpath(list(map(os.path.dirname, members)))
         make_policy = partial(Policy, folder, config_of(Path(folder)), options)
         jobs.append(partial(check_project, root, members, make_policy, elsewhere, asked))
-    return _merge(_run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM and len(jobs) > 1))
+    return _merge(_run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM))
 
 
 def _run_all(jobs: Sequence[Callable[[], Result]], pays_to_fork: bool) -> list[Result]:
     # Only a fork starts fast enough, and only a process with one thread may fork.
-    if pays_to_fork and sys.platform == "linux" and threading.active_count() == 1:
-        workers = min(len(jobs), len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
+    workers = min(len(jobs), cores, _MAX_WORKERS)
+    if pays_to_fork and workers > 1 and threading.active_count() == 1:
         # A sandbox may have no semaphores.
         with suppress(OSError), ProcessPoolExecutor(workers, get_context("fork")) as pool:
             return [future.result() for future in list(map(pool.submit, jobs))]

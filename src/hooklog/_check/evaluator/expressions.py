@@ -134,6 +134,11 @@ class Evaluator:
             self.visit(child)
         return UNKNOWN
 
+    def visit_Slice(self, node: ast.Slice | ast.Assert) -> Value:
+        return UNKNOWN  # nothing in these is worth following
+
+    visit_Assert = visit_Slice
+
     def visit_Constant(self, node: ast.Constant) -> Value:
         if type(node.value) is str:
             return text_of(node.value)

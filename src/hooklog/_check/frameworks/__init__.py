@@ -139,8 +139,11 @@ class Framework:
 
     def is_current(self, hooks: Collection[str]) -> bool:
         """Whether rules with these hooks are for a release that the signatures describe."""
-        since = Version(self.signatures_since or "0")
-        return not any(self.removed.get(hook) == since for hook in hooks)
+        return not any(hook in hooks for hook in self._removed_with_signatures)
+
+    @cached_property
+    def _removed_with_signatures(self) -> list[str]:
+        return [hook for hook, it in self.removed.items() if str(it) == self.signatures_since]
 
     def _has_hook(self, kind: ClassKind, hook: str) -> bool:
         """Whether a class of this kind gets the hook. A user's own hook is for all kinds."""
