@@ -311,8 +311,15 @@ def test_the_values_of_the_live_objects_decide(fit):
             if self.hparams.at_end:
                 self.log("best", 1.0)
 
+    class Counted(Optional):
+        def on_train_end(self):
+            if self.hparams.at_end > 1:
+                self.log("best", 1.0)
+
     assert fit(Optional(at_end=False))[1:] == (None, [])
     assert "HL001" in str(fit(Optional(at_end=True))[1])
+    assert fit(Counted(at_end=1))[1:] == (None, [])
+    assert "HL001" in str(fit(Counted(at_end=2))[1])
 
 
 def test_a_flag_that_a_callback_changes_stops_nothing(fit):

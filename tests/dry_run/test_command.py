@@ -4,7 +4,7 @@ import pytest
 
 from hooklog._cli.main import main
 from hooklog._dry_run.report import Outcome
-from hooklog._dry_run.results import Fault, Key, Run
+from hooklog._dry_run.results import Fault, Run, SeenKey
 from tests.dry_run.kit import dry_run
 
 SHOW = """\
@@ -72,5 +72,7 @@ def test_the_status_of_a_script_that_exits_with_0(run, status):
 
 
 def test_a_key_stays_text_in_a_terminal():
-    run = Run("Keras", "fit", "Net", keys=[Key("a\x1b[2J\n::error::b", "hook", "train", "step")])
+    run = Run(
+        "Keras", "fit", "Net", keys=[SeenKey("a\x1b[2J\n::error::b", "hook", "train", "step")]
+    )
     assert r"a\x1b[2J\n::error::b  hook" in Outcome(0, [run]).as_text()

@@ -66,7 +66,7 @@ class LoggedKeys:
 
 
 @dataclass(eq=False)
-class Monitor:
+class SourceMonitor:
     """Something that decides on the value of `key`, with the keys that it is held against."""
 
     owner: str  # as a message names it

@@ -11,7 +11,7 @@ from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding, Result, Skip
 from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING
 from hooklog._check.ignores import Ignores
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Place
 from hooklog._check.policy import Policy
 from hooklog._check.readers.configs import ConfigFile
@@ -58,7 +58,7 @@ class _Project:
         self._facts = python.facts()
         has_monitors = policy.codes & {"HL006", "HL007"}
         self._read = list(MonitorReader(python, configs).read()) if has_monitors else []
-        self._monitors = [it for it in self._read if isinstance(it, Monitor)]
+        self._monitors = [it for it in self._read if isinstance(it, SourceMonitor)]
 
     def check(self) -> Result:
         findings, skips = self._judge()
@@ -121,7 +121,7 @@ class _Project:
                 )
 
 
-def _subjects(facts: Facts, monitors: list[Monitor]) -> Iterator[tuple[str, Place]]:
+def _subjects(facts: Facts, monitors: list[SourceMonitor]) -> Iterator[tuple[str, Place]]:
     yield from (("class", cls.place) for cls in facts.classes)
     yield from (("call", call.place) for call in facts.calls)
     yield from (("monitor", monitor.step.place) for monitor in monitors)

@@ -20,6 +20,12 @@ def _rebuild(cls: type[HookLogError], args: tuple[object, ...]) -> HookLogError:
     return error
 
 
+def message_and_fix(error: HookLogError) -> tuple[str, str]:
+    """Return the two parts of an error: its first line says what is wrong, the rest what to do."""
+    message, _, fix = str(error).partition("\n")
+    return message, fix
+
+
 class HookLogWarning(UserWarning):
     """A fault that did not stop the run."""
 

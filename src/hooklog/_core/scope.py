@@ -10,7 +10,7 @@ from hooklog._core.tracker import OpenEpoch, StageTracker
 VerdictKey = str | tuple[str, str] | None
 
 
-class Scope:
+class HookScope:
     """A context in which one hook is the current one."""
 
     __slots__ = ("_running", "key", "name")
@@ -37,7 +37,7 @@ class Scope:
     __exit__ = suspend
 
 
-class StageScope(Scope):
+class StageScope(HookScope):
     """A scope that also begins and ends steps and epochs, when it is entered and left."""
 
     __slots__ = ("_entered", "_given_stage", "_trackers", "_verdicts", "stage")
@@ -74,7 +74,7 @@ class StageScope(Scope):
 class _ThreadStack:
     """A thread's stack as the other threads see it. It goes when the thread ends."""
 
-    def __init__(self, stack: list[Scope]) -> None:
+    def __init__(self, stack: list[HookScope]) -> None:
         self.stack = stack
         self.thread = threading.get_ident()
 
@@ -87,12 +87,12 @@ class RunningHooks(threading.local):
     """
 
     def __init__(self, everyone: "list[weakref.ref[_ThreadStack]]") -> None:
-        self.stack = [Scope(None, None)]  # type: ignore[arg-type]
+        self.stack = [HookScope(None, None)]  # type: ignore[arg-type]
         self._own = _ThreadStack(self.stack)
         self._everyone = everyone
         everyone.append(weakref.ref(self._own, everyone.remove))
 
-    def in_force(self) -> tuple[Scope, int | None]:
+    def in_force(self) -> tuple[HookScope, int | None]:
         """Return the scope that a call belongs to and, if that is another thread's, its id.
 
         Autograd and DataParallel run a hook's code on threads of their own. So a thread outside
@@ -108,7 +108,7 @@ class RunningHooks(threading.local):
                     return scope, other.thread
         return self.stack[0], None
 
-    def remove(self, scope: Scope) -> None:
+    def remove(self, scope: HookScope) -> None:
         """Remove a scope that is left out of order, or on another thread than it was entered."""
         for other in (self._own, *self._threads()):
             if scope in other.stack:

@@ -10,11 +10,11 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack
 from typing import Any
 
-from hooklog._core.scope import Scope
+from hooklog._core.scope import HookScope
 
 Method = Callable[..., Any]
 # Calls the method. It returns the scope, what leaves that scope for good, and the body.
-Start = Callable[..., tuple[Scope, ExitStack, Any]]
+Start = Callable[..., tuple[HookScope, ExitStack, Any]]
 
 
 def runs_later(method: Method) -> bool:
@@ -26,7 +26,7 @@ def runs_later(method: Method) -> bool:
     )
 
 
-def start_in(scope: Scope, call: Callable[[], Any]) -> tuple[Scope, ExitStack, Any]:
+def start_in(scope: HookScope, call: Callable[[], Any]) -> tuple[HookScope, ExitStack, Any]:
     """Enter `scope` for `call`. It stays entered, but suspended, until the stack is closed."""
     with ExitStack() as leave:
         leave.enter_context(scope)
@@ -43,7 +43,7 @@ def same_kind_as(method: Method, start: Start) -> Method:
     return _generator(start) if inspect.isgeneratorfunction(method) else _async_generator(start)
 
 
-def drive(scope: Scope, leave: ExitStack, result: Any) -> Any:
+def drive(scope: HookScope, leave: ExitStack, result: Any) -> Any:
     """Return what a decorated method returned, made to run in `scope` if it runs later."""
     inner = getattr(result, "gen", None)  # where contextlib's context managers keep theirs
     if inspect.isgenerator(inner) or inspect.isasyncgen(inner):
@@ -97,7 +97,7 @@ def _async_generator(start: Start) -> Method:
 
 
 @types.coroutine
-def _resume_in(scope: Scope, body: Any) -> Generator[Any, Any, Any]:
+def _resume_in(scope: HookScope, body: Any) -> Generator[Any, Any, Any]:
     resume, sent = body.send, None
     while True:
         scope.resume()

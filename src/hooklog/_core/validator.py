@@ -15,7 +15,7 @@ from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook, hook_name
-from hooklog._core.scope import RunningHooks, Scope, StageScope, VerdictKey
+from hooklog._core.scope import HookScope, RunningHooks, StageScope, VerdictKey
 from hooklog._core.tracker import StageTracker, check_stage
 
 
@@ -160,7 +160,7 @@ class Validator:
         """
         name = name if type(name) is str else hook_name(name)
         if not (self._has_stages or self.trackers or stage is not None):
-            return Scope(self.running, name)
+            return HookScope(self.running, name)
         trackers = self.trackers or (self._own_tracker,)
         if stage is not None:
             check_stage(trackers[-1].loop, name, stage)

@@ -13,7 +13,7 @@ from hooklog._check.finding import Finding
 from hooklog._dry_run.observer import Observer
 from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
 from hooklog._dry_run.session import Session
-from hooklog._preflight.monitor import Monitor
+from hooklog._preflight.monitor import LiveMonitor
 
 _PATHS = {
     "BackupAndRestore": "backup_dir",
@@ -127,7 +127,7 @@ class _KerasObserver(Observer):
             self.add_keys([key], *((hook, "train") if by_callback else own), _LEVELS[hook])
             self._names[hook].add(key)
 
-    def _missing(self, monitor: Monitor, hook: str) -> Finding:
+    def _missing(self, monitor: LiveMonitor, hook: str) -> Finding:
         if monitor.key in self._names[hook]:
             why = "which a later callback in the list adds to `logs`."
             return monitor.fault(why, "List the callback that adds the key first.")
@@ -140,7 +140,7 @@ class _KerasObserver(Observer):
             return replace(fault, fix="Pass `validation_data` or `validation_split` to fit().")
         return fault
 
-    def _too_rare(self, monitor: Monitor) -> Finding | None:
+    def _too_rare(self, monitor: LiveMonitor) -> Finding | None:
         """The dry run validates in each epoch, which the real run need not."""
         every, first, last = (
             self._real[it] for it in ("validation_freq", "initial_epoch", "epochs")
@@ -176,12 +176,12 @@ def _hook_of(callback: Any) -> str:
     return "on_train_batch_end" if by_batch else "on_epoch_end"
 
 
-def _monitors_of(callback: Any) -> Iterator[Monitor]:
+def _monitors_of(callback: Any) -> Iterator[LiveMonitor]:
     """One for each key that a callback reads from `logs`."""
     name, key = type(callback).__name__, getattr(callback, "monitor", None)
     if isinstance(key, str) and getattr(callback, "save_best_only", True):
-        yield Monitor(name, key)
+        yield LiveMonitor(name, key)
     if hasattr(callback, "save_best_only"):
         for _, key, _, _ in Formatter().parse(str(getattr(callback, "filepath", ""))):
             if key and key not in ("epoch", "batch"):
-                yield Monitor(name, key, verb="has a `filepath` that uses")
+                yield LiveMonitor(name, key, verb="has a `filepath` that uses")

@@ -10,7 +10,7 @@ from hooklog._check.finding import Finding
 from hooklog._core.levels import key_names
 from hooklog._dry_run.observer import Observer, call_site
 from hooklog._dry_run.patching import Function
-from hooklog._dry_run.results import Key
+from hooklog._dry_run.results import SeenKey
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.keys import FitKeys
 from hooklog._preflight.lightning.reads import read_findings
@@ -136,11 +136,11 @@ class LightningObserver(Observer):
     def _refuse(self, code: str, message: str, fix: str) -> None:
         self.add_fault(code, message, fix, place=call_site())
 
-    def _key_for(self, name: str) -> Key:
+    def _key_for(self, name: str) -> SeenKey:
         """A key that is logged at both levels feeds a monitor of its plain name too."""
         stem, mark, loader = name.partition("/dataloader_idx_")
         found = self.keys.get(name) or self.keys.get(f"{stem}_epoch{mark}{loader}")
-        return found or Key(name, "callback_metrics", "fit", "unknown")
+        return found or SeenKey(name, "callback_metrics", "fit", "unknown")
 
     def _missing(self, monitor: FitMonitor, schedule: Schedule, source: FitKeys) -> Finding:
         step_keys = [it.key for it in self.run.keys if (it.stage, it.level) == ("validate", "step")]

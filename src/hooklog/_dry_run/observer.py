@@ -13,12 +13,12 @@ from unittest import mock
 from typing_extensions import Self
 
 from hooklog._check.finding import Finding
-from hooklog._core.errors import HookLogError
+from hooklog._core.errors import HookLogError, message_and_fix
 from hooklog._core.reporter import Reporter
 from hooklog._dry_run.patching import Function, wrap
-from hooklog._dry_run.results import Fault, Feed, Key, Run
+from hooklog._dry_run.results import Fault, Feed, Run, SeenKey
 from hooklog._dry_run.session import Session
-from hooklog._preflight.monitor import Monitor
+from hooklog._preflight.monitor import LiveMonitor
 
 _FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "keras", "torch")
 _CODES = {
@@ -36,7 +36,7 @@ class Observer:
 
     def __init__(self, session: Session, framework: str, call: str, model: object) -> None:
         self.session, self.run = session, Run(framework, call, type(model).__name__)
-        self.keys: dict[str, Key] = {}  # the latest of each name
+        self.keys: dict[str, SeenKey] = {}  # the latest of each name
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
         self._faults: dict[tuple[str, ...], Fault] = {}
         self._undo = ExitStack()
@@ -69,10 +69,12 @@ class Observer:
     def add_keys(self, names: Iterable[object], hook: str, stage: str, level: str) -> None:
         """Note that values were logged under these names."""
         for name in map(str, names):
-            self.keys[name] = Key(name, hook, stage, level)
+            self.keys[name] = SeenKey(name, hook, stage, level)
             self.run.keys.append(self.keys[name])
 
-    def add_monitor(self, monitor: Monitor, fed_by: Key | None, finding: Finding | None) -> None:
+    def add_monitor(
+        self, monitor: LiveMonitor, fed_by: SeenKey | None, finding: Finding | None
+    ) -> None:
         """Note a monitor, the key that it got, and its fault."""
         self.run.monitors.append(Feed(monitor.watcher, monitor.key, fed_by))
         if finding:
@@ -96,7 +98,7 @@ class Observer:
 
     def add_error(self, error: HookLogError) -> None:
         """Note one of hooklog's errors, raised by the line that the user's code is at."""
-        message, _, fix = str(error).partition("\n")
+        message, fix = message_and_fix(error)
         self.add_fault(_CODES.get(type(error).__name__, "HL010"), message, fix, place=call_site())
 
     def _save(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, astuple
 
 from hooklog._check.report import count, inert
-from hooklog._dry_run.results import Key, Run
+from hooklog._dry_run.results import Run, SeenKey
 
 FORMAT = 1
 
@@ -69,7 +69,7 @@ def _lines(run: Run) -> Iterator[str]:
         yield f"  fix: {fault.fix}"
 
 
-def _source(key: Key | None) -> str:
+def _source(key: SeenKey | None) -> str:
     return f"{key.key} from {key.hook}" if key else "not seen"
 
 

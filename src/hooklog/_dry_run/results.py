@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Key:
+class SeenKey:
     """A name under which values were logged."""
 
     key: str
@@ -19,7 +19,7 @@ class Feed:
 
     watcher: str
     key: str
-    fed_by: Key | None
+    fed_by: SeenKey | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,6 @@ class Run:
     finished: bool = False
     epochs: int = 0
     steps: int = 0
-    keys: list[Key] = field(default_factory=list)
+    keys: list[SeenKey] = field(default_factory=list)
     monitors: list[Feed] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)

@@ -10,7 +10,7 @@ from unittest import mock
 from hooklog._dry_run.observer import Observer, call_site
 from hooklog._dry_run.patching import Function, rewrite, wrap
 from hooklog._dry_run.session import Session
-from hooklog._preflight.monitor import Monitor
+from hooklog._preflight.monitor import LiveMonitor
 
 _INTEGRATIONS = "transformers.integrations.integration_utils"
 _REDIRECTED = ("TensorBoardCallback", "WandbCallback")
@@ -110,7 +110,7 @@ class _TrainerObserver(Observer):
         self._metrics: set[str] = set()  # the keys that `metric_for_best_model` can name
         name = trainer.args.metric_for_best_model
         key = name and f"eval_{name.removeprefix('eval_')}"
-        self._monitor = Monitor("metric_for_best_model", key, verb="is") if key else None
+        self._monitor = LiveMonitor("metric_for_best_model", key, verb="is") if key else None
 
     def evaluate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(self, "_hooks", [*self._hooks, original.__name__]):
@@ -166,7 +166,7 @@ class _TrainerObserver(Observer):
         if self._monitor:
             self._judge_monitor(self._monitor)
 
-    def _judge_monitor(self, monitor: Monitor) -> None:
+    def _judge_monitor(self, monitor: LiveMonitor) -> None:
         is_fed, fault = monitor.key in self._metrics, None
         if self._metrics and not is_fed and monitor.key in self.keys:
             fault = monitor.fault(

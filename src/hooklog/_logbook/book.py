@@ -21,7 +21,7 @@ from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.derived import Derived
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import Reduce
-from hooklog._logbook.intake import Call, Intake, Items
+from hooklog._logbook.intake import CallOptions, Intake, Items
 from hooklog._logbook.metrics import Metric
 from hooklog._logbook.monitor import Mode, Monitor
 from hooklog._logbook.peek import Peek
@@ -148,7 +148,7 @@ class Logbook:
                 return
             if self._intake.repeat(series, number, weight):
                 return
-        self._admit([(name, value)], Call(hook, on_step, on_epoch, reduce, weight, sync))
+        self._admit([(name, value)], CallOptions(hook, on_step, on_epoch, reduce, weight, sync))
 
     def log_dict(
         self,
@@ -166,7 +166,7 @@ class Logbook:
         The options and the errors are those of `log`.
         """
         if isinstance(values, Mapping):
-            call = Call(hook, on_step, on_epoch, reduce, weight, sync)
+            call = CallOptions(hook, on_step, on_epoch, reduce, weight, sync)
             is_ordinary = not self._may_be_compiling() and self._backward_pass() < 0
             if not (is_ordinary and self._intake.repeat_all(values, call)):
                 self._admit(values.items(), call)
@@ -487,7 +487,7 @@ class Logbook:
             self._intake.tracker = LogbookTracker(self._aggregator, end_step)
             self.validator.trackers += (self._intake.tracker,)
 
-    def _admit(self, items: Items, call: Call) -> None:
+    def _admit(self, items: Items, call: CallOptions) -> None:
         if self._tensor is None and not is_compiling():  # torch may have been imported since
             self._may_be_compiling, self._backward_pass, self._tensor = probes()
         self._intake.admit(items, call)

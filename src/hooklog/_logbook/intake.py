@@ -27,7 +27,7 @@ _STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "ep
 _METRIC_DEFAULTS = Rule.epoch_default()
 
 
-class Call(NamedTuple):
+class CallOptions(NamedTuple):
     """The options of one call."""
 
     hook: Hook | None
@@ -51,7 +51,7 @@ class Intake:
         self.verdicts: dict[object, Verdicts] = validator.registry.verdicts if has_rules else {}
         self._logged_in_forward: set[str] = set()
 
-    def admit(self, items: Items, call: Call) -> None:
+    def admit(self, items: Items, call: CallOptions) -> None:
         """Log all of `items`, or raise. In warn mode, the numbers refused go to the summary."""
         aggregator = self.aggregator
         if is_compiling() and not aggregator.closed:  # it cannot trace a lock
@@ -74,7 +74,7 @@ class Intake:
         self._append(series, number, share)
         return True
 
-    def repeat_all(self, values: Mapping[str, object], call: Call) -> bool:
+    def repeat_all(self, values: Mapping[str, object], call: CallOptions) -> bool:
         """Log all of `values` if each repeats an accepted call, else none."""
         key = self.validator.running.stack[-1].key if call.hook is None else call.hook
         try:
@@ -99,7 +99,7 @@ class Intake:
             with self.aggregator.lock:
                 series.owner.add(series, number, weight)
 
-    def _admit(self, items: Items, call: Call) -> None:
+    def _admit(self, items: Items, call: CallOptions) -> None:
         scope, thread = self.validator.running.in_force()
         hook = scope.name if call.hook is None else hook_name(call.hook)
         epoch = None
@@ -124,7 +124,7 @@ class Intake:
             logged = epoch.restored_names
         return [item for item in items if not (isinstance(item[0], str) and item[0] in logged)]
 
-    def _add(self, epoch: Epoch, items: Items, call: Call, key: object) -> dict[str, float]:
+    def _add(self, epoch: Epoch, items: Items, call: CallOptions, key: object) -> dict[str, float]:
         """Add `items` to `epoch`, and return those that were refused in warn mode."""
         validator = self.validator
         if self._defaults is not None and call.hook is None:
@@ -144,7 +144,7 @@ class Intake:
         return refused
 
     def _check(
-        self, validator: Validator, epoch: Epoch, name: str, value: Any, call: Call
+        self, validator: Validator, epoch: Epoch, name: str, value: Any, call: CallOptions
     ) -> tuple[Spec, str, Any, Any]:
         """Return how the value is logged, the user's line, the value and its weight; or raise."""
         metric = is_metric(value)
@@ -175,7 +175,7 @@ class Intake:
             self.aggregator.reporter.report(fault, outcome)
         return levels
 
-    def _spec_of(self, name: str, levels: Levels, call: Call, metric: bool) -> Spec:
+    def _spec_of(self, name: str, levels: Levels, call: CallOptions, metric: bool) -> Spec:
         name, reduce = check_name(name), call.reduce
         hook = plain(hook_name(cast(Hook, call.hook)))
         if levels == NOWHERE:

@@ -39,14 +39,14 @@ _Values = list[tuple[Spec, tuple[_Sum, _Sum, float, int]]]
 _Counter = tuple[NonNegativeInt, NonNegativeInt]
 
 
-class _Hooks(BaseModel, defer_build=True):
+class _SavedHooks(BaseModel, defer_build=True):
     opened_it: bool
     last: str
     interrupted: list[str]
     steps_have_a_start: bool
 
 
-class _Epoch(BaseModel, defer_build=True):
+class _SavedEpoch(BaseModel, defer_build=True):
     open: bool
     steps: NonNegativeInt
     step: _Values
@@ -56,21 +56,21 @@ class _Epoch(BaseModel, defer_build=True):
     window_steps: NonNegativeInt = 0
     weightless: dict[str, float] = {}
     metrics: dict[str, NonNegativeInt] = {}
-    hooks: _Hooks | None = None
+    hooks: _SavedHooks | None = None
 
 
-class _Stage(BaseModel, defer_build=True):
+class _SavedStage(BaseModel, defer_build=True):
     steps: _Counter
-    epochs: list[_Epoch]
+    epochs: list[_SavedEpoch]
     training: bool | None = None
 
 
-class _State(BaseModel, defer_build=True):
+class _SavedState(BaseModel, defer_build=True):
     format: Literal[1, 2]
     rank: tuple[NonNegativeInt, NonNegativeInt] | None
     steps: _Counter
     epochs: _Counter
-    stages: dict[str, _Stage]
+    stages: dict[str, _SavedStage]
     readings: list[tuple[str, float, Level, str, int, int]]
     monitors: list[tuple[str, str, Mode, float | None, bool, NonNegativeInt, bool]] = []
 
@@ -106,7 +106,7 @@ def unpack(saved: Any) -> Any:
 def validate(state: object) -> dict[str, Any]:
     """Return a plain state with its numbers parsed and its defaults filled in, or raise."""
     try:
-        return _State.model_validate(state).model_dump()
+        return _SavedState.model_validate(state).model_dump()
     except ValidationError as error:
         fault = error.errors()[0]
     raise damaged(f"At {'.'.join(map(str, fault['loc'])) or 'its top'}: {fault['msg']}")

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, cast
 
-from hooklog._core.scope import Scope
+from hooklog._core.scope import HookScope
 from hooklog._core.text import printable
 from hooklog._core.tracker import OpenEpoch, StageTracker
 from hooklog._logbook.aggregator import Aggregator
@@ -72,7 +72,7 @@ class LogbookTracker(StageTracker):
                 "Stage ends_step=False."
             )
 
-    def epoch_of(self, hook: str | None, scope: Scope) -> Epoch | None:
+    def epoch_of(self, hook: str | None, scope: HookScope) -> Epoch | None:
         """Return the epoch of a value that is logged in `hook`, if that hook has a place.
 
         `scope` is the hook that is running. If it is another one, `log(hook=...)` named this one,

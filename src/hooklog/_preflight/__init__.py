@@ -75,8 +75,9 @@ def report(findings: Iterable[Finding], *, warn: bool = True) -> None:
         if finding.certain:
             problems.append((finding.code, _text(finding)))
         elif warn:
-            path, line = finding.place.path or "preflight", finding.place.line
-            warnings.warn_explicit(_text(finding), HookLogWarning, path, line)
+            place = finding.place._replace(text="")  # Python shows a warning's line itself
+            text = _text(replace(finding, place=place))
+            warnings.warn_explicit(text, HookLogWarning, place.path or "preflight", place.line)
     if problems:
         raise PreflightError(problems)
 

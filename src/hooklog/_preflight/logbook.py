@@ -9,7 +9,7 @@ from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LOGBOOK, home_made
 from hooklog._check.readers.live_run import LiveRun
 from hooklog._logbook.book import Logbook
-from hooklog._preflight.monitor import Monitor
+from hooklog._preflight.monitor import LiveMonitor
 
 
 def monitor_findings(
@@ -50,7 +50,7 @@ def _keys_of(call: LogCall, stage: str) -> set[str]:
 
 
 def _missing(key: str, stage: str, keys: set[str], calls: list[LogCall], certain: bool) -> Finding:
-    monitor = Monitor(f"Stage `{stage}`", key)
+    monitor = LiveMonitor(f"Stage `{stage}`", key)
     namesakes = [call for call in calls if call.key == key]
     if not namesakes:
         return monitor.not_logged([it for it in keys if HOLE not in it], certain=certain)

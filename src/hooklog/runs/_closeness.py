@@ -15,7 +15,7 @@ class Tolerance(NamedTuple):
     rtol: float
 
 
-class Outcome(NamedTuple):
+class LeafDiff(NamedTuple):
     """`size` is the largest distance, or NaN if there is none. `detail` shows both values."""
 
     differs: bool
@@ -41,27 +41,27 @@ def measure(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     return ~(same | (finite & close)), distance
 
 
-def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> Outcome:
+def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> LeafDiff:
     """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
     if _identical(a, b):
-        return Outcome(False, 0.0)
+        return LeafDiff(False, 0.0)
     x, y = np.asarray(a), np.asarray(b)
     kinds = {x.dtype.kind, y.dtype.kind}
     if not (kinds <= set("iufc") or kinds == {"b"}):
-        return Outcome(True, detail=_both(a, b))
+        return LeafDiff(True, detail=_both(a, b))
     if x.shape != y.shape:
-        return Outcome(True, detail=f"shape {x.shape} in A, {y.shape} in B")
+        return LeafDiff(True, detail=f"shape {x.shape} in A, {y.shape} in B")
     if kinds & set("iu"):
         tolerance = Tolerance(0, 0)  # an integer is exact beside a float too
     count, size, index = _worst_element(x.reshape(-1), y.reshape(-1), tolerance)
     if not count:
-        return Outcome(False, size)
+        return LeafDiff(False, size)
     both = _both(x.item(index), y.item(index))
     if not x.ndim:
-        return Outcome(True, size, both if kinds == {"b"} else f"{both}, off by {size:.3g}")
+        return LeafDiff(True, size, both if kinds == {"b"} else f"{both}, off by {size:.3g}")
     where = list(map(int, np.unravel_index(index, x.shape)))
     detail = f"{count} of {x.size} elements, most by {size:.3g} at {where}: {both}"
-    return Outcome(True, size, detail)
+    return LeafDiff(True, size, detail)
 
 
 def _worst_element(x: Array, y: Array, tolerance: Tolerance) -> tuple[int, float, int]:

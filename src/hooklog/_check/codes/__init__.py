@@ -17,10 +17,10 @@ from hooklog._check.codes import (
 from hooklog._check.codes.calls import unjudged
 from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding, Skip
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 
 
-def judge(facts: Facts, monitors: Sequence[Monitor] = ()) -> Iterator[Finding | Skip]:
+def judge(facts: Facts, monitors: Sequence[SourceMonitor] = ()) -> Iterator[Finding | Skip]:
     """The faults of classes, calls and monitors, and what could not be judged.
 
     HL000 and HL011 are about files and comments, and are called on those.

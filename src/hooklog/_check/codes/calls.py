@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from hooklog._check.evaluator.values import is_constant
 from hooklog._check.facts import BranchKind, Facts, LogCall
 from hooklog._check.finding import Finding, Skip
-from hooklog._core.errors import HookLogError
 
 
 def may_raise(call: LogCall) -> bool:
@@ -17,12 +16,6 @@ def finding(code: str, message: str, fix: str, call: LogCall, certain: bool = Tr
     """A finding at a call. It is certain only if no condition stands before the call."""
     sure = certain and not call.branches
     return Finding(code, call.place, message, fix, call.hook, call.path, sure)
-
-
-def message_and_fix(error: HookLogError) -> tuple[str, str]:
-    """The two lines of one of the validator's errors."""
-    message, _, fix = str(error).partition("\n")
-    return message, fix
 
 
 def report(code: str, text: tuple[str, str], call: LogCall, facts: Facts) -> list[Finding | Skip]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from hooklog._check.codes.calls import message_and_fix, report
+from hooklog._check.codes.calls import report
 from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding, Skip
 from hooklog._check.frameworks import ClassKind
-from hooklog._core.errors import LoggingForbiddenError
+from hooklog._core.errors import LoggingForbiddenError, message_and_fix
 
 
 def check(facts: Facts) -> Iterator[Finding | Skip]:

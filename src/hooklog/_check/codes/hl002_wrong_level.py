@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from hooklog._check.codes.calls import message_and_fix, report
+from hooklog._check.codes.calls import report
 from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding, Skip
-from hooklog._core.errors import LevelNotAllowedError
+from hooklog._core.errors import LevelNotAllowedError, message_and_fix
 
 
 def check(facts: Facts) -> Iterator[Finding | Skip]:

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 
 from hooklog._check.finding import Finding, Skip
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 from hooklog._core.text import did_you_mean
 
 
-def check(monitor: Monitor) -> Finding | Skip | None:
+def check(monitor: SourceMonitor) -> Finding | Skip | None:
     """The finding for a monitor, the reason why it cannot be judged, or None if it is sound."""
     if monitor.is_logged:
         return None
@@ -30,7 +30,7 @@ def text(subject: str, key: str, names: Iterable[str], sure: bool = True) -> tup
     return message, "Monitor a key that is logged, or log this one with on_epoch=True."
 
 
-def _doubt(monitor: Monitor) -> str:
+def _doubt(monitor: SourceMonitor) -> str:
     """Why the key may be there although no call is seen to log it; else nothing."""
     key, found = monitor.key, monitor.keys.matching(monitor.key)
     if monitor.unseen_code:

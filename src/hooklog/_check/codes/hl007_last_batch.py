@@ -1,10 +1,10 @@
 """HL007: an epoch's decision on a step value."""
 
 from hooklog._check.finding import Finding
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 
 
-def check(monitor: Monitor) -> Finding | None:
+def check(monitor: SourceMonitor) -> Finding | None:
     """The finding for a monitor that decides once an epoch and sees only the last batch."""
     if not monitor.each_epoch or monitor.tentative or monitor.unseen_code or monitor.is_built_in:
         return None

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from hooklog._check.codes.calls import finding, may_raise, message_and_fix
+from hooklog._check.codes.calls import finding, may_raise
 from hooklog._check.evaluator.values import HOLE, DictValue, External, Function, Pattern
 from hooklog._check.facts import Facts, LogCall
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import ClassKind
-from hooklog._core.errors import UnknownHookError
+from hooklog._core.errors import UnknownHookError, message_and_fix
 from hooklog._core.text import did_you_mean
 
 _Text = tuple[str, str] | None  # the message and the fix

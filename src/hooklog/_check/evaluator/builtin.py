@@ -1,5 +1,7 @@
 """Operators, functions and constants from outside the project, on values known only in part."""
 
+import ast
+import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -25,9 +27,10 @@ from hooklog._check.frameworks import Framework, framework_of
 _STR_METHODS = {"lower", "upper", "strip", "startswith", "endswith", "removeprefix", "removesuffix"}
 # These neither log with their arguments nor change them.
 _HARMLESS = re.compile(
-    r"builtins\.(len|print|isinstance|issubclass|hasattr|getattr|type|id|repr|sum|sorted|list|bool)"
+    r"builtins\.(len|print|isinstance|issubclass|hasattr|getattr|type|id|repr|sum|sorted|list)"
     r"|(torch|copy|timm|torchinfo|wandb)\..*|<inherited>"
 )
+_ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _PLACEHOLDERS = {
     "<rank>": RANK,
     "<counter>": COUNTER,
@@ -68,7 +71,29 @@ def item(owner: Value, key: Value) -> Value:
     return owner if isinstance(owner, values.Class | External) else UNKNOWN
 
 
-def equal(a: Value, b: Value) -> bool | None:
+def compare(left: Value, op: type[ast.cmpop], right: Value) -> Value:
+    """The result of a comparison."""
+    if op in _ORDERS:
+        are_numbers = {type(left), type(right)} <= {int, float}
+        return _ORDERS[op](left, right) if are_numbers else UNKNOWN
+    found = contains(right, left) if op in (ast.In, ast.NotIn) else _equal(left, right)
+    return UNKNOWN if found is None else found is (op in (ast.Eq, ast.Is, ast.In))
+
+
+def percent_format(text: str, given: Value) -> Value:
+    """`text % given`. Only a plain `%s` is worked out."""
+    args = iter(given if type(given) is tuple else [given])
+
+    def fill(field: re.Match[str]) -> str:
+        if field[0] == "%%":
+            return "%"
+        value = next(args, UNKNOWN)
+        return pattern_of(value) if field[0] == "%s" else HOLE
+
+    return text_of(re.sub(r"%(\(\w*\))?[^a-zA-Z%]*.", fill, text))
+
+
+def _equal(a: Value, b: Value) -> bool | None:
     """`a == b`, or None if that is not known."""
     if is_constant(a) and is_constant(b):
         # A framework's enums, which stand here as strings, may compare in any letter case.
@@ -84,7 +109,7 @@ def contains(whole: Value, part: Value) -> bool | None:
     if type(whole) is type(part) is str:
         return part in whole
     items = sequence(whole)
-    found = [None] if items is None else [equal(it, part) for it in items]
+    found = [None] if items is None else [_equal(it, part) for it in items]
     return True if True in found else None if None in found else False
 
 
@@ -97,6 +122,8 @@ def call(name: str, args: list[Value], options: DictValue, new: DictValue) -> Va
     match name:
         case "builtins.str":
             return text_of(pattern_of(first))
+        case "builtins.bool":
+            return UNKNOWN if values.truth(first) is None else values.truth(first)
         case "builtins.float" | "builtins.int" | "torch.tensor":
             return COUNTER if first is COUNTER else UNKNOWN
         case "torch.distributed.get_rank":

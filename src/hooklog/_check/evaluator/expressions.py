@@ -1,7 +1,6 @@
 """Working out the value of an expression, as far as its text tells."""
 
 import ast
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -222,7 +221,7 @@ class Evaluator:
         if isinstance(op, ast.Add) and {type(left), type(right)} & {str, values.Pattern}:
             return text_of(pattern_of(left) + pattern_of(right))
         if isinstance(op, ast.Mod) and type(left) is str:
-            return text_of(re.sub(r"%[^a-z%]*.", values.HOLE, left))
+            return builtin.percent_format(left, right)
         if isinstance(op, ast.BitOr) and DictValue in (type(left), type(right)):
             return self._new_dict().update(left, right)
         return UNKNOWN
@@ -264,11 +263,7 @@ class Evaluator:
         if left is RANK and not more:
             splits = type(right) is tuple or (right == 0 and op in (ast.Eq, ast.NotEq, ast.Gt))
             return RankTest(True, True) if splits else UNKNOWN
-        if more or op in (ast.Lt, ast.LtE, ast.Gt, ast.GtE):
-            return UNKNOWN
-        test = builtin.contains if op in (ast.In, ast.NotIn) else builtin.equal
-        found = test(right, left)
-        return UNKNOWN if found is None else found is (op in (ast.Eq, ast.Is, ast.In))
+        return UNKNOWN if more else builtin.compare(left, op, right)
 
     def visit_Call(self, node: ast.Call) -> Value:
         func = node.func

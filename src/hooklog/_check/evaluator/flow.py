@@ -174,6 +174,8 @@ class Flow(Evaluator):
             del self.branches[mark:]
         return self.block(node.orelse)
 
+    visit_AsyncFor = visit_For
+
     def visit_While(self, node: ast.While) -> None:
         self.visit(node.test)
         self._repeat(UNKNOWN, node)
@@ -212,6 +214,8 @@ class Flow(Evaluator):
                 self.assign(item.optional_vars, UNKNOWN)
         kinds = [_may_catch(item.context_expr) for item in node.items]
         return self._guarded(node.body, [kind for kind in kinds if kind is not None])
+
+    visit_AsyncWith = visit_With
 
     def _guarded(self, body: list[ast.stmt], catchers: list[BranchKind]) -> Exit | None:
         """Run code whose errors each of `catchers` handles, or may handle."""

@@ -47,7 +47,7 @@ class Reductions:
 
 
 @dataclass(frozen=True)
-class Monitors:
+class MonitorRules:
     """The classes that monitor a key, and the keys that they can see."""
 
     classes: Collection[str] = ()
@@ -88,7 +88,7 @@ class Framework:
     log: Mapping[str, LogMethod] = field(default_factory=dict)  # the logging methods of a module
     reductions: Reductions = field(default_factory=Reductions)
     compared_options: Mapping[str, object] = field(default_factory=dict)  # with their defaults
-    monitors: Monitors = field(default_factory=Monitors)
+    monitors: MonitorRules = field(default_factory=MonitorRules)
     trainer: str = ""  # the class that calls the hooks
     hookless_trainer: str = ""  # a class that runs a module without its rules
     trainer_attributes: Collection[str] = ()  # of the module: they hold the trainer
@@ -167,7 +167,7 @@ def _load(name: str) -> Framework:
     data = read_document(Path(__file__).with_name(f"{name}.toml"))
     data["log"] = {method: LogMethod(**table) for method, table in data.get("log", {}).items()}
     data["reductions"] = Reductions(**data.get("reductions", {}))
-    data["monitors"] = Monitors(**data.get("monitors", {}))
+    data["monitors"] = MonitorRules(**data.get("monitors", {}))
     return Framework(**data)
 
 

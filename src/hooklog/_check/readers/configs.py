@@ -15,7 +15,7 @@ import yaml
 from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Place, Step
 from hooklog._check.readers.monitors import SETTING, is_monitor_class, monitor_of, setting
 
@@ -80,7 +80,7 @@ class ConfigFile:
         place = Place(self.path, start.line + 1, start.column + 1, text=self._lines[start.line])
         return Step("monitor", place, place.line)
 
-    def monitors(self) -> Iterator[tuple[Block, Monitor | Skip]]:
+    def monitors(self) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
         """The monitors, and the other settings that are named like one, each with its block."""
         for block in self.blocks_with("(?i)monitor"):
             options: dict[Any, Value] = {key: _value(it) for key, it in block.entries.items()}

@@ -20,10 +20,10 @@ from hooklog._check.readers.hooks import ClassReader
 from hooklog._check.readers.live import Live, LiveClass, has_base, is_library
 from hooklog._check.readers.live_metrics import never_reset
 from hooklog._check.readers.usage import is_called_from_inside
-from hooklog._core.errors import LoggingForbiddenError
+from hooklog._core.errors import LoggingForbiddenError, message_and_fix
 from hooklog._core.validator import Validator
 
-NOWHERE = Place("", 0)  # for a fault that stands in no line of source
+NO_PLACE = Place("", 0)  # for a fault that stands in no line of source
 
 
 class LiveRun:
@@ -66,7 +66,7 @@ class LiveRun:
 
     def findings(self, *, distributed: bool = True) -> list[Finding]:
         """The faults of the hooks and of their calls."""
-        classes = [reader.facts(NOWHERE) for reader in self.readers]
+        classes = [reader.facts(NO_PLACE) for reader in self.readers]
         for facts in classes:
             facts.is_called = self._may_be_called
         # A home-made trainer also logs in its loop, inside `with book.hook(...)`.
@@ -122,14 +122,14 @@ class LiveRun:
         for cls, name, code in self.unread:
             kind, where = cls.kind or ClassKind.MODULE, f"{cls.name}.{name}"
             _, fault = self.validator.judge(name)
-            is_forbidden = isinstance(fault, LoggingForbiddenError)
-            if is_forbidden and self.framework.has_hook(kind, name) and self.seems_to_log(code):
-                message, _, fix = str(fault).partition("\n")
+            logs_in_hook = self.framework.has_hook(kind, name) and self.seems_to_log(code)
+            if logs_in_hook and isinstance(fault, LoggingForbiddenError):
+                message, fix = message_and_fix(fault)
                 message = f"{where} has no source, and seems to log. {message}"
-                yield Finding("HL001", NOWHERE, message, fix, name)
+                yield Finding("HL001", NO_PLACE, message, fix, name)
             dead = diagnose(name, kind, self.framework, tuple(self.validator.registry))
             if dead and not self._may_be_called(name):
-                yield Finding("HL004", NOWHERE, f"{where}: {dead.message}", dead.fix, name)
+                yield Finding("HL004", NO_PLACE, f"{where}: {dead.message}", dead.fix, name)
 
 
 def _sets_mode(live: Live) -> bool:

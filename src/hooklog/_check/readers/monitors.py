@@ -8,7 +8,7 @@ from typing import TypeGuard
 from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, MONITOR_WORDS, ClassKind, framework_of
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Step
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.scope import Scope
@@ -27,7 +27,9 @@ def is_monitor_class(name: str) -> bool:
     return framework is not None and name.rpartition(".")[2] in framework.monitors.classes
 
 
-def monitor_of(cls: str, options: Mapping[str | None, Value], step: Step) -> Monitor | Skip | None:
+def monitor_of(
+    cls: str, options: Mapping[str | None, Value], step: Step
+) -> SourceMonitor | Skip | None:
     """The monitor that a class or a scheduler, by its name, makes with these options, if any."""
     framework = framework_of(cls) or LIGHTNING
     key = options.get(framework.monitors.option, UNKNOWN if None in options else None)
@@ -42,15 +44,15 @@ def monitor_of(cls: str, options: Mapping[str | None, Value], step: Step) -> Mon
     )
     is_off = any(options.get(name) == value for name, value in _RULES.off_values.items())
     tentative = is_off or options.get(_RULES.strict_option, True) is not True
-    return Monitor(cls.rpartition(".")[2], key, step, not means_a_step, tentative)
+    return SourceMonitor(cls.rpartition(".")[2], key, step, not means_a_step, tentative)
 
 
-def setting(key: str, step: Step) -> Monitor:
+def setting(key: str, step: Step) -> SourceMonitor:
     """The monitor for a setting that is only named like one."""
-    return Monitor("This setting", key, step, tentative=True)
+    return SourceMonitor("This setting", key, step, tentative=True)
 
 
-def monitors_in(file: Scope) -> list[tuple[int, Monitor | Skip]]:
+def monitors_in(file: Scope) -> list[tuple[int, SourceMonitor | Skip]]:
     """The monitors of a file with their lines, and then the other settings named like one."""
     found, taken = [], set[ast.expr]()
     nodes = file.source.nodes_near("onitor", "ONITOR", *MONITOR_WORDS)
@@ -72,7 +74,7 @@ def monitors_in(file: Scope) -> list[tuple[int, Monitor | Skip]]:
 
 def _settings(
     nodes: list[ast.AST], taken: set[ast.expr], keys: set[str], file: Scope
-) -> Iterator[tuple[int, Monitor]]:
+) -> Iterator[tuple[int, SourceMonitor]]:
     for name, value in (pair for node in nodes for pair in named_values(node)):
         key = "".join(strings([value]))
         if SETTING.fullmatch(name) and value not in taken and key not in keys:
@@ -92,7 +94,7 @@ def _monitor_class(node: ast.Call, given: _Given, file: Scope) -> str | None:
     return made.name if type(made) is External and is_monitor_class(made.name) else None
 
 
-def _callback(cls: str, node: ast.Call, given: _Given, file: Scope) -> Monitor | Skip | None:
+def _callback(cls: str, node: ast.Call, given: _Given, file: Scope) -> SourceMonitor | Skip | None:
     options = {name: file.value(value) for name, value in given.items()}
     if node.args and cls.endswith(tuple(_RULES.key_comes_first)):
         options[_RULES.option] = file.value(node.args[0])
@@ -107,7 +109,7 @@ def _is_scheduler(node: ast.expr, given: _Given, file: Scope) -> bool:
     return bool(is_dict and has_keys and module_around(file, node.lineno))
 
 
-def _scheduler(node: ast.expr, given: _Given, file: Scope) -> Monitor | Skip | None:
+def _scheduler(node: ast.expr, given: _Given, file: Scope) -> SourceMonitor | Skip | None:
     """The dict that a module gives with its optimizers. Only a plateau scheduler reads its key."""
     names = _torch_schedulers(file.source.around(node.lineno)[-1], file)
     is_plateau = "ReduceLROnPlateau" in names
@@ -117,7 +119,7 @@ def _scheduler(node: ast.expr, given: _Given, file: Scope) -> Monitor | Skip | N
     options = {name: file.value(value) for name, value in given.items()}
     owner = "The plateau scheduler" if is_plateau else "The scheduler"
     monitor = monitor_of(owner, options, file.source.step(owner, node))
-    if isinstance(monitor, Monitor):
+    if isinstance(monitor, SourceMonitor):
         monitor.tentative |= not is_plateau or None in given
     return monitor
 

@@ -8,7 +8,7 @@ from hooklog._check.evaluator.values import HOLE, External, Value
 from hooklog._check.facts import Trace
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, ClassKind, framework_of
-from hooklog._check.keys import LoggedKeys, Monitor, keys_of
+from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
 from hooklog._check.place import display_path
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.configs import ConfigFile
@@ -39,27 +39,29 @@ class MonitorReader:
         self._models = [cls for cls in ours if cls.kind is ClassKind.MODULE]
         self._callbacks = [cls for cls in ours if cls.kind is ClassKind.CALLBACK]
 
-    def read(self) -> Iterator[Monitor | Skip]:
+    def read(self) -> Iterator[SourceMonitor | Skip]:
         """The monitors of all Python and YAML files."""
         for file in self._python.files:
             with self._program.reading(file.source.path):
                 for line, monitor in monitors_in(file):
                     owner = module_around(file, line)
-                    if owner and isinstance(monitor, Monitor):
+                    if owner and isinstance(monitor, SourceMonitor):
                         monitor.hook = file.source.around(line)[-1].name
                     yield from self._paired(monitor, partial(self._run_of_script, file, owner))
         yield from self._in_configs()
 
-    def _in_configs(self) -> Iterator[Monitor | Skip]:
+    def _in_configs(self) -> Iterator[SourceMonitor | Skip]:
         overridden = {name for config in self._configs for name in config.overrides()}
         for config in self._configs:
             with self._program.reading(config.path):
                 for block, monitor in config.monitors():
-                    if block.keys[-1] in overridden and isinstance(monitor, Monitor):
+                    if block.keys[-1] in overridden and isinstance(monitor, SourceMonitor):
                         monitor.tentative = True
                     yield from self._paired(monitor, partial(self._run_of_config, config))
 
-    def _paired(self, monitor: Monitor | Skip, run: Callable[[], _Run]) -> list[Monitor | Skip]:
+    def _paired(
+        self, monitor: SourceMonitor | Skip, run: Callable[[], _Run]
+    ) -> list[SourceMonitor | Skip]:
         if isinstance(monitor, Skip):
             return [monitor]
         if monitor.tentative and not self._models:  # in another kind of project it means nothing

@@ -10,7 +10,7 @@ from functools import cache, cached_property
 
 from hooklog._check.evaluator.values import HOLE
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.keys import Monitor
+from hooklog._check.keys import SourceMonitor
 from hooklog._check.readers.configs import ConfigFile
 from hooklog._check.readers.prefilter import Prefilter
 from hooklog._check.source import SourceFile
@@ -30,12 +30,12 @@ class Typos:
         self._prefilter, self._configs = prefilter, configs
         self._has_word, self._has_text = cache(self._find_word), cache(self._find_text)
 
-    def meant_by(self, monitor: Monitor) -> list[str]:
+    def meant_by(self, monitor: SourceMonitor) -> list[str]:
         """The keys that the monitor may be a misspelling of."""
         patterns = [key.pattern for key in monitor.keys.matching(monitor.key)]
         return self._other_separators(monitor, patterns) or self._one_letter_off(monitor, patterns)
 
-    def _other_separators(self, monitor: Monitor, patterns: list[str]) -> list[str]:
+    def _other_separators(self, monitor: SourceMonitor, patterns: list[str]) -> list[str]:
         """The logged keys that differ only in separators or case, unless code may make both."""
         if monitor.unseen_code or not all(map(is_any_key, patterns)):
             return []
@@ -43,7 +43,7 @@ class Typos:
         near = [name for name in monitor.keys.names if _letters(name) == _letters(key)]
         return [] if near and patterns and any(map(self._has_text, _pieces(key))) else near
 
-    def _one_letter_off(self, monitor: Monitor, patterns: list[str]) -> list[str]:
+    def _one_letter_off(self, monitor: SourceMonitor, patterns: list[str]) -> list[str]:
         """The keys that it is one typo away from, in a word that the project never uses."""
         strange = [it for it in _WORD.finditer(monitor.key) if self._is_strange(it[0])]
         if len(strange) != 1 or re.search(f"[A-Za-z]{HOLE}|{HOLE}[A-Za-z]", " ".join(patterns)):

@@ -14,8 +14,8 @@ from hooklog._check.codes import hl007_last_batch
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.readers.live import is_library
-from hooklog._check.readers.live_run import NOWHERE
-from hooklog._preflight.monitor import Monitor
+from hooklog._check.readers.live_run import NO_PLACE
+from hooklog._preflight.monitor import LiveMonitor
 
 SUFFIX = re.compile(LIGHTNING.monitors.suffix)
 _COUNTERS = ("epoch", "step")  # a checkpoint callback supplies these itself
@@ -39,7 +39,7 @@ class Arrival(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FitMonitor(Monitor):
+class FitMonitor(LiveMonitor):
     """A part of a fit that reads its key from `callback_metrics`."""
 
     first: tuple[float, Moment] | None = None  # the epochs until it needs the key, if known
@@ -74,7 +74,7 @@ class FitMonitor(Monitor):
 
     def last_batch_only(self) -> Finding:
         """The finding for an epoch's decision on the value of one step."""
-        return Finding("HL007", NOWHERE, *hl007_last_batch.text(self.watcher, self.key))
+        return Finding("HL007", NO_PLACE, *hl007_last_batch.text(self.watcher, self.key))
 
 
 class Schedule:
