@@ -68,7 +68,7 @@ class Registry(Mapping[str, Rule]):
 
     @classmethod
     def preset(cls, name: str) -> Self:
-        """Return a fresh copy of a built-in table, such as "lightning-2.6" or "keras".
+        """Return a fresh copy of the built-in table `name`, such as "lightning-2.6" or "keras".
 
         Raises:
             RuleError: There is no such preset.
@@ -77,7 +77,7 @@ class Registry(Mapping[str, Rule]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Read a TOML or JSON rule file, or the [tool.hooklog] table of a pyproject.toml.
+        """Return the rules of the TOML or JSON file `path`, or of a pyproject's [tool.hooklog].
 
         Raises:
             RuleError: The file cannot be read, or has a fault. The message names the place.

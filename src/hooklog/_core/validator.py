@@ -34,6 +34,9 @@ class Validator:
         on_violation: With `"warn"`, a fault is one warning for each call site, not an error.
         stacklevel: 1 points a warning at the validator's caller, 2 at the caller of your `log`.
 
+    Attributes:
+        reporter: What raises or warns of its faults. An adapter may report its own with it.
+
     Raises:
         RuleError: An argument is not of the kind described.
     """

@@ -161,9 +161,12 @@ class Logbook:
         hook: Hook | None = None,
         sync: bool = True,
     ) -> None:
-        """`log` each item with the same options: all of them or, if one is refused, none.
+        """Log each item of `values` with the same options: all or, if one is refused, none.
 
-        The options and the errors are those of `log`.
+        The options are those of `log`.
+
+        Raises:
+            InvalidLogError: `values` is not a mapping. The other errors are those of `log`.
         """
         if isinstance(values, Mapping):
             call = CallOptions(hook, on_step, on_epoch, reduce, weight, sync)
@@ -332,7 +335,8 @@ class Logbook:
     ) -> Iterator[None]:
         """Return a context that calls `begin_epoch` and `end_epoch`, and raises as they do.
 
-        After an exception, each rank delivers its own values, with no collective.
+        `stage`, `sync` and `training` are as for `begin_epoch`. After an exception, each rank
+        delivers its own values, with no collective.
         """
         aggregator = self._aggregator
         self.begin_epoch(stage, sync=sync, training=training)
