@@ -442,3 +442,12 @@ def test_a_missing_or_old_framework_is_named(name, found, named):
     code = f"import sys, types; sys.modules['{name}'] = {found}; import hooklog.adapters.{name}"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert named.format(name) in done.stderr
+
+
+def test_a_state_that_a_trainer_without_hooklog_has_carried_along_is_ignored(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 1}
+    build(tmp_path, Logging, **options).train()
+    build(tmp_path, kit.InOrder, **options).train(str(tmp_path / "checkpoint-1"))
+    resumed = build(tmp_path, Logging)
+    resumed.train(str(tmp_path / "checkpoint-7"))
+    assert series(resumed, "x_epoch") == [(8, 6.5)]

@@ -12,6 +12,7 @@ from hooklog.integration import AdapterLogbook
 
 _ENTRY = "hooklog"
 _BY_CALLBACK = "rank_files"
+_STEP = "global_step"
 
 
 class Checkpoints:
@@ -40,7 +41,8 @@ class Checkpoints:
         entry = self._book.portable_state(sync=trainer.is_in_train and not by_callback)
         file = _rank_files.own_file(folder, trainer.accelerator)
         _rank_files.remove_old(file)
-        trainer.state.stateful_callbacks[_ENTRY] = entry | {_BY_CALLBACK: by_callback}
+        entry |= {_BY_CALLBACK: by_callback, _STEP: trainer.state.global_step}
+        trainer.state.stateful_callbacks[_ENTRY] = entry
         try:
             yield
         finally:
@@ -80,8 +82,11 @@ class Checkpoints:
 
     def take_entry(self, load_callback_state: Method) -> None:
         """Take our entry out of a loaded state, before the Trainer mistakes it for a callback's."""
-        entry = self._trainer.state.stateful_callbacks.pop(_ENTRY, None)
-        self.entry = entry if self._trainer.state.global_step else None
+        state = self._trainer.state
+        entry, step = state.stateful_callbacks.pop(_ENTRY, None), state.global_step
+        # A Trainer without hooklog copies the entry that it has loaded into its later checkpoints.
+        is_stale = isinstance(entry, dict) and entry.get(_STEP, step) != step
+        self.entry = entry if step and not is_stale else None
         load_callback_state()
 
     def restore(self, folder: Path) -> list[Record]:
