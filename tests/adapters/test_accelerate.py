@@ -231,6 +231,23 @@ def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(
         assert resumed == uninterrupted
 
 
+def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_from_its_first_batch(tmp_path):
+    def run(done):
+        (accelerator, _), records = start(), []
+        book = attach(accelerator, sinks=[records.append])
+        if done:
+            accelerator.load_state(tmp_path / str(done))
+        with book.epoch("train"):
+            for count, _ in enumerate(skip_first_batches(loader(accelerator), done % 4), done + 1):
+                with accelerator.accumulate(), book.hook("train_step"):
+                    book.log("count", count, on_epoch=True)
+                accelerator.save_state(tmp_path / str(count))
+                book.end_step()
+        return [(it.epoch, it.values["count_epoch"]) for it in records if it.level == "epoch"]
+
+    assert [run(0), run(4), run(5)] == [[(0, 2.5)], [(0, 2.5), (1, 6.5)], [(1, 6.5)]]
+
+
 @pytest.mark.parametrize("prepared", [True, False])
 def test_an_epoch_that_was_interrupted_after_a_checkpoint_goes_on(tmp_path, prepared):
     def stop(index):

@@ -24,7 +24,7 @@ from hooklog import (
 from hooklog.adapters.fabric import attach
 from hooklog.adapters.lightning import HookLogMixin
 from hooklog.runs import RunRecorder
-from tests.adapters.fabric_kit import resume_from_each_batch
+from tests.adapters.fabric_kit import STAGES, resume_from_each_batch
 from tests.adapters.lightning_kit import Plain, Rows, data
 
 
@@ -232,6 +232,25 @@ def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(
         assert resumed == uninterrupted
 
 
+def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_from_its_first_batch():
+    def run(done):
+        fabric, records = make_fabric(), []
+        book = attach(fabric, registry=Registry.from_stages(STAGES), sinks=[records.append])
+        if done:
+            book.load_state_dict(states[done])
+        fabric.call("start")
+        for count, _ in enumerate(fabric.setup_dataloaders(data()), done // 4 * 4 + 1):
+            if count > done:
+                with book.hook("training_step"):
+                    book.log("count", count, on_step=False, on_epoch=True)
+                    states[count] = book.state_dict()
+        fabric.call("finish")
+        return [(record.epoch, record.values["count"]) for record in records]
+
+    states = {}
+    assert [run(0), run(4), run(5)] == [[(0, 2.5)], [(0, 2.5), (1, 6.5)], [(1, 6.5)]]
+
+
 def test_only_a_state_from_after_the_last_training_batch_ends_its_epoch():
     def delivers_on_loading(state):
         fabric = make_fabric()
@@ -241,6 +260,7 @@ def test_only_a_state_from_after_the_last_training_batch_ends_its_epoch():
     fabric, states = make_fabric(), []
     book = attach(fabric)
     loader, val = fabric.setup_dataloaders(data(), data())
+    next(kept := iter(val))  # a second iteration, which the training never takes to its end
     with book.epoch("train"):
         for batch in loader:
             states.append(book.state_dict())
@@ -250,6 +270,7 @@ def test_only_a_state_from_after_the_last_training_batch_ends_its_epoch():
                     book.end_step()
             book.end_step()
         states.append(book.state_dict())
+    kept.close()
     assert [delivers_on_loading(state) for state in states] == [False] * 4 + [True]
 
 

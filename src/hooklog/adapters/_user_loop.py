@@ -15,10 +15,13 @@ class UserLoopLogbook(AdapterLogbook):
         is_evaluation_step = record.level == "step" and not self.is_training(record.stage)
         return record.stage_step if is_evaluation_step else record.step
 
-    def _count_batch(self, is_last: bool) -> None:
+    def _leave_restored_epoch(self) -> None:
+        """Call it once a batch has run: that cannot belong to an epoch that was saved complete."""
         if not self._batches and self._complete_epoch == self.epoch_number:
-            # The resumed loop has gone on with the next epoch, without entering the saved one.
             self.move_to(epoch=self.epoch_number + 1)
+
+    def _count_batch(self, is_last: bool) -> None:
+        self._leave_restored_epoch()
         self._batches += 1
         self._complete_epoch = self.epoch_number if is_last else None
 

@@ -186,6 +186,8 @@ class _AttachedLogbook(UserLoopLogbook):
         """`register_for_checkpointing` would make the checkpoint unloadable without hooklog."""
         folder = in_hook(self, "save_state_pre_hook", method, *args, **kwargs)
         gradients, in_batch = self._accelerator.gradient_state, self._awaits_end_step()
+        if in_batch:
+            self._leave_restored_epoch()
         saved = _rank_files.Saved(
             self.state_dict(),
             epoch_is_over=self._has_had_last_batch()

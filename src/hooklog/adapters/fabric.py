@@ -83,8 +83,11 @@ class _FabricLogbook(UserLoopLogbook):
         super().end_step(step)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
-        state, stage = super().state_dict(sync=sync), self.validator.registry.stages.get(self.stage)
+        stage = self.validator.registry.stages.get(self.stage)
         ends_batch = stage and self.is_training() and self.validator.current in stage.step[-1:]
+        if ends_batch or (self.is_training() and self.pending("step")):
+            self._leave_restored_epoch()
+        state = super().state_dict(sync=sync)
         # The key is never False: torch.distributed.checkpoint would need it in old checkpoints.
         if self._has_had_last_batch() or (ends_batch and self._loaders_are_spent()):
             state[_EPOCH_IS_OVER] = True
@@ -150,7 +153,7 @@ class _Attachment:
         for loader in made if isinstance(made, list) else (made,):
             # Another batch sampler may shuffle when it is asked for its length.
             if type(getattr(loader, "batch_sampler", None)) is BatchSampler:
-                _count_down(loader, self.book.batches_left)
+                _count_down(loader, self.book)
         return made
 
     def _adopt_modules(self) -> None:
@@ -161,7 +164,7 @@ class _Attachment:
                 adopt(callback, self.book)
 
 
-def _count_down(loader: Any, batches_left: dict[object, int]) -> None:
+def _count_down(loader: Any, book: _FabricLogbook) -> None:
     """Python looks `__iter__` up on the class, so the loader needs a subclass of its own."""
     base = type(loader)
 
@@ -171,10 +174,11 @@ def _count_down(loader: Any, batches_left: dict[object, int]) -> None:
             length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
-                batches_left[iteration] = length - count
+                if book.depth and book.is_training():  # not an iterator kept for evaluations
+                    book.batches_left[iteration] = length - count
                 yield batch
         finally:
-            batches_left.pop(iteration, None)
+            book.batches_left.pop(iteration, None)
 
     def pickle_as_base(self: Any) -> tuple[Any, ...]:
         return object.__new__, (base,), vars(self)
