@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import sys
+import threading
 import time
 import warnings
 from functools import partial
@@ -261,6 +262,34 @@ def resumed(folder):
     whole = resuming.uninterrupted(folder, **options)
     resuming.killed_and_resumed("on_train_batch_start", 3, folder, **TWO)  # for a run on one rank
     return [(resuming.killed_and_resumed(*point, folder, **options), whole) for point in points]
+
+
+@scenario
+def own_trainer(folder):
+    """The second rank alone runs a Trainer for one device, and saves in the middle of an epoch."""
+    records = None
+    if dist.get_rank() == 1:
+        model, killer = resuming.Net(), resuming.Killer("on_train_batch_end", 2, folder / "a.ckpt")
+        resuming.run(model, folder, killer, limit_val_batches=0)
+        records = [record.values for record in model.records]
+    dist.barrier()
+    return records
+
+
+@scenario
+def slow_at_the_end(folder):
+    """The first rank may exit and take the store with it, so the second has to let go of it."""
+
+    def body(self, rank):
+        (thread,) = (it for it in threading.enumerate() if it.name == "hooklog-peers")
+        dist.barrier()
+        if rank == 1:
+            thread.join(10)
+            alive.append(thread.is_alive())
+
+    alive = []
+    fit(folder, False, "on_train_end", body)
+    return alive
 
 
 class Failing(kit.pl.Callback):

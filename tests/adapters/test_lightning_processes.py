@@ -158,6 +158,14 @@ def test_ranks_that_sync_the_same_keys_at_different_times_are_left_alone(ranks):
     assert ranks("sending_ahead") == [{"x": 1.0}] * 2
 
 
+def test_one_rank_may_run_and_save_a_trainer_of_its_own(ranks):
+    assert ranks("own_trainer") == [None, [{"loss_step": 16.0}]]
+
+
+def test_a_rank_stops_using_the_store_when_the_first_has_finished(ranks):
+    assert ranks("slow_at_the_end") == [[], [False]]
+
+
 def test_checking_the_step_keys_takes_no_collective(ranks):
     for plain, checked in ranks("collectives"):
         assert plain == checked > 0

@@ -52,6 +52,8 @@ RUNS = {
         {"accumulate_grad_batches": 3, "val_check_interval": 2, "log_every_n_steps": 2},
         IN_TRAINING + IN_VALIDATION,
     ),
+    "last batch not validated": ({"val_check_interval": 3}, [("on_train_batch_end", 4)]),
+    "epoch not validated": ({"check_val_every_n_epoch": 2}, [("on_train_batch_end", 4)]),
     "max_steps": ({"max_steps": 8, "max_epochs": -1}, IN_TRAINING + IN_VALIDATION[:3]),
 }
 
@@ -64,6 +66,24 @@ def test_a_checkpoint_anywhere_resumes_to_the_same_records(name, tmp_path):
         if not (BEFORE_2 and hook == "on_train_epoch_end"):  # it saves before the module's hook
             resumed = killed_and_resumed(hook, count, tmp_path, Thorough, **options)
             assert resumed == wanted, (hook, count)
+
+
+@pytest.mark.parametrize("point", [("on_train_batch_end", 2), ("on_validation_end", 1)])
+def test_the_resumed_epoch_gives_a_plateau_scheduler_and_early_stopping_their_value(
+    point, tmp_path
+):
+    class Scheduled(Net):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            self.plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": self.plateau, "monitor": "val"}
+
+    model, path = Scheduled(), tmp_path / "last.ckpt"
+    stopping = pl.callbacks.EarlyStopping("val", patience=2, check_on_train_epoch_end=True)
+    run(Scheduled(), tmp_path, Killer(*point, path), max_epochs=9)
+    resumed = run(model, tmp_path, stopping, checkpoint=path, max_epochs=9)
+    assert (resumed.current_epoch, model.plateau.last_epoch) == (3, 3)
+    assert resumed.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.001 / 100)
 
 
 def test_a_resumed_run_that_is_killed_again_in_its_first_validation_resumes_too(tmp_path):

@@ -16,6 +16,7 @@ from hooklog.integration import printable
 _UPDATE_SECONDS = 0.25
 _PATIENCE_SECONDS = 1.0
 _ANSWER_TIMEOUT = timedelta(seconds=5)
+_LEAVE = "leave"
 
 
 class _Sync(NamedTuple):
@@ -44,6 +45,7 @@ class Peers:
         # If any two ranks differ, so do two neighbours. The cost then does not grow with the ranks.
         members = dist.get_process_group_ranks(self._groups[-1])
         self._neighbour = members[(members.index(self._rank) + 1) % len(members)]
+        self._syncs_with_rank_0 = 0 in members
         store = dist.distributed_c10d._get_default_store()
         run = store.add(f"hooklog/runs/{self._rank}", 1)
         self._store = dist.PrefixStore(f"hooklog/run{run}", store)
@@ -54,13 +56,23 @@ class Peers:
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._store.set("request", self._answered)
         self._publish()
-        threading.Thread(target=self._serve, name="hooklog-peers", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="hooklog-peers", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         """Tell the others that this rank will sync no more."""
         self._closed.set()
-        with suppress(RuntimeError):  # the rank that holds the store has exited
-            self._publish()
+        self._thread.join()
+        if self._rank == 0:
+            self._dismiss_others()
+
+    def _dismiss_others(self) -> None:
+        """The store may end with this process, and torch prints a trace at each later use."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with suppress(RuntimeError):
+            self._store.set("request", _LEAVE)
+            while self._store.add("left", 0) < self._world_size and time.monotonic() < deadline:
+                time.sleep(0.005)
 
     def check_sync(self, key: str) -> None:
         """Wait until the next rank is about to sync `key` too. Raise if it never will."""
@@ -104,8 +116,14 @@ class Peers:
             while not self._closed.wait(_UPDATE_SECONDS):
                 self._publish()
                 request = self._store.get("request").decode()
+                if request == _LEAVE:
+                    break
                 if request not in ("", self._answered) and self._rank:
                     self.answer(request)
+            if self._syncs_with_rank_0:  # no sync can succeed once that rank has left
+                self._closed.set()
+            self._publish()
+            self._store.add("left", 1)
 
     def _publish(self) -> None:
         with self._lock:

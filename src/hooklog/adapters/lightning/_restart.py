@@ -5,6 +5,7 @@ version and on the hook that saved.
 """
 
 import inspect
+from collections.abc import Container
 from typing import Any
 
 
@@ -41,9 +42,17 @@ def resume_validation(loop: Any, is_unfinished: bool) -> None:
     elif hasattr(val_loop, "batch_progress"):
         val_loop.batch_progress.reset_on_run()
         val_loop._restart_stage = "restarted_mid_evaluation"
-    else:  # before 2.0
+    elif val_loop._has_run:  # before 2.0, Lightning counts the loaders instead
+        val_loop.dataloader_progress.current.completed = val_loop.num_dataloaders
+    else:
         val_loop.dataloader_progress.reset_on_run()
         val_loop.epoch_loop.batch_progress.reset_on_run()
+
+
+def allow_plateau_step(trainer: Any, monitored: Container[str]) -> None:
+    """Lightning skips it in the resumed epoch, since its own checkpoints hold no logged value."""
+    if all(it.monitor in monitored for it in trainer.lr_scheduler_configs if it.reduce_on_plateau):
+        trainer.fit_loop._restarting = False
 
 
 def allow_validation(loop: Any) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Literal
 
 from hooklog.adapters.lightning import _private, _restart, _rows
+from hooklog.adapters.lightning._call import is_tensor
 from hooklog.adapters.lightning._collector import Entry
 from hooklog.adapters.lightning._exact import ExactConnector
 from hooklog.adapters.lightning._metric_states import MetricStates
@@ -78,6 +79,8 @@ class ResumingConnector(ExactConnector):
     def on_epoch_end(self) -> None:
         super().on_epoch_end()
         self._is_validated |= self.trainer.validating
+        if self.trainer.training and self._had_logged:
+            _restart.allow_plateau_step(self.trainer, self._callback_metrics)
 
     def epoch_end_reached(self) -> None:
         trainer = self.trainer
@@ -143,12 +146,20 @@ class ResumingConnector(ExactConnector):
             "is_due": batch is not None and self.should_update_logs,
             "is_written": False,
             "held_back": dict(self.held_back),
+            # A scheduler or callback may yet read these, from a validation that has ended.
+            "monitored": {
+                key: (value.item(), value.element_size() == 8)
+                for key, value in self._callback_metrics.items()
+                if is_tensor(value) and value.numel() == 1
+            },
             "in_validation": trainer.validating and not self._is_validated,
             "world_size": trainer.world_size,
             "ranks": self._values_of_all_ranks(),
         }
 
     def _values_of_all_ranks(self) -> list[Saved]:
+        if not self.is_distributed:  # one rank may run a Trainer of its own
+            return [self.own_values()]
         is_failed = self.trainer.interrupted
         if not is_failed and not _private.is_called_from("trainer.connectors.signal_connector"):
             return _rows.new_logbook().gather(self.own_values())
@@ -207,6 +218,8 @@ class ResumingConnector(ExactConnector):
         is_cut = epoch["batch"] is not None and not self._is_repeated(epoch["batch"])
         if self._had_logged:
             _restart.resume_validation(loop, is_unfinished=is_cut or epoch["in_validation"])
+            for key, (value, is_double) in epoch.get("monitored", {}).items():
+                self._callback_metrics[key] = _private.as_tensor(value, is_double)
         if epoch["ranks"]:
             self._phase = "in epoch"
             self.held_back = {key: (step, it) for key, (step, it) in epoch["held_back"].items()}
