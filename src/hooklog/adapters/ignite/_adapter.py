@@ -52,7 +52,10 @@ class Adapter:
         self._summaries: dict[str, float] = {}
         self._summary_keys: set[str] = set()  # under which `state.metrics` has them
         self._hooks: dict[Any, str] = {}
-        self._step_end, self._epoch_end = EndEvent(self, "step"), EndEvent(self, "epoch")
+        self._step_end, self._epoch_end = (
+            CompletedEvent(self, "step"),
+            CompletedEvent(self, "epoch"),
+        )
         self._running = self._interrupted = self._completing = self._resumes = False
 
         # A handler of our own could not enclose the others, nor see what a run ended with.
@@ -280,7 +283,7 @@ class Adapter:
         self.loggers.complete(self.engine._event_handlers[Events.EPOCH_COMPLETED], late)
 
 
-class EndEvent(Event[Handler]):
+class CompletedEvent(Event[Handler]):
     """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED."""
 
     def __init__(self, adapter: Adapter, level: Level) -> None:
