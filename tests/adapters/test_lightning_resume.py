@@ -198,8 +198,10 @@ def with_state(text, folder):
     return folder / "last.ckpt"
 
 
-def test_a_stored_state_of_format_1_resumes(tmp_path):
-    stored, model = Path(__file__).with_name("lightning-state-format-1.json").read_text(), Net()
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_of_each_format_resumes(version, tmp_path):
+    stored = Path(__file__).with_name(f"lightning-state-format-{version}.json").read_text()
+    model = Net()
     run(model, tmp_path, checkpoint=with_state(stored, tmp_path), **NO_VALIDATION)
     assert epoch_values(model.records, "train")[0] == (0, {"loss_epoch": 7.5, "own": 30, "top": 16})
 
