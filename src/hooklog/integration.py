@@ -2,11 +2,11 @@
 
 from hooklog._core.extras import require
 from hooklog._core.levels import key_names
+from hooklog._core.monitors import MonitorError
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import printable
 from hooklog._logbook.adapter import AdapterLogbook
-from hooklog._logbook.errors import MonitorError
 from hooklog._logbook.series_names import SeriesNames
 from hooklog._logbook.values import check_value
 

@@ -61,31 +61,3 @@ class UnknownKeyError(HookLogError, KeyError):
         super().__init__(f"{problem}{did_you_mean(str(key), others)}\n{fix}")
 
     __str__ = Exception.__str__  # KeyError's own would put the message in quotes
-
-
-class MonitorError(HookLogError):
-    """A callback or a setting of a framework decides on a key that the run does not log.
-
-    Args:
-        watcher: The callback or the setting.
-        key: The key that it monitors.
-        known: The keys that the run does log.
-        why: The rest of the first sentence, such as "which this run never logs".
-        fix: The way out.
-    """
-
-    def __init__(
-        self,
-        watcher: str,
-        key: str,
-        known: Iterable[str],
-        why: str,
-        fix: str = "Monitor a key that is logged, or log this one.",
-    ) -> None:
-        keys = sorted(known)
-        self.key, self.near = key, nearest(key, keys)
-        listed = printable(f" The keys are {', '.join(keys[:20])}.") if keys else ""
-        super().__init__(
-            printable(f"{watcher} monitors `{key}`, {why}.")
-            + f"{did_you_mean(key, keys) or listed}\n{fix}"
-        )
