@@ -4,7 +4,9 @@ Writing one needs no collective, so any rank may save at any time.
 """
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,4 +74,30 @@ def read(path: Path) -> Saved:
     raise LogbookStateError(
         printable(f"Cannot resume the logbook from {path}: {problem}.")
         + f"\n{fix}, or remove the checkpoint's hooklog_*.json files to resume without its values."
+    )
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a file whole or not at all. Several ranks may write the same one."""
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    draft.write_text(json.dumps(content), encoding="utf-8")
+    draft.replace(path)
+
+
+@contextmanager
+def reading_json(path: Path) -> Iterator[Any]:
+    """Return a context that gives a file's content. A fault in taking it apart names the file."""
+    try:
+        yield json.loads(path.read_bytes())
+    except OSError as error:
+        problem = f"It cannot be read ({error.strerror}).\nCheck its permissions."
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        problem = "It is damaged.\nRestore it."
+    except LogbookStateError as error:
+        problem = str(error)
+    else:
+        return
+    raise LogbookStateError(
+        f"Cannot resume the logbook from {printable(str(path))}. {problem} "
+        "To resume without its values, delete the hooklog*.json files in that folder."
     )

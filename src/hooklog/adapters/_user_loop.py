@@ -1,7 +1,12 @@
 """What Accelerate and Fabric share: the user writes the loop, and resumes it."""
 
-from hooklog import Record
-from hooklog.integration import AdapterLogbook
+from collections.abc import Mapping
+from typing import Any, SupportsIndex
+
+from hooklog import Record, Registry
+from hooklog.integration import AdapterLogbook, Carrier, printable
+
+_EPOCH_IS_OVER = "epoch_is_over"
 
 
 class UserLoopLogbook(AdapterLogbook):
@@ -41,3 +46,99 @@ class UserLoopLogbook(AdapterLogbook):
         # The loop may enter this epoch again, only to skip all its batches.
         self.move_to(epoch=number)
         self._batches, self._complete_epoch = 0, number
+
+
+class LoopLogbook(AdapterLogbook):
+    """Follows a loop that the user writes and resumes. A subclass tells what its framework sees."""
+
+    def __init__(self, rules: Registry, **options: Any) -> None:
+        super().__init__(rules, **options)
+        self._carrier = Carrier(self)
+        self._epoch_is_over: bool | None = False  # None: no loader tells
+        self._step_stays_open = False
+        # An epoch that was saved on its last batch. The loop may enter it again, to skip them all.
+        self._finished_epoch: int | None = None
+
+    def is_last_batch(self) -> bool | None:
+        """Return whether the training loader has given its last batch, or None if none tells."""
+        raise NotImplementedError
+
+    def is_accumulating(self) -> bool:
+        """Return whether the latest batch has left the optimizer's step open."""
+        return False
+
+    def awaits_end_step(self) -> bool:
+        """Return whether a training batch has run since the last `end_step()`."""
+        stage = self.validator.registry.stages.get(self.stage)
+        if stage is not None and self.validator.current in stage.step[-1:]:
+            return True
+        return bool(self.pending("step"))
+
+    def step_of(self, record: Record) -> int:
+        """Return the step to plot a record at. An evaluation's batches have their own count."""
+        is_evaluation_step = record.level == "step" and not self.is_training(record.stage)
+        return record.stage_step if is_evaluation_step else record.step
+
+    def end_step(self, step: SupportsIndex | None = None) -> None:
+        if self.is_training():
+            self._note_batch()
+            self._step_stays_open = self.is_accumulating()
+            if self._step_stays_open:
+                return
+        super().end_step(step)
+
+    def end_epoch(self, *, keep_step: bool = False, aside: bool = False) -> None:
+        if self.is_training():
+            self._carrier.resume()
+            keep_step |= self._step_stays_open
+            aside |= self._finished_epoch is not None
+            self._epoch_is_over, self._finished_epoch = False, None
+        super().end_epoch(keep_step=keep_step, aside=aside)
+
+    def move_to(
+        self, step: SupportsIndex | None = None, epoch: SupportsIndex | None = None
+    ) -> None:
+        if epoch is not None:
+            self._finished_epoch = None
+            self._carrier.resume(epoch_is_over=epoch != self.epoch_number)
+        super().move_to(step, epoch)
+
+    def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
+        in_batch = self.is_training() and self.awaits_end_step()
+        if in_batch:
+            self._note_batch()
+        return self._carrier.save(
+            sync=sync,
+            step="over" if in_batch and not self.is_accumulating() else "open",
+            notes={_EPOCH_IS_OVER: self._epoch_is_over if self.depth else False},
+        )
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
+        notes = self._carrier.load(state_dict, discard=discard)
+        # Releases up to 0.2.0 kept the flag beside the state.
+        is_over = notes.get(_EPOCH_IS_OVER, state_dict.get(_EPOCH_IS_OVER, False))
+        self._epoch_is_over, self._finished_epoch = False, None
+        self._step_stays_open = bool(self.pending("step"))
+        for stage in self._carrier.dropped_stages:
+            self.warn(
+                f"The checkpoint was saved in an epoch of `{printable(stage)}`, whose values so "
+                "far are left out.\nRun that evaluation again in full, or save after it."
+            )
+        if is_over is not None:
+            number = self.epoch_number
+            self._carrier.resume(epoch_is_over=is_over)
+            if is_over:
+                super().move_to(epoch=number)
+                self._finished_epoch = number
+
+    def _note_batch(self) -> None:
+        if self._carrier.is_loaded:
+            self._carrier.resume()
+            self.warn(
+                f"No loader told whether epoch {self.epoch_number} was complete when it was saved, "
+                "so it goes on, and these batches count for it.\nAfter loading, say where the loop "
+                "goes on: book.move_to(epoch=...)."
+            )
+        if self._finished_epoch is not None:
+            self.move_to(epoch=self._finished_epoch + 1)
+        self._epoch_is_over = self.is_last_batch()
