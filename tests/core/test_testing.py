@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from hooklog import HookLogWarning, Logbook, Registry, Rule, Stage
@@ -118,3 +120,62 @@ def test_a_hook_of_two_stages_is_held_to_the_rule_of_each():
 def test_an_unreachable_hook_without_a_rule_is_named():
     with pytest.raises(AssertionError, match="have no rule: misspelt"):
         assert_conforms(Registry(RULES), loop(), unreachable=["misspelt"])
+
+
+def trainer(fault=None):
+    """A loop of one weight, with a checkpoint of its own."""
+
+    def train(trial):
+        hooked, checkpoint = trial.uses_hooklog, trial.folder / "checkpoint.json"
+        book = Logbook(sinks=[trial.sink])
+        done, weight = 0, 0.0
+        if trial.resumes:
+            done, weight, state = json.loads(checkpoint.read_text())
+            if fault != "forgets the sums":
+                book.load_state_dict(state)
+            done -= fault == "repeats a step"
+        for epoch in range(max(done - 1, 0) // 4, trial.epochs):
+            with book.epoch():
+                for step in range(max(done, 4 * epoch), 4 * epoch + 4):
+                    batch = trial.samples[step % 4 * 2 :][:2]
+                    weight += sum(batch) + (hooked and fault == "trains otherwise")
+                    for _ in range(1 + (hooked and fault == "calls twice")):
+                        trial.saw("batch")
+                    if hooked:
+                        trial.log(book.log, batch[:1] if fault == "drops a sample" else batch)
+                    book.end_step(0 if fault == "stands still" else None)
+                    if step + 1 == trial.save_at:
+                        checkpoint.write_text(json.dumps([step + 1, weight, book.state_dict()]))
+        return [] if fault == "returns nothing" else [weight]
+
+    return train
+
+
+def test_a_sound_trainer_passes_the_trials():
+    assert_conforms(Registry(RULES), loop(), train=trainer())
+
+
+@pytest.mark.filterwarnings("ignore::hooklog.HookLogWarning")
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (
+            "trains otherwise",
+            r"^The weights are \[336.0\] with the adapter, and \[328.0\] without.$",
+        ),
+        ("calls twice", "^Callback call 9 is 'batch' with the adapter, and None without.$"),
+        ("drops a sample", r"^The step values are \[1.0, 4.0,"),
+        ("stands still", "^The steps of the step values do not rise"),
+        ("repeats a step", "^Resumed after step 3, the step rows are"),
+        ("forgets the sums", r"Resumed after step 3, the epoch rows are \[\(0, 52.5\)"),
+        ("returns nothing", "no weights"),
+    ],
+)
+def test_each_kind_of_failed_trial_is_named(fault, message):
+    with pytest.raises(AssertionError, match=message):
+        assert_conforms(Registry(RULES), train=trainer(fault))
+
+
+def test_there_must_be_something_to_run():
+    with pytest.raises(TypeError, match="needs `run`, `train` or both"):
+        assert_conforms(Registry(RULES))

@@ -1,62 +1,20 @@
-"""Checks for the tests of a trainer or an adapter that uses hooklog."""
+"""Logs in every way there is, in each hook of a real run."""
 
 import itertools
 import math
 import re
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Hashable, Iterable
 from statistics import fmean
 from typing import SupportsFloat
 
-from hooklog._core.errors import HookLogError, HookLogWarning, LoggingForbiddenError
+from hooklog._core.errors import HookLogError, LoggingForbiddenError
 from hooklog._core.registry import Registry
 from hooklog._core.rule import Rule
 
-__all__ = ["Probe", "assert_conforms", "assert_covers"]
-
 _OPTIONS = list(itertools.product([None, False, True], [None, False, True]))
 _Place = tuple[Hashable, int]
-_Row = tuple[str, int, SupportsFloat]
-
-
-def assert_covers(
-    registry: Registry, *classes: type, pattern: str | Iterable[str] = "on_*", exact: bool = False
-) -> None:
-    """Check that each hook of some classes has a rule.
-
-    Args:
-        registry: The rules.
-        *classes: The classes whose methods, inherited or not, are the hooks.
-        pattern: One or several shell-style patterns for the names of hooks.
-        exact: Also check that each rule whose name matches a pattern has a method.
-
-    Raises:
-        AssertionError: A hook has no rule or, with `exact`, a rule has no hook.
-    """
-    __tracebackhide__ = True
-    patterns = [pattern] if isinstance(pattern, str) else list(pattern)
-
-    def matches(name: str) -> bool:
-        return any(fnmatchcase(name, each) for each in patterns)
-
-    hooks = {
-        f"{cls.__name__}.{name}": name
-        for cls in classes
-        for name in filter(matches, dir(cls))
-        if callable(getattr(cls, name))
-    }
-    if not hooks:
-        problem = f"No method matches {pattern!r}, so nothing was checked. Pass your `pattern=`."
-        warnings.warn(problem, HookLogWarning, stacklevel=2)
-    missing = [method for method, name in hooks.items() if name not in registry]
-    gone = set(filter(matches, registry)) - set(hooks.values()) if exact else ()
-    fix = "Add each to your rule file, or call registry.register(name, rule)."
-    faults = _listed("These hooks have no rule", missing, fix)
-    faults += _listed("These rules have no hook", gone, "Rename or remove each.")
-    if faults:
-        raise AssertionError("\n".join(faults))
+Row = tuple[str, int, SupportsFloat]
 
 
 class Probe:
@@ -134,7 +92,7 @@ class Probe:
         elif isinstance(error, LoggingForbiddenError) and not error.reason:
             self._faults.append((name, "was refused without a reason"))
 
-    def _find_faults(self, rows: Iterable[_Row]) -> list[str]:
+    def _find_faults(self, rows: Iterable[Row]) -> list[str]:
         arrived = defaultdict(list)
         for key, position, value in rows:
             if found := re.search(r"probe\d+(_step|_epoch)?", key):
@@ -142,44 +100,11 @@ class Probe:
         for key in dict.fromkeys([*self._expected, *arrived]):
             groups = self._expected.get(key, {}).items()
             wanted = sorted((position, fmean(values)) for (_, position), values in groups)
-            if not _are_close(sorted(arrived[key]), wanted):
+            if not are_close(sorted(arrived[key]), wanted):
                 fault = f"gave the rows {arrived[key]} for `{key}` instead of {wanted}"
                 self._faults.append((key.partition("_")[0], fault))
         calls = {name: call for (call, _), name in self._names.items()}
         return [f"{calls[name]} {fault}" for name, fault in dict.fromkeys(self._faults)]
-
-
-def assert_conforms(
-    registry: Registry, run: Callable[[Probe], Iterable[_Row]], *, unreachable: Iterable[str] = ()
-) -> None:
-    """Check an adapter against a real run of its framework.
-
-    In each hook, every logging call must be refused as the rule says, or else reach the
-    framework's logger exactly once, at its step, and averaged as asked.
-
-    Args:
-        registry: The adapter's rules.
-        run: Takes a `Probe`, trains, and calls the probe in every hook. It returns the
-            `(key, step, value)` rows that the framework's own logger got.
-        unreachable: Hooks that no test run can reach. Their rules must forbid logging.
-
-    Raises:
-        AssertionError: A call was not handled like that, or the run left a hook out.
-    """
-    __tracebackhide__ = True
-    probe, excused = Probe(registry), set(unreachable)
-    wrong_calls = probe._find_faults(run(probe))
-    missed = set(registry) - probe._hooks
-    inexcusable = excused - {hook for hook in missed if not registry[hook].allowed_on_step}
-    faults = _listed(
-        "The run never probed these hooks", missed - excused, "Call the probe in each."
-    )
-    problem = "These hooks were reached, allow logging, or have no rule"
-    faults += _listed(problem, inexcusable, "Take them out of `unreachable`.") + wrong_calls
-    if not probe._expected:
-        faults.append("No call was accepted, so no row was checked.")
-    if faults:
-        raise AssertionError("\n".join(faults))
 
 
 def _rule_of(registry: Registry, hook: str, stage: str | None) -> Rule:
@@ -188,13 +113,9 @@ def _rule_of(registry: Registry, hook: str, stage: str | None) -> Rule:
     return registry[hook]
 
 
-def _are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -> bool:
+def are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -> bool:
     """Compare rows as far as float32 goes, which is what many loggers store."""
     return len(rows) == len(wanted) and all(
         row[0] == other[0] and math.isclose(row[1], other[1], rel_tol=1e-5)
         for row, other in zip(rows, wanted, strict=True)
     )
-
-
-def _listed(problem: str, names: Collection[str], advice: str) -> list[str]:
-    return [f"{problem}: {', '.join(sorted(names))}.\n{advice}"] if names else []
