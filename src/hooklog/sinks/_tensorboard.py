@@ -9,7 +9,7 @@ from typing import Any
 
 from hooklog import InvalidLogError, Record
 from hooklog.integration import SeriesNames, require
-from hooklog.sinks._arguments import bad_argument
+from hooklog.sinks._arguments import bad_argument, can_be_folder, local_path
 from hooklog.sinks._tracker import TrackerSink
 
 
@@ -115,11 +115,9 @@ def _append(path: Path, events: list[dict[str, Any]]) -> None:
 
 
 def _local_folder(log_dir: str | os.PathLike[str]) -> Path:
-    if isinstance(log_dir, str | os.PathLike) and "://" not in str(log_dir):
-        folder = Path(log_dir).absolute()
-        nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-        if nearest.is_dir() and "\0" not in str(folder):
-            return folder
+    folder = local_path(log_dir)
+    if folder is not None and can_be_folder(folder):
+        return folder
     fix = 'Pass a path such as "logs/run1". It cannot be a URL, a file, or a path below a file.'
     raise bad_argument("log_dir", "a local folder", log_dir, fix)
 
