@@ -1,20 +1,22 @@
 """Runs `hooklog dry-run` as a user would."""
 
+import ctypes
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
+_LIBC = ctypes.CDLL(None)
 
 
 class Result:
     def __init__(self, done, folder, files_before):
         self.status, self.output, self.errors = done.returncode, done.stdout, done.stderr
-        self.new_files = sorted(name for name, _ in files(folder).items() - files_before.items())
-        self.lost_files = sorted(files_before.keys() - files(folder).keys())
+        self.changed = sorted({name for name, _ in files(folder).items() ^ files_before.items()})
 
     def run(self, model, call=None):
         runs = json.loads(self.output)["runs"]
@@ -37,10 +39,28 @@ class Result:
 
 
 def files(folder):
-    return {
-        path.relative_to(folder).as_posix(): path.stat().st_mtime_ns if path.is_file() else None
-        for path in folder.rglob("*")
-    }
+    """Each entry's content, and what else a write would change."""
+    found = {}
+    for path in folder.rglob("*"):
+        facts = path.lstat()
+        content = path.read_bytes() if stat.S_ISREG(facts.st_mode) else None
+        name = path.relative_to(folder).as_posix()
+        found[name] = content, facts.st_mode, facts.st_ino, facts.st_mtime_ns, facts.st_ctime_ns
+    return found
+
+
+def write(folder, texts):
+    for name, text in texts.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def give_up_privileges():
+    """Root loses its powers at the next `exec`, and is then like any user."""
+    if sys.platform == "linux" and os.geteuid() == 0:
+        drop_capability = 24
+        for capability in range(64):
+            _LIBC.prctl(drop_capability, capability, 0, 0, 0)
 
 
 def dry_run(folder, *words, project=None, path=None, **variables):
@@ -52,7 +72,7 @@ def dry_run(folder, *words, project=None, path=None, **variables):
         else:
             shutil.copy(source, folder)
     paths = [str(it) for it in (path, os.environ.get("PYTHONPATH")) if it]
-    variables |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONDONTWRITEBYTECODE": "1"}
+    variables |= {"PYTHONPATH": os.pathsep.join(paths)}
     before = files(folder)
     done = subprocess.run(
         [sys.executable, "-m", "hooklog", "dry-run", *words],
@@ -61,6 +81,7 @@ def dry_run(folder, *words, project=None, path=None, **variables):
         capture_output=True,
         text=True,
         timeout=900,
+        preexec_fn=give_up_privileges,
     )
     return Result(done, folder, before)
 

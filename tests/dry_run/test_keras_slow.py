@@ -17,7 +17,7 @@ def test_faults_are_exit_status_1(result):
 
 
 def test_loggers_and_checkpoints_write_nothing(result):
-    assert (result.new_files, result.lost_files) == ([], [])
+    assert result.changed == []
 
 
 def test_a_million_epochs_are_cut(result):

@@ -16,7 +16,7 @@ def test_faults_are_exit_status_1(result):
 
 
 def test_trackers_and_checkpoints_write_nothing(result):
-    assert result.new_files == []
+    assert result.changed == []
 
 
 def test_a_million_epochs_and_each_evaluation_are_cut(result):

@@ -40,6 +40,8 @@ def _at_least_one(text: str) -> int:
 
 def run(args: argparse.Namespace) -> int:
     """Make the dry run, print its report, and return the exit status."""
+    if os.name != "posix":
+        raise HookLogError("the dry run cannot protect your files on Windows. Run it under WSL.")
     from hooklog._dry_run.launch import launch
     from hooklog._dry_run.report import Outcome
 

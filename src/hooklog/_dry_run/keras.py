@@ -11,34 +11,17 @@ from unittest import mock
 
 from hooklog._check.finding import Finding
 from hooklog._dry_run.observer import Observer
-from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
+from hooklog._dry_run.patching import Function, refuse_if_older, wrap
 from hooklog._dry_run.session import Session
 from hooklog._preflight.monitor import LiveMonitor
 
-_PATHS = {
-    "BackupAndRestore": "backup_dir",
-    "CSVLogger": "filename",
-    "ModelCheckpoint": "filepath",
-    "OrbaxCheckpoint": "directory",
-    "TensorBoard": "log_dir",
-}
 _LEVELS = {"on_train_batch_end": "step", "on_epoch_end": "epoch"}
-
-
-def patch_saving(session: Session, saving: Any) -> None:
-    """Save models in the temporary folder, and load them from there again."""
-    for name in ("save_model", "save_weights"):
-        rewrite(saving, name, filepath=session.to_write)
-    for name in ("load_model", "load_weights"):
-        rewrite(saving, name, filepath=session.to_read)
 
 
 def patch(session: Session, keras: Any) -> None:
     """Cut `fit`, `evaluate` and `predict`, and observe `fit`."""
     if refuse_if_older(keras, "3.11", keras.Model):
         return
-    for name in _PATHS.keys() & dir(keras.callbacks):
-        rewrite(getattr(keras.callbacks, name), "__init__", **{_PATHS[name]: session.to_write})
     keras.callbacks.RemoteMonitor.on_epoch_end = keras.callbacks.Callback.on_epoch_end
     # Keras's own `max_steps_per_epoch` would split a whole array into that many huge batches.
     iterator = keras.src.trainers.epoch_iterator.EpochIterator

@@ -11,6 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 import hooklog
+from hooklog._dry_run import warden
 from hooklog._dry_run.results import Run
 
 _RUN = TypeAdapter(Run)
@@ -19,7 +20,7 @@ _RUN = TypeAdapter(Run)
 # and the processes that it starts, such as other ranks, are cut short too. This one
 # first runs the `sitecustomize` that it hides, and leaves other environments' Pythons alone.
 _SITECUSTOMIZE = """\
-import importlib.machinery, importlib.util, sys
+import importlib.machinery, importlib.util, os, sys
 
 sys.path.remove({site!a})
 hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
@@ -29,18 +30,40 @@ try:
 finally:
     if sys.prefix == {prefix!a}:
         sys.path.append({home!a})
-        from hooklog._dry_run.startup import install
+        try:
+            from hooklog._dry_run.files import overlay, python
 
-        install({folder!a}, {batches}, {epochs})
+            python.install(files := overlay.Overlay({folder!a}))
+            from hooklog._dry_run import startup
+
+            startup.install(files, {batches}, {epochs})
+        except Exception as error:  # Python would print it, and run the script unguarded
+            print("hooklog: the dry run cannot start:", repr(error), file=sys.stderr)
+            os._exit(2)
 """
+
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "WANDB_LOG_MODEL": "false",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "CLEARML_OFFLINE_MODE": "1",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "SWANLAB_MODE": "disabled",
+}
+# Compilers and other programs write to these, and cannot be led through the overlay.
+_SCRATCH_FOLDERS = ("TMPDIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "WANDB_CACHE_DIR")
 
 
 def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int, list[Run]]:
     """Run Python with `arguments`. Return its exit status, and its runs in order."""
-    with tempfile.TemporaryDirectory(prefix="hooklog-", ignore_cleanup_errors=True) as name:
-        folder = Path(name).resolve()
+    folder = Path(tempfile.mkdtemp(prefix="hooklog-")).resolve()
+    try:
         site = folder / "site"
         site.mkdir()
+        (folder / "tmp").mkdir()
         code = _SITECUSTOMIZE.format(
             site=str(site),
             prefix=sys.prefix,
@@ -50,24 +73,36 @@ def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int,
             epochs=epochs,
         )
         (site / "sitecustomize.py").write_text(code, encoding="ascii")
-        # The script's output goes to standard error, which leaves standard output to the report.
-        command = [sys.executable, *arguments]
-        status = subprocess.call(command, env=_environment(folder, site), stdout=sys.__stderr__)
+        status = _run_with_warden([sys.executable, *arguments], folder, _environment(folder, site))
         files = sorted(folder.glob("run-*.json"))
         return status, [_RUN.validate_python(json.loads(file.read_bytes())) for file in files]
+    finally:
+        warden.remove(str(folder))
+
+
+def _run_with_warden(command: list[str], folder: Path, environment: dict[str, str]) -> int:
+    lifeline, our_end = os.pipe()
+    words = [sys.executable, "-I", "-S", "-B", warden.__file__, str(lifeline), str(folder)]
+    # The script's output goes to standard error, which leaves standard output to the report.
+    process = subprocess.Popen(
+        words + command, env=environment, stdout=sys.__stderr__, pass_fds=[lifeline]
+    )
+    try:
+        return process.wait()
+    finally:
+        os.close(lifeline)
+        os.close(our_end)
+        process.wait()
 
 
 def _environment(folder: Path, site: Path) -> dict[str, str]:
     return {
         **os.environ,
+        **_TRACKERS_OFF,
+        **dict.fromkeys(_SCRATCH_FOLDERS, str(folder / "tmp")),
         "HOOKLOG_DRY_RUN": str(folder),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+        "PYTHONDONTWRITEBYTECODE": "1",
+        "HF_HUB_DISABLE_XET": "1",  # so that Python writes a download
         "TORCHDYNAMO_DISABLE": "1",  # compiling would take longer than the whole run
-        "TENSORBOARD_LOGGING_DIR": str(folder / "tensorboard"),
-        "MLFLOW_TRACKING_URI": (folder / "mlruns").as_uri(),
-        "MLFLOW_ALLOW_FILE_STORE": "true",
-        "MLFLOW_RUN_ID": "",
-        "WANDB_MODE": "disabled",
-        "WANDB_LOG_MODEL": "false",
-        **dict.fromkeys(("WANDB_DIR", "WANDB_DATA_DIR", "WANDB_CACHE_DIR"), str(folder)),
     }

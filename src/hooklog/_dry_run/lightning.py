@@ -2,25 +2,28 @@
 
 import math
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 from unittest import mock
 
 from hooklog._dry_run.lightning_observer import LightningObserver
-from hooklog._dry_run.lightning_output import redirect
-from hooklog._dry_run.patching import Function, refuse_if_older, wrap
+from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.schedule import Moment, saves_on_a_schedule
 from hooklog.adapters.lightning import HookLogMixin, Preflight
 from hooklog.adapters.lightning._installed import OLDEST
 
 _LIMITS = "limit_val_batches", "limit_test_batches", "limit_predict_batches", "num_sanity_val_steps"
+_HARMLESS_LOGGERS = ("CSVLogger", "TensorBoardLogger", "WandbLogger", "MLFlowLogger")
+# These reach their service as soon as they are made, so they are never made.
+_REMOTE_LOGGERS = ("CometLogger", "LitLogger", "NeptuneLogger")
 
 
 def patch(session: Session, package: Any) -> None:
     """Cut and observe each run of a Trainer of this package."""
     if refuse_if_older(package, OLDEST, package.Trainer):
         return
-    redirect(session, package)
+    _switch_off_servers(session, package)
     LightningObserver.intercept(session, package.LightningModule, "log")
     _patch_adapter(session)
     cutter = type("DryRun", (_Cutter, package.Callback), {})
@@ -49,6 +52,22 @@ def patch(session: Session, package: Any) -> None:
         monitor = checkpoint.monitor if checkpoint.monitor in candidates else None
         with mock.patch.object(checkpoint, "monitor", monitor):
             original(checkpoint, trainer, candidates)
+
+
+def _switch_off_servers(session: Session, package: Any) -> None:
+    """Any logger but those that the dry run knows could send its values somewhere."""
+    loggers = import_module(f"{package.__name__}.loggers")
+    rewrite(loggers.WandbLogger, "__init__", log_model=lambda _: False)
+    dummy = loggers.logger.DummyLogger
+    dummy.save_dir = dummy.log_dir = str(session.folder / "logs")
+    for name in set(_REMOTE_LOGGERS) & set(dir(loggers)):
+        getattr(loggers, name).__new__ = lambda *_, **__: dummy()
+    known = tuple(getattr(loggers, name) for name in _HARMLESS_LOGGERS)
+
+    @wrap(package.Trainer, "__init__")
+    def init(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        trainer.loggers = [it if isinstance(it, known) else dummy() for it in trainer.loggers]
 
 
 @cache  # a script may import both packages

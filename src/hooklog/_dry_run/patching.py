@@ -1,7 +1,8 @@
 """Changing a framework's functions as the user's script imports them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable
 from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
@@ -14,25 +15,34 @@ Function = Callable[..., Any]
 
 
 class AfterImport:
-    """A finder for `sys.meta_path` that gives each named module to its patch, once imported."""
+    """A finder for `sys.meta_path` that gives modules to their patches, once imported."""
 
-    def __init__(self, patches: Mapping[str, Callable[[ModuleType], None]]) -> None:
-        self.patches = dict(patches)
+    def __init__(self) -> None:
+        self.patches: dict[str, list[Callable[[ModuleType], None]]] = {}
+
+    def add(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        """Patch the module of this name now, or when it is imported."""
+        if name in sys.modules:
+            patch(sys.modules[name])
+        else:
+            self.patches.setdefault(name, []).append(patch)
 
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
         """The spec that the other finders give, with a loader that patches the module."""
         if name not in self.patches:
             return None
-        patch = self.patches.pop(name)  # so that the other finders answer the next line
+        patches = self.patches.pop(name)  # so that the other finders answer the next line
         spec = find_spec(name)
-        self.patches[name] = patch
+        self.patches[name] = patches
         if spec is not None and spec.loader is not None:
 
             @wrap(spec.loader, "exec_module")
             def execute(original: Function, module: ModuleType) -> None:
                 original(module)
-                if module.__name__ == name:  # an archive has one loader for many modules
-                    patch(module)
+                # A loader may serve many modules, and a module may import itself anew.
+                if module.__name__ == name:
+                    for patch in self.patches.pop(name, ()):
+                        patch(sys.modules.get(name, module))
 
         return spec
 
@@ -42,13 +52,14 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
 
     def install(around: Function) -> None:
         raw = inspect.getattr_static(owner, name)
-        original = raw.__func__ if isinstance(raw, classmethod) else getattr(owner, name)
+        is_marked = isinstance(owner, type) and isinstance(raw, classmethod | staticmethod)
+        original = raw.__func__ if is_marked else getattr(owner, name)
 
-        @wraps(original)
+        @wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
-        setattr(owner, name, classmethod(wrapper) if isinstance(raw, classmethod) else wrapper)
+        setattr(owner, name, type(raw)(wrapper) if is_marked else wrapper)
 
     return install
 

@@ -46,8 +46,11 @@ class Outcome:
 
 def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
     if script_status != 0:
-        hint = " Code that needs a whole loop, or a logger's files, may fail only in a dry run."
-        return f"The script failed with exit status {script_status}.{hint if runs else ''}"
+        hint = (
+            "Code that needs a whole loop, or a program or library whose writes cannot be "
+            "redirected, may fail only in a dry run."
+        )
+        return f"The script failed with exit status {script_status}. {hint}"
     if not all(run.finished for run in runs):
         return "A run did not finish: it was killed, or the script caught its exception."
     if not any(run.steps for run in runs):

@@ -1,7 +1,6 @@
 """Runs first in each Python process of the user's command, and imports no framework."""
 
 import itertools
-import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,8 @@ from typing import Any
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
+from hooklog._dry_run.files import libraries
+from hooklog._dry_run.files.overlay import Overlay
 from hooklog._dry_run.patching import AfterImport, Function, wrap
 from hooklog._dry_run.session import Session
 
@@ -20,25 +21,28 @@ _PATCHES = {
     "lightning.pytorch": "lightning:patch",
     "pytorch_lightning": "lightning:patch",
     "transformers.trainer": "transformers:patch",
-    "transformers.modeling_utils": "transformers:patch_models",
-    "transformers.models.auto.auto_factory": "transformers:patch_models",
     "keras": "keras:patch",
     "tf_keras": "keras:patch",  # Keras 2, which is refused
-    "keras.src.saving.saving_api": "keras:patch_saving",
-    "hydra._internal.hydra": "startup:redirect_hydra",
-    "wandb": "startup:disable_wandb",
+    "wandb": "trackers:disable_wandb",
+    "mlflow.tracking.registry": "trackers:replace_mlflow_servers",
+    "mlflow.store.artifact.artifact_repository_registry": "trackers:keep_mlflow_artifacts",
     "torch.optim.optimizer": "startup:stop_unknown_loops",
 }
 
 
-def install(folder: str, batches: int, epochs: int) -> None:
+def install(overlay: Overlay, batches: int, epochs: int) -> None:
     """Arrange for each framework to be cut short and observed, if the script imports it."""
-    session = Session(Path(folder), batches, epochs)
+    session = Session(Path(overlay.root), batches, epochs)
 
     def patch(name: str, module: object) -> None:
         resolve_name(f"{__package__}.{name}")(session, module)
 
-    sys.meta_path.insert(0, AfterImport({it: partial(patch, _PATCHES[it]) for it in _PATCHES}))
+    finder = AfterImport()
+    for module, redirect in libraries.patches(overlay):
+        finder.add(module, redirect)
+    for module, name in _PATCHES.items():
+        finder.add(module, partial(patch, name))
+    sys.meta_path.insert(0, finder)
 
     @wrap(Reporter, "report")
     def report(original: Function, reporter: Reporter, error: HookLogError, outcome: str) -> None:
@@ -47,26 +51,6 @@ def install(folder: str, batches: int, epochs: int) -> None:
             original(reporter, error, outcome)
         else:
             session.observer.add_error(error)
-
-
-def redirect_hydra(session: Session, module: Any) -> None:
-    """Move Hydra's output folder, unless it is one that exists, such as `.`, and may hold input."""
-
-    @wrap(module.Hydra, "compose_config")
-    def compose(original: Function, *args: Any, overrides: list[str], **kwargs: Any) -> Any:
-        config = original(*args, overrides=overrides, **kwargs)
-        for mode in ("run", "sweep"):
-            if not os.path.isdir(module.OmegaConf.to_container(config.hydra[mode])["dir"]):
-                overrides = [*overrides, f"hydra.{mode}.dir='{session.folder / 'hydra'}'"]
-        return original(*args, overrides=overrides, **kwargs)
-
-
-def disable_wandb(session: Session, wandb: Any) -> None:
-    """A `mode` that the script passes would win over the environment's."""
-
-    @wrap(wandb, "init")
-    def init(original: Function, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "mode": "disabled", "dir": str(session.folder)})
 
 
 def stop_unknown_loops(session: Session, optimizers: Any) -> None:

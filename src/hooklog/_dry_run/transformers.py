@@ -13,20 +13,14 @@ from hooklog._dry_run.session import Session
 from hooklog._preflight.monitor import LiveMonitor
 
 _INTEGRATIONS = "transformers.integrations.integration_utils"
-_REDIRECTED = ("TensorBoardCallback", "WandbCallback")
+_HARMLESS = ("TensorBoardCallback", "WandbCallback", "MLflowCallback")
 _EVALUATION = ("evaluate", "predict", "on_evaluate", "on_predict", "on_prediction_step")
 _MAX_NESTED_LOGS = 5
 
 
-def patch_models(session: Session, module: Any) -> None:
-    """Let the script load again what its trainer saved, with a model's class or an auto class."""
-    base = getattr(module, "_BaseAutoModelClass", None) or module.PreTrainedModel
-    rewrite(base, "from_pretrained", pretrained_model_name_or_path=session.to_read)
-
-
 def patch(session: Session, module: Any) -> None:
     """Cut and observe each run of a Trainer."""
-    _redirect(session, module)
+    _switch_off_servers(module)
     _TrainerObserver.intercept(session, module.CallbackHandler, "call_event")
     _TrainerObserver.intercept(session, module.Trainer, "log")
     _TrainerObserver.intercept(session, module.Trainer, "_report_to_hp_search")
@@ -50,27 +44,19 @@ def patch(session: Session, module: Any) -> None:
     rewrite(module.Trainer, "evaluation_loop", dataloader=lambda it: _Short(it, session.batches))
 
 
-def _redirect(session: Session, module: Any) -> None:
-    real_folders: dict[str, str] = {}
-
-    def redirected(args: Any) -> Any:
-        args = args or module.TrainingArguments("tmp_trainer")
-        folder = session.to_write(args.output_dir)
-        real_folders.setdefault(folder, args.output_dir)
-        args.output_dir, args.push_to_hub = folder, False
-        if getattr(args, "logging_dir", None):  # before 5.0
-            args.logging_dir = session.to_write(args.logging_dir)
+def _switch_off_servers(module: Any) -> None:
+    def without_hub(args: Any) -> Any:
+        if args is not None:
+            args.push_to_hub = False
         return args
 
-    rewrite(module.Trainer, "__init__", args=redirected)
-    rewrite(module.Trainer, "save_model", output_dir=session.to_write)
-    rewrite(module, "get_last_checkpoint", folder=lambda folder: real_folders.get(folder, folder))
+    rewrite(module.Trainer, "__init__", args=without_hub)
     module.Trainer.push_to_hub = lambda *_, **__: None
 
     @wrap(module.CallbackHandler, "add_callback")
     def add_callback(original: Function, handler: Any, callback: Any) -> None:
         bases = (callback if isinstance(callback, type) else type(callback)).__mro__
-        if all(it.__module__ != _INTEGRATIONS or it.__name__ in _REDIRECTED for it in bases):
+        if all(it.__module__ != _INTEGRATIONS or it.__name__ in _HARMLESS for it in bases):
             original(handler, callback)
 
 

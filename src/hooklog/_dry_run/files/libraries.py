@@ -1,0 +1,186 @@
+"""Gives the overlay's paths to libraries that do not open their files through Python."""
+
+import os
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+from urllib.parse import quote, unquote
+
+from hooklog._dry_run.files.overlay import Overlay
+from hooklog._dry_run.patching import Function, wrap
+
+# For each module: its functions, with the position and name of the path, and the method of `Paths`
+# that stands for what they do with it. A function that a version lacks is left out.
+_FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
+    "subprocess": [("Popen.__init__", 10, "cwd", "read")],
+    "_sqlite3": [("connect", 0, "database", "database")],
+    "torch.serialization": [("load", 0, "f", "read")],
+    "torch.jit._serialization": [("load", 0, "f", "read")],
+    "torch": [
+        ("_C.PyTorchFileWriter.__init__", 1, "", "replace"),
+        ("_C.PyTorchFileReader.__init__", 1, "", "read"),
+        ("_C.ScriptModule.save", 1, "filename", "replace"),
+        ("distributed.FileStore.__init__", 1, "file_name", "update"),
+        ("autograd.profiler.profile.export_chrome_trace", 1, "path", "replace"),
+    ],
+    "safetensors": [
+        ("serialize_file", 1, "filename", "replace"),
+        ("safe_open", 0, "filename", "read"),
+    ],
+    "h5py": [("File.__init__", 1, "name", "by_mode")],
+    "cv2": [("imwrite", 0, "filename", "replace"), ("imread", 0, "filename", "read")],
+    "tokenizers": [
+        ("Tokenizer.save", 1, "path", "replace"),
+        ("Tokenizer.from_file", 0, "path", "read"),
+        ("models.Model.save", 1, "folder", "folder"),
+    ],
+    "pyarrow": [("memory_map", 0, "path", "by_mode"), ("input_stream", 0, "source", "read")],
+    "pyarrow.parquet.core": [
+        ("ParquetWriter.__init__", 1, "where", "replace"),
+        ("read_table", 0, "source", "read"),
+    ],
+    "tensorboard.summary.writer.event_file_writer": [
+        ("EventFileWriter.__init__", 1, "logdir", "folder")
+    ],
+    "tensorflow": [("summary.create_file_writer", 0, "logdir", "folder")],
+    # Keras reaches a bucket through TensorFlow or Orbax.
+    "keras.src.saving.saving_api": [
+        ("save_model", 1, "filepath", "url"),
+        ("save_weights", 1, "filepath", "url"),
+        ("load_model", 0, "filepath", "read_url"),
+        ("load_weights", 1, "filepath", "read_url"),
+    ],
+    "keras.src.callbacks": [
+        ("BackupAndRestore.__init__", 1, "backup_dir", "url"),
+        ("CSVLogger.__init__", 1, "filename", "url"),
+        ("ModelCheckpoint.__init__", 1, "filepath", "url"),
+        ("TensorBoard.__init__", 1, "log_dir", "url"),
+        ("OrbaxCheckpoint.__init__", 1, "directory", "folder"),
+    ],
+}
+_NOT_REMOTE = {"file", "local", "memory", "abstract", "zip", "tar", "dir"}
+_REMOTE_CHANGES = ["mkdir", "makedirs", "mkdirs", "rmdir", "rm", "rm_file", "mv", "copy", "cp_file"]
+_REMOTE_CHANGES += ["put", "put_file", "touch"]
+
+
+def patches(overlay: Overlay) -> list[tuple[str, Callable[[Any], None]]]:
+    """Each module's name, with what to do once it is imported."""
+    paths = Paths(overlay)
+    found = [(name, partial(_redirect, paths, rows)) for name, rows in _FUNCTIONS.items()]
+    return [*found, ("fsspec.spec", partial(_redirect_fsspec, paths))]
+
+
+class Paths:
+    """Each method gives the path to use in place of the script's. `mode` is the next argument."""
+
+    def __init__(self, overlay: Overlay) -> None:
+        self._overlay = overlay
+
+    def read(self, path: str, mode: object = None) -> str:
+        if "://" in path:
+            return self.read_url(path)
+        place = self._overlay.find(path)
+        return place.path if place.moved else path
+
+    def replace(self, path: str, mode: object = None) -> str:
+        return self._overlay.writable(self._overlay.find(self.url(path)), keep=False)
+
+    def update(self, path: str, mode: object = None) -> str:
+        return self._overlay.writable(self._overlay.find(self.url(path)))
+
+    def by_mode(self, path: str, mode: object = None) -> str:
+        if mode in (None, "r", "rb"):
+            return self.read(path)
+        return self.replace(path) if mode in ("w", "wb") else self.update(path)
+
+    def folder(self, path: str, mode: object = None) -> str:
+        os.makedirs(self.url(path), exist_ok=True)
+        return self.update(path)
+
+    def database(self, path: str, mode: object = None) -> str:
+        """SQLite takes URIs too, and keeps its latest changes in files beside the database."""
+        is_uri = path.startswith("file:")
+        name, _, query = unquote(path.removeprefix("file:")).partition("?")
+        name = name.removeprefix("//localhost") if is_uri else path
+        if name in ("", ":memory:") or "mode=memory" in query:
+            return path
+        name = os.path.realpath(name)
+        beside = [it for it in ("-journal", "-wal", "-shm") if os.path.exists(name + it)]
+        for suffix in beside:
+            self.update(name + suffix)
+        return f"file:{quote(self.update(name))}?{query}" if is_uri else self.update(name)
+
+    def url(self, path: str, mode: object = None) -> str:
+        """A local file stands in for one on a server."""
+        if "://" not in path or path.startswith("file://"):
+            return path.removeprefix("file://")
+        local = self._for_url(path)
+        os.makedirs(os.path.dirname(local), exist_ok=True)
+        return local
+
+    def read_url(self, path: str, mode: object = None) -> str:
+        local = self._for_url(path)
+        return local if "://" in path and os.path.isfile(local) else path
+
+    def _for_url(self, url: str) -> str:
+        return f"{self._overlay.root}/remote/{url.partition('://')[2].replace('..', '__')}"
+
+
+def _redirect(paths: Paths, rows: list[tuple[str, int, str, str]], module: Any) -> None:
+    for dotted, position, keyword, use in rows:
+        *parents, name = dotted.split(".")
+        owner = reduce(lambda it, part: getattr(it, part, None), parents, module)
+        if owner is not None and hasattr(owner, name):
+            wrap(owner, name)(partial(_call, position, keyword, getattr(paths, use)))
+
+
+def _call(
+    position: int, keyword: str, change: Function, original: Function, /, *given: Any, **kwargs: Any
+) -> Any:
+    args = list(given)
+    mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode")
+    holder, key = (args, position) if len(args) > position else (kwargs, keyword)
+    path = args[position] if holder is args else kwargs.get(keyword)
+    if path and isinstance(path, str | bytes | os.PathLike):
+        changed = change(os.fsdecode(path), mode)
+        if changed != os.fsdecode(path):
+            holder[key] = changed  # type: ignore[index]
+    return original(*args, **kwargs)
+
+
+def _redirect_fsspec(paths: Paths, spec: Any) -> None:
+    """Lightning reaches buckets through fsspec. They are read, and what is written stays here."""
+
+    @wrap(type(spec.AbstractFileSystem), "__call__")
+    def make(original: Function, *args: Any, **kwargs: Any) -> Any:
+        system = original(*args, **kwargs)
+        protocols = {system.protocol} if isinstance(system.protocol, str) else {*system.protocol}
+        if not protocols & _NOT_REMOTE and not hasattr(system, "_hooklog_paths"):
+            system._hooklog_paths = paths
+            _keep_local(paths, system)
+        return system
+
+
+def _keep_local(paths: Paths, system: Any) -> None:
+    def url(path: object) -> str:
+        return f"remote://{system._strip_protocol(path)}"
+
+    @wrap(system, "open")
+    def open_file(original: Function, path: Any, mode: str = "rb", *args: Any, **kw: Any) -> Any:
+        if mode in ("r", "rb", "rt") and not os.path.isfile(paths.read_url(url(path))):
+            return original(path, mode, *args, **kw)
+        return open(paths.url(url(path)), mode, encoding=kw.get("encoding"))
+
+    def exists(original: Function, path: Any, **kwargs: Any) -> Any:
+        return os.path.isfile(paths.read_url(url(path))) or original(path, **kwargs)
+
+    def pipe(path: Any, value: Any = None, **_: object) -> None:
+        for name, content in (path if isinstance(path, dict) else {path: value}).items():
+            with system.open(name, "wb") as file:
+                file.write(content)
+
+    wrap(system, "exists")(exists)
+    wrap(system, "isfile")(exists)
+    system.pipe = system.pipe_file = pipe
+    for name in _REMOTE_CHANGES:
+        setattr(system, name, lambda *_, **__: None)

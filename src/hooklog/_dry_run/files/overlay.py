@@ -1,0 +1,202 @@
+"""A copy-on-write view of the file system, which all processes of a dry run share.
+
+Before an entry of a real folder first changes, the folder gets a *shadow* in the temporary folder,
+with a *stub* for each entry: a symbolic link to the real one. From then on the shadow stands for
+the folder. So deleting or renaming an entry only touches its stub, and writing to a file first
+puts a copy in the stub's place.
+
+The shadows are all the state there is. Each comes into being in one atomic step, so processes need
+no lock. This module calls `posix`, whose functions stay as they are while those of `os` lead here.
+"""
+
+import errno
+import io
+import os
+import posix
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+_STUB = "/././."  # the start of a stub's target, which tells it from the script's own links
+_SHADOW = "/.hooklog-shadow/entries"
+_MAX_LINKS = 40
+
+
+class Place(NamedTuple):
+    """Where a path leads."""
+
+    folder: str  # the folder that lists it: a real one, or one of the dry run's
+    name: str
+    path: str  # the real file or folder, or the dry run's
+    moved: bool  # whether the system itself would find something else
+
+
+class Overlay:
+    """The view whose changes are kept under `root`. Only paths under it are given for writing."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._shadows = f"{root}/folders"
+
+    def owns(self, path: str) -> bool:
+        """Whether a `Place.path` is in the temporary folder, or is a device or the like."""
+        return f"{path}/".startswith(f"{self.root}/") or _is_system(path)
+
+    def find(self, path: str, dir_fd: int | None = None, *, follow: bool = True) -> Place:
+        """Resolve `path` as the system would, name by name, but through the shadows."""
+        if not path:
+            raise failure(errno.ENOENT)
+        here = "" if path.startswith("/") else path_of(dir_fd).rstrip("/")
+        folder, name, moved, links = here, ".", False, 0
+        names = path.split("/")[::-1]
+        while names:
+            part = names.pop()
+            if part in ("", "."):
+                continue
+            if part == "..":
+                parent = here.rpartition("/")[0]
+                here = self.as_seen(parent) if parent.endswith(_SHADOW) else parent
+                folder, name, moved = here, ".", moved or here != parent
+                continue
+            entry = f"{self.listing(here)}/{part}"
+            if _is_system(entry):
+                return Place(here, part, "/".join([entry, *reversed(names)]), moved)
+            target = _link_target(entry)
+            if target.startswith(_STUB):
+                entry = target.removeprefix(_STUB)
+                target = _link_target(entry)
+            moved |= entry != f"{here}/{part}"
+            if target and (follow or names):
+                links += 1
+                if links > _MAX_LINKS:
+                    raise failure(errno.ELOOP)
+                names += reversed(target.split("/"))
+                here = "" if target.startswith("/") else here
+                folder, name = here, "."
+            else:
+                folder, name, here = here, part, entry
+        return Place(folder or "/", name, here or "/", moved)
+
+    def as_seen(self, path: str) -> str:
+        """The name by which the script knows a file or folder in a shadow."""
+        if _SHADOW not in path:
+            return path
+        return path.removeprefix(self._shadows).replace(_SHADOW, "", 1) or "/"
+
+    def listing(self, folder: str) -> str:
+        """The folder's shadow, or the folder itself if it has none."""
+        shadow = f"{self._shadows}{folder.rstrip('/')}{_SHADOW}"
+        return shadow if posix.access(shadow, os.F_OK) else folder
+
+    def shadow(self, folder: str) -> str:
+        """The folder's shadow, which is made if need be. The dry run's own folders need none."""
+        if self.owns(listing := self.listing(folder)):
+            return listing
+        names = posix.listdir(folder)
+        folder = folder.rstrip("/")
+        draft = self._new_name()
+        _make_folders(f"{draft}/entries")
+        for name in names:
+            posix.symlink(f"{_STUB}{folder}/{name}", f"{draft}/entries/{name}")
+        _make_folders(f"{self._shadows}{folder}")
+        shadow = f"{self._shadows}{folder}{_SHADOW}"
+        try:
+            posix.rename(draft, os.path.dirname(shadow))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another process was quicker
+                raise
+        return shadow
+
+    def entry(self, place: Place) -> str:
+        """The name to create, delete or rename for `place`. It may be a stub."""
+        if _is_system(place.path):
+            return place.path
+        shadow = self.shadow(place.folder)
+        if shadow != place.folder and not posix.access(place.folder, os.W_OK):
+            raise failure(errno.EACCES)
+        return f"{shadow}/{place.name}"
+
+    def writable(self, place: Place, *, keep: bool = True) -> str:
+        """The path to write to for `place`. With `keep`, it has the real file's content."""
+        if self.owns(place.path):
+            return place.path
+        kind = kind_of(place.path)
+        if kind is None:
+            return self.entry(place)
+        if kind == stat.S_IFDIR:
+            return self.shadow(place.path)
+        if kind not in (stat.S_IFREG, stat.S_IFLNK):
+            return place.path  # a pipe or a socket holds nothing
+        entry, draft = f"{self.shadow(place.folder)}/{place.name}", self._new_name()
+        if kind == stat.S_IFLNK:
+            posix.symlink(posix.readlink(place.path), draft)
+        else:
+            posix.link(self._copy(place.path, keep), draft)
+        posix.rename(draft, entry)
+        return entry
+
+    def _copy(self, path: str, keep: bool) -> str:
+        """The one copy of a real file. Ranks that ask at the same time get the same."""
+        real, draft = posix.stat(path), self._new_name()
+        copy = f"{self.root}/copy-{real.st_dev}-{real.st_ino}"
+        if kind_of(copy):
+            return copy
+        with io.BufferedWriter(io.FileIO(draft, "x")) as target:
+            if keep:
+                with io.FileIO(path) as source:
+                    while block := source.read(2**20):
+                        target.write(block)
+        posix.chmod(draft, stat.S_IMODE(real.st_mode))
+        posix.utime(draft, ns=(real.st_atime_ns, real.st_mtime_ns))
+        with suppress(FileExistsError):
+            posix.link(draft, copy)
+        posix.unlink(draft)
+        return copy
+
+    def _new_name(self) -> str:
+        return f"{self.root}/draft-{os.urandom(8).hex()}"
+
+
+def failure(number: int) -> OSError:
+    """The error that the system gives under this number."""
+    return OSError(number, os.strerror(number))
+
+
+def kind_of(path: str) -> int | None:
+    """The type of the file at `path` itself, such as `stat.S_IFDIR`, or None if there is none."""
+    try:
+        return stat.S_IFMT(posix.lstat(path).st_mode)
+    except FileNotFoundError:
+        return None
+
+
+def path_of(descriptor: int | None) -> str:
+    """The path of an open file or folder or, for None, of the current folder."""
+    if descriptor is None:
+        return posix.getcwd()
+    posix.fstat(descriptor)  # raises for one that is closed
+    if link := _link_target(f"/proc/self/fd/{descriptor}"):
+        return link
+    import fcntl
+
+    macos_get_path = 50
+    return os.fsdecode(fcntl.fcntl(descriptor, macos_get_path, bytes(1024)).rstrip(b"\0"))
+
+
+def _is_system(path: str) -> bool:
+    is_special = path.startswith(("/dev/", "/proc/", "/sys/"))
+    return is_special and not f"{path}/".startswith("/dev/shm/")
+
+
+def _link_target(path: str) -> str:
+    try:
+        return posix.readlink(path)
+    except OSError:
+        return ""
+
+
+def _make_folders(path: str) -> None:
+    if not kind_of(path):
+        _make_folders(os.path.dirname(path))
+        with suppress(FileExistsError):
+            posix.mkdir(path)

@@ -1,0 +1,76 @@
+"""Keeps the script's values from the servers of experiment trackers."""
+
+from contextlib import suppress
+from typing import Any
+from unittest import mock
+from urllib.parse import urlparse
+
+from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.session import Session
+
+
+def disable_wandb(session: Session, wandb: Any) -> None:
+    """A `mode` that the script passes would win over the environment's."""
+
+    @wrap(wandb, "init")
+    def init(original: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(*args, **{**kwargs, "mode": "disabled"})
+
+
+def replace_mlflow_servers(session: Session, module: Any) -> None:
+    """A local store is files like any others. A store in the temporary folder replaces the rest."""
+
+    @wrap(module.StoreRegistry, "get_store_builder")
+    def builder(original: Function, registry: Any, store_uri: str) -> Any:
+        if _is_local(store_uri):
+            return original(registry, store_uri)
+        folder = (session.folder / "mlruns").as_uri()
+        if registry.group_name == "mlflow.tracking_store":
+            return lambda **_: _lenient_store(folder)
+        return lambda **_: original(registry, folder)(store_uri=folder, tracking_uri=folder)
+
+
+def keep_mlflow_artifacts(session: Session, module: Any) -> None:
+    """A run in a local store may still have its artifacts in a bucket."""
+
+    @wrap(module.ArtifactRepositoryRegistry, "get_artifact_repository")
+    def get(original: Function, registry: Any, artifact_uri: str, *args: Any, **kw: Any) -> Any:
+        repository = original(registry, artifact_uri, *args, **kw)
+        if not _is_local(artifact_uri) and not artifact_uri.startswith(("runs:", "models:")):
+            for name in ("log_artifact", "log_artifacts", "delete_artifacts"):
+                setattr(repository, name, lambda *_, **__: None)
+        return repository
+
+
+def _is_local(uri: str) -> bool:
+    return urlparse(uri).scheme in ("", "file", "sqlite") and not uri.startswith("databricks")
+
+
+def _lenient_store(folder: str) -> Any:
+    """MLflow's file store, which also takes what only a server would."""
+    from mlflow.store.tracking.file_store import FileStore
+
+    store: Any = FileStore(folder, folder)  # type: ignore[no-untyped-call]
+
+    def write(original: Function, *args: Any) -> None:
+        with suppress(OSError):  # `loss` is a file, so `loss/aux` cannot be
+            original(*args)
+
+    for name in ("_log_run_metric", "_log_run_param", "_set_run_tag"):
+        wrap(store, name)(write)
+
+    @wrap(store, "get_experiment")
+    def get_experiment(original: Function, experiment_id: Any) -> Any:
+        if experiment_id and not store._has_experiment(str(experiment_id)):
+            store._create_experiment_with_id(str(experiment_id), str(experiment_id), None, None)
+        return original(experiment_id)
+
+    @wrap(store, "_find_run_root")
+    def find_run(original: Function, run_id: str, *args: Any, **kwargs: Any) -> Any:
+        """The script may resume a run that only the server has."""
+        if original(run_id, *args, **kwargs)[1] is None:
+            with mock.patch("uuid.uuid4", return_value=mock.Mock(hex=run_id)):
+                store.create_run(None, "", 0, [], None)
+        return original(run_id, *args, **kwargs)
+
+    return store

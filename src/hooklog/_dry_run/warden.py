@@ -1,0 +1,123 @@
+"""A program that stands between hooklog and the user's command, and outlives both.
+
+Usage: warden.py LIFELINE FOLDER COMMAND...
+
+LIFELINE is a pipe that closes when hooklog ends, even by SIGKILL. The warden then kills every
+process that the command started, and removes FOLDER. It imports the standard library alone.
+"""
+
+import ctypes
+import os
+import select
+import shutil
+import signal
+import stat
+import struct
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_GRACE_SECONDS = 10  # for ranks that end a little later than the script
+_LIBC = ctypes.CDLL(None, use_errno=True)
+
+# From <linux/prctl.h> and <linux/landlock.h>.
+_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
+_CHANGE_FOLDER = sum(1 << bit for bit in (4, 5, 6, 7, 8, 10, 11, 12, 13))  # all but making sockets
+
+
+def main(lifeline: int, folder: str, command: list[str]) -> int:
+    """Run `command`, and return its exit status."""
+    # The command stays in the terminal's group, for input and Ctrl-C. What kills that spares us.
+    group = os.getpgrp()
+    os.setpgid(0, 0)
+    if sys.platform == "linux":
+        _LIBC.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
+
+    def prepare() -> None:
+        os.setpgid(0, group)
+        if not _forbid_writes(folder):
+            print(
+                "hooklog: without Linux's Landlock, other programs and compiled code that the "
+                "dry run does not know can still write to your files.",
+                file=sys.stderr,
+            )
+
+    def is_stopped() -> bool:
+        return bool(select.select([lifeline], [], [], 0.02)[0])
+
+    script = subprocess.Popen(command, preexec_fn=prepare)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as when a scheduler ends all of a job
+        signal.signal(number, lambda *_: script.kill())
+    while script.poll() is None and not is_stopped():
+        pass
+    deadline = time.monotonic() + _GRACE_SECONDS * (script.returncode == 0)
+    while _has_children() and time.monotonic() < deadline and not is_stopped():
+        pass
+    script.kill()
+    while _has_children():
+        _kill_children()
+        time.sleep(0.02)
+    if is_stopped():
+        remove(folder)
+    return script.returncode if script.returncode is not None else 1
+
+
+def remove(folder: str) -> None:
+    """Remove the temporary folder. `tempfile` would change permissions through its links."""
+    for parent, names, _ in os.walk(folder):
+        for path in (os.path.join(parent, name) for name in names):
+            if not os.path.islink(path):
+                os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _forbid_writes(folder: str) -> bool:
+    """Have the kernel refuse each write outside `folder`. Return whether it can."""
+    version = _LIBC.syscall(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+    if version < 2:  # the first version forbids all renaming between folders
+        return False
+    write = _WRITE_FILE | (_TRUNCATE if version > 2 else 0)
+    everything = write | _CHANGE_FOLDER
+    ruleset = _call(_CREATE_RULESET, struct.pack("Q", everything), ctypes.c_size_t(8), 0)
+    allowed = {folder: everything, "/dev": everything, "/proc": write}
+    if stat.S_ISREG(os.fstat(2).st_mode):
+        allowed["/proc/self/fd/2"] = write  # for a script that opens /dev/stdout
+    for path, rights in allowed.items():
+        _call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, os.open(path, os.O_PATH)), 0)
+    _LIBC.prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call(_RESTRICT_SELF, ruleset, 0)
+    return True
+
+
+def _call(number: int, *args: object) -> int:
+    result: int = _LIBC.syscall(number, *args)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), "Landlock failed")
+    return result
+
+
+def _has_children() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _kill_children() -> None:
+    """Their own children then become ours."""
+    for file in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            parent = (file / "stat").read_bytes().rpartition(b")")[2].split()[1]
+            if int(parent) == os.getpid():
+                os.kill(int(file.name), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    status = main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    sys.exit(status if status >= 0 else 128 - status)

@@ -1,0 +1,140 @@
+"""Whoever writes, the files stay as they were, and the script sees what it would really see."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.dry_run.kit import HERE, dry_run, files, give_up_privileges, write
+
+
+def run(folder, code, **variables):
+    """Dry-run `code`, which has to succeed and to change nothing."""
+    (folder / "script.py").write_text(f"{code}\nprint('came to the end')")
+    result = dry_run(folder, "script.py", **variables)
+    assert "came to the end" in result.errors, result.errors
+    assert result.changed == []
+    return result
+
+
+def test_random_changes_look_as_they_really_would_and_change_nothing(tmp_path):
+    for side in ("real", "dry"):
+        for seed in range(200):
+            folder = tmp_path / side / str(seed)
+            write(folder, {name: name for name in ("a/a/a", "a/a/b", "a/b", "b", "c/c")})
+            (folder / "c" / "a").mkdir()
+            (folder / "l").symlink_to("a/a")
+            (folder / "a" / "l").symlink_to(folder / "b")
+    script = HERE / "scripts" / "random_changes.py"
+    real = subprocess.check_output(
+        [sys.executable, script, tmp_path / "real"], text=True, preexec_fn=give_up_privileges
+    )
+    result = dry_run(tmp_path, str(script), "dry")
+    assert [it for it in result.errors.splitlines() if it.startswith("seen")] == real.splitlines()
+    assert result.changed == []
+
+
+def test_a_folder_outside_the_project_is_kept_too(tmp_path):
+    write(tmp_path, {"scratch/run/best.pt": "a week's work", "project/data.txt": ""})
+    (tmp_path / "project" / "out").symlink_to(tmp_path / "scratch")
+    before = files(tmp_path / "scratch")
+    code = f"""
+import os, pathlib
+scratch = pathlib.Path({str(tmp_path / "scratch")!r})
+os.rename("out/run", "out/old")
+(scratch / "old/best.pt").write_text("new")
+assert open("out/old/best.pt").read() == "new" and os.listdir(scratch) == ["old"]
+os.makedirs("out/run/deep")
+os.chdir("out/run/deep")
+assert pathlib.Path.cwd() == scratch / "run/deep" and os.path.exists("../../old/best.pt")
+"""
+    run(tmp_path / "project", code)
+    assert files(tmp_path / "scratch") == before
+
+
+def test_processes_share_what_they_write(tmp_path):
+    write(tmp_path, {"log.txt": "old\n"})
+    code = """
+import os, subprocess, sys
+os.mkdir("new")
+append = "open('../log.txt', 'a').write('new\\\\n')"
+ranks = [subprocess.Popen([sys.executable, "-c", append], cwd="new") for _ in range(3)]
+assert [rank.wait() for rank in ranks] == [0, 0, 0]
+assert open("log.txt").read().split() == ["old", "new", "new", "new"]
+"""
+    run(tmp_path, code)
+
+
+@pytest.mark.parametrize("name", ['"runs.db"', '"file:runs.db?mode=rw", uri=True'])
+def test_sqlite_sees_its_last_changes_and_keeps_the_new_ones_apart(name, tmp_path):
+    killed = (
+        "import os, sqlite3; db = sqlite3.connect('runs.db', isolation_level=None);"
+        "db.executescript('pragma journal_mode=wal; create table t(x); insert into t values (1)');"
+        "os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", killed], cwd=tmp_path, check=True)
+    code = f"""
+import sqlite3
+with sqlite3.connect({name}) as db:
+    db.execute("insert into t values (2)")
+assert sqlite3.connect("runs.db").execute("select sum(x) from t").fetchone() == (3,)
+sqlite3.connect(":memory:").execute("create table t(x)")
+"""
+    run(tmp_path, code)
+
+
+@pytest.mark.parametrize(
+    "write_best",
+    [
+        "io.FileIO('best.pt', 'w')",
+        "posix.unlink('best.pt')",
+        "sqlite3.Connection('best.pt')",
+        "open('locked/new.txt', 'w')",
+        "open('locked/old.txt', 'w')",
+    ],
+)
+def test_what_cannot_be_redirected_or_would_really_fail_is_refused(write_best, tmp_path):
+    write(tmp_path, {"best.pt": "a week's work", "locked/old.txt": ""})
+    (tmp_path / "locked" / "old.txt").chmod(0o444)
+    (tmp_path / "locked").chmod(0o555)
+    (tmp_path / "script.py").write_text(f"import io, posix, sqlite3\n{write_best}")
+    result = dry_run(tmp_path, "script.py")
+    assert (result.status, result.changed) == (2, [])
+    assert "PermissionError" in result.errors and "hooklog-" not in result.errors.splitlines()[-2]
+
+
+def test_the_kernel_keeps_other_programs_from_writing(tmp_path):
+    write(tmp_path, {"out/best.pt": "a week's work"})
+    code = """
+import os
+for command in ("rm -r out", "echo > out/best.pt", "mv out old", "touch new"):
+    assert os.system(command) != 0
+assert os.system("cat out/best.pt > /dev/null && echo > $TMPDIR/scratch") == 0
+"""
+    (tmp_path / "script.py").write_text(f"{code}print('came to the end')")
+    result = dry_run(tmp_path, "script.py")
+    if "without Linux's Landlock" in result.errors:
+        pytest.skip("this kernel has no Landlock")
+    assert "came to the end" in result.errors and result.changed == []
+
+
+def test_devices_pipes_and_temporary_files_work(tmp_path):
+    code = """
+import multiprocessing, os, pickle, tempfile
+open(os.devnull, "w").write("x")
+open("/dev/stdout", "w").write("x")
+with tempfile.TemporaryDirectory(dir=".") as folder, tempfile.TemporaryFile(dir=folder) as file:
+    file.write(b"x")
+with multiprocessing.get_context("fork").Manager() as manager:
+    assert manager.list([1])[0] == 1
+assert pickle.loads(pickle.dumps([os.remove, open])) == [os.remove, open]
+"""
+    run(tmp_path, code)
+
+
+def test_the_temporary_folder_goes_and_takes_nothing_with_it(tmp_path_factory):
+    project, scratch = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("scratch")
+    write(project, {"out/best.pt": "a week's work"})
+    run(project, "import os; os.chmod('out', 0o500)", TMPDIR=str(scratch))
+    assert os.listdir(scratch) == []

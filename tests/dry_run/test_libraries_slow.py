@@ -1,0 +1,55 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.dry_run.kit import HERE, dry_run
+
+MLFLOW = """
+import os, mlflow
+
+mlflow.set_tracking_uri("sqlite:///runs.db")
+with mlflow.start_run() as run:
+    mlflow.log_metrics({"loss": 1.0, "loss/aux": 2.0})
+assert mlflow.get_run(run.info.run_id).data.metrics == {"loss": 1.0, "loss/aux": 2.0}
+server = os.environ["SERVER"]
+experiment = mlflow.create_experiment("far", artifact_location=f"{server}/artifacts")
+with mlflow.start_run(experiment_id=experiment):
+    mlflow.log_artifact(__file__)
+
+mlflow.set_tracking_uri(server)
+with mlflow.start_run(run_id="a" * 32):
+    mlflow.log_metrics({"loss": 1.0, "loss/aux": 2.0})
+    mlflow.log_artifact(__file__)
+mlflow.set_experiment(experiment_id="12")
+with mlflow.start_run():
+    mlflow.MlflowClient().create_registered_model("net")
+
+import wandb
+
+with wandb.init(mode="online") as run:
+    run.log({"loss": 1.0})
+print("came to the end")
+"""
+
+
+def test_compiled_libraries_read_back_what_they_save_and_change_nothing(tmp_path):
+    script = str(HERE / "scripts" / "library_writes.py")
+    subprocess.run([sys.executable, script, "1"], cwd=tmp_path, check=True)
+    result = dry_run(tmp_path, script, "2")
+    assert "came to the end" in result.errors, result.errors[-4000:]
+    assert result.changed == []
+
+
+def test_trackers_work_and_call_no_server(tmp_path):
+    (tmp_path / "train.py").write_text(MLFLOW)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        quick = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "1", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
+        result = dry_run(tmp_path, "train.py", SERVER=url, WANDB_BASE_URL=url, **quick)
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+    assert "came to the end" in result.errors, result.errors[-4000:]
+    assert result.changed == []
