@@ -1,19 +1,29 @@
 """One line for each record."""
 
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Real
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 from hooklog import Record
 from hooklog.integration import printable
 from hooklog.sinks._arguments import bad_argument
 
 
+class _Seen(NamedTuple):
+    """Where a step key stood when it last came."""
+
+    stage_step: int
+    shift: int  # how far the step was ahead of the stage's own count
+    shown_until: int  # the first stage step for which no line stands yet
+
+
 class ConsoleSink:
-    """Prints epoch values and summaries, and each step key once in `every` steps.
+    """Prints epoch values and summaries, and step values at round steps, above any tqdm bar.
 
     Args:
-        every: How many steps of its stage pass before a step key is printed again.
+        every: A step key is printed when it first comes, and then at each multiple of this many
+            steps. Where records are several steps apart, the last one up to the multiple counts.
         file: Where to print. The default is `sys.stdout`, as it is at each record.
 
     Raises:
@@ -31,30 +41,54 @@ class ConsoleSink:
                 raise bad_argument("file", "a file open for writing text", file, fix) from error
         self._every = every
         self._file = file
-        self._shown_at: dict[tuple[str, str], int] = {}
+        self._seen: dict[tuple[str, str], _Seen] = {}
+        self._columns: dict[tuple[str, str], dict[str, int]] = {}
 
     def __call__(self, record: Record) -> None:
         """Print `record` if it is due, escaping what the file's encoding lacks."""
-        if record.level == "step" and not self._is_due(record):
-            return
+        if record.level == "step" and self._every > 1:
+            due = [key for key in record.values if self._is_due(key, record)]
+            if not due:
+                return
         where = {
             "step": f"{record.stage:<5} step  {record.step:<6}",
             "epoch": f"{record.stage:<5} epoch {record.epoch:<3} (step {record.step})",
             "summary": "summary",
         }[record.level]
-        values = "  ".join(f"{key}={_short(value)}" for key, value in record.values.items())
+        columns = self._columns.setdefault((record.level, record.stage), {})
+        keys = sorted(record.values, key=lambda key: columns.setdefault(key, len(columns)))
+        values = "  ".join(f"{key}={_short(record.values[key])}" for key in keys)
         file = sys.stdout if self._file is None else self._file
         encoding = getattr(file, "encoding", None) or "utf-8"
         line = printable(f"{where:<28} {values}").encode(encoding, "backslashreplace")
-        print(line.decode(encoding), file=file, flush=True)
+        with _above_bars(file):
+            print(line.decode(encoding), file=file, flush=True)
 
-    def _is_due(self, record: Record) -> bool:
-        # Counted for each key, since a key that is logged seldom may never fall on a round step.
-        keys, now = [(record.stage, key) for key in record.values], record.stage_step
-        if all(0 <= now - self._shown_at.get(key, now + 1) < self._every for key in keys):
-            return False
-        self._shown_at.update(dict.fromkeys(keys, now))
-        return True
+    def _is_due(self, key: str, record: Record) -> bool:
+        """Note that `key` has come. Each key counts alone, since a rare one misses round steps."""
+        now, shift = record.stage_step, record.step - record.stage_step
+        seen = self._seen.get((record.stage, key))
+        if seen is None or now < seen.stage_step:
+            is_due, shown_until = True, now + 1
+        else:
+            # The step that is printed should be round, unless it counts tokens or stands still.
+            first_unshown = seen.shown_until + (shift if shift == seen.shift else 0)
+            round_step = seen.shown_until + -first_unshown % self._every
+            next_record = now + min(now - seen.stage_step, self._every)
+            is_due = round_step < next_record
+            shown_until = next_record if is_due else seen.shown_until
+        self._seen[record.stage, key] = _Seen(now, shift, shown_until)
+        return is_due
+
+
+def _above_bars(file: TextIO) -> AbstractContextManager[object]:
+    """Return a context that takes tqdm's bars off the terminal, and then draws them again."""
+    tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    # With no bar, leave tqdm's lock unmade: making it fixes multiprocessing's start method.
+    if tqdm is None or not getattr(tqdm, "_instances", True):
+        return nullcontext()
+    context: AbstractContextManager[object] = tqdm.external_write_mode(file)
+    return context
 
 
 def _short(value: float) -> str:
