@@ -86,3 +86,41 @@ def test_a_run_in_another_store_needs_its_client(run, store, tmp_path, monkeypat
             MlflowSink(run, client=store)
         train(MlflowSink(run, client=mlflow.MlflowClient(store)))
     assert series(run) == SERIES
+
+
+@pytest.fixture
+def run_in_files(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    with mlflow.start_run() as run:
+        yield run
+
+
+@pytest.mark.parametrize("new_sink", [MlflowSink, lambda run: TrackerSink(mlflow.log_metrics)])
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        (["loss", "loss/aux", "loss_aux"], ["loss", "loss_aux", "train/loss_aux"]),
+        (["loss/aux", "loss", "loss/aux/a"], ["loss/aux", "loss_", "loss/aux_a"]),
+        (["lr/a", "norm"], ["lr_a", "norm_"]),
+    ],
+)
+def test_a_file_store_takes_a_name_beside_those_below_it(run_in_files, new_sink, keys, names):
+    sink = new_sink(run_in_files)
+    mlflow.log_metrics({"lr": 9, "norm/a": 9})
+    values = {key: float(number) for number, key in enumerate(keys)}
+    sink(Record("step", "train", 0, 0, 0, values))
+    new_sink(run_in_files)(Record("step", "train", 1, 1, 0, values))
+    ours = {name: [(0, number), (1, number)] for number, name in enumerate(names)}
+    assert series(run_in_files) == {"lr": [(0, 9)], "norm/a": [(0, 9)], **ours}
+
+
+def test_a_resume_in_a_file_store_may_bring_the_names_in_another_order(run_in_files):
+    for step, keys in enumerate([["loss", "loss/aux"], ["loss/aux", "loss"]]):
+        MlflowSink(run_in_files)(Record("step", "train", step, step, 0, {k: len(k) for k in keys}))
+    assert series(run_in_files) == {"loss": [(0, 4), (1, 4)], "loss_aux": [(0, 8), (1, 8)]}
+
+
+def test_a_database_keeps_such_names(run, either_sink):
+    either_sink(Record("step", "train", 0, 0, 0, {"loss": 1.0, "loss/aux": 2.0}))
+    assert set(series(run)) == {"loss", "loss/aux"}

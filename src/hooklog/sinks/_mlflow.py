@@ -6,6 +6,7 @@ import sys
 import time
 import zlib
 from typing import Any
+from urllib.parse import urlparse
 
 from hooklog import Record
 from hooklog.integration import SeriesNames
@@ -44,7 +45,7 @@ class MlflowSink:
             fix = "If it is in another store, pass client=mlflow.MlflowClient(tracking_uri)."
             raise bad_argument("run", "a run that MLflow can find", self._run_id, fix) from error
         self._metric = mlflow.entities.Metric
-        self._names = SeriesNames(clean=mlflow_name)
+        self._names = MlflowNames(self._client, self._run_id)
         self._milliseconds = 0
 
     def __call__(self, record: Record) -> None:
@@ -56,6 +57,62 @@ class MlflowSink:
             for name, value in self._names.of(record).items()
         ]
         self._client.log_batch(self._run_id, metrics)
+
+
+class MlflowNames:
+    """Gives each series a name that the store of a run accepts. The default is the active run.
+
+    A file store keeps `loss` in a file and `loss/aux` in a folder of that name, so it cannot have
+    both. The later of the two becomes `loss_aux`, or `loss_`.
+    """
+
+    def __init__(self, client: Any = None, run_id: str | None = None) -> None:
+        self._client, self._run_id = client, run_id
+        self._names = SeriesNames(clean=self._clean)
+        self._has_looked = self._is_file_store = False
+        self._files: set[str] = set()
+        self._folders: set[str] = set()
+
+    def of(self, record: Record) -> dict[str, float]:
+        """Return the values of `record` under the names of their series."""
+        self._has_looked = False
+        return self._names.of(record)
+
+    def _clean(self, name: str) -> str:
+        name = mlflow_name(name)
+        if not self._has_looked:
+            self._look_at_run()
+        if not self._is_file_store:
+            return name
+        while True:
+            file = next((it for it in _folders_of(name) if it in self._files), None)
+            if file is not None:
+                name = f"{file}_{name[len(file) + 1 :]}"
+            elif name in self._folders:
+                name = mlflow_name(f"{name}_")
+            else:
+                self._note(name)
+                return name
+
+    def _look_at_run(self) -> None:
+        """Note the names that the script, another sink or an earlier attempt has logged."""
+        mlflow = sys.modules["mlflow"]
+        uri = self._client.tracking_uri if self._client else mlflow.get_tracking_uri()
+        scheme = urlparse(str(uri)).scheme
+        self._is_file_store = scheme == "file" or len(scheme) <= 1  # a path, or one with a drive
+        if self._is_file_store and (self._run_id or mlflow.active_run()):
+            run_id = self._run_id or mlflow.active_run().info.run_id
+            for name in (self._client or mlflow).get_run(run_id).data.metrics:
+                self._note(name)
+        self._has_looked = True
+
+    def _note(self, name: str) -> None:
+        self._files.add(name)
+        self._folders.update(_folders_of(name))
+
+
+def _folders_of(name: str) -> list[str]:
+    return [name[:at] for at, character in enumerate(name) if character == "/"]
 
 
 def mlflow_name(name: str) -> str:

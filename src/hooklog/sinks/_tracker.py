@@ -7,7 +7,7 @@ from typing import Any
 from hooklog import Record
 from hooklog.integration import Reporter, SeriesNames, printable
 from hooklog.sinks._arguments import bad_argument
-from hooklog.sinks._mlflow import mlflow_name
+from hooklog.sinks._mlflow import MlflowNames
 from hooklog.sinks._wandb import counts_rows
 
 
@@ -36,7 +36,7 @@ class TrackerSink:
         owner: Any = getattr(log, "__self__", None)
         self._log = log
         self._wandb_run = owner if counts_rows(owner) else None
-        self._names = SeriesNames(clean=mlflow_name if is_mlflow else str)
+        self._names = MlflowNames() if is_mlflow else SeriesNames()
         self._highest_steps: dict[str | None, int] = {}
         self._last_points: dict[str, tuple[int, float]] = {}
         self._reporter = Reporter()
