@@ -62,6 +62,25 @@ def test_beside_a_script_that_gives_its_own_step(run, finish, first, before):
     assert found == {**SERIES, "lr": own} | ({"norm": own} if before else {})
 
 
+def test_two_sinks_share_a_run(run, finish):
+    trainer, judge = WandbSink(run), WandbSink(run)
+    for step in range(3):
+        trainer(Record("step", "train", step, step, 0, {"loss": step}))
+        judge(Record("epoch", "val", 7, 0, 0, {"score": step}))
+    assert finish() == {"loss": [(0, 0), (1, 1), (2, 2)], "val/score": [(7, 0), (7, 1), (7, 2)]}
+
+
+@pytest.mark.parametrize("pattern", ["val/loss", "val/*", "*"])
+def test_the_scripts_own_definition_keeps_its_effect(run, finish, pattern):
+    run.define_metric(pattern, summary="min")
+    sink = WandbSink(run)
+    for step, loss in [(10, 3), (20, 1), (30, 2)]:
+        sink(Record("epoch", "val", step, 0, 0, {"loss": loss}))
+    run.log({})
+    assert dict(run.summary["val/loss"]) == {"min": 1}
+    assert finish() == {"val/loss": [(10, 3), (20, 1), (30, 2)]}
+
+
 def test_two_counters(run, finish):
     reinforce(WandbSink(run))
     assert finish() == TWO_COUNTERS
@@ -77,6 +96,7 @@ def test_the_steps_of_a_stage_that_does_not_train_have_their_own_axis(run, finis
 
 def test_keys_that_mean_something_to_wandb(run, finish):
     WandbSink(run)(Record("epoch", "train", 7, 7, 0, {"q*max": 1, "_step": 2, "hooklog/step": 3}))
+    WandbSink(run)(Record("epoch", "train", 8, 8, 1, {}))
     assert finish() == {"q_max": [(7, 1)], "train/_step": [(7, 2)], "train/hooklog/step": [(7, 3)]}
 
 

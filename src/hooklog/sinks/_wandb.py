@@ -5,6 +5,7 @@ value of a key in each. So the sink passes no `step=`, and gives the step as a c
 """
 
 import sys
+import weakref
 from typing import Any
 
 from hooklog import Record
@@ -13,10 +14,12 @@ from hooklog.sinks._arguments import bad_argument
 
 _STEP = "hooklog/step"
 _RESERVED = (_STEP, "_step", "_runtime", "_timestamp", "_wandb")
+# A run has one open row, so all its sinks write through one object. A run takes no new attribute.
+_ROWS: "weakref.WeakKeyDictionary[Any, _Rows]" = weakref.WeakKeyDictionary()
 
 
 class WandbSink:
-    """Logs to a W&B run and keeps every value, also when the script logs to the same run.
+    """Logs to a W&B run and keeps every value, also when others log to the same run.
 
     A series is plotted over the column `hooklog/step`. If its step values do not move on that
     axis, as in a validation, it is plotted over its stage's own count, `hooklog/step/STAGE`.
@@ -33,24 +36,44 @@ class WandbSink:
             fix = 'Pass what wandb.init() returns; on other ranks, wandb.init(mode="disabled").'
             raise bad_argument("run", "a W&B run", run, fix)
         self._run = run
+
+    def __call__(self, record: Record) -> None:
+        """Log the values of `record`. An error of W&B passes through."""
+        if self._run not in _ROWS:
+            _ROWS[self._run] = _Rows(weakref.proxy(self._run))
+        _ROWS[self._run].add(record)
+
+
+class _Rows:
+    """Fills the rows of one run, and tells W&B the axis of each series."""
+
+    def __init__(self, run: Any) -> None:
+        self._run = run
         self._counts_rows = counts_rows(run)
         self._names = SeriesNames(reserved=_RESERVED, clean=_without_wildcards)
-        self._axes: dict[str, str | None] = {}
+        self._columns: set[str] = set()
+        self._axes: dict[str, str] = {}
+        self._untold: set[str] = set()  # the series that are new in the open row
         self._last_steps: dict[str, tuple[int, int]] = {}
         self._row: dict[str, float] = {}
         self._row_number = 0
 
-    def __call__(self, record: Record) -> None:
-        """Log the values of `record`. An error of W&B passes through."""
+    def add(self, record: Record) -> None:
         values = self._names.of(record)
         columns = {_STEP: record.step}
         if record.level == "step":
             columns[f"{_STEP}/{_without_wildcards(record.stage)}"] = record.stage_step
-        for column in columns:
-            self._define(column, None)
-        for name in values:
-            self._define(name, self._axis_of(name, record))
+        for column in columns.keys() - self._columns:
+            self._run.define_metric(column, hidden=True)
+            self._columns.add(column)
         self._make_room(values, columns)
+        for name in values:
+            axis = self._axis_of(name, record)
+            if name not in self._axes and record.level != "summary":
+                self._untold.add(name)
+            elif axis != self._axes.get(name):
+                self._run.define_metric(name, step_metric=axis)
+            self._axes[name] = axis
         self._run.log(values | columns, commit=False)
         self._row |= values | columns
 
@@ -62,11 +85,16 @@ class WandbSink:
                 return f"{_STEP}/{_without_wildcards(record.stage)}"
         return self._axes.get(name) or _STEP
 
-    def _define(self, name: str, axis: str | None) -> None:
-        """Tell W&B once to plot `name` over `axis`. With no axis, it is an axis itself."""
-        if name not in self._axes or self._axes[name] != axis:
-            self._run.define_metric(name, step_metric=axis, hidden=axis is None)
-            self._axes[name] = axis
+    def _tell_axes(self) -> None:
+        """Give W&B the axes of the series in the rows that have ended.
+
+        W&B applies the script's `define_metric("val/*")` to a name when its first row ends, and
+        only if the name has no definition by then. So ours has to come afterwards. A summary
+        cannot wait for that, since it is mostly in the last row.
+        """
+        for name in self._untold:
+            self._run.define_metric(name, step_metric=self._axes[name])
+        self._untold.clear()
 
     def _make_room(self, values: dict[str, float], columns: dict[str, int]) -> None:
         """End the open row only if something in it would be overwritten.
@@ -75,11 +103,13 @@ class WandbSink:
         """
         row_number = self._run.step if self._counts_rows else self._row_number
         moved = any(self._row.get(column, step) != step for column, step in columns.items())
-        if row_number != self._row_number:  # The script has ended the row.
-            self._row, self._row_number = {}, row_number
-        elif moved or not self._row.keys().isdisjoint(values):
+        if row_number == self._row_number:  # Otherwise the script has ended the row.
+            if not moved and self._row.keys().isdisjoint(values):
+                return
             self._run.log({}, commit=True)
-            self._row, self._row_number = {}, row_number + 1
+            row_number += 1
+        self._row, self._row_number = {}, row_number
+        self._tell_axes()
 
 
 def is_wandb_run(run: object) -> bool:
