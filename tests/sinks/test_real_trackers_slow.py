@@ -65,6 +65,50 @@ def test_tensorboard_shows_no_step_twice(tmp_path, done, same_sink):
     }
 
 
+@pytest.mark.parametrize("same_sink", [False, True])
+@pytest.mark.parametrize(("loop", "series"), [(train, SERIES), (reinforce, TWO_COUNTERS)])
+def test_tensorboard_shows_a_new_run_beside_the_old(tmp_path, loop, series, same_sink):
+    sink = TensorBoardSink(tmp_path)
+    for _ in range(3):
+        loop(sink if same_sink else TensorBoardSink(tmp_path))
+    for folder in (".", "rerun-1", "rerun-2"):
+        assert read_events(tmp_path / folder) == series
+
+
+def test_tensorboard_tells_new_runs_from_resumes_by_where_they_begin(tmp_path):
+    def attempt(value, *points):
+        sink = TensorBoardSink(tmp_path)
+        sink(Record("summary", "train", 0, 0, 0, {"size": value}))
+        for stage, step in points:
+            level = "step" if stage == "train" else "epoch"
+            sink(Record(level, stage, step, step, 0, {"x": value}))
+
+    attempt(1, ("val", 0), ("train", 9), ("train", 19), ("val", 19), ("train", 29))
+    attempt(2, ("other", 0), ("train", 9), ("train", 19), ("val", 19), ("train", 29))
+    attempt(3, ("val", 19), ("train", 29))
+    assert read_events(tmp_path) == {
+        "size": [(0, 1)],
+        "x": [(9, 1), (19, 1), (29, 1)],
+        "val/x": [(0, 1), (19, 1)],
+    }
+    assert read_events(tmp_path / "rerun-1") == {
+        "size": [(0, 3)],
+        "other/x": [(0, 2)],
+        "x": [(9, 2), (19, 2), (29, 3)],
+        "val/x": [(19, 3)],
+    }
+    attempt(4, ("train", 9))
+    assert read_events(tmp_path / "rerun-2") == {"size": [(0, 4)], "x": [(9, 4)]}
+
+
+@pytest.mark.parametrize("damage", [b"\x09", b"\xff" * 40, b"\x05" + bytes(11) + b"\xff" * 9])
+def test_tensorboard_looks_past_a_damaged_file(tmp_path, damage):
+    (tmp_path / "events.out.tfevents.0").write_bytes(damage)
+    train(TensorBoardSink(tmp_path))
+    train(TensorBoardSink(tmp_path))
+    assert read_events(tmp_path / "rerun-1") == SERIES
+
+
 def test_tensorboard_keeps_the_series_of_an_earlier_script(tmp_path):
     train(TensorBoardSink(tmp_path))
     TensorBoardSink(tmp_path)(Record("epoch", "test", 0, 0, 0, {"score": 12}))
