@@ -61,17 +61,15 @@ def speed(path, keys):
 
 
 def memory(path, sink_type, count):
-    """Print what the rows, a late key and a resume add to the peak of the process."""
+    """Print the peak memory of the process around the rows and a resume with a new key."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     with_sink(sink_type)(path, records(count, keys=3))
     start = time.perf_counter()
     sink_type(path)(Record("step", "train", count - 9, count - 9, 0, {"late": 1.0}))
     seconds = time.perf_counter() - start
-    added = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
-    name = sink_type.__name__
-    print(
-        f"{name}, {count:,} rows: {added:.1f} MiB more at the peak; a resume takes {seconds:.1f} s"
-    )
+    after = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = f"peak {before / 1024:.1f} MiB before and {after / 1024:.1f} after"
+    print(f"{sink_type.__name__}, {count:,} rows: {peak}; a resume takes {seconds:.1f} s")
     path.unlink()
 
 
