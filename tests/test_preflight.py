@@ -118,6 +118,43 @@ def test_a_monitor_that_the_run_fails_on_is_refused_with_its_cause(key, stage, w
         trainer.fit()
 
 
+def test_opposite_modes_are_a_warning():
+    trainer = Trainer(Losses())
+    trainer.book.monitor("error", stage="val", patience=2)
+    trainer.book.monitor("error", stage="val", mode="max")
+    errors, (said,) = check(trainer)
+    assert (errors, said[:5]) == ([], "HL013")
+
+
+def test_a_key_that_is_logged_only_under_a_condition_is_a_warning():
+    class Sometimes:
+        def after_eval(self, trainer):
+            if trainer.book.read("lr").value > 1:
+                trainer.log("score", 1.0)
+            if trainer.book.read("lr").value < 1:
+                trainer.log("known", 1.0)  # hooklog: ignore[HL006]
+
+    trainer = Trainer(Losses(), Sometimes())
+    trainer.book.monitor("score", stage="val")
+    trainer.book.monitor("known", stage="val")
+    errors, (said,) = check(trainer)
+    assert (errors, "Sometimes.after_eval logs only under a condition" in said) == ([], True)
+    with pytest.raises(HookLogError, match="score"):
+        trainer.fit()
+
+
+def test_a_condition_around_a_whole_epoch_is_none_for_its_keys():
+    class Rarely(Trainer):
+        def fit(self, epoch):
+            if epoch % 10 == 0:
+                with self.book.hook("after_eval"):
+                    self.book.log("score", 1.0)
+
+    trainer = Rarely()
+    trainer.book.monitor("score", stage="val")
+    assert check(trainer) == ([], [])
+
+
 def test_a_key_is_followed_through_a_logging_method_that_renames_it():
     class Prefixing(Trainer):
         def log(self, name, value, on_step=None, on_epoch=None):

@@ -265,6 +265,12 @@ class Computed(Plain):
         (lambda: (Later(),), {}, "on_test_end"),
         (lambda: (Misspelt(),), {}, "HL004"),
         (stopper("last"), {}, "HL007"),
+        (
+            lambda: (Net(), EarlyStopping("total"), Checkpoint(monitor="total", mode="max")),
+            {},
+            "HL013",
+        ),
+        (lambda: (Net({"monitor": "total"}), EarlyStopping("total", mode="max")), {}, "HL013"),
         (lambda: (Net(), Checkpoint(filename="{val_err:.2f}")), {}, "filename uses `val_err`"),
         (lambda: (Net(), Checkpoint(monitor="val/err", save_last=True)), {"loaders": 0}, "loader"),
         (stopper("val_err", strict=False), {}, "HL006"),
@@ -379,17 +385,40 @@ def test_the_mixins_registry_and_warn_mode_are_honoured(fit):
     assert (error, "HL001" in said[0]) == (None, True)
 
 
-def test_without_source_it_warns_of_what_compiled_code_shows(fit):
+def test_without_source_it_says_so_and_stops_nothing(fit):
     names = {"Plain": Plain, "__name__": "typed_in"}
     code = """class Typed(Plain):
-        def validation_step(self, batch, batch_idx): self.log("val/err", 1.0)
-        def on_test_end(self): self.log("score", 1.0)
-        def on_val_epoch_end(self): pass"""
+        def validation_step(self, batch, batch_idx): self.log("val/err", 1.0)"""
     exec(code, names)
-    monitors = EarlyStopping("val_err", strict=False), Checkpoint(monitor="val/err")
-    _, error, said = fit(names["Typed"](), *monitors)
-    assert (error, len(said)) == (None, 3)
-    assert "HL001" in said[0] and "HL004" in said[1] and "Did you mean `val/err`" in said[2]
+    _, error, (said,) = fit(names["Typed"](), Checkpoint(monitor="val/err"))
+    assert error is None and "`Typed` has no source for `validation_step`" in said
+
+
+class Sometimes(Net):
+    def on_validation_epoch_end(self):
+        if self.current_epoch >= 1:
+            self.log("late", 1.0)
+        if self.current_epoch >= 0:
+            self.log("at_once", 1.0)
+        if self.current_epoch >= 1:
+            self.log("either", 1.0)
+        else:
+            self.log("either", 2.0)
+
+
+def test_a_key_that_is_logged_only_under_a_condition_is_warned_of_before_the_first_step(
+    fit, tmp_path
+):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", HookLogWarning)
+        run = trainer(tmp_path, callbacks=[Preflight(), EarlyStopping("late")], max_epochs=2)
+        with pytest.raises(HookLogWarning, match=r"`late`, .* only under a condition"):
+            run.fit(Sometimes(), data(), data())
+    assert run.global_step == 0
+    with pytest.raises(RuntimeError, match="conditioned on metric `late`"):
+        fit(Sometimes(), EarlyStopping("late"), preflight=False)
+    assert fit(Sometimes(), EarlyStopping("at_once"))[1:] == (None, [])  # the sanity check has it
+    assert fit(Sometimes(), EarlyStopping("either"), **NO_SANITY_CHECK)[1:] == (None, [])
 
 
 class Reader(pl.Callback):
@@ -499,12 +528,12 @@ def test_an_unknown_reduction_is_refused_before_the_first_step(fit):
     assert "HL010" in str(fit(Reducing(), **NO_SANITY_CHECK)[1])
 
 
-def test_it_works_under_exact_reduction(fit):
-    class Exact(HookLogMixin, Net):
-        hooklog_exact = True
+def test_it_works_under_the_mixin(fit):
+    class Mixed(HookLogMixin, Net):
+        pass
 
-    assert fit(Exact(), EarlyStopping("val/err"))[1:] == (None, [])
-    assert "Did you mean `val/err`" in str(fit(Exact(), EarlyStopping("val_err"))[1])
+    assert fit(Mixed(), EarlyStopping("val/err"))[1:] == (None, [])
+    assert "Did you mean `val/err`" in str(fit(Mixed(), EarlyStopping("val_err"))[1])
 
 
 def test_unknown_arguments_are_refused():

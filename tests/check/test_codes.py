@@ -131,6 +131,33 @@ def test_a_sync_that_only_one_rank_reaches_is_reported(tmp_path):
     assert_as_marked(tmp_path, code)
 
 
+def test_under_the_mixin_a_sync_waits_for_no_rank(tmp_path):
+    code = """
+    from hooklog.adapters.lightning import HookLogMixin
+    class Net(HookLogMixin, L.LightningModule):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.log("a", 1, sync_dist=True)
+    class Chatty(L.LightningModule):
+        def log(self, *args, **options): super().log(*args, **options)
+    class PassedOn(HookLogMixin, Chatty):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.log("a", 1, sync_dist=True)  # HL008
+    """
+    assert_as_marked(tmp_path, code)
+
+
+def test_a_comment_that_may_be_for_preflight_is_not_called_unused(tmp_path):
+    code = """
+    class Net(L.LightningModule):
+        def validation_step(self, batch):
+            if batch: self.log("a", 1)  # hooklog: ignore[HL006]
+    L.callbacks.EarlyStopping("a")  # hooklog: ignore[HL006]  # HL011
+    """
+    assert_as_marked(tmp_path, code)
+
+
 def test_a_comment_silences_its_code_on_any_step_of_the_path(tmp_path):
     code = """
     class Net(L.LightningModule):

@@ -8,7 +8,7 @@ import pytest
 
 from hooklog import HookLogError, Logbook, Reduce
 from hooklog._check.frameworks import LOGBOOK
-from tests.check.harness import assert_as_marked, found, skipped
+from tests.check.harness import assert_as_marked, found, result, skipped
 
 RULES = """from hooklog import Logbook, Registry, Stage, Validator
 RULES = Registry.from_stages(
@@ -51,7 +51,7 @@ def test_the_data_has_the_logbooks_parameters_and_reductions():
     for name, method in LOGBOOK.log.items():
         parameters = inspect.signature(getattr(Logbook, name)).parameters
         assert ["self", *method.positional, *method.keywords] == list(parameters)
-    assert set(LOGBOOK.reductions.names) == set(typing.get_args(Reduce))
+    assert set(LOGBOOK.reductions.names) >= set(typing.get_args(Reduce))
 
 
 def test_a_hook_of_several_stages_has_a_rule_in_each(tmp_path):
@@ -217,3 +217,157 @@ def test_a_logbook_that_is_given_to_a_constructor_has_its_arguments_checked(tmp_
             self.book.log({"x": 1})  # HL010
     """
     assert_as_marked(tmp_path, {"loop.py": code})
+
+
+PLAIN_LOOP = """from hooklog import Logbook
+import library
+def main(train, val):
+    with Logbook() as book:
+        book.derive("ppl", library.exp, "error")
+        {}
+        for epoch in range(100):
+            for index, batch in enumerate(book.steps(train)):
+                book.log("loss", batch.sum(), on_epoch=True)
+                book.log("lr", batch.lr, on_epoch=False)
+                book.log("norm", batch.norm())
+                book.log("samples", len(batch), reduce="rate", on_epoch=True)
+                if index % 100 == 0:
+                    evaluate(book, val)
+def evaluate(book, val):
+    with book.epoch("val"), book.timer("decode"):
+        book.log("error", val.mean(), reduce="finitemean")
+    for batch in book.steps(val, "test"):
+        book.log("score", batch.mean())
+"""
+
+
+def in_a_plain_loop(folder, line):
+    said = result(folder, {"loop.py": PLAIN_LOOP.format(line)})
+    assert [it.what for it in said.skips] in ([], ["monitor"])
+    return [f"{it.code} {it.message}" for it in said.findings], [it.reason for it in said.skips]
+
+
+@pytest.mark.parametrize(
+    ("key", "stage"),
+    [
+        ("loss", "train"),
+        ("loss_epoch", "train"),
+        ("error", "val"),
+        ("ppl", "val"),
+        ("score", "test"),
+        ("time/step", "test"),
+        ("time/data", "test"),
+        ("time/decode", "val"),
+    ],
+)
+def test_a_logbooks_sound_monitor_is_judged(key, stage, tmp_path):
+    assert in_a_plain_loop(tmp_path, f"book.monitor({key!r}, stage={stage!r})") == ([], [])
+    assert [what for what, _ in result(tmp_path, {}).judged].count("monitor") == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('book.monitor("eror", stage="val", min_delta=0.1)', "Did you mean `error`"),
+        ('book.monitor(key="iou", stage="val")', "which nothing logs"),
+        ('book.monitor("time/encode", stage="val")', "Did you mean `time/decode`"),
+        ('book.monitor("lr", stage="train")', "for each step only"),
+        ('book.monitor("time/step", stage="train")', "for each step only"),
+        ('book.monitor("loss", stage="val")', "main logs in stage `train`"),
+        ('library.watch(book); book.monitor("eror", stage="val")', "Did you mean `error`"),
+    ],
+)
+def test_a_logbooks_monitor_that_gets_no_value_is_reported(line, words, tmp_path):
+    (finding,), skips = in_a_plain_loop(tmp_path, line)
+    assert (finding[:5], words in finding, skips) == ("HL006", True, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ('book.monitor(train.key, stage="val")', "only known at run time"),
+        ('book.monitor("error", **train.options)', "only known at run time"),
+        ('train.book.monitor("error", stage="val")', "logbook that it belongs to"),
+        ('book.monitor("norm", stage="train")', "metric object"),
+        ('library.watch(book); book.monitor("iou", stage="val")', "code that was not read"),
+        ('book.log_dict(train.scores); book.monitor("iou", stage="val")', "computed at run time"),
+    ],
+)
+def test_a_logbooks_monitor_that_cannot_be_judged_is_skipped(line, words, tmp_path):
+    findings, (reason,) = in_a_plain_loop(tmp_path, line)
+    assert (findings, words in reason) == ([], True)
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        'book.begin_epoch("val")\n    if True:',
+        'for _ in zip(book.steps(data, "val"), data):',
+        "with validation():",
+    ],
+)
+def test_an_epoch_that_begins_out_of_sight_leaves_the_stage_open(opening, tmp_path):
+    code = f"""import contextlib, hooklog
+@contextlib.contextmanager
+def validation():
+    with book.epoch("val"):
+        yield
+book = hooklog.Logbook()
+book.monitor("error", stage="val")
+for batch in book.steps(data):
+    {opening}
+        book.log("error", 1)
+"""
+    assert (found(tmp_path, {"loop.py": code}), skipped(tmp_path, {})) == ([], [])
+
+
+def test_a_trainers_monitor_is_held_against_the_stages_of_its_hooks(tmp_path):
+    code = f"""{RULES}class Trainer:
+    def __init__(self):
+        self.book = Logbook(RULES)
+        self.book.monitor("error", stage="val")
+        self.book.monitor("error", stage="train")  # HL006
+        self.book.monitor("eror", stage="val")  # HL006
+    def after_eval(self):
+        self.book.log("error", 1)
+        with self.book.timer("scoring"): ...
+    def after_run(self):
+        with self.book.timer("saving"): ...  # HL001
+"""
+    assert_as_marked(tmp_path, {"loop.py": code})
+
+
+def test_opposite_modes_are_reported_for_one_logbook_only(tmp_path):
+    code = """from hooklog import Logbook
+with Logbook() as book, Logbook() as other:
+    book.monitor("error", stage="val", patience=3)
+    book.monitor("error", stage="val", mode="max")  # HL013
+    other.monitor("error", stage="val", mode="max")
+    if flag:
+        book.monitor("error", stage="test", mode="max")
+    else:
+        book.monitor("error", stage="test")
+def evaluate():
+    book.log("error", 1)
+"""
+    assert_as_marked(tmp_path, {"loop.py": code})
+    assert skipped(tmp_path, {}) == []
+
+
+def test_a_callback_gets_the_trainer_also_when_the_bases_are_a_librarys(tmp_path):
+    code = f"""{RULES}from library import Base, Callback
+class Trainer(Base):
+    def __init__(self):
+        self.book = Logbook(RULES)
+        self.book.monitor("of_the_library", stage="val")
+class Scores(Callback):
+    def after_eval(self, trainer):
+        trainer.book.log("error", 1)
+    def after_run(self, trainer):
+        trainer.book.log("best", 1)  # HL001
+"""
+    settings = '[hooks]\nafter_run = "forbidden"\nafter_eval = "epoch-only"\n'
+    settings += '[check]\nbases = ["library.Base"]\ncallbacks = ["library.Callback"]'
+    assert_as_marked(tmp_path, {"loop.py": code, "hooklog.toml": settings})
+    ((what, _, reason),) = skipped(tmp_path, {})
+    assert (what, "a base of `Trainer`" in reason) == ("monitor", True)

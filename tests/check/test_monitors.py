@@ -201,7 +201,7 @@ library.watch(monitor="gpu")
 def test_a_key_that_goes_straight_to_the_logger_is_named_as_the_cause(tmp_path):
     files = project('EarlyStopping("auc")', "        self.logger.log_metrics({'auc': 1})")
     (report,) = reports(tmp_path, files)
-    assert "straight to a logger" in report.fix
+    assert "straight to the logger" in report.message
 
 
 def test_a_key_of_a_call_that_no_hook_is_seen_to_reach_may_be_logged(tmp_path):
@@ -252,3 +252,50 @@ def test_a_dict_that_another_hook_fills_may_have_any_key(tmp_path):
     def __init__(self): self.scores = {"x": 1}
     def on_validation_start(self): library.fill(self.scores)"""
     assert_as_marked(tmp_path, project('EarlyStopping("auc")', more))
+
+
+STOP, BEST = 'EarlyStopping("val_loss")', 'ModelCheckpoint(monitor="val_loss", mode="max")'
+IMPORT = "from lightning.pytorch.callbacks import ModelCheckpoint\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"L.Trainer(callbacks=[{STOP},\n{BEST}])  # HL013",
+        f"used = [{BEST}]\nif flag: used.append({STOP})  # HL013",
+        f'best = {BEST}\nworst = ModelCheckpoint(monitor="val_loss")  # HL013',
+        f'{BEST}\nEarlyStopping("val_loss", mode="max")',
+        f'{BEST}\nEarlyStopping("val_loss", mode=config.mode)',
+        f'{BEST}\nEarlyStopping("val_loss", **config)',
+        f'{BEST}\nModelCheckpoint(monitor="val_loss", save_top_k=-1)',
+        f'best = {BEST}\nif flag: best = ModelCheckpoint(monitor="val_loss")',
+        f"if flag: it = {STOP}\nelse: it = {BEST}",
+        f"it = {STOP} if flag else {BEST}",
+        f"def one(): return {STOP}\ndef other(): return {BEST}",
+        f"L.Trainer(callbacks=[{STOP}])\nL.Trainer(callbacks=[{BEST}])",
+    ],
+)
+def test_opposite_modes_are_reported_where_they_meet_in_a_run(script, tmp_path):
+    assert_as_marked(tmp_path, project(IMPORT + script))
+
+
+@pytest.mark.parametrize(("mode", "mark"), [("", "  # HL013"), (", 'max'", ""), (", **more", "")])
+def test_a_scripts_monitor_meets_the_scheduler_of_its_model(mode, mark, tmp_path):
+    more = f"""    def configure_optimizers(self):
+        from torch.optim.lr_scheduler import ReduceLROnPlateau
+        return {{"lr_scheduler": ReduceLROnPlateau(self.sgd{mode}), "monitor": "val_loss"}}"""
+    script = f"{IMPORT}L.Trainer(callbacks=[{BEST}]).fit(net.Net()){mark}"
+    assert_as_marked(tmp_path, project(script, more))
+
+
+def test_opposite_modes_in_yaml_are_reported_unless_another_file_sets_one(tmp_path):
+    config = """best:
+  _target_: lightning.pytorch.callbacks.ModelCheckpoint
+  monitor: val_loss
+  mode: max
+stop:
+  _target_: lightning.pytorch.callbacks.EarlyStopping
+  monitor: val_loss  # HL013
+"""
+    assert_as_marked(tmp_path, project("", **{"callbacks.yaml": config}))
+    assert found(tmp_path, {"run.yaml": "stop:\n  mode: max"}) == []

@@ -26,10 +26,17 @@ NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):
             "monitor",
             "Transformers",
         ),
+        ("import keras\nkeras.callbacks.EarlyStopping()", "monitor", "Keras"),
+        ("import keras\nkeras.callbacks.ModelCheckpoint(save_best_only=True)", "monitor", "Keras"),
+        ("import trl\ntrl.SFTConfig(load_best_model_at_end=True)", "monitor", "Transformers"),
+        ("import ignite\nignite.handlers.Checkpoint(score_name='f1')", "monitor", "Ignite"),
+        (HEAD + "class Stop(L.callbacks.EarlyStopping): ...\nStop(monitor=x)", "monitor", "own"),
+        (HEAD + "def plan(it): return {'scheduler': it, 'monitor': it.key}", "monitor", "run time"),
+        (HEAD + "def write(module, key): module.log(key, 1)", "call", "no hook seems"),
         (HEAD + "L.pytorch.callbacks.ModelCheckpoint(**config)", "monitor", "run time"),
         (HEAD + "L.pytorch.callbacks.EarlyStopping('x')", "monitor", "outside the project"),
     ],
-    ids=range(11),
+    ids=range(18),
 )
 def test_each_skip_has_its_reason(code, what, words, tmp_path):
     first = skipped(tmp_path, {"net.py": code})[0]
@@ -48,6 +55,17 @@ def test_each_skip_has_its_reason(code, what, words, tmp_path):
 )
 def test_what_cannot_be_faulty_is_not_skipped(line, tmp_path):
     assert skipped(tmp_path, {"net.py": "import math, wandb\n" + NET + line}) == []
+
+
+def test_the_monitors_of_a_release_before_the_oldest_preset_are_skipped(tmp_path):
+    code = NET + "self.log('x', 1)\nL.callbacks.EarlyStopping('y')"
+    assert found(tmp_path, {"net.py": code, "requirements.txt": "lightning==1.2"}) == []
+    assert [(what, "before" in why) for what, _, why in skipped(tmp_path, {})] == [("monitor", 1)]
+
+
+def test_a_monitor_of_transformers_in_yaml_is_skipped(tmp_path):
+    files = {"train.py": "import transformers", "run.yaml": "metric_for_best_model: f1"}
+    assert [what for what, _, _ in skipped(tmp_path, files | {"setup.cfg": ""})] == ["monitor"]
 
 
 def test_a_call_counts_once_however_many_hooks_and_classes_reach_it(tmp_path):

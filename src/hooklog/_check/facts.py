@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from hooklog._check.evaluator.values import HOLE, UNKNOWN, Value, is_constant
+from hooklog._check.evaluator.values import HOLE, UNKNOWN, LogbookValue, Value, is_constant
 from hooklog._check.frameworks import ClassKind, Framework, LogMethod
 from hooklog._check.place import Place, Step
 from hooklog._core.errors import HookLogError
 from hooklog._core.levels import Levels
+from hooklog._core.monitors import Logged
 from hooklog._core.validator import Validator
 
 
@@ -33,6 +34,7 @@ class Branch:
 
     kind: BranchKind
     some_ranks: bool = False
+    is_test: bool = False  # an `if` or the like on something else, and no loop, `try` or decorator
 
 
 @dataclass(eq=False)
@@ -51,8 +53,10 @@ class LogCall:
     value: Value = UNKNOWN
     origin: Place | None = None  # of the innermost call: past `place` if `log` is overridden
     caller: ClassKind | None = None
-    stage: str | None = None  # as named in `hook(name, stage=...)`
+    stage: str | None = None  # as a logbook's `hook`, `epoch` or `steps` names it
     overridable: bool = False  # a base that cannot be read may have its own logging method
+    is_under_a_test: bool = False  # its hook or epoch may run without it
+    has_mixin: bool = False  # hooklog reduces the value in Lightning's place
 
     def option(self, name: str) -> Value:
         """The value of an argument: None if it is left out, UNKNOWN if it may be hidden."""
@@ -103,6 +107,17 @@ class MetricRead(NamedTuple):
     branches: tuple[Branch, ...]
 
 
+class MonitorCall(NamedTuple):
+    """A call of a logbook's `monitor`."""
+
+    book: LogbookValue
+    key: Value
+    stage: Value
+    mode: Value
+    step: Step
+    branches: tuple[Branch, ...]
+
+
 @dataclass(eq=False)
 class Trace:
     """All that one method leads to. `hook` is None if it is not called as one."""
@@ -112,6 +127,8 @@ class Trace:
     other_keys: set[str] = field(default_factory=set)  # may reach a monitor in unseen ways
     tracker_keys: set[str] = field(default_factory=set)  # given straight to a tracker
     reads: list[MetricRead] = field(default_factory=list)
+    monitors: list[MonitorCall] = field(default_factory=list)
+    logbook_keys: list[Logged] = field(default_factory=list)  # which a logbook makes by itself
     cut_short: bool = False  # it went past one of the evaluator's limits
 
 

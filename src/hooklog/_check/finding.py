@@ -4,8 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from hooklog._check.place import Place, Step
+from hooklog._core.errors import message_and_fix
+from hooklog._core.monitors import MonitorError
 
-CODES = tuple(f"HL{number:03}" for number in range(12))
+CODES = tuple(f"HL{number:03}" for number in range(14))
+NO_PLACE = Place("", 0)  # for a fault that stands in no line of source
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,14 @@ class Finding:
     hook: str | None = None
     path: tuple[Step, ...] = field(default=(), compare=False)  # from the hook to the fault
     certain: bool = field(default=False, compare=False)
+
+    @classmethod
+    def of_monitor(
+        cls, fault: MonitorError, path: tuple[Step, ...] = (), hook: str | None = None
+    ) -> "Finding":
+        """The finding for what the judge of monitors says. It stands where `path` ends."""
+        place = path[-1].place if path else NO_PLACE
+        return cls(fault.code, place, *message_and_fix(fault), hook, path, fault.certain)
 
     def order(self) -> tuple[object, ...]:
         """A key that sorts findings as the files are read."""

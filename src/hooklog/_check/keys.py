@@ -1,15 +1,24 @@
-"""Monitors, and the keys that they can see."""
+"""Turns traces into the facts for the judge of monitors: which keys a monitor can see."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from hooklog._check.evaluator.values import COUNTER, HOLE, matches
+from hooklog._check.evaluator.values import COUNTER, HOLE, UNKNOWN, MetricValue, matches
 from hooklog._check.facts import LogCall, Trace
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, Framework
 from hooklog._check.place import Step
 from hooklog._core.levels import Levels, key_names
+from hooklog._core.monitors import Level, Logged, Obstacle, Watch
+
+_LOADER_SUFFIX = re.compile(LIGHTNING.monitors.suffix)
+_MAYBE_A_METRIC = Obstacle(
+    "which is logged for each step only, unless its value is a metric object",
+    "Log it with on_epoch=True.",
+    certain=False,
+)
 
 
 class Key(NamedTuple):
@@ -17,38 +26,57 @@ class Key(NamedTuple):
 
     pattern: str
     call: LogCall | None = None
-    last_batch: bool = False  # it never holds more than the last batch's value
+    stage: str | None = None
+    level: Level | None = None  # "step" if it never holds more than one batch's value
+    conditional: bool = False
+    obstacle: Obstacle | None = None
 
     @property
-    def stage(self) -> str | None:
-        """The loop in which it is logged, if that is known."""
-        return self.call.framework.stage_of(self.call.hook) if self.call else None
+    def last_batch(self) -> bool:
+        """Whether it never holds more than one batch's value."""
+        return self.level == "step"
+
+    @property
+    def source(self) -> str:
+        """The method that logs it, if that is known."""
+        return self.call.path[0].name if self.call else ""
+
+    def logged_as(self, name: str) -> Logged:
+        """The fact that it is logged under `name`, which its pattern matches."""
+        return Logged(name, self.stage, self.level, self.source, obstacle=self.obstacle)
 
 
 class LoggedKeys:
-    """The keys that some traces may give the monitors of a fit."""
+    """The keys that some traces may give the monitors of Lightning, or those of a logbook."""
 
     def __init__(self, framework: Framework, traces: Iterable[Trace] = ()) -> None:
         self.framework = framework
-        self.tracker_keys: set[str] = set()  # these reach no monitor
+        self.tracker_keys: set[str] = set()  # given straight to a logger
+        self.step_keys: set[str] = set()  # the step values of a validation
         self.files: set[str] = set()  # where the calls stand
         self._exact: dict[str, list[Key]] = {}
         self._partial: dict[str, list[Key]] = {}
         for trace in dict.fromkeys(traces):
             self.tracker_keys |= trace.tracker_keys
             self.files.update(step.place.path for call in trace.calls for step in call.path)
-            self.add(*keys_of(trace))
+            self.add(*keys_of(trace, framework))
 
     def __iter__(self) -> Iterator[Key]:
         for keys in (*self._exact.values(), *self._partial.values()):
             yield from keys
 
     def add(self, *keys: Key) -> None:
-        """Add keys, but for those of the stages that no monitor sees."""
+        """Add keys, but for those that no monitor of the framework sees."""
+        rules = self.framework.monitors
         for key in keys:
-            if key.stage not in self.framework.monitors.unseen_stages:
-                group = self._partial if HOLE in key.pattern else self._exact
-                group.setdefault(key.pattern, []).append(key)
+            if key.stage in rules.unseen_stages:
+                continue
+            if key.level == "step" and key.stage in rules.unseen_step_stages:
+                self.step_keys.add(key.pattern)
+            elif HOLE in key.pattern:
+                self._partial.setdefault(key.pattern, []).append(key)
+            else:
+                self._exact.setdefault(key.pattern, []).append(key)
 
     @property
     def names(self) -> list[str]:
@@ -67,17 +95,21 @@ class LoggedKeys:
 
 @dataclass(eq=False)
 class SourceMonitor:
-    """Something that decides on the value of `key`, with the keys that it is held against."""
+    """A monitor in the source, with all that it is held against."""
 
-    owner: str  # as a message names it
-    key: str
+    watch: Watch
     step: Step
-    each_epoch: bool = False  # it decides once an epoch, and means the epoch's value
     tentative: bool = False  # it is only named like a monitor, or may be overridden or turned off
     hook: str | None = None
+    rivals: list[Watch] = field(default_factory=list)  # the earlier monitors of its run
     keys: LoggedKeys = field(default_factory=lambda: LoggedKeys(LIGHTNING))
     unseen_code: str = ""  # what else may log the key, as the subject of a sentence
     meant: Sequence[str] = ()  # the keys that it seems to be a misspelling of
+
+    @property
+    def key(self) -> str:
+        """The key that it monitors."""
+        return self.watch.key
 
     @property
     def is_built_in(self) -> bool:
@@ -91,25 +123,91 @@ class SourceMonitor:
         return self.is_built_in or any(HOLE not in key.pattern for key in found)
 
 
-def keys_of(trace: Trace) -> Iterator[Key]:
-    """Each name that the calls of a trace may give a monitor."""
+def hidden(
+    key: str, names: Collection[str], logger_keys: Collection[str], step_keys: Collection[str]
+) -> list[Logged]:
+    """How Lightning logs `key`, if it does although it is not among the `names` that monitors see.
+
+    `logger_keys` are given straight to a logger, and `step_keys` are of a validation step.
+    """
+    stem = _LOADER_SUFFIX.sub("", key)
+    with_other_suffix = sorted(f"`{it}`" for it in names if _LOADER_SUFFIX.sub("", it) == stem)
+    if key in names:
+        return []
+    if any(_LOADER_SUFFIX.sub("", it) == stem for it in step_keys):
+        why = "which is a step value of the validation. Those reach the loggers only"
+        epoch_key = key.replace(stem, stem.removesuffix("_step"))
+        fix = f"Log it with on_epoch=True, and use `{epoch_key}`."
+    elif key in logger_keys:
+        why = "which is given straight to the logger, where no monitor sees it"
+        fix = f"Log it with self.log({key!r}, value), which reaches the logger too."
+    elif with_other_suffix:
+        why = (
+            "which has the wrong suffix: Lightning adds `/dataloader_idx_N`, counting from 0, "
+            "only when there are several validation loaders"
+        )
+        fix = f"Use {' or '.join(with_other_suffix)}."
+    else:
+        return []
+    return [Logged(key, obstacle=Obstacle(why, fix))]
+
+
+def keys_of(trace: Trace, framework: Framework) -> Iterator[Key]:
+    """Each name that a trace may give a monitor of Lightning, or one of a logbook."""
     yield from map(Key, trace.other_keys)
-    for call in trace.calls:
-        if call.framework is not LOGBOOK:
-            yield from _keys_of_call(call)
+    is_logbook = framework is LOGBOOK
+    if is_logbook:
+        yield from (Key(it.key, None, it.stage, it.level) for it in trace.logbook_keys)
+    calls = [call for call in trace.calls if (call.framework is LOGBOOK) == is_logbook]
+    counts = Counter(call.key for call in calls)
+    for call in calls:
+        # Two calls of one key may be the two arms of one test.
+        conditional = counts[call.key] == 1 and call.is_under_a_test
+        keys = _logbook_keys(call) if is_logbook else _lightning_keys(call)
+        yield from (key._replace(conditional=conditional) for key in keys)
 
 
-def _keys_of_call(call: LogCall) -> list[Key]:
-    step_key, epoch_key = key_names(call.key, call.levels or Levels(True, True))
-    keys = [Key(name, call) for name in {call.key, epoch_key}] if epoch_key else []
+def _lightning_keys(call: LogCall) -> Iterator[Key]:
     stage = call.framework.stage_of(call.hook)
-    if step_key and (not call.levels or stage not in call.framework.monitors.unseen_step_stages):
-        counts = COUNTER in (call.option("value"), call.value) or _is_counter(call.key)
-        keys.append(Key(step_key, call, last_batch=bool(call.levels) and not counts))
-    return keys
+    step_key, epoch_key = key_names(call.key, call.levels or Levels(True, True))
+    if epoch_key:
+        yield from (Key(name, call, stage) for name in {call.key, epoch_key})
+    if step_key:
+        # A checkpoint may follow a counter on purpose, to keep the latest.
+        is_counter = COUNTER in (call.option("value"), call.value) or _names_a_counter(call.key)
+        is_of_one_batch = call.levels and (stage == "validate" or not is_counter)
+        yield Key(step_key, call, stage, "step" if is_of_one_batch else None)
 
 
-def _is_counter(key: str) -> bool:
-    """Whether a key is named like a step's number, which a monitor follows to keep the latest."""
+def _names_a_counter(key: str) -> bool:
     named = re.fullmatch(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)", key)
     return named is not None and "loss" not in key
+
+
+def _logbook_keys(call: LogCall) -> Iterator[Key]:
+    places = call.validator.registry.loop.places if call.validator else {}
+    stages = [call.stage] if call.stage else list(places.get(call.hook or "", [None]))
+    has_default_levels = call.option("on_step") is None and call.option("on_epoch") is None
+    for stage in stages:
+        levels = _logbook_levels(replace(call, stage=stage))
+        if has_default_levels and type(call.value) is MetricValue:
+            yield Key(call.key, call, stage, "epoch")
+        elif levels is None or all(levels):
+            yield Key(call.key, call, stage, "epoch")
+            yield Key(f"{call.key}_epoch", call, stage, "epoch")
+        elif levels.on_epoch:
+            yield Key(call.key, call, stage, "epoch")
+        elif has_default_levels and call.value is UNKNOWN:
+            yield Key(call.key, call, stage, obstacle=_MAYBE_A_METRIC)
+        else:
+            yield Key(call.key, call, stage, "step")
+
+
+def _logbook_levels(call: LogCall) -> Levels | None:
+    """The levels of a call, if they are known. Without rules, the stage gives the defaults."""
+    if call.levels is None and call.option("on_epoch") is False:
+        return Levels(True, False)
+    has_no_rules = call.validator is not None and not call.validator.registry
+    if has_no_rules and call.stage == "train" and call.option("on_epoch") is None:
+        return Levels(True, False)
+    return call.levels

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hooklog._check.discover import Patterns
-from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.place import display_path
 from hooklog._check.readers.requirement import Target, detect_preset
 from hooklog._check.settings import Settings
@@ -38,9 +37,6 @@ class Policy:
 
         target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
         self.oldest_release = target.oldest
-        # Before the oldest preset, monitors also saw what a step returned.
-        if target.oldest and target.oldest < min(LIGHTNING.releases):
-            self.codes -= {"HL006", "HL007"}
         self.rules = Registry.preset(target.preset)
         self.own_rules = self.rules if options.preset else None
         self.note = f"using the preset {target.preset} ({target.why})"

@@ -1,5 +1,6 @@
 """Checking one project: reading its files, judging the facts, and keeping what was asked for."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -9,7 +10,7 @@ from hooklog._check.codes import hl000_unreadable_file, hl011_bad_ignore
 from hooklog._check.discover import is_under
 from hooklog._check.facts import Facts
 from hooklog._check.finding import Finding, Result, Skip
-from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING
+from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, MONITOR_WORDS
 from hooklog._check.ignores import Ignores
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Place
@@ -19,8 +20,9 @@ from hooklog._check.readers.pairing import MonitorReader
 from hooklog._check.readers.prefilter import Prefilter, code_in
 from hooklog._check.readers.program import Program
 from hooklog._check.readers.python import PythonReader
-from hooklog._check.readers.usage import imports
 from hooklog._check.source import read_bytes
+
+_MAY_MONITOR = re.compile("|".join(["monitor", *MONITOR_WORDS]))
 
 
 def check_project(
@@ -53,12 +55,22 @@ class _Project:
         self, python: PythonReader, configs: list[ConfigFile], policy: Policy, asked: set[str]
     ) -> None:
         self._python, self._program, self._policy = python, python.program, policy
-        self._configs = [config for config in configs if "monitor" in config.text]
+        self._configs = [config for config in configs if _MAY_MONITOR.search(config.text)]
         self._is_asked = cache(lambda path: is_under(path, asked) and not policy.excludes(path))
         self._facts = python.facts()
-        has_monitors = policy.codes & {"HL006", "HL007"}
-        self._read = list(MonitorReader(python, configs).read()) if has_monitors else []
+        self._read: list[SourceMonitor | Skip] = []
+        if policy.codes & {"HL006", "HL007", "HL013"}:
+            self._read += map(self._if_supported, MonitorReader(python, configs).read(self._facts))
         self._monitors = [it for it in self._read if isinstance(it, SourceMonitor)]
+
+    def _if_supported(self, monitor: SourceMonitor | Skip) -> SourceMonitor | Skip:
+        oldest, first = self._policy.oldest_release, min(LIGHTNING.releases)
+        if oldest is None or oldest >= first:
+            return monitor
+        if isinstance(monitor, Skip) or monitor.keys.framework is not LIGHTNING:
+            return monitor
+        reason = f"before Lightning {first}, a monitor also saw what a step returned"
+        return Skip("monitor", monitor.step.place, reason)
 
     def check(self) -> Result:
         findings, skips = self._judge()
@@ -88,8 +100,14 @@ class _Project:
             ignores.add(config.comments())
         yield from (finding for finding in findings if not ignores.silences(finding))
         unjudged = {skip.place.path for skip in skips} | self._program.failures.keys()
+        monitored = {
+            (place.path, line)
+            for _, place, last_line in (monitor.step for monitor in self._monitors)
+            for line in range(place.line, last_line + 1)
+        }
         for comment in ignores:
-            yield from hl011_bad_ignore.check(comment, comment.place.path not in unjudged)
+            is_judged = comment.place.path not in unjudged
+            yield from hl011_bad_ignore.check(comment, is_judged, comment.place[:2] in monitored)
 
     def _shown(self, findings: Iterable[Finding]) -> Iterator[Finding]:
         """A fault in a file that was not asked for is shown where the checked code leads to it."""
@@ -113,11 +131,10 @@ class _Project:
         if any(cls.framework is LIGHTNING for cls in self._facts.classes):
             return
         for framework in FRAMEWORKS:
-            sources = self._python.prefilter.search("|".join(framework.packages))
-            if framework.uses_logbook and any(imports(it, framework.packages) for it in sources):
+            if framework.uses_logbook and self._python.imports(*framework.packages):
                 yield (
                     f"this project uses {framework.title}: only calls on a logbook are checked, "
-                    "and no monitors (`hooklog dry-run` checks those)"
+                    "and not the framework's monitors (`hooklog dry-run` checks those)"
                 )
 
 

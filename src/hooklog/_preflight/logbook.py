@@ -3,82 +3,57 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hooklog._check.evaluator.values import HOLE, UNKNOWN, MetricValue, matches
-from hooklog._check.facts import LogCall
+from hooklog._check.evaluator.values import HOLE
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LOGBOOK, home_made
+from hooklog._check.keys import Key, LoggedKeys, keys_of
 from hooklog._check.readers.live_run import LiveRun
+from hooklog._check.readers.logbooks import logbook_watch
+from hooklog._core.monitors import NOT_LOGGED, Logged, judge_monitor
 from hooklog._logbook.book import Logbook
-from hooklog._preflight.monitor import LiveMonitor
+from hooklog._preflight.faults import SEEMS_NOT_LOGGED, findings_of
 
 
 def monitor_findings(
     book: Logbook, trainer: object, callbacks: Sequence[object], log: str
 ) -> Iterator[Finding]:
-    """A finding for each monitor of `book` whose stage gets no epoch value of its key."""
+    """The faults of the monitors of `book`."""
     # The trainer's method may rename a key, so keys are followed through it to the logbook.
     framework = replace(home_made(log), log=LOGBOOK.log)
     run = LiveRun(framework, book.validator, trainer, callbacks, follows_log=True)
     # By itself that method could log any key. What counts is what its callers give it.
     wrappers = {f"{type(trainer).__name__}.{name}" for name in (log, *LOGBOOK.log)}
-    calls = [call for call in run.calls if call.path[0].name not in wrappers]
-    other_keys = set[str]().union(*(trace.other_keys for trace in run.traces))
-    is_hidden = HOLE in other_keys or run.has_other_hooks() or run.may_log_unseen(book)
+    found = [key for it in run.traces for key in keys_of(it, LOGBOOK) if key.source not in wrappers]
+    keys = LoggedKeys(LOGBOOK)
+    keys.add(*(key for key in found if key != Key(HOLE)))
+    is_hidden = Key(HOLE) in found or run.has_other_hooks() or run.may_log_unseen(book)
     # Without any call in view, it is the script's own loop that logs.
-    is_complete = bool(calls) and not is_hidden
-    for it in book.monitors:
-        keys = _epoch_keys(book, it.stage, calls, other_keys - {HOLE})
-        if not _has(keys, it.key):
-            yield _missing(it.key, it.stage, keys, calls, is_complete)
+    is_complete = any(key.call for key in found) and not is_hidden
+
+    watches = [logbook_watch(it.key, it.stage, it._target[2]) for it in book.monitors]
+    for stage in {watch.stage for watch in watches}:
+        _add_derived(keys, book, stage)
+    for watch in watches:
+        matching = keys.matching(watch.key)
+        logged = [replace(it.logged_as(watch.key), conditional=it.conditional) for it in matching]
+        logged += [it.logged_as(it.pattern) for it in keys if _is_other(it, watch.key)]
+        absent = NOT_LOGGED if is_complete else SEEMS_NOT_LOGGED
+        verdict = judge_monitor(watch, logged, watches, absent)
+        for finding in run.unsilenced(findings_of(verdict, matching)):
+            yield replace(finding, certain=finding.certain and is_complete)
 
 
-def _epoch_keys(book: Logbook, stage: str, calls: list[LogCall], other_keys: set[str]) -> set[str]:
-    keys = other_keys.union(*(_keys_of(call, stage) for call in calls if _runs_in(call, stage)))
+def _is_other(key: Key, name: str) -> bool:
+    return key.pattern != name and HOLE not in key.pattern
+
+
+def _add_derived(keys: LoggedKeys, book: Logbook, stage: str | None) -> None:
+    """Add each derived value whose keys all have an epoch value in `stage`."""
+
+    def arrives(name: str) -> bool:
+        logged: list[Logged] = [it.logged_as(name) for it in keys.matching(name)]
+        return judge_monitor(logbook_watch(name, str(stage), None), logged).fed_by is not None
+
     for name, inputs in book.derived.items():
-        if all(_has(keys, key) for key in inputs):
-            keys |= {name, f"{name}_epoch"}
-    return keys
-
-
-def _keys_of(call: LogCall, stage: str) -> set[str]:
-    if type(call.value) is MetricValue and _has_default_levels(call):
-        return {call.key}
-    levels = (replace(call, stage=stage) if _stages(call) else call).levels
-    if levels is None or all(levels):
-        return {call.key, f"{call.key}_epoch"}
-    return {call.key} if levels.on_epoch else set()
-
-
-def _missing(key: str, stage: str, keys: set[str], calls: list[LogCall], certain: bool) -> Finding:
-    monitor = LiveMonitor(f"Stage `{stage}`", key)
-    namesakes = [call for call in calls if call.key == key]
-    if not namesakes:
-        return monitor.not_logged([it for it in keys if HOLE not in it], certain=certain)
-    call = max(namesakes, key=lambda it: _runs_in(it, stage))
-    logs = f"which {call.path[0].name} logs"
-    if not _runs_in(call, stage):
-        other = _stages(call)[0]
-        fix = f"Pass stage={other!r} to monitor()."
-        return monitor.fault(f"{logs} in stage `{other}`.", fix, certain=certain)
-    # A value that cannot be seen may be a metric object, which is logged for the epoch.
-    certain = certain and not (call.value is UNKNOWN and _has_default_levels(call))
-    fix = "Log it with on_epoch=True."
-    return monitor.fault(f"{logs} for each step only.", fix, certain=certain)
-
-
-def _has(patterns: set[str], key: str) -> bool:
-    return any(matches(pattern, key) for pattern in patterns)
-
-
-def _has_default_levels(call: LogCall) -> bool:
-    return call.option("on_step") is None and call.option("on_epoch") is None
-
-
-def _runs_in(call: LogCall, stage: str) -> bool:
-    return stage in (_stages(call) or [stage])
-
-
-def _stages(call: LogCall) -> list[str]:
-    """The stages that a call runs in; none if it logs into whichever is open."""
-    places = call.validator.registry.loop.places if call.validator else {}
-    return [call.stage] if call.stage else list(places.get(call.hook or "", ()))
+        if all(map(arrives, inputs)):
+            keys.add(Key(name, stage=stage), Key(f"{name}_epoch", stage=stage))

@@ -1,4 +1,4 @@
-"""One file for each code. Each judges facts, and reads no source."""
+"""A file for each code, and one for those of monitors. Each judges facts, and reads no source."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,11 +8,10 @@ from hooklog._check.codes import (
     hl003_no_level,
     hl004_dead_hook,
     hl005_clashing_options,
-    hl006_missing_key,
-    hl007_last_batch,
     hl008_lone_sync,
     hl009_hook_signature,
     hl010_bad_arguments,
+    monitors,
 )
 from hooklog._check.codes.calls import unjudged
 from hooklog._check.facts import Facts
@@ -20,7 +19,7 @@ from hooklog._check.finding import Finding, Skip
 from hooklog._check.keys import SourceMonitor
 
 
-def judge(facts: Facts, monitors: Sequence[SourceMonitor] = ()) -> Iterator[Finding | Skip]:
+def judge(facts: Facts, watched: Sequence[SourceMonitor] = ()) -> Iterator[Finding | Skip]:
     """The faults of classes, calls and monitors, and what could not be judged.
 
     HL000 and HL011 are about files and comments, and are called on those.
@@ -32,6 +31,5 @@ def judge(facts: Facts, monitors: Sequence[SourceMonitor] = ()) -> Iterator[Find
     for code in (hl005_clashing_options, hl008_lone_sync, hl010_bad_arguments):
         yield from code.check(facts)
     yield from unjudged(facts)
-    for monitor in monitors:
-        if outcome := hl006_missing_key.check(monitor) or hl007_last_batch.check(monitor):
-            yield outcome
+    for monitor in watched:
+        yield from monitors.check(monitor)

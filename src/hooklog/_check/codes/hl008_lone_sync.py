@@ -8,7 +8,7 @@ from hooklog._check.finding import Finding
 
 
 def check(facts: Facts) -> Iterator[Finding]:
-    """The calls with `sync_dist=True` under a test of the rank."""
+    """The calls with `sync_dist=True` under a test of the rank. The mixin waits for no rank."""
     for trace in facts.traces if facts.distributed else ():
         by_key: dict[str, list[LogCall]] = {}
         for call in filter(_syncs, trace.calls):
@@ -22,7 +22,7 @@ def check(facts: Facts) -> Iterator[Finding]:
 
 def _syncs(call: LogCall) -> bool:
     framework = call.framework
-    waits = call.option(framework.sync_option) is True
+    waits = call.option(framework.sync_option) is True and not call.has_mixin
     waits &= call.option(framework.rank_zero) in (None, False)
     return waits and bool(call.verdicts) and not call.fault and may_raise(call)
 

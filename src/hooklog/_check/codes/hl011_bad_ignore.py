@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from hooklog._check.finding import CODES, Finding
 from hooklog._check.ignores import Ignore
 
-_OF_PREFLIGHT = ("HL012",)  # only live objects show these
 
-
-def check(comment: Ignore, is_judged: bool) -> Iterator[Finding]:
+def check(comment: Ignore, is_judged: bool, at_monitor: bool) -> Iterator[Finding]:
     """The faults of a comment, once all findings were held against it.
 
-    Unless its code `is_judged`, it may be there for Preflight, which sees more.
+    Unless its file `is_judged`, it may be there for Preflight, which sees more. Only Preflight
+    reports HL012, and it reports the codes of monitors at calls and reads too.
     """
     if comment.codes is None:
         yield _finding(
@@ -20,19 +19,16 @@ def check(comment: Ignore, is_judged: bool) -> Iterator[Finding]:
             "Write `# hooklog: ignore[HL001]`, or `# hooklog: ignore` for all codes.",
         )
         return
+    of_preflight = ("HL012",) if at_monitor else ("HL006", "HL007", "HL012")
     for code in comment.codes:
-        yield from _check_code(comment, code, is_judged) if code not in _OF_PREFLIGHT else ()
+        if code not in CODES:
+            fix = f"Name a code from HL001 to {CODES[-1]}, or remove it."
+            yield _finding(comment, f"There is no code `{code}`.", fix)
+        elif is_judged and code not in comment.used and code not in of_preflight:
+            fix = f"Remove {code} from the comment, or delete the comment."
+            yield _finding(comment, f"There is no {code} here to ignore.", fix)
     if is_judged and not comment.codes and not comment.used:
         yield _finding(comment, "There is no finding here to ignore.", "Remove the comment.")
-
-
-def _check_code(comment: Ignore, code: str, is_judged: bool) -> Iterator[Finding]:
-    if code not in CODES:
-        fix = f"Name a code from HL001 to {CODES[-2]}, or remove it."
-        yield _finding(comment, f"There is no code `{code}`.", fix)
-    elif is_judged and code not in comment.used:
-        message = f"There is no {code} here to ignore."
-        yield _finding(comment, message, f"Remove {code} from the comment, or delete the comment.")
 
 
 def _finding(comment: Ignore, message: str, fix: str) -> Finding:

@@ -15,6 +15,7 @@ from hooklog._check.evaluator.values import (
     RANK,
     UNKNOWN,
     DictValue,
+    EpochValue,
     External,
     Pattern,
     Value,
@@ -132,6 +133,8 @@ def call(name: str, args: list[Value], options: DictValue, new: DictValue) -> Va
             return new.update(*args, options)
         case "functools.partial":
             return values.Bound(first, tuple(args[1:]), options.items)
+        case "builtins.enumerate" | "tqdm.tqdm" | "tqdm.auto.tqdm" if type(first) is EpochValue:
+            return first
         case "typing.cast":
             return second
     if prefix := getattr(framework_of(name), "key_prefixes", {}).get(name.rpartition(".")[2]):

@@ -46,7 +46,9 @@ class Evaluator:
         """The branch for one arm of a test. MISSING is the test of a loop over unknown items."""
         if _leaves_ranks_out(test, arm):
             return Branch(BranchKind.IN_HOOK, some_ranks=True)
-        return Branch(BranchKind.LIKELY if test is MISSING else self.branch_kind)
+        if test is MISSING:
+            return Branch(BranchKind.LIKELY)
+        return Branch(self.branch_kind, is_test=True)
 
     @contextmanager
     def maybe(self, test: Value, arm: bool = True) -> Iterator[None]:

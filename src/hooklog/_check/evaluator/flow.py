@@ -2,17 +2,19 @@
 
 import ast
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from enum import IntEnum
 from functools import partial
 
 from hooklog._check.evaluator import builtin
 from hooklog._check.evaluator.expressions import Evaluator
 from hooklog._check.evaluator.values import (
-    MISSING,
     UNKNOWN,
     DictValue,
     Function,
+    LogbookValue,
     Names,
     Value,
     join,
@@ -34,7 +36,7 @@ class Exit(IntEnum):
 Arm = Callable[[], Exit | None]
 
 
-class Flow(Evaluator):
+class Flow(Evaluator, ABC):
     """Runs statements on what is known of their values, and takes both arms of an unknown test."""
 
     def __init__(self, outer: Names) -> None:
@@ -47,6 +49,14 @@ class Flow(Evaluator):
             if type(result := self.visit(statement)) is Exit:
                 return result
         return None
+
+    @abstractmethod
+    def manager(self, node: ast.expr) -> Value:
+        """The value of what stands after `with`."""
+
+    @abstractmethod
+    def inside(self, heads: list[Value]) -> AbstractContextManager[None]:
+        """The context for the body of a `for` or a `with` over these values."""
 
     def _either(self, arms: Sequence[tuple[list[Branch], Arm]]) -> Exit | None:
         """Run arms of which Python runs one. After an arm that exits, the rest is a branch."""
@@ -69,7 +79,8 @@ class Flow(Evaluator):
             self.branches += opened[:1] or [Branch(self.branch_kind)]
         if nested:
             some_ranks = any(it.some_ranks for it in nested)
-            self.branches.append(Branch(max(it.kind for it in nested), some_ranks))
+            is_test = any(it.is_test for it in nested)
+            self.branches.append(Branch(max(it.kind for it in nested), some_ranks, is_test))
         return None
 
     def _choose(self, test: Value, if_true: Arm, if_false: Arm) -> Exit | None:
@@ -160,10 +171,12 @@ class Flow(Evaluator):
         return is_wildcard or builtin.contains(tuple(wanted), subject)
 
     def visit_For(self, node: ast.For) -> Exit | None:
-        items = builtin.sequence(self.visit(node.iter))
+        iterable = self.visit(node.iter)
+        items = builtin.sequence(iterable)
         if items is None or {ast.Break, ast.Return} & {*map(type, statements(node.body))}:
             self.assign(node.target, UNKNOWN)
-            self._repeat(MISSING, node)
+            with self.inside([iterable]):
+                self._repeat(BranchKind.LIKELY, node)
             return None
         mark = len(self.branches)
         for item in items:
@@ -178,13 +191,15 @@ class Flow(Evaluator):
 
     def visit_While(self, node: ast.While) -> None:
         self.visit(node.test)
-        self._repeat(UNKNOWN, node)
+        self._repeat(self.branch_kind, node)
 
-    def _repeat(self, test: Value, node: ast.For | ast.While) -> None:
-        returns = len(self.returned)
+    def _repeat(self, kind: BranchKind, node: ast.For | ast.While) -> None:
+        """Run the body of a loop that may go round any number of times."""
+        returns, mark = len(self.returned), len(self.branches)
         self._forget(node.body)
-        with self.maybe(test):
-            self.block(node.body)
+        self.branches.append(Branch(kind))
+        self.block(node.body)
+        del self.branches[mark:]
         with self.maybe(UNKNOWN):
             self.block(node.orelse)
         self._forget([node])
@@ -208,12 +223,15 @@ class Flow(Evaluator):
     visit_TryStar = visit_Try
 
     def visit_With(self, node: ast.With) -> Exit | None:
+        managers = []
         for item in node.items:
-            self.visit(item.context_expr)
+            managers.append(manager := self.manager(item.context_expr))
             if item.optional_vars:
-                self.assign(item.optional_vars, UNKNOWN)
+                is_logbook = type(manager) is LogbookValue
+                self.assign(item.optional_vars, manager if is_logbook else UNKNOWN)
         kinds = [_may_catch(item.context_expr) for item in node.items]
-        return self._guarded(node.body, [kind for kind in kinds if kind is not None])
+        with self.inside(managers):
+            return self._guarded(node.body, [kind for kind in kinds if kind is not None])
 
     visit_AsyncWith = visit_With
 

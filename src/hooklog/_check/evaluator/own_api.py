@@ -27,6 +27,7 @@ _MAKERS: dict[str, Callable[..., object]] = {
     **{f"Rule.{shape.__name__}": shape for shape in SHAPES.values()},
 }
 _ADAPTERS = ("accelerate.attach", "fabric.attach", "ignite.attach", "keras.HookLog")
+_LOGBOOK_METHODS = ("begin_epoch", "derive", "epoch", "monitor", "steps", "timer")
 _BAD_ARGUMENTS = (HookLogError, ValueError, TypeError)
 
 
@@ -64,13 +65,17 @@ def logbook_attribute(book: LogbookValue, name: str) -> Value:
     """`book.name`. A logbook also stands for its validator, and for Keras's `HookLog`."""
     if name in LOGBOOK.log:
         return values.Bound(LOGBOOK.log[name], (book,))
+    if name in _LOGBOOK_METHODS:
+        return values.Bound(values.External(f"{values.LOGBOOK_CLASS.name}.{name}"), (book,))
     return {"registry": book.registry, "logbook": book, "validator": book}.get(name, values.UNKNOWN)
 
 
 def _logbook(given: Value, options: DictValue, preset: str | None) -> LogbookValue:
     if given is None and options.exact:
-        return LogbookValue(RegistryValue(Registry.preset(preset) if preset else Registry()))
-    return LogbookValue(given if type(given) is RegistryValue else RegistryValue())
+        given = RegistryValue(Registry.preset(preset) if preset else Registry())
+    elif type(given) is not RegistryValue:
+        given = RegistryValue()
+    return LogbookValue(given, is_made_here=True)
 
 
 def _plain(value: Value) -> Any:

@@ -2,7 +2,8 @@
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, reduce
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from hooklog._check.evaluator.values import (
     Bound,
     Class,
     DictValue,
+    EpochValue,
     External,
     Function,
     Instance,
@@ -26,15 +28,17 @@ from hooklog._check.evaluator.values import (
     can_log,
     pattern_of,
 )
-from hooklog._check.facts import Branch, BranchKind, LogCall, MetricRead, Trace
+from hooklog._check.facts import Branch, BranchKind, LogCall, MetricRead, MonitorCall, Trace
 from hooklog._check.frameworks import LOGBOOK, ClassKind, Framework, LogMethod
 from hooklog._check.place import Step
+from hooklog._core.monitors import Level, Logged
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 
 MAX_DEPTH = 32  # helpers within helpers
 MAX_STEPS = 20_000  # statements and items, for each hook
 
+_TIMES = ("step", "data")  # which a logbook's `steps` logs
 TRACKER = re.compile(r"wandb|mlflow|logging|self\.logger|.*\.experiment|.*(trainer|module)\.logger")
 
 
@@ -77,6 +81,9 @@ class Tracer:
         self.branches: list[Branch] = []
         self.stack: list[tuple[ast.AST, Step]] = []  # each running function, with its call
         self.steps = 0
+        self.stage: str | None = None  # of the logbook's innermost `epoch` or `steps`
+        self.outer_branches = 0  # how many were open when the innermost hook or epoch began
+        self.loose_epochs = 0  # those begun in another way, of which the end is not known
         self.dict_attributes: list[tuple[DictValue, int]] = []  # each with its first size
         self.instance = Instance(cls.kind, cls) if cls else None
         is_module = cls is not None and cls.kind is ClassKind.MODULE
@@ -134,9 +141,16 @@ class Tracer:
         has_rule = validator is not None and str(hook.name) in validator.registry
         if has_rule or (framework is LOGBOOK and hook.is_named):
             call.hook, call.stage = hook.name, hook.stage
+        # Where the rules have stages, any hook may begin an epoch.
+        if validator and not validator.registry.loop.places and not self.loose_epochs:
+            call.stage = call.stage or self.stage
+        if call.hook or call.stage:
+            inner = self.branches[self.outer_branches :]
+            call.is_under_a_test = any(it.is_test and it.kind < BranchKind.IN_LOG for it in inner)
         if type(owner) is Instance:
             call.caller = owner.kind
-            call.overridable = getattr(owner.cls, "has_unknown_base", False)
+            call.overridable = bool(owner.cls and owner.cls.has_unknown_base)
+            call.has_mixin = bool(owner.cls and owner.cls.has_mixin)
         return call
 
 
@@ -302,21 +316,32 @@ class _Frame(Flow):
     def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
         if self._is_metrics(owner) and isinstance(target, ast.Subscript):
             self.tracer.trace.other_keys.add(pattern_of(self.visit(target.slice)))
-        elif type(owner) is not DictValue:
+        elif type(owner) is not DictValue and not _is_known_logbook(owner, target):
             self._escape([value], target)
         super().store(owner, target, value)
 
-    def visit_With(self, node: ast.With) -> Exit | None:
-        outer = self.tracer.hook
-        for item in node.items:
-            match item.context_expr:
-                case ast.Call(ast.Attribute(_, "hook"), [hook, *_], keywords):
-                    name, stage = self.visit(hook), self.options(keywords).items.get("stage")
-                    name, stage = (it if type(it) is str else None for it in (name, stage))
-                    self.tracer.hook = _Hook(name, stage, is_named=True)
-        result = super().visit_With(node)
-        self.tracer.hook = outer
-        return result
+    @contextmanager
+    def inside(self, heads: list[Value]) -> Iterator[None]:
+        tracer = self.tracer
+        outer = tracer.hook, tracer.stage, tracer.outer_branches
+        for head in heads:
+            if type(head) is _Hook:
+                tracer.hook, tracer.outer_branches = head, len(self.branches)
+            # A generator's epoch is still open in its caller's code.
+            elif type(head) is EpochValue and not self.function.is_generator:
+                tracer.stage, tracer.outer_branches = head.stage, len(self.branches)
+                tracer.loose_epochs -= 1
+        yield
+        tracer.hook, tracer.stage, tracer.outer_branches = outer
+
+    def manager(self, node: ast.expr) -> Value:
+        value = self.visit(node)
+        match node:
+            case ast.Call(ast.Attribute(_, "hook"), [hook, *_], keywords):
+                given = self.visit(hook), self.options(keywords).items.get("stage")
+                name, stage = (it if type(it) is str else None for it in given)
+                return _Hook(name, stage, is_named=True)
+        return value
 
     def call(self, function: Value, args: list[Value], options: DictValue, node: ast.Call) -> Value:
         given = [*args, *options.items.values()]
@@ -342,6 +367,8 @@ class _Frame(Flow):
         self, function: External, args: list[Value], options: DictValue, node: ast.Call
     ) -> Value:
         owner, _, method = function.name.rpartition(".")
+        if owner == values.LOGBOOK_CLASS.name and args and type(args[0]) is LogbookValue:
+            return self._call_logbook(method, args, options, node)
         if owner.endswith(self.framework.metrics_attribute):
             if method == "get" and args:
                 return self._read_metric(args[0], node, has_default=True)
@@ -355,6 +382,39 @@ class _Frame(Flow):
             case "builtins.getattr", [Instance(), name, *_]:
                 self.tracer.taken.add(pattern_of(name))
         return super().call(function, args, options, node)
+
+    def _call_logbook(
+        self, method: str, args: list[Value], options: DictValue, node: ast.Call
+    ) -> Value:
+        """Note what a logbook's method means for its monitors. `args` begins with the logbook."""
+        tracer, trace = self.tracer, self.tracer.trace
+
+        def argument(index: int | None, name: str, default: Value = UNKNOWN) -> Value:
+            if MISSING in args:
+                return options.items.get(name, UNKNOWN)
+            if index is not None and index < len(args):
+                return args[index]
+            return options.items.get(name, default if options.exact else UNKNOWN)
+
+        if method == "monitor":
+            given = argument(1, "key"), argument(None, "stage"), argument(None, "mode", "min")
+            step = self.source.step(method, node)
+            trace.monitors.append(MonitorCall(args[0], *given, step, tuple(self.branches)))
+        elif method == "derive":
+            name = pattern_of(argument(1, "name"))
+            trace.logbook_keys += [Logged(name), Logged(f"{name}_epoch")]
+        elif method == "timer":
+            key = values.text_of(f"time/{pattern_of(argument(1, 'name'))}")
+            self._log(LOGBOOK.log["log"], [args[0], key, 0.0], DictValue(), node)
+        else:
+            given = argument(2 if method == "steps" else 1, "stage", "train")
+            stage = given if type(given) is str else None
+            if method == "steps" and argument(None, "timing") is not False:
+                level: Level = "step" if stage == "train" else "epoch"
+                trace.logbook_keys += [Logged(f"time/{it}", stage, level) for it in _TIMES]
+            tracer.loose_epochs += 1  # until a `for` or a `with` takes it
+            return EpochValue(stage)
+        return UNKNOWN
 
     def _super(self, args: list[Value]) -> Value:
         params = syntax.positional(self.function.node.args)
@@ -443,6 +503,13 @@ class _Frame(Flow):
         for key, value in items.items():
             value = value if is_certain else UNKNOWN
             self.tracer.trace.calls.append(replace(call, key=pattern_of(key), value=value))
+
+
+def _is_known_logbook(owner: Value, target: ast.Subscript | ast.Attribute) -> bool:
+    """Whether an attribute is one that all methods know to hold a logbook."""
+    if type(owner) is Instance and owner.cls and isinstance(target, ast.Attribute):
+        return type(owner.cls.attribute(target.attr)) is LogbookValue
+    return False
 
 
 def _has_literal_value(method: LogMethod, node: ast.Call) -> bool:

@@ -123,6 +123,14 @@ class LogbookValue:
     """A `Logbook` of the checked code, with its registry."""
 
     registry: RegistryValue = field(default_factory=RegistryValue)
+    is_made_here: bool = False  # else it may come from code outside the project
+
+
+@dataclass(frozen=True)
+class EpochValue:
+    """What a logbook's `epoch` or `steps` returns: a `with` or a `for` runs in that stage."""
+
+    stage: str | None
 
 
 @dataclass(frozen=True)
@@ -210,6 +218,7 @@ class Class(ABC):
     kind: ClassKind | None  # the part that it plays in its framework, if any
     framework: Framework  # which calls its hooks
     has_unknown_base = False  # it inherits from a class whose code cannot be read
+    has_mixin = False  # its calls of `log` end in hooklog's mixin for Lightning
 
     @abstractmethod
     def member(self, name: str, after: "Class | None" = None) -> Value:

@@ -51,6 +51,7 @@ class MonitorRules:
     """The classes that monitor a key, and the keys that they can see."""
 
     classes: Collection[str] = ()
+    signs: Collection[str] = ()  # an option of such a name makes a monitor, whatever takes it
     option: str = "monitor"
     key_comes_first: Collection[str] = ()  # these classes also take the key by position
     step_options: Collection[str] = ()  # with one of these, a single batch's value is meant
@@ -173,9 +174,11 @@ def _load(name: str) -> Framework:
 
 LIGHTNING, LOGBOOK = _load("lightning"), _load("logbook")
 # A class with bases of several frameworks belongs to the first.
-FRAMEWORKS = (LIGHTNING, _load("keras"), _load("transformers"))
+FRAMEWORKS = (LIGHTNING, _load("keras"), _load("transformers"), _load("ignite"))
 PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]
-MONITOR_WORDS = sorted({name for framework in FRAMEWORKS for name in framework.monitors.classes})
+MONITOR_WORDS = sorted(
+    {word for it in FRAMEWORKS for word in (*it.monitors.classes, *it.monitors.signs)}
+)
 
 
 @cache

@@ -24,6 +24,7 @@ MAX_BASES = 60  # past this, those in the middle count as unknown
 # The classes of these packages neither log nor call hooks.
 _INERT = {"abc", "builtins", "hooklog", "huggingface_hub", "torch", "typing", "typing_extensions"}
 _GUARD = External("hooklog.guard")
+_MIXIN = External("hooklog.adapters.lightning.HookLogMixin")
 
 
 class SourceClass(Class):
@@ -43,6 +44,20 @@ class SourceClass(Class):
         self._guarded = next((base for base in self.lineage if base._guard_call), None)
         self._identify()
         self.has_unknown_base = not all(map(self._is_known, self.mro))
+        self.has_mixin = self._logs_through_mixin()
+
+    def _logs_through_mixin(self) -> bool:
+        """The mixin passes calls on to a base after it that has its own `log`."""
+        if _MIXIN not in self.mro:
+            return False
+        later = [it for it in self.mro[self.mro.index(_MIXIN) :] if isinstance(it, SourceClass)]
+        return not any("log" in base.scope.bindings for base in later)
+
+    @property
+    def has_library_base(self) -> bool:
+        """Whether a base lies outside the project and may log, even if the settings name it."""
+        named = (it for it in self.mro if isinstance(it, External) and self.named_as(it))
+        return self.has_unknown_base or any(named)
 
     def _find_mro(self) -> list[Value]:
         """The class and its bases, in Python's order for all but contrived hierarchies."""

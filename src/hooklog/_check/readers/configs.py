@@ -6,7 +6,7 @@ The file is only composed into nodes, so no tag is constructed and nothing is im
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -14,10 +14,16 @@ import yaml
 
 from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING
+from hooklog._check.frameworks import LIGHTNING, Framework
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Place, Step
-from hooklog._check.readers.monitors import SETTING, is_monitor_class, monitor_of, setting
+from hooklog._check.readers.monitors import (
+    SETTING,
+    is_monitor_class,
+    monitor_of,
+    not_checked,
+    setting,
+)
 
 MAX_YAML_BYTES = 2**20
 
@@ -80,22 +86,33 @@ class ConfigFile:
         place = Place(self.path, start.line + 1, start.column + 1, text=self._lines[start.line])
         return Step("monitor", place, place.line)
 
-    def monitors(self) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
-        """The monitors, and the other settings that are named like one, each with its block."""
-        for block in self.blocks_with("(?i)monitor"):
+    def monitors(
+        self, signs: Mapping[str, Framework]
+    ) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
+        """The monitors, and the other settings that are named like one, each with its block.
+
+        `signs` has the options that make a monitor of another framework.
+        """
+        for block in self.blocks_with("|".join(["(?i)monitor", *signs])):
             options: dict[Any, Value] = {key: _value(it) for key, it in block.entries.items()}
+            used = [name for name in signs if options.get(name)]
+            if used:
+                yield block, not_checked(signs[used[0]], self._step(block.entries[used[0]]))
+                continue
             # LightningCLI also takes the bare name of a class.
             cls = block.cls if "." in block.cls else f"{LIGHTNING.preset}.{block.cls}"
             for key, node in block.entries.items():
-                if key == LIGHTNING.monitors.option and is_monitor_class(cls):
+                is_the_option = key == LIGHTNING.monitors.option
+                if is_the_option and is_monitor_class(cls):
                     if monitor := monitor_of(cls, options, self._step(node)):
                         yield block, monitor
                 elif SETTING.fullmatch(key) and type(options[key]) is str:
-                    yield block, setting(node.value, self._step(node))
+                    mode = options.get("mode") if is_the_option else None
+                    yield block, setting(node.value, self._step(node), mode)
 
-    def overrides(self) -> list[str]:
-        """The keys under which it sets the monitor of a class that another file must name."""
-        blocks = self.blocks_with(option := LIGHTNING.monitors.option)
+    def overrides(self, option: str) -> list[str]:
+        """The keys under which it sets an option of a monitor whose class another file names."""
+        blocks = self.blocks_with(r"monitor|mode\W+m(in|ax)\b")
         return [it.keys[-1] for it in blocks if option in it.entries and not it.cls]
 
     def comments(self) -> Iterator[tuple[Place, str]]:

@@ -10,7 +10,8 @@ from contextlib import suppress
 from copy import copy
 from enum import Enum
 from functools import cache, cached_property
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from inspect import isclass
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from hooklog._check.evaluator.builtin import external
@@ -201,6 +202,10 @@ class LiveClass(Class):
         self.attributes = _attributes_of(instance)
         for name in self._given:
             self.attributes.pop(name, None)
+        logs = [base for base in python_type.__mro__ if "log" in vars(base)]
+        # The mixin passes calls on to a base after it that has its own `log`.
+        last_two = [base.__module__.partition(".")[0] for base in logs[-2:]]
+        self.has_mixin = len(last_two) == 2 and last_two[0] == "hooklog"
 
     def member(self, name: str, after: Class | None = None) -> Value:
         bases = self.python_type.__mro__
@@ -229,31 +234,27 @@ class LiveClass(Class):
         return self._methods
 
     @cached_property
-    def code(self) -> dict[str, CodeType | None]:
+    def callables(self) -> dict[str, object]:
         """The user's methods in force, and what is set on the instance in the place of one."""
-        found: dict[str, CodeType | None] = {}
+        members: dict[str, object] = {}
         for base in reversed(self.python_type.__mro__):
-            found = {name: code for name, code in found.items() if name not in vars(base)}
-            found |= {} if is_library(base) else _code_in(vars(base))
-        replaced = {
-            it: held for it, held in self.attributes.items() if hasattr(self.python_type, it)
-        }
-        found |= _code_in(replaced)
+            for name, raw in vars(base).items():
+                members[name] = None if is_library(base) else _function_of(raw)
+        for name, held in self.attributes.items():
+            if hasattr(self.python_type, name):
+                members[name] = held
         if self.live.follows_log:  # where `__init__` has put the trainer shows in the live objects
-            found.pop("__init__", None)
-        return found
+            members.pop("__init__", None)
+        return {name: it for name, it in members.items() if callable(it) and not isclass(it)}
 
-    def unread(self) -> dict[str, CodeType | None]:
+    def unread(self) -> list[str]:
         """The methods that have no source. Those that Python writes itself do not log."""
-        return {
-            name: code
-            for name, code in self.code.items()
-            if name not in self._methods and (name == "__init__" or not name.startswith("__"))
-        }
+        names = [name for name in self.callables if name not in self._methods]
+        return [name for name in names if name == "__init__" or not name.startswith("__")]
 
     @cached_property
     def _methods(self) -> dict[str, Function]:
-        members = {name: self.member(name) for name in self.code if name not in self.attributes}
+        members = {it: self.member(it) for it in self.callables if it not in self.attributes}
         return {name: member for name, member in members.items() if type(member) is Function}
 
     def _of_logbook(self, name: str) -> Value:
@@ -294,16 +295,6 @@ def _attributes_of(instance: Any) -> dict[str, Any]:
         name: it
         for name, it in {**held, **submodules}.items()
         if not (inspect.ismethod(it) and it.__func__ is getattr(type(instance), name, None))
-    }
-
-
-def _code_in(members: Mapping[str, object]) -> dict[str, CodeType | None]:
-    """The compiled code of each member that can be called, if it has any."""
-    functions = {name: _function_of(raw) for name, raw in members.items()}
-    return {
-        name: getattr(inspect.unwrap(it), "__code__", None) if inspect.isroutine(it) else None
-        for name, it in functions.items()
-        if callable(it) and not isinstance(it, type)
     }
 
 

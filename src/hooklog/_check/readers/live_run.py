@@ -1,29 +1,25 @@
 """The facts and findings of a live trainer or module, and of its callbacks."""
 
+import ast
 import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from inspect import isfunction, ismethod
-from types import CodeType
 from typing import Any
 
 from hooklog._check import codes
-from hooklog._check.codes.hl004_dead_hook import diagnose
 from hooklog._check.evaluator.trace import Context
-from hooklog._check.evaluator.values import UNKNOWN
+from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.facts import Facts, LogCall, Trace
-from hooklog._check.finding import Finding
+from hooklog._check.finding import NO_PLACE, Finding
 from hooklog._check.frameworks import ClassKind, Framework
 from hooklog._check.ignores import Ignores
-from hooklog._check.place import Place
 from hooklog._check.readers.hooks import ClassReader
 from hooklog._check.readers.live import Live, LiveClass, has_base, is_library
 from hooklog._check.readers.live_metrics import never_reset
 from hooklog._check.readers.usage import is_called_from_inside
-from hooklog._core.errors import LoggingForbiddenError, message_and_fix
+from hooklog._check.syntax import last_name
 from hooklog._core.validator import Validator
-
-NO_PLACE = Place("", 0)  # for a fault that stands in no line of source
 
 
 class LiveRun:
@@ -49,7 +45,7 @@ class LiveRun:
         others = [LiveClass(live, type(it), it, ClassKind.CALLBACK) for it in callbacks]
         self.classes = [live.module, *others]
         # All source is read first, since any of it may change an attribute of the module.
-        self.unread = [(cls, *method) for cls in self.classes for method in cls.unread().items()]
+        self.unread = [name for cls in self.classes for name in cls.unread()]
         known = {} if is_training and not _sets_mode(live) else {"training": UNKNOWN}
         context = Context(framework, validator, live.module, known, validator.registry)
         self.readers = [ClassReader(cls, context) for cls in self.classes]
@@ -95,41 +91,51 @@ class LiveRun:
     def may_log_unseen(self, owner: object) -> bool:
         """Whether code that was not read may log, with the module or its trainer or logbook."""
         rules = self.validator.registry
-        if any(name not in rules or self.validator.can_log(name) for _, name, _ in self.unread):
+        if any(name not in rules or self.validator.can_log(name) for name in self.unread):
             return True
         parts = [it for cls in self.classes for it in cls.attributes.values()]
         parts += [it for part in parts for it in _submodules(part)]
         unread = filter(self._is_unread, parts)
-        return any(_holds(part, self.objects[0]) or _holds(part, owner) for part in unread)
+        return any(self._holds(part, it) for part in unread for it in (self.objects[0], owner))
 
-    def uses_name(self, name: str) -> bool:
-        """Whether any method has `name` in its compiled code."""
-        return any(name in it.co_names for cls in self.classes for it in cls.code.values() if it)
-
-    def seems_to_log(self, code: CodeType | None) -> bool:
-        """Whether compiled code uses the name of a logging method."""
-        return code is not None and not self.framework.log.keys().isdisjoint(code.co_names)
+    def may_use(self, name: str) -> bool:
+        """Whether a method has this identifier, or has no source."""
+        methods = [method for cls in self.classes for method in cls.methods().values()]
+        return bool(self.unread) or any(name in _names_in(method) for method in methods)
 
     def _is_unread(self, thing: object) -> bool:
         return not is_library(type(thing)) and all(thing is not it for it in self.objects)
 
+    def _holds(self, part: object, target: object) -> bool:
+        held = list(getattr(part, "__dict__", {}).values())
+        if has_base(target, "hooklog", "Logbook"):  # which is often a global
+            for method in filter(isfunction, vars(type(part)).values()):
+                names = {name for name, it in method.__globals__.items() if it is target}
+                read = self.live.function(method) if names else None
+                if names and (read is UNKNOWN or names & _names_in(read)):
+                    return True
+        return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
+
     def _may_be_called(self, name: str) -> bool:
-        is_called = any(is_called_from_inside(name, source) for source in self.live.files)
-        return is_called or (bool(self.unread) and self.uses_name(name))
+        return any(is_called_from_inside(name, source) for source in self.live.files)
 
     def _without_source(self) -> Iterator[Finding]:
-        """Compiled code still tells a method's name, and the names that it uses."""
-        for cls, name, code in self.unread:
-            kind, where = cls.kind or ClassKind.MODULE, f"{cls.name}.{name}"
-            _, fault = self.validator.judge(name)
-            logs_in_hook = self.framework.has_hook(kind, name) and self.seems_to_log(code)
-            if logs_in_hook and isinstance(fault, LoggingForbiddenError):
-                message, fix = message_and_fix(fault)
-                message = f"{where} has no source, and seems to log. {message}"
-                yield Finding("HL001", NO_PLACE, message, fix, name)
-            dead = diagnose(name, kind, self.framework, tuple(self.validator.registry))
-            if dead and not self._may_be_called(name):
-                yield Finding("HL004", NO_PLACE, f"{where}: {dead.message}", dead.fix, name)
+        for cls in self.classes:
+            names = [
+                f"`{name}`"
+                for name in cls.unread()
+                if isfunction(cls.callables[name])
+                and name not in ("__init__", *cls.attributes)
+                and self.live.function(cls.callables[name]) is UNKNOWN
+            ]
+            if names:
+                message = f"`{cls.name}` has no source for {', '.join(names)}: that is not checked."
+                fix = "Define the class in a file or a notebook, or use `hooklog dry-run`."
+                yield Finding("HL000", NO_PLACE, message, fix)
+
+
+def _names_in(function: Value) -> set[str]:
+    return set(map(last_name, ast.walk(function.node)))
 
 
 def _sets_mode(live: Live) -> bool:
@@ -138,14 +144,6 @@ def _sets_mode(live: Live) -> bool:
 
 def _submodules(part: Any) -> list[object]:
     return list(part.modules()) if has_base(part, "torch", "Module") else []
-
-
-def _holds(part: object, target: object) -> bool:
-    held = list(getattr(part, "__dict__", {}).values())
-    if has_base(target, "hooklog", "Logbook"):  # which is often a global
-        methods = filter(isfunction, vars(type(part)).values())
-        held += [it.__globals__.get(name) for it in methods for name in it.__code__.co_names]
-    return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
 
 
 def _items(thing: object) -> list[object]:

@@ -2,17 +2,19 @@
 
 import ast
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TypeGuard
 
 from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, MONITOR_WORDS, ClassKind, framework_of
+from hooklog._check.frameworks import LIGHTNING, MONITOR_WORDS, ClassKind, Framework, framework_of
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Step
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.scope import Scope
 from hooklog._check.syntax import dotted, last_name, named_values, strings
+from hooklog._core.monitors import Watch
 
 # The name of a setting that probably ends up as a monitor's key.
 SETTING = re.compile(r"(.*[._ -])?monitor(ed)?([_-](metric|key|name|var))?", re.IGNORECASE)
@@ -32,44 +34,100 @@ def monitor_of(
 ) -> SourceMonitor | Skip | None:
     """The monitor that a class or a scheduler, by its name, makes with these options, if any."""
     framework = framework_of(cls) or LIGHTNING
-    key = options.get(framework.monitors.option, UNKNOWN if None in options else None)
+    if framework is not LIGHTNING:
+        return not_checked(framework, step)
+    may_be_more = None in options
+    key = options.get(_RULES.option, UNKNOWN if may_be_more else None)
     if key is None:
         return None
-    if framework is not LIGHTNING:
-        return Skip("monitor", step.place, f"the monitors of {framework.title} are not checked")
     if type(key) is not str:
         return Skip("monitor", step.place, "its key is only known at run time")
     means_a_step = options.keys() & {None, *_RULES.step_options} or any(
         options.get(name) in (value, UNKNOWN) for name, value in _RULES.step_values.items()
     )
     is_off = any(options.get(name) == value for name, value in _RULES.off_values.items())
-    tentative = is_off or options.get(_RULES.strict_option, True) is not True
-    return SourceMonitor(cls.rpartition(".")[2], key, step, not means_a_step, tentative)
+    mode = options.get("mode", UNKNOWN if may_be_more else "min")
+    if is_off or options.get("save_top_k") == -1:  # it picks no best
+        mode = None
+    watch = Watch(cls.rpartition(".")[2], key, mode, each_epoch=not means_a_step)
+    is_lenient = options.get(_RULES.strict_option, True) is not True
+    return SourceMonitor(watch, step, tentative=is_off or is_lenient)
 
 
-def setting(key: str, step: Step) -> SourceMonitor:
+def not_checked(framework: Framework, step: Step) -> Skip:
+    """The skip for a monitor of another framework than Lightning."""
+    return Skip("monitor", step.place, f"the monitors of {framework.title} are not checked")
+
+
+def setting(key: str, step: Step, mode: Value = None) -> SourceMonitor:
     """The monitor for a setting that is only named like one."""
-    return SourceMonitor("This setting", key, step, tentative=True)
+    return SourceMonitor(Watch("This setting", key, mode), step, tentative=True)
 
 
-def monitors_in(file: Scope) -> list[tuple[int, SourceMonitor | Skip]]:
-    """The monitors of a file with their lines, and then the other settings named like one."""
-    found, taken = [], set[ast.expr]()
+def monitors_in(
+    file: Scope, signs: Mapping[str, Framework]
+) -> list[tuple[int, SourceMonitor | Skip]]:
+    """The monitors of a file with their lines, and then the other settings named like one.
+
+    `signs` has the options that make a monitor of another framework.
+    """
+    found: list[tuple[ast.expr, SourceMonitor | Skip]] = []
+    taken: set[ast.expr] = set()
     nodes = file.source.nodes_near("onitor", "ONITOR", *MONITOR_WORDS)
     for node in nodes:
         if not isinstance(node, ast.Call | ast.Dict):
             continue
         given = _given(node)
-        if _is_scheduler(node, given, file):
+        used = [name for name in signs if name in given and file.value(given[name])]
+        if used:
+            monitor: SourceMonitor | Skip | None
+            monitor = not_checked(signs[used[0]], file.source.step(used[0], node))
+        elif _is_scheduler(node, given, file):
             monitor = _scheduler(node, given, file)
         elif isinstance(node, ast.Call) and (cls := _monitor_class(node, given, file)):
             monitor = _callback(cls, node, given, file)
         else:
             continue
         taken.update(given.values())
-        found += [(node.lineno, monitor)] if monitor else []
-    keys = {getattr(monitor, "key", "") for _, monitor in found} | {""}
-    return [*found, *_settings(nodes, taken, keys, file)]
+        if monitor:
+            found.append((node, monitor))
+    known = {node: it for node, it in found if isinstance(it, SourceMonitor)}
+    _add_rivals(known, nodes, file)
+    keys = {monitor.key for monitor in known.values()} | {""}
+    return [*((node.lineno, it) for node, it in found), *_settings(nodes, taken, keys, file)]
+
+
+def _add_rivals(monitors: dict[ast.expr, SourceMonitor], nodes: list[ast.AST], file: Scope) -> None:
+    """Tell each monitor of the earlier ones in its function that can be in the same run."""
+    if len({monitor.watch.mode == "max" for monitor in monitors.values()}) < 2:
+        return
+    source = file.source
+    runs = Counter(source.around(call.lineno) for call in source.calls(LIGHTNING.trainer))
+    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+    earlier: dict[object, list[tuple[Watch, dict[ast.AST, object]]]] = defaultdict(list)
+    for node in sorted(monitors, key=lambda node: (node.lineno, node.col_offset)):
+        monitor, function, arms = monitors[node], source.around(node.lineno), _arms(node, parents)
+        if runs[function] > 1:
+            continue
+        for other, other_arms in earlier[function, monitor.key]:
+            is_exclusive = any(arms.get(fork, arm) != arm for fork, arm in other_arms.items())
+            # Under another condition, one of the same class may well replace it.
+            may_replace = arms != other_arms and other.watcher == monitor.watch.watcher
+            if not is_exclusive and not may_replace:
+                monitor.rivals.append(other)
+        earlier[function, monitor.key].append((monitor.watch, arms))
+
+
+def _arms(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> dict[ast.AST, object]:
+    """Each choice that lies around a node, with the alternative that holds it."""
+    arms: dict[ast.AST, object] = {}
+    while parent := parents.get(node):
+        if isinstance(parent, ast.If | ast.Try):
+            arms[parent] = node in parent.body
+        elif isinstance(parent, ast.IfExp | ast.Match | ast.Dict):
+            arms[parent] = node
+        node = parent
+    return arms
 
 
 def _settings(
@@ -88,40 +146,73 @@ def _given(node: ast.Call | ast.Dict) -> _Given:
     return dict(zip(keys, node.values, strict=True))
 
 
-def _monitor_class(node: ast.Call, given: _Given, file: Scope) -> str | None:
-    is_likely = _RULES.option in given or last_name(node.func) in MONITOR_WORDS
+def _monitor_class(node: ast.Call, given: _Given, file: Scope) -> Value:
+    """The class that a call makes, if it is a monitor class or a subclass of one; else None."""
+    is_likely = _RULES.option in given or any(it in last_name(node.func) for it in MONITOR_WORDS)
     made = file.value(node.func) if is_likely else UNKNOWN
-    return made.name if type(made) is External and is_monitor_class(made.name) else None
+    bases = made.mro if isinstance(made, SourceClass) else [made]
+    is_monitor = any(type(it) is External and is_monitor_class(it.name) for it in bases)
+    return made if is_monitor else None
 
 
-def _callback(cls: str, node: ast.Call, given: _Given, file: Scope) -> SourceMonitor | Skip | None:
+def _callback(
+    cls: External | SourceClass, node: ast.Call, given: _Given, file: Scope
+) -> SourceMonitor | Skip | None:
+    step = file.source.step(cls.name, node)
+    if isinstance(cls, SourceClass):
+        key = file.value(given[_RULES.option]) if _RULES.option in given else UNKNOWN
+        if type(key) is str and cls.framework is LIGHTNING:
+            return setting(key, step)
+        return Skip("monitor", step.place, f"`{cls.name}` may find its key in a way of its own")
     options = {name: file.value(value) for name, value in given.items()}
-    if node.args and cls.endswith(tuple(_RULES.key_comes_first)):
+    if node.args and cls.name.endswith(tuple(_RULES.key_comes_first)):
         options[_RULES.option] = file.value(node.args[0])
+    if len(node.args) > 1 or "mode" in file.source.stored_on_others:
+        options["mode"] = UNKNOWN
     if _RULES.option in file.source.stored_on_others:
         options[_RULES.option] = UNKNOWN  # the file sets it afterwards
-    return monitor_of(cls, options, file.source.step(cls, node))
+    return monitor_of(cls.name, options, step)
 
 
 def _is_scheduler(node: ast.expr, given: _Given, file: Scope) -> bool:
     is_dict = not isinstance(node, ast.Call) or dotted(node.func) == "dict"
-    has_keys = _RULES.option in given and given.keys() & _RULES.scheduler_keys
-    return bool(is_dict and has_keys and module_around(file, node.lineno))
+    if not (is_dict and _RULES.option in given and given.keys() & _RULES.scheduler_keys):
+        return False
+    if module_around(file, node.lineno):
+        return True
+    # In another function, a literal key counts as a setting.
+    return bool(file.source.around(node.lineno)) and not strings([given[_RULES.option]])
 
 
 def _scheduler(node: ast.expr, given: _Given, file: Scope) -> SourceMonitor | Skip | None:
     """The dict that a module gives with its optimizers. Only a plateau scheduler reads its key."""
-    names = _torch_schedulers(file.source.around(node.lineno)[-1], file)
+    function, module = file.source.around(node.lineno)[-1], module_around(file, node.lineno)
+    names = _torch_schedulers(function, file)
     is_plateau = "ReduceLROnPlateau" in names
-    sources = getattr(module_around(file, node.lineno), "sources", ())
+    sources = module.sources if module else ()
     if (names and not is_plateau) or any(it.mentions(_RULES.manual_schedulers) for it in sources):
         return None
     options = {name: file.value(value) for name, value in given.items()}
+    options["mode"] = _plateau_mode(function, file)
     owner = "The plateau scheduler" if is_plateau else "The scheduler"
     monitor = monitor_of(owner, options, file.source.step(owner, node))
     if isinstance(monitor, SourceMonitor):
-        monitor.tentative |= not is_plateau or None in given
+        monitor.tentative |= not is_plateau or None in given or module is None
     return monitor
+
+
+def _plateau_mode(function: ast.AST, file: Scope) -> Value:
+    """The mode of the one plateau scheduler that a function makes, if that is known."""
+    calls = [it for it in ast.walk(function) if isinstance(it, ast.Call)]
+    plateaus = [call for call in calls if last_name(call.func) == "ReduceLROnPlateau"]
+    if len(plateaus) != 1:
+        return UNKNOWN
+    given = _given(plateaus[0])
+    if "mode" in given:
+        return file.value(given["mode"])
+    if len(plateaus[0].args) > 1:
+        return file.value(plateaus[0].args[1])
+    return UNKNOWN if None in given else "min"
 
 
 def _torch_schedulers(function: ast.AST, file: Scope) -> list[str]:

@@ -1,23 +1,27 @@
 """Which models and callbacks each monitor is held against."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 
 from hooklog._check.evaluator.values import HOLE, External, Value
-from hooklog._check.facts import Trace
+from hooklog._check.facts import Facts, Trace
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, ClassKind, framework_of
+from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, Framework, framework_of
 from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
 from hooklog._check.place import display_path
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.configs import ConfigFile
+from hooklog._check.readers.logbooks import logbook_monitors
 from hooklog._check.readers.monitors import is_module, module_around, monitors_in
 from hooklog._check.readers.origins import Origins
 from hooklog._check.readers.python import PythonReader, looks_like_a_module
 from hooklog._check.readers.scope import Scope
 from hooklog._check.readers.typos import Typos, is_any_key
 from hooklog._check.syntax import last_name
+from hooklog._core.monitors import Watch
 
 # What comes from these packages is one of the project's own classes, or logs nothing.
 _NEUTRAL = {"builtins", "copy", "functools", "hooklog", "hydra", "importlib", "omegaconf", "torch"}
@@ -39,40 +43,69 @@ class MonitorReader:
         self._models = [cls for cls in ours if cls.kind is ClassKind.MODULE]
         self._callbacks = [cls for cls in ours if cls.kind is ClassKind.CALLBACK]
 
-    def read(self) -> Iterator[SourceMonitor | Skip]:
+    def read(self, facts: Facts) -> Iterator[SourceMonitor | Skip]:
         """The monitors of all Python and YAML files."""
+        yield from self._in_python()
+        yield from self._in_configs()
+        yield from logbook_monitors(self._python, facts, self._typos)
+
+    @cached_property
+    def _signs(self) -> dict[str, Framework]:
+        """The options that make a monitor in one of the project's other frameworks."""
+        others = [it for it in FRAMEWORKS if it.monitors.signs]
+        used = [it for it in others if self._python.imports(*it.packages)]
+        return {sign: framework for framework in used for sign in framework.monitors.signs}
+
+    def _in_python(self) -> Iterator[SourceMonitor | Skip]:
+        found = []
+        of_models = defaultdict(list)
         for file in self._python.files:
             with self._program.reading(file.source.path):
-                for line, monitor in monitors_in(file):
+                for line, monitor in monitors_in(file, self._signs):
                     owner = module_around(file, line)
                     if owner and isinstance(monitor, SourceMonitor):
                         monitor.hook = file.source.around(line)[-1].name
-                    yield from self._paired(monitor, partial(self._run_of_script, file, owner))
-        yield from self._in_configs()
+                        of_models[owner].append(monitor.watch)
+                    found.append((file, owner, monitor))
+        for file, owner, monitor in found:
+            if isinstance(monitor, Skip):
+                yield monitor
+                continue
+            with self._program.reading(file.source.path):
+                models, others = self._run_of_script(file, owner)
+                if owner is None and len(models) == 1:
+                    monitor.rivals += of_models[next(iter(models))]
+                yield from self._paired(monitor, models, others)
 
     def _in_configs(self) -> Iterator[SourceMonitor | Skip]:
-        overridden = {name for config in self._configs for name in config.overrides()}
+        new_keys = {name for config in self._configs for name in config.overrides("monitor")}
+        new_modes = {name for config in self._configs for name in config.overrides("mode")}
         for config in self._configs:
+            earlier: dict[str, dict[object, Watch]] = defaultdict(dict)  # by key and mode
             with self._program.reading(config.path):
-                for block, monitor in config.monitors():
-                    if block.keys[-1] in overridden and isinstance(monitor, SourceMonitor):
-                        monitor.tentative = True
-                    yield from self._paired(monitor, partial(self._run_of_config, config))
+                for block, monitor in config.monitors(self._signs):
+                    if isinstance(monitor, Skip):
+                        yield monitor
+                        continue
+                    monitor.tentative |= block.keys[-1] in new_keys
+                    if not block.cls or block.keys[-1] not in new_keys | new_modes:
+                        monitor.rivals += earlier[monitor.key].values()
+                        earlier[monitor.key].setdefault(monitor.watch.mode, monitor.watch)
+                    yield from self._paired(monitor, *self._run_of_config(config))
 
     def _paired(
-        self, monitor: SourceMonitor | Skip, run: Callable[[], _Run]
-    ) -> list[SourceMonitor | Skip]:
-        if isinstance(monitor, Skip):
-            return [monitor]
+        self, monitor: SourceMonitor, models: _Models, others: Callable[[], list[Value]]
+    ) -> list[SourceMonitor]:
         if monitor.tentative and not self._models:  # in another kind of project it means nothing
             return []
-        models, others = run()
         monitor.keys = self._keys(models, fully=False)
+        found = monitor.keys.matching(monitor.key)
         # Most monitors are sound, which the hooks show without reading every other method.
-        if all(HOLE in it.pattern or it.last_batch for it in monitor.keys.matching(monitor.key)):
+        if all(HOLE in it.pattern or it.level == "step" for it in found):
             monitor.keys = self._keys(models, fully=True)
             monitor.unseen_code = self._unseen(monitor.key, models, others())
-            monitor.each_epoch = monitor.each_epoch and not self._validates_within_epochs
+            if monitor.watch.each_epoch and self._validates_within_epochs:
+                monitor.watch = replace(monitor.watch, each_epoch=False)
             monitor.meant = [] if monitor.is_logged else self._typos.meant_by(monitor)
         return [monitor]
 
@@ -109,7 +142,7 @@ class MonitorReader:
         keys = LoggedKeys(LIGHTNING, of_leaves)
         # What a base leaves open, its subclasses fill in.
         for trace in self._traces(classes, fully) - of_leaves:
-            keys.add(*(key for key in keys_of(trace) if not is_any_key(key.pattern)))
+            keys.add(*(key for key in keys_of(trace, LIGHTNING) if not is_any_key(key.pattern)))
         keys.files.update(source.path for cls in classes for source in cls.sources)
         return keys
 

@@ -42,7 +42,9 @@ class Prefilter:
         settings = self._program.settings
         signs = [*_SIGNS, *(rf"{word}\W" for word in MONITOR_WORDS)]
         signs += [rf"\.(?:{'|'.join(map(re.escape, {*LOGBOOK.log, settings.log}))}){_NOT_MATH}"]
-        signs += [r"\.register\("] * any(b"hooklog" in data for data in self.contents.values())
+        signs.append(r"\.monitor\(")
+        if any(b"hooklog" in data for data in self.contents.values()):
+            signs.append(r"\.(?:register|derive|steps|timer)\(")
         regexes = [re.compile(sign.encode()) for sign in signs]
         found = [path for path, data in self.contents.items() if _may_matter(data, regexes)]
         named = (*settings.bases, *settings.callbacks)

@@ -20,12 +20,13 @@ from hooklog._check.readers.hooks import ClassReader
 from hooklog._check.readers.prefilter import Prefilter
 from hooklog._check.readers.program import Program
 from hooklog._check.readers.scope import Scope
-from hooklog._check.syntax import Def, dotted
+from hooklog._check.syntax import Def, dotted, last_name
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 
 _LARGE = 2**18  # characters; the tree of such a file is let go if it holds nothing of interest
 _OF_INTEREST = re.compile("|".join(["class ", "hooklog", "onitor", "ONITOR", *MONITOR_WORDS]))
+_LIKELY_OWNER = re.compile(r"self|\w*(book|module|model|trainer)")  # of a `log` with any key
 
 
 class PythonReader:
@@ -41,6 +42,7 @@ class PythonReader:
         self.skips: list[Skip] = []
         self.unreached_keys: set[str] = set()  # of the calls that no trace has
         self.reader = cache(self._find_reader)
+        self.imports = cache(self._find_import)
         self._log_names = sorted({*LOGBOOK.log, *LIGHTNING.log, program.settings.log})
         self._validators: dict[int, Validator] = {}  # by the id of their registry
         self._preset = cache(Registry.preset)
@@ -73,7 +75,7 @@ class PythonReader:
         """Trace all classes and, if the project uses hooklog, all code that may use a logbook."""
         traces: list[Trace] = []
         # Registrations come first, since they change the rules of the other calls.
-        for file in self.files if self._uses_hooklog else ():
+        for file in self.files if self.imports("hooklog") else ():
             with self.program.reading(file.source.path):
                 traces += self._function_traces(file)
         classes: list[ClassFacts] = []
@@ -87,9 +89,10 @@ class PythonReader:
                 self._skip_unreached(file, reached)
         return facts
 
-    @cached_property
-    def _uses_hooklog(self) -> bool:
-        return any(usage.imports(it, ["hooklog"]) for it in self.prefilter.search("hooklog"))
+    def _find_import(self, *packages: str) -> bool:
+        """Whether the project imports one of these packages."""
+        sources = self.prefilter.search("|".join(packages))
+        return any(usage.imports(source, packages) for source in sources)
 
     def _class_facts(self, cls: SourceClass) -> Iterator[ClassFacts]:
         if reader := self.reader(cls):
@@ -124,8 +127,11 @@ class PythonReader:
 
     @cached_property
     def _own_trainer(self) -> SourceClass | None:
-        """The class that home-made callbacks are given, if the settings name just one."""
+        """The class that home-made callbacks are given, if the settings lead to just one."""
         named = [cls for cls in self.classes if cls.named_as(cls) is ClassKind.MODULE]
+        if not named:  # the bases are a library's, so the trainer is the project's subclass
+            trainers = [it for it in self.classes if ClassKind.MODULE in map(it.named_as, it.mro)]
+            named = [it for it in trainers if not set(it.lineage[1:]) & set(trainers)]
         return named[0] if len(named) == 1 else None
 
     def _rules(self, cls: SourceClass) -> Registry | str:
@@ -149,7 +155,7 @@ class PythonReader:
         return self._policy.rules if cls.framework is LIGHTNING else self._policy.own_rules
 
     def _adapter_rules(self, cls: SourceClass) -> Registry | str:
-        if not self._uses_hooklog:
+        if not self.imports("hooklog"):
             return f"it is for {cls.framework.title}, where only calls on a logbook are checked"
         if self._makes_a_registry:
             return self._policy.own_rules or "the project may give the adapter its own registry"
@@ -162,7 +168,7 @@ class PythonReader:
     def _function_traces(self, file: Scope) -> Iterator[Trace]:
         """The top level and each function that is not followed as the hook of a class."""
         source = file.source
-        if not source.calls(*self._log_names, "register"):
+        if not source.calls(*self._log_names, "register", "monitor", "derive", "steps", "timer"):
             return
         plain = Context(home_made(), None, logbook_rules=self._policy.own_rules)
         no_parameters = ast.arguments([], [], None, [], [], None, [])
@@ -186,6 +192,10 @@ class PythonReader:
                 reason = "no hook seems to reach it, or the object that logs is unknown"
                 self.skips.append(Skip("call", place, reason))
                 self.unreached_keys |= {values.pattern_of(file.value(it)) for it in call.args[:1]}
+
+    def may_be_unreached(self, key: str) -> bool:
+        """Whether a call that no trace has may log this key."""
+        return any(values.matches(pattern, key) for pattern in self.unreached_keys)
 
     def _log_calls(self, file: Scope) -> list[ast.Call]:
         return [call for call in file.source.calls(*self._log_names) if _may_be_ours(call, file)]
@@ -216,7 +226,8 @@ def _may_be_ours(call: ast.Call, file: Scope) -> bool:
     named = [word.value for word in call.keywords if word.arg in ("name", "value")]
     match call.func, [*call.args, *named]:
         case ast.Attribute(owner, "log"), [name, _, *_]:
-            has_name = dotted(owner) == "self" or type(file.value(name)) in (str, values.Pattern)
+            is_likely = _LIKELY_OWNER.fullmatch(last_name(owner))
+            has_name = bool(is_likely) or type(file.value(name)) in (str, values.Pattern)
         case ast.Attribute(owner, method), _ if method != "log":
             has_name = bool(call.args or call.keywords)
         case _:

@@ -132,6 +132,10 @@ class Scope:
             return self.inner(node).cls
         if isinstance(node, syntax.Def):
             return self.function(node)
+        if isinstance(node, ast.With) and len(self.bindings[name]) == 1:
+            managers = [it.context_expr for it in node.items if _sets(it, name)]
+            manager = self.evaluator(node).visit(managers[0]) if managers else UNKNOWN
+            return manager if type(manager) is values.LogbookValue else UNKNOWN
         is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
         return self._assigned(node, name) if is_assignment else UNKNOWN
 
@@ -176,6 +180,10 @@ class _Above:
     def __init__(self, scope: Scope, line: int) -> None:
         self.source, self.imported = scope.source, scope.imported
         self.lookup = partial(scope.lookup, before=line)
+
+
+def _sets(item: ast.withitem, name: str) -> bool:
+    return isinstance(item.optional_vars, ast.Name) and item.optional_vars.id == name
 
 
 def unless_changed(value: Value, name: str, source: SourceFile) -> Value:

@@ -21,6 +21,7 @@ _WORD = re.compile("[A-Za-z]+")
 _SHORTEST_WORD = 4  # among shorter ones, one letter off is another metric: `map`, `mae`, `max`
 # A setting of such a name repeats a monitor's key, and so is no sign that something logs it.
 _REPEATS_A_MONITOR = re.compile("monitor|filename", re.IGNORECASE)
+_TAKE_A_KEY_FIRST = (*LIGHTNING.monitors.key_comes_first, "monitor")
 
 
 class Typos:
@@ -102,8 +103,8 @@ def _texts_in(source: SourceFile, pattern: str, in_names: bool) -> Iterator[str]
 
 
 def _repeats(node: ast.AST) -> list[ast.expr]:
-    if isinstance(node, ast.Call) and last_name(node.func) in LIGHTNING.monitors.key_comes_first:
-        return node.args[:1]
+    if isinstance(node, ast.Call) and last_name(node.func) in _TAKE_A_KEY_FIRST:
+        return node.args[:1] or [word.value for word in node.keywords if word.arg == "key"]
     return [value for name, value in named_values(node) if _REPEATS_A_MONITOR.search(name)]
 
 

@@ -1,19 +1,19 @@
 """The monitors of a Lightning fit, against the keys that its source may log."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from types import CodeType
 from typing import Any
 
 from hooklog._check.evaluator.values import HOLE, matches
 from hooklog._check.facts import BranchKind
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.keys import Key, LoggedKeys
+from hooklog._check.keys import Key, LoggedKeys, hidden
 from hooklog._check.readers.live import is_library
+from hooklog._core.monitors import NOT_LOGGED, Logged, Moment, Verdict, Watch, judge_monitor
+from hooklog._preflight.faults import SEEMS_NOT_LOGGED, findings_of
 from hooklog._preflight.lightning.run import LightningRun
-from hooklog._preflight.lightning.schedule import SUFFIX, Arrival, FitMonitor, Moment
 
 # Code that sets one of these during the run may yet give a monitor its key.
 _SETTINGS = ("monitor", "limit_val_batches", "check_val_every_n_epoch", "val_check_batch")
@@ -41,10 +41,39 @@ class FitKeys:
 
     def findings(self) -> list[Finding]:
         """The faults of the fit's monitors."""
-        monitors = [it for it in self.run.schedule.monitors if not self.is_built_in(it.key)]
+        watches = self.run.schedule.watches
         if any(map(self.run.live.may_change, _SETTINGS)):
-            monitors = [replace(monitor, strict=False) for monitor in monitors]
-        return list(filter(None, map(self._judge, monitors)))
+            watches = [replace(watch, strict=False) for watch in watches]
+        findings = []
+        for watch in watches:
+            found = self.matching(watch.key)
+            findings += findings_of(self.judge(watch, found, watches), found)
+        return self.run.unsilenced(findings)
+
+    def judge(self, watch: Watch, found: list[Key], others: Sequence[Watch] = ()) -> Verdict:
+        """The verdict on a monitor whose key can be any of `found`."""
+        name, schedule = watch.key, self.run.schedule
+        if self.is_built_in(name):
+            return judge_monitor(watch, [Logged(name)], others)
+        is_observed = name in (self.observed or ())
+        if is_observed and not found:
+            return judge_monitor(watch, [schedule.logged(name, Moment.VALIDATION)], others)
+        if is_observed or (found and not self._is_unlikely(name, found)):
+            logged = [
+                replace(
+                    schedule.logged(name, moment_of(key), level=key.level, source=key.source),
+                    conditional=key.conditional and not is_observed,
+                )
+                for key in found
+            ]
+            return judge_monitor(watch, logged, others)
+        names = {*(self.observed or ()), *self._names()} - {name}
+        logged = hidden(name, names, self.keys.tracker_keys, self.keys.step_keys)
+        logged += map(Logged, names)
+        verdict = judge_monitor(watch, logged, others, SEEMS_NOT_LOGGED if found else NOT_LOGGED)
+        for fault in verdict.faults:
+            fault.certain &= not found
+        return verdict
 
     def is_built_in(self, name: str) -> bool:
         """Whether Lightning may log it. LearningRateMonitor uses the names of schedulers."""
@@ -63,35 +92,13 @@ class FitKeys:
         """The keys of the calls that spell out `name`."""
         return [key for key in self.matching(name) if key.call and key.pattern == name]
 
-    def missing(self, monitor: FitMonitor, certain: bool = True) -> Finding:
-        """The fault of a monitor whose key does not come, with the cause if that is known."""
-        names = {*(self.observed or ()), *self._names(), *self._unread_strings()} - {monitor.key}
-        monitor = replace(monitor, strict=monitor.strict and certain)
-        hidden = monitor.hidden(names, self.keys.tracker_keys, self._validation_step_keys())
-        return hidden or monitor.not_logged(names, certain=certain)
-
-    def _judge(self, monitor: FitMonitor) -> Finding | None:
-        found, is_observed = self.matching(monitor.key), monitor.key in (self.observed or ())
-        if not found and not is_observed:
-            return self.missing(monitor)
-        moment = min(map(moment_of, found), default=Moment.VALIDATION)
-        last_batch = bool(found) and all(key.last_batch for key in found)
-        if fault := self.run.schedule.judge(monitor, Arrival(moment, last_batch=last_batch)):
-            return fault
-        if not is_observed and self._is_unlikely(monitor.key, found):
-            return self.missing(monitor, certain=False)
-        return None
-
     def _is_unlikely(self, name: str, found: list[Key]) -> bool:
         """Whether only calls with unknown keys can give `name`, and the signs are against it."""
         if any(HOLE not in key.pattern for key in found):
             return False
         if name in self.keys.tracker_keys:
             return True
-        if written := self._unread_strings():
-            stem = SUFFIX.sub("", name).removesuffix("_step").removesuffix("_epoch")
-            return written.isdisjoint({name, stem})
-        is_typical = self.observed is not None and not self.run.uses_name("sanity_checking")
+        is_typical = self.observed is not None and not self.run.may_use("sanity_checking")
         return is_typical and all(map(self._shows_in_sanity_check, found))
 
     def _shows_in_sanity_check(self, key: Key) -> bool:
@@ -116,25 +123,6 @@ class FitKeys:
         known = [(key.pattern, self._suffixes(key)) for key in self.keys if HOLE not in key.pattern]
         return {name + it for name, ends in known for it in ([""] if "" in ends else ends)}
 
-    def _validation_step_keys(self) -> set[str]:
-        return {
-            f"{call.key}_step" if call.levels.on_epoch else call.key
-            for call in self.run.calls
-            if call.levels and call.levels.on_step and LIGHTNING.stage_of(call.hook) == "validate"
-        }
-
-    def _unread_strings(self) -> set[str]:
-        """The strings in the hooks that have no source, if any such method seems to log."""
-        if not any(self.run.seems_to_log(code) for _, _, code in self.run.unread):
-            return set()
-        return {
-            text
-            for _, name, code in self.run.unread
-            if re.fullmatch(r"\w+_step|on_\w+|\w*log\w*", name)
-            and (self.run.trainer.enable_validation or LIGHTNING.stage_of(name) != "validate")
-            for text in _strings(code)
-        }
-
 
 def moment_of(key: Key) -> Moment:
     """When a key first reaches the monitors, at the earliest."""
@@ -145,14 +133,6 @@ def moment_of(key: Key) -> Moment:
         return Moment.STEP
     is_epoch_value = not call.levels.on_step or key.pattern == f"{call.key}_epoch"
     return Moment.EPOCH if is_epoch_value else Moment.STEP
-
-
-def _strings(constant: object) -> list[str]:
-    """The strings in compiled code, or in one of its constants."""
-    if isinstance(constant, CodeType | tuple):
-        parts = constant.co_consts if isinstance(constant, CodeType) else constant
-        return [text for part in parts for text in _strings(part)]
-    return [constant] if isinstance(constant, str) else []
 
 
 def _validation_loaders(trainer: Any) -> int | None:

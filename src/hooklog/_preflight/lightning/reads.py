@@ -1,15 +1,13 @@
 """The user's own reads of `callback_metrics`: whether the key is there, fresh, and of the epoch."""
 
-from dataclasses import replace
-
 from hooklog._check.evaluator.values import HOLE
 from hooklog._check.facts import LogCall, MetricRead, Trace
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.keys import Key
+from hooklog._core.monitors import Logged, Moment, MonitorError, Obstacle, Watch, judge_monitor
 from hooklog._preflight.lightning.keys import FitKeys, moment_of
 from hooklog._preflight.lightning.run import LightningRun
-from hooklog._preflight.lightning.schedule import FitMonitor, Moment
 
 # The hooks in which a read means the latest value, in the order in which they fire.
 _HOOKS = (
@@ -30,43 +28,44 @@ _FIRST_HOOKS = {
 def read_findings(keys: FitKeys) -> list[Finding]:
     """A warning for each faulty read in the hooks of a fit."""
     findings = [
-        replace(fault, place=read.path[-1].place, hook=trace.hook, path=read.path)
+        Finding.of_monitor(fault, read.path, trace.hook)
         for trace in keys.run.traces
         if LIGHTNING.stage_of(trace.hook) in ("train", "validate")
         for read in trace.reads
-        if (fault := _judge(keys, trace, read))
+        if HOLE not in read.key and not keys.is_built_in(read.key)
+        for fault in _faults(keys, trace, read)
     ]
     return keys.run.unsilenced(findings)
 
 
-def _judge(keys: FitKeys, trace: Trace, read: MetricRead) -> Finding | None:
-    if HOLE in read.key or keys.is_built_in(read.key):
-        return None
-    monitor = FitMonitor(read.path[0].name, read.key, strict=False, verb="reads")
+def _faults(keys: FitKeys, trace: Trace, read: MetricRead) -> list[MonitorError]:
+    each_epoch = "batch" not in str(trace.hook)
+    watch = Watch(read.path[0].name, read.key, each_epoch=each_epoch, strict=False, verb="reads")
     found = keys.matching(read.key)
     if not found:
-        return keys.missing(monitor)
+        return keys.judge(watch, found).faults
     if trace.hook not in _HOOKS:
-        return None
-    if "batch" not in str(trace.hook) and all(key.last_batch for key in found):
-        return monitor.last_batch_only()
-    faults = [_too_early(keys.run, monitor, trace, key) for key in found]
-    return faults[0] if all(faults) else None
+        return []
+    logged = [
+        Logged(read.key, level=key.level, obstacle=_too_early(keys.run, trace, key))
+        for key in found
+    ]
+    return judge_monitor(watch, logged).faults
 
 
-def _too_early(run: LightningRun, monitor: FitMonitor, trace: Trace, key: Key) -> Finding | None:
+def _too_early(run: LightningRun, trace: Trace, key: Key) -> Obstacle | None:
     call, hook = key.call, str(trace.hook)
     # In a training batch, a read can only mean the last validation.
     if not (call and call.hook) or (hook == "on_train_batch_end" and key.stage == "validate"):
         return None
     first, following = _FIRST_HOOKS[moment_of(key)]
-    stale = "so it finds nothing at first, and then the previous value."
+    stale = "so it finds nothing at first, and then the previous value"
     fix = f"Read it in `{following if call.hook == first else first}`."
     if _HOOKS.index(hook) < _HOOKS.index(first):
-        return monitor.fault(f"which gets its epoch value later, {stale}", fix, code="HL007")
+        return Obstacle(f"which gets its epoch value later, {stale}", fix)
     if hook == first == call.hook and _turn(run, trace) < _turn(run, _trace_of(run, call)):
         order = "callbacks run in their order, and then the module"
-        return monitor.fault(f"which {call.path[0].name} logs later ({order}), {stale}", fix)
+        return Obstacle(f"which {key.source} logs later ({order}), {stale}", fix)
     return None
 
 

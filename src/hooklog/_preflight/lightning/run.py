@@ -10,7 +10,7 @@ from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.readers.live_run import LiveRun
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
-from hooklog._preflight.lightning.schedule import Schedule
+from hooklog._preflight.lightning.monitors import Schedule
 
 _IN_EVERY_RUN = r"setup|teardown|configure_model|on_\w+_batch_transfer|transfer_batch_to_device"
 _IN_EVERY_FIT = r"on_(fit|train)_\w*(start|end)|training_\w+|configure_optimizers"
@@ -40,7 +40,7 @@ class LightningRun(LiveRun):
         if getattr(self.trainer, "barebones", False):  # which turns logging off
             findings = [it for it in findings if it.code in _OF_METHODS]
         if self.stage != "fit":
-            findings = [it for it in findings if self._is_sure_to_run(it.hook or "")]
+            findings = [it for it in findings if not it.hook or self._is_sure_to_run(it.hook)]
         return [replace(it, certain=self._is_certain(it)) for it in findings]
 
     def _is_certain(self, finding: Finding) -> bool:

@@ -10,11 +10,9 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from hooklog._check.codes import hl007_last_batch
 from hooklog._check.finding import Finding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.readers.live import is_library
-from hooklog._check.readers.live_run import NO_PLACE
 from hooklog._preflight.monitor import LiveMonitor
 
 SUFFIX = re.compile(LIGHTNING.monitors.suffix)
@@ -74,7 +72,9 @@ class FitMonitor(LiveMonitor):
 
     def last_batch_only(self) -> Finding:
         """The finding for an epoch's decision on the value of one step."""
-        return Finding("HL007", NO_PLACE, *hl007_last_batch.text(self.watcher, self.key))
+        why = "which is logged for each step only: it sees the last batch, not the mean."
+        fix = f"Log it with on_epoch=True, and monitor `{self.key.removesuffix('_step')}_epoch`."
+        return self.fault(why, fix, certain=False, code="HL007")
 
 
 class Schedule:

@@ -11,9 +11,9 @@ from typing_extensions import Self
 from hooklog import Registry
 from hooklog._preflight import report
 from hooklog._preflight.lightning.keys import FitKeys
+from hooklog._preflight.lightning.monitors import visible_keys
 from hooklog._preflight.lightning.reads import read_findings
 from hooklog._preflight.lightning.run import LightningRun
-from hooklog._preflight.lightning.schedule import visible_keys
 from hooklog.adapters.lightning._installed import OLDEST, PACKAGES, ROOTS, package_of, preset_of
 from hooklog.integration import require
 

@@ -1,0 +1,71 @@
+"""The monitors of a project's logbooks. Each is held against the keys of all its logbooks."""
+
+from collections.abc import Iterator
+
+from hooklog._check.facts import Facts, MonitorCall
+from hooklog._check.finding import Skip
+from hooklog._check.frameworks import LOGBOOK
+from hooklog._check.keys import LoggedKeys, SourceMonitor
+from hooklog._check.place import display_path
+from hooklog._check.readers.python import PythonReader
+from hooklog._check.readers.typos import Typos
+from hooklog._core.monitors import Watch
+
+
+def logbook_monitors(
+    python: PythonReader, facts: Facts, typos: Typos
+) -> Iterator[SourceMonitor | Skip]:
+    """Each call of a logbook's `monitor`, and each other call that looks like one."""
+    reached = {call.step.place for trace in facts.traces for call in trace.monitors}
+    yield from (skip for skip in _lookalikes(python) if skip.place not in reached)
+    if not reached:
+        return
+    readers = filter(None, map(python.reader, python.classes))
+    of_classes = [trace for reader in readers for trace in reader.all_traces]
+    keys = LoggedKeys(LOGBOOK, [*of_classes, *facts.function_traces])
+    for trace in facts.traces:
+        earlier: list[tuple[MonitorCall, Watch]] = []
+        for call in trace.monitors:
+            if type(call.key) is not str or type(call.stage) is not str:
+                yield Skip("monitor", call.step.place, "its key or stage is only known at run time")
+                continue
+            watch = logbook_watch(call.key, call.stage, call.mode)
+            monitor = SourceMonitor(watch, call.step, keys=keys)
+            monitor.rivals = [it for other, it in earlier if _run_together(call, other)]
+            monitor.unseen_code = _unseen(call, keys, python)
+            monitor.meant = [] if monitor.is_logged else typos.meant_by(monitor)
+            earlier.append((call, watch))
+            yield monitor
+
+
+def logbook_watch(key: str, stage: str, mode: object) -> Watch:
+    """The fact of `Logbook.monitor(key, stage=stage, mode=mode)`."""
+    return Watch(f"Stage `{stage}`", key, mode, stage, level="epoch")
+
+
+def _lookalikes(python: PythonReader) -> Iterator[Skip]:
+    for file in python.files:
+        for call in file.source.calls("monitor"):
+            options = {word.arg for word in call.keywords}
+            if "stage" in options or (None in options and python.imports("hooklog")):
+                place = file.source.place(call.lineno, call.col_offset)
+                yield Skip("monitor", place, "the logbook that it belongs to is not known")
+
+
+def _run_together(one: MonitorCall, other: MonitorCall) -> bool:
+    a, b = set(one.branches), set(other.branches)
+    return one.book is other.book and (a <= b or b <= a)
+
+
+def _unseen(call: MonitorCall, keys: LoggedKeys, python: PythonReader) -> str:
+    """What may log keys that were not read, as the subject of a sentence; else nothing."""
+    if python.may_be_unreached(call.key):
+        return "a call on an unknown logbook"
+    if not call.book.is_made_here or not any(key.call for key in keys):
+        return "code outside the project"
+    if python.program.failures:
+        return f"{display_path(min(python.program.failures))}, which cannot be read,"
+    for cls in python.classes:
+        if cls.has_library_base and (cls.kind or cls.source.path == call.step.place.path):
+            return f"a base of `{cls.name}` that cannot be read"
+    return ""
