@@ -4,7 +4,6 @@ import tracemalloc
 
 import pytest
 
-from hooklog._check.evaluator.trace import Tracer
 from tests.check.harness import FAULT, HEAD, found, result, skipped, write
 
 NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):\n        "
@@ -16,7 +15,7 @@ NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):
         (NET + "self.log('x', 1, on_step=self.flag)", "call", "`on_step` is not known"),
         (NET + "pass\n    def unused(self): self.log('x', 1)", "call", "no hook seems"),
         (NET + "pass\ndef write(it): it.module.log_dict(it.values)", "call", "no hook seems"),
-        (NET + "x = " + "1 + " * 2000 + "1", "class", "nests too deeply"),
+        (NET + "self.log('x', " + "1 + " * 2000 + "1)", "class", "nests too deeply"),
         (FAULT + "L.Fabric().setup(Net())", "class", "Fabric"),
         (FAULT.replace("lightning", "library"), "class", "base class is not in the project"),
         ("import keras\nclass A(keras.callbacks.Callback): ...", "class", "Keras"),
@@ -74,17 +73,6 @@ def test_a_call_counts_once_however_many_hooks_and_classes_reach_it(tmp_path):
         tmp_path, {"net.py": code, "sub.py": "import net\nclass A(net.Net): ..."}
     ).judged
     assert sorted(what for what, _ in judged) == ["call", "class", "class"]
-
-
-def test_subclasses_share_the_traces_that_they_do_not_change(tmp_path, monkeypatch):
-    traced = []
-    follow = Tracer.follow
-    monkeypatch.setattr(Tracer, "follow", lambda *args: traced.append(args[2]) or follow(*args))
-    code = NET + "self.log('x', 1, on_step=self.EACH_STEP, on_epoch=False)\n    EACH_STEP = True\n"
-    code += "".join(f"class Plain{n}(Net): width = {n}\n" for n in range(50))
-    code += "class Off(Net): EACH_STEP = False"
-    assert found(tmp_path, {"net.py": code}) == [("net.py", 4, "HL003")]
-    assert traced == ["Net.training_step", "Off.training_step"]
 
 
 def test_large_files_without_logging_are_not_all_held_in_memory(tmp_path):

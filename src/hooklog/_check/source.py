@@ -18,7 +18,7 @@ from importlib.util import decode_source
 from typing import NamedTuple
 
 from hooklog._check.place import Place, Step
-from hooklog._check.syntax import Definition, last_name, statements, targets
+from hooklog._check.syntax import Definition, bound_name, last_name, statements, targets
 from hooklog._core.errors import HookLogError
 
 MAX_CODE_BYTES = 2 * 2**20
@@ -26,6 +26,7 @@ MAX_FILE_BYTES = 64 * 2**20  # a notebook is mostly its outputs
 TOO_DEEP = "its code nests too deeply", "Split the longest expression or chain of `elif`."
 
 _MUTATORS = ("update", "pop", "setdefault", "append", "extend", "insert", "add", "remove")
+_DEFINITIONS = {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef}
 _Parents = tuple[Definition, ...]
 
 
@@ -104,6 +105,7 @@ class SourceFile:
         self.stores_in: dict[Definition, dict[str, list[Store]]] = defaultdict(dict)
         self.stored_on_others: set[str] = set()  # the attributes set on objects other than `self`
         self.rebound: set[str] = set()  # the names in `global` and `nonlocal` statements
+        self.imported_names: set[str] = set()
         self._subscripted: set[str] = set()
         self._nodes: dict[tuple[str, ...], list[ast.AST]] = {}
         self.calls = cache(self._find_calls)
@@ -111,15 +113,18 @@ class SourceFile:
 
     def _index(self, body: list[ast.stmt], parents: _Parents) -> None:
         for node in statements(body):
-            if isinstance(node, Definition):
+            kind = type(node)
+            if kind in _DEFINITIONS:
                 self.definitions.append((node, parents))
                 self._index(node.body, (*parents, node))
-            elif isinstance(node, ast.Global | ast.Nonlocal):
+            elif kind is ast.Import or kind is ast.ImportFrom:
+                self.imported_names.update(map(bound_name, node.names))
+            elif kind is ast.Global or kind is ast.Nonlocal:
                 self.rebound.update(node.names)
             for target in targets(node):
-                if isinstance(target, ast.Attribute):
+                if type(target) is ast.Attribute:
                     self._add_store(target, Store(node, parents))
-                elif isinstance(target, ast.Subscript):
+                elif type(target) is ast.Subscript:
                     self._subscripted.add(last_name(target.value))
 
     def _add_store(self, target: ast.Attribute, store: Store) -> None:
@@ -167,6 +172,12 @@ class SourceFile:
     def _mutated(self) -> set[str]:
         methods = [call.func for call in self.calls(*_MUTATORS)]
         return {last_name(it.value) for it in methods if isinstance(it, ast.Attribute)}
+
+    def text_of(self, nodes: Sequence[ast.stmt | ast.expr]) -> str:
+        """The text from the first of some nodes to the end of the last one's line."""
+        lines = self.lines[nodes[0].lineno - 1 : nodes[-1].end_lineno]
+        lines[0] = lines[0].encode(errors="replace")[nodes[0].col_offset :].decode(errors="ignore")
+        return "\n".join(lines)
 
     def place(self, line: int, byte_offset: int = 0) -> Place:
         """The place that the syntax tree gives as `lineno` and `col_offset`."""

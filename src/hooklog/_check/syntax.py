@@ -1,41 +1,63 @@
 """Small questions about a piece of Python's syntax tree."""
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Def = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Def | ast.ClassDef
 
-_BLOCK_FIELDS = ("body", "handlers", "cases", "orelse", "finalbody")
+_NODES: list[type[ast.AST]] = [*ast.stmt.__subclasses__(), ast.ExceptHandler, ast.match_case]
+# The fields that hold further statements of the same scope, for each type of node.
+_BLOCKS = {
+    kind: [it for it in kind._fields if it in ("body", "handlers", "cases", "orelse", "finalbody")]
+    for kind in _NODES
+    if not issubclass(kind, Definition)
+}
 _ADDERS = ("append", "extend", "insert", "update")
 
 
-def statements(body: Sequence[ast.AST]) -> Iterator[Any]:
+def statements(body: Sequence[ast.AST]) -> list[Any]:
     """The statements and clauses of one scope in order, with those of its nested blocks."""
-    stack = [*reversed(body)]
+    found, stack = [], [*reversed(body)]
     while stack:
-        node = stack.pop()
-        yield node
-        if (hasattr(node, "body") or type(node) is ast.Match) and not isinstance(node, Definition):
-            stack += reversed([it for field in _BLOCK_FIELDS for it in getattr(node, field, ())])
+        found.append(node := stack.pop())
+        for field in reversed(_BLOCKS.get(type(node), ())):
+            stack += reversed(getattr(node, field))
+    return found
+
+
+def blocks(node: ast.AST) -> list[list[ast.AST]]:
+    """The blocks of a statement or a clause that belong to its own scope."""
+    return [getattr(node, field) for field in _BLOCKS.get(type(node), ())]
+
+
+def body(function: Def | ast.Lambda) -> list[ast.stmt]:
+    """The statements of a function, without a docstring before them."""
+    if isinstance(function, ast.Lambda):
+        return [ast.copy_location(ast.Return(function.body), function.body)]
+    first, *rest = function.body
+    is_docstring = isinstance(first, ast.Expr) and isinstance(first.value, ast.Constant)
+    return rest if is_docstring and rest else function.body
 
 
 def targets(statement: ast.AST) -> list[ast.expr]:
     """The names, attributes and items that a statement assigns to, or deletes."""
-    match statement:
-        case ast.Assign([ast.Name() as target]):  # the commonest by far
-            return [target]
-        case ast.Assign(found) | ast.Delete(found):
-            found = [*found]
-        case ast.AugAssign(target) | ast.For(target) | ast.AnnAssign(target, _, ast.expr()):
-            found = [target]
-        case ast.With(items):
-            found = [item.optional_vars for item in items if item.optional_vars]
-        case _:
-            return []
+    if type(statement) is ast.Assign or type(statement) is ast.Delete:
+        found = [*statement.targets]
+    elif type(statement) is ast.AugAssign or type(statement) is ast.For:
+        found = [statement.target]
+    elif type(statement) is ast.AnnAssign:
+        found = [statement.target] if statement.value else []
+    elif type(statement) is ast.With:
+        found = [item.optional_vars for item in statement.items if item.optional_vars]
+    else:
+        return []
     for part in found:  # grows while it is read
-        found += [part.value] if isinstance(part, ast.Starred) else getattr(part, "elts", ())
+        if type(part) is ast.Starred:
+            found.append(part.value)
+        elif type(part) is ast.Tuple or type(part) is ast.List:
+            found += part.elts
     return found
 
 

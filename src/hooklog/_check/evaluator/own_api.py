@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hooklog._check.evaluator import values
+from hooklog._check.evaluator.summary import LOGBOOK_METHODS
 from hooklog._check.evaluator.values import DictValue, LogbookValue, RegistryValue, Value
 from hooklog._check.frameworks import LOGBOOK
 from hooklog._core.errors import HookLogError
@@ -27,7 +28,6 @@ _MAKERS: dict[str, Callable[..., object]] = {
     **{f"Rule.{shape.__name__}": shape for shape in SHAPES.values()},
 }
 _ADAPTERS = ("accelerate.attach", "fabric.attach", "ignite.attach", "keras.HookLog")
-_LOGBOOK_METHODS = ("begin_epoch", "derive", "epoch", "monitor", "steps", "timer")
 _BAD_ARGUMENTS = (HookLogError, ValueError, TypeError)
 
 
@@ -65,7 +65,7 @@ def logbook_attribute(book: LogbookValue, name: str) -> Value:
     """`book.name`. A logbook also stands for its validator, and for Keras's `HookLog`."""
     if name in LOGBOOK.log:
         return values.Bound(LOGBOOK.log[name], (book,))
-    if name in _LOGBOOK_METHODS:
+    if name in LOGBOOK_METHODS:
         return values.Bound(values.External(f"{values.LOGBOOK_CLASS.name}.{name}"), (book,))
     return {"registry": book.registry, "logbook": book, "validator": book}.get(name, values.UNKNOWN)
 

@@ -2,15 +2,17 @@
 
 import ast
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import NamedTuple
 
 from hooklog._check import syntax
 from hooklog._check.evaluator import builtin, values
 from hooklog._check.evaluator.flow import Exit, Flow
+from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.values import (
     ANY,
     MISSING,
@@ -48,6 +50,7 @@ class Context:
 
     framework: Framework
     validator: Validator | None
+    summaries: Summaries
     module: Class | None = None  # the class that a callback is given, if that is known
     known: Mapping[str, Value] = field(default_factory=dict)  # attributes, from a live run
     logbook_rules: Registry | None = None  # for a logbook whose own registry cannot be read
@@ -75,12 +78,13 @@ class Tracer:
         self.context, self.framework, self.hook = context, context.framework, _Hook(hook)
         self.trace = Trace(hook)
         self.visited: set[ast.AST] = set()
-        self.asked: set[str] = set()  # the attributes that were looked up
+        self.asked: set[tuple[str, Class | None]] = set()  # of its class, maybe after `super()`
         self.taken: set[str] = set()  # patterns of the methods that were used as values
         self.state = {**_state_in(self.framework, hook), **context.known}
         self.branches: list[Branch] = []
         self.stack: list[tuple[ast.AST, Step]] = []  # each running function, with its call
         self.steps = 0
+        self.results: dict[Hashable, list[Value]] = defaultdict(list)  # of the calls of helpers
         self.stage: str | None = None  # of the logbook's innermost `epoch` or `steps`
         self.outer_branches = 0  # how many were open when the innermost hook or epoch began
         self.loose_epochs = 0  # those begun in another way, of which the end is not known
@@ -94,7 +98,9 @@ class Tracer:
         options = DictValue({"logbook": LogbookValue()} if self.framework.uses_logbook else {})
         step = function.source.step(name, function.node)
         try:
-            _Frame(self, function, BranchKind.IN_HOOK).run(self._arguments(function), options, step)
+            Frame(self, function, BranchKind.IN_HOOK, False).run(
+                self._arguments(function), options, step
+            )
         except RecursionError:
             self.give_up()
         # Each reader of a dict attribute gets a copy, and so misses the keys that another adds.
@@ -110,6 +116,28 @@ class Tracer:
             names = self.framework.callback_arguments
             args += [TRAINER if name == "trainer" else self.module for name in names]
         return [*args, MISSING]
+
+    def note_lookup(self, owner: Value, name: str) -> None:
+        """Note that the trace depends on `owner.name`, if the owner is of the traced class."""
+        cls, after = (owner.cls, owner.after) if type(owner) is Instance else (owner, None)
+        if self.instance and cls is self.instance.cls:
+            self.asked.add((name, after))
+
+    def holds_for(self, other: Class) -> bool:
+        """Whether the method would give the same trace in another class that inherits it."""
+        assert self.instance and self.instance.cls
+        for name, after in self.asked:
+            mine, theirs = (
+                self.instance.cls.lookup_on_instance(name, after),
+                other.lookup_on_instance(name, after),
+            )
+            if type(mine) is type(theirs) is Function and mine.node not in self.visited:
+                summaries = self.context.summaries
+                if summaries.may_log(theirs) or mine.decorators != theirs.decorators:
+                    return False
+            elif not values.is_alike(mine, theirs):
+                return False
+        return True
 
     def allow_any_key(self) -> Value:
         """Note that code which is not followed may log anything. Returns UNKNOWN."""
@@ -170,11 +198,14 @@ def _state_in(framework: Framework, hook: str | None) -> dict[str, Value]:
     return known
 
 
-class _Frame(Flow):
+class Frame(Flow):
     """One function on the way: its calls, and the attributes of the module and the trainer."""
 
-    def __init__(self, tracer: Tracer, function: Function, kind: BranchKind) -> None:
+    def __init__(
+        self, tracer: Tracer, function: Function, kind: BranchKind, result_matters: bool
+    ) -> None:
         super().__init__(function.names)
+        self.result_matters = result_matters
         self.tracer, self.function, self.framework = tracer, function, tracer.framework
         self.branches, self.branch_kind = tracer.branches, kind
 
@@ -189,13 +220,24 @@ class _Frame(Flow):
         self._apply_decorators(args)
         tracer.visited.add(node)
         tracer.stack.append((node, step))
-        result = self.block([ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body)
+        result = self.block(syntax.body(node))
         del tracer.stack[-1], self.branches[mark:]
         returned = self.returned if result else [*self.returned, None]
         # A function that only raises is for a subclass to fill in.
         if not returned or self.function.has_decorator("abstractmethod"):
             return tracer.allow_any_key()
         return reduce(values.join, returned)
+
+    def identity(self, args: list[Value], options: DictValue) -> Hashable:
+        """What is the same for two calls only if they do the same."""
+        given = (*args, *options.items.values())
+        if isinstance(self.function.names, Frame) or any(map(values.may_change, given)):
+            return object()
+        tracer = self.tracer
+        conditions = frozenset((it.kind, it.some_ranks, it.is_test) for it in self.branches)
+        surroundings = tracer.hook, tracer.stage, tracer.state.get("training"), conditions
+        arguments = given, tuple(options.items), options.exact
+        return self.function.node, self.result_matters, arguments, surroundings
 
     def _bind(self, args: list[Value], options: DictValue) -> dict[str, Value]:
         spec, has_more = self.function.node.args, MISSING in args[-1:]
@@ -259,7 +301,7 @@ class _Frame(Flow):
         return value
 
     def attribute(self, owner: Value, name: str, node: ast.expr) -> Value:
-        self.tracer.asked.add(name)
+        self.tracer.note_lookup(owner, name)
         if type(owner) is External and owner.name.startswith(TRAINER.name):
             if owner == TRAINER and name in self.framework.module_attributes:
                 return self.tracer.module
@@ -467,7 +509,7 @@ class _Frame(Flow):
                 if any(map(can_log, value.items.values())):
                     tracer.allow_any_key()
                 value.put(ANY, UNKNOWN)
-            elif type(value) is Function and isinstance(value.names, _Frame):
+            elif type(value) is Function and isinstance(value.names, Frame):
                 outer, tracer.hook = tracer.hook, _Hook(None)
                 self._enter(value, [MISSING], DictValue(), node)
                 tracer.hook = outer
@@ -478,13 +520,39 @@ class _Frame(Flow):
     def _enter(
         self, function: Function, args: list[Value], options: DictValue, node: ast.expr
     ) -> Value:
-        name, is_method = function.name, function.owner is not None
+        tracer, name, is_method = self.tracer, function.name, function.owner is not None
         # A home-made trainer calls its own hooks, and each is followed as the hook that it is.
         if is_method and self.framework.is_home_made and self.tracer.context.has_rule(name):
             return UNKNOWN
         kind = BranchKind.IN_LOG if is_method and name in self.framework.log else self.branch_kind
-        frame = _Frame(self.tracer, function, max(kind, BranchKind.IN_HELPER))
-        return frame.run(args, options, self.source.step(name, node))
+        given = [*args[function.is_method :], *options.items.values()]
+        if node not in self._wanted and not self._may_have_effect(function, given, node):
+            return self._escape(given, node)
+        frame = Frame(tracer, function, max(kind, BranchKind.IN_HELPER), node in self._wanted)
+        # The second of two equal calls may be in the other arm of a test. A third adds nothing.
+        results = tracer.results[frame.identity(args, options)]
+        if len(results) >= 2:
+            return values.fresh(results[-1])
+        result = frame.run(args, options, self.source.step(name, node))
+        results.append(values.fresh(result))
+        return result
+
+    @cached_property
+    def _wanted(self) -> set[ast.AST | str]:
+        return self.tracer.context.summaries.wanted(self.function, self.result_matters)
+
+    def _may_have_effect(self, function: Function, given: list[Value], node: ast.expr) -> bool:
+        """Whether a call can log, or change a dict that matters."""
+        if isinstance(function.names, Frame) or self.tracer.context.summaries.may_log(function):
+            return True
+        if any(can_log(it) or type(it) in (Function, Bound) for it in given):
+            return True
+        if isinstance(node, ast.Call) and any(type(it) is DictValue for it in given):
+            parameters = syntax.annotations(self.function.node.args)  # the caller's dicts
+            parts = (*node.args, *(word.value for word in node.keywords))
+            names = [part.id for part in parts if isinstance(part, ast.Name)]
+            return any(name in self._wanted or name in parameters for name in names)
+        return False
 
     def _log(
         self, method: LogMethod, args: list[Value], options: DictValue, node: ast.Call

@@ -187,6 +187,11 @@ class Function:
         return any(type(getattr(it, "value", None)) in (ast.Yield, ast.YieldFrom) for it in body)
 
     @property
+    def is_method(self) -> bool:
+        """Whether its first argument is an instance or a class."""
+        return self.owner is not None and "staticmethod" not in self.decorators
+
+    @property
     def is_wrapped(self) -> bool:
         """Whether a decorator may change when it is called, or with which arguments."""
         return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))
@@ -232,6 +237,11 @@ class Class(ABC):
     def methods(self) -> dict[str, Function]:
         """The methods in force that have source."""
 
+    def lookup_on_instance(self, name: str, after: "Class | None") -> Value:
+        """The attribute, or else the member."""
+        held = MISSING if after else self.attribute(name)
+        return self.member(name, after) if held is MISSING else held
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -250,6 +260,11 @@ def force(value: Value) -> Value:
 def fresh(value: Value) -> Value:
     """A value that outlives one function, as a copy that the function may change."""
     return DictValue(branches=value.branches).update(value) if type(value) is DictValue else value
+
+
+def may_change(value: Value) -> bool:
+    """Whether a value is a dict, or holds one."""
+    return any(map(may_change, value)) if type(value) is tuple else type(value) is DictValue
 
 
 def is_constant(value: Value) -> bool:
@@ -283,6 +298,13 @@ def join(a: Value, b: Value) -> Value:
         return UNKNOWN
     shared = {key: it for key, it in a.items.items() if _is_same(it, b.items.get(key, UNKNOWN))}
     return DictValue(dict.fromkeys(a.items | b.items, UNKNOWN) | shared, exact=False)
+
+
+def is_alike(a: Value, b: Value) -> bool:
+    """Whether code would do the same with either of two values of an attribute."""
+    if type(a) is type(b) is DictValue:
+        return (a.exact, list(a.items.items())) == (b.exact, list(b.items.items()))
+    return (type(a) is type(b) and a == b) or (a in (UNKNOWN, MISSING) and b in (UNKNOWN, MISSING))
 
 
 def _is_same(a: Value, b: Value) -> bool:

@@ -196,18 +196,6 @@ class SourceClass(Class):
         members = {name: self.member(name) for base in self.lineage for name in base.scope.bindings}
         return {name: member for name, member in members.items() if type(member) is Function}
 
-    def extends(self, base: "SourceClass") -> bool:
-        """Whether it is `base` with only classes of the project put before it."""
-        added, rest = self.mro[: -len(base.mro)], self.mro[-len(base.mro) :]
-        has_source = all(isinstance(it, SourceClass) for it in added)
-        return has_source and rest == base.mro and self.kind is base.kind
-
-    def names_added_to(self, base: "SourceClass") -> set[str]:
-        """The members and attributes that may have other values here than in `base`."""
-        added = [cls for cls in self.lineage if cls not in base.lineage]
-        names = {name for cls in added for name in (*cls.scope.bindings, *cls._stores)}
-        return names.union(*(source.stored_on_others for source in self.sources - base.sources))
-
 
 def _first(kinds: Iterable[ClassKind | None]) -> ClassKind | None:
     found = set(kinds)

@@ -1,29 +1,32 @@
 """The facts of one class, whether it comes from source or from a running program."""
 
-from collections.abc import Collection
+from collections import defaultdict, deque
 from functools import cache, cached_property
 
 from hooklog._check import syntax
 from hooklog._check.evaluator.trace import Context, Tracer
 from hooklog._check.evaluator.values import Class, Function, matches
 from hooklog._check.facts import ClassFacts, Method, Signature, Trace
+from hooklog._check.frameworks import LIGHTNING, ClassKind
 from hooklog._check.place import Place
+
+_VARIANTS = 8  # of one method's traces, the latest this many are tried for the next class
+
+
+class Inherited:
+    """What was worked out for a method in one class, and may serve the others that inherit it."""
+
+    def __init__(self) -> None:
+        self.tracers: dict[object, deque[Tracer]] = defaultdict(lambda: deque(maxlen=_VARIANTS))
+        self.describe = cache(_describe)
 
 
 class ClassReader:
-    """Traces the methods of a class that has a kind.
+    """Traces the methods of a class that has a kind."""
 
-    A subclass that only adds `new_names` to `base` shares the traces that never looked at those.
-    """
-
-    def __init__(
-        self,
-        cls: Class,
-        context: Context,
-        base: "ClassReader | None" = None,
-        new_names: Collection[str] = (),
-    ) -> None:
-        self.cls, self.context, self._base, self._new_names = cls, context, base, new_names
+    def __init__(self, cls: Class, context: Context, inherited: Inherited | None = None) -> None:
+        self.cls, self.context = cls, context
+        self._inherited = inherited or Inherited()
         self._follow = cache(self._find_tracer)
         self.hooks = [
             name
@@ -35,15 +38,24 @@ class ClassReader:
         """The facts of the class, which stands at `place`."""
         cls, validator, traces = self.cls, self.context.validator, self.hook_traces
         assert cls.kind is not None and validator is not None
+        describe = self._inherited.describe
         # `a = b` in a class body only gives a method another name.
-        methods = {name: _describe(it) for name, it in cls.methods().items() if name == it.name}
+        methods = {name: describe(it) for name, it in cls.methods().items() if name == it.name}
         kind, framework = cls.kind, cls.framework
         return ClassFacts(place, kind, framework, validator, methods, traces, cls.has_unknown_base)
 
     @property
     def hook_traces(self) -> list[Trace]:
-        """The traces of its hooks."""
-        return [self._follow(name, name).trace for name in self.hooks]
+        """The traces of those of its hooks that may log."""
+        return [tracer.trace for tracer in self._hook_tracers]
+
+    @cached_property
+    def _hook_tracers(self) -> list[Tracer]:
+        # Other hooks get the object that logs as an argument, under any name.
+        logs_with_self = self.cls.kind is not ClassKind.CALLBACK and self.cls.framework is LIGHTNING
+        methods, summaries = self.cls.methods(), self.context.summaries
+        hooks = [it for it in self.hooks if not logs_with_self or summaries.may_log(methods[it])]
+        return [self._follow(name, name) for name in hooks]
 
     @cached_property
     def all_traces(self) -> list[Trace]:
@@ -63,12 +75,15 @@ class ClassReader:
         return [name for name in others if any(matches(pattern, name) for pattern in taken)]
 
     def _find_tracer(self, name: str, hook: str | None) -> Tracer:
-        if self._base and name not in self._new_names and name in self._base.cls.methods():
-            tracer = self._base._follow(name, hook)
-            if tracer.asked.isdisjoint(self._new_names):
+        cls, method = self.cls, self.cls.methods()[name]
+        traits = cls.kind, cls.framework, cls.has_unknown_base, cls.has_mixin
+        earlier = self._inherited.tracers[method.node, hook, self.context.validator, traits]
+        for tracer in earlier:
+            if tracer.holds_for(cls):
                 return tracer
-        tracer = Tracer(self.context, self.cls, hook)
-        tracer.follow(self.cls.methods()[name], f"{self.cls.name}.{name}")
+        tracer = Tracer(self.context, cls, hook)
+        tracer.follow(method, f"{cls.name}.{name}")
+        earlier.appendleft(tracer)
         return tracer
 
 

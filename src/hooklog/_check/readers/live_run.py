@@ -8,11 +8,12 @@ from inspect import isfunction, ismethod
 from typing import Any
 
 from hooklog._check import codes
+from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.trace import Context
 from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.facts import Facts, LogCall, Trace
 from hooklog._check.finding import NO_PLACE, Finding
-from hooklog._check.frameworks import ClassKind, Framework
+from hooklog._check.frameworks import LOGBOOK, ClassKind, Framework
 from hooklog._check.ignores import Ignores
 from hooklog._check.readers.hooks import ClassReader
 from hooklog._check.readers.live import Live, LiveClass, has_base, is_library
@@ -47,7 +48,8 @@ class LiveRun:
         # All source is read first, since any of it may change an attribute of the module.
         self.unread = [name for cls in self.classes for name in cls.unread()]
         known = {} if is_training and not _sets_mode(live) else {"training": UNKNOWN}
-        context = Context(framework, validator, live.module, known, validator.registry)
+        summaries = Summaries(live.files, self.classes, {*framework.log, *LOGBOOK.log})
+        context = Context(framework, validator, summaries, live.module, known, validator.registry)
         self.readers = [ClassReader(cls, context) for cls in self.classes]
 
     @cached_property

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from hooklog._check.evaluator.summary import NOT_MATH
 from hooklog._check.frameworks import LOGBOOK, MONITOR_WORDS, PACKAGES
 from hooklog._check.readers.notebook import code_cells
 from hooklog._check.readers.program import Program
@@ -16,7 +17,6 @@ _IMPORT = re.compile(rf"(?:from|import|,) +(?:{'|'.join(PACKAGES)})\b".encode())
 _BASES = re.compile(rb"class +\w+ *(?:\[[^\]]{0,500}\])? *\(([^)]{1,2000})")
 # Searched one by one, since `re` is fast only after a literal start. A NUL hides what a file holds.
 _SIGNS = (r"def +(?:on_|\w+_step\b)", r"""onitor[\w-]*["']?\s*[=:,]""", "ONITOR", "hooklog", r"\0")
-_NOT_MATH = r"\b(?<!torch\.log)(?<!np\.log)(?<!math\.log)(?!\(\))"
 
 
 def code_in(path: str) -> bytes:
@@ -41,7 +41,7 @@ class Prefilter:
         """The files that may log, monitor, or define a hook or a subclass of a framework's."""
         settings = self._program.settings
         signs = [*_SIGNS, *(rf"{word}\W" for word in MONITOR_WORDS)]
-        signs += [rf"\.(?:{'|'.join(map(re.escape, {*LOGBOOK.log, settings.log}))}){_NOT_MATH}"]
+        signs += [rf"\.(?:{'|'.join(map(re.escape, {*LOGBOOK.log, settings.log}))}){NOT_MATH}"]
         signs.append(r"\.monitor\(")
         if any(b"hooklog" in data for data in self.contents.values()):
             signs.append(r"\.(?:register|derive|steps|timer)\(")
@@ -54,11 +54,16 @@ class Prefilter:
         """The files that may derive a class from one of these, each name's only once."""
         return [path for name in names for path in self._subclassing.pop(name.encode(), ())]
 
-    def search(self, pattern: str) -> Iterator[SourceFile]:
-        """The files whose text matches a regex, parsed. Those already parsed come first."""
-        regex = re.compile(pattern.encode(errors="replace"))
+    def importing(self, package: str) -> Iterator[SourceFile]:
+        """The files that may import a package."""
+        return self.search(package, rf"(?:from|import|,)\s*{package}\b")
+
+    def search(self, *patterns: str) -> Iterator[SourceFile]:
+        """The files whose text matches all of some regexes. Those already parsed come first."""
+        regexes = [re.compile(pattern.encode(errors="replace")) for pattern in patterns]
         for path in sorted(self.contents, key=lambda path: path not in self._program.files):
-            if regex.search(self.contents[path]) and (scope := self._program.load(path)):
+            matches = all(regex.search(self.contents[path]) for regex in regexes)
+            if matches and (scope := self._program.load(path)):
                 yield scope.source
 
 

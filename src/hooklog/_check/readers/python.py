@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, partial
 
 from hooklog._check.evaluator import values
+from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.trace import TRACKER, Context, Tracer
 from hooklog._check.facts import ClassFacts, Facts, Trace
 from hooklog._check.finding import Skip
@@ -16,7 +17,7 @@ from hooklog._check.place import Place
 from hooklog._check.policy import Policy
 from hooklog._check.readers import usage
 from hooklog._check.readers.classes import SourceClass
-from hooklog._check.readers.hooks import ClassReader
+from hooklog._check.readers.hooks import ClassReader, Inherited
 from hooklog._check.readers.prefilter import Prefilter
 from hooklog._check.readers.program import Program
 from hooklog._check.readers.scope import Scope
@@ -45,6 +46,7 @@ class PythonReader:
         self.imports = cache(self._find_import)
         self._log_names = sorted({*LOGBOOK.log, *LIGHTNING.log, program.settings.log})
         self._validators: dict[int, Validator] = {}  # by the id of their registry
+        self._inherited = Inherited()
         self._preset = cache(Registry.preset)
         self._is_called_from_inside = cache(usage.is_called_from_inside)
         self._is_called_from_outside = cache(self._find_outside_call)
@@ -54,6 +56,16 @@ class PythonReader:
                 seen.add(path)
                 with program.reading(path):
                     paths += prefilter.subclassing(cls.name for cls in self._open(path) if cls.kind)
+
+    @cached_property
+    def _summaries(self) -> Summaries:
+        traced = []
+        for cls in (it for it in self.classes if it.kind):
+            with self.program.reading(cls.source.path):
+                cls.methods()  # which may read further files
+                traced.append(cls)
+        sources = [file.source for file in self.program.files.values() if file]
+        return Summaries(sources, traced, self._log_names)
 
     def _open(self, path: str) -> list[SourceClass]:
         if (file := self.program.load(path)) is None:
@@ -91,7 +103,7 @@ class PythonReader:
 
     def _find_import(self, *packages: str) -> bool:
         """Whether the project imports one of these packages."""
-        sources = self.prefilter.search("|".join(packages))
+        sources = (it for name in packages for it in self.prefilter.importing(name))
         return any(usage.imports(source, packages) for source in sources)
 
     def _class_facts(self, cls: SourceClass) -> Iterator[ClassFacts]:
@@ -119,11 +131,10 @@ class PythonReader:
         validator = self._validators.setdefault(id(rules), Validator(rules))
         module = self._own_trainer if cls.framework.is_home_made else None
         logbook_rules = rules if cls.framework.uses_logbook else self._policy.own_rules
-        context = Context(cls.framework, validator, module, logbook_rules=logbook_rules)
-        base = next(filter(cls.extends, cls.lineage[1:]), None)
-        if base and (inherited := self.reader(base)) and inherited.context.validator is validator:
-            return ClassReader(cls, context, inherited, cls.names_added_to(base))
-        return ClassReader(cls, context)
+        context = Context(
+            cls.framework, validator, self._summaries, module, logbook_rules=logbook_rules
+        )
+        return ClassReader(cls, context, self._inherited)
 
     @cached_property
     def _own_trainer(self) -> SourceClass | None:
@@ -170,7 +181,7 @@ class PythonReader:
         source = file.source
         if not source.calls(*self._log_names, "register", "monitor", "derive", "steps", "timer"):
             return
-        plain = Context(home_made(), None, logbook_rules=self._policy.own_rules)
+        plain = Context(home_made(), None, self._summaries, logbook_rules=self._policy.own_rules)
         no_parameters = ast.arguments([], [], None, [], [], None, [])
         top = ast.FunctionDef(
             "<module>", no_parameters, source.tree.body, [], lineno=1, col_offset=0

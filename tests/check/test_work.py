@@ -1,0 +1,53 @@
+"""The checker's work grows with the source, counted in the functions that it enters."""
+
+import pytest
+
+from hooklog._check.evaluator import trace
+from tests.check.harness import HEAD, found, result
+
+BASE = HEAD + "class Base(L.LightningModule):\n    def training_step(self, batch):\n        "
+MODELS = "".join(
+    f"class Net{n}(Base):\n    def forward(self, x): return x * {n}\n" for n in range(20)
+)
+
+
+@pytest.fixture
+def entered(monkeypatch):
+    names, run = [], trace.Frame.run
+
+    def counting(frame, *args):
+        names.append(frame.function.name)
+        return run(frame, *args)
+
+    monkeypatch.setattr(trace.Frame, "run", counting)
+    return names
+
+
+def helpers(depth, last):
+    """Each calls the next one twice."""
+    lines = [
+        f"def f{n}(self, x): return self.f{n + 1}(x) + self.f{n + 1}(-x)" for n in range(depth)
+    ]
+    return "".join(f"\n    {line}" for line in [*lines, f"def f{depth}(self, x): {last}"]) + "\n"
+
+
+def test_helpers_that_lead_to_no_key_are_not_entered(entered, tmp_path):
+    code = BASE + "loss = self.f0(batch); self.log('loss', loss.mean())"
+    said = result(tmp_path, {"net.py": code + helpers(25, "return self(x)") + MODELS})
+    assert (said.findings, said.skips, entered) == ([], [], ["training_step"])
+
+
+@pytest.mark.parametrize("last", ["return self(x)", "self.log('x', x, on_step=False)"])
+def test_a_helper_that_matters_is_entered_twice_at_most(last, entered, tmp_path):
+    code = BASE + "self.log('loss', self.f0(batch))" + helpers(25, last)
+    said = result(tmp_path, {"net.py": code})
+    assert ([it.code for it in said.findings], said.skips) == (["HL003"] * ("log" in last), [])
+    assert max(map(entered.count, entered)) == 2
+
+
+def test_subclasses_share_the_traces_that_they_do_not_change(entered, tmp_path):
+    code = BASE + "self(batch); self.log('x', self.width, on_step=self.EACH_STEP, on_epoch=False)"
+    code += "\n    EACH_STEP = True\n" + MODELS
+    code += "".join(f"class Off{n}(Base): EACH_STEP, width = False, {n}\n" for n in range(20))
+    assert found(tmp_path, {"net.py": code}) == [("net.py", 4, "HL003")]
+    assert entered == ["training_step"] * 3  # for Base, for each Net and for each Off
