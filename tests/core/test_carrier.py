@@ -109,7 +109,7 @@ def test_a_value_of_a_skipped_hook_is_told_of_once():
         for _ in range(2):
             run.fire("begin")
             run.steps(1).fire("end", a=1, b=1)
-    assert len(warned) == 1
+    assert sum("could log" in str(it.message) for it in warned) == 1
 
 
 def test_of_the_hook_that_saved_only_what_it_had_not_yet_logged_is_missing():

@@ -36,14 +36,17 @@ def make_program(seed, ranks):
     return [*program, *[("end", None)] * depth, ("flush", None)]
 
 
-def begin(book, stage):
-    with warnings.catch_warnings():  # the programs nest a stage in itself on purpose
-        warnings.filterwarnings("ignore", "An epoch of stage")
-        book.begin_epoch(stage)
-
-
 def run(program, rank=0):
     """The (stage, values) of each epoch record that this rank's sink receives."""
+    with warnings.catch_warnings():  # the programs make these slips on purpose
+        warnings.filterwarnings(
+            "ignore",
+            "An epoch of stage|No step of stage|The ranks |Rank 0 of 3 saved|The last steps|The values of rank",
+        )
+        return _run(program, rank)
+
+
+def _run(program, rank):
     records, stages = [], []
     book = Logbook(RULES, sinks=[records.append])
     for kind, first, *rest in program:
@@ -54,7 +57,7 @@ def run(program, rank=0):
             book.end_step()
         elif kind == "begin":
             stages.append(first)
-            begin(book, first)
+            book.begin_epoch(first)
         elif kind == "end":
             stages.pop()
             book.end_epoch()
@@ -65,7 +68,7 @@ def run(program, rank=0):
             book = Logbook(RULES, sinks=[records.append])
             book.load_state_dict(json.loads(saved))
             for stage in stages:
-                begin(book, stage)
+                book.begin_epoch(stage)
     return [[record.stage, record.values] for record in records if record.level == "epoch"]
 
 

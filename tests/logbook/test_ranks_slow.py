@@ -1,186 +1,514 @@
+"""Values on several ranks. test_waiting_slow.py has the ranks that are late, absent or dead."""
+
+import contextlib
 import json
-import subprocess
-import sys
+import math
+import random
+import time
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
+import torchmetrics
+from torch.distributed.algorithms.join import Join
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
 
-from tests.logbook.programs import expected, make_program
-from tests.logbook.rank_scenarios import SEEDS
+from hooklog import InvalidLogError, KeyConflictError, Logbook, LogbookStateError
+from hooklog.integration import AdapterLogbook
+from tests.logbook.programs import RULES, exactly, expected, make_program, run
+from tests.logbook.ranks import curve, hurry, launch, on_ranks, signal, told, wait_for
+
+EPOCH = {"on_step": False, "on_epoch": True}
 
 
-@pytest.fixture(scope="module")
-def launches(tmp_path_factory):
-    """What each rank saw, in a run on two ranks, and in one on three that resumes it."""
-    base, seen = tmp_path_factory.mktemp("ranks"), {}
-    for ranks in (2, 3):
-        folder = base / str(ranks)
-        folder.mkdir()
-        command = [sys.executable, "-m", "tests.logbook.rank_scenarios"]
-        workers = [
-            subprocess.Popen(
-                [*command, str(rank), str(ranks), folder], cwd=Path(__file__).parents[2]
-            )
-            for rank in range(ranks)
+def on_first(rank, wanted):
+    return [] if rank else wanted
+
+
+def collectives():
+    return dist.group.WORLD._get_sequence_number_for_group()
+
+
+def random_steps(rank):
+    """What a rank logs in each of its steps: any number of values of each reduction."""
+    rng = random.Random(rank)
+
+    def number():
+        value = rng.uniform(-1, 1) * 10.0 ** rng.randrange(-9, 9)
+        return rng.choice([value, torch.tensor(value).item(), 2**60 + rng.randrange(99)])
+
+    return [
+        [
+            (key, number(), rng.choice([1, 1, 7, rng.random()]))
+            for key in rng.sample(["mean", "sum", "min", "max", "last"], rng.randrange(6))
+            for _ in range(rng.choice([1] * 8 + [3, 300]))
         ]
-        try:
-            assert [worker.wait(300) for worker in workers] == [0] * ranks
-        finally:
-            for worker in workers:
-                worker.kill()
-        seen[ranks] = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(ranks)]
-        (base / "state.json").write_text(json.dumps(seen[ranks][0]["resume"][1]))
-    return seen
-
-
-@pytest.fixture(params=[2, 3])
-def ranks(request):
-    return request.param
-
-
-@pytest.fixture
-def saw(launches, ranks):
-    """Each rank's outcome of a scenario, and what each rank's sink received."""
-    return lambda name: [
-        list(each) for each in zip(*(s[name] for s in launches[ranks]), strict=True)
+        for _ in range(130 + 7 * rank)
     ]
 
 
-def test_uneven_weights_and_a_rank_without_a_batch(saw, ranks):
-    read, heard = saw("weights")
-    assert read == [[1.0, 1.0]] * ranks
-    assert heard == [[{"constant": 1.0, "mean": 1.0}]] + [[]] * (ranks - 1)
+def exact_steps(rank, window):
+    records, before = [], collectives()
+    with Logbook(sinks=[records.append], window=window) as book:
+        for step in random_steps(rank):
+            for key, value, weight in step:
+                book.log(key, value, reduce=key, weight=weight)
+            book.end_step()
+    assert collectives() == before
+    wanted, everyone = [], [random_steps(it) for it in range(3)]
+    for start in range(0, 144, window or 1):
+        found, steps = {}, range(start, min(start + (window or 1), 144))
+        for step in steps:
+            for theirs in everyone[::-1]:  # among equally new values, `last` is the lowest rank's
+                for key, *numbers in theirs[step] if step < len(theirs) else []:
+                    found.setdefault(key, []).append(list(map(Fraction, numbers)))
+        if found:
+            wanted.append((steps[-1], {key: float(exactly(key, found[key])) for key in found}))
+    assert curve(records) == on_first(rank, wanted)
 
 
-def test_keys_meet_by_name(saw, ranks):
-    assert saw("key_order_and_key_set")[0] == [[1, 100, 0, 1]] * ranks
+@pytest.mark.parametrize(("window", "tcp"), [(None, False), (None, True), (5, True)])
+def test_uneven_steps_keys_and_weights_give_exact_step_values_with_no_collective(window, tcp):
+    assert launch(exact_steps, window, size=3, tcp=tcp) == [0] * 3
 
 
-def test_step_values_stay_local(saw, ranks):
-    assert saw("step_values") == [list(range(ranks)), [[{"x": 0}]] + [[]] * (ranks - 1)]
+@on_ranks(3)
+def test_random_nestings_resumes_and_rank_splits_match_exact_arithmetic(rank):
+    hurry(HELD=0.05, DROPPED=0.05)  # the programs save and drop logbooks amid uneven steps
+    for seed in range(15):
+        program = make_program(seed, 3)
+        assert run(program, rank) == on_first(rank, expected(program))
 
 
-def test_last_is_the_value_of_the_latest_step(saw, ranks):
-    assert saw("last")[0] == [12] * ranks
-    assert saw("last_when_compiled")[0] == [3] * ranks
+@on_ranks(3)
+def test_ranks_that_log_alike_give_sums_means_and_the_lowest_ranks_value(rank):
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        book.derive("per_token", lambda loss, tokens: loss / tokens, "loss", "tokens")
+        for step in range(70):
+            book.log("loss", 0.1 * rank + step, weight=rank + 1)
+            book.log("tokens", 100, reduce="sum")
+            book.log("seen", 5 + rank, reduce="sum", sync=False)
+            book.log("norm", [1, math.inf, 3][rank], reduce="finitemean")
+            book.end_step()
+            assert book.read("loss").value == 0.1 * rank + step
+    assert len(records) == (0 if rank else 70)
+    for step, values in curve(records):
+        loss = float(exactly("mean", [(Fraction(0.1 * it + step), it + 1) for it in range(3)]))
+        assert values == {
+            "loss": loss,
+            "tokens": 300,
+            "seen": 5,
+            "norm": 2,
+            "per_token": loss / 300,
+        }
 
 
-def test_one_processs_state_loaded_before_the_group_starts_counts_once(saw, ranks):
-    assert saw("from_one_process")[0] == [100] * ranks
+@on_ranks(3)
+def test_epoch_values_meet_by_name_and_every_rank_reads_them(rank):
+    records, pairs = [], [("small", 1.0), ("large", 100.0), (f"only{rank}", rank)]
+    with Logbook(sinks=[records.append]) as book, book.epoch("val"):
+        if rank < 2:  # the third has no batch
+            book.log_dict(dict(reversed(pairs) if rank else pairs))
+            book.log("mean", torch.tensor(3.0 * rank), weight=2 - rank)
+    wanted = {"small": 1, "large": 100, "only0": 0, "only1": 1, "mean": 1}
+    assert book.results("val") == wanted
+    assert [record.values for record in records] == on_first(rank, [wanted])
 
 
-def test_a_rank_that_has_ended_serves_the_flushes_of_a_longer_one(saw, ranks):
-    assert saw("more_flushes_on_one_rank")[1][0] == [{"n": ranks}, {"n": 1}, {"n": 1}]
+@on_ranks()
+def test_last_is_the_value_of_the_latest_step_also_when_compiled(rank):
+    book = Logbook()
+    log = torch.compile(
+        lambda x: book.log("y", x, reduce="last", **EPOCH), fullgraph=True, backend="eager"
+    )
+    with book, book.epoch():
+        for step in range(3 if rank else 1):
+            book.log("x", 10 * rank + step, reduce="last", **EPOCH)
+            log(torch.tensor(10 * rank + step))
+            book.end_step()
+    assert book.results("train") == {"x": 12, "y": 12}
 
 
-def test_collectives_do_not_grow_with_the_keys(saw, ranks):
-    assert saw("collectives")[0] == [[2, 2]] * ranks
+@on_ranks()
+def test_records_keep_the_order_of_their_steps_around_evaluations_and_summaries(rank):
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        for step in range(4):
+            book.log("n", 1, reduce="sum")
+            book.end_step()
+            if step == 0 and rank == 0:
+                book.summary("early", 1)
+                signal("summarised")
+            if step == 1 and rank == 0:
+                with book.epoch("test", sync=False):
+                    book.log("alone", 1)
+            if step == 2:
+                for _ in book.steps(range(2 + rank), "val", timing=False):
+                    book.log("n", 1, on_step=True, reduce="sum")
+            wait_for("summarised")
+    steps = [(2, {"n_step": n}) for n in (2, 2, 1)]
+    wanted = [(0, {"n": 2}), (0, {"early": 1}), (1, {"n": 2}), (1, {"alone": 1}), (2, {"n": 2})]
+    wanted += [*steps, (2, {"n_epoch": 5}), (3, {"n": 2})]
+    assert [(record.step, record.values) for record in records] == on_first(rank, wanted)
 
 
-def test_sync_false_an_exception_and_close_start_no_collective(saw, ranks):
-    collectives, heard = saw("alone")
-    assert collectives == [0] * ranks
-    assert heard[:2] == [[], [{"alone": 1}, {"interrupted": 2}, {"closed": 3}]]
+@on_ranks()
+def test_steps_meet_by_their_numbers_and_go_on_after_a_rollback(rank):
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        for step in (10, 20, 30, 30, 20, 30):
+            if (rank, step) != (0, 10):
+                book.log("n", 1, reduce="sum")
+                book.end_step(step)
+    wanted = [(10, {"n": 1})] + [(step, {"n": 2}) for step in (20, 30, 30, 20, 30)]
+    assert curve(records) == on_first(rank, wanted)
 
 
-def test_ranks_in_different_stages_all_raise_and_keep_their_values(saw, ranks):
-    errors, heard = saw("different_stages")
-    wanted = "rank 0 wants to reduce stage `test`; rank 1 wants to reduce stage `val`"
-    assert all(wanted in error for error in errors)
-    assert heard == [[{"x": rank}] for rank in range(ranks)]
+@on_ranks()
+def test_ranks_that_number_their_steps_differently_are_told(rank):
+    with told() as messages, Logbook() as book:
+        for step in range(5):
+            book.log("loss", 1)
+            book.end_step(10 * step + rank)
+    assert ["same number on every rank" in it for it in messages] == on_first(rank, [True])
 
 
-def test_ranks_with_different_options_all_raise_or_warn(saw, ranks):
-    for error in saw("different_options")[0]:
-        assert error.startswith("KeyConflictError") and "(rank 0)" in error and "(rank 1)" in error
-    assert saw("different_options_in_warn_mode")[0] == [[5, 1]] * ranks
+def join(rank, window, wanted):
+    model, records = DistributedDataParallel(torch.nn.Linear(2, 1)), []
+    with Logbook(sinks=[records.append], window=window) as book:
+        for _ in range(2):
+            with Join([model]):
+                for batch in book.steps(torch.ones(5 - 2 * rank, 2), timing=False):
+                    model(batch).sum().backward()
+                    book.log("n", 1, on_epoch=True, reduce="sum")
+            dist.barrier()
+            assert book.results("train") == {"n_epoch": 8}
+        assert book.step == 10
+    assert [(step, it["n_step"]) for step, it in curve(records)] == on_first(rank, wanted)
 
 
-def test_a_failing_sink_does_not_strand_the_other_ranks(saw, ranks):
-    assert saw("failing_sink")[0] == [ranks] * ranks
+@pytest.mark.parametrize(
+    ("window", "wanted"),
+    [
+        (None, list(enumerate([2, 2, 2, 1, 1] * 2))),
+        (2, [(1, 4), (3, 3), (4, 1), (6, 4), (8, 3), (9, 1)]),
+    ],
+)
+def test_a_loop_over_steps_inside_join_ends_and_the_ranks_go_on_from_the_longest(window, wanted):
+    assert launch(join, window, wanted, size=2) == [0, 0]
 
 
-def test_a_group_reduces_among_its_members(saw, ranks):
-    assert saw("subgroup")[0] == {2: [[0, 1], [1, 1]], 3: [[0, 1], [3, 1], [3, 0]]}[ranks]
+@on_ranks()
+def test_under_fsdp2_a_mesh_is_the_group_and_a_partial_dtensor_is_refused(rank):
+    mesh, records = init_device_mesh("cpu", (2,)), []
+    model = fully_shard(torch.nn.Linear(2, 2), mesh=mesh)
+    with Logbook(sinks=[records.append], group=mesh) as book:
+        for batch in book.steps(torch.ones(3, 2), timing=False):
+            model(batch).sum().backward()
+            book.log("n", rank + 1, reduce="sum")
+            book.log("whole", DTensor.from_local(torch.tensor(2.0), mesh, [Replicate()]))
+        before = collectives()
+        with pytest.raises(InvalidLogError, match="full_tensor"):
+            book.log("partial", DTensor.from_local(torch.tensor(2.0), mesh, [Partial()]))
+        assert collectives() == before
+    assert curve(records) == on_first(rank, [(it, {"n": 3, "whole": 2}) for it in range(3)])
+    with pytest.raises(InvalidLogError, match="mesh of 2 dimensions"):
+        Logbook(group=init_device_mesh("cpu", (1, 2)))
 
 
-def test_another_ranks_partial_sums_are_refused(saw):
-    own, *others = saw("another_ranks_state")[0]
-    assert own is None
-    assert all("partial sums of rank 0" in error for error in others)
+@on_ranks(3)
+def test_a_subgroup_and_two_logbooks_keep_apart_and_an_outsider_writes_to_no_sink(rank):
+    group, records = dist.new_group([1, 2]), {"sub": [], "a": [], "b": []}
+    sub = Logbook(sinks=[records["sub"].append], group=group)
+    a, b = Logbook(sinks=[records["a"].append]), Logbook(sinks=[records["b"].append])
+    best = sub.monitor("n", stage="val", patience=1)
+    with sub, a, b:
+        for book, n in [(sub, 1), (a, 10), (b, 100)][:: -1 if rank else 1]:
+            book.log("n", n, reduce="sum")
+            book.end_step()
+        with sub.epoch("val"):
+            sub.log("n", 1, reduce="sum")
+        sub.summary("best", 1)
+    found = {name: [next(iter(it.values.values())) for it in records[name]] for name in records}
+    wanted = [{"a": [30], "b": [300]}, {"sub": [2, 2, 1]}, {}][rank]
+    assert found == {"sub": [], "a": [], "b": []} | wanted
+    with contextlib.nullcontext() if rank else pytest.raises(LogbookStateError):
+        assert not best.should_stop
 
 
-def test_random_nestings_resumes_and_rank_splits_match_exact_arithmetic(saw, ranks):
-    assert saw("random_programs")[0][0] == [expected(make_program(seed, ranks)) for seed in SEEDS]
+@on_ranks()
+def test_logbooks_pair_up_across_branches_and_past_one_that_stayed_on_its_rank(rank):
+    records = []
+    if rank == 0:
+        with Logbook() as alone, alone.epoch("test", sync=False):
+            alone.log("x", 1)
+        book = Logbook(sinks=[records.append])
+    else:
+        book = Logbook()
+    with book:
+        book.log("n", 1, reduce="sum")
+        book.end_step()
+    assert curve(records) == on_first(rank, [(0, {"n": 2})])
 
 
-def test_a_synced_state_keeps_its_totals_on_another_number_of_ranks(saw, ranks):
-    totals, states = saw("resume")
-    assert totals == [{2: 11, 3: 11 + 111}[ranks]] * ranks
-    assert states == [states[0]] * ranks
+@on_ranks()
+def test_logbooks_that_would_pair_up_wrongly_are_refused(rank):
+    extra = None if rank else Logbook()
+    book = Logbook()
+    if rank == 0:
+        book.log("x", 1)
+        signal("logged")
+    else:
+        wait_for("logged")
+        with pytest.raises(LogbookStateError, match="in a function of its own"):
+            book.log("x", 1)
+    del extra
 
 
-def test_when_a_rank_dies_the_others_raise_and_deliver_their_own_values(launches, ranks):
-    survivors = [seen["a_rank_dies"] for seen in launches[ranks][:-1]]
-    assert [heard for _, heard in survivors] == [[{"x": rank}] for rank in range(ranks - 1)]
-    assert all("to reduce stage `train`. One of them has died" in it for it, _ in survivors)
+@on_ranks(3)
+def test_any_rank_reads_a_reduced_window_while_the_first_is_busy(rank):
+    with Logbook(window=2) as book:
+        book.derive("twice", lambda n: 2 * n, "n")
+        for step in range(200):
+            book.log("n", 10**rank, reduce="sum")
+            if (rank, step) == (2, 0):
+                book.log("once", 7)
+            book.end_step()
+        if rank == 1:
+            assert book.read("n") == (222, "step", "train", 199, 0)
+            assert (book.read("twice").value, book.read("once")[::3]) == (444, (7, 1))
+        dist.barrier()
+        book.log("n", 1, reduce="sum")
+        book.end_step()
+    assert book.read("n").value == 3
 
 
-def test_an_exception_that_one_rank_catches_makes_all_raise_and_mixes_no_epochs(saw, ranks):
-    errors, heard = saw("caught_exception")
-    assert all("rank 1 wants to reduce stage `train` after 1 of its epochs" in it for it in errors)
-    assert heard[:2] == [[{"epoch": 0}], [{"epoch": 0}, {"epoch": 1}]]
+@on_ranks()
+def test_a_rank_that_has_ended_serves_the_flushes_and_windows_of_a_longer_one(rank):
+    records, read = [], []
+    with Logbook(sinks=[records.append], window=1) as book, book.epoch():
+        for _ in range(3 if rank else 1):
+            book.log("n", 1, on_epoch=True, reduce="sum")
+            book.end_step()
+            read.append(book.read("n_step").value)
+            book.flush()
+    assert read == [[2], [2, 1, 1]][rank]
+    wanted = [(step, {key: n}) for step, n in enumerate([2, 1, 1]) for key in ("n_step", "n_epoch")]
+    assert [(record.step, record.values) for record in records] == on_first(rank, wanted)
 
 
-def test_a_window_is_one_exchange_over_all_ranks_and_so_is_the_rest_at_close(saw, ranks):
-    (counts, records), *others = saw("window")[0]
-    loss, tokens = {2: (2 / 3, 3), 3: (8 / 6, 6)}[ranks]
-
-    def values(steps, last_stage):
-        sums = {"total": 6 * tokens * steps, "tokens": tokens * steps, "seen": 100 * steps}
-        return {"loss": loss, **sums, "last_stage": last_stage, "per_token": 6}
-
-    assert counts == [0, 0, 2, 0]
-    assert records == [[2, values(3, 1)], [3, values(1, 3)]]
-    assert others == [[counts, []]] * (ranks - 1)
-
-
-def test_a_rank_that_has_ended_serves_the_windows_of_a_longer_one(saw, ranks):
-    steps = [{"n_step": ranks + 1}, {"n_step": 2}, {"n_step": 1}]
-    assert saw("uneven_windows")[0][0] == [*steps, {"n_epoch": ranks + 4}]
+def flush_uneven_steps(rank, window):
+    records = []
+    with told(), Logbook(sinks=[records.append], window=window) as book:
+        for count in (3 - 2 * rank, 1 + rank):
+            for _ in range(count):
+                book.log("n", 1, reduce="sum")
+                book.end_step()
+            book.flush()
+            assert len(records) == (0 if rank else book.step)
+    assert curve(records) == on_first(rank, list(enumerate({"n": n} for n in (2, 1, 1, 2, 1))))
 
 
-def test_a_window_goes_on_after_a_resume(saw, ranks):
-    assert saw("window_resumed")[0] == [[{2: 2011, 3: 3111}[ranks]] * 2] * ranks
+@pytest.mark.parametrize("window", [None, 1])
+def test_after_a_flush_all_steps_have_arrived_and_none_comes_twice(window):
+    assert launch(flush_uneven_steps, window, size=2) == [0, 0]
 
 
-def test_values_that_reach_no_sink_and_a_share_at_close_are_warned_of(saw):
-    for rank, (loss, best, tail) in enumerate(saw("told")[0]):
-        assert loss.startswith("The step value `loss` of rank 1 reaches no sink")
-        assert best.startswith("The summary `best` of rank 1 reaches no sink")
-        assert f"only the share of rank {rank} of `tail`" in tail
+@on_ranks(tcp=True)
+def test_close_reduces_what_is_left_also_after_the_group_has_gone(rank):
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        book.log("tail", rank, **EPOCH)
+        book.log("n", 1, reduce="sum")
+        book.summary("everyones", rank)
+        if rank == 1:
+            book.summary("best", 7)
+        dist.destroy_process_group()
+    wanted = [{"everyones": 0}, {"n": 2}, {"tail": 0.5}, {"best": 7}]
+    assert [record.values for record in records] == on_first(rank, wanted)
+    assert book.read("tail").value == 0.5
 
 
-def test_the_last_rank_to_close_warns_of_a_summary_that_reached_no_sink(saw):
-    (message,) = (it for messages in saw("told_without_an_exchange")[0] for it in messages)
-    assert message.startswith("The summary `best` of rank 1 reaches no sink")
+@on_ranks()
+def test_a_rate_is_the_sum_of_all_ranks_over_the_longest_time(rank):
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        started = time.perf_counter()
+        for _ in book.steps([0]):
+            time.sleep(0.2 * rank)
+            book.log("samples", 100, on_epoch=True, reduce="rate")
+        book.results("train")
+        seconds = time.perf_counter() - started
+    for record in records:
+        assert 200 / (seconds + 0.2) < record.values[f"samples_{record.level}"] <= 200 / 0.2
+    assert len(records) == (0 if rank else 2)
 
 
-@pytest.mark.parametrize("slip", ["skipped_step", "skipped_flush"])
-def test_ranks_that_reduce_at_different_steps_are_warned_of_it(saw, slip):
-    assert all("at different steps, [0, 1" in message for (message,) in saw(slip)[0])
+@on_ranks()
+def test_different_options_are_an_error_or_in_warn_mode_a_summary(rank):
+    reduce = "sum" if rank else "min"
+    with pytest.raises(KeyConflictError, match=r"(?s)\(rank 0\).*\(rank 1\)"):
+        book = Logbook()
+        with book.epoch("val"):
+            book.log("x", rank, reduce=reduce)
+    with told() as messages, Logbook(on_violation="warn") as book:
+        book.log("x", rank + 5, on_epoch=True, reduce=reduce)
+        book.end_step()
+    assert book.read("x_epoch").value == 5
+    assert len(messages) == 1
 
 
-def test_a_metric_object_covers_all_ranks_and_each_monitor_has_it(saw, ranks):
-    mean = pytest.approx({2: 2 / 3, 3: 8 / 6}[ranks])
-    assert saw("metric_objects")[0] == [[mean, 0]] * ranks
+@on_ranks()
+def test_a_failing_sink_does_not_strand_the_other_ranks(rank):
+    book = Logbook(sinks=[lambda record: 1 / 0])
+    with contextlib.nullcontext() if rank else pytest.raises(ZeroDivisionError), book.epoch():
+        for _ in range(30):
+            book.log("x", 1, on_epoch=True, reduce="sum")
+            book.end_step()
+    assert book.read("x_epoch").value == 60
 
 
-def test_a_metric_object_of_one_rank_is_an_error_and_no_deadlock(saw):
-    assert all("Only some ranks have logged" in it for it in saw("metric_on_one_rank")[0])
+@on_ranks()
+def test_ranks_that_flush_at_different_steps_or_differ_in_window_are_told(rank):
+    with told() as messages, Logbook() as book:
+        for _ in range(rank + 1):
+            book.end_step()
+        book.flush()
+    assert ["at different steps, [0, 1]" in it for it in messages] == [True]
+    with pytest.raises(LogbookStateError, match="differ in `window`"):
+        Logbook(window=rank + 1).flush()
 
 
-def test_a_partial_dtensor_is_refused_without_a_collective(saw):
-    for whole, error, collectives in saw("dtensors")[0]:
-        assert (whole, collectives) == (2, 0)
-        assert "full_tensor()" in error
+@on_ranks()
+def test_a_metric_object_covers_all_ranks_and_on_one_rank_it_is_an_error(rank):
+    metric, book = torchmetrics.MeanMetric(), Logbook()
+    best = book.monitor("mean", stage="val")
+    with book.epoch("val"):
+        book.log("mean", metric)
+        metric.update(torch.full((rank + 1,), float(rank)))
+    assert (best.best, metric.update_count) == (pytest.approx(2 / 3), 0)
+    with told(), pytest.raises(LogbookStateError, match="Only some ranks"), book.epoch("test"):
+        if rank == 0:
+            book.log("mean", metric)
+
+
+@on_ranks()
+def test_should_stop_is_refused_after_an_epoch_of_one_rank_and_best_is_not(rank):
+    with Logbook() as book:
+        best = book.monitor("loss", stage="val", patience=1)
+        book.end_step()
+        if rank == 0:
+            with book.epoch("val", sync=False):
+                book.log("loss", 1)
+            assert best.improved
+            with pytest.raises(LogbookStateError, match="without sync=False"):
+                _ = best.should_stop
+
+
+def save_in_mid_epoch(rank, folder):
+    with Logbook(window=2) as book, book.epoch():
+        book.log("n", 10**rank, on_epoch=True, reduce="sum")
+        book.end_step()
+        Path(folder, f"{rank}.json").write_text(json.dumps(book.state_dict()))
+        whole = book.state_dict(sync=True)
+        if rank == 1:
+            Path(folder, "whole.json").write_text(json.dumps(whole))
+
+
+def resume_in_mid_epoch(rank, folder):
+    size = dist.get_world_size()
+    cases = [
+        ("whole", 11, False),
+        ("0", 1, (rank, size) != (0, 2)),
+        ("1", 10, (rank, size) != (1, 2)),
+    ]
+    for name, total, is_told in cases + [(rank, 11, False)] * (size == 2):
+        with told() as messages, Logbook(window=2) as book:
+            book.load_state_dict(json.loads(Path(folder, f"{name}.json").read_text()))
+            with book.epoch():
+                book.log("n", 100, on_epoch=True, reduce="sum")
+                book.end_step()
+        assert book.read("n_step").value == book.read("n_epoch").value == total + 100 * size
+        assert ["sync=True" in it for it in messages] == [True] * is_told
+
+
+def test_any_state_loads_on_any_rank_and_number_of_ranks_and_says_what_it_lacks(tmp_path):
+    assert launch(save_in_mid_epoch, tmp_path, size=2) == [0, 0]
+    for size in (1, 2, 3):
+        assert launch(resume_in_mid_epoch, tmp_path, size=size) == [0] * size
+
+
+@on_ranks()
+def test_a_state_that_is_loaded_before_the_group_starts_counts_once(rank):
+    dist.destroy_process_group()
+    first, book = Logbook(), Logbook()
+    first.log("n", 100, reduce="sum", **EPOCH)
+    book.load_state_dict(first.state_dict())
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/second", rank=rank, world_size=2)
+    book.flush()
+    assert book.read("n").value == 100
+
+
+@on_ranks()
+def test_the_first_rank_saves_alone_only_once_its_sinks_have_the_steps_so_far(rank):
+    hurry(HELD=30)
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        for _ in range(5):
+            book.log("n", 1, reduce="sum")
+            book.end_step()
+        if rank == 0:
+            state = book.state_dict()
+            assert curve(records) == [(step, {"n": 2}) for step in range(5)]
+            AdapterLogbook(RULES, publish=print, alone=True).load_state_dict(state)
+        dist.barrier()
+
+
+@on_ranks(3, tcp=True)
+def test_the_store_stays_flat_and_is_all_but_empty_after_the_close(rank):
+    store, sizes = dist.distributed_c10d._get_default_store(), []
+    dist.barrier()
+    before = store.num_keys()
+    dist.barrier()
+    for window in (None, 1):
+        with Logbook(window=window) as book:
+            for _ in range(3):
+                for step in book.steps(range(1000)):
+                    book.log("x", 1.0, on_epoch=True)
+                    if step % 50 == 0:
+                        dist.barrier()  # as training does
+                        sizes.append(store.num_keys() - before)
+    dist.barrier()
+    assert max(sizes[:60]) < 40 and max(sizes[60:]) < 3 * 300
+    left = [key for key in store.list_keys() if "hooklog" in key and "/made by/" not in key]
+    assert len(left) == 2, left  # each logbook's turn
+
+
+@on_ranks(3)
+def test_an_adapter_shares_steps_looks_at_an_epoch_and_gathers_in_time(rank):
+    published = []
+    book = AdapterLogbook(RULES, publish=published.append)
+    with book.epoch(), book.hook("training_step"):
+        for step in range(2):
+            book.log("n", 10**rank, on_epoch=True, reduce="sum")
+            if step == 0 and rank:
+                book.log("rare", rank)
+            book.share_step()
+            book.end_step()
+            assert book.last_step()["n_step"] == 10**rank
+        if rank == 2:
+            assert book.shared_values() == {"n_step": 111, "rare": 1.5}
+        book.flush(keep=True)
+    assert curve(published, "epoch") == [(1, {"n_epoch": 222})] * 2
+    assert book.gather(rank) == [0, 1, 2]
+    if rank < 2:
+        wait_for("ready")
+        signal(f"here-{rank}")
+        wait_for(f"here-{1 - rank}")
+        assert book.gather(rank, patience=1) == [0, 1, None]
+    signal("ready") if rank == 2 else None

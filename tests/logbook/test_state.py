@@ -72,9 +72,8 @@ def test_loading_does_not_drop_undelivered_values(book):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 3', "Upgrade"),
-        ('"rank": [0, 1]', '"rank": [1, 2]', "rank 1 of 2, and this is rank 0 of 1"),
-        ('"rank": [0, 1]', '"rank": [0, 2]', "sync=True"),
+        ('"format": 1', '"format": 4', "Upgrade"),
+        ('"rank": [0, 1]', '"rank": [0, 0]', "At rank"),
         ('"stages"', '"other"', "At stages"),
         ('"mean"', '"mode"', "not a logbook's state"),
         ("0x1p1", "0x1p999999999", "not a logbook's state"),
@@ -110,7 +109,7 @@ def test_any_change_to_a_state_loads_or_gives_a_typed_error(data):
     node[key] = data.draw(st.sampled_from([None, -1, 3, 1.5, "x", "nan", True, [], {}, "-0x1p9"]))
     with contextlib.suppress(HookLogError), Logbook(RULES) as book:
         book.load_state_dict({**packed, "readings": json.dumps(saved)} if is_new else saved)
-        assert book.state_dict()["format"] == 2
+        assert book.state_dict()["format"] == 3
 
 
 def test_a_steps_only_value_of_weight_0_survives_a_resume(book):

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics.classification import BinaryAUROC
 
 from hooklog import HookLogWarning, InvalidLogError, Logbook, LogbookStateError, Registry, Stage
-from hooklog._logbook.accumulator import LAZY_BUFFER_SIZE
+from hooklog._logbook.epoch import MOST_UNREAD
 
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
 
@@ -54,12 +54,12 @@ def test_a_tensor_on_a_device_is_not_read_before_its_delivery(reduce):
 
 def test_a_jax_array_outlives_its_donation_and_sums_in_double_precision(book):
     big = jnp.float32(2**24) + 0
-    for value in (big, *[jnp.ones((1,), jnp.bfloat16)] * (LAZY_BUFFER_SIZE + 10)):
+    for value in (big, *[jnp.ones((1,), jnp.bfloat16)] * (MOST_UNREAD + 10)):
         book.log("x", value, reduce="sum")
         if value is big:
             big.delete()
     book.end_step()
-    assert book.read("x").value == 2**24 + LAZY_BUFFER_SIZE + 10
+    assert book.read("x").value == 2**24 + MOST_UNREAD + 10
 
 
 def test_a_jax_tracer_is_refused(book):

@@ -31,12 +31,15 @@ class Reporter:
         stacklevel: int = 1,
         packages: Iterable[str] = (),
     ) -> None:
-        if on_violation not in ("raise", "warn"):
-            raise RuleError(f'on_violation must be "raise" or "warn", got {on_violation!r}.')
         self.on_violation = on_violation
         self.stacklevel = stacklevel
         self.packages = {"hooklog", "contextlib", *packages}
         self._seen: set[Hashable] = set()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "on_violation" and not (isinstance(value, str) and value in ("raise", "warn")):
+            raise RuleError(f'on_violation must be "raise" or "warn", got {value!r:.60}.')
+        super().__setattr__(name, value)
 
     def report(self, error: HookLogError, outcome: str) -> None:
         """Raise `error`. In warn mode, warn of it and of the `outcome`: what happens instead."""
@@ -66,13 +69,18 @@ class Reporter:
 
     def call_site(self) -> tuple[str, int]:
         """Return the user's `file:line`, and its stack level as this method's caller sees it."""
+        frame, level = self.user_frame()
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}", level - 1
+
+    def user_frame(self) -> tuple[FrameType, int]:
+        """Return the user's frame, and its stack level as this method's caller sees it."""
         frame, level, remaining = sys._getframe(1), 1, self.stacklevel
         while frame.f_back is not None:
             remaining -= not self._relays(frame, frame.f_back)
             if remaining <= 0:
                 break
             frame, level = frame.f_back, level + 1
-        return f"{frame.f_code.co_filename}:{frame.f_lineno}", level
+        return frame, level
 
     def _relays(self, frame: FrameType, caller: FrameType) -> bool:
         """Whether `frame` only passes the call on: it is ours, or a `log` that @guard wrapped."""

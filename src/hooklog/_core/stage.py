@@ -88,6 +88,9 @@ class Loop:
     def __bool__(self) -> bool:
         return bool(self.stages or self.before or self.after)
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Loop) and vars(self) == vars(other))
+
     def is_training(self, stage: str) -> bool:
         declared = self.stages[stage].training if stage in self.stages else None
         return stage == TRAIN if declared is None else declared

@@ -44,11 +44,6 @@ class Validator:
     def __init__(
         self, registry: Registry, *, on_violation: OnViolation = "raise", stacklevel: int = 1
     ) -> None:
-        if not isinstance(registry, Registry):
-            raise RuleError(
-                f"The rules must be a Registry, got {registry!r:.80}. Pass Registry(rules), "
-                "Registry.preset(name) or Registry.load(path)."
-            )
         self._registry = registry
         self.reporter = Reporter(on_violation, stacklevel=stacklevel)
         self._start()
@@ -58,16 +53,27 @@ class Validator:
         # These two are shared with the logbook, which adds its own tracker.
         self.running = RunningHooks([])
         self.trackers: tuple[StageTracker, ...] = ()
+        self.logbooks = 0  # how many open ones follow its stages
         self.registry = self._registry
 
     @property
     def registry(self) -> Registry:
-        """The rules."""
+        """The rules. New ones take effect at once, and may change no open logbook's stages."""
         return self._registry
 
     @registry.setter
     def registry(self, registry: Registry) -> None:
-        self._registry, self._verdicts = registry, registry.verdicts
+        if not isinstance(registry, Registry):
+            raise RuleError(
+                f"The rules must be a Registry, got {registry!r:.80}. Pass Registry(rules), "
+                "Registry.preset(name) or Registry.load(path)."
+            )
+        if self.logbooks and registry.loop != self._registry.loop:
+            raise RuleError(
+                "These rules have other stages, and an open logbook follows the present ones. "
+                "Make a new logbook, or change single rules with registry.register()."
+            )
+        self._registry, self.verdicts = registry, registry.verdicts
         self._own_tracker = StageTracker(registry.loop, self.reporter)
         self._has_stages = bool(registry.loop)
 
@@ -95,7 +101,7 @@ class Validator:
             LevelNotAllowedError: The hook does not allow that `on_step` or `on_epoch`.
         """
         try:
-            return self._verdicts[hook][on_step][on_epoch]
+            return self.verdicts[hook][on_step][on_epoch]
         except (KeyError, TypeError):
             pass
         return self._enforce(self.judge(hook, on_step, on_epoch))
@@ -109,7 +115,7 @@ class Validator:
             NoActiveHookError: No hook is running. Other errors are those of `resolve`.
         """
         try:
-            return self._verdicts[self.running.stack[-1].key][on_step][on_epoch]
+            return self.verdicts[self.running.stack[-1].key][on_step][on_epoch]
         except (KeyError, TypeError):
             pass
         return self._enforce(self.judge(self.running.in_force()[0].name, on_step, on_epoch))
@@ -135,7 +141,7 @@ class Validator:
             or None. The levels are `(False, False)` if nothing may be logged.
         """
         try:
-            return Verdict(self._verdicts[hook][on_step][on_epoch], None)  # type: ignore[index]
+            return Verdict(self.verdicts[hook][on_step][on_epoch], None)  # type: ignore[index]
         except (KeyError, TypeError):
             pass
         if hook is None:
@@ -146,7 +152,7 @@ class Validator:
         rule = self.registry[name]
         if not rule.allowed_on_step:
             return Verdict(NOWHERE, LoggingForbiddenError(name, rule.reason, rule.instead))
-        table = self._verdicts[self._key_of(name, stage)]
+        table = self.verdicts[self._key_of(name, stage)]
         step, step_fault = _allowed(name, "on_step", on_step, table)
         epoch, epoch_fault = _allowed(name, "on_epoch", on_epoch, table[None])
         return Verdict(table[step][epoch], step_fault or epoch_fault)
@@ -167,7 +173,7 @@ class Validator:
         trackers = self.trackers or (self._own_tracker,)
         if stage is not None:
             check_stage(trackers[-1].loop, name, stage)
-        return StageScope(self.running, name, stage, trackers, self._verdicts)
+        return StageScope(self.running, name, stage, trackers, self.verdicts)
 
     @property
     def current(self) -> str | None:
@@ -182,14 +188,14 @@ class Validator:
         )
 
     def _key_of(self, hook: str, stage: str | None) -> VerdictKey:
-        if hook in self._verdicts:
+        if hook in self.verdicts:
             return hook
         scope = self.running.in_force()[0]
         if stage is None and scope.name == hook:
             stage = scope.stage
-        if stage is None or (hook, stage) not in self._verdicts:
+        if stage is None or (hook, stage) not in self.verdicts:
             loop = self.registry.loop
-            trackers = [each for each in self.trackers if each.loop is loop] or [self._own_tracker]
+            trackers = [each for each in self.trackers if each.loop == loop] or [self._own_tracker]
             stage = trackers[-1].stage_of(hook, None)
         return hook, stage
 
@@ -200,7 +206,7 @@ class Validator:
         return levels
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_verdicts", "running", "trackers", "_own_tracker", "_has_stages")
+        left_out = ("verdicts", "running", "trackers", "logbooks", "_own_tracker", "_has_stages")
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -9,11 +9,12 @@ from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation
 from hooklog._core.stage import Loop, Stage
 from hooklog._core.validator import Validator
-from hooklog._logbook import state, state_format
+from hooklog._logbook import arguments, samplers, state, state_format
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.delivery import check_sinks
 from hooklog._logbook.epoch import results
 from hooklog._logbook.monitor import Monitors
+from hooklog._logbook.ranks import Ranks, process_group
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Level, Record, Sink
 from hooklog._logbook.timeline import Timeline
@@ -24,8 +25,8 @@ class AdapterLogbook(Logbook):
 
     Args:
         rules: The registry.
-        publish: Gets each record on every rank, before the sinks do. It hands the values to the
-            framework's own loggers and monitors.
+        publish: Hands records to the framework's own loggers and monitors. It gets epoch values
+            and summaries at once on every rank, and step values when the sinks do.
         packages: The framework's top-level packages, which warnings skip on their way to the
             user's line.
         stages: Where the framework's hooks stand, so that they end steps and epochs. The rules
@@ -34,6 +35,9 @@ class AdapterLogbook(Logbook):
         sinks: As for `Logbook`.
         on_violation: As for `Logbook`.
         group: As for `Logbook`.
+        window: As for `Logbook`.
+        alone: Whether to ignore the process group, for a trainer that uses only this process.
+        forwards: Whether the sinks get only what `forward` is given.
     """
 
     def __init__(
@@ -47,12 +51,16 @@ class AdapterLogbook(Logbook):
         sinks: Iterable[Sink] = (),
         on_violation: OnViolation = "raise",
         group: Any = None,
+        window: int | None = None,
+        alone: bool = False,
+        forwards: bool = False,
     ) -> None:
-        self._stages = stages
-        super().__init__(rules, sinks=sinks, on_violation=on_violation, group=group)
-        self._aggregator.delivery.on_every_rank.append(publish)
+        self._stages, self._packages, self._alone = stages, list(packages), alone
+        super().__init__(rules, sinks=sinks, on_violation=on_violation, group=group, window=window)
+        self._aggregator.delivery.publishers.append(publish)
         self._intake.same_hook = dict(same_hook or {})
-        self.validator.reporter.packages.update(packages)
+        self._forwards = forwards
+        self._use_sinks(self._aggregator.delivery.sinks)
 
     @property
     def stage(self) -> str:
@@ -84,16 +92,101 @@ class AdapterLogbook(Logbook):
         return self._aggregator.timeline.stage(stage or self.stage).is_training
 
     def configure(
-        self, rules: Registry, *, on_violation: OnViolation, sinks: Iterable[Sink], group: Any
+        self,
+        rules: Registry,
+        *,
+        on_violation: OnViolation,
+        sinks: Iterable[Sink],
+        group: Any,
+        window: int | None = None,
     ) -> None:
         """Change the settings of a logbook that users may hold already. Its stages stay.
 
         The arguments and the errors are those of `Logbook`.
         """
+        aggregator, validator = self._aggregator, self.validator
         checked, listed = Validator(rules, on_violation=on_violation), check_sinks(sinks)
-        self.validator.registry, self.validator.on_violation = rules, checked.on_violation
-        self._verdicts = self._intake.verdicts = rules.verdicts
-        self._aggregator.delivery.sinks, self._aggregator.ranks.group = listed, group
+        group = process_group(group)
+        window = None if window is None else arguments.integer("window", window, least=1)
+        if group is not aggregator.ranks.group or bool(window) != aggregator.timeline.has_window:
+            aggregator.courier.disconnect(None)
+            aggregator.ranks.forget_store()
+        elif listed != self._sinks:
+            aggregator.courier.wait_for_steps()
+        following, validator.logbooks = validator.logbooks, 0
+        validator.registry, validator.on_violation = rules, checked.on_violation
+        validator.logbooks = following
+        aggregator.ranks.group, aggregator.courier.window = group, window
+        aggregator.timeline.has_window = bool(window)
+        self._use_sinks(listed)
+        aggregator.delivery.finish()
+
+    def flush(self, *, keep: bool = False) -> None:
+        """As for `Logbook`. With `keep`, only `publish` gets the values, and they are not reset."""
+        aggregator = self._aggregator
+        with aggregator.lock:
+            if self._is_ready():
+                aggregator.flush(aggregator.timeline.current, "look" if keep else "flush")
+
+    def end_window(self) -> None:
+        """End the open window now, full or not. It needs a step that has ended."""
+        aggregator = self._aggregator
+        with aggregator.lock:
+            epoch = aggregator.timeline.current
+            if self._is_ready() and aggregator.courier.window and epoch.window_steps:
+                aggregator.end_window(epoch, epoch.sync)
+                aggregator.delivery.finish()
+
+    def share_step(self, keys: Iterable[str] | None = None) -> None:
+        """Let `shared_values` on any rank have the step under way, or only its `keys`.
+
+        It waits for no rank. All ranks must call it at the same points. A window shares itself.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            epoch, wanted = aggregator.timeline.current, None if keys is None else set(keys)
+            holding = epoch.holding("step") if wanted is None or wanted else []
+            chosen = [it for it in holding if wanted is None or it.step_key in wanted]
+            aggregator.share_step(epoch, chosen)
+
+    def shared_values(self) -> dict[str, float]:
+        """Return the open epoch's last window or, with no window, each key's last shared value.
+
+        They are reduced over the ranks. Any rank may ask alone, and only this call waits.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            epoch = aggregator.timeline.current
+            values: dict[str, float] = {}
+            count, records = aggregator.shared(epoch)
+            for number, record in records.items():
+                if number == count or not aggregator.courier.window:
+                    values.update(record.values)
+            return self._with_derived(values, "step")
+
+    def last_step(self) -> dict[str, float]:
+        """Return this rank's values of the step that has just ended, or the window that it ended.
+
+        A window's are reduced over the ranks, as for `shared_values`.
+        """
+        aggregator = self._aggregator
+        with aggregator.lock:
+            epoch = aggregator.timeline.current
+            if aggregator.courier.window:
+                return {} if epoch.window_steps else self.shared_values()
+            aggregator.read_steps([])
+            record, stage = aggregator.delivery.last_own, aggregator.timeline.stages[epoch.stage]
+            is_last = record and (record.stage, record.stage_step) == (stage.name, stage.steps.now)
+            return dict(record.values) if record and is_last else {}
+
+    def tell_of_repeats(self, loader: Any, count: int | None = None) -> None:
+        """Warn once if an evaluation's sampler repeats samples to even out the ranks.
+
+        Args:
+            loader: Its data loader.
+            count: How many it repeats, where only the framework knows.
+        """
+        samplers.tell_of_repeats(self._aggregator.reporter, loader, count)
 
     def end_epoch(self, *, keep_step: bool = False, aside: bool = False) -> None:
         """As for `Logbook`.
@@ -133,10 +226,14 @@ class AdapterLogbook(Logbook):
     def pending(self, level: Level) -> dict[str, float]:
         """Return the numbers that the open epoch holds at `level` on this rank, reduced so far."""
         with self._aggregator.lock:
-            epoch = self._aggregator.timeline.current
+            timeline = self._aggregator.timeline
+            epoch = timeline.current
+            if not (epoch.buffered or epoch.waiting[level] or epoch.compiled):
+                return {}
+            seconds = timeline.seconds(epoch, level)
             if level == "step":
-                return epoch.step_values()
-            return results(epoch.parts(level, first_rank=True), level)
+                return self._with_derived(epoch.step_values(seconds), level)
+            return self._with_derived(results(epoch.parts(level), level, seconds), level)
 
     def declared(self, stage: str, level: Level) -> dict[str, str | None]:
         """Return each name logged in `stage` so far, with its key at `level` or None."""
@@ -146,28 +243,47 @@ class AdapterLogbook(Logbook):
 
     def forward(self, record: Record) -> None:
         """Give the sinks a record that the framework itself reduced. Call it on one rank."""
-        self._aggregator.delivery.forward(record)
+        aggregator, delivery = self._aggregator, self._aggregator.delivery
+        with aggregator.lock:
+            if not self._forwards:
+                aggregator.courier.release()
+                aggregator.courier.to_sinks(record)
+            elif not delivery.muted:
+                delivery.give(record, self._sinks)
+            if not self._forwards or delivery.has_errors():
+                delivery.finish()
 
-    def gather(self, content: Any) -> list[Any]:
-        """Return each rank's `content`, which JSON must be able to hold. It is a collective."""
-        return self._aggregator.ranks.exchange("gather an adapter's values", content)
+    def gather(self, content: Any, *, patience: float | None = None) -> list[Any]:
+        """Return each rank's `content`, which JSON must be able to hold. All ranks must call it.
+
+        Args:
+            content: This rank's.
+            patience: Seconds after which a rank that has not come gives None, as after a signal.
+        """
+        with self._aggregator.lock:
+            return self._aggregator.gather("gather an adapter's values", content, patience)
 
     @contextmanager
     def without_sinks(self) -> Iterator[None]:
         """Return a context whose records reach no sink, for steps that the sinks have had."""
-        delivery = self._aggregator.delivery
-        sinks, delivery.sinks = delivery.sinks, []
+        courier, delivery = self._aggregator.courier, self._aggregator.delivery
+        courier.wait_for_steps(0)  # a step is muted or not when it is posted
+        was_muted, delivery.muted = delivery.muted, True
         try:
             yield
         finally:
-            delivery.sinks = sinks
+            try:
+                courier.wait_for_steps(0)
+            finally:
+                delivery.muted = was_muted
 
     @contextmanager
     def muted(self) -> Iterator[None]:
         """Return a context for a framework's trial run. It reaches no sink and leaves no trace."""
         aggregator, delivery = self._aggregator, self._aggregator.delivery
+        aggregator.courier.release()
         kept = aggregator.timeline, delivery.readings, delivery.monitors
-        aggregator.timeline = Timeline(aggregator.timeline.loop)
+        aggregator.timeline = Timeline(aggregator.timeline.loop, aggregator.timeline.has_window)
         delivery.readings, delivery.monitors = Readings(), Monitors()
         aggregator.stop_quick_path()
         try:
@@ -207,11 +323,27 @@ class AdapterLogbook(Logbook):
     def portable_state(self, *, sync: bool) -> dict[str, Any]:
         """Return a state that loads on any rank, for a framework that resumes between steps.
 
-        Without `sync` it starts no collective, and holds this rank's values alone.
+        Without `sync` it waits for no rank, and holds this rank's values alone.
         """
         whole = state.combine([state_format.unpack(self.state_dict(sync=sync))], self._aggregator)
         state.drop_step_values(whole)
         return state_format.pack(whole)
+
+    def _use_sinks(self, sinks: list[Sink]) -> None:
+        self._sinks = sinks
+        self._aggregator.delivery.sinks = [] if self._forwards else sinks
+
+    def _with_derived(self, values: dict[str, float], level: str) -> dict[str, float]:
+        derived = self._aggregator.delivery.derived
+        if derived.by_name:
+            derived.add_to(values, level, {})  # its errors are raised when the record is delivered
+        return values
+
+    def _ranks(self, group: Any) -> Ranks:
+        """It takes its turn when it is first used, since a rank may make one that it never uses."""
+        reporter = self.validator.reporter
+        reporter.packages.update(self._packages)
+        return Ranks(group, reporter.user_frame()[0], self._alone)
 
     def _loop(self) -> Loop:
         return super()._loop() if self._stages is None else Loop(self._stages)

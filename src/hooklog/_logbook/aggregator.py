@@ -1,23 +1,32 @@
 """What happens when a step, a window, an epoch or the run ends."""
 
+import sys
 import threading
-from contextlib import ExitStack
-from typing import Any
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
 from hooklog._core.stage import Loop
 from hooklog._core.text import plain, printable
 from hooklog._logbook import process, slips
+from hooklog._logbook.accumulator import Held
+from hooklog._logbook.courier import Courier
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.epoch import Epoch, Series
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.exact import Part, result
 from hooklog._logbook.keys import Spec
+from hooklog._logbook.meetings import NoFirstRank, Visit
 from hooklog._logbook.ranks import Ranks
-from hooklog._logbook.reduction import Boundary, Due, Reducer
+from hooklog._logbook.record import Record
+from hooklog._logbook.reduction import Boundary, Reduced, Reducer
+from hooklog._logbook.step import Step
 from hooklog._logbook.timeline import Timeline
 from hooklog._logbook.values import as_number
+
+if TYPE_CHECKING:
+    from hooklog._logbook.steps import StepDriver
 
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
 _IN_WORKER = (
@@ -27,29 +36,38 @@ _IN_WORKER = (
 
 
 class Aggregator:
-    """Holds a logbook's values, and delivers them at each boundary. Callers hold `lock`."""
+    """Holds a logbook's values, and delivers them at each boundary. Callers hold `lock`.
+
+    Attributes:
+        quick: The series to which `log` may append without a further look.
+        drivers: The loops over `steps` that are under way, by their thread and stage.
+    """
 
     def __init__(self, loop: Loop, delivery: Delivery, ranks: Ranks, window: int | None) -> None:
-        self.timeline = Timeline(loop)
+        self.timeline = Timeline(loop, bool(window))
         self.delivery = delivery
         self.reporter: Reporter = delivery.reporter
         self.ranks = ranks
-        self.reducer = Reducer(ranks, delivery, window)
+        self.courier = Courier(ranks, delivery, window)
+        self.reducer = Reducer(self.courier)
+        self.left_loops = delivery.monitors.left_loops
         self.lock = threading.RLock()
         self.closed = False
         self.closing = False
         self.origin = process.Origin()
         self.has_own_values = False  # and not only those of the logbook that it is a copy of
-        # The series to which `log` may append without a further look.
+        self.has_run_alone = False  # it has had an epoch with sync=False
+        self._summary_names: set[str] = set()
         self.quick: dict[str, Series] = {}
+        self.drivers: dict[tuple[int, str], StepDriver] = {}
         process.watch(self)
 
-    def allow_quick_path(self, epoch: Epoch) -> None:
-        """Let calls that repeat an accepted one go straight to the series of `epoch`."""
+    def allow_quick_path(self, epoch: Epoch, series: Series) -> None:
+        """Let calls that repeat an accepted one go straight to `series`."""
         self.has_own_values = True
         timeline = self.timeline
         if epoch is timeline.current and not (timeline.background or epoch.interrupted):
-            self.quick = epoch.series
+            self.quick[series.name] = series
 
     def stop_quick_path(self) -> None:
         """Send the next call through the full checks: something that they decide on has changed."""
@@ -68,87 +86,304 @@ class Aggregator:
             return False
         return True
 
+    # Steps and windows
+
+    def end_step(self, epoch: Epoch, number: int | None = None) -> None:
+        """Count a step, and send its values or those of a full window on their way."""
+        timeline, courier = self.timeline, self.courier
+        seconds = epoch.clock.end_step()
+        if self.drivers and (driver := self.drivers.get((threading.get_ident(), epoch.stage))):
+            driver.on_step_end(epoch, seconds)
+        if timeline.steps.is_taken and number is None:
+            self._skip_taken_number(epoch)
+        if courier.window:
+            epoch.fill_window()
+            timeline.end_step(epoch, number)
+            if epoch.window_steps >= courier.window:
+                self.end_window(epoch, epoch.sync)
+            elif epoch.sync and (exchange := courier.connect()):
+                exchange.keep_up()
+        else:
+            values, weights, others = epoch.take_step()
+            timeline.end_step(epoch, number)
+            if others or not courier.is_direct():
+                courier.send_step(self._step(epoch, values, weights, others, seconds, epoch.sync))
+            elif values:  # the usual case, for which a Step would be too slow
+                record = timeline.record("step", epoch, values)
+                self.delivery.send_step(record, self.ranks.writes(epoch.sync))
+            if not timeline.steps.following and (values or others):
+                self._check_axis(epoch)
+        self.delivery.finish()
+
+    def end_window(self, epoch: Epoch, sync: bool, is_afterthought: bool = False) -> None:
+        """Send all that `epoch` holds at the step level on its way, under the last step."""
+        span = "window" if self.courier.window else "step"
+        step = self._step(epoch, {}, [], epoch.held("step"), epoch.clock.seconds(span), sync)
+        step.is_afterthought = is_afterthought
+        epoch.clear("step")
+        epoch.clock.restart(span)
+        if step.is_window:
+            epoch.share(step.others, step.record, step.seconds)
+        if step.others:
+            self._check_axis(epoch)
+        self.courier.send_step(step)
+
+    def share_step(self, epoch: Epoch, series: list[Series]) -> None:
+        """Let any rank read what `series` hold of the step under way."""
+        seconds = epoch.clock.seconds("step")
+        step = self._step(epoch, {}, [], epoch.held("step", series), seconds, epoch.sync)
+        epoch.share(step.others, step.record, seconds)
+        if epoch.sync and (exchange := self.courier.connect()):
+            exchange.share(step)
+
+    def shared(self, epoch: Epoch) -> tuple[int, dict[int, Record]]:
+        """Return the count of windows or shares, and by number each key's latest, of all ranks."""
+        if epoch.sync and (exchange := self.courier.connect()):
+            return exchange.shares(epoch.stage).count, exchange.shared(epoch.stage)
+        return epoch.shares, epoch.shared(bool(self.courier.window))
+
+    def read_steps(self, epochs: list[Epoch]) -> None:
+        """Bring the readings of step values up to date, with the reduced windows of `epochs`."""
+        self.courier.release()
+        if self.courier.window and self.courier.exchange is not None:
+            for epoch in epochs:
+                for record in self.shared(epoch)[1].values() if epoch.sync else ():
+                    self.delivery.note(record._replace(values=dict(record.values)))
+        self.delivery.finish()
+
+    def _step(
+        self,
+        epoch: Epoch,
+        values: dict[str, float],
+        weights: list[float],
+        others: list[tuple[Spec, Held]],
+        seconds: float,
+        sync: bool,
+    ) -> Step:
+        record = self.timeline.record("step", epoch, values)
+        step = Step(record, weights, others, epoch.keys, seconds)
+        step.is_shared, step.is_window = sync, bool(self.courier.window)
+        step.is_numbered = not step.is_window and self.timeline.is_training(epoch)
+        return step
+
+    def _end_unfinished_step(self, epoch: Epoch, sync: bool, *, may_go_on: bool) -> None:
+        """Send off the step values that no step has ended, under the number of the step under way.
+
+        If they are those of a batch, they count as a step. Others, such as a learning rate after
+        the loop, leave the number to the next step.
+        """
+        timeline, holding = self.timeline, epoch.holding("step")
+        if self.courier.window and epoch.window_steps:
+            self.end_window(epoch, sync)
+            return
+        if not holding:
+            return
+        if may_go_on and any(series.step.count > 2 for series in holding):
+            self.tell_if_steps_never_end(epoch)
+        is_training, is_batch = timeline.is_training(epoch), self._repeats_last_step(epoch)
+        has_no_number = epoch.is_numbered and timeline.steps.following > timeline.steps.now
+        if is_training and is_batch and has_no_number and may_go_on:
+            return  # only the user knows its number, so it goes on in the next epoch
+        self._skip_taken_number(epoch)
+        if is_batch or not is_training:
+            timeline.end_step(epoch, None)
+        else:
+            timeline.enter_step(epoch)
+            timeline.steps.is_taken = True
+        self.end_window(epoch, sync, is_afterthought=is_training and not is_batch)
+
+    def _repeats_last_step(self, epoch: Epoch) -> bool:
+        """Return whether a key of the step under way has a value at the last step too."""
+        self.courier.release()
+        keys = [str(series.step_key) for series in epoch.holding("step")]
+        readings = [self.delivery.readings.find(key, epoch.stage) for key in keys]
+        return any(it is not None and it.step == self.timeline.steps.now for it in readings)
+
+    def _skip_taken_number(self, epoch: Epoch) -> None:
+        """A series has one value at a step, also if an unfinished step has given it one."""
+        timeline = self.timeline
+        if timeline.steps.is_taken and timeline.is_training(epoch):
+            if self._repeats_last_step(epoch):
+                timeline.steps.count()
+                timeline.stages[epoch.stage].steps.count()
+            timeline.steps.is_taken = False
+
+    def tell_if_steps_never_end(self, epoch: Epoch) -> None:
+        if not self.timeline.stages[epoch.stage].steps.following:
+            self.delivery.postpone_warning(slips.steps_never_end(self.timeline.loop, epoch.stage))
+
+    # Epochs
+
     def begin_epoch(self, stage: str, *, sync: bool = True, counts: bool = True) -> Epoch:
         self.stop_quick_path()
-        return self.timeline.begin(stage, sync=sync, counts=counts)
+        self.courier.follow_group()
+        outer = self.timeline.current
+        driver = self.drivers.get((threading.get_ident(), outer.stage))
+        if driver is not None and driver.batch_has_run():
+            self.timeline.enter_step(outer)  # an evaluation in a batch carries that batch's step
+        epoch = self.timeline.begin(stage, sync=sync, counts=counts)
+        self.has_run_alone |= not epoch.sync
+        if epoch.sync and (exchange := self.courier.connect()):
+            exchange.meetings.tell(open=[it.stage for it in self.timeline.shared if it.sync])
+        return epoch
 
-    def end_step(self, epoch: Epoch, step: int | None = None) -> None:
-        """Count a step, and deliver its values or those of a full window."""
-        timeline, window = self.timeline, self.reducer.window
-        if window:
-            epoch.drain_buffers()
-            timeline.end_step(epoch, step)
-            if epoch.window_steps >= window:
-                due = self._take(epoch, "window", epoch.sync, step)
-                if due[0][1]:
-                    self._check_axis(epoch)
-                self._send(epoch, due, epoch.sync)
-            return
-        first = self.ranks.is_first()
-        values = epoch.take_step_values(first)
-        timeline.end_step(epoch, step)
-        if values:
-            self._check_axis(epoch)
-            self.delivery.send([timeline.record("step", epoch, values)], first or not epoch.sync)
-
-    def flush(self, epoch: Epoch) -> None:
-        self._send(epoch, self._take(epoch, "flush", epoch.sync, None), epoch.sync)
+    def flush(self, epoch: Epoch, boundary: Boundary = "flush") -> None:
+        self.courier.follow_group()
+        self._deliver(epoch, self._reduce(epoch, boundary, epoch.sync), epoch.sync, True)
 
     def drain(self, epoch: Epoch, sync: bool) -> None:
         """Deliver all that `epoch` holds. It stays open."""
-        self._send(epoch, self._take_all(epoch, sync), sync, self._is_complete(epoch))
+        self._end_unfinished_step(epoch, sync, may_go_on=not self.closing)
+        self._deliver(epoch, self._reduce(epoch, "end", sync), sync, self._is_complete(epoch))
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
-        """Deliver all that `epoch` holds, and close it. Abandoning it starts no collective."""
+        """Deliver all that `epoch` holds, and close it. Abandoning it waits for no other epoch."""
         sync, complete = epoch.sync and not abandon, self._is_complete(epoch) and not abandon
-        is_monitored = any(it.stage == epoch.stage for it in self.delivery.monitors.all)
-        if is_monitored and not epoch.sync and self.ranks.are_several():
-            self.delivery.postpone_warning(slips.monitor_on_one_rank(epoch.stage))
-        due = self._take_all(epoch, sync, keep_step)
-        if epoch.sync:
-            self.reducer.epochs_ended[epoch.stage] += 1
+        if self.closing:
+            complete = False
+        else:
+            self.courier.follow_group()
+        if self.courier.window or not keep_step:
+            self._end_unfinished_step(epoch, epoch.sync, may_go_on=not (abandon or self.closing))
+        if abandon and epoch.sync and self.courier.exchange is not None:
+            self.courier.release()
+            with suppress(LogbookStateError):  # it would hide the error that ends the epoch
+                self.courier.exchange.leave_epoch(epoch.stage, process.cause_of(sys.exc_info()[1]))
+        if not epoch.sync:
+            self.courier.wait_for_steps()
+        reduced = self._reduce(epoch, "end", sync)
+        self._check_axis(epoch)
         if not epoch.is_aside:
             self.delivery.postpone(
                 self.delivery.check_monitors, epoch.stage, epoch.counts and complete
             )
-        epoch.is_aside = False
         self.stop_quick_path()
         self.timeline.end(epoch)
-        self._send(epoch, due, sync, complete)
+        try:
+            self._deliver(epoch, reduced, sync, complete)
+        finally:
+            epoch.delivered, epoch.just_delivered, epoch.is_aside = {}, {}, False
 
     def abandon(self, epochs: list[Epoch]) -> None:
-        """End `epochs`, innermost first, without a collective: the other ranks may never come."""
+        """End `epochs`, innermost first, with this rank's values: the others may never come."""
+        if epochs:
+            self.drop_drivers(len(self.timeline.open) - len(epochs))
         with ExitStack() as then:
             for epoch in epochs:
                 then.callback(self.end_epoch, epoch, abandon=True)
 
-    def close(self, *, normally: bool, warn: bool) -> None:
-        """Deliver all that is left. Only a logbook with a window reduces that over the ranks."""
-        self.closed = self.closing = True
-        self.stop_quick_path()
-        try:
-            if normally and self.reducer.window:
-                for epoch in self.timeline.open[::-1]:
-                    self.drain(epoch, epoch.sync)
-                self.drain(self.timeline.implicit, sync=True)
-        finally:
-            # The callbacks run from the last to the first, and each runs even if one raises.
-            with ExitStack() as then:
-                then.callback(setattr, self, "closing", False)
-                if warn:
-                    then.callback(self.reducer.compare_names_at_close)
-                    then.callback(self._warn_at_close, self._unreduced())
-                for epoch in reversed(list(self.timeline.all_epochs())):
-                    then.callback(self.drain, epoch, sync=False)
-                self.abandon(self.timeline.all_open())
+    def end_loops(self, depth: int) -> None:
+        """End this thread's loops over `steps` that began deeper than `depth`, as complete."""
+        self.left_loops.end()
+        for (thread, _), driver in reversed(list(self.drivers.items())):
+            if thread == threading.get_ident() and driver.depth > depth:
+                driver.end()
+
+    def gather(self, doing: str, content: Any, patience: float | None = None) -> list[Any]:
+        """Return each rank's `content`; after `patience` seconds, None for those not there."""
+        self.courier.follow_group()
+        self.courier.release()
+        exchange = self.courier.connect()
+        if exchange is None:
+            return [content]
+        kind = doing if patience is None else f"{doing} in time"
+        steps, (rank, ranks) = self.timeline.steps, self.ranks.position()
+        own = [[steps.now, steps.following], content]
+        everyone = exchange.meet(Visit(kind, "", doing, own, list, patience=patience))
+        if patience is None:  # all steps have been delivered
+            steps.now, steps.following = max(theirs for theirs, _ in everyone)
+        self.delivery.finish()
+        everyone = everyone or [own if it == rank else None for it in range(ranks)]
+        return [theirs and theirs[1] for theirs in everyone]
+
+    def drop_drivers(self, depth: int) -> None:
+        """Forget this thread's loops over `steps` that began deeper than `depth`."""
+        for (thread, _), driver in list(self.drivers.items()):
+            if thread == threading.get_ident() and driver.depth > depth:
+                driver.drop()
+
+    def _is_complete(self, epoch: Epoch) -> bool:
+        """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
+        return not epoch.cut_short or self.ranks.are_several()
+
+    def _reduce(self, epoch: Epoch, boundary: Boundary, sync: bool) -> list[tuple[Record, Reduced]]:
+        """Take the epoch's values, from all ranks if `sync`. A record may have no values."""
+        self.courier.release()
+        timeline, reducer = self.timeline, self.reducer
+        if epoch.steps:  # a derived key takes no value from before those steps
+            epoch.just_delivered = {}
+        if not sync or self.courier.connect() is None:
+            reduced = reducer.alone(epoch, boundary)
+            return [(timeline.record("epoch", epoch, reduced.values), reduced)]
+        due = []
+        for reduced in reducer.together(timeline, epoch, boundary, self.on_rank_conflict):
+            record = timeline.record("epoch", epoch, reduced.values)
+            if reduced.boundary == boundary:
+                due.append((record, reduced))
+            else:  # another rank's flush, which comes before that rank's later steps
+                self._send(epoch, record, reduced, sync=True, complete=True)
+        return due
+
+    def _deliver(
+        self, epoch: Epoch, due: list[tuple[Record, Reduced]], sync: bool, complete: bool
+    ) -> None:
+        for record, reduced in due:
+            self._send(epoch, record, reduced, sync=sync, complete=complete)
+        self.delivery.finish()
+
+    def _send(
+        self,
+        epoch: Epoch,
+        record: Record,
+        reduced: Reduced,
+        *,
+        sync: bool,
+        complete: bool,
+    ) -> None:
+        delivery, to_sinks = self.delivery, self.ranks.writes(sync)
+        if reduced.boundary == "look":
+            delivery.derived.add_to(reduced.values, "epoch", {})
+            if record.values:
+                delivery.publish(record)
+            return
+        if record.values:
+            delivery.note(record, epoch.just_delivered)
+            epoch.delivered |= record.values
+            epoch.just_delivered |= record.values
+            if complete:
+                is_own = self.ranks.is_outside or (not sync and self.ranks.are_several())
+                delivery.monitors.update(record, is_own)
+            self.courier.send(record, to_sinks=to_sinks)
+        was_run = epoch.counts and not self.closing
+        if reduced.boundary == "flush":
+            epoch.clock.restart("epoch")
+        elif not epoch.is_aside and (was_run or epoch.delivered):
+            self.timeline.stages[epoch.stage].results = dict(epoch.delivered)
+        lacking = {n: it for n, it in reduced.summaries.items() if n not in self._summary_names}
+        if lacking and to_sinks:
+            self.courier.send(record._replace(level="summary", values=lacking), to_sinks=True)
+
+    def _check_axis(self, epoch: Epoch) -> None:
+        """Warn of values that pile up at step 0, because no stage counts as training."""
+        if not self.timeline.steps.following:
+            stage = self.timeline.stages[epoch.stage]
+            if message := slips.stuck_at_step_zero(self.timeline, stage):
+                self.delivery.postpone_warning(message)
+
+    # The run
 
     def summarise(self, values: dict[str, float]) -> None:
         """Deliver `values` as summaries, if there are any."""
         if values:
             epoch = self.timeline.current
-            for name in values if epoch.sync else ():
-                self.reducer.note_local("summary", name)
-            self._send(epoch, [("summary", values)], epoch.sync)
+            if epoch.sync and not self.closed and self.courier.connect():
+                self.reducer.summaries |= values
+            self._summary_names.update(values)
+            record = self.timeline.record("summary", epoch, values)
+            self.courier.release()
+            self.delivery.note(record)
+            self.courier.send(record, to_sinks=self.ranks.writes(epoch.sync))
+            self.delivery.finish()
 
     def refuse(self, error: HookLogError, name: Any, value: object) -> dict[str, float]:
         """Raise `error`. In warn mode, return what can be saved of the call, for the summary."""
@@ -161,8 +396,66 @@ class Aggregator:
         return {key: float(number)}
 
     def on_rank_conflict(self, error: KeyConflictError, spec: Spec, part: Part) -> None:
-        saved = self.refuse(error, spec.name, result(spec.reduce, part))
-        self._send(self.timeline.current, [("summary", saved)], sync=True)
+        seconds = self.timeline.current.clock.seconds("epoch")
+        self.summarise(self.refuse(error, spec.name, result(spec.reduce, part, seconds)))
+
+    def close(self, error: BaseException | None, *, warn: bool) -> None:
+        """Deliver all that is left: reduced over the ranks, unless an `error` ends the run."""
+        self.closed = self.closing = self.reducer.is_closing = True
+        self.stop_quick_path()
+        self.drop_drivers(-1)
+        self.left_loops.waiting.clear()
+        timeline = self.timeline
+        # The callbacks run from the last to the first, and each runs even if one raises.
+        with ExitStack() as then:
+            then.callback(setattr, self, "closing", False)
+            if warn:
+                then.callback(self._warn_of_unused)
+            then.callback(self.delivery.finish)
+            then.callback(self._deliver_own_share, warn)
+            then.callback(self._disconnect, error)
+            holds_shared = any(it.sync and it.waiting_names() for it in timeline.all_epochs())
+            if self.courier.exchange is None and self.has_run_alone and not holds_shared:
+                self.ranks.give_turn_back()
+            elif self.courier.connect() and error is None:
+                self._close_together()
+
+    def _close_together(self) -> None:
+        try:
+            for epoch in self.timeline.open[::-1]:
+                self.end_epoch(epoch)
+            self.drain(self.timeline.implicit, sync=True)
+        except NoFirstRank:
+            self.reporter.warn(slips.no_first_rank(self.ranks.position()[0]))
+
+    def _disconnect(self, error: BaseException | None) -> None:
+        """Send this rank's last steps, and tell the others why it stops."""
+        if self.courier.exchange is None:
+            self.courier.release()
+            return
+        for epoch in self.timeline.all_epochs():
+            if epoch.sync and not self.reducer.has_met_at_close:
+                self._end_unfinished_step(epoch, True, may_go_on=False)
+        cause = process.cause_of(error or sys.exc_info()[1])
+        with suppress(LogbookStateError) if cause else ExitStack():
+            self.courier.disconnect(cause, has_met=self.reducer.has_met_at_close)
+
+    def _deliver_own_share(self, warn: bool) -> None:
+        """Deliver what has not been reduced over the ranks."""
+        rank, ranks = self.ranks.position()
+        messages = list(slips.unreduced_at_close(self.timeline, rank)) if ranks > 1 else []
+        with ExitStack() as then:
+            for message in messages if warn else ():
+                then.callback(self.reporter.warn, message)
+            for epoch in reversed(list(self.timeline.all_epochs())):
+                then.callback(self.drain, epoch, sync=False)
+            for epoch in self.timeline.all_open():
+                epoch.sync = False
+            self.abandon(self.timeline.all_open())
+
+    def _warn_of_unused(self) -> None:
+        for message in slips.never_used(self.timeline, self.delivery):
+            self.reporter.warn(message)
 
     def after_fork(self) -> None:
         # The thread that held the lock does not exist in the child.
@@ -170,69 +463,31 @@ class Aggregator:
         self.origin = self.origin.for_copy(self.timeline.has_begun())
         self.origin.is_copy = self.origin.is_fork = True
         self.has_own_values = False
+        self.courier.held, self.courier.exchange = [], None  # the parent delivers those
+        self.ranks.forget_store()
         self.stop_quick_path()
 
-    def warn_if_unclosed(self) -> None:
-        if self.has_own_values and not self.closed and self.delivery.sinks:
+    def end_unclosed(self, error: BaseException | None = None) -> None:
+        """At the exit, or when it is dropped: deliver the ended steps, and warn of the rest."""
+        if self.closed:
+            return
+        with suppress(LogbookStateError):
+            self.courier.disconnect(process.cause_of(error))
+        self.delivery.finish()
+        if self.has_own_values and self.delivery.sinks:
             self.has_own_values = False
             names = [name for epoch in self.timeline.all_epochs() for name in epoch.waiting_names()]
             if names:
                 self.reporter.warn(slips.never_closed(names))
 
-    __del__ = warn_if_unclosed
-
-    def _is_complete(self, epoch: Epoch) -> bool:
-        """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
-        return not epoch.cut_short or self.ranks.are_several()
-
-    def _take(self, epoch: Epoch, boundary: Boundary, sync: bool, step: int | None) -> list[Due]:
-        if boundary != "end" and not self.timeline.open:
-            step = self.timeline.steps.now  # with no epochs, only this tells where a rank stands
-        due: list[Due] = []
-        try:
-            due += self.reducer.take(epoch, boundary, self.on_rank_conflict, sync=sync, step=step)
-        except BaseException:
-            self._send(epoch, due, sync)  # earlier rounds have taken these out of the epoch
-            raise
-        return due
-
-    def _take_all(self, epoch: Epoch, sync: bool, keep_step: bool = False) -> list[Due]:
-        """Take all that `epoch` holds, the values of an unfinished step included."""
-        has_partial_window = bool(self.reducer.window and epoch.window_steps)
-        due = self._take(epoch, "end", sync, None)
-        if not (self.reducer.window or keep_step):
-            due.insert(0, ("step", epoch.take_step_values(self.ranks.is_first())))
-        if not has_partial_window and any(level == "step" and values for level, values in due):
-            self.timeline.enter_step(epoch)
-        if epoch.stage in self.timeline.loop.stages or self.reducer.epochs_ended[epoch.stage]:
-            self._check_axis(epoch)
-        return due
-
-    def _send(self, epoch: Epoch, due: list[Due], sync: bool, complete: bool = True) -> None:
-        records = [self.timeline.record(level, epoch, values) for level, values in due if values]
-        self.delivery.send(records, not sync or self.ranks.is_first(), complete)
-
-    def _check_axis(self, epoch: Epoch) -> None:
-        """Warn of values that pile up at step 0, because no stage counts as training."""
-        if not self.timeline.steps.following:
-            stage = self.timeline.stages[epoch.stage]
-            if message := slips.stuck_at_step_zero(self.timeline, stage):
-                self.delivery.postpone_warning(message)
-
-    def _unreduced(self) -> list[str]:
-        rank, ranks = self.ranks.position()
-        has_window = bool(self.reducer.window)
-        return list(slips.unreduced_at_close(self.timeline, rank, has_window)) if ranks > 1 else []
-
-    def _warn_at_close(self, messages: list[str]) -> None:
-        for message in [*messages, *slips.never_used(self.timeline, self.delivery)]:
-            self.reporter.warn(message)
+    __del__ = end_unclosed
 
     def __getstate__(self) -> dict[str, Any]:
         return {
             **vars(self),
             "lock": None,
             "quick": {},
+            "drivers": {},
             "has_own_values": False,
             "origin": self.origin.for_copy(self.timeline.has_begun()),
         }

@@ -1,24 +1,26 @@
 """The logbook's public face."""
 
-import operator
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from time import perf_counter
 from typing import Any, SupportsFloat, SupportsIndex
 
 from typing_extensions import Self
 
 from hooklog._core.errors import HookLogError
+from hooklog._core.monitors import Logged, Watch, judge_monitor
 from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
-from hooklog._core.text import did_you_mean, plain, printable
+from hooklog._core.text import did_you_mean, printable
 from hooklog._core.validator import Validator
-from hooklog._logbook import state, state_format
+from hooklog._logbook import arguments, state, state_format, waits
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.derived import Derived
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import Reduce
 from hooklog._logbook.intake import CallOptions, Intake, Items
@@ -27,6 +29,7 @@ from hooklog._logbook.monitor import Mode, Monitor
 from hooklog._logbook.peek import Peek
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.record import Reading, Sink
+from hooklog._logbook.steps import Batch, Steps, finish_saved_pass, log_time
 from hooklog._logbook.timeline import Axis
 from hooklog._logbook.torch_state import is_compiling, probes
 from hooklog._logbook.tracker import LogbookTracker
@@ -47,12 +50,13 @@ class Logbook:
         sinks: Callables that take each `Record`.
         on_violation: With `"warn"`, no logging call stops the run. The default is the mode of a
             shared validator, and otherwise `"raise"`.
-        group: The torch.distributed process group to reduce over. The default is all ranks.
-        window: Reduce step values over this many steps and over all ranks, into one record.
+        group: The torch.distributed process group to reduce over, or a one-dimensional
+            `DeviceMesh`. The default is all ranks.
+        window: Reduce step values over this many steps, into one record.
 
     Raises:
         RuleError: `rules` or `on_violation` is not of the kind described.
-        InvalidLogError: `sinks` or `window` is not of the kind described.
+        InvalidLogError: `sinks`, `group` or `window` is not of the kind described.
     """
 
     def __init__(
@@ -75,9 +79,9 @@ class Logbook:
                 on_violation, stacklevel=shared.stacklevel, packages=shared.packages
             )
         if window is not None:
-            window = _integer("window", window, least=1)
+            window = arguments.integer("window", window, least=1)
         delivery = Delivery(sinks, reporter)
-        self._aggregator = Aggregator(self._loop(), delivery, Ranks(group), window)
+        self._aggregator = Aggregator(self._loop(), delivery, self._ranks(group), window)
         self._intake = Intake(self.validator, self._aggregator, has_rules=rules is not None)
         self._connect()
 
@@ -115,7 +119,8 @@ class Logbook:
                 `compute()` and `reset()`: it is computed when its epoch value is due, then reset.
             on_step: Whether to deliver it when the step ends. The hook's rule has the default.
             on_epoch: Whether to reduce it over the epoch. The hook's rule has the default.
-            reduce: `"mean"`, `"nanmean"`, `"sum"`, `"min"`, `"max"` or `"last"`.
+            reduce: `"mean"`, `"sum"`, `"min"`, `"max"` or `"last"`. `"nanmean"` leaves out NaN, and
+                `"finitemean"` infinity too. `"rate"` is the sum for each second.
             weight: A number's share in a mean, such as the batch's size.
             hook: The hook to log as, in place of the current one.
             sync: False says that the value is the same on all ranks, and needs no reducing.
@@ -136,7 +141,7 @@ class Logbook:
                 key = self._running.stack[-1].key if hook is None else hook
                 if type(number) is self._tensor and number.is_cpu:
                     number = number.item()
-                if found.call == (key, self._verdicts[key][on_step][on_epoch], reduce, sync):
+                if found.call == (key, self._rules.verdicts[key][on_step][on_epoch], reduce, sync):
                     series = found
         except (KeyError, TypeError, ValueError, RuntimeError):
             pass
@@ -188,6 +193,7 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
+            self._end_left_loops_unless_failing()
             try:
                 if not aggregator.closing and (refusal := aggregator.refusal()):
                     raise refusal
@@ -200,26 +206,34 @@ class Logbook:
         """Add `function(*values)` to each record that has all of `keys`, after all reducing.
 
         `derive("ppl", math.exp, "loss")` gives `ppl`, or `ppl_step` and `ppl_epoch` if `loss` is
-        logged at both levels. An overflow gives infinity, and a division by zero NaN.
+        logged at both levels. A division by zero gives NaN. An overflow gives infinity, and
+        `function` is called with smaller values to learn its sign.
 
         Raises:
             InvalidLogError: An argument is not of the kind described, or the name is taken.
         """
-        derived = Derived(check_name(name), function, tuple(map(check_name, keys)))
+        name, keys = check_name(name), tuple(map(check_name, keys))
         if not callable(function) or not keys:
             problem = 'derive() takes a function and its keys: derive("ppl", math.exp, "loss").'
             raise InvalidLogError(name, "keys" if callable(function) else "function", problem)
-        if name in self.derived or name in keys:
+        derived = self._aggregator.delivery.derived
+        if name in derived.by_name or name in keys:
             raise InvalidLogError(name, "name", "derive() needs a name of its own. Pass another.")
-        self._aggregator.delivery.derived.append(derived)
+        derived.add(name, function, keys)
 
     @property
     def derived(self) -> Mapping[str, tuple[str, ...]]:
         """The name of each derived value, with its keys."""
-        return {derived.name: derived.keys for derived in self._aggregator.delivery.derived}
+        return {name: it.keys for name, it in self._aggregator.delivery.derived.by_name.items()}
 
     def monitor(
-        self, key: str, *, stage: str, mode: Mode = "min", patience: int | None = None
+        self,
+        key: str,
+        *,
+        stage: str,
+        mode: Mode = "min",
+        patience: int | None = None,
+        min_delta: float = 0.0,
     ) -> Monitor:
         """Follow the epoch values of `key`. The monitor is part of the saved state.
 
@@ -230,23 +244,27 @@ class Logbook:
             stage: The stage in which it is logged.
             mode: Whether less (`"min"`) or more (`"max"`) is better.
             patience: After this many values in a row with no improvement, `should_stop` is True.
+            min_delta: A value improves only if it beats the best by more than this.
 
         Returns:
-            An object with `best`, `improved` and `should_stop`.
+            An object with `best`, `best_step`, `best_epoch`, `improved` and `should_stop`.
 
         Raises:
             InvalidLogError: An argument is not of the kind described.
         """
         if mode not in ("min", "max"):
-            raise InvalidLogError(None, "mode", f'mode must be "min" or "max", got {mode!r:.60}.')
+            raise arguments.bad("mode", '"min" or "max"', mode)
         if patience is not None:
-            patience = _integer("patience", patience, least=0)
-        target = _stage_name(stage), check_name(key), mode
-        declared = self._aggregator.timeline.loop.stages
+            patience = arguments.integer("patience", patience, least=0)
+        stage, key = arguments.stage_name(stage), check_name(key)
+        target = stage, key, mode, arguments.distance("min_delta", min_delta)
+        declared, reporter = self._aggregator.timeline.loop.stages, self._aggregator.reporter
         if stage not in declared and (hint := did_you_mean(stage, declared)):
-            self._aggregator.reporter.warn(
-                f"The rules have no stage `{printable(stage)}` to monitor.{hint}"
-            )
+            reporter.warn(f"The rules have no stage `{printable(stage)}` to monitor.{hint}")
+        earlier = [Watch("Another monitor", it.key, it.mode, it.stage) for it in self.monitors]
+        watch = Watch("A logbook", key, mode, stage)
+        for fault in judge_monitor(watch, [Logged(key)], [*earlier, watch]).faults:
+            reporter.warn(str(fault))
         return self._aggregator.delivery.monitors.add(target, patience)
 
     @property
@@ -254,8 +272,82 @@ class Logbook:
         """What `monitor` has returned so far."""
         return tuple(self._aggregator.delivery.monitors.all)
 
+    def steps(
+        self,
+        batches: Iterable[Batch],
+        stage: str = TRAIN,
+        *,
+        accumulate: int = 1,
+        progress: bool | None = None,
+        timing: bool = True,
+    ) -> Steps[Batch]:
+        """Yield `batches` as one epoch of `stage`, unless one is open, and end its steps.
+
+        A loop that is left early ends at the logbook's next call. If the rules have stages, the
+        hooks end the steps and the epochs, and this only adds the bar and the times.
+
+        Args:
+            batches: Any iterable.
+            stage: The name of the stage.
+            accumulate: How many batches make one step. The last step may have fewer.
+            progress: Whether to show a bar. By default the first rank does, on a terminal.
+            timing: Whether to log `time/step`, and `time/data` for the wait for batches.
+
+        Raises:
+            InvalidLogError: An argument is not of the kind described.
+            LogbookStateError: The logbook is closed.
+        """
+        stage, aggregator = arguments.stage_name(stage), self._aggregator
+        accumulate = arguments.integer("accumulate", accumulate, least=1)
+        arguments.check_loop(batches, stage, accumulate, aggregator.timeline.loop)
+        if not isinstance(progress, bool | None):
+            raise arguments.bad("progress", "True, False or None", progress)
+        if not isinstance(timing, bool):
+            raise arguments.bad("timing", "True or False", timing)
+        aggregator.accepts_calls()
+        return Steps(self, aggregator, batches, stage, accumulate, progress, timing)
+
+    def timer(self, name: str) -> AbstractContextManager[None]:
+        """Return a context that logs its seconds as `time/NAME`, at the stage's default level.
+
+        It waits for no device, and logs nothing after an exception.
+
+        Raises:
+            InvalidLogError: `name` is not a name.
+            LogbookStateError: The logbook is closed.
+        """
+        return self._timer(f"time/{check_name(name)}")
+
+    @property
+    def step(self) -> int:
+        """The number of the training step under way, for images and text that go to a tracker."""
+        self._aggregator.left_loops.end()
+        return self._aggregator.timeline.steps.following
+
+    def results(self, stage: str) -> dict[str, float]:
+        """Return the epoch values of the last epoch of `stage` that has ended.
+
+        Raises:
+            InvalidLogError: `stage` is not a name.
+            LogbookStateError: No epoch of it has ended.
+        """
+        stage, aggregator = arguments.stage_name(stage), self._aggregator
+        with aggregator.lock:
+            aggregator.left_loops.end()
+            ended = {name: it.results for name, it in aggregator.timeline.stages.items()}
+            if (results := ended.get(stage)) is not None:
+                return dict(results)
+        hint = did_you_mean(stage, [name for name, it in ended.items() if it is not None])
+        raise LogbookStateError(
+            f"No epoch of stage `{printable(stage)}` has ended.{hint}\nAsk once its loop, or its "
+            "`with book.epoch()`, is over. Until then, peek() has the running values."
+        )
+
     def end_step(self, step: SupportsIndex | None = None) -> None:
         """End a step, and deliver its values or, with a window, those of a full window.
+
+        It waits for no rank. Values of several ranks, or on a device, reach the sinks a little
+        later, together with those of the next steps.
 
         Args:
             step: The step's place on the training axis, such as the tokens so far. By default
@@ -263,7 +355,7 @@ class Logbook:
 
         Raises:
             InvalidLogError: `step` is not an integer, 0 or more.
-            LogbookStateError: The logbook is closed, or the ranks are out of step.
+            LogbookStateError: The logbook is closed, or the first rank has died.
         """
         aggregator = self._aggregator
         with aggregator.lock:
@@ -302,7 +394,7 @@ class Logbook:
 
         Args:
             stage: The name of its stage.
-            sync: False makes it this rank's alone: it starts no collective.
+            sync: False makes it this rank's alone: no other rank is waited for.
             training: Whether the stage's steps advance the step axis, from now on. By default
                 only those of `"train"` do.
 
@@ -310,7 +402,7 @@ class Logbook:
             InvalidLogError: `stage` is not a name, or `training` not a bool.
             LogbookStateError: The logbook is closed.
         """
-        stage, aggregator = _stage_name(stage), self._aggregator
+        stage, aggregator = arguments.stage_name(stage), self._aggregator
         if not isinstance(training, bool | None):
             raise InvalidLogError(None, "training", "training must be True or False.")
         with aggregator.lock:
@@ -336,7 +428,7 @@ class Logbook:
         """Return a context that calls `begin_epoch` and `end_epoch`, and raises as they do.
 
         `stage`, `sync` and `training` are as for `begin_epoch`. After an exception, each rank
-        delivers its own values, with no collective.
+        delivers its own values, and a rank that ends the epoch normally raises.
         """
         aggregator = self._aggregator
         self.begin_epoch(stage, sync=sync, training=training)
@@ -352,6 +444,7 @@ class Logbook:
 
         try:
             yield
+            aggregator.end_loops(depth)
             while left_open() and aggregator.refusal() is None:
                 self.end_epoch()
         finally:
@@ -372,6 +465,9 @@ class Logbook:
     def read(self, key: str, *, stage: str | None = None, stale_ok: bool = False) -> Reading:
         """Return the last delivered value of `key`, with where it was delivered.
 
+        On several ranks, a step's value is this rank's own. A window's is reduced over the ranks,
+        and this call waits for them.
+
         Args:
             key: The key as the sinks get it, such as `loss_epoch`.
             stage: Its stage, if several have it.
@@ -383,9 +479,13 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            delivery = aggregator.delivery
-            sources = [it for derived in delivery.derived for it in derived.sources_of(key)]
-            return delivery.readings.read(key, stage, stale_ok, aggregator.timeline.stages, sources)
+            aggregator.left_loops.end()
+            delivery, timeline = aggregator.delivery, aggregator.timeline
+            _, sources = delivery.derived.find(key) or (None, [])
+            if not delivery.readings.has_epoch_value(key, stage):
+                epochs = dict.fromkeys([timeline.implicit, *timeline.open])
+                aggregator.read_steps([it for it in epochs if stage in (None, it.stage)])
+            return delivery.readings.read(key, stage, stale_ok, timeline.stages, sources)
 
     def peek(self, key: str, *, stage: str | None = None) -> float:
         """Return this rank's running value of `key`, for a progress bar. It resets nothing.
@@ -403,6 +503,8 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
+            aggregator.left_loops.end()
+            aggregator.read_steps([])
             peek = Peek(aggregator.timeline, aggregator.delivery.readings, aggregator.ranks, stage)
             return peek.value(key, aggregator.delivery.derived)
 
@@ -410,82 +512,128 @@ class Logbook:
         """Return the counters, the undelivered values, the readings and the monitors.
 
         Args:
-            sync: False gives this rank's state. True is a collective, whose result holds all
-                ranks' values and loads on any number of ranks.
+            sync: False gives this rank's state. True gives one with all ranks' values, and every
+                rank has to make the call. Either loads on any rank and number of ranks.
 
         Returns:
             Plain data, which JSON can hold.
+
+        Raises:
+            LogbookStateError: With `sync`, the ranks are out of step.
         """
         aggregator = self._aggregator
         with aggregator.lock:
+            self._end_left_loops_unless_failing()
+            # A resumed run starts after these steps, so they have to reach the sinks now.
+            aggregator.courier.wait_for_steps(0 if sync else waits.HELD)
+            if sync:
+                aggregator.read_steps(
+                    list({aggregator.timeline.implicit, *aggregator.timeline.open})
+                )
             saved = state.save(aggregator)
             if sync:
-                saved = state.combine(
-                    aggregator.ranks.exchange("save the state", saved), aggregator
-                )
+                saved = state.combine(aggregator.gather("save the state", saved), aggregator)
+                saved["undelivered"] = None
+            aggregator.delivery.finish()
             return state_format.pack(saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         """Go on from a saved state.
 
-        A hook in which it was saved counts as left. An epoch that was opened by hand goes on when
-        it is begun again.
+        A hook in which it was saved counts as left, and a batch of `steps` that had logged as
+        over. An epoch that was opened by hand, or by `steps`, goes on when it is begun again.
 
         Args:
             state_dict: What `state_dict()` returned.
             discard: Whether to drop the values that are undelivered now, as in a rollback.
 
         Raises:
-            LogbookStateError: The state is damaged or another rank's, or values would be dropped.
+            LogbookStateError: The state is damaged, or values would be dropped.
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            if aggregator.accepts_calls():
-                state.load(state_dict, aggregator, discard)
+            if not aggregator.accepts_calls():
+                return
+            aggregator.left_loops.end()
+            # The process group may yet have to start, so the loops go on at the next call.
+            for stage, saved in reversed(state.load(state_dict, aggregator, discard).items()):
+                finish = partial(finish_saved_pass, self, aggregator, stage, saved)
+                aggregator.left_loops.add(threading.get_ident(), finish)
+            aggregator.delivery.finish()
 
     def close(self) -> None:
-        """Deliver what is pending. Sinks stay open.
+        """Deliver what is pending, reduced over the ranks. Sinks stay open.
 
-        Only a logbook with a window reduces that over the ranks, and not during an exception.
+        During an exception, each rank delivers its own epoch values.
+
+        Raises:
+            LogbookStateError: Another rank has died, or is in the middle of an epoch's end.
         """
         # In a `finally`, the other ranks may never come. But the whole run may also stand in an
         # `except`, so what is lost by not waiting for them is warned of.
-        self._close(normally=sys.exc_info()[1] is None, warn=True)
+        self._close(sys.exc_info()[1], warn=True)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         error = exception[1] if exception else None
-        self._close(normally=error is None, warn=error is None or isinstance(error, SystemExit))
+        error = error if isinstance(error, BaseException) else None
+        self._close(error, warn=error is None or isinstance(error, SystemExit))
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_running", "_verdicts", "_may_be_compiling", "_backward_pass", "_tensor")
+        left_out = ("_running", "_rules", "_may_be_compiling", "_backward_pass", "_tensor")
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         self._connect()
 
-    def _close(self, *, normally: bool, warn: bool) -> None:
+    def _close(self, error: BaseException | None, *, warn: bool) -> None:
         aggregator = self._aggregator
         with aggregator.lock:
             if aggregator.closed or aggregator.origin.is_worker():
                 return
             try:
-                if normally:
+                if error is None:
+                    aggregator.end_loops(-1)
                     self._is_ready()
+            except BaseException as failure:
+                error = failure
+                raise
             finally:
                 trackers, own = self.validator.trackers, self._intake.tracker
                 self.validator.trackers = tuple(it for it in trackers if it is not own)
-                aggregator.close(normally=normally, warn=warn)
+                self.validator.logbooks -= 1
+                aggregator.close(error, warn=warn)
+
+    @contextmanager
+    def _timer(self, key: str) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        seconds, aggregator = perf_counter() - started, self._aggregator
+        with aggregator.lock:
+            if self._is_ready():
+                log_time(aggregator, aggregator.timeline.current, key, seconds)
+                aggregator.delivery.finish()
+
+    def _end_left_loops_unless_failing(self) -> None:
+        """A handler that saves or summarises does not show that the run goes on."""
+        if sys.exc_info()[1] is None:
+            self._aggregator.left_loops.end()
+
+    def _ranks(self, group: Any) -> Ranks:
+        ranks = Ranks(group, self.validator.reporter.user_frame()[0])
+        ranks.take_turn()  # now, since the ranks may begin to use their logbooks in any order
+        return ranks
 
     def _loop(self) -> Loop:
         return self.validator.registry.loop
 
     def _connect(self, end_step: Callable[[], None] | None = None) -> None:
         """Take what the quick path needs, and follow the validator's hooks through the stages."""
-        self._running, self._verdicts = self.validator.running, self._intake.verdicts
+        self._running, self._rules = self.validator.running, self._intake.rules
+        self.validator.logbooks += not self._aggregator.closed
         self._may_be_compiling, self._backward_pass, self._tensor = probes()
         if self._aggregator.timeline.loop and not self._aggregator.closed:
             self._intake.tracker = LogbookTracker(self._aggregator, end_step)
@@ -500,6 +648,8 @@ class Logbook:
         """Return whether the logbook takes calls, after leaving any interrupted hook."""
         if not self._aggregator.accepts_calls():
             return False
+        if self._aggregator.left_loops.waiting:
+            self._aggregator.left_loops.end()
         if self._intake.tracker is not None:
             self._intake.tracker.catch_up(self.validator.current)
         return True
@@ -507,6 +657,7 @@ class Logbook:
     def _end_epoch(self, keep_step: bool = False) -> None:
         aggregator = self._aggregator
         with aggregator.lock:
+            aggregator.left_loops.end()
             was_open = aggregator.timeline.open[-1:]
             if not self._is_ready():
                 return
@@ -525,24 +676,7 @@ class Logbook:
 
     def _counter(self, name: str, number: SupportsIndex) -> int | None:
         try:
-            return _integer(name, number, least=0)
+            return arguments.integer(name, number, least=0)
         except InvalidLogError as error:
             self._aggregator.reporter.report(error, f"The logbook's own {name} count is used.")
             return None
-
-
-def _integer(name: str, number: SupportsIndex, least: int) -> int:
-    try:
-        if (integer := operator.index(number)) >= least:
-            return integer
-    except TypeError:
-        pass
-    problem = f"{name} must be an integer, {least} or more, got {number!r:.60}."
-    raise InvalidLogError(None, name, printable(problem))
-
-
-def _stage_name(stage: object) -> str:
-    if not isinstance(stage, str) or not stage.strip():
-        problem = f'stage must be a name such as "train" or "val", got {stage!r:.60}.'
-        raise InvalidLogError(None, "stage", printable(problem))
-    return plain(stage)

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from hooklog._logbook.exact import MEANS, Part, Reduce, part_of
+from hooklog._logbook.exact import MEANS, SUMS, Part, Reduce, part_of
 from hooklog._logbook.values import LazyScalar, Number
 
 _EMPTY = {"min": math.inf, "max": -math.inf}
@@ -30,8 +30,9 @@ class DeviceAccumulator:
     def add(self, value: Any, weight: Number) -> None:
         torch = sys.modules["torch"]
         so_far = self.value.to(value.device) if not value.is_cpu else self.value
-        if self.reduce == "nanmean":
-            weight = torch.where(value.isnan(), 0.0, to_double(weight))
+        if self.reduce in ("nanmean", "finitemean"):
+            counts = value.isfinite() if self.reduce == "finitemean" else ~value.isnan()
+            weight = counts.to(value.dtype) * weight
         if self.reduce in MEANS:
             if isinstance(weight, torch.Tensor):
                 weight = weight.to(value.dtype)
@@ -40,7 +41,7 @@ class DeviceAccumulator:
             elif weight:
                 self.value = so_far + value * weight
             self.weight = self.weight.to(self.value.device) + weight
-        elif self.reduce == "sum":
+        elif self.reduce in SUMS:
             self.value = so_far + value
         elif self.reduce == "last":
             self.value = value
@@ -50,18 +51,26 @@ class DeviceAccumulator:
 
     def totals(self) -> list[LazyScalar]:
         """Return the value and the weight, to be read with those of other keys; or nothing."""
-        return [LazyScalar(self.value), LazyScalar(self.weight)] if self.filled else []
+        # Copies, since the next replay of a CUDA graph overwrites its results.
+        return [LazyScalar(it.clone()) for it in (self.value, self.weight) if self.filled]
 
-    def part(self, totals: list[LazyScalar], at: int) -> Part:
-        if self.reduce not in MEANS:
-            return part_of(self.reduce, [float(totals[0])], [1], at)
-        total, weight = (part_of("sum", [float(it)], [1], at) for it in totals)
-        return Part(total.total, weight.total, total.other)
+
+def part_of_totals(reduce: Reduce, totals: list[LazyScalar], at: int) -> Part:
+    """Return the part that a `DeviceAccumulator`'s totals stand for."""
+    if reduce not in MEANS:
+        return part_of(reduce, [float(totals[0])], [1], at)
+    total, weight = (part_of("sum", [float(it)], [1], at) for it in totals)
+    return Part(total.total, weight.total, total.other)
+
+
+def has_double(tensor: Any) -> bool:
+    """Return whether the device of `tensor` is of a kind that always has float64."""
+    return bool(tensor.is_cpu or tensor.is_cuda or tensor.is_meta)
 
 
 def to_double(number: Number) -> Any:
     """Return a copy of a tensor or a Python number, in the best precision of its device."""
     torch = sys.modules["torch"]
     if isinstance(number, torch.Tensor):
-        return number.to(torch.float32 if number.is_mps else torch.float64).clone()
+        return number.to(torch.float64 if has_double(number) else torch.float32).clone()
     return torch.zeros((), dtype=torch.float64, device="cpu") + number

@@ -1,15 +1,26 @@
 """The values that one epoch of a stage has collected."""
 
+import sys
+from collections.abc import Callable
+from typing import Any
+
 from hooklog._core.levels import Levels
 from hooklog._core.tracker import OpenEpoch
-from hooklog._logbook.accumulator import BUFFER_SIZE, LAZY_BUFFER_SIZE, Accumulator, Entry, parts_of
-from hooklog._logbook.device import to_double
+from hooklog._logbook.accumulator import BUFFER_SIZE, Accumulator, Entry, Held
+from hooklog._logbook.clock import Clock
+from hooklog._logbook.device import has_double, to_double
 from hooklog._logbook.exact import Part, part_of, result
 from hooklog._logbook.keys import KeyTable, Spec
 from hooklog._logbook.metrics import Metrics
-from hooklog._logbook.values import LazyScalar, Number
+from hooklog._logbook.record import Record
+from hooklog._logbook.step import reduce_alone
+from hooklog._logbook.values import LazyScalar, Number, read_all
 
 Parts = list[tuple[Spec, Part]]
+
+# How many values of one key may wait on a device. The ends of steps read them long before, so
+# only a loop that ends no steps gets this far.
+MOST_UNREAD = 2048
 
 
 class Series:
@@ -27,6 +38,8 @@ class Series:
         self.buffer: list[Entry] = []
         self.capacity = BUFFER_SIZE
         self.on_device = False
+        # Whether a single float in its buffer is the value of the step.
+        self.is_plain = spec.reduce not in ("rate", "finitemean")
 
     def accumulator(self, level: str) -> Accumulator:
         return self.step if level == "step" else self.epoch
@@ -45,11 +58,20 @@ class Epoch(OpenEpoch):
         self.counts = True
         self.is_aside = False  # an adapter opened it for a few values, so monitors ignore its end
         self.depth = 0  # how many epochs were open around it
+        self.clock = Clock()
         # The steps since each level was last delivered. They tell which rank's value is `last`.
         self.steps = self.window_steps = 0
+        self.is_numbered = False  # end_step() was given the number of its last step
         self.series: dict[str, Series] = {}
         self.metrics = Metrics()
         self.restored_names: set[str] = set()
+        self.counts_restored: Callable[[], bool] = bool  # on this rank: see Accumulator.restored
+        self.delivered: dict[str, float] = {}  # its epoch values so far
+        self.just_delivered: dict[str, float] = {}  # those that no step has followed
+        # For each name, its latest window or share: its number, place, seconds and values.
+        self.shares = 0
+        self.latest: dict[str, tuple[int, Record, float, tuple[Spec, Held]]] = {}
+        self.has_news = False  # a value has gone past the buffers since this was last set to False
         # The series with something in their buffer, and those with values at each level. A
         # boundary looks at these alone, so its cost does not grow with the keys of the past.
         self.buffered: dict[str, Series] = {}
@@ -65,16 +87,12 @@ class Epoch(OpenEpoch):
         return self.series[spec.name]
 
     def add(self, series: Series, value: Number, weight: Number) -> None:
-        """Add a number of any kind. The caller holds the lock."""
+        """Add a number of any kind, outside compiled code. The caller holds the lock."""
         self._drain_buffer(series)
         if isinstance(value, LazyScalar) or isinstance(weight, LazyScalar):
-            series.step.limit = series.epoch.limit = LAZY_BUFFER_SIZE
-            self._add_entries(series, [(_kept(value), _kept(weight))])
-        elif isinstance(value, float | int) and isinstance(weight, float | int):
-            self._add_entries(series, [(value, weight)])
+            self._add_lazy(series, value, weight)
         else:
-            self._add_on_device(series, value, weight, self.window_steps, self.steps)
-            self._mark(series)
+            self._add_entries(series, [(value, weight)])
 
     def add_compiled(self, series: Series, value: Number, weight: Number) -> None:
         if series.name not in self.compiled:
@@ -85,40 +103,50 @@ class Epoch(OpenEpoch):
         for name in list(self.buffered):
             self._drain_buffer(self.buffered.pop(name))
 
-    def take_step_values(self, first_rank: bool) -> dict[str, float]:
-        """Return this step's values, reduced on this rank alone, and forget them."""
-        values, buffered, at = {}, self.buffered, self.steps
+    def take_step(self) -> tuple[dict[str, float], list[float], list[tuple[Spec, Held]]]:
+        """Return this step's single floats, their weights and the other values; and forget them."""
+        values, weights, others = {}, [], []
+        buffered, at = self.buffered, self.steps
         stepping, waiting = self.waiting["step"], self.waiting["epoch"]
         for name in list(buffered):
             series = buffered.pop(name)
-            if len(series.buffer) != 1 or name in stepping or series.on_device:
+            buffer = series.buffer
+            if len(buffer) != 1 or name in stepping or not series.is_plain:
                 self._drain_buffer(series)
                 continue
             # The usual case, written out for speed: the step's only value for this key.
-            entry = series.buffer.pop(0)
+            entry = buffer.pop(0)
             if series.step_key is not None:
                 values[series.step_key] = entry[0]
+                weights.append(entry[1])
             if series.epoch_key is not None:
                 accumulator = series.epoch
                 accumulator.entries.append(entry)
-                accumulator.at, waiting[name] = at, series
-                if len(accumulator.entries) >= accumulator.limit:
-                    accumulator.fold()
+                accumulator.at = at
+                waiting[name] = series
+        if at % BUFFER_SIZE == BUFFER_SIZE - 1:
+            self._fold()
         if stepping or self.compiled:
-            values |= self._reduce_step(first_rank)
+            holding = [it for it in (stepping | self.compiled).values() if it.step]
+            others = self.held("step", holding)
             self.clear("step")
         self.window_steps = 0
-        return values
+        return values, weights, others
 
-    def step_values(self) -> dict[str, float]:
+    def step_values(self, seconds: float) -> dict[str, float]:
         """Return this step's values so far. A key's only value stays in its buffer."""
         values = {}
         for name, series in list(self.buffered.items()):
-            if len(series.buffer) != 1 or name in self.waiting["step"] or series.on_device:
+            if len(series.buffer) != 1 or name in self.waiting["step"] or not series.is_plain:
                 self._drain_buffer(series)
             elif series.step_key is not None:
                 values[series.step_key] = series.buffer[0][0]
-        return values | self._reduce_step(True) if self.waiting["step"] or self.compiled else values
+        holding = [it for it in (self.waiting["step"] | self.compiled).values() if it.step]
+        if holding:
+            held = self.held("step", holding)
+            read_all(number for _, it in held for number in it.unread)
+            values |= reduce_alone(held, seconds, is_window=False)
+        return values
 
     def count_step(self) -> None:
         for series in self.compiled.values():
@@ -129,6 +157,28 @@ class Epoch(OpenEpoch):
         self.steps += 1
         self.window_steps += 1
 
+    def share(self, held: list[tuple[Spec, Held]], place: Record, seconds: float) -> None:
+        """Keep a window, or a step so far, for `shared`."""
+        self.shares += 1
+        for item in held:
+            self.latest[item[0].name] = self.shares, place, seconds, item
+
+    def shared(self, is_window: bool) -> dict[int, Record]:
+        """Return each key's latest values on this rank, by the number of their share."""
+        read_all(number for *_, (_, held) in self.latest.values() for number in held.unread)
+        found: dict[int, Any] = {}
+        for number, place, seconds, item in self.latest.values():
+            if number not in found:
+                found[number] = place._replace(values={})
+            found[number].values.update(reduce_alone([item], seconds, is_window))
+        return dict(sorted(found.items()))
+
+    def fill_window(self) -> None:
+        """Add this step's values to the window's."""
+        self.drain_buffers()
+        if self.steps % BUFFER_SIZE == BUFFER_SIZE - 1:
+            self._fold()
+
     def holding(self, level: str) -> list[Series]:
         """Return the series that have undelivered values at `level`."""
         self.drain_buffers()
@@ -136,14 +186,20 @@ class Epoch(OpenEpoch):
             it for it in (self.waiting[level] | self.compiled).values() if it.accumulator(level)
         ]
 
-    def parts(self, level: str, first_rank: bool, only: list[Series] | None = None) -> Parts:
-        """Return this rank's partial result of each series at `level`, or of `only` these."""
+    def held(self, level: str, only: list[Series] | None = None) -> list[tuple[Spec, Held]]:
+        """Return what each series holds at `level`, or `only` these. It waits for no device."""
         holding = self.holding(level) if only is None else only
         now = self.window_steps if level == "step" else self.steps
-        parts = parts_of([series.accumulator(level) for series in holding], first_rank, now)
+        accumulators = [series.accumulator(level) for series in holding]
+        with_restored = any(it.restored for it in accumulators) and self.counts_restored()
         return [
-            (it.spec, part) for it, part in zip(holding, parts, strict=True) if part is not None
+            (series.spec, accumulator.held(now, with_restored))
+            for series, accumulator in zip(holding, accumulators, strict=True)
         ]
+
+    def parts(self, level: str, only: list[Series] | None = None) -> Parts:
+        """Return this rank's partial result of each series at `level`, or of `only` these."""
+        return parts_of(self.held(level, only))
 
     def clear(self, level: str) -> None:
         for series in (self.waiting[level] | self.compiled).values():
@@ -158,15 +214,12 @@ class Epoch(OpenEpoch):
         holding = (*self.holding("step"), *self.holding("epoch"))
         return list(dict.fromkeys([*(series.name for series in holding), *self.metrics.logged]))
 
-    def _reduce_step(self, first_rank: bool) -> dict[str, float]:
-        holding = [it for it in (self.waiting["step"] | self.compiled).values() if it.step]
-        values = {}
-        for spec, part in self.parts("step", first_rank, holding):
-            series = self.series[spec.name]
-            # A step's only value is delivered as it is, whatever its weight.
-            only = series.step.only_entry()
-            values[str(series.step_key)] = float(only[0]) if only else result(spec.reduce, part)
-        return values
+    def _fold(self) -> None:
+        """Keep the memory of the epoch's values flat. It reads those on a device together."""
+        full = [it.epoch for it in self.waiting["epoch"].values() if len(it.epoch.entries) > 16]
+        read_all(number for accumulator in full for number in accumulator.lazy_scalars())
+        for accumulator in full:
+            accumulator.fold()
 
     def _drain_buffer(self, series: Series) -> None:
         # Another thread may append meanwhile, so only what was copied is deleted.
@@ -183,9 +236,9 @@ class Epoch(OpenEpoch):
         values, weights = zip(*entries, strict=True)
         part = part_of(series.spec.reduce, values, weights, 0)
         if series.step_key is not None:
-            series.step.add_part(part, self.window_steps)
+            series.step.add_part(part, len(entries), self.window_steps)
         if series.epoch_key is not None:
-            series.epoch.add_part(part, self.steps)
+            series.epoch.add_part(part, len(entries), self.steps)
         self._mark(series)
 
     def _add_entries(self, series: Series, entries: list[Entry], newest: bool = True) -> None:
@@ -195,27 +248,49 @@ class Epoch(OpenEpoch):
             series.epoch.add(entries, self.steps, newest=newest)
         self._mark(series)
 
+    def _add_lazy(self, series: Series, value: Number, weight: Number) -> None:
+        fullest = max(series.step, series.epoch, key=lambda it: len(it.entries))
+        if len(fullest.entries) >= MOST_UNREAD:
+            fullest.fold()
+        if len(fullest.entries) >= MOST_UNREAD:
+            numbers = [it.array if isinstance(it, LazyScalar) else it for it in (value, weight)]
+            if all(map(_can_be_summed_in_place, numbers)):
+                self._add_on_device(series, numbers[0], numbers[1], self.window_steps, self.steps)
+                self._mark(series)
+                return
+            read_all(fullest.lazy_scalars()[: MOST_UNREAD // 2])  # these were computed long ago
+        self._add_entries(series, [(value, weight)])
+        series.step.has_lazy_entries = series.epoch.has_lazy_entries = True
+
     def _add_on_device(
         self, series: Series, value: Number, weight: Number, step: int | None, epoch: int | None
     ) -> None:
         value = to_double(value)
-        series.on_device, series.capacity = True, 0
+        series.on_device, series.is_plain, series.capacity = True, False, 0
         if series.step_key is not None:
             series.step.add_on_device(value, weight, step)
         if series.epoch_key is not None:
             series.epoch.add_on_device(value, weight, epoch)
 
     def _mark(self, series: Series) -> None:
+        self.has_news = True
         if series.step_key is not None:
             self.waiting["step"][series.name] = series
         if series.epoch_key is not None:
             self.waiting["epoch"][series.name] = series
 
 
-def results(parts: Parts, level: str) -> dict[str, float]:
-    """Return the value of each part, under its key at `level`."""
-    return {str(spec.key(level)): result(spec.reduce, part) for spec, part in parts}
+def parts_of(held: list[tuple[Spec, Held]]) -> Parts:
+    """Return the part of each of `held`, after one wait for the device."""
+    read_all(number for _, it in held for number in it.unread)
+    return [(spec, part) for spec, it in held if (part := it.part()) is not None]
 
 
-def _kept(number: Number) -> Number:
-    return number if isinstance(number, float | int | LazyScalar) else LazyScalar(number.clone())
+def results(parts: Parts, level: str, seconds: float) -> dict[str, float]:
+    """Return the value of each part, under its key at `level`. Rates are over `seconds`."""
+    return {str(spec.key(level)): result(spec.reduce, part, seconds) for spec, part in parts}
+
+
+def _can_be_summed_in_place(number: object) -> bool:
+    tensor = getattr(sys.modules.get("torch"), "Tensor", None)
+    return isinstance(number, float | int) or (type(number) is tensor and has_double(number))

@@ -23,6 +23,16 @@ def both_levels_off(key: str, hook: object) -> InvalidLogError:
     )
 
 
+def between_epochs(key: str) -> InvalidLogError:
+    return InvalidLogError(
+        key,
+        "on_epoch",
+        "it is an epoch value, and could belong to the epoch that has ended or to the next.\n"
+        "For the one that has ended, log it before the end, inside a `with book.epoch():` around "
+        "the loop. For the next, log it once that has begun, or after move_to(epoch=...).",
+    )
+
+
 class KeyConflictError(HookLogError):
     """Two calls in one stage would write to one `key`.
 

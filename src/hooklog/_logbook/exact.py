@@ -6,12 +6,14 @@ rounded once, when the result is asked for.
 
 import math
 import operator
+from array import array
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, get_args
 
-Reduce = Literal["mean", "nanmean", "sum", "min", "max", "last"]
+Reduce = Literal["mean", "nanmean", "finitemean", "sum", "rate", "min", "max", "last"]
 REDUCTIONS = get_args(Reduce)
-MEANS = ("mean", "nanmean")
+MEANS = ("mean", "nanmean", "finitemean")
+SUMS = ("sum", "rate")
 BITS = 2 * 1074  # enough for the product of two floats
 
 
@@ -30,18 +32,46 @@ def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], a
         return Part(other=float(values[-1]), at=at)
     if reduce in ("min", "max"):
         return Part(other=float(_extreme(reduce, values)))
-    if reduce == "sum":
+    if reduce in SUMS:
         weights = [1] * len(values)
     elif reduce == "nanmean":
         weights = [0 if math.isnan(it) else w for it, w in zip(values, weights, strict=True)]
-    is_uniform = len(values) > 2 and weights.count(weights[0]) == len(values)
-    # The usual case, which math.fsum shortens many times faster than Python can add. It would
-    # round an integer that is too large for a float.
-    if is_uniform and operator.countOf(map(type, values), float) == len(values):
-        terms, weight = _few_terms(values), weights[0]
-        total, _, other, _ = _weighted_sum(terms, [weight] * len(terms))
-        return Part(total, _weighted_sum([0.0], [weight]).weight * len(values), other)
+    elif reduce == "finitemean":
+        weights = [w if math.isfinite(it) else 0 for it, w in zip(values, weights, strict=True)]
+    # math.fsum shortens the usual cases many times faster than Python can add. It would round an
+    # integer that is too large for a float.
+    if len(values) > 2 and operator.countOf(map(type, values), float) == len(values):
+        if weights.count(weights[0]) == len(values):
+            terms, weight = _few_terms(values), weights[0]
+            total, _, other, _ = _weighted_sum(terms, [weight] * len(terms))
+            return Part(total, _weighted_sum([0.0], [weight]).weight * len(values), other)
+        if _are_single_precision(values) and _are_single_precision(weights):
+            products = list(map(operator.mul, values, weights))  # a double holds each exactly
+            return Part(_exact_sum(products), _exact_sum(weights))
     return _weighted_sum(values, weights)
+
+
+def result_of(reduce: Reduce, values: list[float], weights: list[float], seconds: float) -> float:
+    """Return the result of some floats, without a `Part` where a float holds their exact sum."""
+    has_equal_weights = 0 < weights[0] < math.inf and weights.count(weights[0]) == len(weights)
+    if reduce == "sum" or (reduce == "mean" and has_equal_weights):
+        terms = _few_terms(values)
+        count = len(values) if reduce == "mean" else 1
+        if len(terms) == 1:
+            return terms[0] / count
+        total, _, other, _ = _weighted_sum(terms, [1] * len(terms))
+        return result("mean", Part(total, count << BITS, other), seconds)
+    return result(reduce, part_of(reduce, values, weights, 0), seconds)
+
+
+def _are_single_precision(numbers: Sequence[float]) -> bool:
+    rounded = array("f", numbers).tolist()
+    return rounded == list(numbers) and math.isfinite(sum(rounded))
+
+
+def _exact_sum(numbers: Sequence[float]) -> int:
+    terms = _few_terms(numbers)
+    return _weighted_sum(terms, [1] * len(terms)).total
 
 
 def _few_terms(values: Sequence[float]) -> Sequence[float]:
@@ -88,8 +118,13 @@ def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:
     return Part(sum(totals), sum(weights), sum(others))
 
 
-def result(reduce: Reduce, part: Part) -> float:
-    """Return the correctly rounded result. A mean without any weight is NaN."""
+def result(reduce: Reduce, part: Part, seconds: float) -> float:
+    """Return the correctly rounded result. A rate is the sum over `seconds`.
+
+    A mean without any weight is NaN, and so is a rate without any time.
+    """
+    if reduce == "rate":
+        return result("sum", part, seconds) / seconds if seconds else math.nan
     if part.other or reduce not in (*MEANS, "sum"):
         return part.other
     try:

@@ -12,19 +12,27 @@ from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Validator, Verdict
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.epoch import Epoch, Series
-from hooklog._logbook.errors import InvalidLogError, both_levels_off
+from hooklog._logbook.errors import InvalidLogError, between_epochs, both_levels_off
 from hooklog._logbook.exact import REDUCTIONS, Reduce
 from hooklog._logbook.keys import Spec
 from hooklog._logbook.metrics import is_metric, waits_for_ranks
 from hooklog._logbook.torch_state import is_compiling, is_recomputing
 from hooklog._logbook.tracker import LogbookTracker
-from hooklog._logbook.values import Number, as_number, check_name, check_value, check_weight
+from hooklog._logbook.values import (
+    LazyScalar,
+    Number,
+    as_number,
+    check_name,
+    check_value,
+    check_weight,
+)
 
 Items = Iterable[tuple[str, Any]]
 # What stands for the hook in a logbook with no rules, by whether the open stage trains.
 _NO_HOOK = {True: "training", False: "evaluation"}
 _STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "epoch-default"})
 _METRIC_DEFAULTS = Rule.epoch_default()
+_MOST_IN_A_STEP = 4096  # values of one key: more than any gradient accumulation
 
 
 class CallOptions(NamedTuple):
@@ -47,9 +55,13 @@ class Intake:
         self.tracker: LogbookTracker | None = None
         self.same_hook: Mapping[str, str] = {}
         self._defaults = None if has_rules else Validator(_STAGE_DEFAULTS)
-        # The legal calls of each hook, for the quick path.
-        self.verdicts: dict[object, Verdicts] = validator.registry.verdicts if has_rules else {}
+        # The quick path finds the legal calls in `rules.verdicts`. With no rules, they are here.
+        self.verdicts: dict[object, Verdicts] = {}
         self._logged_in_forward: set[str] = set()
+
+    @property
+    def rules(self) -> "Validator | Intake":
+        return self.validator if self._defaults is None else self
 
     def admit(self, items: Items, call: CallOptions) -> None:
         """Log all of `items`, or raise. In warn mode, the numbers refused go to the summary."""
@@ -64,11 +76,12 @@ class Intake:
                 for name, value in items:
                     aggregator.summarise(aggregator.refuse(refusal, name, value))
             else:
+                aggregator.left_loops.end()
                 self._admit(items, call)
 
     def repeat(self, series: Series, value: object, weight: object) -> bool:
         """Log a call whose options `series` has accepted before, if its numbers are sound."""
-        number, share = as_number(value), _host_weight(weight)
+        number, share = as_number(value), _sound_weight(weight)
         if number is None or share is None:
             return False
         self._append(series, number, share)
@@ -79,25 +92,30 @@ class Intake:
         key = self.validator.running.stack[-1].key if call.hook is None else call.hook
         try:
             known = [self.aggregator.quick[name] for name in values]
-            options = (key, self.verdicts[key][call.on_step][call.on_epoch], call.reduce, call.sync)
+            levels = self.rules.verdicts[key][call.on_step][call.on_epoch]
+            options = (key, levels, call.reduce, call.sync)
             if {series.call for series in known} != {options}:
                 return False
         except (KeyError, TypeError, ValueError):
             return False
-        numbers, share = list(map(as_number, values.values())), _host_weight(call.weight)
+        numbers, share = list(map(as_number, values.values())), _sound_weight(call.weight)
         if share is None or any(number is None for number in numbers):
             return False
         for series, number in zip(known, numbers, strict=True):
             self._append(series, number, share)
         return True
 
-    def _append(self, series: Series, number: Number, weight: float) -> None:
-        if type(number) is float and len(series.buffer) < series.capacity:
+    def _append(self, series: Series, number: Number, weight: Number) -> None:
+        if type(number) is type(weight) is float and len(series.buffer) < series.capacity:
             series.buffer.append((number, weight))
             series.owner.buffered[series.name] = series
-        else:
-            with self.aggregator.lock:
-                series.owner.add(series, number, weight)
+            return
+        aggregator = self.aggregator
+        with aggregator.lock:
+            series.owner.add(series, number, weight)
+            if series.step.count > _MOST_IN_A_STEP:
+                aggregator.tell_if_steps_never_end(series.owner)
+                aggregator.delivery.finish()
 
     def _admit(self, items: Items, call: CallOptions) -> None:
         scope, thread = self.validator.running.in_force()
@@ -109,7 +127,6 @@ class Intake:
         items = self._without_repeats(items, epoch, hook)
         key = scope.key if call.hook is None else hook
         self.aggregator.summarise(self._add(epoch, items, call._replace(hook=hook), key))
-        self.aggregator.allow_quick_path(epoch)
         if self.tracker is not None:
             self.tracker.catch_up(scope.name)
 
@@ -156,6 +173,9 @@ class Intake:
             raise InvalidLogError(name, "hook", problem)
         verdict = validator.judge(call.hook, on_step, on_epoch, stage=epoch.stage)
         spec = self._spec_of(name, self._levels_of(verdict), call, metric)
+        is_in_no_hook = validator is self._defaults and not is_compiling()
+        if spec.on_epoch and is_in_no_hook and self.aggregator.timeline.is_between_epochs():
+            raise between_epochs(spec.name)
         if metric:
             self._check_metric(epoch, spec, value)
         else:
@@ -230,19 +250,19 @@ class Intake:
         else:
             epoch.add(series, value, weight)
             series.call = (key, Levels(spec.on_step, spec.on_epoch), spec.reduce, spec.sync)
-            if spec.on_step and epoch.sync and not self.aggregator.reducer.window:
-                self.aggregator.reducer.note_local("step value", spec.name)
+            aggregator = self.aggregator
+            aggregator.allow_quick_path(epoch, series)
+            if spec.reduce == "finitemean":  # its steps are meant to have gaps
+                aggregator.delivery.not_finite.add((epoch.stage, spec.name))
+            if epoch.sync:
+                aggregator.courier.connect()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tracker": None, "verdicts": {}}
 
-    def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
-        if self._defaults is None:
-            self.verdicts = self.validator.registry.verdicts
 
-
-def _host_weight(weight: object) -> float | None:
-    """Return `weight` if it is a sound number on the host."""
+def _sound_weight(weight: object) -> Number | None:
+    """Return `weight` if it is a sound number, or on a device, where that cannot be checked."""
     number = as_number(weight)
-    return number if type(number) is float and 0 <= number < math.inf else None
+    is_sound = type(number) is float and 0 <= number < math.inf
+    return number if is_sound or isinstance(number, LazyScalar) else None

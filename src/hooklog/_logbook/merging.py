@@ -1,6 +1,6 @@
 """Merging the partial results of several ranks by name, and their form in JSON."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from hooklog._logbook.epoch import Parts
@@ -11,26 +11,41 @@ from hooklog._logbook.keys import KeyTable, Spec
 OnConflict = Callable[[KeyConflictError, Spec, Part], None]
 
 
-def merge_by_name(stage: str, ranks: Iterable[list[Any]], on_conflict: OnConflict) -> Parts:
-    """Return one part for each name, from each rank's encoded parts.
-
-    A part that conflicts with a lower rank's is handed to `on_conflict`.
-    """
-    keys = KeyTable(stage)
+def merge_alike(parts: Parts) -> Parts:
+    """Return one part for each spec. `parts` has those of the lowest rank first."""
     found: dict[Spec, list[Part]] = {}
-    for rank, encoded in enumerate(ranks):
-        for spec, part in decode_parts(encoded):
-            try:
-                keys.check(spec, f"rank {rank}")
-            except KeyConflictError as error:
-                on_conflict(error, spec, part)
-            else:
-                keys.add(spec, f"rank {rank}")
-                found.setdefault(spec, []).append(part)
+    for spec, part in parts:
+        found.setdefault(spec, []).append(part)
     return [
-        (spec, merge(spec.reduce, parts if spec.sync else parts[:1]) or Part())
-        for spec, parts in found.items()
+        (spec, merge(spec.reduce, alike if spec.sync else alike[:1]) or Part())
+        for spec, alike in found.items()
     ]
+
+
+def combine_ranks(of_each_rank: list[Any]) -> list[Any]:
+    """Merge each rank's encoded parts, or None. Return each with the lowest rank that had it."""
+    parts: Parts = []
+    lowest: dict[Spec, int] = {}
+    for rank, encoded in enumerate(of_each_rank):
+        for spec, part in decode_parts(encoded or []):
+            parts.append((spec, part))
+            lowest.setdefault(spec, rank)
+    return list(zip(lowest.values(), encode_parts(merge_alike(parts)), strict=True))
+
+
+def without_conflicts(stage: str, combined: list[Any], on_conflict: OnConflict) -> Parts:
+    """Decode what `combine_ranks` gave. A part that conflicts goes to `on_conflict`."""
+    keys, parts = KeyTable(stage), []
+    for rank, encoded in combined:
+        ((spec, part),) = decode_parts([encoded])
+        try:
+            keys.check(spec, f"rank {rank}")
+        except KeyConflictError as error:
+            on_conflict(error, spec, part)
+        else:
+            keys.add(spec, f"rank {rank}")
+            parts.append((spec, part))
+    return parts
 
 
 def encode_parts(parts: Parts) -> list[Any]:

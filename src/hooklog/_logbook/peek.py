@@ -1,9 +1,9 @@
 """The running value of a key, before it is delivered."""
 
-from collections.abc import Sequence
+import math
 
 from hooklog._core.text import printable
-from hooklog._logbook.derived import Derived
+from hooklog._logbook.derived import DerivedKeys
 from hooklog._logbook.epoch import Epoch, results
 from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.keys import Spec
@@ -22,14 +22,11 @@ class Peek:
     ) -> None:
         self._timeline, self._readings, self._ranks, self._stage = timeline, readings, ranks, stage
 
-    def value(self, key: str, derived: Sequence[Derived]) -> float:
+    def value(self, key: str, derived: DerivedKeys, before: float = math.inf) -> float:
         """Return the running value of `key`; if there is none, the last delivered one."""
-        for position, formula in enumerate(derived):
-            if sources := formula.sources_of(key):
-                found = [self.value(source, derived[:position]) for source in sources]
-                values = dict(zip(formula.keys, found, strict=True))
-                formula.add_to(values, "epoch")
-                return values[formula.name]
+        formula, sources = derived.find(key) or (None, [])
+        if formula is not None and formula.position < before:
+            return formula.compute([self.value(it, derived, formula.position) for it in sources])
         epoch, spec = self._find(key) or (None, None)
         if epoch is None or spec is None:  # not logged since a resume, or never
             return self._delivered(key, self._stage)
@@ -63,4 +60,5 @@ class Peek:
             return float(check_value(spec.name, metric.compute()))
         epoch.drain_buffers()
         series = [epoch.series[spec.name]] if spec.name in epoch.series else []
-        return next(iter(results(epoch.parts(level, True, series), level).values()), None)
+        values = results(epoch.parts(level, series), level, self._timeline.seconds(epoch, level))
+        return next(iter(values.values()), None)

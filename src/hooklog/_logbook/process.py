@@ -3,10 +3,11 @@
 import atexit
 import os
 import sys
+import traceback
 import weakref
 from typing import Any, Protocol
 
-from hooklog._logbook.ranks import distributed
+from hooklog._logbook.ranks import distributed, in_data_worker
 
 
 class Origin:
@@ -32,8 +33,7 @@ class Origin:
         """
         if not self.is_copy:
             return False
-        data = sys.modules.get("torch.utils.data")
-        if data is not None and data.get_worker_info() is not None:
+        if in_data_worker():
             return True
         return self._mid_run and self._is_child() and (self._had_ranks or distributed() is None)
 
@@ -48,12 +48,19 @@ class Origin:
         self.is_copy = self.is_copy or self._pid != os.getpid()
 
 
+def cause_of(error: BaseException | None) -> str | None:
+    """Return how other ranks are told of `error`; None if it is none, or a plain exit."""
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return None
+    return "".join(traceback.format_exception_only(error)).strip()[:1000]
+
+
 class ProcessListener(Protocol):
     """What is told of a fork, and of the interpreter's exit."""
 
     def after_fork(self) -> None: ...
 
-    def warn_if_unclosed(self) -> None: ...
+    def end_unclosed(self, error: BaseException | None) -> None: ...
 
 
 # Python's handlers for forks and for the exit cannot be tied to an object's life, so there is
@@ -73,7 +80,7 @@ def _after_fork() -> None:
 @atexit.register
 def _at_exit() -> None:
     for logbook in list(_LIVING):
-        logbook.warn_if_unclosed()
+        logbook.end_unclosed(getattr(sys, "last_value", None))
 
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork

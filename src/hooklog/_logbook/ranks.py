@@ -1,108 +1,150 @@
-"""Exchanging data with the other ranks, through torch.distributed if the program has started it."""
+"""A logbook's place among the ranks of torch.distributed, if the program has started that."""
 
-import json
+import copy
+import os
 import sys
-from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
 from hooklog._core.text import printable
-from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+from hooklog._logbook.mailbox import Mailbox
+
+_NO_MEMBER = -100  # what new_group() returns to a rank that is not in the group
 
 
 class Ranks:
-    """A process group. It is looked up at each use, since it may start after the logbook."""
+    """A process group. It is looked up when needed, since it may start after the logbook.
 
-    def __init__(self, group: Any) -> None:
-        self.group = group
+    The n-th logbook that a function makes pairs up with the n-th that it makes on the other ranks.
+    It cannot be by their line, since the first rank often makes its own in another branch.
+
+    Args:
+        group: A process group, a one-dimensional `DeviceMesh`, or None for all ranks.
+        frame: Where the user's code makes the logbook.
+        alone: Whether to ignore the process group.
+    """
+
+    def __init__(self, group: Any, frame: FrameType, alone: bool = False) -> None:
+        self.group = process_group(group)
+        self.is_outside = False  # of the group
+        code = frame.f_code
+        self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
+        self._line = frame.f_lineno
+        self._alone = alone or in_data_worker()
         self._position = (0, 1)
-
-    def __deepcopy__(self, memo: object) -> "Ranks":
-        return self  # a process group cannot be copied
+        # A store, and this logbook's numbers in it: among those of its function, and of its line.
+        self._turn: tuple[Any, list[int]] | None = None
 
     def position(self) -> tuple[int, int]:
-        """Return this rank and the world size. Both outlast the group, for a late summary."""
+        """Return this rank and the number of ranks. Both outlast the group, for a late summary."""
         dist = distributed()
-        if dist is not None:
+        if dist is not None and not self._alone:
             rank = dist.get_rank(self.group)
-            self._position = (rank, dist.get_world_size(self.group)) if rank >= 0 else (0, 1)
+            self.is_outside = rank < 0
+            self._position = (0, 1) if rank < 0 else (rank, dist.get_world_size(self.group))
         return self._position
-
-    def is_first(self) -> bool:
-        return self.position()[0] == 0
 
     def are_several(self) -> bool:
         return distributed() is not None and self.position()[1] > 1
 
-    def exchange(self, purpose: str, content: Any) -> list[Any]:
-        """Return each rank's `content`, after two collectives.
+    def writes(self, is_shared: bool) -> bool:
+        """Return whether this rank's sinks get a record. Those of all ranks go to the first."""
+        is_first = self.position()[0] == 0
+        return not self.is_outside and (is_first or not is_shared)
 
-        All ranks raise if their purposes differ. `purpose` completes "Rank 0 wants to ...".
-        """
+    def stands_for(self, rank: int) -> bool:
+        """Return whether this rank counts the sums that `rank` of an earlier run has saved."""
+        own, ranks = self.position()
+        return rank % ranks == own
+
+    def store(self) -> Any:
+        """Return the group's own store, or None if there are no other ranks."""
         if not self.are_several():
-            return [content]
-        try:
-            gathered = self._gather(json.dumps([purpose, content]))
-        except RuntimeError as error:
+            return None
+        dist = distributed()
+        return dist.distributed_c10d._get_process_group_store(self.group or dist.group.WORLD)
+
+    def take_turn(self) -> None:
+        """Number this logbook among those of its function, unless that has been done."""
+        store = self.store()
+        if store is not None and (self._turn is None or self._turn[0] is not store):
+            self._turn = store, [store.add(counter, 1) for counter in self._counters()]
+
+    def give_turn_back(self) -> None:
+        """Leave the number to the next logbook: this one never met the other ranks."""
+        if self._turn is not None and self._turn[0] is self.store():
+            store, numbers = self._turn
+            for counter, number in zip(self._counters(), numbers, strict=True):
+                store.compare_set(counter, str(number), str(number - 1))
+
+    def open_mailbox(self) -> Mailbox:
+        """Return this logbook's part of the store. There must be several ranks."""
+        self.take_turn()
+        assert self._turn is not None
+        (store, (turn, at_line)), (rank, size) = self._turn, self._position
+        key = f"{self._prefix()}/turn of/{self._line}/{at_line}"
+        if int(store.compare_set(key, "", str(turn))) != turn:
             raise LogbookStateError(
-                f"Rank {self._position[0]} could not reach the other ranks to {printable(purpose)}."
-                " One of them has died, or has not made this call.\nLook at their output for the "
-                "first error. For an epoch that only some ranks run, pass sync=False."
-            ) from error
-        purposes, contents = zip(*map(json.loads, gathered), strict=True)
-        if len(set(purposes)) > 1:
-            raise out_of_step(purposes)
-        return list(contents)
+                f"Some ranks made more logbooks than others in {printable(self._made_in)} before "
+                f"line {self._line}, so the wrong ones would be reduced together.\nMake a logbook "
+                "that only some ranks use in a function of its own, or give it their group."
+            )
+        return Mailbox(store, f"{self._prefix()}/{turn}/", rank, size, self._timeout())
 
-    def post_to_store(self, topic: str, content: Any) -> list[Any]:
-        """Put `content` in the group's store, without waiting for any rank.
+    def forget_store(self) -> None:
+        """For a copy of the logbook, which takes a turn of its own."""
+        self._turn = None
 
-        Returns:
-            What each rank posted on `topic` if this rank is the last to post, else nothing.
-        """
-        if not self.are_several():
-            return []
-        dist, (rank, ranks) = distributed(), self.position()
-        members = dist.get_process_group_ranks(self.group or dist.group.WORLD)
-        topic = f"hooklog/{topic}/{hash(tuple(members))}"
-        try:
-            store = dist.distributed_c10d._get_default_store()
-            topic += f"/{store.add(f'{topic}/turn/{rank}', 1)}"
-            store.set(f"{topic}/{rank}", json.dumps(content))
-            is_last = store.add(f"{topic}/count", 1) == ranks
-            return [json.loads(store.get(f"{topic}/{it}")) for it in range(ranks) if is_last]
-        except RuntimeError:  # the rank that holds the store has gone
-            return []
+    def _counters(self) -> list[str]:
+        own = f"{self._prefix()}/made by/{self._position[0]}"
+        return [own, f"{own}/{self._line}"]
 
-    def _gather(self, text: str) -> list[bytes]:
-        # As bytes, because all_gather_object would unpickle what it receives.
-        torch, dist = sys.modules["torch"], distributed()
-        devices = [pair.split(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
-        device = "cpu" if "cpu" in devices else devices[0]
+    def _prefix(self) -> str:
+        # torchrun keeps its store over a restart. On several nodes their counts of restarts can
+        # differ, and the turns, which go on counting, keep the attempts apart.
+        is_one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if is_one_node else ""
+        return f"hooklog/{self._position[1]}/{attempt}/{self._made_in!a}"
 
-        def gather(tensor: Any) -> list[Any]:
-            mine = tensor.to(device)
-            everyone = [torch.empty_like(mine) for _ in range(self.position()[1])]
-            dist.all_gather(everyone, mine, group=self.group)
-            return everyone
+    def _timeout(self) -> float:
+        dist = distributed()
+        group = self.group or dist.group.WORLD
+        for device in group._device_types:
+            options = getattr(group._get_backend(device), "options", None)
+            if options is not None:
+                return float(options._timeout.total_seconds())
+        return float(self.store().timeout.total_seconds())
 
-        raw = text.encode()
-        longest = max(int(size) for size in gather(torch.tensor([len(raw)], device="cpu")))
-        padded = torch.frombuffer(bytearray(raw.ljust(longest)), dtype=torch.uint8)
-        return [bytes(tensor.tolist()) for tensor in gather(padded)]
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return copy.copy(self)  # a process group cannot be copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_turn": None}
 
 
-def out_of_step(purposes: Sequence[str]) -> LogbookStateError:
-    """Return the error for ranks that take part in one exchange for different purposes."""
-    doing = "; ".join(f"rank {rank} wants to {purpose}" for rank, purpose in enumerate(purposes))
-    return LogbookStateError(
-        f"The ranks are out of step: {printable(doing)}.\n"
-        "Run the same epochs on every rank, and let an exception that ends an epoch end it on all "
-        "of them. For an epoch that only some ranks run, pass sync=False."
-    )
+def process_group(group: Any) -> Any:
+    """Return the process group that the user means, or raise InvalidLogError."""
+    if hasattr(group, "get_coordinate"):  # a DeviceMesh
+        if group.ndim == 1:
+            return _NO_MEMBER if group.get_coordinate() is None else group.get_group()
+        problem = f"`group` is a mesh of {group.ndim} dimensions."
+        fix = 'Pass the dimension over which the data differ, such as mesh["dp"].'
+        raise InvalidLogError(None, "group", f"{problem}\n{fix}")
+    kind = getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())
+    if group is None or isinstance(group, kind) or (type(group) is int and group == _NO_MEMBER):
+        return group
+    problem = printable(f"`group` must be a process group or a DeviceMesh, got {group!r:.60}.")
+    raise InvalidLogError(None, "group", f"{problem}\nPass torch.distributed.new_group(ranks).")
 
 
 def distributed() -> Any:
     """Return torch.distributed if the program has started it, else None."""
     dist = sys.modules.get("torch.distributed")
     # A build without torch.distributed has the module, but not this function.
-    return dist if getattr(dist, "is_initialized", bool)() else None
+    return dist if dist is not None and getattr(dist, "is_initialized", bool)() else None
+
+
+def in_data_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None

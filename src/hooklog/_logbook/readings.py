@@ -35,6 +35,14 @@ class Readings:
         record = self._last.get(stage, {}).get(key)
         return None if record is None else _reading(key, record)
 
+    def has_epoch_value(self, key: str, stage: str | None) -> bool:
+        """Return whether `key` is known in `stage`, or in any, and nowhere as a step value."""
+        stages = [
+            last for name, last in self._last.items() if stage is None or name in (stage, None)
+        ]
+        levels = {last[key].level for last in stages if key in last}
+        return bool(levels) and "step" not in levels
+
     def read(
         self,
         key: str,

@@ -1,169 +1,159 @@
-"""Reducing a window or an epoch, on this rank or together with the others."""
+"""Reducing an epoch's values, on this rank or together with the others."""
 
-import os
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 from hooklog._core.text import printable
-from hooklog._logbook.delivery import Delivery
+from hooklog._logbook import slips
+from hooklog._logbook.courier import Courier
 from hooklog._logbook.epoch import Epoch, Parts, results
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import part_of
-from hooklog._logbook.merging import OnConflict, encode_parts, merge_by_name
+from hooklog._logbook.exchange import Exchange
+from hooklog._logbook.meetings import EPOCH, Visit
+from hooklog._logbook.merging import OnConflict, combine_ranks, encode_parts, without_conflicts
 from hooklog._logbook.metrics import waits_for_ranks
-from hooklog._logbook.ranks import Ranks, out_of_step
-from hooklog._logbook.record import Level
+from hooklog._logbook.record import Record
+from hooklog._logbook.shares import merge_shares
+from hooklog._logbook.timeline import Axis, Timeline
 from hooklog._logbook.values import as_number
 
-# Why values are reduced: a window is full, flush() was called, or the epoch is over.
-Boundary = Literal["window", "flush", "end"]
-Due = tuple[Level, dict[str, float]]  # values that are ready for a record
-_DOING = {"window": "deliver a window", "flush": "flush", "end": "end the epoch"}
+# Why values are reduced: to be shown and kept, for a flush, or because the epoch is over.
+Boundary = Literal["look", "flush", "end"]
+_DOING = {"look": "reduce", "flush": "flush", "end": "end an epoch of"}
+
+
+class Reduced(NamedTuple):
+    """An epoch's values, and the summaries that only other ranks than the first have."""
+
+    boundary: Boundary
+    values: dict[str, float]
+    summaries: dict[str, float]
 
 
 class Reducer:
-    """Takes an epoch's values, and sees to it that all ranks stand at the same place."""
+    """Takes an epoch's values.
 
-    def __init__(self, ranks: Ranks, delivery: Delivery, window: int | None) -> None:
-        self.ranks, self.window = ranks, window
-        self._delivery = delivery
-        # What tells this logbook from the program's others, on every rank alike.
-        self._made_at = os.path.basename(delivery.reporter.call_site()[0])
-        # Since this process started, so that it does not matter which ranks loaded a state.
-        self.epochs_ended: Counter[str] = Counter()
-        # Step values and summaries reach the sinks from the first rank alone. These are the
-        # names that this rank has not yet sent to the others, and those of the first rank.
-        self._unshared: dict[tuple[str, str], None] = {}
-        self._of_first_rank: set[tuple[str, str]] = set()
+    Attributes:
+        summaries: This rank's since the last meeting.
+        put_off_after: If set, an epoch's end raises `PutOff` after waiting this many seconds.
+        is_closing: Whether `close()` is at work.
+        has_met_at_close: Whether this rank has been at the last meeting.
+    """
 
-    def note_local(self, kind: Literal["step value", "summary"], name: str) -> None:
-        """Note a name that is not reduced over ranks, to warn if the first rank lacks it."""
-        if (kind, name) not in self._of_first_rank:
-            self._unshared[kind, name] = None
+    def __init__(self, courier: Courier) -> None:
+        self._courier, self._delivery = courier, courier.delivery
+        self.summaries: dict[str, float] = {}
+        self.put_off_after: float | None = None
+        self.is_closing = self.has_met_at_close = False
 
-    def take(
-        self,
-        epoch: Epoch,
-        boundary: Boundary,
-        on_conflict: OnConflict,
-        *,
-        sync: bool,
-        step: int | None = None,
-    ) -> Iterator[Due]:
-        """Yield the values that are due, and forget them. `step` is the one that the user gave.
+    def alone(self, epoch: Epoch, boundary: Boundary) -> Reduced:
+        parts = epoch.parts("epoch")
+        if boundary != "look":
+            epoch.clear("epoch")
+            parts += self._compute(epoch)
+        return Reduced(boundary, results(parts, "epoch", epoch.clock.seconds("epoch")), {})
 
-        A rank whose epoch is over stays while others, which have more steps, still deliver windows
-        or flush. It then has results for each of those exchanges.
+    def together(
+        self, timeline: Timeline, epoch: Epoch, boundary: Boundary, on_conflict: OnConflict
+    ) -> Iterator[Reduced]:
+        """Yield the values of all ranks.
+
+        A rank whose epoch is over stays while others, which have more steps, still flush. It then
+        has a result for each of those meetings.
         """
-        if not (sync and self.ranks.are_several()):
-            yield from self._take_alone(epoch, boundary)
-            return
+        exchange = self._courier.connect()
+        assert exchange is not None
         while True:
-            common, messages = self._exchange(epoch, boundary, step)
-            for level in self._levels(common):
-                parts = merge_by_name(
-                    epoch.stage, [message[level] for message in messages], on_conflict
-                )
-                if level == "epoch" and any(message["metrics"] for message in messages):
-                    parts += self._compute_together(epoch, messages, on_conflict)
-                epoch.clear(level)
-                yield level, results(parts, level)
+            visit = self._visit(exchange, timeline, epoch, boundary)
+            answer = exchange.meet(visit)
+            self.summaries = {}
+            if answer is None:  # at the close, the first rank delivers without this one's help
+                epoch.clear("epoch")
+                common = boundary
+            else:
+                common = answer["boundary"]
+                yield self._take(exchange, timeline, epoch, answer, on_conflict)
+            if common == "end":
+                exchange.end_epoch(epoch.stage)
+                self.has_met_at_close = self._is_last(timeline, epoch)
             if common == boundary:
                 return
 
-    def _take_alone(self, epoch: Epoch, boundary: Boundary) -> Iterator[Due]:
-        for level in self._levels(boundary):
-            parts = epoch.parts(level, self.ranks.is_first())
-            epoch.clear(level)
-            if level == "epoch":
-                parts += self._compute(epoch)
-            yield level, results(parts, level)
+    def _is_last(self, timeline: Timeline, epoch: Epoch) -> bool:
+        return self.is_closing and epoch is timeline.implicit and not timeline.open
 
-    def compare_names_at_close(self) -> None:
-        """Let the last rank that closes warn of names that the first rank has not logged."""
-        if of_each_rank := self.ranks.post_to_store(self._made_at, list(self._unshared)):
-            self._compare_local_names(of_each_rank)
-            self._delivery.send([], to_sinks=False)
-
-    def _levels(self, boundary: Boundary) -> list[Level]:
-        windows: list[Level] = ["step"] if self.window and boundary != "flush" else []
-        return windows if boundary == "window" else [*windows, "epoch"]
-
-    def _exchange(
-        self, epoch: Epoch, boundary: Boundary, step: int | None
-    ) -> tuple[Boundary, list[Any]]:
-        """Exchange one message with each rank. Return the boundary to act on, and the messages."""
-        first = self.ranks.is_first()
-        message: dict[Any, Any] = {
+    def _visit(
+        self, exchange: Exchange, timeline: Timeline, epoch: Epoch, boundary: Boundary
+    ) -> Visit:
+        ranks, window, is_end = self._courier.ranks, self._courier.window, boundary == "end"
+        steps, stage_steps = timeline.steps, timeline.stages[epoch.stage].steps
+        metrics = {n: waits_for_ranks(it, ranks) for n, (_, it) in epoch.metrics.logged.items()}
+        content = {
             "boundary": boundary,
-            "at": step,
-            "local": list(self._unshared),
-            "metrics": {
-                n: waits_for_ranks(it, self.ranks) for n, (_, it) in epoch.metrics.logged.items()
-            },
-            **{level: encode_parts(epoch.parts(level, first)) for level in self._levels(boundary)},
+            "window": window,
+            "steps": [steps.now, steps.following],
+            "stage_steps": [stage_steps.now, stage_steps.following],
+            "seconds": epoch.clock.seconds("epoch"),
+            "parts": encode_parts(epoch.parts("epoch")),
+            "metrics": metrics,
+            "summaries": self.summaries,
+            "windows": list(exchange.shares(epoch.stage).latest.values()) if window else [],
         }
-        ended = self.epochs_ended[epoch.stage]
-        purpose = f"reduce stage `{epoch.stage}`"
-        purpose += f" after {ended} of its epochs" if ended else ""
-        purpose += f" with window={self.window}" if self.window else ""
-        messages = self.ranks.exchange(purpose, message)
-        self._unshared = {}
-        going_on = {message["boundary"] for message in messages} - {"end"}
-        if len(going_on) > 1:
-            raise out_of_step([_DOING[message["boundary"]] for message in messages])
-        self._compare_local_names([message["local"] for message in messages])
-        self._compare_steps(messages)
-        return going_on.pop() if going_on else "end", messages
+        doing = f"{_DOING[boundary]} stage `{epoch.stage}`"
+        visit = Visit(EPOCH, epoch.stage, doing, content, partial(_combine, epoch.stage), is_end)
+        visit.put_off_after = None if metrics else self.put_off_after
+        visit.is_closing = self.is_closing
+        if self._is_last(timeline, epoch):
+            visit.doing = "close the logbook"
+            # With nothing to read, a rank only stays to learn whether its values reach anyone.
+            has_values = exchange.has_had_values() or self.summaries
+            stays = content["parts"] or metrics or content["windows"]
+            stays = stays or (has_values and exchange.meetings.status_of(0) is None)
+            visit.leaves = exchange.merger is None and not stays
+        return visit
 
-    def _compare_local_names(self, of_each_rank: list[Any]) -> None:
-        self._of_first_rank.update(map(tuple, of_each_rank[0]))
-        lost = {
-            (kind, name): rank
-            for rank, names in enumerate(of_each_rank)
-            for kind, name in names
-            if (kind, name) not in self._of_first_rank
-        }
-        self._of_first_rank.update(lost)
-        for (kind, name), rank in lost.items():
-            fix = "pass window=1 to the logbook" if kind == "step value" else "log it with on_epoch"
-            self._delivery.postpone_warning(
-                f"The {kind} `{printable(name)}` of rank {rank} reaches no sink, since sinks get "
-                f"each {kind} from rank 0, which has not logged it.\nLog it on rank 0, or {fix}."
-            )
+    def _take(
+        self,
+        exchange: Exchange,
+        timeline: Timeline,
+        epoch: Epoch,
+        answer: Any,
+        on_conflict: OnConflict,
+    ) -> Reduced:
+        """Act on the answer of a meeting."""
+        common = answer["boundary"]
+        # All steps have been delivered, so the ranks go on from the one that took the most.
+        timeline.stages[epoch.stage].steps = Axis(*answer["stage_steps"])
+        timeline.steps.now, timeline.steps.following = answer["steps"]
+        if not timeline.open and len(answer["flushed_at"]) > 1:
+            message = slips.flushed_at_different_steps(answer["flushed_at"])
+            self._delivery.postpone_warning(message, "different steps")
+        if self._courier.window:
+            windows = {number: Record(*fields) for number, fields in answer["windows"]}
+            exchange.shares(epoch.stage).go_on_from(windows)
+            for record in windows.values():
+                self._delivery.note(record._replace(values=dict(record.values)))
+        parts = without_conflicts(epoch.stage, answer["parts"], on_conflict)
+        if common != "look":
+            if answer["has_metrics"]:
+                parts += self._compute_together(exchange, epoch, on_conflict)
+            epoch.clear("epoch")
+        return Reduced(common, results(parts, "epoch", answer["seconds"]), answer["summaries"])
 
-    def _compare_steps(self, messages: list[Any]) -> None:
-        steps = [message["at"] for message in messages if message["at"] is not None]
-        if len(set(steps)) > 1:
-            self._delivery.postpone_warning(
-                f"The ranks reduce their values at different steps, {steps}. One may have skipped "
-                "a step or a flush, so that the results mix different steps.\n"
-                "Make the same calls on every rank, and give end_step() the same number.",
-                "different steps",
-            )
-
-    def _compute_together(
-        self, epoch: Epoch, messages: list[Any], on_conflict: OnConflict
-    ) -> Parts:
-        waiting = [{name for name, waits in it["metrics"].items() if waits} for it in messages]
-        if uneven := set.union(*waiting) - set.intersection(*waiting):
-            raise LogbookStateError(
-                f"Only some ranks have logged the metric `{printable(min(uneven))}`, and its "
-                "compute() would wait for the others forever.\n"
-                "Log it on every rank when the epoch begins, since a rank may get no batch."
-            )
+    def _compute_together(self, exchange: Exchange, epoch: Epoch, on_conflict: OnConflict) -> Parts:
         computed = encode_parts(self._compute(epoch, together=True))
-        of_each_rank = self.ranks.exchange(
-            f"compute the metrics of stage `{epoch.stage}`", computed
-        )
-        return merge_by_name(epoch.stage, of_each_rank, on_conflict)
+        doing = f"compute the metrics of stage `{epoch.stage}`"
+        visit = Visit(EPOCH, epoch.stage, doing, computed, combine_ranks)
+        visit.is_closing = self.is_closing
+        return without_conflicts(epoch.stage, exchange.meet(visit) or [], on_conflict)
 
     def _compute(self, epoch: Epoch, together: bool = False) -> Parts:
         """Compute the metric objects, in the same order on every rank, and reset them."""
         parts: Parts = []
         for name, (spec, metric) in sorted(epoch.metrics.logged.items()):
-            if not together and waits_for_ranks(metric, self.ranks):
+            if not together and waits_for_ranks(metric, self._courier.ranks):
                 self._delivery.postpone_warning(
                     f"`{printable(name)}` is left out: its compute() needs all the ranks."
                 )
@@ -180,6 +170,43 @@ class Reducer:
             )
         epoch.metrics.awaited = {}
         return parts
+
+
+def _combine(stage: str, of_each_rank: list[Any]) -> dict[str, Any]:
+    """On the first rank: return the answer to what the ranks have brought."""
+    present = [content for content in of_each_rank if content is not None]
+
+    def each(field: str) -> list[Any]:
+        return [content[field] for content in present]
+
+    if len(set(each("window"))) > 1:
+        raise LogbookStateError("The ranks' logbooks differ in `window`.\nPass the same to all.")
+    going_on = set(each("boundary")) - {"end"}
+    if len(going_on) > 1:
+        problem = f"The ranks are out of step: only some flush stage `{printable(stage)}`."
+        raise LogbookStateError(f"{problem}\n{slips.SAME_EPOCHS}")
+    common = going_on.pop() if going_on else "end"
+    waiting = [{name for name, waits in it.items() if waits} for it in each("metrics")]
+    waiting += [set()] * (len(of_each_rank) - len(present))
+    if common != "look" and (uneven := set.union(*waiting) - set.intersection(*waiting)):
+        raise LogbookStateError(
+            f"Only some ranks have logged the metric `{printable(min(uneven))}`, and its "
+            "compute() would wait for the others forever.\n"
+            "Log it on every rank when the epoch begins, since a rank may get no batch."
+        )
+    flushing = [content for content in present if content["boundary"] == "flush"]
+    flushed_at = {now for now, following in (it["steps"] for it in flushing) if following}
+    return {
+        "boundary": common,
+        "steps": max(each("steps")),
+        "stage_steps": max(each("stage_steps")),
+        "flushed_at": sorted(flushed_at),
+        "seconds": max(each("seconds")),
+        "parts": combine_ranks([content and content["parts"] for content in of_each_rank]),
+        "has_metrics": any(each("metrics")),
+        "summaries": {name: it for each in each("summaries")[::-1] for name, it in each.items()},
+        "windows": list(merge_shares(stage, each("windows")).items()),
+    }
 
 
 def _value_of(name: str, metric: Any) -> float:

@@ -2,31 +2,39 @@
 
 from collections.abc import Iterator
 
+from hooklog._core.stage import Loop
 from hooklog._core.text import printable
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.timeline import StageState, Timeline
 
+SAME_EPOCHS = (
+    "Run the same epochs and flushes on every rank. For an epoch that only some ranks run, pass "
+    "sync=False."
+)
 # Stages whose names say that they are not meant to train. It only spares them a warning.
 _EVALUATIONS = ("val", "eval", "test", "dev", "sanity", "predict")
 
 
 def stuck_at_step_zero(timeline: Timeline, stage: StageState) -> str | None:
-    """Return a warning if `stage` takes steps, and no stage advances the step axis."""
-    is_meant = stage.is_declared or stage.name.lower().startswith(_EVALUATIONS)
-    if is_meant or not stage.steps.now or timeline.loop.training_stages():
+    """Return a warning if `stage` seems to train, and no stage advances the step axis."""
+    name = stage.name.lower()
+    is_meant = stage.is_training or stage.is_declared or name.startswith(_EVALUATIONS)
+    if is_meant or timeline.loop.training_stages() or not (stage.steps.now or "train" in name):
         return None
     return (
         f"The values of stage `{printable(stage.name)}` all carry step 0, since only a training "
-        "stage advances the step.\nIf it trains, pass training=True to its Stage or its epoch. "
-        "If not, pass training=False."
+        "stage advances the step.\nIf it trains, name it `train`, or pass training=True to its "
+        "Stage or its epoch. If not, pass training=False."
     )
 
 
-def monitor_on_one_rank(stage: str) -> str:
+def steps_never_end(loop: Loop, stage: str) -> str:
+    fix = "Call end_step() after each step, or loop over steps(batches)."
+    if hook := loop.step_ends.get(stage):
+        fix = f"Its steps end with `{printable(hook)}`. Fire that hook, or check its spelling."
     return (
-        f"Stage `{printable(stage)}` has a monitor and runs with sync=False, so the ranks may "
-        "decide differently, and hang.\nRun it on every rank with sync=True, or broadcast "
-        "`should_stop`."
+        f"No step of stage `{printable(stage)}` has ended, so its step values pile up into one."
+        f"\n{fix}"
     )
 
 
@@ -37,28 +45,87 @@ def never_closed(names: list[str]) -> str:
     )
 
 
-def unreduced_at_close(timeline: Timeline, rank: int, has_window: bool) -> Iterator[str]:
+def unreduced_at_close(timeline: Timeline, rank: int) -> Iterator[str]:
     """Yield a warning if values are left that should have been reduced over the ranks."""
     names: list[str] = []
     for epoch in timeline.all_epochs():
         if epoch.sync:
-            holding = epoch.holding("epoch") + (epoch.holding("step") if has_window else [])
-            names += [series.name for series in holding if series.spec.sync]
+            names += [spec.name for spec, _ in epoch.parts("epoch") if spec.sync]
             names += epoch.metrics.logged
     if names:
         yield (
-            f"close() delivers only the share of rank {rank} of {_listed(names)}, since it does "
-            "not wait for the other ranks.\nBefore it, end the epoch or call flush() on every "
-            "rank, while the process group still exists."
+            f"close() delivers only the share of rank {rank} of {_listed(names)}, since it cannot "
+            "wait for the other ranks.\nBefore it, end the epoch or call flush() on every rank."
         )
+
+
+def ranks(numbers: list[int]) -> str:
+    more = f" and {len(numbers) - 10} more" if len(numbers) > 10 else ""
+    return f"rank{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:10]))}{more}"
+
+
+def came_late(names: list[str], rank: int, step: int) -> str:
+    return (
+        f"The values of {_listed(names)} from rank {rank} came after step {step} had been "
+        "delivered without them, and are left out.\nThe first rank waits about ten seconds for a "
+        "rank that sends nothing. Keep the ranks in step, and give them the same step numbers."
+    )
+
+
+def last_steps_lack(missing: list[int]) -> str:
+    return f"The last steps are delivered without the values of {ranks(missing)}, which never came."
+
+
+def read_without(missing: list[int]) -> str:
+    return (
+        f"A reduced step value is read without {ranks(missing)}, after ten seconds of waiting.\n"
+        "Read it only at steps that every rank takes."
+    )
+
+
+def closed_without(rank: int) -> str:
+    return (
+        f"close() has stopped waiting for rank {rank}, so its last values may be missing.\n"
+        "Close the logbook on every rank, at the same point of the program."
+    )
+
+
+def no_first_rank(rank: int) -> str:
+    return (
+        f"The values of rank {rank} reach no sink: the first rank has no such logbook open.\n"
+        "Make it in the same function on every rank, or pass the `group` of those that have one."
+    )
+
+
+def numbered_differently(stage: str) -> str:
+    return (
+        f"The ranks log the same keys of stage `{printable(stage)}` at different steps, so each "
+        "record has the values of only some.\nGive end_step() the same number on every rank, such "
+        "as the tokens of all ranks, and load a saved state on every rank."
+    )
+
+
+def flushed_at_different_steps(steps: list[int]) -> str:
+    return (
+        f"The ranks reduce their values at different steps, {steps}. One may have skipped a step "
+        "or a flush, so that the results mix different steps.\nMake the same calls on every rank."
+    )
+
+
+def lacks_other_ranks(owner: tuple[int, int], has_sums: bool, step: int | None) -> str:
+    lacks = ["the other ranks' sums, so the values under way will be too few"] if has_sums else []
+    if step is not None:
+        lacks.append(f"their last steps, so the sinks may lack those from step {step} on")
+    return (
+        f"Rank {owner[0]} of {owner[1]} saved this state alone. It lacks {', and '.join(lacks)}.\n"
+        "Save with state_dict(sync=True), on every rank."
+    )
 
 
 def never_used(timeline: Timeline, delivery: Delivery) -> Iterator[str]:
     """Yield a warning for each derived value and each monitor that never had a value."""
-    delivered = dict(delivery.readings.all()) if delivery.derived else {}
-    for derived in delivery.derived:
-        if why := derived.why_missing(delivered):
-            yield why
+    if delivery.derived.by_name:
+        yield from delivery.derived.never_given([key for key, _ in delivery.readings.all()])
     ran = [name for name, stage in timeline.stages.items() if not stage.is_training]
     for monitor in delivery.monitors.all:
         if ran and monitor.stage not in {*timeline.stages, *timeline.loop.stages}:

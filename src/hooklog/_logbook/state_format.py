@@ -1,4 +1,4 @@
-"""The shape of a saved state. Format 1 is not packed, and lacks the keys that have a default."""
+"""The shape of a saved state. Format 1 is not packed. Older ones lack keys with a default."""
 
 import copy
 import json
@@ -8,7 +8,9 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BaseModel,
+    NonNegativeFloat,
     NonNegativeInt,
+    PositiveInt,
     StringConstraints,
     ValidationError,
 )
@@ -20,7 +22,7 @@ from hooklog._logbook.keys import Spec
 from hooklog._logbook.monitor import Mode
 from hooklog._logbook.record import Level
 
-FORMAT = 2
+FORMAT = 3
 EMPTY_EPOCH = {"open": False, "steps": 0, "step": [], "epoch": []}
 
 
@@ -57,22 +59,37 @@ class _SavedEpoch(BaseModel, defer_build=True):
     weightless: dict[str, float] = {}
     metrics: dict[str, NonNegativeInt] = {}
     hooks: _SavedHooks | None = None
+    delivered: dict[str, float] = {}
+    seconds: dict[str, NonNegativeFloat] = {}
+
+
+class _SavedPass(BaseModel, defer_build=True):
+    batches: NonNegativeInt
+    wait: NonNegativeFloat | None
+    step_is_over: bool
+    epoch_is_over: bool
 
 
 class _SavedStage(BaseModel, defer_build=True):
     steps: _Counter
     epochs: list[_SavedEpoch]
     training: bool | None = None
+    results: dict[str, float] | None = None
+    loop: _SavedPass | None = None
 
 
 class _SavedState(BaseModel, defer_build=True):
-    format: Literal[1, 2]
-    rank: tuple[NonNegativeInt, NonNegativeInt] | None
+    format: Literal[1, 2, 3]
+    rank: tuple[NonNegativeInt, PositiveInt] | None
     steps: _Counter
     epochs: _Counter
     stages: dict[str, _SavedStage]
     readings: list[tuple[str, float, Level, str, int, int]]
     monitors: list[tuple[str, str, Mode, float | None, bool, NonNegativeInt, bool]] = []
+    # For each of those: min_delta, the places of the best and the last value, and the last value.
+    monitor_details: list[tuple[float, _Counter | None, _Counter | None, float | None]] = []
+    step_is_taken: bool = False
+    undelivered: NonNegativeInt | None = None  # the first step that still awaited other ranks
 
 
 def pack(state: dict[str, Any]) -> dict[str, Any]:
@@ -90,7 +107,7 @@ def pack(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpack(saved: Any) -> Any:
-    """Return the plain state of either format, not yet validated."""
+    """Return the plain state of any format, not yet validated."""
     version = saved.get("format") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > FORMAT:
         raise LogbookStateError(
@@ -98,7 +115,7 @@ def unpack(saved: Any) -> Any:
             "Upgrade hooklog."
         )
     try:
-        return json.loads(saved["readings"]) if version == FORMAT else saved
+        return json.loads(saved["readings"]) if version in (2, 3) else saved
     except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise damaged(f"At readings: {error}") from None
 

@@ -16,10 +16,12 @@ class Axis:
     def __init__(self, now: int = 0, following: int = 0) -> None:
         self.now = now
         self.following = following
+        self.is_taken = False  # values have been delivered under `following` already
 
     def count(self) -> None:
         self.now = self.following
         self.following += 1
+        self.is_taken = False
 
 
 class StageState:
@@ -32,6 +34,11 @@ class StageState:
         self.keys = KeyTable(name)
         self.steps = Axis()
         self.epochs = [Epoch(name, self.keys)]  # as many as have been open at once
+        self.results: dict[str, float] | None = None  # of the last that has ended
+        # After a resume, for the next loop over `steps`: the batches of the step under way, and
+        # whether the saved epoch has been ended for it.
+        self.batches = 0
+        self.may_repeat_epoch = False
 
     def declare(self, training: bool) -> None:
         self.is_training, self.is_declared = training, True
@@ -54,8 +61,8 @@ class _OwnEpochs(threading.local):
 class Timeline:
     """All threads share the training thread's open epochs, except one that evaluates beside it."""
 
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
+    def __init__(self, loop: Loop, has_window: bool) -> None:
+        self.loop, self.has_window = loop, has_window
         self.stages: dict[str, StageState] = {}
         self.steps = Axis()
         self.epochs = Axis()
@@ -97,7 +104,11 @@ class Timeline:
         epoch = stage.free_epoch(all_open)
         epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
         track = self._track_for(stage)
+        if track or track is self.shared:  # a background thread's evaluation stops no training
+            (track[-1] if track else self.implicit).clock.pause()
+        epoch.clock.resume()
         if not epoch.resumed:
+            epoch.clock.restart()
             epoch.counts, epoch.depth = counts, len(track)
             if counts and stage.is_training and not any(map(self.is_training, all_open)):
                 self.epochs.count()
@@ -111,11 +122,16 @@ class Timeline:
         for track in (self.shared, *self.background.values()):
             if epoch in track:
                 track.remove(epoch)
+                if track or track is self.shared:
+                    (track[-1] if track else self.implicit).clock.resume()
         self.background = {thread: track for thread, track in self.background.items() if track}
         if epoch.counts and self.is_training(epoch):
             self.epochs.following = max(self.epochs.following, self.epochs.now + 1)
         epoch.sync = True
         epoch.restored_names = set()
+        epoch.is_numbered = False
+        epoch.shares, epoch.latest = 0, {}
+        epoch.clock.restart()
         epoch.forget_hooks()
 
     def end_step(self, epoch: Epoch, step: int | None) -> None:
@@ -124,6 +140,7 @@ class Timeline:
         stage.steps.count()
         if epoch is self.implicit and not self.shared:  # a loop with no epochs
             self._training_thread = threading.get_ident()
+        epoch.is_numbered = step is not None
         if step is not None:
             self.steps.following = step
         if step is not None or stage.is_training:
@@ -139,11 +156,20 @@ class Timeline:
     def all_open(self) -> list[Epoch]:
         return [epoch for track in (self.shared, *self.background.values()) for epoch in track]
 
+    def is_between_epochs(self) -> bool:
+        """Return whether a training epoch has ended, and nothing says which one is meant now."""
+        has_ended = self.epochs.following > self.epochs.now
+        return has_ended and not self.open and not self.implicit.resumed
+
     def has_begun(self) -> bool:
         return bool(self.all_open() or self.steps.following)
 
     def all_epochs(self) -> Iterator[Epoch]:
         return (epoch for stage in self.stages.values() for epoch in stage.epochs)
+
+    def seconds(self, epoch: Epoch, level: str) -> float:
+        """Return the time over which `epoch` has collected what it holds at `level`."""
+        return epoch.clock.seconds("window" if level == "step" and self.has_window else level)
 
     def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
         stage_step = self.stages[epoch.stage].steps.now

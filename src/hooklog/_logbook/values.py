@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -9,7 +10,7 @@ from hooklog._core.text import plain, printable
 from hooklog._logbook.errors import InvalidLogError
 from hooklog._logbook.torch_state import is_compiling
 
-# A float, an integer that no float holds exactly, a LazyScalar, or a scalar torch tensor.
+# A float, an integer that no float holds exactly, a LazyScalar or, in compiled code, a tensor.
 Number = Any
 _EXACT_INTEGERS = 2**53
 
@@ -29,25 +30,39 @@ class LazyScalar:
     def __float__(self) -> float:
         return float(self.read())
 
+    def is_on_host(self) -> bool:
+        """Return whether reading it waits for no accelerator. A subclass may wrap anything."""
+        if self.number is not None:
+            return True
+        if hasattr(self.array, "devices"):  # JAX
+            return all(device.platform == "cpu" for device in self.array.devices())
+        return type(self.array) is sys.modules["torch"].Tensor and bool(self.array.is_cpu)
 
-def read_all(numbers: list[LazyScalar]) -> None:
-    """Read the torch tensors among `numbers` with one wait for each device, not one for each."""
-    torch = sys.modules.get("torch")
-    if len(numbers) < 2 or torch is None:
-        return
+
+def read_all(numbers: Iterable[LazyScalar]) -> None:
+    """Read `numbers` with one copy for each device and dtype, not one for each number."""
+    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     groups: dict[object, list[LazyScalar]] = {}
-    for number in numbers:
+    of_jax = []
+    for number in dict.fromkeys(numbers):
         tensor = number.array
-        # A subclass that wraps other tensors has no storage for tolist() to read.
-        is_readable = (
-            getattr(type(tensor), "__torch_dispatch__", None) is torch.Tensor.__torch_dispatch__
-        )
-        if number.number is None and is_readable:
+        if number.number is not None:
+            continue
+        if jax is not None and isinstance(tensor, jax.Array):
+            of_jax.append(number)
+        elif (
+            torch is not None and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        ):
             groups.setdefault((type(tensor), tensor.device, tensor.dtype), []).append(number)
+        else:  # a subclass that wraps other tensors has no storage for tolist() to read
+            number.read()
     for group in groups.values():
-        items = torch.stack([number.array.reshape(()) for number in group]).tolist()
-        for number, item in zip(group, items, strict=True):
-            number.number = _from_python(item)
+        tensors = [number.array.reshape(()) for number in group]
+        for number, item in zip(group, sys.modules["torch"].stack(tensors).tolist(), strict=True):
+            number.number, number.array = _from_python(item), None
+    if jax is not None and of_jax:
+        for number, array in zip(of_jax, jax.device_get([it.array for it in of_jax]), strict=True):
+            number.number, number.array = _from_python(array.item()), None
 
 
 def as_number(value: Any) -> Number | None:
@@ -94,18 +109,15 @@ def _from_torch(torch: Any, tensor: Any) -> Number | None:
             return _from_python(tensor.item())
         except (RuntimeError, TypeError):  # several elements, a batch under torch.vmap, complex
             return None
-    return _copy_of(torch, tensor, is_plain)
+    return _copy_of(torch, tensor)
 
 
-def _copy_of(torch: Any, tensor: Any, is_plain: bool) -> Number | None:
+def _copy_of(torch: Any, tensor: Any) -> Number | None:
     if tensor.numel() != 1 or tensor.dtype.is_complex or _is_spread_over_ranks(tensor):
         return None
     if hasattr(tensor, "placements"):
         return _from_torch(torch, tensor.to_local())
-    # MPS has no float64 to keep a running sum in.
-    if not is_compiling() and (not is_plain or tensor.is_mps):
-        return LazyScalar(tensor.detach().clone())
-    return tensor.detach().reshape(())
+    return tensor.detach().reshape(()) if is_compiling() else LazyScalar(tensor.detach().clone())
 
 
 def _is_spread_over_ranks(value: object) -> bool:

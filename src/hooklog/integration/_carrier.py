@@ -132,7 +132,7 @@ class Carrier:
         book, self.is_loaded = self._book, False
         self._repeated = set(repeated)
         self._skipped = {*skipped, self._extras.hook or ""} - self._repeated - {""}
-        watchers = book._aggregator.delivery.on_every_rank
+        watchers = book._aggregator.delivery.publishers
         if self._skipped and self._tell_of_missing not in watchers:
             watchers.append(self._tell_of_missing)
         if not epoch_is_over or self._open_stage is None:
