@@ -243,7 +243,7 @@ class Aggregator:
             complete = False
         else:
             self.courier.follow_group()
-        if self.courier.window or not keep_step:
+        if not keep_step:
             self._end_unfinished_step(epoch, epoch.sync, may_go_on=not (abandon or self.closing))
         if abandon and epoch.sync and self.courier.exchange is not None:
             self.courier.release()

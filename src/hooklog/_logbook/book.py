@@ -11,7 +11,6 @@ from typing import Any, SupportsFloat, SupportsIndex
 from typing_extensions import Self
 
 from hooklog._core.errors import HookLogError
-from hooklog._core.monitors import Logged, Watch, judge_monitor
 from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook
@@ -261,10 +260,6 @@ class Logbook:
         declared, reporter = self._aggregator.timeline.loop.stages, self._aggregator.reporter
         if stage not in declared and (hint := did_you_mean(stage, declared)):
             reporter.warn(f"The rules have no stage `{printable(stage)}` to monitor.{hint}")
-        earlier = [Watch("Another monitor", it.key, it.mode, it.stage) for it in self.monitors]
-        watch = Watch("A logbook", key, mode, stage)
-        for fault in judge_monitor(watch, [Logged(key)], [*earlier, watch]).faults:
-            reporter.warn(str(fault))
         return self._aggregator.delivery.monitors.add(target, patience)
 
     @property
