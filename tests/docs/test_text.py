@@ -4,20 +4,20 @@ import pytest
 
 from hooklog._core.rulefile import preset_names
 from tests.docs.run_page import FENCE
-from tests.docs.tables import PAGES, ROOT, TABLE, refreshed
+from tests.docs.tables import PAGES, PRESETS, ROOT, TABLE, refreshed
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
-@each_page
-def test_tables_are_those_of_the_presets(page):
-    text = page.read_text(encoding="utf-8")
+def test_the_tables_are_those_of_the_presets():
+    text = PRESETS.read_text(encoding="utf-8")
     assert text == refreshed(text), "Run: python -m tests.docs.tables"
 
 
-def test_each_frameworks_preset_has_a_table():
-    shown = {match[2] for page in PAGES for match in TABLE.finditer(page.read_text("utf-8"))}
-    assert shown >= {name for name in preset_names() if "-" not in name}
+def test_each_frameworks_preset_has_a_heading_and_a_table():
+    sections = PRESETS.read_text(encoding="utf-8").split("\n## ")[1:]
+    shown = {section.partition("\n")[0]: TABLE.search(section)[1] for section in sections}
+    assert shown == {name: name for name in preset_names() if "-" not in name}
 
 
 @each_page
