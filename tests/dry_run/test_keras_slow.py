@@ -1,8 +1,9 @@
 import json
+import os
 
 import pytest
 
-from tests.dry_run.kit import assert_faults, dry_run
+from tests.dry_run.kit import assert_faults, dry_run, write
 
 
 @pytest.fixture(scope="module")
@@ -67,8 +68,26 @@ def test_a_sound_run_shows_its_keys_and_monitors(result):
         ("NeverValidates", [("error HL006", "5 of 5 epochs")]),
         ("ByBatch", [("error HL006", "not in `logs` in `on_train_batch_end`")]),
         ("MisspeltWithHookLog", [("error HL006", "Did you mean `val_loss`")]),
+        ("Opposite", [("warning HL013", "ReduceLROnPlateau monitors `val_loss`, with mode='max'")]),
+        ("NoMode", [("error HL006", "Keras refuses a monitor's settings")]),
         ("WithHookLog", [("error HL001", "`on_train_end`")]),
     ],
 )
 def test_all_faults_come_at_once(result, model, wanted):
     assert_faults(result.faults(model), *wanted)
+
+
+def test_what_tensorflow_writes_by_itself_is_redirected(tmp_path):
+    if os.environ.get("KERAS_BACKEND") != "tensorflow":
+        pytest.skip("only for TensorFlow as the backend")
+    write(tmp_path, {"saved/variables/variables.index": "old", "curves/train/events": "old"})
+    (tmp_path / "train.py").write_text(
+        "import keras, numpy, tensorflow\n"
+        "model, x = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)]), numpy.ones(9)\n"
+        "model.compile('sgd', 'mse')\n"
+        "model.fit(x, x, callbacks=[keras.callbacks.TensorBoard('curves')])\n"
+        "model.export('saved')\n"
+        "tensorflow.saved_model.load('saved')\n"
+    )
+    result = dry_run(tmp_path, "train.py")
+    assert (result.status, result.changed) == (0, []), result.errors[-4000:]

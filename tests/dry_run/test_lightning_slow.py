@@ -37,6 +37,10 @@ def test_a_million_epochs_are_cut_and_schedulers_still_plan_for_them(result):
     assert result.run("Stream")["steps"] == result.run("Resumed")["steps"] == 6
 
 
+def test_a_prediction_has_all_its_rows(result):
+    assert "predicted: 9" in result.errors
+
+
 def test_each_key_has_its_hook_stage_and_level(result):
     assert result.keys("Sound", "fit") == {
         ("loss_step", "training_step", "train", "step"),
@@ -98,7 +102,11 @@ def test_a_refused_call_has_the_users_line(result):
         ("NoValidation", [("error HL006", "there is no validation loader")]),
         ("LastBatch", [("warning HL007", "last batch"), ("warning HL006", "filename uses")]),
         ("FastDevRun", [("error HL006", "Did you mean `val/err`")]),
-        ("WarmUp", [("error HL006", "in the first epoch, in which the key was not seen")]),
+        ("WarmUp", [("error HL006", "before epoch 2, in which the key was first seen")]),
+        ("Opposite", [("warning HL013", "mode='max', and EarlyStopping with mode='min'")]),
+        ("EarlyStopping", [("error HL006", "Lightning refuses a monitor's settings: `mode`")]),
+        ("ModelCheckpoint", [("error HL006", "save_top_k=3")]),
+        ("NoMonitor", [("error HL006", "must include a monitor")]),
         ("Direct", [("error HL006", "straight to the logger")]),
     ],
 )

@@ -25,6 +25,10 @@ def test_a_million_epochs_and_each_evaluation_are_cut(result):
     assert "evaluated rows: 24" in result.errors
 
 
+def test_a_prediction_has_all_its_rows(result):
+    assert "predicted rows: 50" in result.errors
+
+
 @pytest.mark.parametrize("model", ["Sound", "ByBatch"])
 def test_a_sound_run_shows_its_keys_and_its_monitor(result, model):
     assert result.faults(model) == []
@@ -50,6 +54,9 @@ def test_a_sound_run_shows_its_keys_and_its_monitor(result, model):
             ],
         ),
         ("MisspeltWithMixin", [("error HL006", "Did you mean `eval_rows`")]),
+        ("Opposite", [("warning HL013", "The plateau scheduler")]),
+        ("NoMetric", [("error HL006", "refuses a monitor's settings: EarlyStoppingCallback")]),
+        ("TrainingArguments", [("error HL006", "load_best_model_at_end requires")]),
         ("WithMixin", [("error HL001", "`on_train_end`")]),
     ],
 )

@@ -2,18 +2,16 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from string import Formatter
 from typing import Any
 from unittest import mock
 
-from hooklog._check.finding import Finding
-from hooklog._dry_run.observer import Observer
+from hooklog._core.monitors import Logged, Obstacle, Watch
+from hooklog._dry_run.observer import NOT_SEEN, Observer, catch_refusals
 from hooklog._dry_run.patching import Function, refuse_if_older, wrap
 from hooklog._dry_run.session import Session
-from hooklog._preflight.monitor import LiveMonitor
 
 _LEVELS = {"on_train_batch_end": "step", "on_epoch_end": "epoch"}
 
@@ -22,6 +20,8 @@ def patch(session: Session, keras: Any) -> None:
     """Cut `fit`, `evaluate` and `predict`, and observe `fit`."""
     if refuse_if_older(keras, "3.11", keras.Model):
         return
+    for name in ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"):
+        catch_refusals(session, "Keras", getattr(keras.callbacks, name))
     keras.callbacks.RemoteMonitor.on_epoch_end = keras.callbacks.Callback.on_epoch_end
     # Keras's own `max_steps_per_epoch` would split a whole array into that many huge batches.
     iterator = keras.src.trainers.epoch_iterator.EpochIterator
@@ -61,7 +61,7 @@ class _KerasObserver(Observer):
     """Looks at `logs` before and after each callback of a `fit` with the `real` arguments."""
 
     def __init__(self, session: Session, model: Any, real: dict[str, Any]) -> None:
-        super().__init__(session, "Keras", "fit", model)
+        super().__init__(session, "Keras", "fit", type(model).__name__)
         self._real = real
         self._received: set[tuple[int, str]] = set()  # a callback's id, and a key that it got
         self._names: dict[str, set[str]] = {hook: set() for hook in _LEVELS}  # all that `logs` had
@@ -87,12 +87,22 @@ class _KerasObserver(Observer):
 
     def judge(self) -> None:
         """Hold each monitor against the keys that came, and against the real schedule."""
-        for callback in _flatten(self._real["callbacks"]):
-            for monitor in _monitors_of(callback):
-                if (id(callback), monitor.key) in self._received:
-                    self.add_monitor(monitor, self.keys[monitor.key], self._too_rare(monitor))
-                else:
-                    self.add_monitor(monitor, None, self._missing(monitor, _hook_of(callback)))
+        pairs = [(it, w) for it in _flatten(self._real["callbacks"]) for w in _monitors_of(it)]
+        watches = [watch for _, watch in pairs]
+        validates = self._real["validation_data"] is not None or self._real["validation_split"]
+        for callback, watch in pairs:
+            was_fed = (id(callback), watch.key) in self._received
+            hook, absent = _hook_of(callback), NOT_SEEN
+            logged = [Logged(key) for key in self._names[hook] - {watch.key}]
+            if watch.key in self.keys:
+                obstacle = self._too_rare(watch) if was_fed else self._not_received(watch, hook)
+                logged.append(Logged(watch.key, obstacle=obstacle))
+            elif watch.key.startswith("val_") and not validates:
+                absent = absent._replace(
+                    fix="Pass `validation_data` or `validation_split` to fit()."
+                )
+            seen = self.keys[watch.key] if was_fed else None
+            self.add_monitor(watch, logged, watches, seen, absent)
 
     def _call(self, callback: Any, hook: str, method: Function, at: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
@@ -101,7 +111,11 @@ class _KerasObserver(Observer):
         self._received.update((id(callback), key) for key in needs if key in logs)
         # Without its key, Keras's own callback may raise and so hide the other faults.
         if needs <= set(logs) or not type(callback).__module__.startswith("keras."):
-            method(at, logs)
+            try:
+                method(at, logs)
+            except ValueError as error:
+                if not self.add_refusal(error):
+                    raise
         self._add_new_keys(logs, hook, by_callback=True)
 
     def _add_new_keys(self, logs: dict[str, Any], hook: str, by_callback: bool) -> None:
@@ -110,20 +124,14 @@ class _KerasObserver(Observer):
             self.add_keys([key], *((hook, "train") if by_callback else own), _LEVELS[hook])
             self._names[hook].add(key)
 
-    def _missing(self, monitor: LiveMonitor, hook: str) -> Finding:
-        if monitor.key in self._names[hook]:
-            why = "which a later callback in the list adds to `logs`."
-            return monitor.fault(why, "List the callback that adds the key first.")
-        if monitor.key in self.keys:
-            fix = 'Add the key to `logs` in `on_epoch_end`, and leave `save_freq` at "epoch".'
-            return monitor.fault(f"which is not in `logs` in `{hook}`.", fix)
-        fault = monitor.not_seen(self._names[hook])
-        validates = self._real["validation_data"] is not None or self._real["validation_split"]
-        if monitor.key.startswith("val_") and not validates:
-            return replace(fault, fix="Pass `validation_data` or `validation_split` to fit().")
-        return fault
+    def _not_received(self, watch: Watch, hook: str) -> Obstacle:
+        if watch.key in self._names[hook]:
+            why = "which a later callback in the list adds to `logs`"
+            return Obstacle(why, "List the callback that adds the key first.")
+        fix = 'Add the key to `logs` in `on_epoch_end`, and leave `save_freq` at "epoch".'
+        return Obstacle(f"which is not in `logs` in `{hook}`", fix)
 
-    def _too_rare(self, monitor: LiveMonitor) -> Finding | None:
+    def _too_rare(self, watch: Watch) -> Obstacle | None:
         """The dry run validates in each epoch, which the real run need not."""
         every, first, last = (
             self._real[it] for it in ("validation_freq", "initial_epoch", "epochs")
@@ -132,13 +140,13 @@ class _KerasObserver(Observer):
             validations = last // every - first // every
         else:
             validations = len({epoch for epoch in every if first < epoch <= last})
-        if validations == last - first or not monitor.key.startswith("val_"):
+        if validations == last - first or not watch.key.startswith("val_"):
             return None
-        return monitor.fault(
+        return Obstacle(
             "which only validation gives, but `validation_freq` leaves it out of "
-            f"{last - first - validations} of {last - first} epochs.",
+            f"{last - first - validations} of {last - first} epochs",
             "Validate in each epoch, or use a training key.",
-            certain=not validations or monitor.verb != "monitors",  # a file's name raises
+            certain=not validations or watch.verb != "monitors",  # a file's name raises
         )
 
 
@@ -159,12 +167,12 @@ def _hook_of(callback: Any) -> str:
     return "on_train_batch_end" if by_batch else "on_epoch_end"
 
 
-def _monitors_of(callback: Any) -> Iterator[LiveMonitor]:
+def _monitors_of(callback: Any) -> Iterator[Watch]:
     """One for each key that a callback reads from `logs`."""
     name, key = type(callback).__name__, getattr(callback, "monitor", None)
     if isinstance(key, str) and getattr(callback, "save_best_only", True):
-        yield LiveMonitor(name, key)
+        yield Watch(name, key, getattr(callback, "mode", None))
     if hasattr(callback, "save_best_only"):
         for _, key, _, _ in Formatter().parse(str(getattr(callback, "filepath", ""))):
             if key and key not in ("epoch", "batch"):
-                yield LiveMonitor(name, key, verb="has a `filepath` that uses")
+                yield Watch(name, key, verb="has a `filepath` that uses")

@@ -6,14 +6,17 @@ from importlib import import_module
 from typing import Any
 from unittest import mock
 
+from hooklog._core.monitors import Moment
 from hooklog._dry_run.lightning_observer import LightningObserver
+from hooklog._dry_run.observer import catch_refusals
 from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
 from hooklog._dry_run.session import Session
-from hooklog._preflight.lightning.schedule import Moment, saves_on_a_schedule
+from hooklog._preflight.lightning.monitors import saves_on_a_schedule
 from hooklog.adapters.lightning import HookLogMixin, Preflight
 from hooklog.adapters.lightning._installed import OLDEST
 
-_LIMITS = "limit_val_batches", "limit_test_batches", "limit_predict_batches", "num_sanity_val_steps"
+# A prediction is not cut, since its caller needs a row for each sample.
+_LIMITS = ("limit_val_batches", "limit_test_batches", "num_sanity_val_steps")
 _HARMLESS_LOGGERS = ("CSVLogger", "TensorBoardLogger", "WandbLogger", "MLFlowLogger")
 # These reach their service as soon as they are made, so they are never made.
 _REMOTE_LOGGERS = ("CometLogger", "LitLogger", "NeptuneLogger")
@@ -26,6 +29,9 @@ def patch(session: Session, package: Any) -> None:
     _switch_off_servers(session, package)
     LightningObserver.intercept(session, package.LightningModule, "log")
     _patch_adapter(session)
+    callbacks = package.callbacks
+    for owner in (package.Trainer, callbacks.EarlyStopping, callbacks.ModelCheckpoint):
+        catch_refusals(session, "Lightning", owner)
     cutter = type("DryRun", (_Cutter, package.Callback), {})
 
     @wrap(package.Trainer, "_run")

@@ -6,22 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog import HookLogError, Levels, Validator
-from hooklog._check.finding import Finding
 from hooklog._core.levels import key_names
-from hooklog._dry_run.observer import Observer, call_site
+from hooklog._core.monitors import Logged, Moment, Obstacle, Watch
+from hooklog._dry_run.observer import NOT_SEEN, Observer, call_site
 from hooklog._dry_run.patching import Function
 from hooklog._dry_run.results import SeenKey
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.keys import FitKeys
+from hooklog._preflight.lightning.monitors import Schedule, hidden, visible_keys
 from hooklog._preflight.lightning.reads import read_findings
 from hooklog._preflight.lightning.run import LightningRun
-from hooklog._preflight.lightning.schedule import (
-    Arrival,
-    FitMonitor,
-    Moment,
-    Schedule,
-    visible_keys,
-)
 from hooklog.adapters.lightning._preflight import rules_of
 
 _MAY_DIFFER = ("self", "name", "value", "batch_size")
@@ -31,13 +25,13 @@ class LightningObserver(Observer):
     """Follows one `fit`, `validate`, `test` or `predict` of `trainer`."""
 
     def __init__(self, session: Session, trainer: Any, module: Any, package: Any) -> None:
-        super().__init__(session, "Lightning", trainer.state.fn.value, module)
+        super().__init__(session, "Lightning", trainer.state.fn.value, type(module).__name__)
         self.trainer, self.package = trainer, package
         self._validator = Validator(rules_of(module, package))
         self._is_logging = False
         self._first_options: dict[tuple[str, str], dict[str, Any]] = {}  # by hook and key
         self._logger_keys: set[str] = set()
-        self._arrivals: dict[str, Arrival] = {}
+        self._arrivals: dict[str, tuple[Moment, int]] = {}  # when each key came, and in which epoch
         self._schedule: Schedule | None = None
 
     def log(self, original: Function, module: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -74,24 +68,28 @@ class LightningObserver(Observer):
     def look(self, moment: Moment) -> None:
         """Note the keys that monitors can see now, if training has started."""
         for key in visible_keys(self.trainer) if self._schedule else ():
-            self._arrivals.setdefault(key, Arrival(moment, max(self.run.epochs - 1, 0)))
+            self._arrivals.setdefault(key, (moment, max(self.run.epochs - 1, 0)))
 
     def judge(self) -> None:
         """After a fit, judge its monitors, and warn of what only the source shows."""
-        if self._schedule is None:
+        if (schedule := self._schedule) is None:
             return
         rules = self._validator.registry
         source = FitKeys(LightningRun(self.trainer, self.package, rules, is_training=False))
         source.add([key for key in self._arrivals if not source.exactly(key)])
-        for monitor in self._schedule.monitors:
-            if arrival := self._arrivals.get(monitor.key):
-                key = self._key_for(monitor.key)
-                # The source tells a step counter, which a checkpoint may follow on purpose.
-                is_value = all(it.last_batch for it in source.exactly(key.key))
-                arrival = arrival._replace(last_batch=key.level == "step" and is_value)
-                self.add_monitor(monitor, key, self._schedule.judge(monitor, arrival))
-            else:
-                self.add_monitor(monitor, None, self._missing(monitor, self._schedule, source))
+        logged = []
+        for name, (moment, epoch) in self._arrivals.items():
+            # The source tells a step counter, which a checkpoint may follow on purpose.
+            is_value = all(it.level == "step" for it in source.exactly(name))
+            is_of_step = is_value and self._key_for(name).level == "step"
+            logged.append(schedule.logged(name, moment, epoch, "step" if is_of_step else None))
+        step_keys = [it.key for it in self.run.keys if (it.stage, it.level) == ("validate", "step")]
+        for watch in schedule.watches:
+            unseen = hidden(watch.key, self._arrivals, self._logger_keys, step_keys)
+            seen = self._key_for(watch.key) if watch.key in self._arrivals else None
+            absent = self._why_absent(watch, schedule, source)
+            facts = [self._if_late(watch, it) for it in logged]
+            self.add_monitor(watch, facts + unseen, schedule.watches, seen, absent)
         self.add_warnings(source.run.hook_findings() + read_findings(source))
 
     def _add_call(self, hook: str, given: Mapping[str, Any]) -> None:
@@ -142,16 +140,21 @@ class LightningObserver(Observer):
         found = self.keys.get(name) or self.keys.get(f"{stem}_epoch{mark}{loader}")
         return found or SeenKey(name, "callback_metrics", "fit", "unknown")
 
-    def _missing(self, monitor: FitMonitor, schedule: Schedule, source: FitKeys) -> Finding:
-        step_keys = [it.key for it in self.run.keys if (it.stage, it.level) == ("validate", "step")]
-        if hidden := monitor.hidden(self._arrivals, self._logger_keys, step_keys):
-            return hidden
-        fault = monitor.not_seen(self._arrivals)
+    def _if_late(self, watch: Watch, logged: Logged) -> Logged:
+        """A key that the dry run's first epoch lacks is not merely waiting for a validation."""
+        moment, epoch = self._arrivals[logged.key]
+        # A real epoch has many more steps than ours, so a step's key may well come in the first.
+        if moment is Moment.STEP or watch.due is None or watch.due[0] > epoch:
+            return logged
+        why = f"but it decides before epoch {epoch + 1}, in which the key was first seen"
+        return replace(logged, obstacle=Obstacle(why, "Log it from the first epoch on."))
+
+    def _why_absent(self, watch: Watch, schedule: Schedule, source: FitKeys) -> Obstacle:
         if schedule.why_no_validation:
-            return replace(fault, message=f"{fault.message} Also, {schedule.why_no_validation}.")
-        call = next((it.call for it in source.exactly(monitor.key)), None)
-        can_wait = monitor.first is None or monitor.first[0] > self.run.epochs
+            return NOT_SEEN._replace(why=f"{NOT_SEEN.why}, and {schedule.why_no_validation}")
+        call = next((it.call for it in source.exactly(watch.key)), None)
+        can_wait = watch.due is None or watch.due[0] > self.run.epochs
         if call and can_wait:
-            message = f"{fault.message} Line {call.place.line} logs it under a condition."
-            return replace(fault, message=message, certain=False)
-        return fault
+            why = f"{NOT_SEEN.why}, though line {call.place.line} logs it under a condition"
+            return Obstacle(why, NOT_SEEN.fix, certain=False)
+        return NOT_SEEN

@@ -4,7 +4,8 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -14,13 +15,15 @@ from typing_extensions import Self
 
 from hooklog._check.finding import Finding
 from hooklog._core.errors import HookLogError, message_and_fix
+from hooklog._core.monitors import Logged, MonitorError, Obstacle, Watch, judge_monitor
 from hooklog._core.reporter import Reporter
 from hooklog._dry_run.patching import Function, wrap
 from hooklog._dry_run.results import Fault, Feed, Run, SeenKey
 from hooklog._dry_run.session import Session
-from hooklog._preflight.monitor import LiveMonitor
+from hooklog._logbook.errors import UnknownKeyError
 
-_FRAMEWORKS = ("lightning", "pytorch_lightning", "transformers", "keras", "torch")
+_FRAMEWORKS = ["lightning", "pytorch_lightning", "transformers", "keras", "torch"]
+_FRAMEWORKS += ["lightning_fabric", "ignite", "accelerate"]
 _CODES = {
     "LoggingForbiddenError": "HL001",
     "NoActiveHookError": "HL001",
@@ -28,17 +31,30 @@ _CODES = {
     "LevelNotAllowedError": "HL002",
     "KeyConflictError": "HL005",
     "MonitorError": "HL006",
+    "UnknownKeyError": "HL006",
 }
+# Each framework raises plain errors, so its module or its words have to tell what one is about.
+_OF_A_MONITOR = re.compile(
+    r"\bmonitor|early_?stopping|(?<!\w)model_?checkpoint|plateau|(for|load)_best_model", re.I
+)
+
+NOT_SEEN = Obstacle(
+    "which was not seen in the dry run",
+    "Use one of the keys above, or log this one. If it is only logged later in the run, "
+    "try more --epochs or --batches.",
+)
 
 
 class Observer:
     """A context for one run. It leaves a file that tells of the run, even if that is killed."""
 
-    def __init__(self, session: Session, framework: str, call: str, model: object) -> None:
-        self.session, self.run = session, Run(framework, call, type(model).__name__)
+    def __init__(self, session: Session, framework: str, call: str, model: str) -> None:
+        self.session, self.run = session, Run(framework, call, model)
         self.keys: dict[str, SeenKey] = {}  # the latest of each name
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
         self._faults: dict[tuple[str, ...], Fault] = {}
+        self._missed: dict[str, Fault] = {}  # what hooklog says at run time of a monitor's key
+        self._judged_missing: set[str] = set()
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -47,10 +63,13 @@ class Observer:
         self._save()
         return self
 
-    def __exit__(self, error: object, *_: object) -> None:
-        self.run.finished |= error is None
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        was_refused = error is not None and self.add_refusal(error)
+        self.run.finished |= error is None or was_refused or isinstance(error, Stop)
         self._undo.close()
         self._save()
+        if was_refused:
+            raise Stop from None
 
     @classmethod
     def intercept(cls, session: Session, owner: object, name: str) -> None:
@@ -73,19 +92,25 @@ class Observer:
             self.run.keys.append(self.keys[name])
 
     def add_monitor(
-        self, monitor: LiveMonitor, fed_by: SeenKey | None, finding: Finding | None
+        self,
+        watch: Watch,
+        logged: Iterable[Logged],
+        others: Sequence[Watch],
+        seen: SeenKey | None,
+        absent: Obstacle = NOT_SEEN,
     ) -> None:
-        """Note a monitor, the key that it got, and its fault."""
-        self.run.monitors.append(Feed(monitor.watcher, monitor.key, fed_by))
-        if finding:
-            self.add_fault(finding.code, finding.message, finding.fix, finding.certain)
+        """Have a monitor judged. `seen` is the key that gave it a value, if one did."""
+        self.run.monitors.append(Feed(watch.watcher, watch.key, seen))
+        for fault in judge_monitor(watch, logged, others, absent).faults:
+            self.add_fault(fault.code, *message_and_fix(fault), fault.certain)
+            if fault.code == "HL006":
+                self._judged_missing.add(watch.key)
 
     def add_fault(
         self, code: str, message: str, fix: str, certain: bool = True, place: str | None = None
     ) -> None:
         """Keep the first fault of a kind, place and key: its text may show a changing value."""
-        shown = place and place.removeprefix(f"{self.session.start}{os.sep}")
-        fault = Fault(code, message, fix, "error" if certain else "warning", shown)
+        fault = Fault(code, message, fix, _severity(certain), place and self.shown(place))
         self._faults.setdefault((code, place or message, *re.findall("`.*?`", message)[:1]), fault)
 
     def add_warnings(self, findings: Iterable[Finding]) -> None:
@@ -96,14 +121,67 @@ class Observer:
             if (it.code, place) not in shown:
                 self.add_fault(it.code, it.message, it.fix, False, place)
 
-    def add_error(self, error: HookLogError) -> None:
+    def add_error(self, error: HookLogError, certain: bool = True) -> None:
         """Note one of hooklog's errors, raised by the line that the user's code is at."""
+        code = getattr(error, "code", None) or _CODES.get(type(error).__name__, "HL010")
         message, fix = message_and_fix(error)
-        self.add_fault(_CODES.get(type(error).__name__, "HL010"), message, fix, place=call_site())
+        if isinstance(error, MonitorError | UnknownKeyError) and code == "HL006":
+            self._missed.setdefault(error.key, Fault(code, message, fix, _severity(certain)))
+        else:
+            self.add_fault(code, message, fix, certain, call_site())
+
+    def add_refusal(self, error: BaseException) -> bool:
+        """Note `error` and return True, if it is the framework refusing a monitor's settings."""
+        if not is_refusal(error):
+            return False
+        text = " ".join(str(error).split())
+        message = f"{self.run.framework} refuses a monitor's settings: {text}"
+        fix = "Change them as it says: the real run would stop here."
+        self.add_fault("HL006", message, fix, place=call_site())
+        return True
+
+    def shown(self, place: str) -> str:
+        """A `file:line` as the report gives it."""
+        return place.removeprefix(f"{self.session.start}{os.sep}")
 
     def _save(self) -> None:
-        self.run.keys, self.run.faults = [*dict.fromkeys(self.run.keys)], [*self._faults.values()]
-        self._file.write_text(json.dumps(asdict(self.run)), encoding="utf-8")
+        unjudged = [it for key, it in self._missed.items() if key not in self._judged_missing]
+        self.run.faults = [*self._faults.values(), *unjudged]
+        self.run.keys = [*dict.fromkeys(self.run.keys)]
+        draft = self._file.with_suffix(".draft")  # a rank may be killed at any time
+        draft.write_text(json.dumps(asdict(self.run)), encoding="utf-8")
+        draft.replace(self._file)
+
+
+class Stop(SystemExit):
+    """Ends the script without a failure, once the dry run has seen all that it can."""
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether a framework's own `raise` or `assert` objects to a monitor's settings."""
+    if type(error).__name__ not in ("ValueError", "AssertionError", "MisconfigurationException"):
+        return False
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    module = str(frame.f_globals.get("__name__"))
+    return module.split(".")[0] in _FRAMEWORKS and bool(_OF_A_MONITOR.search(f"{module} {error}"))
+
+
+def catch_refusals(session: Session, framework: str, owner: type, name: str = "__init__") -> None:
+    """Make a fault of what `owner.name` refuses, also before any run has begun."""
+
+    @wrap(owner, name)
+    def call(original: Function, made: object, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(made, *args, **kwargs)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            with Observer(session, framework, "setup", type(made).__name__):
+                raise
+
+
+def _severity(certain: bool) -> str:
+    return "error" if certain else "warning"
 
 
 def call_site() -> str:

@@ -2,10 +2,11 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -45,6 +46,29 @@ class AfterImport:
                         patch(sys.modules.get(name, module))
 
         return spec
+
+
+class FirstBatches:
+    """Stands for a loader, and gives only its first batches."""
+
+    def __init__(self, loader: Any, batches: int) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return min(len(self._loader), self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        state = getattr(self._loader, "gradient_state", None)  # if Accelerate has prepared it
+        for count, batch in enumerate(islice(self._loader, self._batches), 1):
+            if state and count == self._batches and not state.end_of_dataloader:
+                # Accumulation and metrics wait for the last batch, and this one has no padding.
+                self._loader.end_of_dataloader, self._loader.remainder = True, -1
+            yield batch
+        if state and state.active_dataloader is self._loader:
+            self._loader.end()
 
 
 def wrap(owner: object, name: str) -> Callable[[Function], None]:

@@ -16,10 +16,10 @@ class Outcome:
     def __init__(self, script_status: int, runs: Sequence[Run]) -> None:
         # Several ranks, or the trials of a search, give the same result.
         self.runs = list({repr(run): run for run in runs}.values())
-        self.failure = _failure(script_status, runs)
         faults = {fault for run in runs for fault in run.faults}
         self.errors = sum(fault.severity == "error" for fault in faults)
         self.warnings = len(faults) - self.errors
+        self.failure = _failure(script_status, runs, self.errors)
         self.status = 2 if self.failure else 1 if self.errors else 0
 
     def summary(self) -> str:
@@ -44,7 +44,7 @@ class Outcome:
         return "\n\n".join("\n".join(map(inert, _lines(run))) for run in self.runs)
 
 
-def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
+def _failure(script_status: int, runs: Sequence[Run], errors: int) -> str | None:
     if script_status != 0:
         hint = (
             "Code that needs a whole loop, or a program or library whose writes cannot be "
@@ -53,8 +53,8 @@ def _failure(script_status: int, runs: Sequence[Run]) -> str | None:
         return f"The script failed with exit status {script_status}. {hint}"
     if not all(run.finished for run in runs):
         return "A run did not finish: it was killed, or the script caught its exception."
-    if not any(run.steps for run in runs):
-        return "The script trained nothing with Lightning, Transformers' Trainer or Keras's fit()."
+    if not errors and not any(run.steps or run.epochs for run in runs):
+        return "The script trained nothing with Lightning, Transformers, Keras or a Logbook."
     return None
 
 
@@ -65,6 +65,12 @@ def _lines(run: Run) -> Iterator[str]:
     yield from _table(("Key", "Hook", "Stage", "Level"), map(astuple, run.keys))
     monitors = [(it.watcher, it.key, _source(it.fed_by)) for it in run.monitors]
     yield from _table(("Monitor", "Key", "Fed by"), monitors)
+    if run.stopped_at:
+        yield ""
+        yield f"The dry run ended the script at {run.stopped_at}."
+    if run.unreached:
+        yield ""
+        yield f"Never reached, and so not checked: {', '.join(run.unreached)}."
     for fault in run.faults:
         place = f"{fault.place}: " if fault.place else ""
         yield ""

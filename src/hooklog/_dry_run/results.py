@@ -35,7 +35,7 @@ class Fault:
 
 @dataclass
 class Run:
-    """One call of a framework's `fit`, `test` or the like."""
+    """One call of a framework's `fit`, `test` or the like, or the loop of some logbooks."""
 
     framework: str
     call: str
@@ -46,3 +46,5 @@ class Run:
     keys: list[SeenKey] = field(default_factory=list)
     monitors: list[Feed] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)  # stages, and hooks that follow the loop
+    stopped_at: str | None = None

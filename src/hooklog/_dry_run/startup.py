@@ -12,9 +12,7 @@ from hooklog._core.reporter import Reporter
 from hooklog._dry_run.files import libraries
 from hooklog._dry_run.files.overlay import Overlay
 from hooklog._dry_run.patching import AfterImport, Function, wrap
-from hooklog._dry_run.session import Session
-
-MAX_UNKNOWN_STEPS = 100
+from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
 
 # Each patch is loaded only with its module, so that a process without a framework starts quickly.
 _PATCHES = {
@@ -23,6 +21,9 @@ _PATCHES = {
     "transformers.trainer": "transformers:patch",
     "keras": "keras:patch",
     "tf_keras": "keras:patch",  # Keras 2, which is refused
+    "hooklog._logbook.book": "logbook:patch",
+    "torch.utils.data.dataloader": "loaders:patch_torch",
+    "ignite.engine.engine": "loaders:patch_ignite",
     "wandb": "trackers:disable_wandb",
     "mlflow.tracking.registry": "trackers:replace_mlflow_servers",
     "mlflow.store.artifact.artifact_repository_registry": "trackers:keep_mlflow_artifacts",
@@ -47,10 +48,10 @@ def install(overlay: Overlay, batches: int, epochs: int) -> None:
     @wrap(Reporter, "report")
     def report(original: Function, reporter: Reporter, error: HookLogError, outcome: str) -> None:
         """In a script that uses hooklog itself, one fault must not hide the next."""
-        if session.observer is None or reporter.on_violation != "raise":
+        if session.current() is None:
             original(reporter, error, outcome)
         else:
-            session.observer.add_error(error)
+            session.observer.add_error(error, certain=reporter.on_violation == "raise")
 
 
 def stop_unknown_loops(session: Session, optimizers: Any) -> None:
@@ -58,10 +59,12 @@ def stop_unknown_loops(session: Session, optimizers: Any) -> None:
     steps = itertools.count(1)
 
     def count(*_: object) -> None:
-        if not session.has_run and next(steps) > MAX_UNKNOWN_STEPS:
+        if session.is_in_own_loop():
+            session.current().count_optimizer_step()
+        elif not session.has_run and next(steps) > MAX_UNCUT_STEPS:
             raise SystemExit(
-                f"hooklog: stopped the script after {MAX_UNKNOWN_STEPS} optimizer steps in a loop "
-                "that the dry run cannot cut short. Check such a loop with hooklog.preflight()."
+                f"hooklog: stopped the script after {MAX_UNCUT_STEPS} optimizer steps in a loop "
+                "that the dry run cannot follow. Give the loop a hooklog.Logbook."
             )
 
     optimizers.register_optimizer_step_post_hook(count)

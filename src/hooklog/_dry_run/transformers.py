@@ -2,15 +2,13 @@
 
 import json
 import math
-from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 from unittest import mock
 
-from hooklog._dry_run.observer import Observer, call_site
-from hooklog._dry_run.patching import Function, rewrite, wrap
+from hooklog._core.monitors import Logged, Obstacle, Watch
+from hooklog._dry_run.observer import Observer, call_site, catch_refusals
+from hooklog._dry_run.patching import FirstBatches, Function, rewrite, wrap
 from hooklog._dry_run.session import Session
-from hooklog._preflight.monitor import LiveMonitor
 
 _INTEGRATIONS = "transformers.integrations.integration_utils"
 _HARMLESS = ("TensorBoardCallback", "WandbCallback", "MLflowCallback")
@@ -21,6 +19,8 @@ _MAX_NESTED_LOGS = 5
 def patch(session: Session, module: Any) -> None:
     """Cut and observe each run of a Trainer."""
     _switch_off_servers(module)
+    catch_refusals(session, "Transformers", module.TrainingArguments, "__post_init__")
+    catch_refusals(session, "Transformers", module.Trainer)
     _TrainerObserver.intercept(session, module.CallbackHandler, "call_event")
     _TrainerObserver.intercept(session, module.Trainer, "log")
     _TrainerObserver.intercept(session, module.Trainer, "_report_to_hp_search")
@@ -41,7 +41,13 @@ def patch(session: Session, module: Any) -> None:
 
     wrap(module.Trainer, "evaluate")(evaluate)
     wrap(module.Trainer, "predict")(evaluate)
-    rewrite(module.Trainer, "evaluation_loop", dataloader=lambda it: _Short(it, session.batches))
+
+    def cut(loader: Any) -> Any:
+        """The caller of `predict` needs a row for each sample."""
+        is_prediction = isinstance(session.observer, _TrainerObserver) and session.observer.predicts
+        return loader if is_prediction else FirstBatches(loader, session.batches)
+
+    rewrite(module.Trainer, "evaluation_loop", dataloader=cut)
 
 
 def _switch_off_servers(module: Any) -> None:
@@ -60,34 +66,11 @@ def _switch_off_servers(module: Any) -> None:
             original(handler, callback)
 
 
-class _Short:
-    """The first batches of one of Accelerate's loaders."""
-
-    def __init__(self, loader: Any, batches: int) -> None:
-        self._loader, self._batches = loader, batches
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return min(len(self._loader), self._batches)
-
-    def __iter__(self) -> Iterator[Any]:
-        state = getattr(self._loader, "gradient_state", None)
-        for count, batch in enumerate(islice(self._loader, self._batches), 1):
-            if state and count == self._batches and not state.end_of_dataloader:
-                # `batch_eval_metrics` waits for the last batch, and this one has no padding.
-                self._loader.end_of_dataloader, self._loader.remainder = True, -1
-            yield batch
-        if state and state.active_dataloader is self._loader:
-            self._loader.end()
-
-
 class _TrainerObserver(Observer):
     """Follows one `train`, `evaluate` or `predict`. Most methods stand in for the trainer's."""
 
     def __init__(self, session: Session, trainer: Any, call: str) -> None:
-        super().__init__(session, "Transformers", call, trainer.model)
+        super().__init__(session, "Transformers", call, type(trainer.model).__name__)
         self.trainer = trainer
         self._hooks = ["log"]  # those in progress, the innermost last
         self._steps_in_epoch = 0
@@ -95,8 +78,11 @@ class _TrainerObserver(Observer):
         self._dropped_rows: list[str] = []  # the place of the call that caused each
         self._metrics: set[str] = set()  # the keys that `metric_for_best_model` can name
         name = trainer.args.metric_for_best_model
-        key = name and f"eval_{name.removeprefix('eval_')}"
-        self._monitor = LiveMonitor("metric_for_best_model", key, verb="is") if key else None
+        self._monitored = name and f"eval_{name.removeprefix('eval_')}"
+
+    @property
+    def predicts(self) -> bool:
+        return self._hooks[-1] == "predict"
 
     def evaluate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(self, "_hooks", [*self._hooks, original.__name__]):
@@ -139,8 +125,8 @@ class _TrainerObserver(Observer):
         with mock.patch.object(self, "_hooks", ["on_evaluate"]):
             self._add_new_keys(metrics)
         original(*args)
-        if self._monitor:
-            metrics.setdefault(self._monitor.key, 0.0)
+        if self._monitored:
+            metrics.setdefault(self._monitored, 0.0)
 
     def judge(self) -> None:
         """After the training, note the rows that were dropped, and judge the monitor."""
@@ -149,23 +135,28 @@ class _TrainerObserver(Observer):
         for place in self._dropped_rows:
             # A call in some steps only may miss the steps at which the real run logs.
             self.add_fault("HL001", message, fix, len(self._dropped_rows) == self.run.steps, place)
-        if self._monitor:
-            self._judge_monitor(self._monitor)
+        if self._monitored:
+            self._judge_monitor(self._monitored)
 
-    def _judge_monitor(self, monitor: LiveMonitor) -> None:
-        is_fed, fault = monitor.key in self._metrics, None
-        if self._metrics and not is_fed and monitor.key in self.keys:
-            fault = monitor.fault(
-                "which is only given to log().", "Return it from compute_metrics."
-            )
-        elif self._metrics and not is_fed:
-            fault = monitor.not_seen(self._metrics)
+    def _judge_monitor(self, key: str) -> None:
+        mode = "max" if self.trainer.args.greater_is_better else "min"
+        watches = [Watch("metric_for_best_model", key, mode, verb="is")]
+        obstacle = None
+        if self._metrics and key not in self._metrics:
+            obstacle = Obstacle("which is only given to log()", "Return it from compute_metrics.")
         elif self._first_evaluation() > self.trainer.state.max_steps:
             fix = "Set `eval_strategy`, and an `eval_steps` and `eval_delay` that the run reaches."
-            fault = monitor.fault(
-                "but no evaluation is due before the run ends.", fix, certain=False
-            )
-        self.add_monitor(monitor, self.keys.get(monitor.key) if is_fed else None, fault)
+            obstacle = Obstacle("but no evaluation is due before the run ends", fix, certain=False)
+        logged = [Logged(name) for name in self._metrics - {key}]
+        if key in self.keys or not self._metrics:
+            logged.append(Logged(key, obstacle=obstacle))
+        seen = self.keys.get(key) if key in self._metrics else None
+        self.add_monitor(watches[0], logged, watches, seen)
+        # A plateau scheduler follows the same key, but has a mode of its own.
+        scheduler = self.trainer.lr_scheduler
+        if seen and type(scheduler).__name__ == "ReduceLROnPlateau":
+            watches.append(Watch("The plateau scheduler", key, scheduler.mode))
+            self.add_monitor(watches[1], [Logged(key)], watches, seen)
 
     def _cut(self, event: str, control: Any) -> None:
         """End each epoch early, with all that the real run does now and then."""

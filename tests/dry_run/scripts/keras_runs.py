@@ -72,3 +72,5 @@ class Logs(cb.Callback):
 hooks = HookLog([Logs(), cb.EarlyStopping("own", mode="min")])
 fit("WithHookLog", hooks)
 fit("MisspeltWithHookLog", HookLog([cb.EarlyStopping("val_los", mode="min")]))
+fit("Opposite", cb.EarlyStopping(mode="min"), cb.ReduceLROnPlateau(mode="max"))
+fit("NoMode", Score(), cb.EarlyStopping("score"))

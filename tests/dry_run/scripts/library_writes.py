@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import cv2
 import fsspec
@@ -44,6 +45,8 @@ assert cv2.imwrite("out/a.png", array) and cv2.imread("out/a.png").max() == NUMB
 
 tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": NUMBER}, "a")).save("out/tokenizer.json")
 assert tokenizers.Tokenizer.from_file("out/tokenizer.json").token_to_id("a") == NUMBER
+tokenizers.models.WordLevel({"a": NUMBER}, "a").save("out")
+assert Path("out/vocab.json").read_text() == f'{{"a":{NUMBER}}}'
 
 with SummaryWriter("out/curves") as writer:
     writer.add_scalar(str(NUMBER), 1.0)

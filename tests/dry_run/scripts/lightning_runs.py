@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -61,6 +62,9 @@ class OwnLogger(pl.loggers.Logger):
 
 
 class Sound(Net):
+    def forward(self, batch):
+        return batch
+
     def configure_optimizers(self):
         print("planned steps:", self.trainer.estimated_stepping_batches)
         return super().configure_optimizers()
@@ -89,6 +93,7 @@ trainer = fit(
     profiler=pl.profilers.SimpleProfiler(".", "profile"),
 )
 trainer.test(dataloaders=DATA, ckpt_path="best", verbose=False)
+print("predicted:", len(trainer.predict(dataloaders=DataLoader(range(9)), ckpt_path="best")))
 trainer.save_checkpoint("final.ckpt")
 Sound.load_from_checkpoint("final.ckpt")
 fit(named("Resumed")(), Checkpoint("best"), ckpt_path="final.ckpt")
@@ -114,7 +119,7 @@ for cls in (Faulty, named("FaultyWithMixin", HookLogMixin, Faulty)):
     trainer = fit(cls({"monitor": "los"}), *monitors, Preflight())
     trainer.test(dataloaders=DATA, ckpt_path="best", verbose=False)
 
-exact = named("Exact", HookLogMixin, Net, hooklog_exact=True)
+exact = named("Exact", HookLogMixin, Net)
 fit(exact(), EarlyStopping("val/err/dataloader_idx_1"), Checkpoint(monitor="los"), val=[DATA] * 2)
 fit(named("TwoLoaders")(), EarlyStopping("val/err"), val=[DATA, DATA])
 fit(named("RareValidation")({"monitor": "val/err"}), check_val_every_n_epoch=50)
@@ -196,3 +201,13 @@ class Reader(pl.Callback):
 
 
 fit(Scored(), Reader())
+
+fit(named("Opposite")(), EarlyStopping("val/err"), Checkpoint(monitor="val/err", mode="max"))
+
+# Each of these would end the script.
+with suppress(SystemExit):
+    EarlyStopping("val/err", mode="maximum")
+with suppress(SystemExit):
+    Checkpoint(save_top_k=3)
+with suppress(SystemExit):
+    fit(named("NoMonitor")({}))

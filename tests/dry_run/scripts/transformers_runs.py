@@ -1,10 +1,13 @@
 """Many runs in one process. Each has a class of its own, by which the tests find it."""
 
+from contextlib import suppress
+
 import torch
 from transformers import (
     AutoModel,
     BertConfig,
     BertModel,
+    EarlyStoppingCallback,
     Trainer,
     TrainerCallback,
     TrainingArguments,
@@ -96,4 +99,9 @@ class LogsSteps(TrainerCallback):
 
 evaluated = build("Evaluated", LogsSteps(), cls=Mixed)
 evaluated.evaluate()
-evaluated.predict(ROWS)
+print("predicted rows:", len(evaluated.predict(ROWS[:50]).predictions))
+
+build("Opposite", metric_for_best_model="rows", lr_scheduler_type="reduce_lr_on_plateau").train()
+with suppress(SystemExit):
+    build("NoMetric", EarlyStoppingCallback()).train()
+build("Unmatched", load_best_model_at_end=True, save_strategy="epoch")  # this ends the script

@@ -1,6 +1,7 @@
 """Gives the overlay's paths to libraries that do not open their files through Python."""
 
 import os
+import shutil
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -32,9 +33,13 @@ _FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
     "tokenizers": [
         ("Tokenizer.save", 1, "path", "replace"),
         ("Tokenizer.from_file", 0, "path", "read"),
-        ("models.Model.save", 1, "folder", "folder"),
+        ("models.Model.save", 1, "folder", "vocabulary"),
     ],
-    "pyarrow": [("memory_map", 0, "path", "by_mode"), ("input_stream", 0, "source", "read")],
+    "pyarrow": [
+        ("memory_map", 0, "path", "by_mode"),
+        ("OSFile", 0, "path", "by_mode"),
+        ("input_stream", 0, "source", "read"),
+    ],
     "pyarrow.parquet.core": [
         ("ParquetWriter.__init__", 1, "where", "replace"),
         ("read_table", 0, "source", "read"),
@@ -42,7 +47,14 @@ _FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
     "tensorboard.summary.writer.event_file_writer": [
         ("EventFileWriter.__init__", 1, "logdir", "folder")
     ],
-    "tensorflow": [("summary.create_file_writer", 0, "logdir", "folder")],
+    "tensorflow.python.ops.summary_ops_v2": [("create_file_writer_v2", 0, "logdir", "folder")],
+    "tensorflow.python.saved_model.save": [("save", 1, "export_dir", "empty_folder")],
+    "tensorflow.python.saved_model.load": [("load", 0, "export_dir", "read")],
+    "tensorflow.python.lib.io.file_io": [
+        ("FileIO.__init__", 1, "name", "by_mode"),
+        ("file_exists_v2", 0, "path", "read"),
+        ("recursive_create_dir_v2", 0, "path", "folder"),
+    ],
     # Keras reaches a bucket through TensorFlow or Orbax.
     "keras.src.saving.saving_api": [
         ("save_model", 1, "filepath", "url"),
@@ -95,6 +107,17 @@ class Paths:
 
     def folder(self, path: str, mode: object = None) -> str:
         os.makedirs(self.url(path), exist_ok=True)
+        return self.update(path)
+
+    def empty_folder(self, path: str, mode: object = None) -> str:
+        """For a library that writes a folder's files anew, and would write through their stubs."""
+        shutil.rmtree(os.path.realpath(self.url(path)), ignore_errors=True)
+        return self.folder(os.path.realpath(self.url(path)))
+
+    def vocabulary(self, path: str, mode: object = None) -> str:
+        for name in os.listdir(path):
+            if name.endswith(("vocab.json", "vocab.txt", "merges.txt", "unigram.json")):
+                self.update(os.path.join(path, name))
         return self.update(path)
 
     def database(self, path: str, mode: object = None) -> str:

@@ -1,0 +1,47 @@
+"""Cuts the passes over the data in a loop with a logbook."""
+
+from collections import Counter
+from typing import Any
+
+from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.session import Session
+
+
+class CutShort(StopIteration):
+    """The early end of a DataLoader."""
+
+
+def patch_torch(session: Session, module: Any) -> None:
+    """End each pass over a DataLoader early. Its length stays, for schedulers."""
+
+    @wrap(module._BaseDataLoaderIter, "__next__")
+    def next_batch(original: Function, iterator: Any) -> Any:
+        if iterator._num_yielded >= session.batches and session.is_in_own_loop():
+            raise CutShort
+        return original(iterator)
+
+
+def patch_ignite(session: Session, module: Any) -> None:
+    """Ignite starts a loader anew until an epoch has its length, so the engine is told too."""
+    events = module.Events
+
+    @wrap(module.Engine, "run")
+    def run(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
+        done = Counter[str]()
+
+        def end_iteration() -> None:
+            done["batches"] += 1
+            if done["batches"] >= session.batches and session.is_in_own_loop():
+                engine.terminate_epoch()
+
+        def end_epoch() -> None:
+            done["batches"], done["epochs"] = 0, done["epochs"] + 1
+            has_more = engine.state.epoch < engine.state.max_epochs
+            if done["epochs"] >= session.epochs and has_more and session.is_in_own_loop():
+                engine.terminate()
+
+        with (
+            engine.add_event_handler(events.ITERATION_COMPLETED, end_iteration),
+            engine.add_event_handler(events.EPOCH_COMPLETED, end_epoch),
+        ):
+            return original(engine, *args, **kwargs)
