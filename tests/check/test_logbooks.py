@@ -51,7 +51,7 @@ def test_the_data_has_the_logbooks_parameters_and_reductions():
     for name, method in LOGBOOK.log.items():
         parameters = inspect.signature(getattr(Logbook, name)).parameters
         assert ["self", *method.positional, *method.keywords] == list(parameters)
-    assert set(LOGBOOK.reductions.names) >= set(typing.get_args(Reduce))
+    assert set(LOGBOOK.reductions.names) == set(typing.get_args(Reduce))
 
 
 def test_a_hook_of_several_stages_has_a_rule_in_each(tmp_path):
@@ -219,26 +219,32 @@ def test_a_logbook_that_is_given_to_a_constructor_has_its_arguments_checked(tmp_
     assert_as_marked(tmp_path, {"loop.py": code})
 
 
-PLAIN_LOOP = """from hooklog import Logbook
-import library
+PLAIN_LOOP = """import math, library
+from hooklog import Logbook
 def main(train, val):
     with Logbook() as book:
-        book.derive("ppl", library.exp, "error")
+        book.derive("ppl", math.exp, "error")
         {}
-        for epoch in range(100):
+        for epoch in range(2):
             for index, batch in enumerate(book.steps(train)):
-                book.log("loss", batch.sum(), on_epoch=True)
-                book.log("lr", batch.lr, on_epoch=False)
-                book.log("norm", batch.norm())
-                book.log("samples", len(batch), reduce="rate", on_epoch=True)
+                book.log("loss", batch, on_epoch=True)
+                book.log("lr", batch, on_epoch=False)
+                book.log("norm", batch)
+                book.log("samples", 1, reduce="rate", on_epoch=True)
                 if index % 100 == 0:
                     evaluate(book, val)
 def evaluate(book, val):
     with book.epoch("val"), book.timer("decode"):
-        book.log("error", val.mean(), reduce="finitemean")
+        book.log("error", val[0], reduce="finitemean")
     for batch in book.steps(val, "test"):
-        book.log("score", batch.mean())
+        book.log("score", batch)
 """
+
+
+def run_plain_loop(line):
+    names = {}
+    exec(PLAIN_LOOP.format(line).replace(", library", "").replace("library.watch", "id"), names)
+    names["main"]([1.0, 2.0], [3.0])
 
 
 def in_a_plain_loop(folder, line):
@@ -263,6 +269,7 @@ def in_a_plain_loop(folder, line):
 def test_a_logbooks_sound_monitor_is_judged(key, stage, tmp_path):
     assert in_a_plain_loop(tmp_path, f"book.monitor({key!r}, stage={stage!r})") == ([], [])
     assert [what for what, _ in result(tmp_path, {}).judged].count("monitor") == 1
+    run_plain_loop(f"book.monitor({key!r}, stage={stage!r})")
 
 
 @pytest.mark.parametrize(
@@ -280,6 +287,8 @@ def test_a_logbooks_sound_monitor_is_judged(key, stage, tmp_path):
 def test_a_logbooks_monitor_that_gets_no_value_is_reported(line, words, tmp_path):
     (finding,), skips = in_a_plain_loop(tmp_path, line)
     assert (finding[:5], words in finding, skips) == ("HL006", True, [])
+    with pytest.raises(HookLogError, match="for its monitor"):
+        run_plain_loop(line)
 
 
 @pytest.mark.parametrize(
@@ -330,9 +339,8 @@ def test_a_trainers_monitor_is_held_against_the_stages_of_its_hooks(tmp_path):
         self.book.monitor("eror", stage="val")  # HL006
     def after_eval(self):
         self.book.log("error", 1)
-        with self.book.timer("scoring"): ...
     def after_run(self):
-        with self.book.timer("saving"): ...  # HL001
+        with self.book.timer("saving"): ...
 """
     assert_as_marked(tmp_path, {"loop.py": code})
 

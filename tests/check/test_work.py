@@ -2,7 +2,7 @@
 
 import pytest
 
-from hooklog._check.evaluator import trace
+from hooklog._check.evaluator.frame import Frame
 from tests.check.harness import HEAD, found, result
 
 BASE = HEAD + "class Base(L.LightningModule):\n    def training_step(self, batch):\n        "
@@ -13,13 +13,13 @@ MODELS = "".join(
 
 @pytest.fixture
 def entered(monkeypatch):
-    names, run = [], trace.Frame.run
+    names, run = [], Frame.run
 
     def counting(frame, *args):
         names.append(frame.function.name)
         return run(frame, *args)
 
-    monkeypatch.setattr(trace.Frame, "run", counting)
+    monkeypatch.setattr(Frame, "run", counting)
     return names
 
 

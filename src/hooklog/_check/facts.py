@@ -99,12 +99,10 @@ class LogCall:
 
 
 class MetricRead(NamedTuple):
-    """Code reads a key of the dict that monitors read. Without a default, a missing key raises."""
+    """Code reads a key of the dict that monitors read."""
 
     key: str  # may have holes
-    has_default: bool
     path: tuple[Step, ...]
-    branches: tuple[Branch, ...]
 
 
 class MonitorCall(NamedTuple):

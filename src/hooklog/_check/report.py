@@ -27,8 +27,9 @@ def finding_text(finding: Finding) -> str:
 def notes(result: Result, with_skips: bool) -> Iterator[str]:
     """The lines that come before the findings."""
     yield from result.notes
-    for skip in result.skips if with_skips else ():
-        yield f"{_where(skip.place)}: skipped this {skip.what}: {skip.reason}"
+    if with_skips:
+        for skip in result.skips:
+            yield f"{_where(skip.place)}: skipped this {skip.what}: {skip.reason}"
     if all(what == "monitor" for what, _ in result.judged):
         yield (
             "recognised no class or logbook to check. For a trainer of your own, list its base "
@@ -49,7 +50,9 @@ def summary(result: Result) -> str:
 
 def count(number: int, noun: str) -> str:
     """A number with its noun, as in "1 class" and "2 classes"."""
-    return f"{number} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number} {noun}es" if noun.endswith("s") else f"{number} {noun}s"
 
 
 def _full_message(finding: Finding) -> str:

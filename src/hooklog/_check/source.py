@@ -174,15 +174,20 @@ class SourceFile:
         return {last_name(it.value) for it in methods if isinstance(it, ast.Attribute)}
 
     def text_of(self, nodes: Sequence[ast.stmt | ast.expr]) -> str:
-        """The text from the first of some nodes to the end of the last one's line."""
+        """The text from the first of some nodes to the last."""
         lines = self.lines[nodes[0].lineno - 1 : nodes[-1].end_lineno]
-        lines[0] = lines[0].encode(errors="replace")[nodes[0].col_offset :].decode(errors="ignore")
-        return "\n".join(lines)
+        start, end = nodes[0].col_offset, nodes[-1].end_col_offset
+        if len(lines) == 1:
+            return _between_bytes(lines[0], start, end)
+        first, *middle, last = lines
+        return "\n".join(
+            [_between_bytes(first, start, None), *middle, _between_bytes(last, 0, end)]
+        )
 
     def place(self, line: int, byte_offset: int = 0) -> Place:
         """The place that the syntax tree gives as `lineno` and `col_offset`."""
         text, cell = self.lines[line - 1], None
-        column = len(text.encode(errors="replace")[:byte_offset].decode(errors="ignore")) + 1
+        column = len(_between_bytes(text, 0, byte_offset)) + 1
         if self.cells:
             first, cell = self.cells[bisect_right(self.cells, line, key=lambda c: c[0]) - 1]
             line -= first - 1
@@ -203,6 +208,13 @@ class SourceFile:
                 if token.type == tokenize.COMMENT:
                     line, column = token.start
                     yield self.place(line)._replace(column=column + 1), token.string
+
+
+def _between_bytes(line: str, start: int, end: int | None) -> str:
+    """A part of a line. The syntax tree counts columns in bytes of UTF-8."""
+    if line.isascii():
+        return line[start:end]
+    return line.encode(errors="replace")[start:end].decode(errors="ignore")
 
 
 def _nodes_on(tree: ast.AST, rows: Sequence[int]) -> list[ast.AST]:

@@ -30,7 +30,7 @@ def monitor_findings(
     # Without any call in view, it is the script's own loop that logs.
     is_complete = any(key.call for key in found) and not is_hidden
 
-    watches = [logbook_watch(it.key, it.stage, it._target[2]) for it in book.monitors]
+    watches = [logbook_watch(it.key, it.stage, it.mode) for it in book.monitors]
     for stage in {watch.stage for watch in watches}:
         _add_derived(keys, book, stage)
     for watch in watches:

@@ -24,11 +24,10 @@ def judge(facts: Facts, watched: Sequence[SourceMonitor] = ()) -> Iterator[Findi
 
     HL000 and HL011 are about files and comments, and are called on those.
     """
-    for code in (hl004_dead_hook, hl009_hook_signature):
-        yield from code.check(facts)
-    for code in (hl001_forbidden_hook, hl002_wrong_level, hl003_no_level):
-        yield from code.check(facts)
-    for code in (hl005_clashing_options, hl008_lone_sync, hl010_bad_arguments):
+    of_methods = hl004_dead_hook, hl009_hook_signature
+    of_levels = hl001_forbidden_hook, hl002_wrong_level, hl003_no_level
+    of_options = hl005_clashing_options, hl008_lone_sync, hl010_bad_arguments
+    for code in (*of_methods, *of_levels, *of_options):
         yield from code.check(facts)
     yield from unjudged(facts)
     for monitor in watched:

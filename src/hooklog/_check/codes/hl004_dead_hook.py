@@ -25,8 +25,10 @@ class Diagnosis(NamedTuple):
 def check(facts: Facts) -> Iterator[Finding]:
     """The methods that are named like a removed hook, or almost like a hook."""
     for cls in facts.classes:
+        if cls.framework.uses_logbook:
+            continue
         hooks = tuple(cls.validator.registry)
-        for name, method in cls.methods.items() if not cls.framework.uses_logbook else ():
+        for name, method in cls.methods.items():
             found = diagnose(name, cls.kind, cls.framework, hooks)
             if found and not _may_be_alive(name, method, found, cls, facts):
                 step = method.step

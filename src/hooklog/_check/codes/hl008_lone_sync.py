@@ -9,7 +9,9 @@ from hooklog._check.finding import Finding
 
 def check(facts: Facts) -> Iterator[Finding]:
     """The calls with `sync_dist=True` under a test of the rank. The mixin waits for no rank."""
-    for trace in facts.traces if facts.distributed else ():
+    if not facts.distributed:
+        return
+    for trace in facts.traces:
         by_key: dict[str, list[LogCall]] = {}
         for call in filter(_syncs, trace.calls):
             by_key.setdefault(call.key, []).append(call)

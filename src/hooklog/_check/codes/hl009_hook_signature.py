@@ -25,8 +25,10 @@ def check(facts: Facts) -> Iterator[Finding | Skip]:
 def _arguments(framework: Framework, kind: ClassKind, hook: str) -> tuple[str, ...] | None:
     """What the framework passes to a hook, as its data file writes it; None if it does not say."""
     first = framework.callback_arguments if kind is ClassKind.CALLBACK else ()
-    for pattern, names in framework.signatures.items() if hook in framework.hooks else ():
-        if re.fullmatch(pattern, hook) and framework.has_hook(kind, hook):
+    if hook not in framework.hooks or not framework.has_hook(kind, hook):
+        return None
+    for pattern, names in framework.signatures.items():
+        if re.fullmatch(pattern, hook):
             return *first, *re.findall(r"[\w?=]+", names)
     return None
 

@@ -29,8 +29,10 @@ def _has_known_signature(call: LogCall) -> bool:
 
 
 def _no_value(call: LogCall) -> _Text:
-    name, value = call.method.positional[:2] if not call.method.takes_dict else ("", "")
-    if not value or value in call.arguments or not call.complete:
+    if call.method.takes_dict or not call.complete:
+        return None
+    name, value = call.method.positional[:2]
+    if value in call.arguments:
         return None
     if type(call.option(name)) is DictValue:
         return "log() is given a dict in place of a name and a value.", "Call log_dict() instead."

@@ -100,7 +100,9 @@ def _equal(a: Value, b: Value) -> bool | None:
         # A framework's enums, which stand here as strings, may compare in any letter case.
         differ_in_case = type(a) is type(b) is str and a != b and a.lower() == b.lower()
         return None if differ_in_case else bool(a == b)
-    other = b if a is None else a if b is None else UNKNOWN
+    if a is not None and b is not None:
+        return None
+    other = b if a is None else a
     exists = type(other) in (Pattern, DictValue, tuple, values.Instance) or other == values.TRAINER
     return False if exists else None
 
@@ -110,8 +112,12 @@ def contains(whole: Value, part: Value) -> bool | None:
     if type(whole) is type(part) is str:
         return part in whole
     items = sequence(whole)
-    found = [None] if items is None else [_equal(it, part) for it in items]
-    return True if True in found else None if None in found else False
+    if items is None:
+        return None
+    found = [_equal(it, part) for it in items]
+    if True in found:
+        return True
+    return None if None in found else False
 
 
 def call(name: str, args: list[Value], options: DictValue, new: DictValue) -> Value:

@@ -61,10 +61,12 @@ class Evaluator:
     @contextmanager
     def changing(self, table: DictValue) -> Iterator[None]:
         """What a branch changes in a dict from outside it may or may not be so afterwards."""
-        is_in_branch = len(self.branches) > table.branches
-        before = dict(table.items) if is_in_branch else {}
+        if len(self.branches) <= table.branches:
+            yield
+            return
+        before = dict(table.items)
         yield
-        for key in before | table.items if is_in_branch else ():
+        for key in before | table.items:
             if before.get(key, MISSING) is not table.items.get(key, MISSING):
                 table.items[key], table.exact = UNKNOWN, False
 

@@ -96,7 +96,9 @@ class Flow(Evaluator, ABC):
 
     def visit_Expr(self, node: ast.Expr) -> None:
         self.visit(node.value)
-        for arg in node.value.args if type(node.value) is ast.Call else ():
+        if type(node.value) is not ast.Call:
+            return
+        for arg in node.value.args:
             if type(arg) is ast.Name and type(self.locals.get(arg.id)) is tuple:
                 self.locals[arg.id] = UNKNOWN  # a list, which the call may have changed
 

@@ -97,7 +97,8 @@ class DictValue:
     def put(self, key: Value, value: Value) -> None:
         """Do `self[key] = value`."""
         if not is_constant(key):
-            key, self.exact = key if isinstance(key, Pattern) else ANY, False
+            key = key if isinstance(key, Pattern) else ANY
+            self.exact = False
         self.items[key] = value
 
     def update(self, *others: Value) -> "DictValue":
@@ -212,8 +213,9 @@ class Bound:
     def joined(self, args: list[Value], options: DictValue) -> tuple[list[Value], DictValue]:
         """Its arguments and options together with those of a call."""
         items = {**self.options, **options.items}
-        args = [*self.args, *(() if MISSING in self.args[-1:] else args)]
-        return args, DictValue(items, options.exact and ANY not in items)
+        if MISSING in self.args[-1:]:  # the places of further arguments are unknown
+            args = []
+        return [*self.args, *args], DictValue(items, options.exact and ANY not in items)
 
 
 class Class(ABC):
@@ -308,7 +310,9 @@ def is_alike(a: Value, b: Value) -> bool:
 
 
 def _is_same(a: Value, b: Value) -> bool:
-    return a is b or (type(a) is type(b) is not tuple and a == b)
+    if a is b:
+        return True
+    return type(a) is type(b) and type(a) is not tuple and bool(a == b)
 
 
 def pattern_of(value: Value) -> str:

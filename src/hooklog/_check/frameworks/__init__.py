@@ -197,7 +197,9 @@ def framework_of(name: str) -> Framework | None:
 def kind_of(name: str) -> ClassKind | None:
     """The kind of a framework's base class, given by its dotted name."""
     framework = framework_of(name)
-    for kind, pattern in framework.bases.items() if framework else ():
+    if framework is None:
+        return None
+    for kind, pattern in framework.bases.items():
         if re.fullmatch(pattern, name.partition(".")[2]):
             return ClassKind(kind)
     return None

@@ -128,7 +128,9 @@ class SourceClass(Class):
     def _find_member(self, name: str, after: Class | None) -> Value:
         framework, mro = self.framework, self.mro
         is_hook = name in framework.hooks and name not in framework.removed
-        for base in mro[mro.index(after) + 1 :] if after in mro else mro:
+        if after in mro:
+            mro = mro[mro.index(after) + 1 :]
+        for base in mro:
             if name in framework.log and (log := self._log_at(base, name)):
                 return log
             if isinstance(base, SourceClass) and name in base.scope.bindings:

@@ -4,7 +4,8 @@ from collections import defaultdict, deque
 from functools import cache, cached_property
 
 from hooklog._check import syntax
-from hooklog._check.evaluator.trace import Context, Tracer
+from hooklog._check.evaluator.frame import follow
+from hooklog._check.evaluator.tracer import Context, Tracer
 from hooklog._check.evaluator.values import Class, Function, matches
 from hooklog._check.facts import ClassFacts, Method, Signature, Trace
 from hooklog._check.frameworks import LIGHTNING, ClassKind
@@ -81,8 +82,7 @@ class ClassReader:
         for tracer in earlier:
             if tracer.holds_for(cls):
                 return tracer
-        tracer = Tracer(self.context, cls, hook)
-        tracer.follow(method, f"{cls.name}.{name}")
+        tracer = follow(self.context, cls, method, f"{cls.name}.{name}", hook)
         earlier.appendleft(tracer)
         return tracer
 

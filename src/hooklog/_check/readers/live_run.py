@@ -9,7 +9,7 @@ from typing import Any
 
 from hooklog._check import codes
 from hooklog._check.evaluator.summary import Summaries
-from hooklog._check.evaluator.trace import Context
+from hooklog._check.evaluator.tracer import Context
 from hooklog._check.evaluator.values import UNKNOWN, Value
 from hooklog._check.facts import Facts, LogCall, Trace
 from hooklog._check.finding import NO_PLACE, Finding

@@ -1,5 +1,6 @@
 """The monitors of a project's logbooks. Each is held against the keys of all its logbooks."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from hooklog._check.facts import Facts, MonitorCall
@@ -24,17 +25,17 @@ def logbook_monitors(
     of_classes = [trace for reader in readers for trace in reader.all_traces]
     keys = LoggedKeys(LOGBOOK, [*of_classes, *facts.function_traces])
     for trace in facts.traces:
-        earlier: list[tuple[MonitorCall, Watch]] = []
+        earlier: dict[str, list[tuple[MonitorCall, Watch]]] = defaultdict(list)  # by key
         for call in trace.monitors:
             if type(call.key) is not str or type(call.stage) is not str:
                 yield Skip("monitor", call.step.place, "its key or stage is only known at run time")
                 continue
             watch = logbook_watch(call.key, call.stage, call.mode)
             monitor = SourceMonitor(watch, call.step, keys=keys)
-            monitor.rivals = [it for other, it in earlier if _run_together(call, other)]
+            monitor.rivals = [it for other, it in earlier[call.key] if _run_together(call, other)]
             monitor.unseen_code = _unseen(call, keys, python)
             monitor.meant = [] if monitor.is_logged else typos.meant_by(monitor)
-            earlier.append((call, watch))
+            earlier[call.key].append((call, watch))
             yield monitor
 
 

@@ -45,7 +45,8 @@ class Origins:
         work = [(thing, self._file) for thing in given]
         for thing, home in work:  # grows while it is read
             if isinstance(thing, ast.expr):
-                work += [] if thing in seen else [(it, home) for it in _parts(thing, home)]
+                if thing not in seen:
+                    work += [(it, home) for it in _parts(thing, home)]
                 seen.add(thing)
             elif type(thing) is Function and isinstance(thing.node, ast.FunctionDef):
                 home = self._program.load(thing.source.path) or home

@@ -8,8 +8,9 @@ from collections.abc import Iterable, Iterator
 from functools import cache, cached_property, partial
 
 from hooklog._check.evaluator import values
+from hooklog._check.evaluator.frame import TRACKER, follow
 from hooklog._check.evaluator.summary import Summaries
-from hooklog._check.evaluator.trace import TRACKER, Context, Tracer
+from hooklog._check.evaluator.tracer import Context
 from hooklog._check.facts import ClassFacts, Facts, Trace
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, MONITOR_WORDS, ClassKind, home_made
@@ -87,9 +88,10 @@ class PythonReader:
         """Trace all classes and, if the project uses hooklog, all code that may use a logbook."""
         traces: list[Trace] = []
         # Registrations come first, since they change the rules of the other calls.
-        for file in self.files if self.imports("hooklog") else ():
-            with self.program.reading(file.source.path):
-                traces += self._function_traces(file)
+        if self.imports("hooklog"):
+            for file in self.files:
+                with self.program.reading(file.source.path):
+                    traces += self._function_traces(file)
         classes: list[ClassFacts] = []
         for cls in self.classes:
             with self.program.reading(cls.source.path):
@@ -186,16 +188,16 @@ class PythonReader:
         top = ast.FunctionDef(
             "<module>", no_parameters, source.tree.body, [], lineno=1, col_offset=0
         )
-        yield Tracer(plain, None, None).follow(values.Function(top, source, file), top.name)
+        yield follow(plain, None, values.Function(top, source, file), top.name, None).trace
         for node, parents in (it for it in source.definitions if isinstance(it[0], Def)):
             scope = file.inner(*parents)
             cls, function = scope.cls, scope.function(node)
             name = f"{cls.name}.{node.name}" if cls else node.name
             if cls is None or cls.kind is None:
                 # A function that is named like a hook of a logbook's rules is taken for that hook.
-                yield Tracer(plain, cls, node.name).follow(function, name)
+                yield follow(plain, cls, function, name, node.name).trace
             elif (reader := self.reader(cls)) and node.name not in reader.hooks:
-                yield Tracer(reader.context, cls, None).follow(function, name)
+                yield follow(reader.context, cls, function, name, None).trace
 
     def _skip_unreached(self, file: Scope, reached: set[Place | None]) -> None:
         for call in self._log_calls(file):

@@ -168,7 +168,9 @@ class Scope:
                 registry.rules = registry.rules if call in plain else None
 
     def _starred(self, name: str) -> Value:
-        for node in () if hasattr(builtins, name) else reversed(self.bindings.get("*", ())):
+        if hasattr(builtins, name):
+            return MISSING
+        for node in reversed(self.bindings.get("*", ())):
             if (found := self.importer.starred(self.source.path, node, name)) is not MISSING:
                 return found
         return MISSING

@@ -86,7 +86,8 @@ class Typos:
         for block in (it for config in self._configs for it in config.blocks_with(pattern)):
             yield from block.keys
             for key, node in block.entries.items():
-                yield from () if _REPEATS_A_MONITOR.search(key) else (key, node.value)
+                if not _REPEATS_A_MONITOR.search(key):
+                    yield from (key, node.value)
 
 
 def is_any_key(pattern: str) -> bool:

@@ -56,16 +56,14 @@ class FitKeys:
         if self.is_built_in(name):
             return judge_monitor(watch, [Logged(name)], others)
         is_observed = name in (self.observed or ())
-        if is_observed and not found:
-            return judge_monitor(watch, [schedule.logged(name, Moment.VALIDATION)], others)
-        if is_observed or (found and not self._is_unlikely(name, found)):
-            logged = [
-                replace(
-                    schedule.logged(name, moment_of(key), level=key.level, source=key.source),
-                    conditional=key.conditional and not is_observed,
-                )
-                for key in found
-            ]
+        logged = []
+        if not self._is_unlikely(name, found):
+            for key in found:
+                fact = schedule.logged(name, moment_of(key), level=key.level, source=key.source)
+                logged.append(replace(fact, conditional=key.conditional))
+        if is_observed:
+            logged.append(schedule.logged(name, Moment.VALIDATION))
+        if logged:
             return judge_monitor(watch, logged, others)
         names = {*(self.observed or ()), *self._names()} - {name}
         logged = hidden(name, names, self.keys.tracker_keys, self.keys.step_keys)
