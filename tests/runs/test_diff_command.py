@@ -3,7 +3,9 @@ import math
 
 import pytest
 
+from hooklog import Logbook
 from hooklog._cli.main import main
+from hooklog.runs import RunRecorder, compare_runs
 from tests.runs.helpers import step, write
 
 
@@ -68,3 +70,43 @@ def test_a_page_that_cannot_be_written_does_not_cost_the_report(capsys, tmp_path
         assert main(["diff", "a", "b", "--html", path]) == 2
         out, err = capsys.readouterr()
         assert out.startswith("First divergence") and f"{path}: the page cannot be written" in err
+
+
+def plain_loop(recorder, timing=True):
+    with Logbook(sinks=[recorder]) as book:
+        for batch in book.steps(range(3), timing=timing):
+            with book.timer("forward"):
+                book.log("loss", batch)
+            book.log("time/samples_per_second", 8, reduce="rate")
+        for batch in book.steps(range(2), "val", timing=timing):
+            book.log("accuracy", batch)
+
+
+def test_the_times_of_a_plain_loop_are_left_out_and_named(capsys):
+    write("a", plain_loop)
+    write("b", plain_loop)
+    write("untimed", lambda recorder: plain_loop(recorder, timing=False))
+    assert main(["diff", "a", "b", "--atol", "0", "--rtol", "0"]) == 0
+    assert capsys.readouterr().out.splitlines()[:2] == [
+        "The runs match.",
+        "Wall-clock times were left out: `time/data`, `time/forward`, `time/samples_per_second`, "
+        "`time/step`, `val/time/data`, `val/time/step`.",
+    ]
+    result = compare_runs("a", "untimed")
+    assert result.ok and result.matched == ["loss", "val/accuracy"]
+    assert "times were left out" in result.html()
+
+
+def test_the_baseline_fixture_leaves_times_out(hooklog_baseline, tmp_path):
+    with hooklog_baseline(write(tmp_path / "baseline", plain_loop), atol=0) as recorder:
+        plain_loop(recorder)
+
+
+def test_only_a_logbooks_time_keys_are_left_out_and_they_alone_do_not_pass():
+    for name, x in (("a", 1), ("b", 2)):
+        write(name, step(0, **{"time/x": x, "lifetime/x": x}), (0, {"time/x": x}))
+        with RunRecorder(f"times-{name}") as recorder:
+            recorder(step(0, **{"time/x": 1}))
+    found = [(each.section, each.key) for each in compare_runs("a", "b").mismatched]
+    assert found == [("step", "lifetime/x"), ("dump", "time/x")]
+    assert str(compare_runs("times-a", "times-b")).startswith("Nothing was compared")

@@ -36,6 +36,11 @@ class Column(NamedTuple):
         """Its name as a tracker shows it: stages other than training give a prefix."""
         return series_name(self.stage or None, key_of(self.path))
 
+    @property
+    def is_time(self) -> bool:
+        """Whether it holds wall-clock times, as `Logbook.steps` and `timer` log them."""
+        return self.section in LEVELS and key_of(self.path).startswith("time/")
+
 
 class Snapshots:
     """Numbers the snapshots of both runs, so that two with one label share a number."""

@@ -35,6 +35,7 @@ def compare_runs(
     """Compare two recorded runs, and find the first step and key at which they differ.
 
     Floats are equal if |a - b| <= atol + rtol * max(|a|, |b|). All else must be the same.
+    A logbook's keys that start with `time/` are left out.
 
     Args:
         a: The folder of one run.
@@ -62,7 +63,11 @@ def compare_runs(
         result._lacks_attributes = bool(selection.not_recorded)
         for column in selection.columns:
             names = column.key, f"{column.section}:{column.key}"
-            if find_pattern(ignore, *names) is None:
+            if find_pattern(ignore, *names) is not None:
+                continue
+            if column.is_time:
+                result.left_out = sorted({*result.left_out, column.key})
+            else:
                 tolerance = _tolerance(atols, rtols, column.section, names)
                 diff = ColumnDiff(column, *selection.series(column), tolerance, compare, snapshots)
                 diff.add_to(result, points_for(len(selection.columns)))

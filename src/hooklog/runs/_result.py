@@ -34,6 +34,7 @@ class Comparison:
         mismatched: A difference for each key with unequal values, in the order of their steps.
         only_in_a: The same for keys with values that B lacks.
         only_in_b: The same for keys with values that A lacks.
+        left_out: The logbook's `time/` keys, which are not compared.
     """
 
     a: str
@@ -44,6 +45,7 @@ class Comparison:
     mismatched: list[Difference] = field(default_factory=list)
     only_in_a: list[Difference] = field(default_factory=list)
     only_in_b: list[Difference] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
     _charts: list[Chart] = field(default_factory=list, init=False, repr=False, compare=False)
     _lacks_attributes: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -81,6 +83,9 @@ class Comparison:
         first = self.first_divergence
         caveats = [_BY_POSITION] if any(map(_UNNAMED.search, self.matched)) else []
         caveats += [_NO_ATTRIBUTES] if self._lacks_attributes else []
+        if self.left_out:
+            names = ", ".join(f"`{key}`" for key in self.left_out)
+            caveats.append(f"Wall-clock times were left out: {names}.")
         if first is None:
             return (self.problems or ["The runs match."]) + caveats
         lines = [f"First divergence at {first}"]
