@@ -82,6 +82,26 @@ def test_a_batch_that_is_repeated_counts_once(before):
         assert run.series("x_epoch") == [(before, before + 2)]
 
 
+@pytest.mark.parametrize("step", ["over", "repeated"])
+@pytest.mark.parametrize("before", [0, 1, 2, 3])
+def test_a_window_has_each_step_once(step, before):
+    values = [1, 2, 4, 8, 16, 32]
+    first = begun(window=3).steps(*values[:before])
+    first.carrier.mark()
+    saved = first.fire("forward", save=step, x=values[before])
+    if step == "over":
+        first.fire("stepped")
+    second = resumed(saved, window=3).steps(*values[before + (step == "over") :])
+    assert first.series("x_step") + second.series("x_step") == [(2, 7), (5, 56)]
+
+
+def test_the_ranks_own_states_merge_with_the_first_ones_notes():
+    runs = [begun().steps(value) for value in (1, 2)]
+    states = [run.carrier.save(sync=False, notes={"rank": n}) for n, run in enumerate(runs)]
+    run = Run(runs[0].book.merge_states(states))
+    assert (run.notes, run.book.peek("x")) == ({"rank": 0}, 3)
+
+
 def test_an_epoch_that_the_framework_never_ends_is_delivered_on_resuming():
     run = Run(begun().steps(1, 2).carrier.save(sync=True))
     assert run.carrier.is_loaded

@@ -1,5 +1,6 @@
 """The logbook of an adapter, whose loop belongs to a framework."""
 
+import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ from hooklog._logbook.monitor import Monitors
 from hooklog._logbook.ranks import Ranks, process_group
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Level, Record, Sink
+from hooklog._logbook.steps import StepDriver
 from hooklog._logbook.timeline import Timeline
 
 
@@ -90,6 +92,19 @@ class AdapterLogbook(Logbook):
     def is_training(self, stage: str | None = None) -> bool:
         """Return whether `stage`, or else the open one, advances the step axis."""
         return self._aggregator.timeline.stage(stage or self.stage).is_training
+
+    def step_has_values(self) -> bool:
+        """Return whether the step under way has step values, or a batch of `steps` has logged."""
+        with self._aggregator.lock:
+            epoch, driver = self._aggregator.timeline.current, self._driver()
+            places = [series.step.at for series in epoch.holding("step")]
+            has_run = driver is not None and driver.batch_has_run()
+            return has_run or None in places or epoch.window_steps in places
+
+    def is_last_batch(self) -> bool | None:
+        """Return whether `steps` has given the open stage's last batch, or None outside it."""
+        driver = self._driver()
+        return None if driver is None else driver.is_last_batch
 
     def configure(
         self,
@@ -192,7 +207,7 @@ class AdapterLogbook(Logbook):
         """As for `Logbook`.
 
         Args:
-            keep_step: An unfinished step goes on in the next epoch.
+            keep_step: An unfinished step or window goes on in the next epoch.
             aside: End it like an `aside`, in which no monitor misses its key.
         """
         self._aggregator.timeline.current.is_aside |= aside
@@ -328,6 +343,9 @@ class AdapterLogbook(Logbook):
         whole = state.combine([state_format.unpack(self.state_dict(sync=sync))], self._aggregator)
         state.drop_step_values(whole)
         return state_format.pack(whole)
+
+    def _driver(self) -> StepDriver | None:
+        return self._aggregator.drivers.get((threading.get_ident(), self.stage))
 
     def _use_sinks(self, sinks: list[Sink]) -> None:
         self._sinks = sinks

@@ -49,7 +49,10 @@ class UserLoopLogbook(AdapterLogbook):
 
 
 class LoopLogbook(AdapterLogbook):
-    """Follows a loop that the user writes and resumes. A subclass tells what its framework sees."""
+    """Follows a loop that the user writes and resumes.
+
+    A subclass tells what its framework sees, through `is_last_batch` and `is_accumulating`.
+    """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
@@ -58,10 +61,6 @@ class LoopLogbook(AdapterLogbook):
         self._step_stays_open = False
         # An epoch that was saved on its last batch. The loop may enter it again, to skip them all.
         self._finished_epoch: int | None = None
-
-    def is_last_batch(self) -> bool | None:
-        """Return whether the training loader has given its last batch, or None if none tells."""
-        raise NotImplementedError
 
     def is_accumulating(self) -> bool:
         """Return whether the latest batch has left the optimizer's step open."""
@@ -72,7 +71,7 @@ class LoopLogbook(AdapterLogbook):
         stage = self.validator.registry.stages.get(self.stage)
         if stage is not None and self.validator.current in stage.step[-1:]:
             return True
-        return bool(self.pending("step"))
+        return self.step_has_values()
 
     def step_of(self, record: Record) -> int:
         """Return the step to plot a record at. An evaluation's batches have their own count."""
@@ -118,7 +117,7 @@ class LoopLogbook(AdapterLogbook):
         # Releases up to 0.2.0 kept the flag beside the state.
         is_over = notes.get(_EPOCH_IS_OVER, state_dict.get(_EPOCH_IS_OVER, False))
         self._epoch_is_over, self._finished_epoch = False, None
-        self._step_stays_open = bool(self.pending("step"))
+        self._step_stays_open = self.step_has_values()
         for stage in self._carrier.dropped_stages:
             self.warn(
                 f"The checkpoint was saved in an epoch of `{printable(stage)}`, whose values so "
@@ -141,4 +140,5 @@ class LoopLogbook(AdapterLogbook):
             )
         if self._finished_epoch is not None:
             self.move_to(epoch=self._finished_epoch + 1)
-        self._epoch_is_over = self.is_last_batch()
+        is_last = self.is_last_batch()
+        self._epoch_is_over = super().is_last_batch() if is_last is None else is_last

@@ -11,6 +11,7 @@ from hooklog._logbook import state_format
 from hooklog._logbook.adapter import AdapterLogbook
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Record
+from hooklog.integration._mark import Mark
 
 _KEY = "adapter"
 
@@ -41,15 +42,21 @@ class Carrier:
         self._book = book
         self.is_loaded = False
         self.dropped_stages: list[str] = []
-        self._marked: dict[str, Any] | None = None
+        self._mark: Mark | None = None
         self._extras = _Extras()
         self._open_stage: str | None = None
         self._skipped: set[str] = set()
         self._repeated: set[str] = set()
 
+    @property
+    def was_in_epoch(self) -> bool:
+        """Whether a training epoch was open in the loaded state."""
+        return self._open_stage is not None
+
     def mark(self) -> None:
         """Note that a batch begins, which a resumed run repeats if it is saved before its end."""
-        self._marked = Logbook.state_dict(self._book)
+        with self._book._aggregator.lock:
+            self._mark = Mark(self._book._aggregator.timeline)
 
     def save(
         self,
@@ -68,13 +75,22 @@ class Carrier:
             notes: The adapter's own data, which JSON must be able to hold.
         """
         book = self._book
-        saved = self._marked if step == "repeated" and self._marked else Logbook.state_dict(book)
-        if sync:
-            saved = book.merge_states(book.gather(saved))
-        state = state_format.unpack(saved)
+        if step == "repeated" and self._mark is not None:
+            state = state_format.unpack(Logbook.state_dict(book))
+            self._mark.restore(state)
+            if sync:
+                states = book.gather(state_format.pack(state))
+                state = state_format.unpack(book.merge_states(states)) | {"undelivered": None}
+        else:
+            state = state_format.unpack(Logbook.state_dict(book, sync=sync))
         extras = _Extras(notes=dict(notes or {}), logged=self._logged_just_now(state))
         if step != "repeated" and book.is_training():
             extras.hook = book.validator.current
+        for stage in state["stages"].values():
+            if loop := stage["loop"]:  # over `steps`, whose step and epoch the carrier ends instead
+                batches = 0 if loop["step_is_over"] else loop["batches"]
+                loop.update(batches=batches, step_is_over=False, epoch_is_over=False)
+                step = "open" if batches else step
         if step == "over":
             self._count_step(state)
         return state_format.pack({**state, _KEY: extras.model_dump()})
@@ -105,16 +121,19 @@ class Carrier:
                 elif epoch["open"]:
                     if epoch["epoch"] or epoch["metrics"]:
                         dropped.append(name)
-                    epoch.update(state_format.EMPTY_EPOCH, window_steps=0, metrics={}, hooks=None)
+                    epoch.clear()
+                    epoch.update(state_format.EMPTY_EPOCH)
+                    stage["loop"] = None
         Logbook.load_state_dict(self._book, state_format.pack(state), discard=discard)
         self._extras, self._open_stage, self.dropped_stages = extras, open_stage, dropped
-        self._marked, self.is_loaded = None, True
+        self._mark, self.is_loaded = None, True
         return extras.notes
 
     def resume(
         self,
         *,
         epoch_is_over: bool = False,
+        keep_step: bool = False,
         skipped: Iterable[str] = (),
         repeated: Iterable[str] = (),
     ) -> None:
@@ -123,6 +142,7 @@ class Carrier:
         Args:
             epoch_is_over: The framework will never end the saved epoch, so its values are
                 delivered now. All ranks must say the same.
+            keep_step: Its unfinished step or window goes on in the next epoch.
             skipped: The hooks that the framework skips for the saved step or epoch, besides the
                 rest of the one that saved. If one logs an epoch value, a warning says so, once.
             repeated: The hooks that it fires again. See `counted_once`.
@@ -131,18 +151,18 @@ class Carrier:
             return
         book, self.is_loaded = self._book, False
         self._repeated = set(repeated)
+        self._skipped = set()
+        if epoch_is_over and self._open_stage is not None:
+            if book.depth and book._aggregator.timeline.current.by_hand:
+                book.flush()  # the loop has begun the next one already
+            else:
+                if not book.depth:
+                    book.begin_epoch(self._open_stage)
+                book.end_epoch(keep_step=keep_step, aside=True)
         self._skipped = {*skipped, self._extras.hook or ""} - self._repeated - {""}
-        watchers = book._aggregator.delivery.publishers
-        if self._skipped and self._tell_of_missing not in watchers:
-            watchers.append(self._tell_of_missing)
-        if not epoch_is_over or self._open_stage is None:
-            return
-        if not book.depth:
-            book.begin_epoch(self._open_stage)
-        elif book._aggregator.timeline.current.by_hand:  # the loop has begun the next one already
-            book.flush()
-            return
-        book.end_epoch(aside=True)
+        publishers = book._aggregator.delivery.publishers
+        if self._skipped and self._tell_of_missing not in publishers:
+            publishers.append(self._tell_of_missing)
 
     def counted_once(self, hook: str) -> AbstractContextManager[None]:
         """Return a context to enter inside each `hook`.
@@ -168,7 +188,10 @@ class Carrier:
         for owner in (state, stage):
             following = owner["steps"][1]
             owner["steps"] = [following, following + 1]
-        epoch.update(steps=epoch["steps"] + 1, step=[])
+        epoch["steps"] += 1
+        epoch["window_steps"] += 1
+        if epoch["window_steps"] >= (self._book._aggregator.courier.window or 1):
+            epoch.update(window_steps=0, step=[])
         if epoch["hooks"]:
             epoch["hooks"]["interrupted"] = []
 
@@ -181,7 +204,8 @@ class Carrier:
 
     def _tell_of_missing(self, record: Record) -> None:
         """Only a hook's later values show that it logs at all."""
-        if record.level != "epoch":
+        # Keys do not tell a hook from those that may log its keys too.
+        if record.level != "epoch" or self._book.validator.current in self._book._intake.same_hook:
             return
         keys = self._book._aggregator.timeline.stage(record.stage).keys
         for key in record.values:
