@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from timing import overhead
-from transformers import PrinterCallback, Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "transformers_digits.py"))
 
@@ -35,29 +35,25 @@ class Native(Trainer):
         output.metrics.update(self.take("eval_accuracy"))
         return output
 
+    def log(self, logs, *args):
+        if "loss" in logs:
+            logs.update(self.take("accuracy_step"))
+        super().log(logs, *args)
+
     def take(self, key):
         (total, count), self.sums[key] = self.sums[key], [0.0, 0]
         return {key: total / count}
 
 
 class Rows(TrainerCallback):
-    def on_step_end(self, args, state, control, **kwargs):
-        self.write(control, self.trainer.take("accuracy_step"))
-
     def on_epoch_end(self, args, state, control, model, **kwargs):
         norm = model.head.weight.norm().item()
-        self.write(control, self.trainer.take("accuracy_epoch") | {"head_norm": norm})
-
-    def write(self, control, values):
-        should_log = control.should_log
-        self.trainer.log(values)
-        control.should_log = should_log
+        self.trainer.log(self.trainer.take("accuracy_epoch") | {"head_norm": norm})
 
 
 def train(*classes):
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         trainer = example["set_up"](folder, *classes)
-        trainer.remove_callback(PrinterCallback)  # it would print more of the native rows
         start = time.perf_counter()
         trainer.train()
         return time.perf_counter() - start

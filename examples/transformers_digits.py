@@ -48,6 +48,7 @@ def set_up(folder, cls=DigitsTrainer, callback=HeadNorm):
         per_device_train_batch_size=32,
         per_device_eval_batch_size=32,
         gradient_accumulation_steps=2,
+        logging_steps=10,
         eval_strategy="epoch",
         save_strategy="epoch",
         metric_for_best_model="accuracy",

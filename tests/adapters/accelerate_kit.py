@@ -64,7 +64,9 @@ def train(accelerator, book, batches, after_step=lambda index: None):
             after_step(index)
 
 
-def resume_from_each_batch(folder, *, prepared, before_end_step, reenter, accumulate=1):
+def resume_from_each_batch(
+    folder, *, prepared, before_end_step, reenter, accumulate=1, window=None
+):
     """Save at each batch of three epochs. Yield what each resumed run records, and what it should.
 
     With `reenter`, a run that was saved on an epoch's last batch enters that epoch again.
@@ -72,7 +74,7 @@ def resume_from_each_batch(folder, *, prepared, before_end_step, reenter, accumu
 
     def run(done):
         accelerator, _ = start(gradient_accumulation_steps=accumulate)
-        book = attach(accelerator, sinks=[records.append])
+        book = attach(accelerator, sinks=[records.append], window=window)
         rank, ranks = accelerator.process_index, accelerator.num_processes
         batches = list(torch.arange(8.0 * ranks).split(2))[rank::ranks]
         if done:
@@ -80,7 +82,6 @@ def resume_from_each_batch(folder, *, prepared, before_end_step, reenter, accumu
 
         def save(count):
             if not done:
-                recorded[count] = len(records)
                 accelerator.save_state(folder / str(count))
 
         for epoch in range((done - 1) // 4 if done and reenter else done // 4, 3):
@@ -88,21 +89,27 @@ def resume_from_each_batch(folder, *, prepared, before_end_step, reenter, accumu
             rest = batches[skipped:]
             if prepared and rest:
                 rest = accelerator.skip_first_batches(loader(accelerator, 8 * ranks), skipped)
+            if not prepared:
+                book.move_to(epoch=epoch)
             with book.epoch("train"):
                 for count, batch in enumerate(rest, 4 * epoch + skipped + 1):
                     with accelerator.accumulate(), book.hook("train_step"):
                         book.log("x", batch.mean() + 100 * epoch, on_epoch=True)
+                        book.log("batch", count, on_epoch=True, reduce="max")
                     if before_end_step:
                         save(count)
                     book.end_step()
                     if not before_end_step:
                         save(count)
+        book.close()
         accelerator.wait_for_everyone()
 
-    records, recorded = [], {}
+    records = []
     run(0)
     whole = records
-    for count, count_before in recorded.items():
-        records = whole[:count_before]
+    for count in range(1, 13):
+        records = []
         run(count)
-        yield records, whole
+        # An epoch is delivered after the checkpoint of its last batch, and a step is not.
+        first = {"step": count + 1, "epoch": count}
+        yield records, [it for it in whole if it.values[f"batch_{it.level}"] >= first[it.level]]

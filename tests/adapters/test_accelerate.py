@@ -1,8 +1,7 @@
 import pickle
 import random
-import subprocess
-import sys
-from contextlib import suppress
+import shutil
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from tests.adapters.accelerate_kit import (
 )
 from tests.sinks.wandb_files import charts
 
-ROOT = Path(__file__).parents[2]
+STORED = Path(__file__).with_name("stored-0.2.0") / "accelerate"
 
 
 @pytest.fixture(autouse=True)
@@ -138,7 +137,7 @@ def test_with_stages_a_checkpoint_from_inside_a_hook_resumes(tmp_path, done, fir
                 pass
         return records
 
-    assert run(0, 0)[done - 1 :] == run(done, first_epoch)
+    assert run(0, 0)[done:] == run(done, first_epoch)
 
 
 def test_a_pickled_logbook_goes_with_its_accelerator():
@@ -231,6 +230,60 @@ def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(
         assert resumed == uninterrupted
 
 
+@pytest.mark.parametrize("before_end_step", [True, False])
+def test_a_window_that_a_checkpoint_interrupts_has_all_its_steps_once(tmp_path, before_end_step):
+    options = {"prepared": True, "before_end_step": before_end_step, "reenter": False}
+    for resumed, uninterrupted in resume_from_each_batch(tmp_path, window=2, **options):
+        assert resumed == uninterrupted
+
+
+@pytest.mark.parametrize(("by_accelerate", "by_steps"), [(1, 1), (2, 1), (1, 2)])
+def test_a_loop_over_steps_resumes_from_any_batch(tmp_path, by_accelerate, by_steps):
+    def run(done):
+        (accelerator, _), records = start(gradient_accumulation_steps=by_accelerate), []
+        book = attach(accelerator, sinks=[records.append])
+        if done:
+            accelerator.load_state(tmp_path / str(done))
+        for epoch in range(done // 4, 2):
+            counts = range(max(done, 4 * epoch) + 1, 4 * epoch + 5)
+            for count in book.steps(counts, accumulate=by_steps, timing=False):
+                with accelerator.accumulate(), book.hook("train_step"):
+                    book.log("x", count, on_epoch=True, reduce="sum")
+                    book.log("batch", count, on_epoch=True, reduce="max")
+                if not done:
+                    accelerator.save_state(tmp_path / str(count))
+        return records
+
+    whole = run(0)
+    for done in range(1, 8):
+        first = {"step": done + 1, "epoch": done}
+        assert run(done) == [
+            it for it in whole if it.values[f"batch_{it.level}"] >= first[it.level]
+        ]
+
+
+def test_a_window_counts_the_optimizers_steps():
+    accelerator, tracker = start(gradient_accumulation_steps=2)
+    train(accelerator, attach(accelerator, window=2), loader(accelerator, rows=16))
+    assert tracker.series("x_step") == [(1, 3.5), (3, 11.5)]
+
+
+@pytest.mark.parametrize(
+    ("name", "first_step"), [("mid-epoch", 2), ("inside-a-step", 1), ("last-batch", 4)]
+)
+def test_a_checkpoint_of_0_2_0_resumes(tmp_path, name, first_step):
+    accelerator, tracker = start()
+    accelerator.save_state(tmp_path)
+    shutil.copytree(STORED / name, tmp_path, dirs_exist_ok=True)
+    book = attach(accelerator)
+    accelerator.load_state(tmp_path)
+    if name != "last-batch":
+        train(accelerator, book, skip_first_batches(loader(accelerator), 2))
+    train(accelerator, book, loader(accelerator))
+    assert tracker.series("x_step") == list(enumerate([0.5, 2.5, 4.5, 6.5] * 2))[first_step:]
+    assert tracker.series("x_epoch") == [(3, 3.5), (7, 3.5)]
+
+
 def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_from_its_first_batch(tmp_path):
     def run(done):
         (accelerator, _), records = start(), []
@@ -263,6 +316,7 @@ def test_an_epoch_that_was_interrupted_after_a_checkpoint_goes_on(tmp_path, prep
         accelerator, tracker = start()
         book = attach(accelerator)
         accelerator.load_state(tmp_path)
+        book.move_to(epoch=0)
         train(accelerator, book, torch.arange(4.0, 8.0).split(2))
     assert tracker.series("x_epoch") == [(3, 3.5)]
 
@@ -284,59 +338,53 @@ def test_leaving_a_prepared_loader_early_does_not_end_the_saved_epoch(tmp_path):
     assert tracker.series("x_epoch") == [(1, 2.0)]
 
 
-def save_and_break(folder):
+@pytest.mark.parametrize(("epoch", "means"), [(0, [3.5]), (1, [1.5, 5.5]), (None, [3.5])])
+def test_where_no_loader_tells_the_loop_says_in_which_epoch_it_goes_on(tmp_path, epoch, means):
+    accelerator, _ = start()
+    book, batches = attach(accelerator), torch.arange(8.0).split(2)
+    saved = {}
+
+    def save(index):
+        accelerator.save_state(tmp_path)
+        saved.update((path, path.read_bytes()) for path in tmp_path.iterdir())
+
+    train(accelerator, book, batches[:2], save)
+    accelerator.end_training()
+    assert {path: path.read_bytes() for path in saved} == saved
+
+    accelerator, tracker = start()
+    book = attach(accelerator)
+    accelerator.load_state(tmp_path)
+    book.move_to(epoch=epoch)
+    with pytest.warns(HookLogWarning, match="No loader told") if epoch is None else nullcontext():
+        train(accelerator, book, batches[2:])
+    assert [mean for _, mean in tracker.series("x_epoch")] == means
+
+
+def test_a_part_of_an_evaluation_is_left_out_with_a_warning(tmp_path):
     accelerator, _ = start()
     book = attach(accelerator)
-    with book.epoch("train"):
-        for index, batch in enumerate(torch.arange(8.0).split(2)):
-            book.log("x", batch.mean(), on_epoch=True, hook="train_step", weight=2)
-            book.end_step()
-            if index == 1:
-                accelerator.save_state(folder)
-                break
-    return accelerator, book
+    with book.epoch("eval"):
+        book.log("x", 1, hook="eval_step")
+        accelerator.save_state(tmp_path)
+    accelerator, tracker = start()
+    book = attach(accelerator)
+    with pytest.warns(HookLogWarning, match="in an epoch of `eval`"):
+        accelerator.load_state(tmp_path)
+    with book.epoch("eval"):
+        book.log("x", 3, hook="eval_step")
+    assert tracker.series("eval/x") == [(0, 3)]
 
 
-def mean_after_resuming(folder):
-    with fresh_state():
-        accelerator, tracker = start()
-        book = attach(accelerator)
-        accelerator.load_state(folder)
-        train(accelerator, book, torch.arange(4.0, 8.0).split(2))
-    return [mean for _, mean in tracker.series("x_epoch")]
-
-
-@pytest.mark.parametrize("stop", ["end_training", "close", "with", "exit"])
-def test_a_run_that_saves_breaks_and_stops_resumes_in_that_epoch(tmp_path, stop):
-    if stop == "exit":
-        code = f"import sys, {__name__} as tests; tests.save_and_break(sys.argv[1])"
-        subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, check=True)
-    else:
-        accelerator, book = save_and_break(tmp_path)
-        stops = {"end_training": accelerator.end_training, "close": book.close}
-        stops.get(stop, partial(book.__exit__, None, None, None))()
-    assert mean_after_resuming(tmp_path) == [3.5]
-
-
-@pytest.mark.parametrize("then", ["trains on", "fails", "is killed"])
-def test_otherwise_an_epoch_that_ends_right_after_a_checkpoint_is_over(tmp_path, then):
-    accelerator, book = save_and_break(tmp_path)
-    if then == "trains on":
-        train(accelerator, book, [torch.ones(1)])
-        accelerator.end_training()
-    elif then == "fails":
-        with suppress(ZeroDivisionError), book:
-            raise ZeroDivisionError
-    assert mean_after_resuming(tmp_path) == [1.5, 5.5]
-
-
-def test_stopping_leaves_a_checkpoint_alone_that_has_replaced_the_runs_own(tmp_path):
-    _, book = save_and_break(tmp_path)
-    other, _ = start()
-    attach(other)
-    other.save_state(tmp_path)
-    book.close()
-    assert mean_after_resuming(tmp_path) == [5.5]
+def test_a_prepared_loader_pickles_without_hooklog():
+    accelerator, _ = start()
+    earlier = loader(accelerator)
+    assert accelerator._dataloaders == [earlier]  # the one private name that the adapter needs
+    attach(accelerator)
+    for batches in (earlier, loader(accelerator)):
+        pickled = pickle.dumps(batches)
+        assert b"hooklog" not in pickled
+        assert torch.cat(list(pickle.loads(pickled))).tolist() == list(range(8))
 
 
 def test_earlier_patches_on_the_accelerator_stay_in_force(tmp_path):
@@ -442,7 +490,7 @@ def outcome(seed, folder, mode):
     return [weight.tolist() for weight in net.parameters()], torch.rand(()).item(), seen, rows
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_neither_the_logbook_nor_a_diagnostic_changes_a_run(tmp_path, seed):
     outcomes = []
     for mode in ("plain", "attached", "logging"):

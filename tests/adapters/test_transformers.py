@@ -1,15 +1,16 @@
 import json
 import pickle
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import (
-    PrinterCallback,
     Seq2SeqTrainer,
     Seq2SeqTrainingArguments,
     T5Config,
@@ -17,6 +18,7 @@ from transformers import (
     Trainer,
 )
 
+import hooklog.adapters.transformers
 from hooklog import HookLogWarning, LoggingForbiddenError, NoActiveHookError, Registry, Rule
 from hooklog.adapters.transformers import HookLogMixin
 from tests.adapters import transformers_kit as kit
@@ -24,6 +26,7 @@ from tests.adapters.accelerate_kit import fresh_state
 from tests.adapters.transformers_kit import Logging, build, on, rows, series
 
 EVERY_STEP = list(enumerate([0.5, 2.5, 4.5, 6.5] * 2, 1))
+STORED = Path(__file__).with_name("stored-0.2.0") / "transformers"
 
 
 @pytest.fixture(autouse=True)
@@ -62,12 +65,49 @@ def test_in_warn_mode_a_value_from_on_log_becomes_a_summary_without_recursion(tm
     assert set(series(trainer, "extra")) == {(5, 5), (8, 8)}
 
 
-def test_each_step_is_written_but_printed_only_when_the_trainer_prints(tmp_path, capsys):
-    trainer = build(tmp_path, Logging, logging_steps=3)
-    trainer.add_callback(PrinterCallback)
+@pytest.mark.parametrize(
+    ("options", "means"),
+    [
+        ({"logging_steps": 4}, {4: 3.5, 8: 3.5}),
+        ({"logging_steps": 3}, {3: 2.5, 6: 9.5 / 3, 8: 5.5}),
+        ({"logging_steps": 0.5, "logging_first_step": True}, {1: 0.5, 4: 4.5, 8: 3.5}),
+        ({"logging_strategy": "epoch"}, {4: 3.5, 8: 3.5}),
+        ({"logging_strategy": "no"}, {8: 3.5}),
+    ],
+)
+def test_step_values_are_reduced_over_the_steps_of_the_trainers_row(tmp_path, options, means):
+    trainer, records = build(tmp_path, Logging, **options), []
+    trainer.hooklog_sinks = [records.append]
     trainer.train()
-    assert series(trainer, "x_step") == EVERY_STEP
-    assert capsys.readouterr().out.count("x_step") == 2
+    joined = [row for row in trainer.state.log_history if row.keys() & {"loss", "train_loss"}]
+    assert {row["step"]: row["x_step"] for row in joined if "x_step" in row} == means
+    assert series(trainer, "x_step") == list(means.items())
+    assert {it.step: it.values["x_step"] for it in records if it.level == "step"} == means
+    assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
+
+
+def test_values_that_have_a_row_of_the_trainers_add_none(tmp_path):
+    def keys(cls):
+        trainer = build(tmp_path, cls, logging_strategy="epoch", eval_strategy="epoch")
+        trainer.train()
+        return [set(row) for row in trainer.state.log_history]
+
+    added = [ours - theirs for ours, theirs in zip(keys(Logging), keys(Trainer), strict=True)]
+    assert added == [{"x_step", "x_epoch"}, {"eval_x"}] * 2 + [set()]
+
+
+def test_a_derived_value_joins_the_row(tmp_path):
+    trainer = build(tmp_path, Logging, logging_steps=4)
+    trainer.logbook.derive("double", lambda x: 2 * x, "x")
+    trainer.train()
+    assert series(trainer, "double_step") == series(trainer, "double_epoch") == [(4, 7), (8, 7)]
+
+
+def test_two_callbacks_that_log_one_key_in_on_evaluate_give_their_mean(tmp_path):
+    callbacks = [on("on_evaluate", lambda book, _, n=n: book.log("score", n)) for n in (1, 3)]
+    trainer = build(tmp_path, callbacks=callbacks)
+    assert trainer.evaluate()["eval_score"] == 2
+    assert series(trainer, "eval_score") == [(0, 2)]
 
 
 def test_accumulated_batches_make_one_step_value(tmp_path):
@@ -131,7 +171,7 @@ def test_an_override_of_log_sees_only_the_trainers_rows(tmp_path):
     trainer = build(tmp_path, Counting, logging_steps=4)
     trainer.train()
     assert series(trainer, "calls") == [(4, 1), (8, 2), (8, 3)]
-    assert series(trainer, "x_step") == EVERY_STEP
+    assert series(trainer, "x_step") == [(4, 3.5), (8, 3.5)]
 
 
 def test_an_override_of_evaluate_that_drives_the_loop_itself(tmp_path):
@@ -195,14 +235,15 @@ def test_a_key_that_the_trainer_takes_up_later_gives_a_warning(tmp_path):
         trainer.train()
 
 
-def test_an_evaluation_key_that_an_override_of_log_adds_too_gives_a_warning(tmp_path):
+def test_a_key_that_an_override_of_log_adds_too_is_renamed_with_a_warning(tmp_path):
     class Adding(Logging):
         def log(self, logs, *args):
             logs["eval_x"] = -1.0
             super().log(logs, *args)
 
-    with pytest.warns(HookLogWarning, match="the Trainer and the logbook log `eval_x`"):
-        assert build(tmp_path, Adding).evaluate()["eval_x"] == -1
+    with pytest.warns(HookLogWarning, match="`x` is written as `eval_hooklog_x`"):
+        metrics = build(tmp_path, Adding).evaluate()
+    assert (metrics["eval_x"], metrics["eval_hooklog_x"]) == (-1, 2)
 
 
 def test_metrics_that_hold_a_logged_value_may_be_logged_again(tmp_path):
@@ -274,18 +315,57 @@ def test_a_checkpoint_from_any_event_resumes_to_the_uninterrupted_records(tmp_pa
 
 
 def counting(folder, *callbacks, **options):
-    callbacks = [*callbacks, *map(kit.counter, kit.COUNTED)]
+    callbacks = [*callbacks, *map(kit.counter, ["on_epoch_begin", "on_epoch_end"])]
     return build(folder, Logging, callbacks=callbacks, **options)
 
 
-def test_a_run_that_dies_before_on_epoch_end_resumes_without_that_hooks_values(tmp_path):
-    dying = on("on_save", lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        counting(tmp_path, dying, save_strategy="steps", save_steps=4).train()
-    trainer = counting(tmp_path)
-    trainer.train(str(tmp_path / "checkpoint-4"))
+def test_the_end_of_an_epoch_that_a_resumed_trainer_skips_is_told_of_once(tmp_path):
+    counting(tmp_path, save_strategy="steps", save_steps=4).train()
+    trainer = counting(tmp_path, num_train_epochs=3)
+    with pytest.warns(HookLogWarning, match="before `on_epoch_end` could log") as warned:
+        trainer.train(str(tmp_path / "checkpoint-4"))
+    assert sum(it.category is HookLogWarning for it in warned) == 1
+    assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5), (12, 3.5)]
+    assert series(trainer, "on_epoch_end") == [(8, 1), (12, 1)]
+
+
+@pytest.mark.parametrize("event", ["by_the_trainer", "on_step_end", "on_pre_optimizer_step"])
+def test_a_row_that_a_checkpoint_interrupts_has_all_its_steps_once(tmp_path, event):
+    for resumed, uninterrupted in kit.resume_from(event, tmp_path, [2, 3, 4], logging_steps=3):
+        assert resumed == uninterrupted
+
+
+def test_a_checkpoint_from_inside_training_step_counts_that_step_once(tmp_path):
+    class Saving(Logging):
+        def training_step(self, *args):
+            loss = super().training_step(*args)
+            self._save_checkpoint(self.model, None)
+            return loss
+
+    build(tmp_path, Saving).train()
+    trainer = build(tmp_path, Logging)
+    trainer.train(str(tmp_path / "checkpoint-1"))
+    assert series(trainer, "x_step") == EVERY_STEP
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
-    assert series(trainer, "on_epoch_end") == [(8, 1)]
+
+
+@pytest.mark.parametrize(
+    ("name", "first_step"), [("mid-epoch", 3), ("inside-a-step", 3), ("last-step", 5), ("held", 1)]
+)
+def test_a_checkpoint_of_0_2_0_resumes(tmp_path, name, first_step):
+    trainer, records = build(tmp_path, Logging, callbacks=[kit.counter("on_epoch_end")]), []
+    trainer.hooklog_sinks = [records.append]
+    trainer.add_callback(on("on_train_begin", lambda _, state: setattr(state, "logging_steps", 1)))
+    shutil.copytree(STORED / name, tmp_path / name)
+    trainer.save_model(tmp_path / name)
+    trainer.train(str(tmp_path / name))
+    steps = [(it.step, it.values["x_step"]) for it in records if it.level == "step"]
+    assert steps == EVERY_STEP[first_step - 1 :]
+    assert [it.values for it in records if it.level == "epoch"] == [
+        {"x_epoch": 3.5, "on_epoch_end": 1}
+    ] * 2
+    assert series(trainer, "x_step") == EVERY_STEP
+    assert series(trainer, "on_epoch_end") == [(4, 1), (8, 1)]
 
 
 @pytest.mark.parametrize("event", ["on_step_end", "on_epoch_end"])
@@ -303,7 +383,7 @@ def test_a_run_that_saves_and_stops_in_mid_epoch_ends_that_epoch_once(tmp_path, 
         first.train()
     trainer = counting(tmp_path)
     trainer.train(str(tmp_path / "checkpoint-2"))
-    assert series(trainer, "x_step") == EVERY_STEP
+    assert series(trainer, "x_step")[-6:] == EVERY_STEP[2:]
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
     assert series(trainer, "on_epoch_end") == [(4, 1), (8, 1)]
 
@@ -315,16 +395,6 @@ def test_a_checkpoint_from_on_epoch_begin_leaves_that_hooks_values_out(tmp_path)
     trainer = counting(tmp_path)
     trainer.train(str(tmp_path / "checkpoint-4"))
     assert series(trainer, "on_epoch_begin") == [(4, 1), (8, 1)]
-
-
-def test_an_evaluation_from_before_a_resume_adds_nothing_to_the_next_ones_metrics(tmp_path):
-    score = on("on_evaluate", lambda book, state: book.log("score", state.global_step))
-    options = {"eval_strategy": "epoch", "metric_for_best_model": "score", "callbacks": [score]}
-    build(tmp_path, save_strategy="steps", save_steps=4, **options).train()
-    trainer = build(tmp_path, **options)
-    trainer.train(str(tmp_path / "checkpoint-4"))
-    assert series(trainer, "eval_score") == [(4, 4), (8, 8)]
-    assert trainer.state.best_metric == 8
 
 
 def test_the_trainers_checkpoint_replaces_one_that_a_callback_saved_in_that_folder(tmp_path):
@@ -377,41 +447,14 @@ FINDING = {"auto_find_batch_size": True, "per_device_train_batch_size": 4}
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
 
-@pytest.mark.parametrize(("fails_at", "options"), [(0, {}), (1, {}), (3, {}), (3, SAVING)])
-def test_the_trials_of_auto_find_batch_size_reach_no_sink(hungry, fails_at, options):
-    direct, wanted = hungry(None)
+@pytest.mark.parametrize(("fails_at", "options"), [(0, {}), (1, {}), (1, SAVING)])
+def test_an_attempt_of_auto_find_batch_size_leaves_no_values_behind(hungry, fails_at, options):
+    direct, wanted = hungry(None, logging_steps=4)
     direct.train()
-    trainer, records = hungry(fails_at, **FINDING, **options)
+    trainer, records = hungry(fails_at, logging_steps=4, **FINDING, **options)
     trainer.train()
-    assert records == wanted
+    assert [it[2:3] + it[4:] for it in records] == [it[2:3] + it[4:] for it in wanted]
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
-
-
-def test_under_auto_find_batch_size_sinks_wait_100_steps_and_a_later_failure_is_named(hungry):
-    trainer, records = hungry(101, max_steps=102, **FINDING | {"per_device_train_batch_size": 3})
-    heard = {}
-    listen = on("on_step_begin", lambda _, state: heard.setdefault(state.global_step, records[:]))
-    trainer.add_callback(listen)
-    with pytest.warns(HookLogWarning, match="starts again after 101 steps"):
-        trainer.train()
-    assert heard[99] == []
-    assert [r.step for r in heard[101] if r.level == "step"] == [*range(1, 102)]
-    assert [r.step for r in records if r.level == "step"] == [*range(1, 102), *range(1, 103)]
-
-
-@pytest.mark.parametrize("was_killed", [True, False])
-def test_a_resumed_run_delivers_what_auto_find_batch_size_still_held(hungry, tmp_path, was_killed):
-    def copy_as_a_kill_would_leave_it(_, state):
-        if state.global_step == 3:
-            shutil.copytree(tmp_path / "checkpoint-2", tmp_path / "killed")
-
-    first, whole = hungry(None, auto_find_batch_size=True, **SAVING)
-    first.add_callback(on("on_save", copy_as_a_kill_would_leave_it))
-    first.train()
-    trainer, records = hungry(None, auto_find_batch_size=True)
-    trainer.train(str(tmp_path / ("killed" if was_killed else "checkpoint-2")))
-    assert records == (whole if was_killed else whole[2:])
-    assert series(trainer, "x_step") == EVERY_STEP
 
 
 def test_checkpoints_hold_nothing_that_needs_hooklog(tmp_path):
@@ -420,7 +463,7 @@ def test_checkpoints_hold_nothing_that_needs_hooklog(tmp_path):
     build(tmp_path, Logging, **options).train()
     checkpoint = tmp_path / "checkpoint-2"
     state = checkpoint / "trainer_state.json"
-    assert json.loads(state.read_text())["stateful_callbacks"]["hooklog"]["format"] == 2
+    assert "hooklog" in json.loads(state.read_text())["stateful_callbacks"]
     assert [path for path in checkpoint.iterdir() if b"hooklog." in path.read_bytes()] == []
     assert build(tmp_path, kit.InOrder, **options).train(str(checkpoint)).global_step == 8
 
@@ -451,3 +494,14 @@ def test_a_state_that_a_trainer_without_hooklog_has_carried_along_is_ignored(tmp
     resumed = build(tmp_path, Logging)
     resumed.train(str(tmp_path / "checkpoint-7"))
     assert series(resumed, "x_epoch") == [(8, 6.5)]
+
+
+def test_the_trainers_private_names_are_few_stand_in_one_file_and_still_exist():
+    used = {
+        (path.name, name)
+        for path in Path(hooklog.adapters.transformers.__file__).parent.glob("*.py")
+        for name in re.findall(r'(?:trainer\.|wrap\(trainer, ")(_[a-z]\w+)', path.read_text())
+    }
+    names = ["_get_output_dir", "_load_callback_state", "_save_checkpoint"]
+    assert sorted(used) == [("_checkpoints.py", name) for name in names]
+    assert [name for name in names if not callable(getattr(Trainer, name, None))] == []

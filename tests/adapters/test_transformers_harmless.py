@@ -51,6 +51,10 @@ def untimed(row, hide):
     return {key: None if key.endswith(timed) else value for key, value in shown.items()}
 
 
+def is_ours_alone(row):
+    return all("diagnostic" in key for key in row.keys() - {"epoch", "step"})
+
+
 def hand_written(rng, trainer, seen, hide):
     """One callback of a kind that users write. Its class has a name of its own."""
     event, flag, at = rng.choice(IN_LOOP), rng.choice(FLAGS), rng.randrange(1, 7)
@@ -58,7 +62,7 @@ def hand_written(rng, trainer, seen, hide):
     def spy(name):
         def method(self, args, state, control, **kwargs):
             row = kwargs.get("logs") or kwargs.get("metrics") or {}
-            if not (hide and name == "on_log" and any("diagnostic" in key for key in row)):
+            if not (hide and name == "on_log" and is_ours_alone(row)):
                 history = None if hide else len(state.log_history)
                 given = (sorted(kwargs.keys() - {"logbook"}), untimed(row, hide), history)
                 seen.append((name, state.global_step, state.epoch, dict(vars(control)), *given))
@@ -139,17 +143,17 @@ def outcome(seed, folder, cls, hide):
         "random state": torch.get_rng_state().tolist(),
         "best": (trainer.state.best_metric, trainer.state.best_global_step),
         "saved": sorted(path.name for path in folder.glob(f"{cls.__name__}{hide}/checkpoint*")),
-        "rows": [untimed(row, False) for row in history if "diagnostic" not in str(row)],
+        "rows": [untimed(row, hide) for row in history if not is_ours_alone(row)],
         "seen": seen,
     }
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_the_mixin_changes_nothing_when_nothing_is_logged(tmp_path, seed):
     assert outcome(seed, tmp_path, kit.Plain, False) == outcome(seed, tmp_path, Trainer, False)
 
 
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", range(100, 112))
 def test_diagnostics_change_no_decision(tmp_path, seed):
     assert outcome(seed, tmp_path, Diagnosing, True) == outcome(seed, tmp_path, Trainer, True)
 

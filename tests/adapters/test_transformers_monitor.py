@@ -1,9 +1,8 @@
-import functools
 import pickle
 
 import pytest
 import torch
-from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hooklog import HookLogWarning
 from hooklog.adapters.transformers import MonitorError
@@ -83,23 +82,9 @@ def test_a_plateau_scheduler_sees_a_logged_value(build):
     assert trainer.lr_scheduler.best == 2.0
 
 
-class OnlyLogs(TrainerCallback):
-    def on_evaluate(self, args, state, control, logbook, **kwargs):
-        logbook.log("score", 1.0)
-
-
-@pytest.mark.parametrize("cls", [Plain, Logging])
-@pytest.mark.parametrize("name", ["loss", "accuracy"])
-@pytest.mark.parametrize(
-    ("own", "when"), [([], 0), ([OnlyLogs()], 0), ([on("on_evaluate", peak_at_step_8)], 4)]
-)
-def test_a_key_without_its_sets_name_is_reported_as_soon_as_that_is_certain(
-    build, cls, name, own, when
-):
-    callbacks = [EarlyStoppingCallback(), *own]
-    trainer = build(name, cls, evals=DEV, callbacks=callbacks, metrics=lambda _: {"accuracy": 1})
-    error, step = failure(trainer)
-    assert (step, error.key, error.near[0]) == (when, f"eval_{name}", f"eval_dev_{name}")
+def test_a_key_without_its_sets_name_is_reported_at_the_first_evaluation(build):
+    error, step = failure(build("accuracy", evals=DEV, metrics=lambda _: {"accuracy": 1}))
+    assert (step, error.key, error.near[0]) == (4, "eval_accuracy", "eval_dev_accuracy")
 
 
 def test_a_plateau_scheduler_without_a_monitor_is_reported_before_the_first_step(build):
@@ -146,11 +131,11 @@ def test_a_late_key_that_was_not_logged_only_gives_a_warning(build):
         assert build("mean", Adding, callbacks=[EarlyStoppingCallback()]).train().global_step == 16
 
 
-def test_warn_mode_warns_before_the_first_step_and_goes_on(build):
+def test_the_loss_without_its_sets_name_is_told_of_before_the_first_step(build):
     trainer = build("loss", evals=DEV)
-    trainer.hooklog_on_violation = "warn"
-    with pytest.warns(HookLogWarning, match="eval_dev_loss"):
-        assert failure(trainer)[1] == 4
+    with pytest.raises(HookLogWarning, match="Did you mean `eval_dev_loss`"):
+        trainer.train()
+    assert trainer.state.global_step == 0
 
 
 class EditsMetrics(TrainerCallback):
@@ -201,12 +186,6 @@ def test_a_patched_evaluate_or_a_model_that_logs_may_bring_the_key(build):
     trainer.model.register_forward_hook(lambda *_: trainer.logbook.log("mean", 2))
     trainer.train()
     assert trainer.state.best_metric == 2
-
-
-def test_a_patch_of_the_trainer_class_may_bring_the_key(build, monkeypatch):
-    patch = functools.wraps(Trainer.evaluate)(lambda self, **_: {"eval_mean": 1.0})
-    monkeypatch.setattr(Trainer, "evaluate", patch)
-    assert build("mean", evals=DEV, num_train_epochs=1).train().global_step == 4
 
 
 def test_an_evaluation_on_the_side_need_not_have_the_key(build):

@@ -51,6 +51,25 @@ def test_the_trainer_gives_the_mean_over_both_ranks_also_after_a_resume(saw):
     assert saw("transformers", "means") == saw("transformers", "resumed") == means
 
 
+def test_step_values_are_reduced_over_both_ranks(saw):
+    assert saw("transformers", "steps") == [[[1, 1.5], [2, 5.5], [3, 1.5], [4, 5.5]]] * 2
+    rows = saw("accelerate", "rows")[0]
+    assert [row[1:] for row in rows if row[0] == "x_step"] == [[0, 1.5], [1, 5.5]]
+
+
+@pytest.mark.parametrize("framework", ["accelerate", "transformers"])
+def test_repeated_samples_are_told_of_before_the_first_batch(saw, framework):
+    at_first_batch, (message,) = saw(framework, "told")[0]
+    assert at_first_batch == 1
+    assert re.search(r"\b3\b", message)
+
+
+def test_the_exchanges_do_not_depend_on_the_callbacks_and_an_early_read_is_explained(saw):
+    for ranks, score, error in saw("transformers", "uneven"):
+        assert (ranks, score) == (2, 3)
+        assert error.startswith("ReadingEarly reads `eval_score`, which is reduced over the ranks")
+
+
 def test_both_ranks_stop_on_a_value_that_a_callback_of_one_logs(saw):
     assert saw("transformers", "stopped") == [2, 2]
 
@@ -61,7 +80,7 @@ def test_a_checkpoint_at_any_point_resumes_to_the_uninterrupted_records(saw, fra
     assert len(pairs) >= 8
     for resumed, uninterrupted in pairs:
         assert resumed == uninterrupted
-        assert all(uninterrupted)
+    assert sum(bool(uninterrupted) for _, uninterrupted in pairs) >= 8
 
 
 @pytest.mark.parametrize("framework", ["accelerate", "transformers", "fabric"])

@@ -5,6 +5,11 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 
 from hooklog.adapters.transformers import HookLogMixin
 
+# On several CPU ranks, Transformers 4.57 loads its optimizer onto "cpu:0", which torch refuses.
+torch.serialization.register_package(
+    0, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 
 def rows(count):
     return [{"x": torch.tensor([float(n)]), "labels": torch.zeros(1)} for n in range(count)]
@@ -60,9 +65,12 @@ def build(folder, cls=Plain, *, evals=None, callbacks=(), metrics=None, model=No
         "num_train_epochs": 2,
         "per_device_train_batch_size": 2,
         "per_device_eval_batch_size": 2,
+        "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
     }
+    if torch.distributed.is_initialized():
+        defaults["ddp_backend"] = "gloo"
     args = TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **defaults | options)
     trainer = cls(
         model or Net(),
@@ -84,7 +92,7 @@ SAVING_EVENTS = [
     *("on_epoch_begin", "on_step_begin", "on_substep_end", "on_pre_optimizer_step"),
     *("on_step_end", "on_prediction_step", "on_evaluate", "on_epoch_end", "by_the_trainer"),
 ]
-COUNTED = ["on_train_begin", "on_epoch_begin", "on_epoch_end", "on_evaluate", "on_save"]
+COUNTED = ["on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end"]
 
 
 def counter(event):
@@ -92,40 +100,36 @@ def counter(event):
     return on(event, lambda book, _: book.log(event, 1, reduce="sum", on_epoch=True))
 
 
-def logged_rows(trainer):
-    return [row for row in trainer.state.log_history if not any("loss" in key for key in row)]
-
-
 def resume_from(event, folder, steps, **options):
     """Save in `event` at each of `steps`. Yield what each resumed run gives, and what it should."""
     options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
-    options["eval_strategy"] = "epoch"
     if event == "by_the_trainer":
         options |= {"save_strategy": "steps", "save_steps": 1}
     elif event in ("on_prediction_step", "on_evaluate"):
         options |= {"eval_strategy": "steps", "eval_steps": 1}
 
     def start(name, *callbacks):
-        counters = map(counter, [*COUNTED, "on_step_begin", "on_step_end"])
-        callbacks = [*callbacks, *counters]
+        callbacks, records = [*map(counter, COUNTED), *callbacks], []
         trainer = build(folder / name, Logging, evals=rows(2), callbacks=callbacks, **options)
-        trainer.hooklog_sinks = [lambda record: records.append(record)]
-        return trainer
+        trainer.hooklog_sinks = [lambda it: it.stage == "train" and records.append(it)]
+        return trainer, records
 
     def save(book, state):
         if state.global_step in steps:
-            recorded[state.global_step] = len(records)
+            delivered[state.global_step] = [it for it in whole if it.level == "epoch"]
             if event != "by_the_trainer":
                 first._save_checkpoint(first.model, None)
 
-    records, recorded = [], {}
-    first = start("first", on("on_save" if event == "by_the_trainer" else event, save))
+    def comparable(records):
+        return sorted([it.level, it.step, it.epoch, it.values] for it in records)
+
+    delivered = {}
+    first, whole = start("first", on("on_save" if event == "by_the_trainer" else event, save))
     first.train()
     first.accelerator.wait_for_everyone()
-    whole = records
-    assert recorded
-    for step, count_before in recorded.items():
-        records = whole[:count_before]
-        again = start("again")
+    assert delivered
+    for step, epochs in delivered.items():
+        again, records = start("again")
         again.train(str(folder / "first" / f"checkpoint-{step}"))
-        yield (records, logged_rows(again)), (whole, logged_rows(first))
+        rest = [it for it in whole if (it.step > step if it.level == "step" else it not in epochs)]
+        yield comparable(records), comparable(rest)

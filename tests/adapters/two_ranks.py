@@ -6,15 +6,18 @@ import io
 import json
 import runpy
 import sys
+import warnings
 from pathlib import Path
 
 import torch
 from lightning.fabric import Fabric
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
+from hooklog import HookLogWarning
 from hooklog.adapters.accelerate import attach
 from hooklog.adapters.fabric import attach as attach_fabric
+from hooklog.adapters.transformers import MonitorError
 from tests.adapters import accelerate_kit, fabric_kit
 from tests.adapters import transformers_kit as kit
 
@@ -26,6 +29,14 @@ def own_group():
     return [torch.distributed.new_group([rank]) for rank in range(2)][torch.distributed.get_rank()]
 
 
+@contextlib.contextmanager
+def heard():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", HookLogWarning)
+        yield caught
+
+
 def run_example(name, *arguments):
     sys.argv = [name, *arguments]
     with contextlib.redirect_stdout(io.StringIO()) as output:
@@ -35,7 +46,7 @@ def run_example(name, *arguments):
 
 def accelerate(folder):
     accelerator, tracker = accelerate_kit.start()
-    book = attach(accelerator)
+    book, told_in_time = attach(accelerator), []
 
     def save(index):
         if index == 0:
@@ -44,12 +55,14 @@ def accelerate(folder):
             accelerator.save_state(folder / "first")
 
     accelerate_kit.train(accelerator, book, accelerate_kit.loader(accelerator), save)
-    with book.epoch("eval"), book.hook("eval_step"):
+    with book.epoch("eval"), book.hook("eval_step"), heard() as told:
         for batch in accelerate_kit.loader(accelerator, rows=5):
+            told_in_time.append(len(told))
             real = accelerator.gather_for_metrics(batch)
             book.log("padded", batch.mean(), weight=len(batch))
             book.log("real", real.mean(), weight=len(real))
     read = {key: book.read(key).value for key in ("x_epoch", "padded", "real")}
+    read["told"] = [told_in_time[0], [str(it.message) for it in told]]
 
     accelerator, _ = accelerate_kit.start()
     book = attach(accelerator)
@@ -78,11 +91,39 @@ class Gathering(kit.Logging):
         return super().prediction_step(model, inputs, *args, **kwargs)
 
 
+class Reducing(TrainerCallback):
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        total = torch.ones(1)
+        torch.distributed.all_reduce(total)
+        metrics["eval_ranks"] = total.item()
+
+
+class ReadingEarly(TrainerCallback):
+    def on_evaluate(self, args, state, control, metrics, **kwargs):
+        print(metrics["eval_score"])
+
+
+def with_uneven_callbacks(folder):
+    """The first rank has one more callback, before one with a collective of its own."""
+    score = kit.on("on_evaluate", lambda book, _: book.log("score", 3))
+    is_first = torch.distributed.get_rank() == 0
+    metrics = kit.build(folder, callbacks=[score] * is_first + [Reducing()]).evaluate()
+    seen = [metrics["eval_ranks"], metrics["eval_score"]]
+    try:
+        kit.build(folder, callbacks=[score, ReadingEarly()]).evaluate()
+    except MonitorError as error:
+        seen.append(str(error))
+    return seen
+
+
 def transformers(folder):
-    options = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 1}
+    options = {"save_strategy": "steps", "save_steps": 1}
     trainer = kit.build(folder, Gathering, **options)
     trainer.train()
-    metrics = trainer.evaluate()
+    told_in_time = []
+    trainer.add_callback(kit.on("on_prediction_step", lambda *_: told_in_time.append(len(told))))
+    with heard() as told:
+        metrics = trainer.evaluate()
     torch.distributed.barrier()
     resumed = kit.build(folder / "again", Gathering, **options)
     resumed.train(str(folder / "checkpoint-1"))
@@ -91,17 +132,20 @@ def transformers(folder):
     stopping = kit.build(folder / "stop", callbacks=[EarlyStoppingCallback()], **options)
     if stopping.is_world_process_zero():
         stopping.add_callback(kit.on("on_evaluate", lambda b, s: b.log("score", -s.global_step)))
-    grouped = kit.build(folder / "group", kit.Logging, ddp_backend="gloo")
+    grouped = kit.build(folder / "group", kit.Logging)
     grouped.hooklog_group = own_group()
     grouped.train()
     resumes = [
         pair
         for event in kit.SAVING_EVENTS
-        for pair in kit.resume_from(event, folder / event, steps=[1, 2], ddp_backend="gloo")
+        for pair in kit.resume_from(event, folder / event, steps=[1, 2])
     ]
     return {
         "in a group": grouped.logbook.read("x_epoch").value,
         "resumes": resumes,
+        "told": [told_in_time[0], [str(it.message) for it in told]],
+        "uneven": with_uneven_callbacks(folder / "uneven"),
+        "steps": kit.series(trainer, "x_step"),
         "means": kit.series(trainer, "x_epoch"),
         "resumed": kit.series(resumed, "x_epoch"),
         "evaluation": [metrics["eval_x"], metrics["eval_real"]],
@@ -149,10 +193,6 @@ def fabric(folder):
 
 if __name__ == "__main__":
     gc.freeze()  # each run starts with a full collection
-    # On several CPU ranks, Transformers 4.57 loads its optimizer onto "cpu:0", which torch refuses.
-    torch.serialization.register_package(
-        0, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
-    )
     folder = Path(sys.argv[1])
     seen = {run.__name__: run(folder / run.__name__) for run in (accelerate, transformers, fabric)}
     rank = torch.distributed.get_rank()

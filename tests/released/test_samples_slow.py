@@ -68,7 +68,8 @@ def test_transformers(done):
     records = []
     trainer = programs.make_transformers(records, "out", save_strategy="no")
     trainer.train(str(SAMPLES / f"transformers/checkpoint-{done}"))
-    assert series(records, "x_step") == steps_after(done, first=1)
+    # The sample's logging_steps is 500, so the remaining steps make one row.
+    assert series(records, "x_step") == [(8, sum(STEP_VALUES[done:]) / (8 - done))]
     assert series(records, "x_epoch") == [(4, 3.5), (8, 13.5)]
     rows = [row for row in trainer.state.log_history if "x_epoch" in row]
     assert [(row["step"], row["x_epoch"]) for row in rows] == [(4, 3.5), (8, 13.5)]

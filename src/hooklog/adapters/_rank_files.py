@@ -1,7 +1,4 @@
-"""A logbook's state in a checkpoint folder of Accelerate or Transformers, a file for each rank.
-
-Writing one needs no collective, so any rank may save at any time.
-"""
+"""A logbook's state in a checkpoint's folder. With a file for each rank, no rank waits to save."""
 
 import json
 import os
@@ -20,7 +17,7 @@ _FILES = "hooklog_*_of_*.json"
 
 
 class Saved(NamedTuple):
-    """A state, whether its open epoch and step are complete, and records to deliver on resuming."""
+    """One rank's file. Only releases up to 0.2.0 wrote more than the state."""
 
     logbook: dict[str, Any]
     epoch_is_over: bool = False
@@ -28,32 +25,20 @@ class Saved(NamedTuple):
     records: Sequence[Record] = ()
 
 
-def own_file(folder: str | Path, accelerator: Any) -> Path:
-    """Return the path of this rank's file."""
-    name = f"hooklog_{accelerator.process_index}_of_{accelerator.num_processes}.json"
-    return Path(folder, name).absolute()
-
-
-def remove_old(own: Path) -> None:
-    """Delete this rank's file, and those that another number of ranks left in the folder."""
-    of_these_ranks = own.name[own.name.index("_of_") :]
-    for path in own.parent.glob(_FILES):
-        if path == own or not path.name.endswith(of_these_ranks):
+def write_for_rank(folder: str | Path, accelerator: Any, state: dict[str, Any]) -> None:
+    """Write this rank's file, and delete those that another number of ranks left in the folder."""
+    for path in Path(folder).glob(_FILES):
+        if not path.name.endswith(f"_of_{accelerator.num_processes}.json"):
             path.unlink(missing_ok=True)  # another rank may have been first
+    write_json(_own_file(folder, accelerator), {"format": _FORMAT, "logbook": state})
 
 
-def write(path: Path, saved: Saved) -> None:
-    """Write a file whole or not at all, since its checkpoint may be complete without it."""
-    draft = path.with_suffix(".tmp")
-    draft.write_text(json.dumps({"format": _FORMAT, **saved._asdict()}), encoding="utf-8")
-    draft.replace(path)
-
-
-def read_for_rank(own: Path, book: AdapterLogbook) -> Saved | None:
-    """Read this rank's file or, if the number of ranks has changed, merge those beside it."""
+def read_for_rank(folder: str | Path, accelerator: Any, book: AdapterLogbook) -> Saved | None:
+    """Read this rank's file or, if the number of ranks has changed, merge those in the folder."""
+    own = _own_file(folder, accelerator)
     if own.exists():
         return read(own)
-    ranks = [read(path) for path in sorted(own.parent.glob(_FILES))]
+    ranks = [read(path) for path in sorted(Path(folder).glob(_FILES))]
     if not ranks:
         return None
     return ranks[0]._replace(logbook=book.merge_states([saved.logbook for saved in ranks]))
@@ -61,20 +46,13 @@ def read_for_rank(own: Path, book: AdapterLogbook) -> Saved | None:
 
 def read(path: Path) -> Saved:
     """Read one file, or raise a `LogbookStateError` that says why that cannot be done."""
-    try:
-        fields = json.loads(path.read_bytes())
-        if (version := fields.pop("format")) == _FORMAT:
-            return TypeAdapter(Saved).validate_python(fields)
-        problem = f"it has format {version!r:.20}, and this hooklog reads {_FORMAT}"
-        fix = "Upgrade hooklog"
-    except OSError as error:
-        problem, fix = f"it cannot be read ({error.strerror})", "Check its permissions"
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        problem, fix = "it is damaged", "Restore the file"
-    raise LogbookStateError(
-        printable(f"Cannot resume the logbook from {path}: {problem}.")
-        + f"\n{fix}, or remove the checkpoint's hooklog_*.json files to resume without its values."
-    )
+    with reading_json(path) as fields:
+        if (version := fields.pop("format")) != _FORMAT:
+            raise LogbookStateError(
+                f"It has format {version!r:.20}, and this hooklog reads {_FORMAT}.\n"
+                "Upgrade hooklog."
+            )
+        return TypeAdapter(Saved).validate_python(fields)
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
@@ -101,3 +79,7 @@ def reading_json(path: Path) -> Iterator[Any]:
         f"Cannot resume the logbook from {printable(str(path))}. {problem} "
         "To resume without its values, delete the hooklog*.json files in that folder."
     )
+
+
+def _own_file(folder: str | Path, accelerator: Any) -> Path:
+    return Path(folder, f"hooklog_{accelerator.process_index}_of_{accelerator.num_processes}.json")

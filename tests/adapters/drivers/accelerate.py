@@ -1,7 +1,9 @@
 """A loop with accumulation, evaluation and a checkpoint."""
 
 import re
+from contextlib import nullcontext
 
+import torch
 from accelerate import Accelerator
 
 from hooklog.adapters.accelerate import attach
@@ -50,3 +52,36 @@ def run(probe, folder):
         accelerator.load_state(folder)
         accelerator.end_training()
     return tracker.rows
+
+
+def train(trial):
+    with kit.fresh_state():
+        accelerator, _ = kit.start()
+        book = attach(accelerator, sinks=[trial.sink]) if trial.uses_hooklog else None
+        accelerator.register_save_state_pre_hook(lambda *_: trial.saw("save_state_pre_hook"))
+        torch.manual_seed(0)
+        net = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(net.parameters(), lr=1e-4)
+        loader = torch.utils.data.DataLoader(torch.tensor(trial.samples), trial.batch_size)
+        net, optimizer, loader = accelerator.prepare(net, optimizer, loader)
+        done = 0
+        if trial.resumes:
+            (checkpoint,) = trial.folder.glob("step-*")
+            accelerator.load_state(checkpoint)
+            done = int(checkpoint.name.removeprefix("step-"))
+        for _ in range(done // 4, trial.epochs):
+            with book.epoch("train") if book else nullcontext():
+                for batch in accelerator.skip_first_batches(loader, done % 4):
+                    with accelerator.accumulate(net):
+                        accelerator.backward(net(batch[:, None]).square().mean())
+                        optimizer.step()
+                        optimizer.zero_grad()
+                    if book:
+                        with book.hook("train_step"):
+                            trial.log(book.log, batch)
+                        book.end_step()
+                    done += 1
+                    if done == trial.save_at:
+                        accelerator.save_state(trial.folder / f"step-{done}")
+        accelerator.save_state(trial.folder / "last")
+        return [weight.item() for weight in net.parameters()]

@@ -1,88 +1,86 @@
 """Turns what a Trainer does into the hooks, steps and epochs of a logbook."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial, update_wrapper
-from math import ceil
 from pathlib import Path
 from typing import Any
 
-from torch import distributed
-from transformers import TrainerCallback
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, default_compute_objective
+from transformers.trainer_utils import default_compute_objective
 
 from hooklog import Record, Registry, Stage
+from hooklog.adapters._padding import repeated_samples
 from hooklog.adapters._patching import Method, in_hook, wrap
 from hooklog.adapters.transformers import _events
 from hooklog.adapters.transformers._checkpoints import Checkpoints
 from hooklog.adapters.transformers._monitor import BestMetric
-from hooklog.adapters.transformers._rows import Rows
-from hooklog.adapters.transformers._trials import Trials
-from hooklog.integration import AdapterLogbook
+from hooklog.adapters.transformers._rows import Rows, is_row_due
+from hooklog.integration import AdapterLogbook, Carrier, MonitorError
 
 _PACKAGES = ("transformers", "accelerate", "torch")
 # Epochs are marked by hand. An `end` hook would deliver an epoch's values in two rows, before and
 # after `on_epoch_end`, and each evaluation is a stage whose name is known only when it is called.
 _STAGES = {"train": Stage(step="on_step_end")}
-# The events of a step that fire before the Trainer counts it.
-_IN_STEP = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
+_UNTIL_THE_TRAINERS_ROW = sys.maxsize
 
 
 class Bridge:
     """Wraps the methods of one Trainer and the dispatcher of its callbacks.
 
-    The wrappers sit on the instance, so that they enclose a subclass's overrides.
+    The wrappers sit on the instance, so that they enclose a subclass's overrides. The ranks
+    exchange values at points of the Trainer's own loop, never between two callbacks.
     """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._preset = Registry.preset("transformers")
         self.book = book = AdapterLogbook(
-            self._preset, publish=self._publish, packages=_PACKAGES, stages=_STAGES
+            self._preset,
+            publish=self._publish,
+            packages=_PACKAGES,
+            stages=_STAGES,
+            window=_UNTIL_THE_TRAINERS_ROW,
         )
+        self._carrier = Carrier(book)
         self._rows = Rows(trainer, book)
         self._best = BestMetric(trainer, book, self._rows)
-        self._checkpoints = Checkpoints(trainer, book)
-        self._trials = Trials(book, self.read_settings)
-        self._resume_folder = Path()
+        self._checkpoints = Checkpoints(trainer, book, self._carrier)
         self._epoch = self._next_epoch = 0
-        self._repeats_epoch_begin = self._may_save_in_step = False
+        self._first_attempt: dict[str, Any] | None = None
         self._prefix = "eval"
         wrappers: dict[str, Method] = {
             "train": self._train,
-            "_inner_training_loop": self._training_loop,
             "training_step": partial(in_hook, book, "training_step"),
             "prediction_step": partial(in_hook, book, "prediction_step"),
-            "log": partial(in_hook, book, "log"),
+            "log": self._log,
             "evaluate": partial(self._evaluate, "evaluate", "eval"),
             "predict": partial(self._evaluate, "predict", "test"),
             "evaluation_loop": self._evaluation_loop,
-            "_save_checkpoint": self._save_checkpoint,
-            "_load_callback_state": self._checkpoints.take_entry,
         }
         for name, wrapper in wrappers.items():
             method = getattr(trainer, name)
             wrap(trainer, name, wrapper)
-            # auto_find_batch_size reads the method's signature.
             update_wrapper(getattr(trainer, name), method, ("__name__", "__doc__"), ())
 
     def read_settings(self) -> None:
-        trainer, held = self._trainer, self._trials.held
+        trainer = self._trainer
         self.book.configure(
             self._preset if trainer.hooklog_registry is None else trainer.hooklog_registry,
             on_violation=trainer.hooklog_on_violation,
-            sinks=trainer.hooklog_sinks if held is None else [held.append],
+            sinks=trainer.hooklog_sinks,
             group=trainer.hooklog_group,
+            window=_UNTIL_THE_TRAINERS_ROW,
         )
 
     def _publish(self, record: Record) -> None:
-        self._checkpoints.note(record)
         self._rows.publish(record)
 
     # The Trainer's methods. Each wrapper takes the method first.
 
     def _train(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         self.read_settings()
+        self._checkpoints.resumes_from = _argument(args, kwargs, 0, "resume_from_checkpoint")
         if getattr(self._trainer, "compute_objective", None) is default_compute_objective:
             self._trainer.compute_objective = self._best.objective
         try:
@@ -91,17 +89,23 @@ class Bridge:
             self._best.explain(error)
             raise
         finally:
-            self._deliver_leftovers(sync=False)
+            self._first_attempt, self._checkpoints.step = None, "open"
+            if not self.book.depth and (self.book.pending("step") or self.book.pending("epoch")):
+                self.book.begin_epoch()
+            self.book.abandon()
+            self._rows.release()
 
-    def _training_loop(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
-        self._resume_folder = Path(_argument(args, kwargs, 2, "resume_from_checkpoint") or "")
-        attempt = self._trials.attempt(bool(trainer.hooklog_sinks))
-        with attempt if trainer.args.auto_find_batch_size else nullcontext():
-            try:
-                return method(*args, **kwargs)
-            finally:
-                self._checkpoints.end_run()
+    def _log(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        logs = args[0] if args else kwargs.get("logs", ())
+        is_outermost = self.book.validator.current is None
+        if is_outermost and self._trainer.is_in_train and "train_runtime" in logs:
+            self._rows.hold()
+            self._end_training()
+        try:
+            return in_hook(self.book, "log", method, *args, **kwargs)
+        finally:
+            if is_outermost:
+                self._rows.release()  # an override may have written no row
 
     def _evaluate(
         self, hook: str, prefix: str, method: Method, /, *args: Any, **kwargs: Any
@@ -111,8 +115,11 @@ class Bridge:
             self.read_settings()
             self._best.stoppers_saw_key = False
         prefix = _argument(args, kwargs, 2, "metric_key_prefix") or prefix
-        with self._evaluation(prefix), self.book.hook(hook):
-            result = method(*args, **kwargs)
+        try:
+            with self._evaluation(prefix), self.book.hook(hook):
+                result = method(*args, **kwargs)
+        finally:
+            self._rows.release()
         metrics = getattr(result, "metrics", result)
         if isinstance(metrics, dict):
             self._rows.add_to(metrics)
@@ -121,166 +128,173 @@ class Bridge:
         return result
 
     def _evaluation_loop(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        trainer, compute_metrics = self._trainer, self._trainer.compute_metrics
-        is_direct = self.book.validator.current not in ("evaluate", "predict")
+        trainer, book, compute_metrics = self._trainer, self.book, self._trainer.compute_metrics
+        is_direct = book.validator.current not in ("evaluate", "predict")
         prefix = _argument(args, kwargs, 4, "metric_key_prefix") or "eval"
+        loader = args[0] if args else kwargs.get("dataloader")
         if compute_metrics is not None:
-            hooked = _Hooked(in_hook, self.book, "compute_metrics", compute_metrics)
+            hooked = _Hooked(in_hook, book, "compute_metrics", compute_metrics)
             trainer.compute_metrics = update_wrapper(hooked, compute_metrics, (), ())
         try:
-            with self._evaluation(prefix), self.book.hook("evaluation_loop"):
+            with self._evaluation(prefix), book.hook("evaluation_loop"):
+                book.tell_of_repeats(loader, repeated_samples(loader))
                 output = method(*args, **kwargs)
                 self._rows.note_trainers_values(output.metrics or {})
+                self._rows.hold()
         finally:
             trainer.compute_metrics = compute_metrics
         if is_direct:
             self._rows.add_to({} if output.metrics is None else output.metrics)
         return output
 
-    def _save_checkpoint(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        trainer = self._trainer
-        output = trainer._get_output_dir(args[1] if len(args) > 1 else kwargs.get("trial"))
-        folder = Path(output, f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
-        with self._checkpoints.saving(folder):
-            result = method(*args, **kwargs)
-        if trainer.is_world_process_zero() and folder.is_dir():
-            self._trials.save(folder)
-        return result
-
-    # The callbacks' events. Each handler takes the function that fires its event.
+    # The callbacks' events.
 
     def call_event(self, event: str, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
         """Stand in for `CallbackHandler.call_event`."""
-        self._trainer.control = control
-        fire = partial(_events.fire, self._trainer, self.book, event, args, state, kwargs)
+        trainer, book = self._trainer, self.book
+        trainer.control = control
+        fire = partial(_events.fire, trainer, book, event, args, state, kwargs)
         match event:
-            case "on_step_begin":
-                self._checkpoints.begin_step(self._may_save_in_step)
-                self.book.move_to(step=state.global_step + 1)
-                fire()
-            case "on_step_end":
-                self._checkpoints.end_step()
-                self._follow()
-                fire()
-                self._trials.count_step()
-            case "on_log":
-                self._rows.note_trainers_values(kwargs["logs"])
-                fire()
-            case "on_epoch_begin":
-                self._begin_epoch(fire)
-            case "on_epoch_end":
-                self._end_epoch(fire)
-            case "on_evaluate" | "on_predict":
-                self._share_metrics(fire, kwargs["metrics"])
-            case "on_save":
-                with self._open("train"):
-                    fire()
             case "on_train_begin":
                 self._begin_training(fire)
+            case "on_epoch_begin":
+                self._begin_epoch(fire)
+            case "on_step_begin":
+                self._mark()
+                book.move_to(step=state.global_step + 1)
+                in_hook(book, event, fire)
+            case "on_step_end":
+                self._end_step(fire)
+            case "on_epoch_end":
+                self._end_epoch(fire)
+            case "on_log":
+                self._rows.join(kwargs["logs"])
+                in_hook(book, event, fire)
+            case "on_evaluate" | "on_predict":
+                self._share_metrics(event, fire, kwargs["metrics"])
+            case "on_save":
+                self._after_saving(fire)
             case "on_train_end":
-                self._checkpoints.end_step()
-                self._deliver_leftovers(sync=True)
-                self._trials.release()
-                fire()
+                if book.depth:  # a search has pruned the trial
+                    self._end_training()
+                in_hook(book, event, fire)
             case _:
-                fire()
-        self._checkpoints.update()
-        return self._trainer.control
+                in_hook(book, event, fire)
+        return trainer.control
 
     def _begin_training(self, fire: Method) -> None:
-        trainer, is_resuming = self._trainer, self._checkpoints.entry is not None
-        self._rows.hold()  # the loggers are set up in this event
+        trainer, book = self._trainer, self.book
+        if self._first_attempt is not None:  # auto_find_batch_size starts again
+            book.load_state_dict(self._first_attempt, discard=True)
+            book.abandon()
+        elif trainer.args.auto_find_batch_size:
+            self._first_attempt = book.state_dict()
+        self._checkpoints.step = "open"
+        self._rows.begin_run()
+        records = self._checkpoints.resume()
+        self._checkpoints.go_on()
         self._epoch = self._next_epoch = int(trainer.state.epoch or 0)
-        self._repeats_epoch_begin = is_resuming and self._resume()
         self._follow()
-        try:
-            with self.book.forget_repeats("on_train_begin") if is_resuming else nullcontext():
-                fire()
-        finally:
-            self._rows.release()
-        self._may_save_in_step = any(
-            getattr(type(callback), event, None) is not getattr(TrainerCallback, event)
-            for callback in trainer.callback_handler.callbacks
-            for event in _IN_STEP
-        )
+        with book.hook("on_train_begin"), self._carrier.counted_once("on_train_begin"):
+            fire()
+        self._rows.restore(records)
+        self._rows.release()
         self._best.check_before_training()
 
-    def _resume(self) -> bool:
-        """Restore the logbook, and return whether it goes on with an epoch that has values."""
-        trainer = self._trainer
-        self._deliver_leftovers(sync=False)
-        records = self._checkpoints.restore(self._resume_folder)
-        if trainer.is_world_process_zero():
-            self._trials.restore(self._resume_folder)
-        for record in records:
-            self._rows.publish(record)
-            if not self.book.distributed or distributed.get_rank(trainer.hooklog_group) == 0:
-                self.book.forward(record)
-        # The Trainer starts a new epoch, and will not end the one that may be open in the state.
-        if trainer.args.ignore_data_skip or trainer.state.epoch % 1 == 0:
-            self._epoch = ceil(trainer.state.epoch) - 1
-            self._deliver_leftovers(sync=True)
-        return bool(self.book.pending("epoch"))
-
     def _begin_epoch(self, fire: Method) -> None:
-        self._checkpoints.begin_step()
         self._epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
         self.book.begin_epoch()
         self._follow()
-        is_repeated, self._repeats_epoch_begin = self._repeats_epoch_begin, False
-        with self.book.forget_repeats("on_epoch_begin") if is_repeated else nullcontext():
+        self._mark()
+        with self.book.hook("on_epoch_begin"), self._carrier.counted_once("on_epoch_begin"):
             fire()
+
+    def _end_step(self, fire: Method) -> None:
+        self._checkpoints.step = "over"
+        self._follow()
+        in_hook(self.book, "on_step_end", fire)
+        self._checkpoints.step = "open"
+        if is_row_due(self._trainer):
+            self._rows.end_window()
 
     def _end_epoch(self, fire: Method) -> None:
-        if self._trainer.state.epoch % 1 or self._checkpoints.before_step:
-            # The epoch was cut short. A run that resumes in it will fire this event at its end.
-            self._checkpoints.begin_step()
-            fire()
-            self._checkpoints.end_step()
-        else:
-            fire()
-        self.book.end_epoch()
+        # A run that resumes in an epoch which was cut short fires this event at its real end.
+        if self._trainer.state.epoch % 1:
+            self._mark()
+        in_hook(self.book, "on_epoch_end", fire)
+        self._checkpoints.step = "open"
+        if is_row_due(self._trainer):
+            self._rows.end_window()
+        self.book.end_epoch(keep_step=True)
 
-    def _share_metrics(self, fire: Method, metrics: Any) -> None:
-        """Call the callbacks one by one, so that each finds all that was logged before it."""
-        prefix, waiting = self._prefix, []
+    def _after_saving(self, fire: Method) -> None:
+        """What `on_save` logs is a row of its own, also in mid-epoch."""
+        self.book.begin_epoch()
+        self._follow()
+        in_hook(self.book, "on_save", fire)
+        self.book.end_epoch(keep_step=True, aside=True)
+
+    def _end_training(self) -> None:
+        """Deliver the last steps, and the values of an epoch that was cut short or never began."""
+        self._rows.end_window()
+        if not self.book.depth:
+            self.book.begin_epoch()
+            self._follow()
+        self.book.end_epoch(aside=True)
+
+    def _share_metrics(self, event: str, fire: Method, metrics: Any) -> None:
+        """Call the callbacks one by one, so that each finds what was logged before it."""
+        book, prefix, waiting = self.book, self._prefix, []
         metrics = metrics if isinstance(metrics, dict) else {}
-        self._rows.note_trainers_values(metrics)
 
         def catch_up() -> None:
-            self._rows.add_to(metrics)
+            # Ranks that decided on their own share of a value would part ways.
+            self._rows.add_to(metrics, None if book.distributed else book.pending("epoch"))
             self._best.offer(metrics, prefix)
 
-        if self.book.validator.current in ("evaluate", "predict"):
-            self.book.flush()
-        catch_up()
-        with self._evaluation(prefix):
+        if book.validator.current in ("evaluate", "predict"):
+            book.flush()
+        with self._evaluation(prefix), book.hook(event):
             for callback in self._trainer.callback_handler.callbacks:
+                catch_up()
                 if self._best.must_wait(callback, metrics):
                     waiting.append(callback)
                     continue
-                fire([callback])
-                self.book.flush()
-                catch_up()
-        catch_up()  # a rank with fewer callbacks gets the others' values only now
+                with self._explaining_early_reads(callback, prefix):
+                    fire([callback])
+        self._rows.add_to(metrics)
         self._best.stoppers_saw_key |= self._best.key in metrics
-        fire(waiting)
-
-    def _deliver_leftovers(self, sync: bool) -> None:
-        """Deliver the training values of an epoch that was cut short, or that never began."""
-        self.book.abandon()
-        with self._open("train", sync):
-            pass
-
-    def _evaluation(self, prefix: str) -> AbstractContextManager[None]:
-        self._prefix = prefix
-        return self._open(self._rows.begin_evaluation(prefix))
+        in_hook(book, event, fire, waiting)
 
     @contextmanager
-    def _open(self, stage: str, sync: bool = True) -> Iterator[None]:
-        """The outermost part of an evaluation is an epoch. Anything else is only a row."""
-        epoch = self.book.aside if stage in ("train", self.book.stage) else self.book.epoch
-        with epoch(stage, sync=sync):
+    def _explaining_early_reads(self, callback: Any, prefix: str) -> Iterator[None]:
+        try:
+            yield
+        except KeyError as error:
+            for name in self.book.pending("epoch") if self.book.distributed else ():
+                key = f"{prefix}_{name.removeprefix(f'{prefix}_')}"
+                if error.args == (key,):
+                    why = "which is reduced over the ranks only when this event ends"
+                    fix = (
+                        "Log it in compute_metrics, or call logbook.flush() after it on all ranks."
+                    )
+                    watcher = type(callback).__name__
+                    raise MonitorError(watcher, key, (), why, fix, verb="reads") from error
+            raise
+
+    def _mark(self) -> None:
+        """A resumed run repeats all from here to the step's end, or from an earlier mark."""
+        if self._checkpoints.step == "open":
+            self._carrier.mark()
+            self._checkpoints.step = "repeated"
+
+    @contextmanager
+    def _evaluation(self, prefix: str) -> Iterator[None]:
+        """The outermost part of an evaluation is an epoch. An inner one is only a row."""
+        self._prefix = prefix
+        stage = self._rows.begin_evaluation(prefix)
+        epoch = self.book.aside if stage == self.book.stage else self.book.epoch
+        with epoch(stage):
             self._follow()
             yield
 

@@ -17,22 +17,22 @@ def fire(
     keywords: dict[str, Any],
     callbacks: list[Any] | None = None,
 ) -> None:
-    """Run `callbacks`, or all of the Trainer's, inside the event's hook."""
+    """Call `callbacks`, or all of the Trainer's, and give the logbook to those that take it."""
     whole = trainer.callback_handler
     if callbacks is None:
         callbacks = whole.callbacks
-    together = _take_logbook(event, tuple(map(type, callbacks)))
-    with book.hook(event):
-        for group in [callbacks] if together else [[callback] for callback in callbacks]:
-            handler = whole
-            if len(group) != len(whole.callbacks):
-                handler = copy(whole)
-                handler.callbacks = group
-            takes_logbook = together or _take_logbook(event, tuple(map(type, group)))
-            extra = {"logbook": book} if takes_logbook else {}
-            trainer.control = type(handler).call_event(
-                handler, event, args, state, trainer.control, **keywords, **extra
-            )
+    if _take_logbook(event, tuple(map(type, callbacks))):
+        keywords = {**keywords, "logbook": book}
+    elif len(callbacks) > 1:
+        for callback in callbacks:
+            fire(trainer, book, event, args, state, keywords, [callback])
+        return
+    handler = whole
+    if callbacks is not whole.callbacks:
+        handler = copy(whole)
+        handler.callbacks = callbacks
+    call_event = type(handler).call_event
+    trainer.control = call_event(handler, event, args, state, trainer.control, **keywords)
 
 
 @lru_cache(maxsize=1024)

@@ -1,10 +1,8 @@
-"""Writes a logbook's records as rows of the Trainer's log, and into an evaluation's metrics."""
+"""Puts a logbook's values into the Trainer's log, and into an evaluation's metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from copy import copy
 from typing import Any
-
-from transformers import PrinterCallback, ProgressCallback
 
 from hooklog import Record
 from hooklog.adapters.transformers._events import fire
@@ -16,16 +14,15 @@ _OWN_METRICS = ("loss", "runtime", "model_preparation_time", *_RATES)
 _COUNTS = ("epoch", "step", "total_flos", "num_input_tokens_seen")
 _OWN_KEYS = ("loss", "grad_norm", "learning_rate", *_COUNTS)
 _MARKER = "hooklog_"
-_TERMINAL = (PrinterCallback, ProgressCallback)
 # The logbook's "train" is the training itself, not an evaluation under that prefix.
 _TRAINING_SET = "train_set"
 
 
 class Rows:
-    """Our rows stand beside the Trainer's own, and do not pass through `Trainer.log`.
+    """Values join the row that the Trainer is about to write, or else get a row of their own.
 
-    That would clear `control.should_log`, and make an override that averages between two rows
-    of the Trainer's start again.
+    None passes through `Trainer.log`. That would clear `control.should_log`, and make an override
+    that averages between two rows of the Trainer's start again.
 
     Attributes:
         added: The keys that an evaluation's metrics have only because they were logged.
@@ -35,23 +32,19 @@ class Rows:
         self._trainer, self._book = trainer, book
         self._held: list[Record] | None = []
         self._is_writing = False
+        self._window_end = 0
         own = [*_OWN_KEYS, *(f"{part}_{key}" for part in ("train", "eval") for key in _OWN_METRICS)]
         self._names = SeriesNames("_", own, marker=_MARKER, prefix_of=_prefix_of)
-        self._last_written: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
         self._for_metrics: dict[str, float] = {}
         self._training_epoch: tuple[int, dict[str, float]] = (-1, {})
         self.added: set[str] = set()
 
-    def hold(self) -> None:
-        """Keep records back until the loggers are set up for a new run."""
-        self._held = self._held or []
+    def begin_run(self) -> None:
+        """Hold records until the loggers are set up."""
+        self.hold()
+        self._window_end = self._trainer.state.global_step
         self._training_epoch = (-1, {})
-
-    def release(self) -> None:
-        held, self._held = self._held, None
-        for record in held or ():
-            self.publish(record)
-            self._for_metrics = {}  # its evaluation was over before the checkpoint was resumed
 
     def begin_evaluation(self, prefix: str) -> str:
         """Prepare for an evaluation whose keys begin with `prefix`, and return its stage."""
@@ -59,51 +52,82 @@ class Rows:
         self._names.reserve(f"{prefix}_{key}" for key in _OWN_METRICS)
         return _TRAINING_SET if prefix == "train" else prefix
 
-    def note_trainers_values(self, values: Mapping[str, object]) -> None:
+    def hold(self) -> None:
+        """Keep the records to come for the Trainer's next row, or until `release`."""
+        self._held = self._held or []
+
+    def release(self) -> None:
+        """Write what is held in rows of its own, and later records at once."""
+        held, self._held = self._held, None
+        for record in held or ():
+            self.write(record)
+
+    def end_window(self) -> None:
+        """Reduce the step values since the last row, for the row that is due."""
+        book, step = self._book, self._trainer.state.global_step
+        if step > self._window_end:
+            self._window_end = step
+            if self._trainer.control.should_log:
+                self.hold()
+            book.end_window()
+            if values := book.shared_values():
+                self._take(Record("step", "train", step, step, book.epoch_number, values))
+
+    def publish(self, record: Record) -> None:
+        # A window's record comes late, and to one rank. `end_window` has had its values.
+        is_window = (record.level, record.stage) == ("step", "train")
+        if not is_window or record.step > self._window_end:
+            self._take(record)
+
+    def join(self, logs: dict[str, Any]) -> None:
+        """Add what is held to the row that the Trainer has just appended, and hands to `on_log`."""
+        self.note_trainers_values(logs)
+        held, self._held = self._held, None
+        state = self._trainer.state
+        for record in held or ():
+            values = {key: it for key, it in self._named(record).items() if key not in logs}
+            logs.update(values)
+            self.added.update(values)  # an evaluation's row is its metrics
+            if not state.log_history or state.log_history[-1].get("step") != state.global_step:
+                state.log_history.append({"step": state.global_step})
+            state.log_history[-1].update(values)
+
+    def note_trainers_values(self, values: dict[str, Any]) -> None:
         """Keep our keys clear of these, or warn where it is too late for that."""
         self._names.reserve(values)
-        for key, value in values.items():
+        for key in values.keys() & self._latest.keys():
             # The very same object is our own value, which came back in an evaluation's metrics.
-            if self._last_written.get(key, value) is not value:
+            if self._latest[key] is not values[key]:
                 self._book.warn(
                     f"Both the Trainer and the logbook log `{printable(key)}`, so their values "
                     "are mixed in one series.\nGive one of them another name."
                 )
 
-    def add_to(self, metrics: dict[str, float]) -> None:
-        """Put in the evaluation's values that no `metrics` has received yet."""
-        new = {key: value for key, value in self._for_metrics.items() if key not in metrics}
+    def add_to(self, metrics: dict[str, float], pending: dict[str, float] | None = None) -> None:
+        """Put in the evaluation's values that no `metrics` has received yet, and `pending` ones."""
+        self.note_trainers_values({key: it for key, it in metrics.items() if key not in self.added})
+        self.release()
+        values, self._for_metrics = self._for_metrics, {}
+        if pending:
+            values |= self._names.of(Record("epoch", self._book.stage, 0, 0, 0, pending))
+        new = {key: it for key, it in values.items() if key in self.added or key not in metrics}
         metrics.update(new)
         self.added.update(new)
-        self._for_metrics = {}
 
     def of_training_epoch(self) -> dict[str, float]:
         """Return the epoch values of the training that were delivered at the current step."""
         step, values = self._training_epoch
         return values if step == self._trainer.state.global_step else {}
 
-    def publish(self, record: Record) -> None:
-        if self._held is not None:
-            self._held.append(record)
-            return
-        values = self._names.of(record)
-        is_new = not values.keys() <= self._last_written.keys()
-        self._last_written |= values
-        if record.level == "epoch" and record.stage == "train":
-            self._training_epoch = (record.step, self.of_training_epoch() | values)
-        elif record.level == "epoch":
-            self._for_metrics |= values
-        self._write(record, values)
-        for key, name in zip(record.values, values, strict=True) if is_new else ():
-            if name.count(_MARKER) > key.count(_MARKER):
-                self._book.warn(
-                    printable(f"The Trainer's log has a key `{name.replace(_MARKER, '', 1)}` ")
-                    + printable(f"already, so your `{key}` is written as `{name}`.")
-                    + "\nGive it another name."
-                )
+    def restore(self, records: Iterable[Record]) -> None:
+        """Write the records that a checkpoint held. Their evaluations are over."""
+        for record in records:
+            self.write(record)
+        self._for_metrics = {}
 
-    def _write(self, record: Record, values: dict[str, float]) -> None:
-        trainer, callbacks = self._trainer, None
+    def write(self, record: Record) -> None:
+        """Write a row that has only the values of `record`."""
+        trainer, values = self._trainer, self._named(record)
         state = trainer.state
         step = state.global_step if record.level == "summary" else record.step
         logs = values if state.epoch is None else {**values, "epoch": state.epoch}
@@ -113,13 +137,42 @@ class Rows:
         if step != state.global_step:  # the Trainer has not counted a step that was cut short
             state = copy(state)
             state.global_step = step
-        if record.level == "step" and not trainer.control.should_log:
-            callbacks = [c for c in trainer.callback_handler.callbacks if type(c) not in _TERMINAL]
         self._is_writing = True
         try:
-            fire(trainer, self._book, "on_log", trainer.args, state, {"logs": logs}, callbacks)
+            with self._book.hook("on_log"):
+                fire(trainer, self._book, "on_log", trainer.args, state, {"logs": logs})
         finally:
             self._is_writing = False
+
+    def _take(self, record: Record) -> None:
+        if self._held is None:
+            self.write(record)
+        else:
+            self._held.append(record)
+
+    def _named(self, record: Record) -> dict[str, float]:
+        values = self._names.of(record)
+        for key, name in zip(record.values, values, strict=True):
+            if name not in self._latest and name.count(_MARKER) > key.count(_MARKER):
+                self._book.warn(
+                    printable(f"The Trainer's log has a key `{name.replace(_MARKER, '', 1)}` ")
+                    + printable(f"already, so your `{key}` is written as `{name}`.")
+                    + "\nGive it another name."
+                )
+        self._latest |= values
+        if record.level == "epoch" and record.stage == "train":
+            self._training_epoch = (record.step, self.of_training_epoch() | values)
+        elif record.level == "epoch":
+            self._for_metrics |= values
+        return values
+
+
+def is_row_due(trainer: Any) -> bool:
+    """Return whether a window ends here, though a callback's own row may clear `should_log`."""
+    state = trainer.state
+    if trainer.args.logging_strategy == "steps" and state.global_step % state.logging_steps == 0:
+        return True
+    return bool(trainer.control.should_log)
 
 
 def _prefix_of(stage: str) -> str:
