@@ -14,7 +14,9 @@ import torch
 import torchmetrics
 from packaging.version import Version
 
-from hooklog import HookLogError, HookLogWarning, Rule
+from hooklog import HookLogError, HookLogWarning, Rule, Validator
+from hooklog._check.frameworks import LIGHTNING
+from hooklog._check.readers.live_run import LiveRun
 from hooklog.adapters.lightning import HookLogMixin, Preflight
 from tests.adapters.lightning_kit import Plain, data, pl, rules, trainer
 
@@ -534,6 +536,22 @@ def test_it_works_under_the_mixin(fit):
 
     assert fit(Mixed(), EarlyStopping("val/err"))[1:] == (None, [])
     assert "Did you mean `val/err`" in str(fit(Mixed(), EarlyStopping("val_err"))[1])
+
+
+def test_a_sync_on_one_rank_is_a_fault_only_without_the_mixin():
+    class Lone(Net):
+        def on_train_epoch_end(self):
+            if self.global_rank == 0:
+                self.log("size", 1.0, sync_dist=True)
+
+    class Mixed(HookLogMixin, Lone):
+        pass
+
+    def codes(module):
+        run = LiveRun(LIGHTNING, Validator(rules()), module, [])
+        return [finding.code for finding in run.findings(distributed=True)]
+
+    assert (codes(Lone()), codes(Mixed())) == (["HL008"], [])
 
 
 def test_unknown_arguments_are_refused():

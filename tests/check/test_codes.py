@@ -131,13 +131,23 @@ def test_a_sync_that_only_one_rank_reaches_is_reported(tmp_path):
     assert_as_marked(tmp_path, code)
 
 
-def test_under_the_mixin_a_sync_waits_for_no_rank(tmp_path):
+def test_under_the_mixin_a_sync_is_the_default_and_waits_for_no_rank(tmp_path):
     code = """
     from hooklog.adapters.lightning import HookLogMixin
     class Net(HookLogMixin, L.LightningModule):
         def on_train_epoch_end(self):
             if self.trainer.is_global_zero:
                 self.log("a", 1, sync_dist=True)
+        def validation_step(self, batch):
+            self.log("b", 1, sync_dist=True)
+            self.log("b", 1)
+            self.log("c", 1, sync_dist=False)
+            self.log("c", 1)  # HL005
+    class Plain(L.LightningModule):
+        def on_train_epoch_end(self):
+            if self.trainer.is_global_zero:
+                self.log("a", 1, sync_dist=True)
+    class Mixed(HookLogMixin, Plain): ...
     class Chatty(L.LightningModule):
         def log(self, *args, **options): super().log(*args, **options)
     class PassedOn(HookLogMixin, Chatty):

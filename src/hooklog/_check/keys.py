@@ -32,11 +32,6 @@ class Key(NamedTuple):
     obstacle: Obstacle | None = None
 
     @property
-    def last_batch(self) -> bool:
-        """Whether it never holds more than one batch's value."""
-        return self.level == "step"
-
-    @property
     def source(self) -> str:
         """The method that logs it, if that is known."""
         return self.call.path[0].name if self.call else ""

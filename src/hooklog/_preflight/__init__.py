@@ -1,7 +1,7 @@
 """Checks live objects before their run starts.
 
-`monitor` words the faults of a monitor, for the dry run too. `logbook` and `lightning` work out
-which keys the monitors of a logbook and of a Lightning fit will see.
+`logbook` and `lightning` gather the facts about the monitors of a logbook and of a Lightning fit,
+for the judge of monitors.
 """
 
 import warnings

@@ -60,7 +60,11 @@ def _options(call: LogCall, distributed: bool) -> _Options:
         value = call.option(name)
         if name == reductions.option and isinstance(value, str | External):
             value = reductions.canonical(getattr(value, "name", str(value)))
-        if is_constant(value) and (distributed or name != call.framework.sync_option):
+        if name == call.framework.sync_option and call.has_mixin:
+            default = True
+        elif name == call.framework.sync_option and not distributed:
+            continue
+        if is_constant(value):
             options[name] = default if value is None else value
     return options
 

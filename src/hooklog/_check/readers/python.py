@@ -57,6 +57,9 @@ class PythonReader:
                 seen.add(path)
                 with program.reading(path):
                     paths += prefilter.subclassing(cls.name for cls in self._open(path) if cls.kind)
+        for base, subclasses in self.subclasses.items():
+            # A base is taken to run only as one of its subclasses.
+            base.has_mixin |= all(it.has_mixin for it in subclasses if it not in self.subclasses)
 
     @cached_property
     def _summaries(self) -> Summaries:
