@@ -119,6 +119,20 @@ assert os.system("cat out/best.pt > /dev/null && echo > $TMPDIR/scratch") == 0
     assert "came to the end" in result.errors and result.changed == []
 
 
+def test_code_that_the_script_has_fetched_can_be_imported(tmp_path):
+    code = """
+import os, pathlib, sys, importlib.machinery
+os.makedirs("hub/models")
+pathlib.Path("hub/models/net.py").write_text("WIDTH = 8")
+pathlib.Path("hub/hubconf.py").write_text("from models.net import WIDTH")
+sys.path.insert(0, "hub")
+names = {}
+exec(importlib.machinery.SourceFileLoader("hubconf", "hub/hubconf.py").get_code("hubconf"), names)
+assert names["WIDTH"] == 8
+"""
+    run(tmp_path, code)
+
+
 def test_devices_pipes_and_temporary_files_work(tmp_path):
     code = """
 import multiprocessing, os, pickle, tempfile

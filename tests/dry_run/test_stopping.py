@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.dry_run.kit import files, write
+from tests.dry_run.kit import dry_run, files, write
 
 # As under torchrun, the rank has a session of its own. It also ignores polite signals.
 SCRIPT = """
@@ -42,3 +42,10 @@ def test_a_stopped_dry_run_leaves_no_process_and_no_trace(send, number, tmp_path
     process.communicate()  # the pipe ends when the last process that holds it does
     assert time.monotonic() - start < 250
     assert (files(project), os.listdir(scratch)) == (before, [])
+
+
+def test_the_script_does_not_outlive_a_killed_warden(tmp_path):
+    code = "import os, time; os.kill(os.getppid(), 9); time.sleep(60); print('lived on')"
+    (tmp_path / "train.py").write_text(code)
+    result = dry_run(tmp_path, "train.py")
+    assert result.status == 2 and "lived on" not in result.errors

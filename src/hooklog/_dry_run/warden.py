@@ -23,7 +23,7 @@ _GRACE_SECONDS = 10  # for ranks that end a little later than the script
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 # From <linux/prctl.h> and <linux/landlock.h>.
-_SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 36, 38
+_SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 _CHANGE_FOLDER = sum(1 << bit for bit in (4, 5, 6, 7, 8, 10, 11, 12, 13))  # all but making sockets
@@ -39,6 +39,8 @@ def main(lifeline: int, folder: str, command: list[str]) -> int:
 
     def prepare() -> None:
         os.setpgid(0, group)
+        if sys.platform == "linux":
+            _LIBC.prctl(_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)  # if we are killed too
         if not _forbid_writes(folder):
             print(
                 "hooklog: without Linux's Landlock, other programs and compiled code that the "

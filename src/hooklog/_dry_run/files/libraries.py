@@ -14,6 +14,11 @@ from hooklog._dry_run.patching import Function, wrap
 # that stands for what they do with it. A function that a version lacks is left out.
 _FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
     "subprocess": [("Popen.__init__", 10, "cwd", "read")],
+    # For code that is downloaded and then imported, as by torch.hub.
+    "importlib.machinery": [
+        ("SourceFileLoader.get_data", 1, "path", "read"),
+        ("PathFinder._path_importer_cache", 1, "path", "read"),
+    ],
     "_sqlite3": [("connect", 0, "database", "database")],
     "torch.serialization": [("load", 0, "f", "read")],
     "torch.jit._serialization": [("load", 0, "f", "read")],
