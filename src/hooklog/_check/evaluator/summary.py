@@ -48,7 +48,8 @@ class Summaries:
         self, sources: Iterable[SourceFile], classes: Iterable[Class], log_names: Iterable[str]
     ) -> None:
         methods = "|".join(map(re.escape, log_names))
-        self._signs = [re.compile(sign) for sign in (rf"\.(?:{methods}){NOT_MATH}", *_SIGNS)]
+        calls = rf"\.(?:{methods}){NOT_MATH}", rf"getattr\(self, *['\"](?:{methods})\b"
+        self._signs = [re.compile(sign) for sign in (*calls, *_SIGNS)]
         self._by_name: dict[str, list[tuple[Def | ast.Lambda, SourceFile]]] = defaultdict(list)
         for source in sources:
             for node, _ in source.definitions:
@@ -85,11 +86,9 @@ class Summaries:
         if any(sign.search(text) for sign in _MAY_HAND_ON):
             for callee in _given_the_module(code):
                 first, _, rest = callee.partition(".")
-                is_variable = (
-                    not rest and first not in self._by_name and not hasattr(builtins, first)
-                )
-                if is_variable or first in source.imported_names:  # it may be any function
-                    return None
+                is_defined = first in self._by_name or hasattr(builtins, first)
+                if first in source.imported_names or not (rest or is_defined):
+                    return None  # it may be any function
                 names.add(callee.rpartition(".")[2])
         return {name for name in names if name in self._by_name}
 
