@@ -3,8 +3,11 @@
 RLlib comes with `pip install --group benchmark`.
 """
 
+import contextlib
+import io
 import logging
 import tempfile
+import time
 import tracemalloc
 import warnings
 from collections import defaultdict
@@ -13,6 +16,7 @@ import lightning.pytorch as pl
 import torch
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from timing import best_times
+from tqdm import tqdm
 
 from hooklog import Logbook, Registry
 
@@ -108,6 +112,34 @@ def calls():
         print(f"{name:<28}{seconds * 1e6:8.2f} µs   {beside}")
 
 
+def plain_loop():
+    """A loop over `steps`, beside one with tqdm, two times logged by hand and `end_step`."""
+    batches = range(5000)
+
+    def with_steps():
+        with Logbook(sinks=[drop]) as book:
+            for _ in book.steps(batches, progress=True):
+                book.log("loss", 0.37)
+
+    def by_hand():
+        with Logbook(sinks=[drop]) as book, book.epoch():
+            started = time.perf_counter()
+            for _ in tqdm(batches):
+                loaded = time.perf_counter()
+                book.log("loss", 0.37)
+                ended = time.perf_counter()
+                book.log("time/data", loaded - started)
+                book.log("time/step", ended - started)
+                book.end_step()
+                started = ended
+
+    with contextlib.redirect_stderr(io.StringIO()):
+        ours, theirs = best_times({"steps": with_steps, "by hand": by_hand}, rounds=25).values()
+    print(
+        f"a loop over steps: {ours / len(batches) * 1e6:.1f} µs, {ours / theirs:.2f} times by hand"
+    )
+
+
 def scaling():
     def epoch_of(count):
         book, step = full_step([f"key{number}" for number in range(count)])
@@ -138,4 +170,5 @@ def scaling():
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     calls()
+    plain_loop()
     scaling()

@@ -16,7 +16,7 @@ def best_times(cases, *, rounds=15, seconds=0.02):
         statement, names = case if isinstance(case, tuple) else (case, None)
         timer = timeit.Timer(statement, globals=names, timer=time.perf_counter)
         calls = 1
-        while timer.timeit(calls) < seconds:
+        while min(timer.repeat(3, calls)) < seconds:
             calls *= 2
         timers[name] = timer, calls
     best = dict.fromkeys(cases, float("inf"))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from sklearn.datasets import load_digits
 from torch.nn.functional import cross_entropy
 
-from hooklog import Logbook, Registry
+from hooklog import Logbook
 from hooklog.sinks import ConsoleSink
 
 parser = argparse.ArgumentParser()
@@ -37,29 +37,28 @@ optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
 @torch.no_grad()
 def validate(book):
     # No padding: the ranks get shares of different sizes, and the weights make up for it.
-    with book.epoch("val"), book.hook("validation_step"):
-        for rows in torch.arange(1500, len(labels))[rank::ranks].split(32):
-            scores = net(images[rows])
-            book.log("loss", cross_entropy(scores, labels[rows]), weight=len(rows))
-            hits = scores.argmax(1) == labels[rows]
-            book.log("accuracy", hits.double().mean(), weight=len(rows))
-            book.log("images", len(rows), reduce="sum")
+    for rows in book.steps(torch.arange(1500, len(labels))[rank::ranks].split(32), "val"):
+        scores = net(images[rows])
+        book.log("loss", cross_entropy(scores, labels[rows]), weight=len(rows))
+        hits = scores.argmax(1) == labels[rows]
+        book.log("accuracy", hits.double().mean(), weight=len(rows))
+        book.log("images", len(rows), reduce="sum")
 
 
-with Logbook(Registry.preset("lightning"), sinks=[ConsoleSink()]) as book:
+with Logbook(sinks=[ConsoleSink()]) as book:
     validate(book)
     for _ in range(args.epochs):
-        with book.epoch("train"):
-            for rows in torch.randperm(1500)[: 1500 // ranks * ranks][rank::ranks].split(32):
-                with book.hook("training_step"):
-                    loss = cross_entropy(model(images[rows]), labels[rows])
-                    book.log("loss", loss, on_epoch=True, weight=len(rows))
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-                book.end_step()
+        for rows in book.steps(
+            torch.randperm(1500)[: 1500 // ranks * ranks][rank::ranks].split(32)
+        ):
+            loss = cross_entropy(model(images[rows]), labels[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            book.log("loss", loss, on_epoch=True, weight=len(rows))
+            book.log("images_per_second", len(rows), reduce="rate")
         validate(book)
-    book.summary("final_accuracy", book.read("accuracy").value)
+    book.summary("final_accuracy", book.results("val")["accuracy"])
 
 if args.save and rank == 0:
     torch.save(net.state_dict(), args.save)

@@ -31,7 +31,9 @@ def test_the_demo_learns_reports_true_means_and_refuses_one_call(capsys):
 
 def test_the_torch_loop_validates_alike_on_one_process_and_on_two(tmp_path):
     def validations(output):
-        return re.findall(r"^val .* (loss=.*accuracy=(.*)  images=297)$", output, re.MULTILINE)
+        return re.findall(
+            r"^val .* (loss=.*accuracy=(.*)  images=297)  time/", output, re.MULTILINE
+        )
 
     script = EXAMPLES / "torch_digits.py"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -5,7 +5,7 @@ import random
 import warnings
 from fractions import Fraction
 
-from hooklog import Logbook, Registry
+from hooklog import HookLogWarning, Logbook, Registry
 
 RULES = Registry.preset("lightning")
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
@@ -38,11 +38,8 @@ def make_program(seed, ranks):
 
 def run(program, rank=0):
     """The (stage, values) of each epoch record that this rank's sink receives."""
-    with warnings.catch_warnings():  # the programs make these slips on purpose
-        warnings.filterwarnings(
-            "ignore",
-            "An epoch of stage|No step of stage|The ranks |Rank 0 of 3 saved|The last steps|The values of rank",
-        )
+    with warnings.catch_warnings():  # the programs nest, skip steps and drop logbooks on purpose
+        warnings.simplefilter("ignore", HookLogWarning)
         return _run(program, rank)
 
 

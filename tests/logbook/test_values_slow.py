@@ -1,6 +1,9 @@
+import contextlib
+import gc
 import json
 import math
 from pathlib import Path
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +13,21 @@ import torch.distributed.checkpoint as dcp
 from torch._dynamo.testing import CompileCounter
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 from torchmetrics.classification import BinaryAUROC
 
-from hooklog import HookLogWarning, InvalidLogError, Logbook, LogbookStateError, Registry, Stage
+from hooklog import (
+    HookLogWarning,
+    InvalidLogError,
+    Logbook,
+    LogbookStateError,
+    Reduce,
+    Registry,
+    Stage,
+)
+from hooklog._logbook import waits
 from hooklog._logbook.epoch import MOST_UNREAD
+from hooklog._logbook.values import LazyScalar
 
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
 
@@ -190,6 +204,64 @@ def test_a_window_waits_for_the_device_once_whatever_the_keys(records):
         waits.append(reads.count)
     assert waits == [0, 0, 1] * 2
     assert [len(record.values) for record in records] == [3 * len(REDUCTIONS)] * 2
+
+
+@pytest.mark.parametrize("reduce", get_args(Reduce))
+def test_steps_on_a_device_are_copied_together_and_log_never_waits(records, monkeypatch, reduce):
+    monkeypatch.setattr(waits, "HELD", math.inf)
+    value, reads = torch.ones((), device="meta"), Reads()
+    with reads, Logbook(sinks=[records.append]) as book:
+        for _ in book.steps(range(300)):
+            before = reads.count
+            for key in "ab":
+                book.log(key, value, on_epoch=True, reduce=reduce, weight=value)
+            assert reads.count == before
+        assert reads.count <= 300 // 64 + 2
+    assert [record.step for record in records] == [*range(300), 299]
+    assert reduce == "rate" or records[-1].values["a_epoch"] == (300 if reduce == "sum" else 1)
+
+
+def test_a_held_step_is_read_when_asked_for_and_keeps_its_place_before_a_summary(
+    book, records, monkeypatch
+):
+    monkeypatch.setattr(waits, "HELD", math.inf)
+    for number in range(2):
+        book.log("x", torch.tensor(number).as_subclass(Subclass))
+        book.end_step()
+        assert book.read("x").value == 0 if number == 0 else len(records) == 1
+    book.summary("best", 2)
+    assert [record.values for record in records] == [{"x": 0}, {"x": 1}, {"best": 2}]
+
+
+def test_a_loop_that_ends_no_step_holds_a_bounded_number_of_tensors_and_never_waits(monkeypatch):
+    monkeypatch.setattr("hooklog._logbook.epoch.MOST_UNREAD", 20)
+    book, value = Logbook(), torch.ones((), device="meta")
+    book.begin_epoch("val")
+    before = sum(type(it) is LazyScalar for it in gc.get_objects())
+    for _ in range(100):
+        book.log("x", value, reduce="finitemean")
+    assert sum(type(it) is LazyScalar for it in gc.get_objects()) <= before + 20
+
+
+@pytest.mark.parametrize(
+    ("size", "stage", "options", "wanted"),
+    [
+        (10, "val", {}, r"(?s)repeats 2 samples.*range\(rank"),
+        (12, "val", {}, None),
+        (10, "val", {"drop_last": True}, None),
+        (10, "train", {}, None),
+    ],
+)
+@pytest.mark.parametrize("is_in_batch_sampler", [False, True])
+def test_a_sampler_that_repeats_samples_is_told_before_an_evaluations_first_batch(
+    size, stage, options, wanted, is_in_batch_sampler
+):
+    sampler = DistributedSampler(range(size), num_replicas=4, rank=0, **options)
+    loader = DataLoader(range(size), sampler=sampler)
+    if is_in_batch_sampler:
+        loader = DataLoader(range(size), batch_sampler=BatchSampler(sampler, 2, False))
+    with pytest.warns(HookLogWarning, match=wanted) if wanted else contextlib.nullcontext():
+        assert next(iter(Logbook().steps(loader, stage))) is not None
 
 
 def test_nanmean_leaves_out_nan_in_compiled_code(book):

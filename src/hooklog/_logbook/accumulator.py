@@ -127,7 +127,7 @@ def _is_unread(entry: Entry) -> bool:
 
 
 def _numbers(entries: list[Entry], are_lazy: bool) -> tuple[Sequence[float], Sequence[float]]:
-    values, weights = zip(*entries, strict=True)
+    values, weights = [entry[0] for entry in entries], [entry[1] for entry in entries]
     if not are_lazy:
         return values, weights
     # A weight on a device could not be checked when it was logged.

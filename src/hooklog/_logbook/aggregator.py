@@ -64,7 +64,6 @@ class Aggregator:
 
     def allow_quick_path(self, epoch: Epoch, series: Series) -> None:
         """Let calls that repeat an accepted one go straight to `series`."""
-        self.has_own_values = True
         timeline = self.timeline
         if epoch is timeline.current and not (timeline.background or epoch.interrupted):
             self.quick[series.name] = series
@@ -81,7 +80,7 @@ class Aggregator:
 
     def accepts_calls(self) -> bool:
         """Return whether it takes calls. If not, report why."""
-        if (self.closed or self.origin.is_copy) and (refusal := self.refusal()):
+        if refusal := self.refusal():
             self.reporter.report(refusal, "The call is ignored.")
             return False
         return True
@@ -104,13 +103,18 @@ class Aggregator:
             elif epoch.sync and (exchange := courier.connect()):
                 exchange.keep_up()
         else:
-            values, weights, others = epoch.take_step()
+            weights: list[float] | None = None if courier.is_direct() else []
+            values = epoch.take_step(weights)
+            others = epoch.take_rest_of_step() if epoch.waiting["step"] or epoch.compiled else []
             timeline.end_step(epoch, number)
-            if others or not courier.is_direct():
-                courier.send_step(self._step(epoch, values, weights, others, seconds, epoch.sync))
+            if others or weights is not None:
+                step = self._step(epoch, values, weights or [], others, seconds, epoch.sync)
+                courier.send_step(step)
             elif values:  # the usual case, for which a Step would be too slow
                 record = timeline.record("step", epoch, values)
-                self.delivery.send_step(record, self.ranks.writes(epoch.sync))
+                self.delivery.send_step(
+                    record, self.ranks.is_first or self.ranks.writes(epoch.sync)
+                )
             if not timeline.steps.following and (values or others):
                 self._check_axis(epoch)
         self.delivery.finish()

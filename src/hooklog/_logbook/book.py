@@ -1,10 +1,8 @@
 """The logbook's public face."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from time import perf_counter
 from typing import Any, SupportsFloat, SupportsIndex
 
@@ -28,7 +26,7 @@ from hooklog._logbook.monitor import Mode, Monitor
 from hooklog._logbook.peek import Peek
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.record import Reading, Sink
-from hooklog._logbook.steps import Batch, Steps, finish_saved_pass, log_time
+from hooklog._logbook.steps import Batch, Steps, log_time, resume_loops
 from hooklog._logbook.timeline import Axis
 from hooklog._logbook.torch_state import is_compiling, probes
 from hooklog._logbook.tracker import LogbookTracker
@@ -133,23 +131,31 @@ class Logbook:
         # The quick path serves a call that repeats an accepted one, outside compiled code and
         # outside a backward pass. It is written out, since each function call would show.
         number: Any = value
+        series = None
         try:
-            series = None
             if not self._may_be_compiling() and self._backward_pass() < 0:
                 found = self._aggregator.quick[name]
                 key = self._running.stack[-1].key if hook is None else hook
-                if type(number) is self._tensor and number.is_cpu:
+                if type(number) is not float and type(number) is self._tensor and number.is_cpu:
                     number = number.item()
-                if found.call == (key, self._rules.verdicts[key][on_step][on_epoch], reduce, sync):
+                if (
+                    on_step is found.on_step
+                    and on_epoch is found.on_epoch
+                    and sync is found.sync
+                    and reduce == found.reduce
+                    and key == found.hook
+                    and self._rules.verdicts[key] is found.verdicts
+                ):
                     series = found
         except (KeyError, TypeError, ValueError, RuntimeError):
             pass
         if series is not None:
-            is_simple = type(number) is float and type(weight) is int and 0 <= weight <= _SMALL
-            if is_simple and len(series.buffer) < series.capacity:
-                series.buffer.append((number, weight))
-                series.owner.buffered[name] = series
-                return
+            if type(number) is float and type(weight) is int and 0 <= weight <= _SMALL:
+                buffer = series.buffer
+                if len(buffer) < series.capacity:
+                    buffer.append((number, weight))
+                    series.buffered[name] = series
+                    return
             if self._intake.repeat(series, number, weight):
                 return
         self._admit([(name, value)], CallOptions(hook, on_step, on_epoch, reduce, weight, sync))
@@ -550,10 +556,7 @@ class Logbook:
             if not aggregator.accepts_calls():
                 return
             aggregator.left_loops.end()
-            # The process group may yet have to start, so the loops go on at the next call.
-            for stage, saved in reversed(state.load(state_dict, aggregator, discard).items()):
-                finish = partial(finish_saved_pass, self, aggregator, stage, saved)
-                aggregator.left_loops.add(threading.get_ident(), finish)
+            resume_loops(self, aggregator, state.load(state_dict, aggregator, discard))
             aggregator.delivery.finish()
 
     def close(self) -> None:
@@ -641,10 +644,11 @@ class Logbook:
 
     def _is_ready(self) -> bool:
         """Return whether the logbook takes calls, after leaving any interrupted hook."""
-        if not self._aggregator.accepts_calls():
+        aggregator = self._aggregator
+        if (aggregator.closed or aggregator.origin.is_copy) and not aggregator.accepts_calls():
             return False
-        if self._aggregator.left_loops.waiting:
-            self._aggregator.left_loops.end()
+        if aggregator.left_loops.waiting:
+            aggregator.left_loops.end()
         if self._intake.tracker is not None:
             self._intake.tracker.catch_up(self.validator.current)
         return True

@@ -5,7 +5,7 @@ import time
 from hooklog._logbook import waits
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.exchange import Exchange
-from hooklog._logbook.ranks import Ranks
+from hooklog._logbook.ranks import Ranks, distributed
 from hooklog._logbook.record import Record
 from hooklog._logbook.step import Step
 from hooklog._logbook.values import read_all
@@ -44,7 +44,9 @@ class Courier:
 
     def is_direct(self) -> bool:
         """Return whether a step whose values are on the host is delivered at once."""
-        return self.exchange is None and not self.held and not self.ranks.are_several()
+        if self.exchange is not None or self.held:
+            return False
+        return distributed() is None or not self.ranks.are_several()
 
     def send_step(self, step: Step) -> None:
         if not self.held and (not step.others or all(it.is_on_host() for it in step.unread())):

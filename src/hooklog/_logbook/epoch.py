@@ -4,7 +4,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from hooklog._core.levels import Levels
 from hooklog._core.tracker import OpenEpoch
 from hooklog._logbook.accumulator import BUFFER_SIZE, Accumulator, Entry, Held
 from hooklog._logbook.clock import Clock
@@ -32,10 +31,16 @@ class Series:
         self.step_key, self.epoch_key = spec.key_names()
         self.step = Accumulator(spec.reduce)
         self.epoch = Accumulator(spec.reduce)
-        # The call that was last accepted for it. One that is equal needs no further check.
-        self.call: tuple[object, Levels, str, bool] | None = None
+        # The call that was last accepted for it, and its hook's legal calls at that time. A call
+        # that is the same needs no further check.
+        self.on_step: object = None
+        self.on_epoch: object = None
+        self.sync, self.reduce = spec.sync, spec.reduce
+        self.hook: object = None
+        self.verdicts: object = None
         # Where such calls put their floats, without a lock: appending to a list is atomic.
         self.buffer: list[Entry] = []
+        self.buffered = owner.buffered
         self.capacity = BUFFER_SIZE
         self.on_device = False
         # Whether a single float in its buffer is the value of the step.
@@ -103,35 +108,39 @@ class Epoch(OpenEpoch):
         for name in list(self.buffered):
             self._drain_buffer(self.buffered.pop(name))
 
-    def take_step(self) -> tuple[dict[str, float], list[float], list[tuple[Spec, Held]]]:
-        """Return this step's single floats, their weights and the other values; and forget them."""
-        values, weights, others = {}, [], []
-        buffered, at = self.buffered, self.steps
-        stepping, waiting = self.waiting["step"], self.waiting["epoch"]
+    def take_step(self, weights: list[float] | None) -> dict[str, float]:
+        """Return this step's single floats, and forget them. Their weights go to `weights`."""
+        values, buffered, at = {}, self.buffered, self.steps
+        stepping = self.waiting["step"]
         for name in list(buffered):
             series = buffered.pop(name)
             buffer = series.buffer
-            if len(buffer) != 1 or name in stepping or not series.is_plain:
+            if len(buffer) != 1 or not series.is_plain or (stepping and name in stepping):
                 self._drain_buffer(series)
                 continue
             # The usual case, written out for speed: the step's only value for this key.
-            entry = buffer.pop(0)
+            entry = buffer.pop()
             if series.step_key is not None:
                 values[series.step_key] = entry[0]
-                weights.append(entry[1])
+                if weights is not None:
+                    weights.append(entry[1])
             if series.epoch_key is not None:
                 accumulator = series.epoch
+                if not accumulator.entries:
+                    self.waiting["epoch"][name] = series
                 accumulator.entries.append(entry)
                 accumulator.at = at
-                waiting[name] = series
         if at % BUFFER_SIZE == BUFFER_SIZE - 1:
             self._fold()
-        if stepping or self.compiled:
-            holding = [it for it in (stepping | self.compiled).values() if it.step]
-            others = self.held("step", holding)
-            self.clear("step")
         self.window_steps = 0
-        return values, weights, others
+        return values
+
+    def take_rest_of_step(self) -> list[tuple[Spec, Held]]:
+        """Return what `take_step` has left, and forget it."""
+        holding = [it for it in (self.waiting["step"] | self.compiled).values() if it.step]
+        held = self.held("step", holding)
+        self.clear("step")
+        return held
 
     def step_values(self, seconds: float) -> dict[str, float]:
         """Return this step's values so far. A key's only value stays in its buffer."""
@@ -149,7 +158,7 @@ class Epoch(OpenEpoch):
         return values
 
     def count_step(self) -> None:
-        for series in self.compiled.values():
+        for series in self.compiled.values() if self.compiled else ():
             if series.step.at is None:
                 series.step.at = self.window_steps
             if series.epoch.at is None:
@@ -233,7 +242,7 @@ class Epoch(OpenEpoch):
 
     def _add_part(self, series: Series, entries: list[Entry]) -> None:
         """Reduce many floats once for both levels."""
-        values, weights = zip(*entries, strict=True)
+        values, weights = [entry[0] for entry in entries], [entry[1] for entry in entries]
         part = part_of(series.spec.reduce, values, weights, 0)
         if series.step_key is not None:
             series.step.add_part(part, len(entries), self.window_steps)

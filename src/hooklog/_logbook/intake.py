@@ -92,10 +92,12 @@ class Intake:
         key = self.validator.running.stack[-1].key if call.hook is None else call.hook
         try:
             known = [self.aggregator.quick[name] for name in values]
-            levels = self.rules.verdicts[key][call.on_step][call.on_epoch]
-            options = (key, levels, call.reduce, call.sync)
-            if {series.call for series in known} != {options}:
-                return False
+            verdicts = self.rules.verdicts[key]
+            for it in known:
+                has_levels = it.on_step is call.on_step and it.on_epoch is call.on_epoch
+                has_options = it.sync is call.sync and it.reduce == call.reduce
+                if not (has_levels and has_options and it.hook == key and it.verdicts is verdicts):
+                    return False
         except (KeyError, TypeError, ValueError):
             return False
         numbers, share = list(map(as_number, values.values())), _sound_weight(call.weight)
@@ -108,7 +110,7 @@ class Intake:
     def _append(self, series: Series, number: Number, weight: Number) -> None:
         if type(number) is type(weight) is float and len(series.buffer) < series.capacity:
             series.buffer.append((number, weight))
-            series.owner.buffered[series.name] = series
+            series.buffered[series.name] = series
             return
         aggregator = self.aggregator
         with aggregator.lock:
@@ -157,7 +159,9 @@ class Intake:
             except HookLogError as error:
                 refused |= self.aggregator.refuse(error, name, value)
         for spec, site, value, weight in accepted:
-            self._store(epoch, spec, site, value, weight, key)
+            series = self._store(epoch, spec, site, value, weight)
+            if series is not None:
+                self._accept_repeats(series, call, key)
         return refused
 
     def _check(
@@ -234,9 +238,8 @@ class Intake:
             return
         raise InvalidLogError(spec.name, "value", problem)
 
-    def _store(
-        self, epoch: Epoch, spec: Spec, site: str, value: Any, weight: Any, key: object
-    ) -> None:
+    def _store(self, epoch: Epoch, spec: Spec, site: str, value: Any, weight: Any) -> Series | None:
+        """Add the value. Return its series if a call like it may take the quick path."""
         series = epoch.declare(spec, site)
         if spec.is_metric:
             if epoch.metrics.add(spec, value):
@@ -249,13 +252,23 @@ class Intake:
             epoch.add_compiled(series, value, weight)
         else:
             epoch.add(series, value, weight)
-            series.call = (key, Levels(spec.on_step, spec.on_epoch), spec.reduce, spec.sync)
-            aggregator = self.aggregator
-            aggregator.allow_quick_path(epoch, series)
             if spec.reduce == "finitemean":  # its steps are meant to have gaps
-                aggregator.delivery.not_finite.add((epoch.stage, spec.name))
+                self.aggregator.delivery.not_finite.add((epoch.stage, spec.name))
             if epoch.sync:
-                aggregator.courier.connect()
+                self.aggregator.courier.connect()
+            return series
+        return None
+
+    def _accept_repeats(self, series: Series, call: CallOptions, key: object) -> None:
+        self.aggregator.has_own_values = True
+        try:
+            verdicts = self.rules.verdicts[key]
+            verdicts[call.on_step][call.on_epoch]  # in warn mode, the call may have a fault
+        except (KeyError, TypeError):
+            return
+        series.on_step, series.on_epoch = call.on_step, call.on_epoch
+        series.hook, series.verdicts = key, verdicts
+        self.aggregator.allow_quick_path(series.owner, series)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tracker": None, "verdicts": {}}

@@ -6,8 +6,8 @@ no Python on a single rank's value.
 """
 
 import json
-import math
 import struct
+import zlib
 from array import array
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -71,10 +71,11 @@ class Post:
     def to_bytes(self, rank: int, arrival: Any) -> bytes:
         """`arrival` is what the rank brings to a meeting, or None."""
         note = b"" if arrival is None else json.dumps(arrival).encode()
-        header = json.dumps([self.runs, self._specs, self._rows]).encode()
+        # The header and the weights repeat themselves, and are mostly unpacked once for all ranks.
+        header = zlib.compress(json.dumps([self.runs, self._specs, self._rows]).encode(), 1)
         values = self.values.tobytes()
         sizes = _SIZES.pack(rank, len(note), len(header), len(values))
-        return b"".join([sizes, note, header, values, self.weights.tobytes()])
+        return b"".join([sizes, note, header, values, zlib.compress(self.weights, 1)])
 
 
 def _as_doubles(held: Held, is_window: bool) -> tuple[list[float], list[float]]:
@@ -124,7 +125,7 @@ class Table:
 
     def __init__(self, header: bytes) -> None:
         self.header = header
-        runs, self._layouts, self._rows = json.loads(header)
+        runs, self._layouts, self._rows = json.loads(zlib.decompress(header))
         self.runs: list[tuple[str, Mark]] = [(stage, tuple(mark)) for stage, mark in runs]
         self.ranks: list[int] = []
         self._posts: list[Received] = []
@@ -157,8 +158,9 @@ class Table:
         self._values = array("d", b"".join([post.values for post in posts]))
         self._width = len(self._values) // len(posts)
         weights = [post.weights for post in posts]
-        are_alike = weights.count(weights[0]) == len(weights)
-        self._weights = array("d", weights[0] if are_alike else b"".join(weights))
+        if weights.count(weights[0]) == len(weights):
+            del weights[1:]
+        self._weights = array("d", b"".join(map(zlib.decompress, weights)))
 
     def values(self, column: int) -> list[float]:
         return self._values[column :: self._width].tolist()
@@ -177,10 +179,8 @@ def merge_rows(rows: list[Row], is_window: bool) -> Record:
     numbers: dict[Spec, tuple[list[float], list[float]]] = {}
     parts: dict[Spec, list[Part]] = {}
     lowest: dict[Spec, Row] = {}  # for the keys of which one rank's value stands
-    seconds = 0.0
     for row in rows:
         table = row.table
-        seconds = max(seconds, *table.values(row.start))
         for column, spec in enumerate(row.specs, row.start + 1):
             if spec is None:
                 continue
@@ -198,12 +198,13 @@ def merge_rows(rows: list[Row], is_window: bool) -> Record:
             if spec.sync or lowest.setdefault(spec, row) is row:
                 parts.setdefault(spec, []).extend([part] * (len(table.ranks) if spec.sync else 1))
 
-    merged = {}
+    merged, seconds = {}, 0.0
+    if any(spec.reduce == "rate" for spec in (*numbers, *parts)):
+        seconds = max(max(row.table.values(row.start)) for row in rows)
     for spec, (values, weights) in numbers.items():
         key = f"{spec.name}_step" if spec.on_epoch else spec.name
         if spec in parts:
             parts[spec].append(part_of(spec.reduce, values, weights, 0))
-            merged[key] = math.nan  # it keeps the key's place
         elif len(values) == 1 and not is_window and stands_as_it_is(spec.reduce, weights):
             merged[key] = values[0]
         else:

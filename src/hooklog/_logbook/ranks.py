@@ -28,6 +28,7 @@ class Ranks:
     def __init__(self, group: Any, frame: FrameType, alone: bool = False) -> None:
         self.group = process_group(group)
         self.is_outside = False  # of the group
+        self.is_first = True  # as of the last look at the group
         code = frame.f_code
         self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
         self._line = frame.f_lineno
@@ -41,7 +42,7 @@ class Ranks:
         dist = distributed()
         if dist is not None and not self._alone:
             rank = dist.get_rank(self.group)
-            self.is_outside = rank < 0
+            self.is_first, self.is_outside = rank == 0, rank < 0
             self._position = (0, 1) if rank < 0 else (rank, dist.get_world_size(self.group))
         return self._position
 
@@ -50,8 +51,8 @@ class Ranks:
 
     def writes(self, is_shared: bool) -> bool:
         """Return whether this rank's sinks get a record. Those of all ranks go to the first."""
-        is_first = self.position()[0] == 0
-        return not self.is_outside and (is_first or not is_shared)
+        self.position()
+        return self.is_first or not (is_shared or self.is_outside)
 
     def stands_for(self, rank: int) -> bool:
         """Return whether this rank counts the sums that `rank` of an earlier run has saved."""

@@ -15,7 +15,7 @@ class Step:
 
     Attributes:
         record: Its place, and the keys that had a single float.
-        weights: The weights of those floats.
+        weights: The weights of those floats, if there are other ranks.
         others: What the other keys had, which may still be on a device.
         is_shared: Whether it is reduced over the ranks.
         is_numbered: Whether the ranks pair it by its number. If not, they do by its count.

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -39,7 +40,7 @@ class StepDriver:
         self.stage, self._accumulate, self._timing = stage, accumulate, timing
         self._key = threading.get_ident(), stage
         self._drives = not aggregator.timeline.loop.stages  # or the hooks do
-        self._owns_epoch = self._has_ended_step = False
+        self._owns_epoch = self._was_rolled_back = False
         self.depth = self.batches = 0
         self.wait = self._wait_before_epoch = 0.0
         self.in_batch = self.is_last_batch = self.is_over = False
@@ -74,11 +75,19 @@ class StepDriver:
         epoch.has_news = False
 
     def end_batch(self) -> None:
+        if self._was_rolled_back:  # the batch's values have gone, unless it has logged since
+            self._aggregator.left_loops.end()
+            self.in_batch, self._was_rolled_back = self.batch_has_run(), False
         if self.in_batch and self._drives:
             self.batches += 1
             if self.batches >= self._accumulate:
                 self._end_step()
         self.in_batch = False
+
+    def roll_back(self, saved: Any) -> None:
+        """A state has been loaded in a batch. `saved` is where its loop stood, or None."""
+        self.batches = saved["batches"] if saved and not saved["step_is_over"] else 0
+        self.wait, self._was_rolled_back = 0.0, True
 
     def on_step_end(self, epoch: Epoch, seconds: float) -> None:
         """A step ends, whoever ends it."""
@@ -173,12 +182,23 @@ class StepDriver:
         self.batches = 0  # under an adapter, the step may go on
 
 
-def finish_saved_pass(book: "Logbook", aggregator: Aggregator, stage: str, saved: Any) -> None:
-    """After a resume: do what the loop would have done next."""
-    timeline = aggregator.timeline
-    timeline.stage(stage).batches = 0 if saved["step_is_over"] else saved["batches"]
-    epoch = next((it for it in timeline.stage(stage).epochs if it.resumed), None)
-    epoch = epoch or next((it for it in timeline.open if it.stage == stage), None)
+def resume_loops(book: "Logbook", aggregator: Aggregator, saved: dict[str, Any]) -> None:
+    """Go on from where each stage's loop stood in a state that has been loaded."""
+    for driver in aggregator.drivers.values():
+        driver.roll_back(saved.get(driver.stage))
+    # The process group may yet have to start, so this waits for the logbook's next call.
+    for stage in reversed(saved):
+        finish = partial(_finish_saved_batch, book, aggregator, stage, saved[stage])
+        aggregator.left_loops.add(threading.get_ident(), finish)
+
+
+def _finish_saved_batch(book: "Logbook", aggregator: Aggregator, name: str, saved: Any) -> None:
+    """Do what the loop would have done next."""
+    timeline, stage = aggregator.timeline, aggregator.timeline.stage(name)
+    epoch = next((it for it in stage.epochs if it.resumed or it in timeline.open), None)
+    is_running = (threading.get_ident(), name) in aggregator.drivers
+    if not saved["step_is_over"] and not is_running:
+        stage.batches = saved["batches"]
     if epoch is None:
         return
     with aggregator.lock:
@@ -186,19 +206,17 @@ def finish_saved_pass(book: "Logbook", aggregator: Aggregator, stage: str, saved
             if saved["wait"] is not None:
                 log_time(aggregator, epoch, "time/step", epoch.clock.seconds("step"))
                 log_time(aggregator, epoch, "time/data", saved["wait"])
-            driver = aggregator.drivers.pop((threading.get_ident(), stage), None)
+            running, aggregator.drivers = aggregator.drivers, {}  # they took no part in this step
             try:
                 aggregator.end_step(epoch)
             finally:
-                if driver is not None:  # a rollback inside the loop
-                    aggregator.drivers[threading.get_ident(), stage] = driver
-                    driver.batches, driver.in_batch = 0, False
+                aggregator.drivers, epoch.has_news = running, False
         if epoch.resumed:
             epoch.clock.pause()
             if saved["epoch_is_over"]:
-                book.begin_epoch(stage)
+                book.begin_epoch(name)
                 book.end_epoch()
-                timeline.stage(stage).may_repeat_epoch = True
+                stage.may_repeat_epoch = True
 
 
 def log_time(aggregator: Aggregator, epoch: Epoch, key: str, seconds: float) -> None:
