@@ -30,13 +30,14 @@ PUBLIC = {
     "hooklog.runs": """
         Comparison Difference Finding OptimizerError OptimizerTable RunError RunRecorder
         audit_optimizers compare_runs describe_optimizers state_shape""",
-    "hooklog.sinks": "ConsoleSink MlflowSink TensorBoardSink TrackerSink WandbSink",
+    "hooklog.sinks": """
+        ConsoleSink CsvSink JsonlSink MlflowSink TensorBoardSink TrackerSink WandbSink""",
     "hooklog.testing": "Probe assert_conforms assert_covers",
 }
 MEMBERS = {
     "Logbook": """
         begin_epoch close derive derived end_epoch end_step epoch flush hook load_state_dict log
-        log_dict monitor monitors move_to peek read state_dict summary""",
+        log_dict monitor monitors move_to peek read results state_dict step steps summary timer""",
     "Registry": "from_stages load preset register stages",
     "Validator": "can_log current hook judge on_violation registry resolve resolve_current",
 }
@@ -70,4 +71,4 @@ def test_the_core_the_logbook_and_the_sinks_load_no_framework_and_no_numpy():
     code = "from hooklog import *; import hooklog.sinks, sys; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "hooklog._logbook.book" in loaded
-    assert not {"numpy", "torch", "jax", "tensorboard", "lightning"} & set(loaded)
+    assert not {"numpy", "tqdm", "torch", "jax", "tensorboard", "lightning"} & set(loaded)

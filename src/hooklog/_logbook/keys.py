@@ -33,6 +33,7 @@ class KeyTable:
         self.stage = stage
         self._by_name: dict[str, tuple[Spec, str]] = {}
         self.by_key: dict[str, tuple[Spec, str]] = {}
+        self.order: dict[str, int] = {}  # of the keys, as they were first logged
 
     def find(self, name_or_key: str) -> Spec | None:
         found = self.by_key.get(name_or_key) or self._by_name.get(name_or_key)
@@ -51,6 +52,7 @@ class KeyTable:
             for key in spec.key_names():
                 if key is not None:
                     self.by_key[key] = spec, site
+                    self.order[key] = len(self.order)
 
     def _conflict(self, old: Spec, old_site: str, new: Spec, new_site: str) -> KeyConflictError:
         option = next(field for field in Spec._fields if getattr(old, field) != getattr(new, field))

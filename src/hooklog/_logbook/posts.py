@@ -53,19 +53,23 @@ class Post:
         self.reach(stage, mark)
         if not singles and not step.others:
             return
-        keys, parts = [stage, *singles], []
-        self.values.fromlist([step.seconds, *singles.values()])
-        self.weights.fromlist([0, *step.weights])
-        for spec, held in step.others:
-            values, weights = _as_doubles(held, step.is_window)
-            keys += [str(spec.key("step"))] * len(values)
-            self.values.fromlist(values)
-            self.weights.fromlist(weights)
-            if not values and (part := held.part()) is not None:
-                parts.append((spec, part))
-        layout = self._layouts.setdefault(tuple(keys), len(self._specs))
+        keys, values, weights = list(singles), list(singles.values()), step.weights
+        parts = []
+        if step.others:
+            columns = list(zip(keys, values, weights, strict=True))
+            for spec, held in step.others:
+                if numbers := _as_doubles(held, step.is_window):
+                    columns += [(str(spec.key("step")), *entry) for entry in numbers]
+                elif (part := held.part()) is not None:
+                    parts.append((spec, part))
+            columns.sort(key=lambda column: step.keys.order[column[0]])
+            keys, values = [it[0] for it in columns], [it[1] for it in columns]
+            weights = [it[2] for it in columns]
+        self.values.fromlist([step.seconds, *values])
+        self.weights.fromlist([0, *weights])
+        layout = self._layouts.setdefault((stage, *keys), len(self._specs))
         if layout == len(self._specs):
-            self._specs.append([step.keys.by_key[key][0] for key in keys[1:]])
+            self._specs.append([step.keys.by_key[key][0] for key in keys])
         self._rows.append((stage, mark, (number, stage_step, epoch), layout, encode_parts(parts)))
 
     def to_bytes(self, rank: int, arrival: Any) -> bytes:
@@ -78,15 +82,15 @@ class Post:
         return b"".join([sizes, note, header, values, zlib.compress(self.weights, 1)])
 
 
-def _as_doubles(held: Held, is_window: bool) -> tuple[list[float], list[float]]:
-    """Return the values and the weights, or nothing if they have to travel as a part."""
+def _as_doubles(held: Held, is_window: bool) -> list[tuple[float, float]]:
+    """Return each value with its weight, or nothing if they have to travel as a part."""
     if held.reduce == "last":  # in a window, its step decides between the ranks
         part = None if is_window else held.part()
-        return ([], []) if part is None else ([part.other], [1])
+        return [] if part is None else [(part.other, 1)]
     if held.parts or held.totals or not held.entries:
-        return [], []
+        return []
     values, weights = held.numbers()
-    return ([], []) if int in map(type, values) else (list(values), list(weights))
+    return [] if int in map(type, values) else list(zip(values, weights, strict=True))
 
 
 class Received(NamedTuple):

@@ -41,7 +41,10 @@ class Step:
 
     def own_record(self) -> Record:
         """Return the record that this rank alone would give."""
-        values = dict(self.record.values) | reduce_alone(self.others, self.seconds, self.is_window)
+        values = dict(self.record.values)
+        if self.others:
+            values |= reduce_alone(self.others, self.seconds, self.is_window)
+            values = {key: values[key] for key in sorted(values, key=self.keys.order.__getitem__)}
         return new_record((*self.record[:-1], values))
 
 

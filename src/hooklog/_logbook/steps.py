@@ -1,6 +1,7 @@
 """The loop over batches that `Logbook.steps` returns."""
 
 import itertools
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -290,9 +291,9 @@ class Steps(Generic[Batch]):
         if not stage.is_training and aggregator.timeline.current.sync:
             samplers.tell_of_repeats(aggregator.reporter, self._batches)
         driver = StepDriver(self._book, aggregator, self._stage, self._accumulate, self._timing)
-        driver.begin()
         bar = self._open_bar(length)
         try:
+            driver.begin()
             asked_at = perf_counter()
             for count, batch in enumerate(batches, 1):
                 driver.is_last_batch = count == length
@@ -317,8 +318,16 @@ class Steps(Generic[Batch]):
         driver.end_in_time()
 
     def _open_bar(self, length: int | None) -> Any:
-        if self._progress is False:
+        """Return a bar or None. By default the rank that writes has one, on a terminal."""
+        aggregator, timeline = self._aggregator, self._aggregator.timeline
+        is_shown = self._progress
+        if is_shown is None:
+            is_terminal = sys.stderr is not None and sys.stderr.isatty()
+            is_shown = is_terminal and aggregator.ranks.writes(timeline.current.sync)
+        if not is_shown:
             return None
-        from hooklog._logbook.progress import open_bar
+        from hooklog._logbook.progress import Bar
 
-        return open_bar(self._aggregator, self._stage, length, always=bool(self._progress))
+        is_next = timeline.stage(self._stage).is_training and timeline.is_between_epochs()
+        epoch = timeline.epochs.following if is_next else timeline.epochs.now
+        return Bar(aggregator.delivery, self._stage, epoch, length)
