@@ -21,10 +21,13 @@ def set_up(fabric):
     images, labels = (torch.tensor(array) for array in load_digits(return_X_y=True))
     digits = TensorDataset(images.float() / 16, labels)
     train = DataLoader(TensorDataset(*digits[:1500]), batch_size=32, shuffle=True)
-    val = DataLoader(TensorDataset(*digits[1500:]), batch_size=32)
+    # Fabric's own sampler would repeat samples until all ranks have equally many.
+    mine = range(1500 + fabric.global_rank, len(digits), fabric.world_size)
+    val = DataLoader(digits, batch_size=32, sampler=mine)
     net = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
     net, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters(), lr=0.01))
-    return net, optimizer, *fabric.setup_dataloaders(train, val)
+    val = fabric.setup_dataloaders(val, use_distributed_sampler=False)
+    return net, optimizer, fabric.setup_dataloaders(train), val
 
 
 def fit(fabric, book, net, optimizer, train, val):
@@ -44,17 +47,13 @@ def fit(fabric, book, net, optimizer, train, val):
 
 @torch.no_grad()
 def validate(fabric, book, net, val):
-    # The sampler repeats samples until all ranks have equally many. They come last: drop them.
-    left = len(range(fabric.global_rank, len(val.dataset), fabric.world_size))
     with book.epoch("val"), book.hook("validation_step"):
         for images, labels in val:
-            scores, labels = net(images)[:left], labels[:left]
-            left -= len(labels)
-            if len(labels):
-                hits = scores.argmax(1) == labels
-                book.log("loss", cross_entropy(scores, labels), weight=len(labels))
-                book.log("accuracy", hits.float().mean(), weight=len(labels))
-                book.log("images", len(labels), reduce="sum")
+            scores = net(images)
+            hits = scores.argmax(1) == labels
+            book.log("loss", cross_entropy(scores, labels), weight=len(labels))
+            book.log("accuracy", hits.float().mean(), weight=len(labels))
+            book.log("images", len(labels), reduce="sum")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ RULES.register("validation_step", Rule.epoch_only(), replace=True)
 
 class Digits(HookLogMixin, LightningModule):
     hooklog_registry = RULES
-    hooklog_exact = True
 
     def __init__(self):
         super().__init__()

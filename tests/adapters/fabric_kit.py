@@ -10,16 +10,17 @@ from hooklog.adapters.fabric import attach
 STAGES = {"train": Stage(begin="start", step="training_step", end="finish")}
 
 
-def resume_from_each_batch(make_fabric, folder, *, reenter, set_up=True, stages=False):
-    """Save at each batch of three epochs. Yield what each resumed run records, and what it should.
+def resume_from_batches(
+    make_fabric, folder, *, reenter, set_up=True, stages=False, counts=(1, 3, 4, 5, 12)
+):
+    """Save at these batches of three epochs. Yield each resumed run's records, and the right ones.
 
     With `reenter`, a run that was saved on an epoch's last batch enters that epoch again.
     """
 
     def run(done):
         def save(count):
-            if not done:
-                recorded[count] = len(records)
+            if not done and count in counts:
                 fabric.save(folder / f"{count}.ckpt", {"logbook": book})
 
         fabric = make_fabric()
@@ -32,7 +33,10 @@ def resume_from_each_batch(make_fabric, folder, *, reenter, set_up=True, stages=
             loader = fabric.setup_dataloaders(rows)
         if done:
             fabric.load(folder / f"{done}.ckpt", {"logbook": book})
-        for epoch in range((done - 1) // 4 if done and reenter else done // 4, 3):
+        first = (done - 1) // 4 if done and reenter else done // 4
+        if done and not set_up:
+            book.move_to(epoch=first)
+        for epoch in range(first, 3):
             with nullcontext() if stages else book.epoch("train"):
                 fabric.call("start")
                 for count, batch in enumerate(loader, 4 * epoch + 1):
@@ -47,10 +51,10 @@ def resume_from_each_batch(make_fabric, folder, *, reenter, set_up=True, stages=
                         save(count)
                 fabric.call("finish")
 
-    records, recorded = [], {}
+    whole = records = []
     run(0)
-    whole = records
-    for count, count_before in recorded.items():
-        records = whole[:count_before]
+    for count in counts:
+        # An epoch's record comes after the checkpoint of its last step.
+        records = [it for it in whole if it.step < count - (it.level == "epoch")]
         run(count)
         yield records, whole

@@ -4,6 +4,7 @@ import importlib
 import os
 
 import torch
+from packaging.version import Version
 from torch.utils.data import DataLoader
 
 from hooklog import Registry
@@ -13,6 +14,8 @@ from hooklog.adapters.lightning._installed import preset_of
 pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
 PRESET = preset_of(pl.__version__)
 BEFORE_2 = PRESET == "lightning-1.9"
+BEFORE_2_5 = Version(pl.__version__) < Version("2.5")
+OWN_SAMPLER = "replace_sampler_ddp" if BEFORE_2 else "use_distributed_sampler"
 
 
 class Rows(pl.loggers.Logger):

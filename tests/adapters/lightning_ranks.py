@@ -8,9 +8,8 @@ import gc
 import json
 import logging
 import os
+import runpy
 import sys
-import threading
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -18,14 +17,18 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 import torchmetrics
+from lightning.fabric import Fabric
 from torch.utils.data import DataLoader
 
 from hooklog import HookLogError, HookLogWarning, Rule
+from hooklog.adapters.fabric import attach
+from hooklog.adapters.lightning import _resume
+from tests.adapters import fabric_kit
 from tests.adapters import lightning_kit as kit
 from tests.adapters import lightning_resuming as resuming
 
 TWO = {"strategy": "ddp", "devices": 2}
-EPOCH = {"on_step": False, "on_epoch": True, "sync_dist": True}
+EPOCH = {"on_step": False, "on_epoch": True}
 SCENARIOS = {}
 
 
@@ -34,43 +37,46 @@ def scenario(function):
     return function
 
 
-def in_both_modes(hook):
-    """The function is the body of `hook` in a short fit, once with the switch and once without."""
+def body_of(hook):
+    """The function is the body of `hook` in a short fit."""
 
     def register(body):
-        for exact in (False, True):
-            name = f"{body.__name__}, {'exact' if exact else 'native'}"
-            SCENARIOS[name] = lambda folder, exact=exact: fit(folder, exact, hook, body)
+        SCENARIOS[body.__name__] = partial(fit, hook=hook, body=body)
         return body
 
     return register
 
 
-def fit(folder, exact, hook, body, val_batches=(2, 2), callbacks=(), **attributes):
+def fit(folder, hook, body, val_batches=((2, 2),), **attributes):
+    """Train on two batches, and validate on `val_batches[loader][rank]`."""
+
     def method(self, *args):
-        body(self, dist.get_rank(), *[it for it in args if isinstance(it, int)])
+        body(self, rank, *[it for it in args if isinstance(it, int)])
         return self(args[0]) if hook == "training_step" else None
+
+    def read(run):
+        seen.append({key: float(value) for key, value in run.callback_metrics.items()})
 
     class Reader(kit.pl.Callback):
         def on_train_batch_end(self, run, *_):
-            seen.append({key: float(value) for key, value in run.callback_metrics.items()})
+            read(run)
 
         def on_train_epoch_end(self, run, _):
-            if exact and run.is_global_zero:  # under plain Lightning this would hang
+            if run.is_global_zero:  # under plain Lightning this would hang
                 run.callback_metrics.get("anything")
 
     class Monitor(kit.pl.callbacks.EarlyStopping):
         def on_train_epoch_end(self, run, _):
-            seen.append({key: float(value) for key, value in run.callback_metrics.items()})
+            read(run)
 
-    seen, records = [], []
-    model = type("Net", (kit.Base,), {hook: method, "hooklog_exact": exact, **attributes})()
+    seen, records, rank = [], [], dist.get_rank()
+    model = type("Net", (kit.Base,), {hook: method, **attributes})()
     model.a, model.b = torchmetrics.SumMetric(), torchmetrics.SumMetric()
     model.hooklog_sinks = [records.append]
-    own_data = {"replace_sampler_ddp" if kit.BEFORE_2 else "use_distributed_sampler": False}
-    callbacks = [*callbacks, Reader(), Monitor("", check_on_train_epoch_end=True)]
-    run = kit.trainer(folder, callbacks=callbacks, num_sanity_val_steps=0, **TWO, **own_data)
-    validation = DataLoader(torch.ones(val_batches[dist.get_rank()]))
+    callbacks = [Reader(), Monitor("watched", check_on_train_epoch_end=True)]
+    options = TWO | {kit.OWN_SAMPLER: False, "num_sanity_val_steps": 0}
+    run = kit.trainer(folder, callbacks=callbacks, **options)
+    validation = [DataLoader(Stream(counts[rank])) for counts in val_batches]
     run.fit(model, DataLoader(torch.ones(2)), validation)
     return {
         "rows": sorted(run.logger.rows),
@@ -80,267 +86,296 @@ def fit(folder, exact, hook, body, val_batches=(2, 2), callbacks=(), **attribute
     }
 
 
-@in_both_modes("training_step")
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, length):
+        self.length = length
+
+    def __iter__(self):
+        return iter(torch.ones(self.length))
+
+
+@body_of("training_step")
 def uneven_sizes(self, rank, index):
     if index == 0:
-        self.log("one", 1.0, batch_size=2 - rank, **EPOCH)
+        self.log("one", 1.0, batch_size=2 - rank, sync_dist=True, **EPOCH)
 
 
-@in_both_modes("training_step")
-def sound(self, rank, index):
-    self.log("mean", float(rank), on_epoch=True, sync_dist=True)
-    self.log("sum", 1.0, reduce_fx="sum", **EPOCH)
-    self.log("own", rank + 5.0, on_step=False, on_epoch=True)
+@body_of("training_step")
+def choices(self, rank, index):
+    for name, choice in {"synced": True, "default": None, "first": False}.items():
+        self.log(
+            name, rank + 1.0, on_epoch=True, **({} if choice is None else {"sync_dist": choice})
+        )
+    self.log_dict({"several": rank + 1.0}, reduce_fx="sum", **EPOCH)
+    self.log("watched", rank + 1.0)
     if rank == 0:
-        self.log("first", 3.0, rank_zero_only=True, sync_dist=True)
+        self.log("alone", 3.0, rank_zero_only=True, sync_dist=True, **EPOCH)
 
 
 def in_rank_order(rank):
     return dict([("small", 1.0), ("large", 100.0)][:: 1 - 2 * rank])
 
 
-@in_both_modes("training_step")
+@body_of("training_step")
 def epoch_order(self, rank, index):
-    self.log_dict(in_rank_order(rank), **EPOCH)
+    self.log_dict(in_rank_order(rank), sync_dist=True, **EPOCH)
 
 
-@in_both_modes("training_step")
+@body_of("training_step")
 def step_order(self, rank, index):
     self.log_dict(in_rank_order(rank), sync_dist=True)
 
 
-@in_both_modes("on_train_epoch_end")
+@body_of("on_train_epoch_end")
 def epoch_end_order(self, rank):
     self.log_dict(in_rank_order(rank), sync_dist=True)
 
 
-@in_both_modes("validation_step")
+@body_of("validation_step")
 def epoch_key_on_one_rank(self, rank, index):
     if rank == 1:
-        self.log("rare", 4.0, sync_dist=True)
+        self.log("rare", 4.0)
+        self.log("hidden", 1.0, logger=False)
 
 
-@in_both_modes("training_step")
+@body_of("training_step")
 def step_key_on_one_rank(self, rank, index):
     if rank == 1 and index == 0:
         self.log("rare", 4.0, sync_dist=True)
 
 
-def late_and_alone(self, rank, index):
-    if rank == 1 and index == 1:
-        self.log("rare", 4.0, on_step=True, on_epoch=False, sync_dist=True)
-
-
-LATE_HOOKS = ["on_train_batch_start", "training_step", "on_train_batch_end", "validation_step"]
-for _hook in LATE_HOOKS:
-    SCENARIOS[f"late in {_hook}"] = partial(fit, exact=False, hook=_hook, body=late_and_alone)
-in_both_modes("training_step")(late_and_alone)
-
-
-def at_the_end_alone(self, rank):
-    if rank == 1:
-        self.log("rare", 4.0, sync_dist=True)
-
-
-in_both_modes("on_train_epoch_end")(at_the_end_alone)
-SCENARIOS["alone after validation"] = partial(
-    fit, exact=False, hook="on_validation_epoch_end", body=at_the_end_alone
-)
-
-
-@scenario
-def alone_before_the_users_collective(folder):
-    def body(self, rank, index):
-        late_and_alone(self, rank, index)
-        self.all_gather(torch.ones(1))
-
-    return fit(folder, False, "training_step", body)
-
-
-@scenario
-def read_on_one_rank(folder):
-    def body(self, rank):
-        self.log("rare", 1.0, sync_dist=True)
-        if rank == 1:
-            self.trainer.callback_metrics.get("rare")
-        self.trainer.strategy.barrier()
-
-    return fit(folder, False, "on_train_epoch_end", body)
-
-
-@scenario
-def slow_or_shifted_but_sound(folder):
-    """Lightning pairs these calls by their order, whatever their batch."""
-
-    def body(self, rank, index):
-        if index == rank:
-            time.sleep(0.6 * rank)
-            self.log("x", 2.0 * rank, on_step=True, on_epoch=False, sync_dist=True, logger=False)
-            values.append(self.trainer._results["validation_step.x"].value.item())
-
-    values = []
-    fit(folder, False, "validation_step", body)
-    return values
-
-
-@scenario
-def sending_ahead(folder):
-    """A send that has yet to be received counts like a collective, and is none."""
-
-    def body(self, rank, index):
-        sent = dist.isend(torch.ones(1), 1) if rank == 0 else None
-        time.sleep(1.5 * index * (1 - rank))
-        self.log("x", 2.0 * rank, sync_dist=True)
-        sent.wait() if sent else dist.recv(torch.ones(1), 0)
-
-    return fit(folder, False, "training_step", body)["monitored"]
-
-
-@scenario
-def collectives(folder):
-    """How many collectives the same fit takes with the mixin and without."""
-
-    def count(base):
-        def training_step(self, batch, batch_idx):
-            self.log("loss", 1.0, sync_dist=True)
-            return self(batch)
-
-        before = dist.group.WORLD._get_sequence_number_for_group()
-        kit.fit(type("Net", (base,), {"training_step": training_step})(), folder, **TWO)
-        return dist.group.WORLD._get_sequence_number_for_group() - before
-
-    return count(kit.Plain), count(kit.Base)
-
-
-@in_both_modes("training_step")
+@body_of("training_step")
 def step_key_lost_on_one_rank(self, rank, index):
     if rank == 1 or index == 0:
         self.log("rare", 4.0 * rank, sync_dist=True)
 
 
-@in_both_modes("validation_step")
+@body_of("on_train_batch_end")
+def late_and_alone(self, rank, index):
+    if rank == 1 and index == 1:
+        self.log("rare", 4.0, sync_dist=True)
+    self.all_gather(torch.ones(1))
+
+
+@body_of("on_train_epoch_end")
+def at_the_end_alone(self, rank):
+    if rank == 1:
+        self.log("rare", 4.0)
+
+
+@body_of("validation_step")
 def metric_on_one_rank(self, rank, index):
     for name in ["b", "a"] if rank else ["a"]:
         getattr(self, name).update(1.0)
         self.log(name, getattr(self, name))
 
 
-def val_mean(self, rank, index):
-    self.log("val", 3.0 * rank, sync_dist=True)
+def val_mean(self, rank, index, loader=0):
+    self.log("val", 3.0 * rank)
 
 
 @scenario
 def uneven_validation(folder):
     def val_steps(self, rank, index):
-        self.log("val", 3.0 * rank, on_step=True, sync_dist=True)
+        self.log("val", 3.0 * rank, on_step=True)
 
-    native = fit(folder, False, "validation_step", val_mean, val_batches=(1, 3))
-    exact = fit(folder, True, "validation_step", val_steps, val_batches=(3, 1))
-    return native["monitored"], exact["rows"]
+    def validation_step(self, batch, batch_idx, dataloader_idx):
+        val_mean(self, self.global_rank, batch_idx)
+
+    one = fit(folder, "validation_step", val_steps, [(3, 1)])
+    counts = [(1, 0), (1, 3), (0, 1)]
+    three = fit(folder, "on_train_start", lambda *_: None, counts, validation_step=validation_step)
+    return one["rows"], three["monitored"]
+
+
+@scenario
+def collectives(folder):
+    """How many collectives a fit takes with the mixin, and under Lightning with no value."""
+
+    def count(base, keys):
+        def training_step(self, batch, batch_idx):
+            self.log_dict(dict.fromkeys(keys, 1.0), on_epoch=True, sync_dist=True)
+            return self(batch)
+
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        kit.fit(type("Net", (base,), {"training_step": training_step})(), folder, **TWO)
+        return dist.group.WORLD._get_sequence_number_for_group() - before
+
+    return count(kit.Plain, ""), count(kit.Base, "ab")
+
+
+@scenario
+def best_checkpoint(folder):
+    class Net(kit.Base):
+        def validation_step(self, batch, batch_idx):
+            self.log(
+                "loss", [[1.0, 2.0, 3.0], [9.0, 4.0, 1.0]][self.global_rank][self.current_epoch]
+            )
+
+    best = kit.pl.callbacks.ModelCheckpoint(folder, "{epoch}", monitor="loss")
+    options = {"callbacks": [best], "enable_checkpointing": True, "max_epochs": 3}
+    kit.fit(Net(), folder, validate=True, **options, **TWO)
+    return Path(best.best_model_path).name, best.best_model_score.item()
+
+
+@scenario
+def repeats(folder):
+    """The warnings before the first batch of a whole evaluation, a short one, and Fabric's."""
+
+    class Net(kit.Base):
+        def validation_step(self, batch, batch_idx):
+            if batch_idx == 0:
+                note()
+
+    def note():
+        told.append([str(it.message) for it in caught if it.category is HookLogWarning])
+        caught.clear()
+
+    told, loader = [], DataLoader(torch.arange(5.0))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for limit in (1.0, 2):
+            kit.trainer(folder, limit_val_batches=limit, **TWO).validate(
+                Net(), loader, verbose=False
+            )
+        with attach(fabric := make_fabric()) as book:
+            for stage in ("train", "val"):
+                with book.epoch(stage):
+                    next(iter(fabric.setup_dataloaders(loader)))
+                    note()
+    return told
+
+
+def own_group():
+    return [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
 
 
 @scenario
 def groups(folder):
-    own = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
-    runs = [fit(folder, exact, "validation_step", val_mean, hooklog_group=own) for exact in (0, 1)]
-    return [(run["monitored"], run["records"]) for run in runs]
+    group = own_group()
+    run = fit(folder, "validation_step", val_mean, hooklog_group=group)
+    kind = type("Net", (resuming.Net,), {"hooklog_group": group})
+    path = resuming.saved_at("on_train_batch_start", 3, folder, kind, **TWO)
+    (values,) = resuming.epoch_values(resuming.resumed(path, kind=kind, **TWO))
+    return run["monitored"], run["records"], values["loss_epoch"]
+
+
+@scenario
+def group_of_one_call(folder):
+    def body(self, rank, index):
+        self.log("all", 3.0 * rank)
+        self.log("own", 3.0 * rank, sync_dist=True, sync_dist_group=group)
+
+    group = own_group()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        monitored = fit(folder, "validation_step", body)["monitored"]
+    return monitored, [str(it.message) for it in caught if it.category is HookLogWarning]
 
 
 @scenario
 def delivered_at_once(folder):
     def body(self, rank):
         self.log("ranks", rank + 1.0, reduce_fx="sum", sync_dist=True)
+        self.log("watched", rank + 1.0)
+        if rank == 0:
+            self.log("first", 7.0)
 
     rules = kit.rules(on_train_end=Rule.epoch_only())
-    return fit(folder, False, "on_train_end", body, hooklog_registry=rules)["rows"]
+    return fit(folder, "on_train_end", body, hooklog_registry=rules)["rows"]
 
 
 @scenario
 def resumed(folder):
-    points = [("on_before_backward", 3), ("on_train_batch_end", 4), ("on_validation_batch_end", 2)]
-    options = {"kind": resuming.Thorough, "max_epochs": 1, **TWO}
-    whole = resuming.uninterrupted(folder, **options)
-    resuming.killed_and_resumed("on_train_batch_start", 3, folder, **TWO)  # for a run on one rank
-    return [(resuming.killed_and_resumed(*point, folder, **options), whole) for point in points]
+    points = [("on_before_backward", 3), ("on_train_batch_end", 2), ("on_train_batch_start", 3)]
+    savers = [resuming.Saver(*point, folder) for point in points]
+    resuming.run(whole := resuming.Thorough(), folder, *savers, **TWO)
+    paths = [it.path for it in savers]
+    if dist.get_rank() == 0:
+        resuming.with_stored_state(paths[0], "format-2-two-ranks")
+    dist.barrier()
+    paths.append(paths[0].with_suffix(".changed"))
+    runs = [resuming.resumed(path, kind=resuming.Thorough, **TWO) for path in paths]
+    return [resuming.epoch_values(records) for records in (whole.records, *runs)]
 
 
 @scenario
 def own_trainer(folder):
     """The second rank alone runs a Trainer for one device, and saves in the middle of an epoch."""
-    records = None
+    values = None
     if dist.get_rank() == 1:
-        model, killer = resuming.Net(), resuming.Killer("on_train_batch_end", 2, folder / "a.ckpt")
-        resuming.run(model, folder, killer, limit_val_batches=0)
-        records = [record.values for record in model.records]
+        model, saver = resuming.Net(), resuming.Saver("on_train_batch_end", 2, folder, kills=True)
+        resuming.run(model, folder, saver)
+        values = [record.values for record in model.records]
     dist.barrier()
-    return records
+    return values
+
+
+def make_fabric(**options):
+    (fabric := Fabric(accelerator="cpu", **TWO, **options)).launch()
+    return fabric
 
 
 @scenario
-def slow_at_the_end(folder):
-    """The first rank may exit and take the store with it, so the second has to let go of it."""
+def fabric_means(folder):
+    """The ranks differ in their order and in their weights."""
+    rank, means = dist.get_rank(), []
+    for group in (None, own_group()):
+        with attach(fabric := make_fabric(), group=group) as book:
+            net = fabric.setup(kit.Base())
+            with book.epoch("train"), book.hook("on_train_epoch_end"):
+                net.log_dict(in_rank_order(rank))
+                net.log("weighted", 3.0 * rank, batch_size=2 - rank)
+                net.log("first", 5.0 + rank, sync_dist=False)
+            means.append(book.results("train"))
+    return means
 
-    def body(self, rank):
-        (thread,) = (it for it in threading.enumerate() if it.name == "hooklog-peers")
-        dist.barrier()
-        if rank == 1:
-            thread.join(10)
-            alive.append(thread.is_alive())
 
-    alive = []
-    fit(folder, False, "on_train_end", body)
-    return alive
+@scenario
+def fabric_resumed(folder):
+    resume = partial(fabric_kit.resume_from_batches, make_fabric, folder, counts=(3, 4))
+    return [pair for reenter in (True, False) for pair in resume(reenter=reenter)]
+
+
+@scenario
+def fabric_example(folder):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "fabric_digits.py"))
+    with attach(fabric := make_fabric()) as book:
+        example["fit"](fabric, book, *example["set_up"](fabric))
+    return book.results("val")
 
 
 class Failing(kit.pl.Callback):
-    """Raises on `ranks` at the third call of `hook`, and saves as OnExceptionCheckpoint does."""
+    """Raises on `ranks` in the third batch, and saves as OnExceptionCheckpoint does."""
 
-    def __init__(self, hook, ranks):
-        self.left, self.ranks = 3, ranks
-        setattr(self, hook, self.visit)
+    def __init__(self, name, ranks):
+        self.name, self.ranks = name, ranks
 
-    def visit(self, run, *_, **__):
-        self.left -= not run.sanity_checking
-        if self.left == 0 and run.global_rank in self.ranks:
+    def on_before_backward(self, run, *_):
+        if run.global_step == 2 and run.global_rank in self.ranks:
             raise resuming.KilledError
 
     def on_exception(self, run, *_):
         if len(self.ranks) == 1:  # Lightning's barrier after the save would wait for its timeout
             run.strategy.barrier = lambda *_: None
+            _resume._PATIENCE_AFTER_A_FAILURE = 0.1
         run.save_checkpoint(Path(run.default_root_dir).parent / f"{self.name}.ckpt")
 
 
-class Dying(Failing):
-    def on_exception(self, run, *args):
-        if run.is_global_zero:
-            super().on_exception(run, *args)
-        else:
-            os._exit(0)
-
-
-FAILURES = {
-    "all in a batch": Failing("on_before_backward", [0, 1]),
-    "all in validation": Failing("on_validation_batch_end", [0, 1]),
-    "first alone": Failing("on_before_backward", [0]),
-    "second alone": Failing("on_before_backward", [1]),
-    "second dies": Dying("on_before_backward", [1]),
-}
-
-
-def fail(name, folder):
-    model, FAILURES[name].name = resuming.Thorough(), name
-    resuming.run(model, folder, FAILURES[name], max_epochs=1, **TWO)
-    return model.records
+def fail(name, ranks, folder):
+    resuming.run(resuming.Thorough(), folder, Failing(name, ranks), **TWO)
 
 
 def resume(name, folder):
-    model, path = resuming.Thorough(), folder.parent / f"{name}.ckpt"
-    resuming.run(model, folder, checkpoint=path, max_epochs=1, **TWO)
-    return model.records
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        records = resuming.resumed(folder.parent / f"{name}.ckpt", kind=resuming.Thorough, **TWO)
+    told = [str(it.message) for it in caught if it.category is HookLogWarning]
+    return resuming.epoch_values(records), told
 
 
-for _name in FAILURES:
-    SCENARIOS[f"fail, {_name}"] = partial(fail, _name)
+for _name, _ranks in {"all": [0, 1], "first": [0]}.items():
+    SCENARIOS[f"fail, {_name}"] = partial(fail, _name, _ranks)
     SCENARIOS[f"resume, {_name}"] = partial(resume, _name)
 
 
@@ -377,22 +412,21 @@ def spawn(folder):
     model = Travelling()
     model.hooklog_registry = kit.rules(on_train_end=Rule.epoch_only())
     model.hooklog_sinks = [FileSink(folder / "spawned.jsonl")]
-    options = {"strategy": "ddp_spawn", "devices": 2, "max_epochs": 1, "limit_val_batches": 0}
-    resuming.run(model, folder, **options)
+    resuming.run(model, folder, strategy="ddp_spawn", devices=2, limit_val_batches=0)
 
 
-def main(folder):
+def main(folder, chosen):
     logging.disable(logging.INFO)
     resuming.run(resuming.Net(), folder)  # so that each fork need not import what a fit does
     gc.freeze()
-    for name in SCENARIOS:
+    for name in chosen:
         (folder / name).mkdir()
-    marks = ("native", "late in", "alone after", "alone_before", "read_on_one_rank", "fail,")
-    risky = [[name] for name in SCENARIOS if any(mark in name for mark in marks)]
-    for names in [*risky, [name for name in SCENARIOS if [name] not in risky]]:
+    risky = [[name] for name in chosen if name.startswith("fail,")]
+    for names in [*risky, [name for name in chosen if [name] not in risky]]:
         torch.multiprocessing.start_processes(run_rank, (names, folder), 2, start_method="fork")
-    spawn(folder)
+    if len(chosen) == len(SCENARIOS):
+        spawn(folder)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:] or list(SCENARIOS))

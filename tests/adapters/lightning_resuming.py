@@ -1,6 +1,7 @@
-"""A run that is killed right after a checkpoint, and resumed. For one rank or several."""
+"""A run that is saved and resumed. For one rank or several."""
 
 import contextlib
+from pathlib import Path
 
 import torch
 import torchmetrics
@@ -15,8 +16,6 @@ class KilledError(Exception):
 
 class Net(Base):
     """Its values follow from the batch's index, since Lightning restarts a resumed loader."""
-
-    hooklog_exact = True
 
     def __init__(self):
         super().__init__()
@@ -61,23 +60,25 @@ class Thorough(Net):
         self.log("seen", self.seen.compute().sum(), sync_dist=True)
 
 
-class Killer(pl.callbacks.Checkpoint):
-    """Saves and kills the run at the `count`th call of `hook`, as late as ModelCheckpoint would."""
+class Saver(pl.callbacks.Checkpoint):
+    """Saves at the `count`th call of `hook`, as late as ModelCheckpoint would."""
 
-    def __init__(self, hook, count, path):
-        self.left, self.path = count, path
+    def __init__(self, hook, count, folder, *, kills=False):
+        self.left, self.kills, self.path = count, kills, folder / f"{hook}-{count}.ckpt"
         setattr(self, hook, self.visit)
 
     def visit(self, run, *_, **__):
-        self.left -= not run.sanity_checking
+        self.left -= 1
         if self.left == 0:
             run.save_checkpoint(self.path)
-            raise KilledError
+            if self.kills:
+                raise KilledError
 
 
 def run(model, folder, *callbacks, checkpoint=None, loaders=1, **options):
+    """Fit on four batches for each rank."""
     loader = DataLoader(torch.arange(8.0 * options.get("devices", 1)), batch_size=2)
-    options = {"max_epochs": 2, "enable_checkpointing": True} | options
+    options = {"enable_checkpointing": True, "num_sanity_val_steps": 0} | options
     # Any Checkpoint keeps Lightning from adding its own.
     running = trainer(folder, callbacks=[*callbacks, pl.callbacks.Checkpoint()], **options)
     with contextlib.suppress(KilledError):
@@ -85,22 +86,31 @@ def run(model, folder, *callbacks, checkpoint=None, loaders=1, **options):
     return running
 
 
-def joined(*parts):
-    """The records of all parts. What a resumed run repeats must be the same, and is left out."""
-    records = []
-    for part in parts:
-        records += [record for record in part.records if record not in records]
-    return records
+def saved_at(hook, count, folder, kind=Net, **options):
+    """The checkpoint of a run that is killed right after it."""
+    run(kind(), folder, saver := Saver(hook, count, folder, kills=True), **options)
+    return saver.path
 
 
-def killed_and_resumed(hook, count, folder, kind=Net, **options):
-    first, second, path = kind(), kind(), folder / f"{hook}-{count}.ckpt"
-    run(first, folder, Killer(hook, count, path), **options)
-    run(second, folder, checkpoint=path, **options)
-    return joined(first, second)
-
-
-def uninterrupted(folder, kind=Net, **options):
-    model = kind()
-    run(model, folder, **options)
+def resumed(path, *callbacks, kind=Net, **options):
+    """The records of a run that goes on from `path`."""
+    run(model := kind(), path.parent, *callbacks, checkpoint=path, **options)
     return model.records
+
+
+def epoch_values(records, stage="train"):
+    return [it.values for it in records if (it.level, it.stage) == ("epoch", stage)]
+
+
+def with_stored_state(path, name):
+    """Give a checkpoint the state that an earlier release saved at the same point."""
+    return with_state(
+        path, (Path(__file__).parent / "lightning-states" / f"{name}.json").read_text()
+    )
+
+
+def with_state(path, text):
+    checkpoint = torch.load(path, weights_only=True)
+    checkpoint["loops"]["fit_loop"]["hooklog"] = text
+    torch.save(checkpoint, path.with_suffix(".changed"))
+    return path.with_suffix(".changed")

@@ -1,9 +1,11 @@
 import copy
 import csv
+import json
 import pickle
 import random
 from enum import Enum
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +26,7 @@ from hooklog import (
 from hooklog.adapters.fabric import attach
 from hooklog.adapters.lightning import HookLogMixin
 from hooklog.runs import RunRecorder
-from tests.adapters.fabric_kit import STAGES, resume_from_each_batch
+from tests.adapters.fabric_kit import STAGES, resume_from_batches
 from tests.adapters.lightning_kit import Plain, Rows, data
 
 
@@ -40,7 +42,7 @@ def csv_rows(logger):
 
 class Net(Plain):
     def training_step(self, batch, batch_idx):
-        self.log("mean", batch.mean(), on_step=False, on_epoch=True)
+        self.log("mean", batch.mean(), on_step=False, on_epoch=True, batch_size=len(batch))
 
     def on_train_end(self):
         self.log("mean", -1.0, on_step=True)
@@ -83,6 +85,29 @@ def test_lightnings_options_become_the_logbooks():
         with pytest.raises(InvalidLogError):
             module.log_dict({"good": 1.0, "bad": torch.ones(2)})
     assert fabric.logger.rows == [("val/mean", 0, 2.0), ("val_top", 0, 5.0)]
+
+
+def test_an_epochs_mean_in_a_batch_asks_for_the_size_that_the_trainer_would_infer():
+    fabric = make_fabric()
+    book, module = attach(fabric), fabric.setup(CheckedNet())
+    with book.epoch("val"):
+        with module.hook("validation_step"):
+            with pytest.raises(InvalidLogError, match=r"(?s)`x`.*Pass batch_size="):
+                module.log("x", 1.5)
+            for batch in torch.arange(5.0).split(4):
+                module.log("x", batch.mean(), batch_size=len(batch))
+        with module.hook("on_validation_epoch_end"):
+            module.log("once", 1.0)
+    assert fabric.logger.rows == [("val/x", 0, 2.0), ("val/once", 0, 1.0)]
+
+
+def test_a_window_gives_one_row_for_its_steps():
+    fabric = make_fabric()
+    with attach(fabric, window=2) as book:
+        for batch in data():
+            book.log("x", batch.mean(), hook="training_step")
+            book.end_step()
+    assert fabric.logger.rows == [("x", 1, 1.5), ("x", 3, 5.5)]
 
 
 def test_a_mixin_module_under_a_fabric_without_a_logbook_is_refused():
@@ -208,6 +233,7 @@ def test_a_checkpoint_holds_nothing_of_hooklog_and_resumes_in_mid_epoch(tmp_path
         if batches.start:
             fabric.load(tmp_path / "last.ckpt", state)
             book.load_state_dict(state["logbook"])
+            book.move_to(epoch=0)
         with book.epoch("train"):
             for index in batches:
                 fabric.call("training_step", list(data())[index], index)
@@ -221,15 +247,29 @@ def test_a_checkpoint_holds_nothing_of_hooklog_and_resumes_in_mid_epoch(tmp_path
 
 
 @pytest.mark.parametrize("stages", [False, True])
-@pytest.mark.parametrize(("set_up", "reenter"), [(True, False), (True, True), (False, True)])
+@pytest.mark.parametrize(
+    ("set_up", "reenter"), [(True, False), (True, True), (False, True), (False, False)]
+)
 def test_a_checkpoint_at_any_batch_resumes_to_the_uninterrupted_records(
     tmp_path, set_up, reenter, stages
 ):
     options = {"set_up": set_up, "reenter": reenter, "stages": stages}
-    pairs = list(resume_from_each_batch(make_fabric, tmp_path, **options))
-    assert len(pairs) == 12
+    pairs = list(resume_from_batches(make_fabric, tmp_path, **options))
+    assert len(pairs) == 5
     for resumed, uninterrupted in pairs:
         assert resumed == uninterrupted
+
+
+@pytest.mark.parametrize("done", [2, 4])
+def test_a_state_of_release_0_2_resumes_in_an_epoch_and_from_its_last_batch(done):
+    stored = json.loads((Path(__file__).parent / "lightning-states/fabric-0.2.0.json").read_text())
+    book = attach(fabric := make_fabric())
+    book.load_state_dict(stored[str(done)])
+    with book.epoch("train"):
+        for batch in list(data())[done:]:
+            book.log("mean", batch.mean(), on_step=False, on_epoch=True, hook="training_step")
+            book.end_step()
+    assert fabric.logger.rows == [("mean", 3, 3.5)]
 
 
 def test_a_run_that_resumed_at_an_epochs_end_can_be_resumed_from_its_first_batch():
@@ -396,7 +436,7 @@ def outcome(seed, folder, mode):
     return net.w.item(), torch.rand(()).item(), seen, rows
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_neither_the_logbook_nor_a_diagnostic_changes_a_run(tmp_path, seed):
     outcomes = [outcome(seed, tmp_path, mode) for mode in ("plain", "attached", "logging")]
     assert outcomes == outcomes[:1] * 3

@@ -23,20 +23,13 @@ from hooklog import (
     Rule,
     UnknownHookError,
 )
-from hooklog.adapters.lightning import HookLogMixin, MixinError, _private
+from hooklog.adapters.lightning import HookLogMixin, _private
 from hooklog.adapters.lightning._installed import preset_of
 from hooklog.runs import RunRecorder, compare_runs
 from tests.adapters.lightning_kit import BEFORE_2, Base, Plain, data, fit, pl, rules, trainer
 
 MEANS = [(0, 0.5), (1, 2.5), (2, 4.5), (3, 6.5)]
 Misconfiguration = pl.utilities.exceptions.MisconfigurationException
-
-
-@pytest.fixture(autouse=True, params=[False, True], ids=["native", "exact"])
-def exact(request, monkeypatch):
-    """All of this file holds in both modes."""
-    monkeypatch.setattr(HookLogMixin, "hooklog_exact", request.param)
-    return request.param
 
 
 class Busy(Plain):
@@ -87,7 +80,8 @@ def test_legal_calls_give_what_lightning_gives_without_the_mixin(tmp_path):
 def test_the_methods_keep_lightnings_signatures(method):
     def shape(cls):
         parameters = inspect.signature(getattr(cls, method)).parameters.values()
-        return [(it.name, it.kind, it.default) for it in parameters]
+        # Left out, sync_dist differs from both True and False.
+        return [(it.name, it.kind, it.name != "sync_dist" and it.default) for it in parameters]
 
     assert shape(Base) == shape(pl.LightningModule)
 
@@ -479,7 +473,7 @@ def test_a_compiled_module_logs_alike_and_is_not_compiled_again_at_each_step(tmp
     assert logger.of("reward") == [(3, 3.5), (7, 3.5), (11, 3.5)]
 
 
-def test_a_base_class_with_defaults_of_its_own_gets_only_what_was_passed(tmp_path, exact):
+def test_a_base_class_that_overrides_log_gets_only_what_was_passed_after_one_notice(tmp_path):
     class Team(Plain):
         def log(self, name, value, **options):
             super().log(name, value, **{"on_step": False, "on_epoch": True, **options})
@@ -493,11 +487,13 @@ def test_a_base_class_with_defaults_of_its_own_gets_only_what_was_passed(tmp_pat
     class Net(HookLogMixin, Team):
         pass
 
-    if exact:
-        with pytest.raises(MixinError, match=r"class Net\(Team, HookLogMixin, LightningModule\)"):
-            fit(Net(), tmp_path)
-        return
-    rows = fit(Net(), tmp_path).logger.rows
+    model, records = Net(), []
+    model.hooklog_sinks = [records.append]
+    way_out = r"(?s)values are Lightning's.*class Net\(Team, HookLogMixin, LightningModule\)"
+    with pytest.warns(HookLogWarning, match=way_out) as caught:
+        rows = fit(model, tmp_path).logger.rows
+    assert sum(it.category is HookLogWarning for it in caught) == 1
+    assert [(key, it.step, value) for it in records for key, value in it.values.items()] == rows
     assert rows == fit(Team(), tmp_path).logger.rows
     assert ("team", 3, 3.5) in rows
 
@@ -515,14 +511,22 @@ def test_log_dict_leaves_a_value_to_the_users_own_log_before_judging_it(tmp_path
     assert fit(Net(), tmp_path).logger.of("mean") == MEANS
 
 
+def test_a_base_class_that_overrides_log_dict_alone_still_gets_its_calls(tmp_path):
+    class Team(Plain):
+        def log_dict(self, values, **options):
+            super().log_dict({f"team/{name}": it for name, it in values.items()}, **options)
+
+        def training_step(self, batch, batch_idx):
+            self.log_dict({"mean": batch.mean()})
+            return self(batch)
+
+    assert fit(type("Net", (HookLogMixin, Team), {})(), tmp_path).logger.of("team/mean") == MEANS
+
+
 @pytest.mark.parametrize("search", ["lr_find", "scale_batch_size"])
 def test_the_tuners_trials_reach_no_sink(search, tmp_path):
     class Net(Base):
         lr, batch_size = 0.001, 2
-        hooklog_registry = rules(setup=Rule.epoch_only())
-
-        def setup(self, stage):
-            self.log("delivered at once", 1.0)
 
         def training_step(self, batch, batch_idx):
             self.log("mean", batch.mean())
@@ -655,8 +659,6 @@ def test_a_refusal_is_also_the_error_that_lightning_raises_there(case, tmp_path)
         {"logger": False},
         {"on_epoch": True},
         {"reduce_fx": "max"},
-        {"enable_graph": True},
-        {"rank_zero_only": True},
         {"add_dataloader_idx": False},
     ],
 )

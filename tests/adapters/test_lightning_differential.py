@@ -127,8 +127,8 @@ for _hook in hook_names(BATCH_HOOKS[::2] + EPOCH_HOOKS):
     setattr(Scripted, _hook, _playing(_hook))
 
 
-def with_mixin(base, exact):
-    return type(base.__name__, (HookLogMixin, base), {"hooklog_exact": exact})
+def with_mixin(base):
+    return type(base.__name__, (HookLogMixin, base), {})
 
 
 def assert_close(got, wanted):
@@ -145,7 +145,7 @@ def by_row(rows):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_where_lightning_is_right_both_modes_give_its_names_steps_and_values(seed, tmp_path):
+def test_where_lightning_is_right_the_mixin_gives_its_names_steps_and_values(seed, tmp_path):
     def outcome(model_class):
         rng = random.Random(seed)
         model = model_class(random_calls(rng))
@@ -166,8 +166,7 @@ def test_where_lightning_is_right_both_modes_give_its_names_steps_and_values(see
 
     wanted = outcome(Scripted)
     assert wanted[0]
-    assert outcome(with_mixin(Scripted, exact=False)) == wanted
-    for got, expected in zip(outcome(with_mixin(Scripted, exact=True)), wanted, strict=True):
+    for got, expected in zip(outcome(with_mixin(Scripted)), wanted, strict=True):
         assert_close(got, expected)
 
 
@@ -255,16 +254,14 @@ def training(model, seed, folder):
     }
 
 
-@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_mixin_changes_nothing_in_a_run_that_logs_nothing(seed, exact, tmp_path):
+def test_the_mixin_changes_nothing_in_a_run_that_logs_nothing(seed, tmp_path):
     wanted = training(Learner(logs=False), seed, tmp_path / "plain")
-    assert training(with_mixin(Learner, exact)(logs=False), seed, tmp_path / "ours") == wanted
+    assert training(with_mixin(Learner)(logs=False), seed, tmp_path / "ours") == wanted
 
 
-@pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("seed", range(4, 8))
-def test_logging_diagnostics_changes_no_decision(seed, exact, tmp_path):
+def test_logging_diagnostics_changes_no_decision(seed, tmp_path):
     wanted = training(Learner(logs=True), seed, tmp_path / "plain")
-    model = with_mixin(Learner, exact)(logs=True, diagnostics=True)
+    model = with_mixin(Learner)(logs=True, diagnostics=True)
     assert training(model, seed, tmp_path / "ours") == wanted

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from hooklog import HookLogWarning
-from tests.adapters.lightning_ranks import FAILURES, LATE_HOOKS
-from tests.adapters.lightning_resuming import Net, run
+from tests.adapters.lightning_resuming import Thorough, epoch_values, resumed
 
 ROOT = Path(__file__).parents[2]
 OLD_LIGHTNING = Path(sys.prefix, "lightning-1.9")
@@ -35,7 +34,10 @@ def python(*arguments, path=(), cwd=ROOT, **variables):
 
 @pytest.mark.parametrize(
     ("path", "chosen"),
-    [([], "legal_calls or refusal"), ([OLD_LIGHTNING], "lightning and not compiled")],
+    [
+        ([], "legal_calls or lightning_has_each"),
+        ([OLD_LIGHTNING], "lightning and not (compiled or two_ranks)"),
+    ],
     ids=["newest", "1.9"],
 )
 def test_the_adapter_serves_pytorch_lightning_without_importing_the_other_package(
@@ -47,7 +49,7 @@ def test_the_adapter_serves_pytorch_lightning_without_importing_the_other_packag
         print(pytorch_lightning.__version__, "lightning" in sys.modules)
         sys.exit(status)
     """
-    files = ["lightning", "lightning_exact", "lightning_differential", "lightning_resume"]
+    files = [f"lightning{it}" for it in ("", "_values", "_differential", "_resume", "_private")]
     tests = [f"tests/adapters/test_{name}.py" for name in (*files, "conformance")]
     options = ["-k", chosen, "-p", "no:cacheprovider", "--basetemp", tmp_path]
     output = python(
@@ -122,7 +124,6 @@ def ranks(folder):
         ("epoch_order", {"small": 1.0, "large": 100.0}),
         ("step_order", {"small": 1.0, "large": 100.0}),
         ("epoch_end_order", {"small": 1.0, "large": 100.0}),
-        ("epoch_key_on_one_rank", {"rare": 4.0}),
         ("step_key_on_one_rank", {"rare": 4.0}),
         ("step_key_lost_on_one_rank", {"rare": 4.0}),
         ("late_and_alone", {"rare": 4.0}),
@@ -130,94 +131,117 @@ def ranks(folder):
         ("metric_on_one_rank", {"a": 4.0, "b": 2.0}),
     ],
 )
-def test_two_ranks_get_the_right_values_with_the_switch_and_are_told_without(ranks, name, values):
-    for outcome in ranks(f"{name}, exact"):
-        assert outcome["monitored"] == {key: value for key, _, value in outcome["rows"]} == values
-    told = "HookLogWarning" if name == "uneven_sizes" else "LogbookStateError"
-    outcome = ranks(f"{name}, native")[1]
-    assert outcome.startswith(told)
-    assert "hooklog_exact = True" in outcome
+def test_two_ranks_get_the_right_values_whichever_logs_them(ranks, name, values):
+    first, second = ranks(name)
+    assert first["monitored"] == second["monitored"] == values
+    assert {key: value for key, _, value in first["rows"]} == values
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        *(f"late in {hook}" for hook in LATE_HOOKS),
-        "alone after validation",
-        "alone_before_the_users_collective",
-        "read_on_one_rank",
-    ],
-)
-def test_a_rank_that_would_sync_alone_raises_wherever_the_other_is_stuck(ranks, name):
-    told = "LogbookStateError: Rank 1 is about to sync `rare`, but rank 0 has gone on without it."
-    assert ranks(name)[1].startswith(told)
+def test_a_key_of_the_second_rank_alone_keeps_its_options(ranks):
+    first, second = ranks("epoch_key_on_one_rank")
+    assert first["monitored"] == second["monitored"] == {"rare": 4.0, "hidden": 1.0}
+    assert first["rows"] == [["rare", 1, 4.0]]
 
 
-def test_ranks_that_sync_the_same_keys_at_different_times_are_left_alone(ranks):
-    assert ranks("slow_or_shifted_but_sound") == [[1.0], [1.0]]
-    assert ranks("sending_ahead") == [{"x": 1.0}] * 2
+def test_values_are_reduced_over_the_ranks_unless_sync_dist_is_false(ranks):
+    first, second = ranks("choices")
+    means = {"synced": 1.5, "default": 1.5, "first": 1.0}
+    wanted = {f"{key}_{level}": it for key, it in means.items() for level in ("step", "epoch")}
+    wanted |= {"several": 6.0, "watched": 1.5, "alone": 3.0}
+    assert {key: value for key, _, value in first["rows"]} == wanted
+    for outcome in (first, second):
+        for key in wanted.keys() - {"default_step", "first_step"}:
+            assert outcome["monitored"][key] == wanted[key], key
+    assert (first["records"], second["records"]) == (3, 0)
+
+
+def test_a_callback_reads_a_step_value_as_reduced_if_it_is_synced_or_monitored(ranks):
+    for rank, outcome in enumerate(ranks("choices")):
+        seen = outcome["after_first_batch"]
+        assert (seen["synced"], seen["watched"], seen["default"]) == (1.5, 1.5, rank + 1)
+
+
+def test_both_ranks_pick_the_same_checkpoint_without_sync_dist(ranks):
+    assert ranks("best_checkpoint") == [["epoch=2.ckpt", 2.0]] * 2
+
+
+def test_repeated_samples_are_told_of_before_an_evaluations_first_batch(ranks):
+    whole, shortened, fabric_training, fabric_evaluation = ranks("repeats")[0]
+    assert shortened == fabric_training == []
+    for (message,) in (whole, fabric_evaluation):
+        assert "repeat" in message
 
 
 def test_one_rank_may_run_and_save_a_trainer_of_its_own(ranks):
     assert ranks("own_trainer") == [None, [{"loss_step": 16.0}]]
 
 
-def test_a_rank_stops_using_the_store_when_the_first_has_finished(ranks):
-    assert ranks("slow_at_the_end") == [[], [False]]
-
-
-def test_checking_the_step_keys_takes_no_collective(ranks):
-    for plain, checked in ranks("collectives"):
-        assert plain == checked > 0
-
-
-def test_where_lightning_is_right_on_two_ranks_the_switch_changes_nothing(ranks):
-    first, second = ranks("sound, exact")
-    assert [first, second] == ranks("sound, native")
-    assert first["after_first_batch"] == {"mean": 0.5, "mean_step": 0.5, "first": 3.0}
-    assert (first["monitored"]["own"], second["monitored"]["own"]) == (5.0, 6.0)
-    assert (first["records"], second["records"]) == (3, 0)
+def test_logging_takes_no_collective(ranks):
+    for silent, logging in ranks("collectives"):
+        assert silent == logging > 0
 
 
 def test_ranks_may_validate_on_different_numbers_of_batches(ranks):
-    native, exact = ranks("uneven_validation")[0]
-    assert native == {"val": 2.25}
+    rows, _ = ranks("uneven_validation")[0]
     steps = [["val_step", 0, 1.5], ["val_step", 1, 0.0], ["val_step", 2, 0.0]]
-    assert exact == [["val_epoch", 1, 0.75], *steps]
+    assert rows == [["val_epoch", 1, 0.75], *steps]
+    means = {f"val/dataloader_idx_{index}": it for index, it in enumerate([0.0, 2.25, 3.0])}
+    assert [monitored for _, monitored in ranks("uneven_validation")] == [means] * 2
 
 
-def test_each_process_group_reduces_on_its_own_and_its_first_rank_feeds_the_sinks(ranks):
-    assert ranks("groups") == [[[{"val": 0.0}, 1]] * 2, [[{"val": 3.0}, 1]] * 2]
+def test_each_process_group_reduces_and_resumes_on_its_own_and_feeds_its_sinks(ranks):
+    assert ranks("groups") == [[{"val": 0.0}, 1, 7.5], [{"val": 3.0}, 1, 1007.5]]
 
 
-def test_a_value_delivered_at_once_is_reduced_over_the_ranks(ranks):
-    assert ranks("delivered_at_once")[0] == [["ranks", 2, 3.0]]
+def test_a_call_with_a_group_of_its_own_is_left_to_lightning_after_one_notice(ranks):
+    for rank, (monitored, (notice,)) in enumerate(ranks("group_of_one_call")):
+        assert monitored == {"all": 1.5, "own": 3.0 * rank}
+        assert "the values are Lightning's" in notice
 
 
-def test_two_ranks_resume_to_the_uninterrupted_records(ranks):
-    for resumed, uninterrupted in ranks("resumed")[0]:
-        assert len(resumed) == 10
-        assert resumed == uninterrupted
+def test_a_value_delivered_at_once_is_reduced_if_it_is_synced_or_monitored(ranks):
+    assert ranks("delivered_at_once")[0] == [["first", 2, 7], ["ranks", 2, 3], ["watched", 2, 1.5]]
 
 
-@pytest.mark.parametrize("name", [name for name in FAILURES if name != "second dies"])
-def test_a_checkpoint_saved_on_an_exception_holds_the_values_of_all_ranks(ranks, name):
-    _, uninterrupted = ranks("resumed")[0][0]
-    resumed = ranks(f"resume, {name}")[0]
-    assert len(resumed) >= 6
-    assert resumed == uninterrupted[-len(resumed) :]
+def test_two_ranks_resume_to_the_uninterrupted_epoch_also_from_format_2(ranks):
+    whole, *others = ranks("resumed")[0]
+    assert whole[0]["loss_epoch"] == 507.5
+    assert others == [whole] * 4
 
 
-def test_a_checkpoint_without_a_dead_ranks_values_gives_a_warning(ranks):
-    assert ["resumed in the middle" in it for it in ranks("resume, second dies")] == [True, True]
+def test_a_checkpoint_saved_on_an_exception_of_all_ranks_holds_the_values_of_all(ranks):
+    assert ranks("resume, all")[0] == [ranks("resumed")[0][0], []]
 
 
-def test_the_values_of_two_ranks_resume_on_one(folder, tmp_path):
-    model = Net()
-    with pytest.warns(HookLogWarning, match="resumed in the middle"):  # for the Metric's state
-        run(model, tmp_path, checkpoint=folder / "resumed" / "on_train_batch_start-3.ckpt")
-    first_epoch = next(record for record in model.records if "loss_epoch" in record.values)
-    assert first_epoch.values["loss_epoch"] == (16 + 1016 + 9 + 1009 + 4 + 1) / 6
+def test_a_checkpoint_without_a_stuck_ranks_values_resumes_with_one_warning(ranks):
+    (values,), (warning,) = ranks("resume, first")[0]
+    assert values["loss_epoch"] == (16 + 9 + 4 + 1004 + 1 + 1001) / 6
+    assert "resumed in the middle" in warning
+
+
+@pytest.mark.parametrize("name", ["on_train_batch_start-3.ckpt", "on_before_backward-3.changed"])
+def test_the_values_of_two_ranks_resume_on_one(folder, name):
+    with pytest.warns(HookLogWarning, match="resumed in the middle"):  # for the Metrics' states
+        (values,) = epoch_values(resumed(folder / "resumed" / name, kind=Thorough))
+    assert values["loss_epoch"] == (16 + 1016 + 9 + 1009 + 4 + 1) / 6
+
+
+def test_fabric_reduces_by_name_and_by_weight_over_the_given_group(ranks):
+    for rank, (everyone, alone) in enumerate(ranks("fabric_means")):
+        assert everyone == {"small": 1.0, "large": 100.0, "weighted": 1.0, "first": 5.0}
+        assert alone == everyone | {"weighted": 3.0 * rank, "first": 5.0 + rank}
+
+
+def test_fabric_resumes_to_the_uninterrupted_records_on_two_ranks(ranks):
+    pairs = ranks("fabric_resumed")[0]
+    assert [len(whole) for _, whole in pairs] == [15] * 4
+    assert all(records == whole for records, whole in pairs)
+
+
+def test_the_fabric_example_learns_the_digits_and_counts_each_image_once(ranks):
+    first, second = ranks("fabric_example")
+    assert first == second
+    assert (first["images"], first["accuracy"] > 0.85) == (297, True)
 
 
 def test_under_ddp_spawn_the_rules_travel_and_the_sinks_hear_from_the_first_rank(folder):

@@ -1,6 +1,5 @@
-"""Transformers, Accelerate and Fabric share one launch, since starting a process costs seconds."""
+"""Transformers and Accelerate share one launch, since starting a process costs seconds."""
 
-import csv
 import json
 import re
 import runpy
@@ -74,7 +73,7 @@ def test_both_ranks_stop_on_a_value_that_a_callback_of_one_logs(saw):
     assert saw("transformers", "stopped") == [2, 2]
 
 
-@pytest.mark.parametrize("framework", ["accelerate", "transformers", "fabric"])
+@pytest.mark.parametrize("framework", ["accelerate", "transformers"])
 def test_a_checkpoint_at_any_point_resumes_to_the_uninterrupted_records(saw, framework):
     pairs = saw(framework, "resumes")[0]
     assert len(pairs) >= 8
@@ -83,26 +82,9 @@ def test_a_checkpoint_at_any_point_resumes_to_the_uninterrupted_records(saw, fra
     assert sum(bool(uninterrupted) for _, uninterrupted in pairs) >= 8
 
 
-@pytest.mark.parametrize("framework", ["accelerate", "transformers", "fabric"])
+@pytest.mark.parametrize("framework", ["accelerate", "transformers"])
 def test_values_are_reduced_over_the_given_group_alone(saw, framework):
     assert saw(framework, "in a group") == [2.5, 4.5]
-
-
-def test_fabric_reduces_by_name_and_by_weight(saw):
-    assert saw("fabric", "means") == [[1, 100, 1]] * 2
-
-
-@pytest.mark.parametrize("size", [2, 3])
-def test_the_fabric_example_drops_the_padding_of_the_last_evaluation_batch(saw, size):
-    assert saw("fabric", f"batches of {size}") == [[5, pytest.approx(0.2)]] * 2
-
-
-def test_the_fabric_example_learns_the_digits(folder):
-    (path,) = (folder / "fabric").rglob("metrics.csv")
-    with path.open(newline="") as file:
-        scores = [float(row["val/accuracy"]) for row in csv.DictReader(file) if row["val/accuracy"]]
-    assert len(scores) == 5
-    assert scores[-1] > 0.85
 
 
 def test_accelerates_checkpoint_of_two_ranks_resumes_on_one(folder):

@@ -10,15 +10,12 @@ import warnings
 from pathlib import Path
 
 import torch
-from lightning.fabric import Fabric
-from torch.utils.data import DataLoader, TensorDataset
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from hooklog import HookLogWarning
 from hooklog.adapters.accelerate import attach
-from hooklog.adapters.fabric import attach as attach_fabric
 from hooklog.adapters.transformers import MonitorError
-from tests.adapters import accelerate_kit, fabric_kit
+from tests.adapters import accelerate_kit
 from tests.adapters import transformers_kit as kit
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -153,48 +150,10 @@ def transformers(folder):
     }
 
 
-def make_fabric():
-    fabric = Fabric(accelerator="cpu", devices=2, strategy="ddp")
-    fabric.launch()
-    return fabric
-
-
-def fabric(folder):
-    fabric = make_fabric()
-    book, rank = attach_fabric(fabric), fabric.global_rank
-    with book.epoch("train"), book.hook("on_train_epoch_end"):
-        # The ranks differ in their order and in their weights.
-        for name, value in [("one", 1.0), ("hundred", 100.0)][:: 1 - 2 * rank]:
-            book.log(name, value)
-        book.log("weighted", 3.0 * rank, weight=2 - rank)
-    seen = {"means": [book.read(key).value for key in ("one", "hundred", "weighted")]}
-
-    # Of five samples only the first is right, and it is the one that pads the second rank.
-    samples = TensorDataset(torch.eye(2)[[0] * 5], torch.tensor([0, 1, 1, 1, 1]))
-    validate = runpy.run_path(str(EXAMPLES / "fabric_digits.py"))["validate"]
-    for batch_size in (2, 3):
-        loader = fabric.setup_dataloaders(DataLoader(samples, batch_size=batch_size))
-        validate(fabric, book, torch.nn.Identity(), loader)
-        seen[f"batches of {batch_size}"] = [book.read(key).value for key in ("images", "accuracy")]
-
-    book = attach_fabric(make_fabric(), group=own_group())
-    with book.epoch("train"):
-        book.log("x", 2.5 + 2 * rank, hook="on_train_epoch_end")
-    run_example("fabric_digits.py", "--devices", "2", "--folder", str(folder))
-    return seen | {
-        "in a group": book.read("x").value,
-        "resumes": [
-            pair
-            for reenter in (True, False)
-            for pair in fabric_kit.resume_from_each_batch(make_fabric, folder, reenter=reenter)
-        ],
-    }
-
-
 if __name__ == "__main__":
     gc.freeze()  # each run starts with a full collection
     folder = Path(sys.argv[1])
-    seen = {run.__name__: run(folder / run.__name__) for run in (accelerate, transformers, fabric)}
+    seen = {run.__name__: run(folder / run.__name__) for run in (accelerate, transformers)}
     rank = torch.distributed.get_rank()
     # It comes last because it ends the process group.
     seen["accelerate"]["example"] = run_example("accelerate_digits.py", "--cpu")

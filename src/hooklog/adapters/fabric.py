@@ -1,15 +1,15 @@
 """A logbook for Lightning Fabric, in `lightning.fabric` and in `lightning_fabric`."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
-from typing import Any, SupportsIndex
+from typing import Any
 
 from typing_extensions import Self
 
 from hooklog import InvalidLogError, Logbook, LogbookStateError, Record, Registry, Sink
 from hooklog.adapters._patching import Method, wrap
-from hooklog.adapters._user_loop import UserLoopLogbook
+from hooklog.adapters._user_loop import LoopLogbook
 from hooklog.integration import Hook, OnViolation, SeriesNames, require
 from hooklog.integration import hook_name as name_of
 
@@ -18,7 +18,6 @@ __all__ = ["attach"]
 _OLDEST = "2.1.4"
 _PACKAGES = ("lightning", "lightning_fabric")
 _AFTER_STEP = "on_after_optimizer_step"
-_EPOCH_IS_OVER = "epoch_is_over"
 
 if not find_spec("lightning_fabric"):
     require("lightning", "fabric", _OLDEST)
@@ -31,6 +30,7 @@ def attach(
     on_violation: OnViolation = "raise",
     sinks: Iterable[Sink] = (),
     group: Any = None,
+    window: int | None = None,
 ) -> Logbook:
     """Make a logbook that delivers to a Fabric's loggers, and whose hooks `fabric.call` opens.
 
@@ -43,12 +43,13 @@ def attach(
         on_violation: `"raise"`, or `"warn"` to go on after a fault.
         sinks: Callables that get each record, besides the loggers.
         group: The torch.distributed process group to reduce over, by default all ranks.
+        window: Reduce the step values of this many steps into one record.
 
     Returns:
         The logbook.
 
     Raises:
-        InvalidLogError: `fabric` is not a `Fabric`.
+        InvalidLogError: `fabric` is not a `Fabric`, or `window` not a count.
         LogbookStateError: It has a logbook already, or an optimizer whose hook would be missed.
     """
     homes = (cls.__module__.partition(".")[0] for cls in type(fabric).__mro__)
@@ -65,42 +66,20 @@ def attach(
             f"An optimizer is set up already, so hooklog would miss its `{_AFTER_STEP}`."
             "\nCall attach(fabric) before fabric.setup()."
         )
-    attachment = _Attachment(fabric, registry, on_violation=on_violation, sinks=sinks, group=group)
-    fabric._hooklog = attachment
-    return attachment.book
+    fabric._hooklog = _Attachment(
+        fabric, registry, on_violation=on_violation, sinks=sinks, group=group, window=window
+    )
+    book: Logbook = fabric._hooklog.book
+    return book
 
 
-class _FabricLogbook(UserLoopLogbook):
-    """Notes in its state that an epoch has had its last batch, where a loader shows that."""
-
+class _FabricLogbook(LoopLogbook):
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
-        self.batches_left: dict[object, int] = {}  # for each iteration over a loader under way
+        self.batches_left: dict[object, int] = {}  # for each iteration over a training loader
 
-    def end_step(self, step: SupportsIndex | None = None) -> None:
-        if self.is_training():
-            self._count_batch(self._loaders_are_spent())
-        super().end_step(step)
-
-    def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
-        stage = self.validator.registry.stages.get(self.stage)
-        ends_batch = stage and self.is_training() and self.validator.current in stage.step[-1:]
-        if ends_batch or (self.is_training() and self.pending("step")):
-            self._leave_restored_epoch()
-        state = super().state_dict(sync=sync)
-        # The key is never False: torch.distributed.checkpoint would need it in old checkpoints.
-        if self._has_had_last_batch() or (ends_batch and self._loaders_are_spent()):
-            state[_EPOCH_IS_OVER] = True
-        return state
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
-        super().load_state_dict(state_dict, discard=discard)
-        self._complete_epoch = None
-        if state_dict.get(_EPOCH_IS_OVER):
-            self._finish_restored_epoch()
-
-    def _loaders_are_spent(self) -> bool:
-        return set(self.batches_left.values()) == {0}
+    def is_last_batch(self) -> bool | None:
+        return not any(self.batches_left.values()) if self.batches_left else None
 
 
 class _Attachment:
@@ -147,13 +126,9 @@ class _Attachment:
         return made
 
     def _set_up_loaders(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        from torch.utils.data import BatchSampler
-
         made = method(*args, **kwargs)
         for loader in made if isinstance(made, list) else (made,):
-            # Another batch sampler may shuffle when it is asked for its length.
-            if type(getattr(loader, "batch_sampler", None)) is BatchSampler:
-                _count_down(loader, self.book)
+            _follow(loader, self.book)
         return made
 
     def _adopt_modules(self) -> None:
@@ -164,17 +139,23 @@ class _Attachment:
                 adopt(callback, self.book)
 
 
-def _count_down(loader: Any, book: _FabricLogbook) -> None:
+def _follow(loader: Any, book: _FabricLogbook) -> None:
     """Python looks `__iter__` up on the class, so the loader needs a subclass of its own."""
+    from torch.utils.data import BatchSampler
+
     base = type(loader)
 
     def iterate(self: Any) -> Iterator[Any]:
-        iteration, length = object(), 0
-        with suppress(TypeError, NotImplementedError):  # a stream has no length
-            length = len(self.batch_sampler)
+        if not book.is_training():
+            book.tell_of_repeats(self)
+        iteration, length = object(), None
+        # Another batch sampler may shuffle when it is asked for its length, and a stream has none.
+        if type(getattr(self, "batch_sampler", None)) is BatchSampler:
+            with suppress(TypeError, NotImplementedError):
+                length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
-                if book.depth and book.is_training():  # not an iterator kept for evaluations
+                if length and book.depth and book.is_training():
                     book.batches_left[iteration] = length - count
                 yield batch
         finally:

@@ -2,6 +2,8 @@
 
 import re
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import lightning.fabric
@@ -73,3 +75,41 @@ def run(probe, folder):
             done["epochs"] += 1
         fabric.call("on_train_end")
     return fabric.logger.rows
+
+
+def train(trial):
+    class Witness:
+        def __init__(self, name):
+            self.on_train_batch_end = lambda *_: trial.saw(f"{name} on_train_batch_end")
+            self.on_after_optimizer_step = lambda **_: trial.saw(f"{name} on_after_optimizer_step")
+
+    ranks = {"strategy": "ddp", "devices": 2} if torch.distributed.is_initialized() else {}
+    callbacks = [Witness("first"), Witness("second")]
+    fabric = lightning.fabric.Fabric(accelerator="cpu", callbacks=callbacks, **ranks)
+    fabric.launch()
+    book = attach(fabric, sinks=[trial.sink]) if trial.uses_hooklog else None
+    net = kit.Plain()
+    model, optimizer = fabric.setup(net, net.configure_optimizers())
+    loader = torch.utils.data.DataLoader(torch.tensor(trial.samples), batch_size=trial.batch_size)
+    loader = fabric.setup_dataloaders(loader)
+    state = {"model": model, "done": 0} | ({"logbook": book} if book else {})
+    if trial.resumes:
+        fabric.load(trial.folder / "last.ckpt", state)
+    for epoch in range(state["done"] // len(loader), trial.epochs):
+        with book.epoch("train") if book else nullcontext():
+            for count, batch in enumerate(loader, epoch * len(loader) + 1):
+                if count <= state["done"]:
+                    continue
+                optimizer.zero_grad()
+                fabric.backward(model(batch / 64))
+                optimizer.step()
+                fabric.call("on_train_batch_end", None, batch, count)
+                if book:
+                    trial.log(partial(book.log, hook="training_step"), batch)
+                    book.end_step()
+                state["done"] = count
+                if count == trial.save_at:
+                    fabric.save(trial.folder / "last.ckpt", state)
+    if book:
+        book.close()
+    return [net.w.item()]

@@ -7,7 +7,7 @@ from collections import Counter
 import torch
 
 from hooklog import Registry
-from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning import HookLogMixin, _private
 from tests.adapters import lightning_kit as kit
 from tests.adapters.lightning_kit import PRESET, pl
 
@@ -79,3 +79,60 @@ def run(probe, folder):
     with contextlib.suppress(TypeError):
         trainer.predict(net({"configure_sharded_model"}), torch.utils.data.DataLoader(["text"]))
     return trainer.logger.rows
+
+
+def train(trial):
+    saved = []
+
+    class Trained(kit.Plain):
+        def training_step(self, batch, batch_idx):
+            if trial.uses_hooklog:
+                trial.log(self.log, batch)
+            return self(batch / 64)
+
+        def on_train_batch_end(self, *_):
+            if not kit.BEFORE_2_5:
+                self.save()
+
+        # Earlier versions would train on the batch of that checkpoint again.
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            self.save()
+            return batch
+
+        def on_train_epoch_end(self):
+            self.save()
+
+        def save(self):
+            if self.global_step == trial.save_at and not saved:
+                saved.append(self.trainer.save_checkpoint(path))
+
+    def witness(name):
+        def noting(hook):
+            return lambda *_, **__: trial.saw(f"{name} {hook}")
+
+        hooks = [hook for hook in vars(pl.Callback) if hook.startswith("on_")]
+        return type(name, (pl.Callback,), {hook: noting(hook) for hook in hooks})()
+
+    bases = (HookLogMixin, Trained) if trial.uses_hooklog else (Trained,)
+    model, path = type("Net", bases, {"hooklog_sinks": [trial.sink]})(), trial.folder / "last.ckpt"
+    options, samples = {}, torch.tensor(trial.samples)
+    if torch.distributed.is_initialized():
+        options = {"strategy": "ddp", "devices": 2, kit.OWN_SAMPLER: False}
+        samples = samples[torch.distributed.get_rank() :: 2]
+    callbacks = [witness("First"), witness("Second")]
+    trainer = kit.trainer(trial.folder, max_epochs=trial.epochs, callbacks=callbacks, **options)
+    loader = GoingOn(samples.split(trial.batch_size), trainer)
+    trainer.fit(model, loader, ckpt_path=path if trial.resumes else None)
+    return [model.w.item()]
+
+
+class GoingOn(torch.utils.data.DataLoader):
+    """Gives the batch that Lightning counts as the next, where a resumed loader would restart."""
+
+    def __init__(self, batches, trainer):
+        super().__init__(batches, batch_size=None)
+        self.progress = trainer.fit_loop.epoch_loop.batch_progress
+
+    def __iter__(self):
+        while self.progress.current.ready < len(self.dataset):
+            yield self.dataset[self.progress.current.ready]

@@ -1,16 +1,16 @@
 """A module's `self.log` under Fabric, where a logbook does the work of the Trainer."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from hooklog import Logbook, LogbookStateError
-from hooklog.adapters.lightning._call import reduction
-from hooklog.adapters.lightning._signatures import DEFAULTS
+from hooklog import InvalidLogError, Logbook, LogbookStateError
+from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning._batches import given_size
+from hooklog.adapters.lightning._call import Call
 
 
 def logbook_of(module: Any) -> Logbook | None:
     """The logbook attached to the module's Fabric; None for a module that has no Fabric."""
-    fabric = vars(module).get("_fabric")
+    fabric = _private.fabric_of(module)
     if fabric is None:
         return None
     if not hasattr(fabric, "_hooklog"):
@@ -22,14 +22,29 @@ def logbook_of(module: Any) -> Logbook | None:
     return book
 
 
-def relay(
-    book: Logbook, log: Callable[..., None], what: tuple[Any, ...], options: Mapping[str, Any]
-) -> None:
-    """Call `book.log` or `book.log_dict` with Lightning's options."""
-    options = {**DEFAULTS, **options}
-    on_step, on_epoch, size = options["on_step"], options["on_epoch"], options["batch_size"]
-    if options["logger"] is False:  # and Fabric has neither monitors nor a progress bar
+def relay(book: Logbook, call: Call) -> None:
+    """Log the call's values with Lightning's options."""
+    on_step, on_epoch = call.option("on_step"), call.option("on_epoch")
+    # Fabric has neither monitors nor a progress bar.
+    if call.option("logger") is False or not call.items:
         book.validator.resolve_current(on_step, on_epoch)
         return
-    reduce, weight = reduction(options["reduce_fx"]), 1 if size is None else size
-    log(*what, on_step=on_step, on_epoch=on_epoch, reduce=reduce, weight=weight)
+    size, validator = given_size(call), book.validator
+    if size is None and call.reduction == "mean":
+        is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
+        is_in_batch = validator.judge(validator.current, True, None).fault is None
+        if is_for_epoch and is_in_batch:
+            problem = (
+                "its mean over the epoch needs the batch's size, which Fabric does not know.\n"
+                "Pass batch_size= to self.log()."
+            )
+            error = InvalidLogError(call.items[0][0], "batch_size", problem)
+            validator.reporter.report(error, "All batches get the same weight.")
+    book.log_dict(
+        dict(call.items),
+        on_step=on_step,
+        on_epoch=on_epoch,
+        reduce=call.reduction,
+        weight=1 if size is None else size,
+        sync=call.sync_dist is not False,
+    )

@@ -1,5 +1,6 @@
 """The verdict on each `self.log` of one module, and the route that its value takes."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,14 +9,11 @@ from typing import Any
 
 import hooklog
 from hooklog import HookLogError, InvalidLogError, Levels, NoActiveHookError, Registry, Validator
-from hooklog.adapters.lightning import _direct, _hooks, _private
-from hooklog.adapters.lightning._call import Call, is_metric
-from hooklog.adapters.lightning._connector import Connector
-from hooklog.adapters.lightning._errors import MixinError, also_instance_of
-from hooklog.adapters.lightning._exact import ExactConnector
+from hooklog.adapters.lightning import _direct, _private
+from hooklog.adapters.lightning._call import Call, flattened, is_metric
+from hooklog.adapters.lightning._errors import also_instance_of
 from hooklog.adapters.lightning._installed import ROOTS, preset_of
-from hooklog.adapters.lightning._native import NativeConnector
-from hooklog.adapters.lightning._resume import ResumingConnector
+from hooklog.adapters.lightning._run import Run
 from hooklog.integration import Hook, check_value, hook_name, key_names, printable
 
 NativeLog = Callable[..., None]
@@ -37,7 +35,7 @@ _NO_HOOK = (
 
 
 class Gate:
-    """Judges a module's calls, and passes each one to the trainer's connector or around it.
+    """Judges a module's calls, and gives each one to the run, to Lightning or to the loggers.
 
     Args:
         package: `lightning.pytorch` or `pytorch_lightning`.
@@ -60,129 +58,156 @@ class Gate:
         # Such a class may change any argument, so the mixin cannot know what Lightning gets.
         self._overrider = None if later_log is package.LightningModule else later_log
         self._own = _OwnHooks()
+        self._unheard: set[str] = set()  # names logged with logger=True, and no logger
 
-    def connect(self, module: Any) -> Connector:
-        """Start following the run of the module's trainer, in the mode that the module asks for."""
-        trainer = module._trainer
-        # A barebones trainer has logging off, and Lightning's `log` says so.
-        if not module.hooklog_exact or getattr(trainer, "barebones", False):
-            return NativeConnector.install(trainer, module, self.reporter)
+    def connect(self, module: Any) -> Run:
+        """Start following the run of the module's trainer."""
+        trainer = _private.trainer_of(module)
+        is_off = getattr(trainer, "barebones", False)  # and Lightning's `log` says so
+        run = Run(module, self.reporter, reduces=not (is_off or self._obstacle(module, trainer)))
+        _private.connect(trainer, run)
+        return run
+
+    def _obstacle(self, module: Any, trainer: Any) -> tuple[str, str] | None:
+        """Return why no value of this run can be reduced here, and the way out."""
         if self._overrider:
             name, base = type(module).__name__, self._overrider.__name__
-            raise MixinError(
-                f"hooklog_exact would bypass `{base}.log`.\nList that class before the mixin: "
-                f"class {name}({base}, HookLogMixin, LightningModule)."
-            )
-        kind = ResumingConnector if trainer.state.fn == "fit" else ExactConnector
-        return kind.install(trainer, module, self.reporter)
+            fix = f"List that class first: class {name}({base}, HookLogMixin, LightningModule)."
+            return f"`{base}.log` comes after the mixin, and may change any call", fix
+        has_ranks = trainer.world_size == 1 or sys.modules["torch"].distributed.is_initialized()
+        if trainer.strategy.root_device.type == "xla" or not has_ranks:
+            fix = "Pass sync_dist=True for a value of all ranks."
+            return "This strategy runs on XLA, or without torch.distributed", fix
+        return None
 
     @contextmanager
     def hook(self, module: Any, name: Hook) -> Iterator[None]:
-        with _hooks.in_running_trainer(module):
-            self._own.open.append((hook_name(name), _hooks.current_hook(module)))
+        with _private.in_running_trainer(module):
+            self._own.open.append((hook_name(name), _private.current_hook(module)))
         try:
             yield
         finally:
             self._own.open.pop()
 
     def log(self, module: Any, call: Call, native_log: NativeLog) -> None:
+        """Log all of the call's values or, if one is refused, none."""
         try:
-            levels, collected = self._judge(module, call)
+            hook = _private.current_hook(module)
+            levels, collected = self._judge(hook, call)
+            self._flat(call).check()
             if collected == levels:
-                self._collect(module, call, levels, native_log)
+                self._collect(module, call, str(hook), levels, native_log)
             elif _has_nowhere_to_deliver(module):
-                native_log(call.name, call.value)  # which warns that there is no trainer
+                native_log(*call.items[0])  # which warns that there is no trainer
             else:
-                self._bypass(module, call, levels, collected, native_log)
+                self._bypass(module, self._flat(call), levels, collected, native_log)
         except _REFUSALS as error:
             if self.reporter.on_violation == "raise":
                 raise also_instance_of(self._misconfiguration, error) from error.__cause__
             self._salvage(module, call, error)
 
-    def rehearse(self, module: Any, calls: list[Call]) -> None:
-        """Raise what `log` would raise for one of `calls`, which share their options."""
-        try:
-            verdicts = [self._judge(module, call) for call in calls]
-            levels, collected = verdicts[0]
-            if collected == levels and not self._overrider:
-                self._connector(module).check_all(calls, module._current_fx_name, levels)
-        except _REFUSALS as error:
-            raise also_instance_of(self._misconfiguration, error) from None
+    def _flat(self, call: Call) -> Call:
+        return Call(flattened(call.items), call.given) if self._takes_dicts else call
 
-    def _judge(self, module: Any, call: Call) -> tuple[Levels, Levels]:
+    def _judge(self, native: str | None, call: Call) -> tuple[Levels, Levels]:
         """Return the levels under the innermost hook's rule, and those that Lightning collects."""
-        native = _hooks.current_hook(module)
         own, opened_in = self._own.open[-1]
         hook = own if opened_in == native else native  # Lightning may fire a hook inside ours
-        options = call.options
-        levels, fault = self._validator.judge(hook, options["on_step"], options["on_epoch"])
+        given = call.given
+        levels, fault = self._validator.judge(hook, given.get("on_step"), given.get("on_epoch"))
         if isinstance(fault, NoActiveHookError):
             fault.args = (_NO_HOOK,)
         if levels == _NO_LEVELS:
             problem = printable(f"on_step and on_epoch are both False in `{hook}`.")
             fix = "Pass on_step=True or on_epoch=True."
-            raise fault or InvalidLogError(call.name, "on_epoch", f"{problem}\n{fix}")
+            raise fault or InvalidLogError(call.items[0][0], "on_epoch", f"{problem}\n{fix}")
         if fault is not None:
             outcome = f"It is logged with on_step={levels.on_step}, on_epoch={levels.on_epoch}."
             self.reporter.report(fault, outcome)
-        call.check(self._takes_dicts)
         rule = self._table.get(native or "")
         if rule is None:
             return levels, _NO_LEVELS
         return levels, levels if True in rule["allowed_on_step"] else Levels(False, levels.on_epoch)
 
-    def _connector(self, module: Any) -> Connector:
-        connector = module._trainer._logger_connector
-        return connector if isinstance(connector, Connector) else self.connect(module)
-
-    def _collect(self, module: Any, call: Call, levels: Levels, native_log: NativeLog) -> None:
+    def _collect(
+        self, module: Any, call: Call, hook: str, levels: Levels, native_log: NativeLog
+    ) -> None:
         """Have the value reduced over its step or epoch."""
-        hook, connector = module._current_fx_name, self._connector(module)
-        if not self._overrider:
-            connector.collect(call, hook, levels)
-        if isinstance(connector, ExactConnector):
+        run = _private.run_of(_private.trainer_of(module)) or self.connect(module)
+        if not (run.reduces and _has_our_group(module, call)):
+            self._pass_on(module, call, hook, levels, native_log)
             return
-        # Pass on only what was given or must be: a base class may have defaults of its own.
+        run.log(self._flat(call), hook, levels)
+        if call.given.get("logger") and not run.trainer.loggers:
+            for name in {name for name, _ in call.items} - self._unheard:
+                self._unheard.add(name)
+                with _private.discarding_results(run.trainer):  # for Lightning's own warning
+                    native_log(name, 0.0, logger=True, batch_size=1, add_dataloader_idx=False)
+
+    def _pass_on(
+        self, module: Any, call: Call, hook: str, levels: Levels, native_log: NativeLog
+    ) -> None:
+        """Leave the value to Lightning, and say so once."""
+        obstacle = self._obstacle(module, _private.trainer_of(module))
+        if obstacle is None and not _has_our_group(module, call):
+            fix = "Set the group as the module's hooklog_group, and leave sync_dist_group out."
+            obstacle = "This call has a sync_dist_group of its own", fix
+        if obstacle:
+            why, fix = obstacle
+            outcome = "so hooklog only checks the calls, and the values are Lightning's."
+            self.reporter.warn_once(f"{why}, {outcome}\n{fix}")
+        # Only what was given or must be: a base class may have defaults of its own.
         given, rule = dict(call.given), self._table[hook]
-        if call.options["on_step"] is not None or levels.on_step != rule["default_on_step"]:
+        if given.get("on_step") is not None or levels.on_step != rule["default_on_step"]:
             given["on_step"] = levels.on_step
-        if call.options["on_epoch"] is not None or levels.on_epoch != rule["default_on_epoch"]:
+        if given.get("on_epoch") is not None or levels.on_epoch != rule["default_on_epoch"]:
             given["on_epoch"] = levels.on_epoch
-        try:
-            native_log(call.name, call.value, **given)
-        except self._misconfiguration as error:
-            raise InvalidLogError(call.name, "options", printable(error)) from error
+        if given.get("sync_dist", False) is None:
+            given["sync_dist"] = False
+        if module.hooklog_group is not None and given.get("sync_dist_group") is None:
+            given["sync_dist_group"] = module.hooklog_group
+        for name, value in call.items:
+            try:
+                native_log(name, value, **given)
+            except self._misconfiguration as error:
+                raise InvalidLogError(name, "options", printable(error)) from error
 
     def _bypass(
         self, module: Any, call: Call, levels: Levels, collected: Levels, native_log: NativeLog
     ) -> None:
         """Deliver at once the levels that Lightning does not collect here."""
-        step_key, epoch_key = key_names(call.name, levels)
-        if epoch_key is not None and collected.on_epoch:
-            self._collect(module, call.replace(epoch_key), collected, native_log)
-            # Monitors know a forked key by its plain name too.
-            hidden = call.replace(call.name, logger=False, prog_bar=False)
-            self._collect(module, hidden, collected, native_log)
-            epoch_key = None
-        if step_key is not None:
-            _direct.deliver(module, call.replace(step_key), "step")
-        if epoch_key is not None:
-            _direct.deliver(module, call.replace(epoch_key), "epoch")
+        hook = str(_private.current_hook(module))
+        for name, value in call.items:
+            step_key, epoch_key = key_names(name, levels)
+            if epoch_key and collected.on_epoch:
+                # Monitors know a forked key by its plain name too.
+                hidden = {**call.given, "logger": False, "prog_bar": False}
+                for key, given in ((epoch_key, call.given), (name, hidden)):
+                    self._collect(module, Call([(key, value)], given), hook, collected, native_log)
+            if step_key:
+                _direct.deliver(module, Call([(step_key, value)], call.given), "step")
+            if epoch_key and not collected.on_epoch:
+                _direct.deliver(module, Call([(epoch_key, value)], call.given), "epoch")
 
     def _salvage(self, module: Any, call: Call, error: HookLogError) -> None:
         """Warn of `error`, and deliver the numbers of the refused call as a summary."""
-        value = call.value.compute() if is_metric(call.value) else call.value
+        computed = [(str(name), it.compute() if is_metric(it) else it) for name, it in call.items]
         numbers = []
-        for leaf in Call(str(call.name), value, call.given).leaves():
+        for name, value in flattened(computed):
             with suppress(InvalidLogError):
-                check_value(leaf.name, leaf.value)
-                numbers.append(leaf)
+                numbers.append((name, check_value(name, value)))
         if not numbers or _has_nowhere_to_deliver(module):
             self.reporter.report(error, "Nothing is logged.")
             return
         self.reporter.report(error, "The value is delivered at once, as it is.")
-        for leaf in numbers:
-            _direct.deliver(module, leaf, "summary")
+        _direct.deliver(module, Call(numbers, call.given), "summary")
+
+
+def _has_our_group(module: Any, call: Call) -> bool:
+    group = call.given.get("sync_dist_group")
+    if group is None or group is module.hooklog_group or not call.sync_dist:
+        return True
+    return module.hooklog_group is None and group is sys.modules["torch"].distributed.group.WORLD
 
 
 def _has_nowhere_to_deliver(module: Any) -> bool:

@@ -8,20 +8,18 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from hooklog import Logbook, Registry, Sink
-from hooklog.adapters.lightning import _fabric, _hooks, _private, _signatures
+from hooklog.adapters.lightning import _call, _fabric, _private
 from hooklog.adapters.lightning._call import Call
 from hooklog.adapters.lightning._errors import MixinError
-from hooklog.adapters.lightning._exact import EPOCH_END_HOOKS, ExactConnector
 from hooklog.adapters.lightning._gate import Gate
 from hooklog.adapters.lightning._installed import package_of, require_either
-from hooklog.adapters.lightning._resume import START_HOOKS
+from hooklog.adapters.lightning._run import WATCHED_HOOKS
 from hooklog.integration import Hook, OnViolation, require
 
 require_either()
 torch = require("torch", "lightning")
 
 _GATE = "_hooklog_gate"
-_WATCHED_HOOKS = frozenset(("setup", "on_train_batch_end", *START_HOOKS, *EPOCH_END_HOOKS))
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -31,7 +29,7 @@ def _uncompiled(method: _Method) -> _Method:
 
 
 class HookLogMixin:
-    """Puts `self.log` under hooklog's rules: `class Net(HookLogMixin, LightningModule)`.
+    """Checks and reduces what `self.log` gets: `class Net(HookLogMixin, LightningModule)`.
 
     Set the attributes on the class or on an instance, at the latest in `setup`.
 
@@ -39,8 +37,7 @@ class HookLogMixin:
         hooklog_registry: The rules. By default, the preset of the installed Lightning.
         hooklog_on_violation: `"raise"`, or `"warn"` to warn of a fault and save the value.
         hooklog_sinks: Callables that get a `Record` of each row that the loggers get.
-        hooklog_exact: Whether hooklog reduces the values in Lightning's place.
-        hooklog_group: The process group that `sync_dist=True` reduces over. By default, all ranks.
+        hooklog_group: The process group that values are reduced over. By default, all ranks.
 
     Raises:
         MixinError: The class lists the mixin after `LightningModule`.
@@ -49,7 +46,6 @@ class HookLogMixin:
     hooklog_registry: Registry | None = None
     hooklog_on_violation: OnViolation = "raise"
     hooklog_sinks: Sequence[Sink] = ()
-    hooklog_exact: bool = False
     hooklog_group: Any = None
 
     __jit_ignored_attributes__: Sequence[str] = (
@@ -57,7 +53,7 @@ class HookLogMixin:
         "hooklog_sinks",
         "hooklog_group",
         _GATE,
-        _hooks.OUTER_RUNS,
+        _private.OUTER_RUNS,
     )
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -71,17 +67,16 @@ class HookLogMixin:
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Follow Lightning's current hook and trainer, which change where no callback runs."""
-        attributes = self.__dict__
-        if name == "_current_fx_name":
+        if name == _private.HOOK:
             # It is set some 40 times a batch, so sparing it torch's checks pays for the rest.
-            previous, attributes[name] = attributes.get(name), value
-            is_watched = (value or previous) in _WATCHED_HOOKS
-            if is_watched and (self.hooklog_exact or previous == "setup"):
-                _on_hook_change(self, previous, value)
+            previous, self.__dict__[name] = self.__dict__.get(name), value
+            if previous is None and value in WATCHED_HOOKS:
+                _on_hook(self, value)
+            elif previous == "setup" and value is None:  # which may set the mixin's attributes
+                _on_hook(self, None)
             return
-        # A callback may take the trainer off for a moment, in a hook that is still running.
-        if name == "trainer" and value is not None and attributes.get("_trainer") is not None:
-            _hooks.before_run(self, value)
+        if name == "trainer":
+            _private.note_outer_runs(self, value)
         super().__setattr__(name, value)
 
     @_uncompiled
@@ -98,27 +93,24 @@ class HookLogMixin:
             return book.hook(name)
         return _gate_of(self).hook(self, name)
 
+    @_call.shown_as(_call.log)
     @_uncompiled
-    @_signatures.like(_signatures.log)
-    def log(self, options: dict[str, Any]) -> None:
+    def log(self, name: str, value: Any, *args: Any, **given: Any) -> None:
         """Log one value as `LightningModule.log` does, under the rule of the current hook.
 
-        The arguments are Lightning's. `on_step` and `on_epoch` default to what the rule says.
+        The arguments are Lightning's. `on_step` and `on_epoch` default to what the rule says. The
+        value is reduced over the ranks unless `sync_dist` is False; then the first rank's stands.
 
         Raises:
             HookLogError: The call is refused. The error is a `MisconfigurationException` too.
-            LogbookStateError: The ranks would mix up their keys or wait for each other for ever.
         """
-        name, value = options.pop("name"), options.pop("value")
-        if book := _fabric.logbook_of(self):
-            _fabric.relay(book, book.log, (name, value), options)
-            return
-        with _hooks.in_running_trainer(self):
-            _gate_of(self).log(self, _call_of(self, name, value, options), super().log)  # type: ignore[misc]
+        _call.log(self, name, value, *args, **given)  # for Python's own TypeError
+        given.update(zip(_call.LOG_OPTIONS, args, strict=False))
+        _log(self, Call([(name, value)], given))
 
+    @_call.shown_as(_call.log_dict)
     @_uncompiled
-    @_signatures.like(_signatures.log_dict)
-    def log_dict(self, options: dict[str, Any]) -> None:
+    def log_dict(self, dictionary: Any, *args: Any, **given: Any) -> None:
         """Log several values as `LightningModule.log_dict` does: all of them, or none.
 
         The arguments are Lightning's.
@@ -126,18 +118,16 @@ class HookLogMixin:
         Raises:
             HookLogError: As for `log`.
         """
-        dictionary = options.pop("dictionary")
-        if book := _fabric.logbook_of(self):
-            _fabric.relay(book, book.log_dict, (dictionary,), options)
-            return
-        # The members of a MetricCollection stand or fall together, and a `log` of the user's
-        # may yet rename, convert or drop a value.
-        rehearses = type(self).log is HookLogMixin.log and isinstance(dictionary, Mapping)
-        if rehearses and dictionary and self.hooklog_on_violation == "raise":
-            calls = [_call_of(self, name, value, options) for name, value in dictionary.items()]
-            with _hooks.in_running_trainer(self):
-                _gate_of(self).rehearse(self, calls)
-        super().log_dict(dictionary, **options)  # type: ignore[misc]
+        _call.log_dict(self, dictionary, *args, **given)
+        given.update(zip(_call.LOG_DICT_OPTIONS, args, strict=False))
+        is_strict = isinstance(self, HookLogMixin) and self.hooklog_on_violation == "raise"
+        is_whole = (
+            is_strict and isinstance(dictionary, Mapping) and not _overrides_logging(type(self))
+        )
+        if is_whole or _private.fabric_of(self):
+            _log(self, Call(list(dictionary.items()), given))
+        else:  # one at a time, and Lightning's own default for sync_dist would be False
+            super().log_dict(dictionary, **{"sync_dist": None, **given})  # type: ignore[misc]
 
     def save_hyperparameters(
         self,
@@ -157,8 +147,7 @@ class HookLogMixin:
         if isinstance(module.hparams, dict):
             ours = [name for name, value in module.hparams.items() if _is_ours(value)]
             for name in ours:
-                del module.hparams[name]
-                module._hparams_initial.pop(name, None)
+                _private.drop_hyperparameter(module, name)
             if ours:
                 _gate_of(self).reporter.warn(
                     f"{ours} are left out of the hyperparameters, so that checkpoints load "
@@ -167,8 +156,8 @@ class HookLogMixin:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is in no hook of any run, and a process group cannot be copied."""
-        state: dict[str, Any] = {**super().__getstate__(), "_current_fx_name": None}  # type: ignore[dict-item]
-        for name in (_GATE, _hooks.OUTER_RUNS, "hooklog_group"):
+        state: dict[str, Any] = {**super().__getstate__(), _private.HOOK: None}  # type: ignore[dict-item]
+        for name in (_GATE, _private.OUTER_RUNS, "hooklog_group"):
             state.pop(name, None)
         if "hooklog_sinks" in state:
             state["hooklog_sinks"] = _SharedSinks(state["hooklog_sinks"])
@@ -197,21 +186,33 @@ class _SharedSinks(list[Sink]):
         return list(self)
 
 
-def _on_hook_change(module: Any, previous: str | None, hook: str | None) -> None:
-    with _hooks.in_running_trainer(module):
+def _log(module: Any, call: Call) -> None:
+    if book := _fabric.logbook_of(module):
+        _fabric.relay(book, call)
+    elif call.items:
+        with _private.in_running_trainer(module):
+            _gate_of(module).log(module, call, super(HookLogMixin, module).log)
+
+
+def _overrides_logging(cls: type) -> bool:
+    """Whether a method of the user's may yet rename, convert or drop a value of `log_dict`."""
+    bases = cls.__mro__
+    later = bases[bases.index(HookLogMixin) + 1 :]
+    # The mixin and LightningModule have both methods.
+    has_log = sum("log" in vars(base) for base in bases) > 2
+    return has_log or sum("log_dict" in vars(base) for base in later) > 1
+
+
+def _on_hook(module: Any, hook: str | None) -> None:
+    """Lightning enters a hook of `WATCHED_HOOKS` or, with None, has left `setup`."""
+    with _private.in_running_trainer(module):
         trainer = _private.trainer_of(module)
         if _private.status_of(trainer) != "running":  # the other ranks would not answer
             return
-        if (previous, hook) == ("setup", None):  # which may set the mixin's attributes
+        if hook is None:
             _gate_of(module).connect(module)
-        elif isinstance(trainer._logger_connector, ExactConnector):
-            trainer._logger_connector.on_hook_change(previous, hook)
-
-
-def _call_of(module: HookLogMixin, name: str, value: Any, given: dict[str, Any]) -> Call:
-    if module.hooklog_group is not None and given.get("sync_dist_group") is None:
-        given = {**given, "sync_dist_group": module.hooklog_group}
-    return Call(name, value, given)
+        elif run := _private.run_of(trainer):
+            run.on_hook(hook)
 
 
 def _gate_of(module: HookLogMixin) -> Gate:

@@ -1,291 +1,253 @@
-"""Carrying an unfinished epoch through a checkpoint, under `hooklog_exact`."""
+"""Carrying a fit through its checkpoints. Lightning alone decides where a resumed run goes on."""
 
-import json
-from functools import partial
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from hooklog.adapters.lightning import _private, _restart, _rows
+from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import is_tensor
-from hooklog.adapters.lightning._collector import Entry
-from hooklog.adapters.lightning._exact import ExactConnector
-from hooklog.adapters.lightning._metric_states import MetricStates
-from hooklog.adapters.lightning._series import Series
-from hooklog.adapters.lightning._state_format import FORMAT, KEY, Saved, parse
-from hooklog.integration import printable
+from hooklog.adapters.lightning._metrics import MetricStates
+from hooklog.adapters.lightning._rows import new_logbook
+from hooklog.adapters.lightning._shown import as_tensor, monitors_of
+from hooklog.adapters.lightning._state_format import Saved, SavedEpoch, SavedRank, Values, parse
+from hooklog.integration import Carrier
 
-START_HOOKS = ("on_train_start", "on_train_epoch_start")
+if TYPE_CHECKING:
+    from hooklog.adapters.lightning._run import Run
+
+# How long a checkpoint waits for the other ranks. After a signal or an exception they may be stuck.
+_PATIENCE_SECONDS = 20
+_PATIENCE_AFTER_A_FAILURE = 5
+
+_LACKS_VALUES = (
+    "This run resumed in the middle of an epoch, and the checkpoint lacks some of the values from "
+    "before it. That epoch's results leave them out.\nFor complete ones, resume from a checkpoint "
+    "that was saved at the end of an epoch."
+)
+_LACKS_VALIDATION = (
+    "On resuming, Lightning skips the validation that was due, or runs only a part of it. So it "
+    "gives no value to a logger, a sink or a monitor.\nFor that value, resume from a checkpoint "
+    "that was saved after the validation."
+)
+_LACKS_ROWS = (
+    "The checkpoint is from the last step that max_steps allows, so Lightning runs nothing, and "
+    "that step's remaining rows are not written.\nIf the earlier run did not write them, resume "
+    "from an earlier checkpoint."
+)
 
 
-class ResumingConnector(ExactConnector):
-    """Follows a fit, saves where it stands, and goes on from there."""
+class Resume:
+    """Saves the open training epoch of a run, and gives it back once a resumed run has started."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._forget_the_run()
-        self.trainer.fit_loop.state_dict = partial(_save_loop_state, self.trainer, None)
+    def __init__(self, run: "Run") -> None:
+        self._run, self._trainer = run, run.trainer
+        self._carrier = Carrier(run.book)
+        self._everyone = run.book
+        if run.module.hooklog_group is not None:  # one checkpoint serves all groups
+            self._everyone = new_logbook(run.module, publish=lambda record: None)
+        self._excused: list[Any] = []
+        self._start_over()
 
-    def _forget_the_run(self) -> None:
-        self._phase: Literal["between epochs", "in epoch", "ending"] = "between epochs"
-        self._is_validated = False
-        self._metric_states = MetricStates(self.module)
-        # Whether the run had logged anything before the checkpoint. If not, it is left as it is.
-        self._had_logged = False
-        # Each validation loader has a step axis, which Lightning starts anew on resuming. A
-        # validation that runs again must start from the steps before it.
-        self._val_steps: dict[str, int] = {}
-        self._val_steps_before: dict[str, int] = {}
-        self._val_offsets: dict[str, int] = {}
+    def _start_over(self) -> None:
+        self.metrics = MetricStates(self._run.module)
+        self._is_starting = False
+        self._loaded: SavedEpoch | None = None
+        self._loaded_at_epoch = 0
+        self._numbers: list[tuple[str, float, float]] = []
+        self._lacks_values = False
         # An epoch that max_steps or should_stop cut short. A resumed run may go on with it.
-        self._stopped_epoch: Saved | None = None
-        # The checkpoint's epoch, and this rank's values after loading it, until training goes on.
-        self._loaded_epoch: Saved | None = None
-        self._loaded_values: Saved | None = None
-        # What the saved batch had logged, if the rest of its `on_train_batch_end` never ran.
-        self._keys_of_cut_batch: set[str] | None = None
+        self._stopped_epoch: SavedEpoch | None = None
+        self._steps_before_validation: dict[str, int] = {}
+        self._is_validated = False
 
     # Following the run
 
-    def on_hook_change(self, previous: str | None, hook: str | None) -> None:
-        if hook == "on_train_start" and not self._loaded_values:
-            self._metric_states = MetricStates(self.module)
-            if self._loaded_epoch:
-                self._resume(self._loaded_epoch)
-        elif hook == "on_train_epoch_start":
-            self._phase = "in epoch"
-        elif previous in START_HOOKS and hook is None and self._loaded_values:
-            # The checkpoint already holds what these hooks log.
-            self._load_values([self._loaded_values], is_own=True)
-        super().on_hook_change(previous, hook)
+    def start_batch(self) -> None:
+        """A training batch begins."""
+        self._carrier.mark()
+        self.metrics.start_batch()
+        self._stopped_epoch, self._is_validated = None, False
+        self._steps_before_validation = dict(self._run.batch_counts)
 
-    def on_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self.stage == "train":
-            self._restore_step()
-            _restart.allow_validation(self.trainer.fit_loop.epoch_loop)
-            self._phase, self._is_validated, self._stopped_epoch = "in epoch", False, None
-            self._val_steps_before = self._val_steps
-            self._metric_states.start_batch()
-        super().on_batch_start(*args, **kwargs)
+    def end_validation(self) -> None:
+        epoch, self._is_validated = self._run.epochs["val"], True
+        if not epoch.is_partial:
+            self._restore_monitors()
+        elif epoch.results:
+            self._excuse_monitors()
 
-    def on_batch_end(self) -> None:
-        if self.stage == "train":
-            self._metric_states.note_updates()
-        super().on_batch_end()
+    def end_batches(self) -> None:
+        """The last training batch of an epoch is over."""
+        run, trainer = self._run, self._trainer
+        is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if is_stopping and not _private.is_last_batch(trainer):
+            self._stopped_epoch = self._open_epoch(_PATIENCE_SECONDS)
+            self._stopped_epoch.is_written = True
+        self._complete_epoch()
+        if self._lacks_values and run.epochs["train"].unreduced[None]:
+            run.reporter.warn(_LACKS_VALUES)
+        self._lacks_values = False
 
-    def update_eval_step_metrics(self, step: int) -> None:
-        step += self._val_offsets.get(str(self.loader), 0)
-        self._val_steps = self._val_steps | {str(self.loader): step + 1}
-        super().update_eval_step_metrics(step)
+    def _complete_epoch(self) -> None:
+        """Log the numbers of an older format, now that this run's options for them are known."""
+        numbers, self._numbers = self._numbers, []
+        for key, value, weight in numbers:
+            series = self._run.table.find("train", None, key)
+            self._run.add(series, {series.name: value}, weight)
 
-    def on_epoch_end(self) -> None:
-        super().on_epoch_end()
-        self._is_validated |= self.trainer.validating
-        if self.trainer.training and self._had_logged:
-            _restart.allow_plateau_step(self.trainer, self._callback_metrics)
+    def _excuse_monitors(self) -> None:
+        """Let monitors pass over their missing key, until a whole validation has run."""
+        self._run.reporter.warn_once(_LACKS_VALIDATION)
+        _private.forget_validation(self._trainer)
+        for monitor in monitors_of(self._trainer):
+            if getattr(monitor, "strict", False):
+                monitor.strict = False
+                self._excused.append(monitor)
 
-    def epoch_end_reached(self) -> None:
-        trainer = self.trainer
-        if trainer.training:
-            if self._loaded_epoch and self._had_logged:
-                # Lightning clears this only after a batch, and would skip the next epoch too.
-                trainer.fit_loop.epoch_loop.restarting = False
-            self._restore_step()
-            is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
-            if is_stopping and not trainer.fit_loop.epoch_loop._num_ready_batches_reached():
-                self._stopped_epoch = self._open_epoch() | {"is_written": True}
-            self._phase = "ending"
-        super().epoch_end_reached()
-
-    def reset_results(self) -> None:
-        super().reset_results()
-        if self.trainer.training:
-            self._phase = "between epochs"
-
-    def teardown(self) -> None:
-        """Keep the state for a checkpoint that is saved after the run, or after its exception."""
-        trainer, epoch = self.trainer, self._loaded_epoch
-        trainer.fit_loop.state_dict = partial(_save_loop_state, trainer, self._as_text())
-        super().teardown()
-        if epoch and self._had_logged and not epoch["is_written"] and not trainer.interrupted:
-            self.reporter.warn(
-                "The checkpoint is from the last step that max_steps allows, so Lightning runs "
-                "nothing, and that step's remaining rows are not written.\nIf the earlier run did "
-                "not write them, resume from an earlier checkpoint."
-            )
+    def _restore_monitors(self) -> None:
+        while self._excused:
+            self._excused.pop().strict = True
 
     # Saving
 
-    def state(self) -> str:
-        if self._phase == "ending":
-            # Lightning writes this row after its checkpoint, and not when it resumes from it.
-            with _private.at_step(self.trainer, _private.logger_step(self.trainer) - 1):
-                self.write_epoch()
-        return self._as_text()
+    def save(self) -> str:
+        """Return the state for a checkpoint."""
+        if self._trainer.interrupted:
+            return self._as_text(_PATIENCE_AFTER_A_FAILURE)
+        # Lightning writes an epoch's row after its checkpoint, and not when it resumes from it.
+        self._run.write_training_epoch(_private.logger_step(self._trainer) - 1)
+        return self._as_text(_PATIENCE_SECONDS)
 
-    def _as_text(self) -> str:
-        epoch = self._stopped_epoch
-        if self._loaded_epoch and not self.trainer.validating:
-            epoch = self._loaded_epoch
-        elif self._phase == "in epoch":
-            epoch = self._open_epoch()
-        state = {
-            "format": FORMAT,
-            "has_logged": self._had_logged or bool(self.series_by_key),
-            "val_steps": [self._val_steps_before, self._val_steps],
-            "epoch": epoch,
+    def save_at_the_end(self) -> str:
+        """Return the state as the run ends, without waiting for any rank."""
+        self._restore_monitors()
+        epoch = self._loaded
+        if epoch and epoch.has_values and not (epoch.is_written or self._trainer.interrupted):
+            self._run.reporter.warn(_LACKS_ROWS)
+        return self._as_text(patience=None)
+
+    def _as_text(self, patience: float | None) -> str:
+        run, epoch = self._run, self._loaded or self._stopped_epoch
+        if epoch is None and run.epochs["train"].is_in_batches:
+            epoch = self._open_epoch(patience)
+        in_validation = epoch is not None and epoch.in_validation
+        steps = self._steps_before_validation if in_validation else run.batch_counts
+        return Saved(val_steps=steps, epoch=epoch).as_text()
+
+    def _open_epoch(self, patience: float | None) -> SavedEpoch:
+        run, trainer = self._run, self._trainer
+        in_batch = run.stage == "train" and run.batch is not None
+        in_batch_end = in_batch and run.is_batch_ending
+        in_validation = trainer.validating and not self._is_validated
+        if in_batch:
+            self.metrics.note_updates()
+        is_over = in_batch_end and not _private.is_accumulating(trainer)
+        own = SavedRank(
+            series=list(run.epochs["train"].unreduced[None].values()),
+            values=self._values("over" if is_over else "open"),
+            before_batch=self._values("repeated") if in_batch else None,
+        )
+        ranks: list[Any] = [own] + [None] * (trainer.world_size - 1)
+        if run.is_distributed and patience:
+            ranks = self._everyone.gather(own.model_dump(), patience=patience)
+        run.shown.update_steps(wait=False)
+        monitored = {
+            key: (value.item(), value.element_size() == 8)
+            for key, value in _private.shown_metrics(trainer)[0].items()
+            if is_tensor(value) and value.numel() == 1
         }
-        return json.dumps(state)
+        return SavedEpoch(
+            step=_private.logger_step(trainer),
+            batch=_private.batch_number(trainer) if in_batch else None,
+            is_written=False,
+            in_batch_end=in_batch_end,
+            in_validation=in_validation or (in_batch_end and _private.is_validation_due(trainer)),
+            monitored=monitored,
+            ranks=ranks,
+        )
 
-    def _open_epoch(self) -> Saved:
-        trainer = self.trainer
-        batch = self.batch if trainer.training else None
-        is_step_open = batch is not None or trainer.validating
-        return {
-            "step": _private.logger_step(trainer),
-            "batch": batch,
-            "ends_step": is_step_open and not _private.is_accumulating(trainer),
-            "is_due": batch is not None and self.should_update_logs,
-            "is_written": False,
-            "held_back": dict(self.held_back),
-            # A scheduler or callback may yet read these, from a validation that has ended.
-            "monitored": {
-                key: (value.item(), value.element_size() == 8)
-                for key, value in self._callback_metrics.items()
-                if is_tensor(value) and value.numel() == 1
-            },
-            "in_validation": trainer.validating and not self._is_validated,
-            "world_size": trainer.world_size,
-            "ranks": self._values_of_all_ranks(),
-        }
-
-    def _values_of_all_ranks(self) -> list[Saved]:
-        if not self.is_distributed:  # one rank may run a Trainer of its own
-            return [self.own_values()]
-        is_failed = self.trainer.interrupted
-        if not is_failed and not _private.is_called_from("trainer.connectors.signal_connector"):
-            return _rows.new_logbook().gather(self.own_values())
-        # After an exception or a signal the other ranks may be anywhere, so no collective is safe.
-        request = "exception" if is_failed else f"step {self.trainer.global_step}"
-        if self.peers and self.trainer.is_global_zero:
-            return [self.own_values(), *self.peers.request_values(request)]
-        if self.peers and is_failed:  # this process may be gone by the time that rank 0 asks
-            self.peers.answer(request)
-        return [self.own_values()]
-
-    def own_values(self) -> Saved:
-        collector, states = self.collectors["train"], self._metric_states
-        batch = self.batch if self.stage == "train" else None
-        if batch:
-            states.note_updates()
-        return {
-            "batch": batch,
-            "sums": collector.sums(),
-            "entries": [entry.to_json() for entry in collector.entries],
-            "logged_metrics": list(collector.changed_metrics),
-            "metrics": states.save(),
-            "metrics_before_batch": states.save(before_batch=True) if batch else {},
-        }
+    def _values(self, step: Literal["open", "over", "repeated"]) -> Values:
+        return Values(
+            logbook=self._carrier.save(sync=False, step=step),
+            numbers=self._numbers,
+            metrics=self.metrics.save(before_batch=step == "repeated"),
+        )
 
     # Loading
 
-    def on_loop_loaded(self, state: Any) -> None:
-        super().on_loop_loaded(state)
-        self._forget_the_run()
-        self.collectors["train"].clear()
-        self.held_back = {}
-        if KEY not in state:
+    def load(self, text: str | None) -> None:
+        """The fit loop has loaded a state: from a checkpoint, or after the trials of a finder."""
+        self._run.start_over()
+        self._start_over()
+        self._is_starting, self._lacks_values = True, text is None
+        if text is not None:
+            saved = parse(text)
+            self._run.batch_counts = dict(saved.val_steps)
+            self._steps_before_validation = saved.val_steps
+            self._loaded, self._loaded_at_epoch = saved.epoch, _private.ended_epochs(self._trainer)
+
+    def go_on(self, batch: int | None = None) -> None:
+        """Lightning shows where it goes on: with this training batch, or else after one."""
+        run, trainer, epoch = self._run, self._trainer, self._loaded
+        if not self._is_starting:
             return
-        saved = parse(state[KEY])
-        epoch, fit_loop = saved["epoch"], self.trainer.fit_loop
-        before, after = saved["val_steps"]
-        steps = before if epoch and epoch["in_validation"] else after
-        self._val_steps_before = self._val_steps = self._val_offsets = steps
-        if _private.is_tuning():
+        if trainer.validating:
+            run.epochs["val"].is_partial = True  # until its first batch comes
+            if epoch is None or epoch.is_written:
+                return
+        self._is_starting, self._loaded = False, None
+        is_mid_epoch = batch is not None and batch > 1
+        if epoch is None or (epoch.is_written and not is_mid_epoch):
+            self._lacks_values &= is_mid_epoch
             return
-        self._loaded_epoch, self._had_logged = epoch, saved["has_logged"]
-        if epoch:
-            self.incomplete = set()
-            if _restart.is_before_epoch(fit_loop):  # its first hook runs again, and logs again
-                epoch["ranks"] = []
-        if self._had_logged:
-            _restart.repair_progress(fit_loop, epoch)
+        is_over = not epoch.is_written and _private.ended_epochs(trainer) > self._loaded_at_epoch
+        is_undone = not is_over and (epoch.batch or 0) > _private.completed_batches(trainer)
+        # After the last batch, only a training batch shows that Lightning runs it again.
+        is_repeated = is_undone and (batch is not None or not _private.is_last_batch(trainer))
+        if is_repeated:
+            epoch.in_validation = epoch.in_batch_end = False
+        self._take_over(epoch, is_over, is_repeated)
+        skipped = ["on_train_batch_end"] * epoch.in_batch_end + ["on_train_epoch_end"] * is_over
+        self._carrier.resume(skipped=skipped)
+        if not epoch.in_validation:
+            monitored = _private.shown_metrics(trainer)[0]
+            monitored.update({key: as_tensor(*it) for key, it in epoch.monitored.items()})
+        elif not trainer.validating and (epoch.has_values or epoch.monitored):
+            self._excuse_monitors()
+        if is_over:  # Lightning has moved on to the next epoch, without ending this one
+            self._complete_epoch()
+            run.end_epoch()
+            run.write_training_epoch(epoch.step, self._loaded_at_epoch)
+            run.reset()
 
-    def _resume(self, epoch: Saved) -> None:
-        """Take over the saved values, unless Lightning starts a new epoch."""
-        loop = self.trainer.fit_loop.epoch_loop
-        if not loop.restarting:
-            self._loaded_epoch = None
-            return
-        is_cut = epoch["batch"] is not None and not self._is_repeated(epoch["batch"])
-        if self._had_logged:
-            _restart.resume_validation(loop, is_unfinished=is_cut or epoch["in_validation"])
-            for key, (value, is_double) in epoch.get("monitored", {}).items():
-                self._callback_metrics[key] = _private.as_tensor(value, is_double)
-        if epoch["ranks"]:
-            self._phase = "in epoch"
-            self.held_back = {key: (step, it) for key, (step, it) in epoch["held_back"].items()}
-            self._take_share(epoch)
-            if is_cut:
-                self._finish_batch(epoch)
-            self._loaded_values = self.own_values()
-
-    def _finish_batch(self, epoch: Saved) -> None:
-        """Do what was left of the saved batch after its `on_train_batch_end`."""
-        entries = self.collector.entries
-        self._keys_of_cut_batch = {it.series.key for it in entries if it.batch == epoch["batch"]}
-        if epoch["ends_step"]:
-            self.reduce_step()
-            self.write_step(epoch["is_due"])
-            self.collector.end_step()
-
-    def _take_share(self, epoch: Saved) -> None:
-        """Each rank takes its own values. If the number of ranks changed, the first takes all."""
-        trainer, ranks = self.trainer, epoch["ranks"]
-        if len(ranks) == epoch["world_size"] == trainer.world_size:
-            self._load_values([ranks[trainer.global_rank]], is_own=True)
-            return
-        if len(ranks) < epoch["world_size"] or any(rank["metrics"] for rank in ranks[1:]):
-            self.incomplete.add("train")
-        if trainer.is_global_zero:
-            self._load_values(ranks, is_own=False)
-
-    def _load_values(self, ranks: list[Saved], is_own: bool) -> None:
-        """Load what `ranks` have logged, but for a batch that Lightning will run again."""
-        collector = self.collectors["train"]
-        collector.clear()
-        collector.load_sums([rank["sums"] for rank in ranks], is_own=is_own)
-        entries = (Entry.from_json(fields) for rank in ranks for fields in rank["entries"])
-        collector.entries = [entry for entry in entries if not self._is_repeated(entry.batch)]
-        collector.changed_metrics = set(map(Series.from_json, ranks[0]["logged_metrics"]))
-        is_repeated = self._is_repeated(ranks[0]["batch"])
-        self._metric_states.load(ranks[0]["metrics_before_batch" if is_repeated else "metrics"])
-
-    def _is_repeated(self, batch: int | None) -> bool:
-        completed: int = self.trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        return (batch or 0) > completed
-
-    def _restore_step(self) -> None:
-        """Depending on its version and the hook that saved, Lightning resumes one step off."""
-        epoch, self._loaded_epoch, self._loaded_values = self._loaded_epoch, None, None
-        if epoch and self._had_logged:
-            has_ended = epoch["ends_step"] and not self._is_repeated(epoch["batch"])
-            self.trainer.fit_loop.epoch_loop._batches_that_stepped = epoch["step"] + has_ended
-
-    def add_series(self, stage: str, series: Series) -> None:
-        super().add_series(stage, series)
-        logged = self._keys_of_cut_batch
-        if series.hook == "on_train_batch_end" and logged is not None and series.key not in logged:
-            self.reporter.warn(
-                "The checkpoint was saved before its last batch could log "
-                f"`{printable(series.key)}`, and Lightning does not run that batch's "
-                "on_train_batch_end again, so one value may be missing.\nLog it in training_step."
-            )
-
-
-def _save_loop_state(trainer: Any, last_state: str | None, *args: Any, **kwargs: Any) -> Any:
-    """`fit_loop.state_dict`, with the state of the running fit or else that of the last one."""
-    state = type(trainer.fit_loop).state_dict(trainer.fit_loop, *args, **kwargs)
-    if isinstance(trainer._logger_connector, ResumingConnector):
-        state[KEY] = trainer._logger_connector.state()
-    elif last_state:
-        state[KEY] = last_state
-    return state
+    def _take_over(self, epoch: SavedEpoch, is_over: bool, is_repeated: bool) -> None:
+        """Load the saved values in place of those that the first hooks have logged again."""
+        run, book, trainer = self._run, self._run.book, self._trainer
+        ranks = [it for it in epoch.ranks if it is not None]
+        found = [(is_repeated and it.before_batch) or it.values for it in ranks]
+        self._lacks_values = len(found) < len(epoch.ranks)
+        self._lacks_values |= any(None in it.metrics.values() for it in found)
+        if len(found) == len(epoch.ranks) == trainer.world_size:
+            mine = [found[trainer.global_rank]]
+            state = mine[0].logbook
+        else:  # the first rank takes all, but the states of several Metrics cannot be merged
+            mine = found if trainer.is_global_zero else []
+            self._lacks_values |= any(it.metrics for it in found[1:])
+            states = [it.logbook for it in found if it.logbook]
+            state = book.merge_states(states) if states else None
+        book.abandon()
+        run.epochs.pop("train", None)
+        if state:
+            self._carrier.load(state, discard=True)
+        book.begin_epoch("train")
+        run.monitored = {it.monitor for it in monitors_of(trainer)}
+        series = [each for it in ranks for each in it.series]
+        for each in series:
+            run.table.learn("train", each)
+            run.epochs["train"].unreduced[None][each.keys[1]] = each
+        run.epochs["train"].is_in_batches = not is_over
+        self._numbers = [number for it in mine for number in it.numbers]
+        self.metrics = MetricStates(run.module)
+        logged = tuple(f"{it.metric_attribute}." for it in series)
+        for path, text in mine[0].metrics.items() if mine else ():
+            # The hook that would reset a Metric that is not logged is skipped with the epoch's end.
+            if not is_over or f"{path}.".startswith(logged):
+                self.metrics.load(path, text)

@@ -1,107 +1,148 @@
-"""How one name is logged, and which calls clash with that."""
+"""Lightning's options for each logged name. The logbook has the values, and finds other clashes."""
 
 import sys
 from typing import Any, NamedTuple
 
 from hooklog import InvalidLogError, KeyConflictError, Levels
-from hooklog.adapters.lightning._call import Call, reduction
-from hooklog.integration import key_names, printable
-
-_REDUCTIONS = ("mean", "sum", "min", "max")
-
-
-class Settings(NamedTuple):
-    """The arguments on which all calls for one name in one hook must agree."""
-
-    on_step: bool
-    on_epoch: bool
-    reduce_fx: Any
-    prog_bar: bool
-    logger: bool
-    sync_dist: bool
-    rank_zero_only: bool
-    enable_graph: bool
-    add_dataloader_idx: bool
-    metric_attribute: str | None
-
-    @classmethod
-    def of(cls, call: Call, levels: Levels, can_sync: bool, attribute: str | None) -> "Settings":
-        options = call.options
-        return cls(
-            levels.on_step,
-            levels.on_epoch,
-            reduction(options["reduce_fx"]),
-            bool(options["prog_bar"]),
-            options["logger"] is None or bool(options["logger"]),
-            bool(options["sync_dist"]) and can_sync,
-            bool(options["rank_zero_only"]),
-            bool(options["enable_graph"]),
-            bool(options["add_dataloader_idx"]),
-            attribute,
-        )
+from hooklog.adapters.lightning._call import Call, is_metric
+from hooklog.integration import Reporter, key_names, printable
 
 
 class Series(NamedTuple):
-    """One name in one hook for one data loader. The keys have Lightning's suffixes."""
+    """One name in one stage, with what all its calls must agree on. `is_double` may differ."""
 
+    name: str
     hook: str
-    loader: int | None
-    key: str
-    step_key: str | None
-    epoch_key: str | None
-    settings: Settings
-    is_double: bool
+    on_step: bool
+    on_epoch: bool
+    reduce_fx: Any = "mean"
+    prog_bar: bool = False
+    logger: bool = True
+    sync_dist: bool | None = None
+    add_dataloader_idx: bool = True
+    loader: int | None = None
+    metric_attribute: str | None = None
+    is_double: bool = False
 
-    @classmethod
-    def of(cls, call: Call, hook: str, loader: int | None, settings: Settings) -> "Series":
-        """The series that `call` starts. Raises `InvalidLogError` where Lightning would refuse."""
-        name = str.__str__(call.name)  # a member of a string enum would format as its name
-        if settings.add_dataloader_idx and "/dataloader_idx_" in name:
+    @property
+    def keys(self) -> tuple[Any, Any]:
+        """The logbook's keys of the step value and of the epoch value. One may be None."""
+        return key_names(self.name, Levels(self.on_step, self.on_epoch))
+
+    @property
+    def suffix(self) -> str:
+        """What Lightning adds to the name and the keys."""
+        has_suffix = self.add_dataloader_idx and self.loader is not None
+        return f"/dataloader_idx_{self.loader}" if has_suffix else ""
+
+
+class SeriesTable:
+    """The series of one run of `module`. On one rank, `sync_dist=True` is as good as none."""
+
+    def __init__(self, module: Any, reporter: Reporter, is_distributed: bool) -> None:
+        self._module, self._reporter, self._is_distributed = module, reporter, is_distributed
+        self._by_name: dict[tuple[str, str], Series] = {}
+        self._by_key: dict[tuple[str, int | None, str], Series] = {}
+        self._by_metric: dict[str | None, tuple[str, Series]] = {}
+        self._attributes: dict[int, str] = {}
+
+    def find(self, stage: str, loader: int | None, key: str) -> Series:
+        """A step key that only another rank has logged gets Lightning's defaults."""
+        found = self._by_key.get((stage, loader, key))
+        return found or Series(key, "", True, False, loader=loader)
+
+    def learn(self, stage: str, series: Series) -> None:
+        """Note a series that another rank has logged, or the run before a resume."""
+        for key in series.keys:
+            self._by_key.setdefault((stage, series.loader, key), series)
+
+    def add(self, stage: str, series: Series) -> bool:
+        """Note a series that this rank has logged, and return whether it is new."""
+        if self._by_name.setdefault((stage, series.name + series.suffix), series) is not series:
+            return False
+        self._by_key.update({(stage, series.loader, key): series for key in series.keys})
+        self._by_metric[series.metric_attribute] = stage, series
+        return True
+
+    def series_of(
+        self, call: Call, stage: str, hook: str, loader: int | None, levels: Levels
+    ) -> list[Series]:
+        """Return the series of each of the call's values, or raise. Nothing is noted."""
+        torch, found = sys.modules["torch"], []
+        options = (
+            levels.on_step,
+            levels.on_epoch,
+            call.reduction,
+            bool(call.option("prog_bar")),
+            call.option("logger") is None or bool(call.option("logger")),
+            None if call.sync_dist and not self._is_distributed else call.sync_dist,
+            bool(call.option("add_dataloader_idx")),
+        )
+        for name, value in call.items:
+            attribute = self._attribute_of(name, value, call) if is_metric(value) else None
+            dtypes = getattr(value, "dtype", None), torch.get_default_dtype()
+            is_double = dtypes[0] is torch.float64 or dtypes[1] is torch.float64
+            name = str.__str__(name)  # a member of a string enum would format as its name
+            series = Series(name, hook, *options, loader, attribute, is_double)
+            known = self._by_name.get((stage, name + series.suffix))
+            if known is None:
+                self._check_new(stage, series)
+            elif known[:-1] != series[:-1]:
+                raise _conflict(known, series)
+            found.append(series)
+        return found
+
+    def _check_new(self, stage: str, series: Series) -> None:
+        if series.add_dataloader_idx and "/dataloader_idx_" in series.name:
             problem = "Lightning adds `/dataloader_idx_N` itself.\nLeave it out of the name."
-            raise InvalidLogError(name, "name", problem)
-        if settings.reduce_fx not in _REDUCTIONS:
-            problem = f"reduce_fx must be mean, sum, min or max, got {settings.reduce_fx!r}."
+            raise InvalidLogError(series.name, "name", problem)
+        if series.reduce_fx not in ("mean", "sum", "min", "max"):
+            problem = f"reduce_fx must be mean, sum, min or max, got {series.reduce_fx!r}."
             fix = "For any other reduction, log a torchmetrics Metric."
-            raise InvalidLogError(name, "reduce_fx", f"{problem}\n{fix}")
-        has_suffix = settings.add_dataloader_idx and loader is not None
-        suffix = f"/dataloader_idx_{loader}" if has_suffix else ""
-        keys = key_names(name, Levels(settings.on_step, settings.on_epoch))
-        step_key, epoch_key = (key and key + suffix for key in keys)
-        torch = sys.modules["torch"]
-        dtypes = getattr(call.value, "dtype", None), torch.get_default_dtype()
-        is_double = any(dtype is torch.float64 for dtype in dtypes)
-        return cls(hook, loader, name + suffix, step_key, epoch_key, settings, is_double)
+            raise InvalidLogError(series.name, "reduce_fx", f"{problem}\n{fix}")
+        if series.metric_attribute is None:
+            return
+        other_stage, other = self._by_metric.get(series.metric_attribute, (stage, series))
+        subject = printable(f"The Metric `{series.metric_attribute}` is logged")
+        if other_stage != stage:
+            places = f"`{other.hook}`", f"`{series.hook}`"
+            problem = f"{subject} in both {' and '.join(places)}.\nGive each stage its own Metric."
+            error = KeyConflictError(series.name, "value", places, problem)
+            self._reporter.report(error, "Training batches count in the validation's value.")
+        elif series.on_epoch and len({other.loader, series.loader} - {None}) == 2:
+            self._reporter.warn(
+                f"{subject} for several data loaders, and is not reset between them.\n"
+                "Give each loader its own Metric."
+            )
 
-    @classmethod
-    def from_json(cls, fields: list[Any]) -> "Series":
-        series = cls(*fields)
-        return series._replace(settings=Settings(*series.settings))
+    def _attribute_of(self, name: str, metric: Any, call: Call) -> str:
+        if call.option("metric_attribute"):
+            return str(call.option("metric_attribute"))
+        if id(metric) not in self._attributes:
+            self._attributes = {id(part): path for path, part in self._module.named_modules()}
+        if id(metric) not in self._attributes:
+            problem = "this Metric is not part of the module.\nKeep it in one of its attributes."
+            raise InvalidLogError(name, "value", problem)
+        return self._attributes[id(metric)]
 
-    @property
-    def is_synced(self) -> bool:
-        return self.settings.sync_dist and not self.settings.rank_zero_only
 
-    @property
-    def keys(self) -> list[str]:
-        return [key for key in (self.key, self.step_key, self.epoch_key) if key is not None]
+def place_of(name: str) -> tuple[str, int | None]:
+    """The stage and the data loader for which the logbook has a stage of this name."""
+    stage, _, loader = name.partition("/")
+    return stage, int(loader) if loader else None
 
-    def key_conflict(self, key: str, new: "Series") -> KeyConflictError:
-        """The error for a new series that would overwrite the values of this one."""
-        places = f"`{self.key}` in `{self.hook}`", f"`{new.key}` in `{new.hook}`"
-        problem = printable(f"{places[0]} and {places[1]} both write to `{key}`.")
-        option = "hook" if self.key == new.key else "name"
-        return KeyConflictError(key, option, places, f"{problem}\nGive one of them another name.")
 
-    def option_conflict(self, name: str, settings: Settings) -> KeyConflictError:
-        """The error for a call of this series with other settings, or for another loader."""
-        places = (f"`{self.hook}`",) * 2
-        for option, old, new in zip(Settings._fields, self.settings, settings, strict=True):
-            if old != new:
-                problem = (
-                    f"`{name}` is logged in {places[0]} with {option}={old} and {option}={new}."
-                )
-                fix = f"Pass the same {option} in both calls, or give one of them another name."
-                return KeyConflictError(name, option, places, f"{printable(problem)}\n{fix}")
-        problem = f"`{name}` is logged for two data loaders with add_dataloader_idx=False."
+def _conflict(old: Series, new: Series) -> KeyConflictError:
+    option = next(it for it in Series._fields if getattr(old, it) != getattr(new, it))
+    places = f"`{old.hook}`", f"`{new.hook}`"
+    if option == "hook":
+        problem, fix = f"in both {places[0]} and {places[1]}", "Give one of them another name."
+    elif option == "loader":
+        option, problem = "add_dataloader_idx", "for two data loaders with add_dataloader_idx=False"
         fix = "Leave that option out, or give each loader's value a name of its own."
-        return KeyConflictError(name, "add_dataloader_idx", places, f"{printable(problem)}\n{fix}")
+    else:
+        values = " and ".join(f"{option}={getattr(it, option)}" for it in (old, new))
+        problem = f"in {places[0]} with {values}"
+        fix = f"Pass the same {option} in both calls, or give one of them another name."
+    message = printable(f"`{new.name}` is logged {problem}.")
+    return KeyConflictError(new.name, option, places, f"{message}\n{fix}")

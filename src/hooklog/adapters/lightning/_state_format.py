@@ -1,48 +1,159 @@
-"""Reading the state that `hooklog_exact` keeps in a checkpoint.
-
-It is one JSON string beside the fit loop's own counters, so the checkpoint loads with
-`weights_only=True` and without hooklog, and the Tuner restores it after its trials.
-"""
+"""The state that a checkpoint holds, as one JSON string, so that it loads without hooklog."""
 
 import json
 from typing import Any
 
+from pydantic import BaseModel
+
 from hooklog import LogbookStateError
+from hooklog.adapters.lightning._private import STATE_KEY
 from hooklog.adapters.lightning._series import Series
 
-FORMAT = 2
-KEY = "hooklog"
+FORMAT = 3
 
-Saved = dict[str, Any]
+
+class Values(BaseModel, defer_build=True):
+    """One rank's share of an unfinished training epoch.
+
+    Attributes:
+        logbook: What the carrier saved.
+        numbers: Epoch keys with a value and a weight, which formats 1 and 2 held in its place.
+        metrics: The state of each Metric, by its path in the module.
+    """
+
+    logbook: dict[str, Any] | None
+    numbers: list[tuple[str, float, float]]
+    metrics: dict[str, str | None]
+
+
+class SavedRank(BaseModel, defer_build=True):
+    """The series with an epoch value, and the values with the running batch and without it.
+
+    Whether a resumed run repeats that batch depends on Lightning's version and on the hook.
+    """
+
+    series: list[Series]
+    values: Values
+    before_batch: Values | None
+
+
+class SavedEpoch(BaseModel, defer_build=True):
+    """A training epoch that a resumed run may go on with.
+
+    Attributes:
+        step: The loggers' step.
+        batch: The number of the running batch, from 1.
+        is_written: Whether its row has been written, since `max_steps` or a stop cut it short.
+        in_batch_end: Whether the rest of `on_train_batch_end` was still to run.
+        in_validation: Whether a validation was due, and had not ended.
+        monitored: The first rank's `callback_metrics`, and whether each is a float64.
+        ranks: None stands for a rank that did not answer.
+    """
+
+    step: int
+    batch: int | None
+    is_written: bool
+    in_batch_end: bool
+    in_validation: bool
+    monitored: dict[str, tuple[float, bool]]
+    ranks: list[SavedRank | None]
+
+    @property
+    def has_values(self) -> bool:
+        return any(rank and rank.series for rank in self.ranks)
+
+
+class Saved(BaseModel, defer_build=True):
+    """`val_steps` has the next step of each validation loader's own axis."""
+
+    format: int = FORMAT
+    val_steps: dict[str, int]
+    epoch: SavedEpoch | None
+
+    def as_text(self) -> str:
+        return json.dumps(self.model_dump())  # pydantic's own would write NaN as null
 
 
 def parse(text: str) -> Saved:
-    """Return a state of any format as one of the newest."""
+    """Read a state of any format."""
     try:
-        saved: Saved = json.loads(text)
-        if saved["format"] > FORMAT:
+        fields = json.loads(text)
+        if fields["format"] > FORMAT:
             raise LogbookStateError(
-                f"The checkpoint's hooklog state has format {saved['format']}, and this version "
+                f"The checkpoint's hooklog state has format {fields['format']}, and this version "
                 f"reads up to {FORMAT}.\nUpgrade hooklog."
             )
-        if saved["format"] == 1:
-            _upgrade(saved)
-        return {name: saved[name] for name in ("has_logged", "val_steps", "epoch")}
-    except (KeyError, TypeError, ValueError) as error:
+        if fields["format"] < FORMAT:
+            fields = _upgraded(fields)
+        return Saved.model_validate(fields)
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
         raise LogbookStateError(
-            f"The checkpoint's hooklog state is damaged ({error!r}).\nTo resume without it, "
-            f'delete checkpoint["loops"]["fit_loop"]["{KEY}"].'
+            f"The checkpoint's hooklog state is damaged ({error!r:.200}).\nTo resume without it, "
+            f'delete checkpoint["loops"]["fit_loop"]["{STATE_KEY}"].'
         ) from error
 
 
-def _upgrade(saved: Saved) -> None:
+def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
+    """Return a state of format 1 or 2 in the present one."""
+    epoch, (steps_before, steps) = old["epoch"], old["val_steps"]
+    if epoch is None:
+        return {"val_steps": steps, "epoch": None}
+    if old["format"] == 1:
+        for rank in epoch["ranks"]:
+            _upgrade_metrics(rank)
+    ranks: list[Any] = [_upgraded_rank(rank, epoch["batch"]) for rank in epoch["ranks"]]
+    return {
+        "val_steps": steps_before if epoch["in_validation"] else steps,
+        "epoch": {
+            "monitored": {},
+            **epoch,
+            "in_batch_end": False,
+            "ranks": ranks + [None] * (epoch["world_size"] - len(ranks)),
+        },
+    }
+
+
+def _upgrade_metrics(rank: dict[str, Any]) -> None:
     """Format 1 held only the logged Metrics, each beside its series."""
-    epoch = saved["epoch"] or {"stages": [], "ranks": []}
-    saved["has_logged"] = bool(epoch["stages"])
-    for values in epoch["ranks"]:
-        logged = values["metrics"]
-        values.update(batch=None, logged_metrics=[fields for fields, _ in logged], metrics={})
-        for fields, parts in logged:
-            attribute = Series.from_json(fields).settings.metric_attribute
-            for path, part in parts.items():
-                values["metrics"][f"{attribute}.{path}".rstrip(".")] = json.dumps(part)
+    logged = rank["metrics"]
+    rank.update(batch=None, logged_metrics=[fields for fields, _ in logged], metrics={})
+    for fields, parts in logged:
+        attribute = _upgraded_series(fields).metric_attribute
+        for path, part in parts.items():
+            rank["metrics"][f"{attribute}.{path}".rstrip(".")] = json.dumps(part)
+
+
+def _upgraded_rank(rank: dict[str, Any], running: int | None) -> SavedRank:
+    """Those formats cannot tell `sync_dist=False` from none, so their sums become numbers.
+
+    The resumed run logs these with the options that its own calls have.
+    """
+    numbers, series = [], rank["sums"]["series"] + rank["logged_metrics"]
+    logbook = rank["sums"]["logbook"]
+    if logbook["format"] == 2:
+        logbook = json.loads(logbook["readings"])
+    for spec, (total, weight, other, _) in logbook["stages"]["train"]["epochs"][0]["epoch"]:
+        key, reduce, total, weight = spec[0], spec[4], float.fromhex(total), float.fromhex(weight)
+        value = total / (weight or 1) if reduce == "mean" else total
+        numbers.append((key, float(other) or value, weight if reduce == "mean" else 1))
+    of_batch: list[tuple[str, float, float]] = []
+    for fields, value, weight, batch in rank["entries"]:
+        it = _upgraded_series(fields)
+        if it.on_epoch and not it.metric_attribute:
+            (of_batch if running and batch == running else numbers).append(
+                (it.keys[1], value, weight)
+            )
+            series.append(fields)
+    earlier = rank["metrics_before_batch"] if rank["batch"] else rank["metrics"]
+    return SavedRank(
+        series=[_upgraded_series(fields) for fields in series],
+        values=Values(logbook=None, numbers=numbers + of_batch, metrics=rank["metrics"]),
+        before_batch=Values(logbook=None, numbers=numbers, metrics=earlier),
+    )
+
+
+def _upgraded_series(fields: list[Any]) -> Series:
+    hook, _, name, _, _, settings, is_double = fields
+    *shared, _, rank_zero_only, _, add_index, attribute = settings
+    sync_dist = False if rank_zero_only else None
+    return Series(name, hook, *shared, sync_dist, add_index, None, attribute, is_double)  # type: ignore[call-arg]
