@@ -1,4 +1,4 @@
-"""Programs written against the release. They wrote the samples, and they resume from them.
+"""Programs that wrote the samples of 0.1.0, and resume from them.
 
 In every training run an epoch is four batches of two rows, and a row's value is its number
 plus 10 for each epoch before.
@@ -12,6 +12,7 @@ from pathlib import Path
 from hooklog import Logbook, Registry
 
 SAMPLES = Path(__file__).with_name("samples")
+SAMPLES_0_2 = SAMPLES.with_name("samples-0.2.0")
 PRESETS = ["accelerate", "fabric", "ignite", "ignite-evaluator", "keras", "transformers"]
 PRESETS += ["lightning-2.6"]
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]

@@ -1,4 +1,4 @@
-"""Rule files and logbook states of the release open whole."""
+"""Rule files and logbook states of each release open whole."""
 
 import itertools
 import json
@@ -11,13 +11,19 @@ from hooklog import (
     HookLogError,
     HookLogWarning,
     Logbook,
-    LogbookStateError,
     Registry,
     Rule,
     Validator,
 )
 from hooklog._cli.main import main
-from tests.released.programs import PRESETS, SAMPLES, log_each_reduction, plain_book, stored
+from tests.released.programs import (
+    PRESETS,
+    SAMPLES,
+    SAMPLES_0_2,
+    log_each_reduction,
+    plain_book,
+    stored,
+)
 
 TEAM = {
     "on_batch": Rule.step_default(),
@@ -159,6 +165,41 @@ def test_a_state_of_two_ranks_resumes_on_one():
     ]
 
 
-def test_one_ranks_share_is_still_refused_elsewhere():
-    with pytest.raises(LogbookStateError, match="rank 1 of 2"):
-        resumed("rank-1-of-2")
+def test_one_ranks_share_loads_elsewhere_and_says_what_it_lacks():
+    with pytest.warns(HookLogWarning, match="Rank 1 of 2 saved this state alone"):
+        book, _ = resumed("rank-1-of-2")
+    assert book.peek("x") == 5
+
+
+def test_a_validator_with_stages_that_0_2_0_pickled():
+    validator = pickle.loads((SAMPLES_0_2 / "validator.pickle").read_bytes())
+    assert list(validator.registry.stages) == ["train", "val"]
+    with validator.hook("val_batch"):
+        assert validator.resolve_current() == (False, True)
+    with pytest.warns(HookLogWarning, match="last epoch"):
+        assert validator.resolve("after_run") == (False, False)
+
+
+def test_a_rule_file_with_stages_that_0_2_0_printed():
+    rules = Registry.load(SAMPLES_0_2 / "skorch.toml")
+    assert rules.stages["train"].step[-1] == "on_batch_end"
+    assert rules["on_train_end"].allowed_on_step == ()
+
+
+def test_a_state_that_0_2_0_saved_in_a_hook_in_a_window_with_a_monitor():
+    rules = pickle.loads((SAMPLES_0_2 / "validator.pickle").read_bytes()).registry
+    records = []
+    with Logbook(rules, sinks=[records.append], window=2) as book:
+        best = book.monitor("error", stage="val", patience=2)
+        book.load_state_dict(json.loads((SAMPLES_0_2 / "in-a-hook.json").read_text()))
+        assert (best.best, best.best_step, best.should_stop) == (1, None, False)
+        for hook, key in [("batch", "loss"), ("val_batch", "error")]:
+            with book.hook(hook):
+                book.log(key, 5.0, on_epoch=True)
+        with book.hook("done"):
+            assert best.should_stop
+    assert [(record.step, record.values) for record in records] == [
+        (1, {"loss_step": 2}),
+        (1, {"error": 5}),
+        (1, {"loss_epoch": 2}),
+    ]

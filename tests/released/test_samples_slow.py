@@ -1,14 +1,15 @@
 """Checkpoints, runs and optimizer tables of the release resume and compare as they should."""
 
+import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 
+from hooklog import Logbook
 from hooklog.runs import OptimizerTable, RunRecorder, compare_runs, state_shape
+from tests.logbook.ranks import on_ranks
 from tests.released import programs
-from tests.released.programs import SAMPLES, stored
+from tests.released.programs import SAMPLES, SAMPLES_0_2, stored
 
 pytestmark = pytest.mark.usefixtures("own_process_state")
 STEP_VALUES = [0.5, 2.5, 4.5, 6.5, 10.5, 12.5, 14.5, 16.5]
@@ -23,19 +24,22 @@ def steps_after(done, first):
     return list(enumerate(STEP_VALUES, first))[done:]
 
 
-def test_states_of_two_ranks_resume_on_two(tmp_path):
-    command = [sys.executable, "-m", "tests.released.resume_rank"]
-    store = (tmp_path / "store").as_uri()
-    ranks = [
-        subprocess.Popen([*command, rank, store], cwd=SAMPLES.parents[2], stdout=subprocess.PIPE)
-        for rank in "01"
-    ]
-    try:
-        means = [rank.communicate(timeout=300)[0].split() for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert means == 2 * [[b"4.0", b"4.0"]]  # 1 of weight 3 and 5 are stored; 7 and 9 are new
+@on_ranks()
+def test_states_of_two_ranks_resume_on_two(rank):
+    for name in (f"rank-{rank}-of-2.json", "two-ranks-synced.json"):
+        with programs.plain_book([]) as book:
+            book.load_state_dict(stored(f"logbook/{name}"))
+            with book.epoch("train"):
+                book.log("x", 7.0 + 2 * rank, on_epoch=True, hook="training_step")
+                book.end_step()
+        assert book.read("x_epoch").value == 4  # 1 of weight 3 and 5 are stored
+
+        with Logbook(window=2) as book:
+            book.load_state_dict(json.loads((SAMPLES_0_2 / name).read_text()))
+            with book.epoch():
+                book.log("n", 100, on_epoch=True, reduce="sum")
+                book.end_step()
+        assert book.read("n_step").value == book.read("n_epoch").value == 211
 
 
 def accelerate_checkpoint(name):
