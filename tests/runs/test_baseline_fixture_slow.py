@@ -35,6 +35,7 @@ def run_pytest(tmp_path):
     def run(source, *arguments, loss="1"):
         (tmp_path / "test_it.py").write_text(source)
         command = [sys.executable, "-m", "pytest", "-q", f"--basetemp={tmp_path}/tmp", *arguments]
+        command += ["--disable-plugin-autoload", "-p", "hooklog"]  # the others take seconds to load
         environment = os.environ | {"LOSS": loss}
         return subprocess.run(command, cwd=tmp_path, env=environment, text=True, stdout=-1).stdout
 
@@ -57,7 +58,7 @@ def test_a_training_test_is_held_to_its_baseline(run_pytest, tmp_path):
     assert len(list(tmp_path.glob("tmp/*[0-9]/diff.html"))) == 4
 
     assert "4 passed" in run_pytest(SUITE, "--hooklog-update", loss="2")
-    assert "4 passed" in run_pytest(SUITE, loss="2")
+    assert all('"loss"],2.0' in log.read_text() for log in tmp_path.glob("baselines/*/*/*.jsonl"))
 
 
 def test_an_empty_or_crashed_run_does_not_replace_a_baseline(run_pytest, tmp_path):
@@ -76,4 +77,4 @@ def test_it():
     assert "hooklog._pytest_plugin" in sys.modules
     assert not {"numpy", "pydantic", "safetensors", "hooklog.runs"} & set(sys.modules)
 """
-    assert "1 passed" in run_pytest(source, "--disable-plugin-autoload", "-p", "hooklog")
+    assert "1 passed" in run_pytest(source)

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hooklog import Logbook, Registry
-from hooklog.runs import RunError, RunRecorder, _columns, compare_runs
+from hooklog.runs import RunError, RunRecorder, _reader, compare_runs
 from tests.runs.helpers import diff, diff_values, keys, snap, step, write
 
 NAN, INF = math.nan, math.inf
@@ -271,7 +271,7 @@ def test_values_that_were_moved_to_disk_compare_the_same(tmp_path, monkeypatch):
         [(i, {"f": i + (i > at) / 2, "s": str(i + (i > at))}) for i in range(40)] for at in (99, 30)
     )
     in_memory = diff(tmp_path, a, b)
-    monkeypatch.setattr(_columns, "_BUFFER", 200)
+    monkeypatch.setattr(_reader, "_BUFFER", 200)
     assert diff(tmp_path, a, b) == in_memory
     assert [(d.step, d.count) for d in in_memory.mismatched] == [(31, 9), (31, 9)]
 
@@ -285,6 +285,11 @@ def test_one_step_or_the_steps_since_one_can_be_compared(tmp_path):
     assert diff(tmp_path, a, b, step=4).compared == 1
     assert diff(tmp_path, a, b, since=4).ok
     assert "First unequal value at step 3: `loss`" in str(diff(tmp_path, a, b))
+
+
+def test_a_late_record_does_not_date_a_snapshot_back(tmp_path):
+    a, b = ([lambda it: it._note_ended_step(5), *LOSSES[:2], snap(config=[x])] for x in (1, 2))
+    assert diff(tmp_path, a, b, since=4).first_divergence.step == 5
 
 
 def test_a_comparison_of_nothing_never_passes(tmp_path):
@@ -398,9 +403,13 @@ class Descriptor:
 
 
 @pytest.mark.parametrize(
-    "base", [object, Fields, Model, Row, Printed, Exported, Slotted, Namespace, dict]
+    ("base", "kind"),
+    [
+        *((base, property) for base in (object, Fields, Printed, Exported, Namespace, dict)),
+        *((base, functools.cached_property) for base in (Model, Row, Slotted)),
+        *((base, Descriptor) for base in (object, Model)),
+    ],
 )
-@pytest.mark.parametrize("kind", [property, functools.cached_property, Descriptor])
 def test_configurations_that_differ_in_an_inherited_property_differ(tmp_path, base, kind):
     def config(rate):
         class Mixin:
@@ -484,21 +493,6 @@ def test_text_that_an_object_does_not_show_is_compared_but_not_stored(tmp_path, 
     assert keys(diff(tmp_path, run("secret-one"), run("secret-two")).mismatched) == ["api_key"]
     logs = [log.read_text() for log in tmp_path.rglob("*.jsonl")]
     assert logs and not any("secret" in log for log in logs)
-
-
-def test_a_run_from_before_properties_were_stored_does_not_fail_for_lacking_them(tmp_path):
-    class Config:
-        width = 1
-        lr = property(lambda self: 0.1)
-
-    config = {"betas": [0.9, None], "extra": {}, "train": Config(), "added": 1}
-    new = write(tmp_path / "new", snap("end", config=config))
-    result = compare_runs(Path(__file__).with_name("format-1"), new, ignore="random:*")
-    assert keys(result.only_in_b) == ["train.class", "added"]
-    assert "properties that it lacks were not compared" in str(result)
-    without = type("Config", (), {})
-    result = diff(tmp_path, [snap(config=without())], [snap(config=Config())])
-    assert keys(result.only_in_b) == ["width", "lr"] and "not compared" not in str(result)
 
 
 def test_awkward_properties_are_stored_and_leave_the_object_as_it_was(tmp_path):

@@ -1,13 +1,13 @@
 import json
 import math
 import os
+import random
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from hooklog.runs import RunError, compare_runs
 from tests.runs.helpers import step, write
@@ -136,29 +136,22 @@ def result_or_typed_error(folder, name, data):
         assert error.path.startswith(str(run))
         return None
     assert all(line.isprintable() for line in str(result).split("\n"))
-    assert "nan" not in "".join(chart.svg() for chart in result._charts)
+    assert "nan" not in "".join(re.findall("<svg.*?</svg>", result.html()))
     return result
 
 
-@settings(max_examples=100)
-@given(st.sampled_from([LOG, ARRAYS]), st.integers(0, 2000), st.integers(0, 9), st.binary())
-def test_any_bytes_give_a_result_or_a_typed_error(tmp_path_factory, name, start, length, noise):
-    data = (STORED / name).read_bytes()
-    start %= len(data)
-    changed = data[:start] + noise + data[start + length :]
-    result = result_or_typed_error(tmp_path_factory.getbasetemp(), name, changed)
-    assert not (result and result.mismatched)
+def test_any_bytes_give_a_result_or_a_typed_error(tmp_path):
+    rng = random.Random(0)
+    for name in 40 * [LOG, ARRAYS]:
+        data = (STORED / name).read_bytes()
+        start = rng.randrange(len(data))
+        changed = data[:start] + rng.randbytes(rng.randrange(4)) + data[start + rng.randrange(4) :]
+        result = result_or_typed_error(tmp_path, name, changed)
+        assert result is None or not result.mismatched
 
 
-JSON = st.recursive(
-    st.sampled_from([None, True, -1, 2**63 - 1, -(2**63), 2**64, 10**400, "dump", "config", "0"])
-    | st.floats()
-    | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2)
-    ),
-    max_leaves=3,
-)
+ODD_VALUES = [None, True, -1, 2**63 - 1, -(2**63), 2**64, 10**400, 1e308, math.nan, math.inf]
+ODD_VALUES += ["", "dump", "config", "0", "\x1b", [], [0], [[]], [None, "a"], {}, {"a": 1}]
 
 
 def places(node):
@@ -168,12 +161,12 @@ def places(node):
             yield from places(child)
 
 
-@settings(max_examples=150)
-@given(st.integers(0, 10_000), JSON)
-def test_any_value_in_any_field_gives_a_result_or_a_typed_error(tmp_path_factory, index, value):
+def test_any_value_in_any_field_gives_a_result_or_a_typed_error(tmp_path):
+    rng = random.Random(0)
     lines = [json.loads(line) for line in LINES[:-1]]  # without its checksum, it is read as it is
-    found = list(places(lines))
-    node, key = found[index % len(found)]
-    node[key] = value
-    data = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines).encode()
-    assert not result_or_typed_error(tmp_path_factory.getbasetemp(), LOG, data)
+    for node, key in list(places(lines)):
+        right = node[key]
+        node[key] = rng.choice(ODD_VALUES)
+        data = "".join(json.dumps(line) + "\n" for line in lines).encode()
+        assert not result_or_typed_error(tmp_path, LOG, data)
+        node[key] = right

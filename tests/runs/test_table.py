@@ -41,7 +41,7 @@ def test_a_shard_has_the_shape_of_a_parameter_of_its_size():
     ("arguments", "words"),
     [
         (("torch.adam", "step", ()), "Did you mean `torch.Adam`"),
-        (("torch.Adam", "momentum", (2,)), "Its slots: step, exp_avg"),
+        (("torch.Adam", "momentum", (2,)), "for that shape: step, exp_avg"),
         (("torch.Adafactor", "row_var", (2,)), "for that shape: step, variance"),
         (("torch.Adam", "exp_avg", (2, -1)), "must be sizes"),
         (("torch.Adam", "exp_avg", 3), "must be sizes"),

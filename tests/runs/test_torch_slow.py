@@ -1,5 +1,6 @@
 import copy
 import inspect
+import json
 import runpy
 import warnings
 from pathlib import Path
@@ -24,6 +25,7 @@ from hooklog.runs import (
     describe_optimizers,
     state_shape,
 )
+from tests.runs import sample_program
 from tests.runs.helpers import diff, diff_values, keys, snap, stored, write
 
 GRID = torch.arange(12.0).reshape(3, 4)
@@ -107,6 +109,32 @@ def test_a_large_step_count_is_exact_although_torch_keeps_a_float(tmp_path):
         return [snap(model=model, optimizers=optimizer)]
 
     assert keys(diff(tmp_path, at(200_000), at(200_001)).mismatched) == ["0.bias.step"]
+
+
+def test_small_second_moments_differ_although_rounding_does_not(tmp_path):
+    def trained(order=1, lost=False):
+        model = network()
+        optimizer = optim.Adam(model.parameters())
+        (1e-3 * model(GRID.flip(0) if order < 0 else GRID).square().mean()).backward()
+        optimizer.step()
+        moment = optimizer.state[model[2].weight]["exp_avg_sq"]
+        assert 0 < moment.max() < 1e-6
+        if lost:
+            moment.zero_()
+        return [snap(model=model, optimizers=optimizer)]
+
+    assert keys(diff(tmp_path, trained(), trained(lost=True)).mismatched) == ["2.weight.exp_avg_sq"]
+    assert diff(tmp_path, trained(), trained(lost=True), atol=1e-3).ok
+    assert diff(tmp_path, trained(), trained(order=-1)).ok
+
+
+def test_a_run_of_release_0_2_0_opens_whole_and_matches_the_same_program(tmp_path):
+    released = Path(__file__).with_name("release-0.2.0")
+    result = compare_runs(released, sample_program.record(tmp_path))
+    assert result.ok, str(result)
+    lines = map(json.loads, (released / "rank-0.jsonl").read_text().splitlines())
+    stored_values = sum(len(line.get("values", ())) for line in lines)
+    assert result.compared == stored_values + 1  # and the fact that a snapshot was taken
 
 
 def test_a_generator_is_compared_by_its_state(tmp_path):

@@ -37,9 +37,14 @@ def run(args: argparse.Namespace) -> int:
     """Print the report, and return 0 if the runs match and 1 if not."""
     from hooklog.runs import RunError, compare_runs
 
-    tolerances = {name: _by_pattern(getattr(args, name)) for name in ("atol", "rtol")}
     result = compare_runs(
-        args.a, args.b, step=args.step, since=args.since, ignore=args.ignore or (), **tolerances
+        args.a,
+        args.b,
+        atol=_by_pattern(args.atol),
+        rtol=_by_pattern(args.rtol),
+        step=args.step,
+        since=args.since,
+        ignore=args.ignore or (),
     )
     try:
         if args.html:
@@ -61,7 +66,7 @@ def _tolerance(text: str) -> tuple[str, float]:
         raise argparse.ArgumentTypeError(problem) from None
 
 
-def _by_pattern(given: list[tuple[str, float]] | None) -> Any:
+def _by_pattern(given: list[tuple[str, float]] | None) -> dict[str, float]:
     # A bare number is for the keys that no pattern matches, wherever it stands.
     ordered = sorted(given or (), key=lambda pair: not pair[0])
     return {pattern or "*": value for pattern, value in ordered}

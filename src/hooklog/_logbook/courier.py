@@ -49,6 +49,7 @@ class Courier:
         return distributed() is None or not self.ranks.are_several()
 
     def send_step(self, step: Step) -> None:
+        self.delivery.announce(step.record.step)
         if not self.held and (not step.others or all(it.is_on_host() for it in step.unread())):
             self._hand_on(step)
             return

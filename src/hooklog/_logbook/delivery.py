@@ -64,6 +64,12 @@ class Delivery:
         if not muted:
             self.give(record, self.sinks)
 
+    def announce(self, step: int) -> None:
+        """Say that a step has ended whose record may come late. RunRecorder dates snapshots so."""
+        for sink in self.sinks:
+            if hasattr(type(sink), "_note_ended_step") and not self.muted:
+                sink._note_ended_step(step)  # type: ignore[attr-defined]
+
     def send_step(self, record: Record, to_sinks: bool) -> None:
         """Deliver the step of a single process. This is the quick way to do all of it."""
         if self.derived.by_name or not math.isfinite(sum(record.values.values())):

@@ -9,10 +9,9 @@ _require("safetensors", "runs")
 
 from hooklog.runs._audit import Finding, audit_optimizers, describe_optimizers
 from hooklog.runs._compare import compare_runs
-from hooklog.runs._difference import Difference
 from hooklog.runs._errors import OptimizerError, RunError
 from hooklog.runs._recorder import RunRecorder
-from hooklog.runs._result import Comparison
+from hooklog.runs._result import Comparison, Difference
 from hooklog.runs._table import OptimizerTable, state_shape
 
 __all__ = [

@@ -1,6 +1,7 @@
 """Finds the faults in a set of optimizers that torch and Keras accept in silence."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import Any, Literal, get_args
 
 from hooklog._core.text import did_you_mean, printable
 from hooklog.runs._errors import OptimizerError
-from hooklog.runs._models import Parameter, is_flat, parameters_of, shape_of
-from hooklog.runs._optimizers import Group, OptimizerView, view_optimizers
+from hooklog.runs._models import Parameter, parameters_of
+from hooklog.runs._optimizers import OptimizerView, view_optimizers
 from hooklog.runs._patterns import ByPattern, by_pattern, find_pattern
 from hooklog.runs._table import OptimizerTable, Slot, table_or_default
 from hooklog.runs._values import instance_of, local_shard
@@ -26,6 +27,8 @@ Kind = Literal[
     "expected_decay",
     "expected_lr",
 ]
+_NORM = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
+_BIAS = re.compile(r"(^|[./_])bias(_[^./]*)?$")
 
 
 @dataclass(frozen=True)
@@ -73,16 +76,31 @@ def audit_optimizers(
     Raises:
         OptimizerError: If an argument has the wrong type, or `ignore` names an unknown kind.
     """
-    ignored, table = _check_kinds(ignore), table_or_default(table)
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    kinds = get_args(Kind)
+    for kind in ignored.difference(kinds):
+        hint = did_you_mean(str(kind), kinds) or f" The kinds are {', '.join(kinds)}."
+        raise OptimizerError(f"unknown kind of finding `{kind}`.{hint}", kind)
+    table = table_or_default(table)
     rates = {} if lr is None else by_pattern("lr", lr, OptimizerError)
     views, left_out, copier = _inspect(model, optimizers)
-    findings = [*_shared_parameters(views), *_left_out(left_out, copier)]
+
+    findings = list(_in_two_optimizers(views))
+    if copier:
+        text = (
+            f"{copier.name} seems to train copies of the model's parameters, as DeepSpeed's "
+            "ZeRO does. Which parameters it trains, and how, is unchecked."
+        )
+        findings.append(Finding("unchecked", None, text))
+    else:
+        text = "is trainable, but in no optimizer. Add it to one, or freeze it."
+        findings += [_about("no_optimizer", parameter, text) for parameter in left_out]
     for view in views:
         findings += _slots(view, table.get(view.name))
         findings += _step_counts(view, table.get(view.name, {}), steps)
         findings += _decay(view, decay)
     if not copier or list(rates) == ["*"]:  # a copy has no name by which to pick a pattern
-        findings += _rates([member for view in views for member in view.members()], rates)
+        findings += _rates(views, rates)
     return [finding for finding in dict.fromkeys(findings) if finding.kind not in ignored]
 
 
@@ -110,81 +128,77 @@ def describe_optimizers(model: Any, optimizers: Any) -> str:
             lines += map(_listed, group.parameters)
     if left_out:
         lines.append("Trained through copies, or in no optimizer" if copier else "In no optimizer")
-    return "\n".join(map(printable, [*lines, *map(_listed, left_out)]))
+        lines += map(_listed, left_out)
+    return "\n".join(map(printable, lines))
+
+
+def _listed(parameter: Parameter) -> str:
+    frozen = "" if parameter.trainable else " frozen"
+    return f"    {parameter.name} {_shape(parameter.value)}{frozen}"
 
 
 def _inspect(
     model: Any, optimizers: Any
 ) -> tuple[list[OptimizerView], list[Parameter], OptimizerView | None]:
-    """Return the optimizers, the trainable parameters in none, and one that may train copies."""
+    """Return the optimizers, the trainable parameters in none, and one that trains their copies."""
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
-    held = {parameter.name for view in views for parameter, _ in view.members()}
-    left_out = [each for each in known.values() if each.trainable and each.name not in held]
-    copiers = (view for view in views if left_out and _holds_copies(view, left_out))
-    return views, left_out, next(copiers, None)
-
-
-def _holds_copies(view: OptimizerView, left_out: list[Parameter]) -> bool:
-    held = [parameter for parameter, _ in view.members()]
-    if not held:  # between steps, DeepSpeed's ZeRO-3 holds nothing; it marks what it has taken
-        return hasattr(left_out[0].value, "ds_id")
-    copies = list(filter(_may_be_a_copy, held))
-    # Copies alone may be one rank's shard, unless they are one number, such as a temperature.
-    # Beside real parameters, they have to be enough to stand for all that is left out.
-    return _size(copies) >= (2 if len(copies) == len(held) else max(_size(left_out), 2))
+    names = {parameter.name for view in views for parameter, _ in view.members()}
+    left_out = [each for each in known.values() if each.trainable and each.name not in names]
+    if not left_out:
+        return views, left_out, None
+    for view in views:
+        held = [parameter for parameter, _ in view.members()]
+        copies = list(filter(_may_be_a_copy, held))
+        if not held:  # between steps, DeepSpeed's ZeRO-3 holds nothing; it marks what it has taken
+            trains_copies = hasattr(left_out[0].value, "ds_id")
+        elif len(copies) == len(held):  # a rank's shard, unless it is one number, as a temperature
+            trains_copies = _size(copies) >= 2
+        else:  # beside real parameters, the copies must be enough to stand for all that is left out
+            trains_copies = _size(copies) >= max(_size(left_out), 2)
+        if trains_copies:
+            return views, left_out, view
+    return views, left_out, None
 
 
 def _may_be_a_copy(parameter: Parameter) -> bool:
-    """A copy is flat, or a plain tensor. The weights of another model are neither."""
-    value = parameter.value
-    is_weight = instance_of(value, "torch.nn", "Parameter") and not is_flat(value)
-    return (
-        parameter.name.startswith("#") and instance_of(value, "torch", "Tensor") and not is_weight
-    )
+    """A copy is from outside the model, and flat or a plain tensor, unlike another's weights."""
+    if not (parameter.name.startswith("#") and instance_of(parameter.value, "torch", "Tensor")):
+        return False
+    return _is_flat(parameter) or not instance_of(parameter.value, "torch.nn", "Parameter")
+
+
+def _is_flat(parameter: Parameter) -> bool:
+    return sum(size > 1 for size in _shape(parameter.value)) <= 1
 
 
 def _size(parameters: list[Parameter]) -> int:
-    return sum(math.prod(shape_of(parameter.value)) for parameter in parameters)
+    return sum(math.prod(_shape(parameter.value)) for parameter in parameters)
 
 
-def _listed(parameter: Parameter) -> str:
-    frozen = "" if parameter.trainable else " frozen"
-    return f"    {parameter.name} {shape_of(parameter.value)}{frozen}"
-
-
-def _check_kinds(ignore: Iterable[str]) -> set[str]:
-    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
-    for kind in ignored.difference(kinds := get_args(Kind)):
-        hint = did_you_mean(str(kind), kinds) or f" The kinds are {', '.join(kinds)}."
-        raise OptimizerError(f"unknown kind of finding `{kind}`.{hint}", kind)
-    return ignored
+def _shape(value: Any) -> tuple[int, ...]:
+    if instance_of(value, "torch.nn.parameter", "UninitializedTensorMixin"):
+        return ()
+    return tuple(getattr(value, "shape", ()))
 
 
 def _about(kind: Kind, parameter: Parameter, text: str) -> Finding:
     return Finding(kind, parameter.name, f"`{printable(parameter.name)}` {text}")
 
 
-def _left_out(parameters: list[Parameter], copier: OptimizerView | None) -> list[Finding]:
-    if copier:
-        text = f"{copier.name} seems to train copies of the model's parameters, as DeepSpeed's "
-        text += "ZeRO does. Which parameters it trains, and how, is unchecked."
-        return [Finding("unchecked", None, text)]
-    text = "is trainable, but in no optimizer. Add it to one, or freeze it."
-    return [_about("no_optimizer", parameter, text) for parameter in parameters]
-
-
-def _shared_parameters(views: list[OptimizerView]) -> Iterator[Finding]:
-    owners: dict[str, tuple[Parameter, list[OptimizerView]]] = {}
+def _in_two_optimizers(views: list[OptimizerView]) -> Iterator[Finding]:
+    owners: dict[str, list[OptimizerView]] = {}
     for view in views:
         for parameter, _ in view.members():
-            owners.setdefault(parameter.name, (parameter, []))[1].append(view)
-    for parameter, holders in owners.values():
-        if len(holders) == 1 or not parameter.trainable:
+            if parameter.trainable:
+                owners.setdefault(parameter.name, []).append(view)
+    for name, holders in owners.items():
+        if len(holders) == 1:
             continue
         if all(view.built for view in holders):
             names = " and by ".join(view.name for view in holders)
-            yield _about("two_optimizers", parameter, f"is updated by {names}. Keep it in one.")
+            text = f"`{printable(name)}` is updated by {names}. Keep it in one."
+            yield Finding("two_optimizers", name, text)
         else:
             text = "Of several Keras optimizers, one is not built, so its variables are unknown."
             yield Finding("unchecked", None, f"{text} Call its build(variables) first.")
@@ -194,53 +208,38 @@ def _slots(view: OptimizerView, slots: Mapping[str, Slot] | None) -> Iterator[Fi
     if slots is None:
         text = f"{view.name} is not in the table, so its slots are unchecked."
         yield Finding("unchecked", None, f"{text} Register it in an OptimizerTable.")
+        return
     # torch makes its state in the first step, and Keras when the optimizer is built.
-    elif view.built and (view.state or view.shared):
-        yield from _shared_slots(view, slots)
-        own = {name: slot for name, slot in slots.items() if not slot.shared}
-        for parameter, group in _members_with_state_due(view):
-            yield from _parameter_slots(view, parameter, group, own)
-
-
-def _shared_slots(view: OptimizerView, slots: Mapping[str, Slot]) -> Iterator[Finding]:
+    if not (view.built and (view.state or view.shared)):
+        return
     present = set(view.shared).union(*view.state.values())
     for name, slot in slots.items():
-        if slot.shared and name not in present and _required(slot, view.defaults):
+        if slot.shared and name not in present and slot.required(view.defaults):
             text = f"{view.name} has no `{name}`. Load its state again."
             yield Finding("missing_slot", None, text)
 
-
-def _members_with_state_due(view: OptimizerView) -> list[tuple[Parameter, Group]]:
-    """torch rightly makes no state for a parameter that the loss does not reach."""
+    # torch rightly makes no state for a parameter that the loss does not reach. That shows only
+    # while the others hold gradients.
     members = view.members()
     reached = {each.name for each, _ in members if getattr(each.value, "grad", None) is not None}
-    if not reached:  # the gradients are cleared, so there is no telling
-        return members
-    reached.update(view.state)
-    return [(parameter, group) for parameter, group in members if parameter.name in reached]
-
-
-def _parameter_slots(
-    view: OptimizerView, parameter: Parameter, group: Group, slots: Mapping[str, Slot]
-) -> Iterator[Finding]:
-    state = view.state.get(parameter.name, {})
-    missing = []
-    for name, slot in slots.items():
-        if state.get(name) is None:
-            if slot.kept_for(len(shape_of(parameter.value))) and _required(slot, group.options):
-                missing.append(f"`{name}`")
-        elif wrong := _wrong_shape(slot, state[name], parameter.value):
-            text = f"has `{name}` of {wrong} in {view.name}."
-            fix = "Was its state saved for other parameters, another order or another sharding?"
-            yield _about("misshapen_slot", parameter, f"{text} {fix}")
-    if missing and parameter.trainable:
-        why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
-        text = f"has no {', '.join(missing)} in {view.name}. {why}"
-        yield _about("missing_slot", parameter, text)
-
-
-def _required(slot: Slot, options: Mapping[str, Any]) -> bool:
-    return not slot.optional and (slot.when is None or bool(options.get(slot.when)))
+    own_slots = {name: slot for name, slot in slots.items() if not slot.shared}
+    for parameter, group in members:
+        state = view.state.get(parameter.name, {})
+        if reached and not state and parameter.name not in reached:
+            continue
+        missing = []
+        for name, slot in own_slots.items():
+            if state.get(name) is None:
+                if slot.kept_for(_shape(parameter.value)) and slot.required(group.options):
+                    missing.append(f"`{name}`")
+            elif wrong := _wrong_shape(slot, state[name], parameter.value):
+                text = f"has `{name}` of {wrong}, in {view.name}."
+                fix = "Was its state saved for other parameters, another order or another sharding?"
+                yield _about("misshapen_slot", parameter, f"{text} {fix}")
+        if missing and parameter.trainable:
+            why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
+            text = f"has no {', '.join(missing)} in {view.name}. {why}"
+            yield _about("missing_slot", parameter, text)
 
 
 def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
@@ -253,35 +252,29 @@ def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
     if shard is value or slot.shape == "parameter":
         pairs.append(("local shape", shard, parameter_shard))
     for what, found, reference in pairs:
-        wanted = slot.shape_for(shape_of(reference))
-        one_number = slot.shape == "scalar" and shape_of(found) == (1,)
-        if shape_of(found) != wanted and not one_number:
-            return f"{what} {shape_of(found)}, not {wanted},"
+        wanted = slot.shape_for(_shape(reference))
+        one_number = slot.shape == "scalar" and _shape(found) == (1,)
+        if _shape(found) != wanted and not one_number:
+            return f"{what} {_shape(found)}, not {wanted}"
     return None
 
 
 def _step_counts(
     view: OptimizerView, slots: Mapping[str, Slot], expected: int | None
 ) -> Iterator[Finding]:
-    counts = [
-        (parameter, step)
-        for parameter, _ in view.members()
-        if (parameter.trainable or _may_be_a_copy(parameter))
-        and type(step := view.state.get(parameter.name, {}).get("step")) is int
-    ]
+    counts = []
+    for parameter, _ in view.members():
+        count = view.state.get(parameter.name, {}).get("step")
+        if type(count) is int and (parameter.trainable or _may_be_a_copy(parameter)):
+            counts.append((parameter, count))
     votes = Counter(count for _, count in counts)
     usual = max(votes, key=lambda count: (votes[count], count), default=view.steps)
     for parameter, count in counts:
         if count != usual:
             text = f"is at step {count} in {view.name}, and the others are at {usual}."
             yield _about("step_count", parameter, f"{text} Did it miss gradients, or join late?")
-    if expected is not None and view.groups:
-        yield from _expected_steps(view, slots, usual, expected)
-
-
-def _expected_steps(
-    view: OptimizerView, slots: Mapping[str, Slot], usual: int | None, expected: int
-) -> Iterator[Finding]:
+    if expected is None or not view.groups:
+        return
     if usual is None and "step" in slots and not view.state:
         usual = 0
     if usual is None:
@@ -296,17 +289,30 @@ def _decay(view: OptimizerView, expected: bool) -> Iterator[Finding]:
     for parameter, group in view.members():
         if not parameter.trainable:
             continue
-        if parameter.undecayed_kind and group.decay:
-            text = f"is {parameter.undecayed_kind}, and {view.name} decays it by {group.decay:g}."
-            yield _about("weight_decay", parameter, f"{text} Exclude it from weight decay.")
-        elif expected and not group.decay and parameter.usually_decayed:
-            text = f"is a weight, and {view.name} does not decay it. Set its `weight_decay`."
-            yield _about("expected_decay", parameter, text)
+        classes = [cls.__name__ for cls in type(parameter.layer).__mro__]
+        # A class such as WeightNormLinear has matrices, and is not a normalisation layer.
+        is_norm = any(map(_NORM.search, classes)) and (
+            _is_flat(parameter) or "LayerNorm" in classes
+        )
+        if is_norm or _BIAS.search(parameter.name):
+            if group.decay:
+                what = "part of a normalisation layer" if is_norm else "a bias"
+                text = f"is {what}, and {view.name} decays it by {group.decay:g}."
+                yield _about("weight_decay", parameter, f"{text} Exclude it from weight decay.")
+        elif expected and not group.decay:
+            # Recipes differ on embeddings, and on lone vectors such as a layer's scale. FSDP
+            # flattens a weight, though, and then only its name tells.
+            is_weight = len(_shape(parameter.value)) > 1 or parameter.name.endswith("weight")
+            if is_weight and not any("Embedding" in name for name in classes):
+                text = f"is a weight, and {view.name} does not decay it. Set its `weight_decay`."
+                yield _about("expected_decay", parameter, text)
 
 
-def _rates(members: list[tuple[Parameter, Group]], expected: dict[str, float]) -> Iterator[Finding]:
+def _rates(views: list[OptimizerView], expected: dict[str, float]) -> Iterator[Finding]:
+    members = [member for view in views for member in view.members()]
     for parameter, group in members:
-        pattern, lr = find_pattern(expected, parameter.name), group.lr or 0
+        pattern = find_pattern(expected, parameter.name)
+        lr = group.lr or 0
         # Keras keeps the rate as a float32.
         if pattern and not math.isclose(lr, expected[pattern], rel_tol=1e-6):
             text = f"has the learning rate {lr:.7g}, not {expected[pattern]:.7g}."

@@ -13,6 +13,7 @@ _BLOCK = 2**18
 class Tolerance(NamedTuple):
     atol: float
     rtol: float
+    squares: bool = False  # whether the values are squares, so that `atol` is for their roots
 
 
 class LeafDiff(NamedTuple):
@@ -37,14 +38,19 @@ def measure(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
         same = (a == b) | (np.isnan(a) & np.isnan(b))
         finite = np.isfinite(a) & np.isfinite(b)
         distance = np.where(same, 0.0, np.where(finite, abs(a - b), np.inf))
-        close = distance <= tolerance.atol + tolerance.rtol * np.maximum(abs(a), abs(b))
+        atol: Any = tolerance.atol
+        if tolerance.squares:  # a - b is (root a - root b) * (root a + root b)
+            atol = atol * np.minimum(np.sqrt(abs(a)) + np.sqrt(abs(b)), 1)
+        close = distance <= atol + tolerance.rtol * np.maximum(abs(a), abs(b))
     return ~(same | (finite & close)), distance
 
 
 def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> LeafDiff:
     """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
-    if _identical(a, b):
-        return LeafDiff(False, 0.0)
+    if type(a) is type(b):
+        is_array = type(a) is np.ndarray
+        if (a.dtype == b.dtype and np.array_equal(a, b)) if is_array else a == b:
+            return LeafDiff(False, 0.0)
     x, y = np.asarray(a), np.asarray(b)
     kinds = {x.dtype.kind, y.dtype.kind}
     if not (kinds <= set("iufc") or kinds == {"b"}):
@@ -53,33 +59,28 @@ def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> LeafDiff:
         return LeafDiff(True, detail=f"shape {x.shape} in A, {y.shape} in B")
     if kinds & set("iu"):
         tolerance = Tolerance(0, 0)  # an integer is exact beside a float too
-    count, size, index = _worst_element(x.reshape(-1), y.reshape(-1), tolerance)
+
+    # Find the farthest of the elements that differ or, if none does, the farthest of all.
+    count, index = 0, 0
+    worst = (False, 0.0)
+    for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy
+        block = slice(start, start + _BLOCK)
+        differs, distance = measure(x.ravel()[block], y.ravel()[block], tolerance)
+        count += int(differs.sum())
+        at = int(np.where(differs | ~differs.any(), distance, -1).argmax())
+        found = bool(differs[at]), float(distance[at])
+        if found > worst:
+            worst, index = found, start + at
+    size = worst[1]
     if not count:
         return LeafDiff(False, size)
-    both = _both(x.item(index), y.item(index))
-    if not x.ndim:
-        return LeafDiff(True, size, both if kinds == {"b"} else f"{both}, off by {size:.3g}")
-    where = list(map(int, np.unravel_index(index, x.shape)))
-    detail = f"{count} of {x.size} elements, most by {size:.3g} at {where}: {both}"
+    detail = _both(x.item(index), y.item(index))
+    if x.ndim:
+        where = list(map(int, np.unravel_index(index, x.shape)))
+        detail = f"{count} of {x.size} elements, most by {size:.3g} at {where}: {detail}"
+    elif kinds != {"b"}:
+        detail += f", off by {size:.3g}"
     return LeafDiff(True, size, detail)
-
-
-def _worst_element(x: Array, y: Array, tolerance: Tolerance) -> tuple[int, float, int]:
-    """Return how many elements differ, and the distance and index of the farthest of them."""
-    count, worst, index = 0, (False, 0.0), 0
-    for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy
-        differs, distance = measure(x[start : start + _BLOCK], y[start : start + _BLOCK], tolerance)
-        count += int(differs.sum())
-        at = int((np.where(differs, distance, -1) if differs.any() else distance).argmax())
-        if (found := (bool(differs[at]), float(distance[at]))) > worst:
-            worst, index = found, start + at
-    return count, worst[1], index
-
-
-def _identical(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    return bool(a.dtype == b.dtype and np.array_equal(a, b) if type(a) is np.ndarray else a == b)
 
 
 def _both(a: Any, b: Any) -> str:

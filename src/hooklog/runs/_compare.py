@@ -2,23 +2,29 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 
-from hooklog.runs._chart import points_for
-from hooklog.runs._closeness import Tolerance
-from hooklog.runs._column_diff import ColumnDiff, ColumnRows, Compare
-from hooklog.runs._columns import Column, Columns, Snapshots
+from hooklog.runs._closeness import Tolerance, compare_leaves, magnitude, measure, show
 from hooklog.runs._errors import RunError
-from hooklog.runs._format import SNAPSHOT_SECTIONS, Array
+from hooklog.runs._format import LEVELS, SNAPSHOT_SECTIONS, STEPPED, Array, key_of
+from hooklog.runs._page import Chart, thinned
 from hooklog.runs._patterns import ByPattern, by_pattern, find_pattern
-from hooklog.runs._result import Comparison, in_run_order
+from hooklog.runs._reader import FLOAT, Column, Run, Snapshots
+from hooklog.runs._result import Comparison, Difference, in_run_order
 
 ATOL = 1e-6
 RTOL = 1e-5
+Compare = Callable[[str, str, Any, Any], bool | None]
+
+# The slots in which the optimizers of torch and Keras sum up squares.
+_SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum", "variance"}
+_SECOND_MOMENTS |= {"row_var", "col_var", "velocity", "velocity_hat", "accumulator", "_r", "_c"}
+_SECOND_MOMENTS |= {"accumulated_grad", "accumulated_delta_var"}
 
 
 def compare_runs(
@@ -55,23 +61,30 @@ def compare_runs(
         RunError: If an argument is wrong, or a run is missing or damaged.
     """
     atols, rtols = by_pattern("atol", atol, RunError), by_pattern("rtol", rtol, RunError)
-    span, snapshots = _span(step, since), Snapshots()
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
-    with closing(Columns(a, snapshots)) as run_a, closing(Columns(b, snapshots)) as run_b:
+    for name, given in (("step", step), ("since", since)):
+        if given is not None and not isinstance(given, Integral):
+            raise RunError(f"{name} must be an integer, got {given!r:.100}.")
+    if step is not None and since is not None:
+        raise RunError("`step` and `since` cannot be used together. Pass one of them.")
+
+    snapshots = Snapshots()
+    times = set()
+    with closing(Run(a, snapshots)) as run_a, closing(Run(b, snapshots)) as run_b:
         result = Comparison(os.fspath(a), os.fspath(b), run_a.load("A") + run_b.load("B"))
-        selection = _Selection(run_a, run_b, snapshots, *span)
-        result._lacks_attributes = bool(selection.not_recorded)
-        for column in selection.columns:
+        columns = list(run_a.columns | run_b.columns)
+        points = max(40, min(600, 200_000 // (len(columns) or 1)))  # so that the page stays small
+        selection = _Selection(run_a, run_b, step, since)
+        for column in columns:
             names = column.key, f"{column.section}:{column.key}"
             if find_pattern(ignore, *names) is not None:
                 continue
-            if column.is_time:
-                result.left_out = sorted({*result.left_out, column.key})
-            else:
-                tolerance = _tolerance(atols, rtols, column.section, names)
-                diff = ColumnDiff(column, *selection.series(column), tolerance, compare, snapshots)
-                diff.add_to(result, points_for(len(selection.columns)))
-                del diff  # frees its rows before the next column is read
+            if column.section in LEVELS and key_of(column.path).startswith("time/"):
+                times.add(column.key)
+                continue
+            tolerance = _tolerance(atols, rtols, column, names)
+            _compare_column(result, *selection.pop(column), tolerance, compare, points)
+    result.left_out = sorted(times)
     if result.ok and not result.compared:
         where = "" if step is None else f" at step {step}"
         result.problems.append(f"Nothing was compared: the runs have no value to compare{where}.")
@@ -80,62 +93,185 @@ def compare_runs(
     return result
 
 
-def _span(step: int | None, since: int | None) -> tuple[float, float]:
-    """Return the first and the last step to compare."""
-    for name, given in (("step", step), ("since", since)):
-        if given is not None and not isinstance(given, Integral):
-            raise RunError(f"{name} must be an integer, got {given!r:.100}.")
-    if step is None:
-        return -math.inf if since is None else since, math.inf
-    if since is not None:
-        raise RunError("`step` and `since` cannot be used together. Pass one of them.")
-    return step, step
-
-
 def _tolerance(
-    atols: dict[str, float], rtols: dict[str, float], section: str, names: tuple[str, str]
+    atols: dict[str, float], rtols: dict[str, float], column: Column, names: tuple[str, str]
 ) -> Tolerance:
     # An `atol` that suits a loss would equate lr=1e-5 and lr=5e-5, so settings do not get it.
-    if section in ("config", "optimizers", "schedulers"):
+    if column.section in ("config", "optimizers", "schedulers"):
         atols = atols | {"*": 0}
-    atol, rtol = find_pattern(atols, *names), find_pattern(rtols, *names)
-    return Tolerance(atols[atol] if atol else ATOL, rtols[rtol] if rtol else RTOL)
+    atol = atols.get(find_pattern(atols, *names) or "*", ATOL)
+    rtol = rtols.get(find_pattern(rtols, *names) or "*", RTOL)
+    squares = column.section == "state" and not _SECOND_MOMENTS.isdisjoint(column.path[-1:])
+    return Tolerance(atol, rtol, squares)
+
+
+class _Rows:
+    """One run's rows of a column, in the order of their steps."""
+
+    def __init__(self, run: Run, column: Column, rows: Array) -> None:
+        if not (rows["at"][1:] > rows["at"][:-1]).all():
+            rows = rows[np.lexsort((rows["order"], rows["at"]))]
+        self._run, self.column = run, column
+        self.at, self.numbers, self._offsets = rows["at"], rows["number"], rows["offset"]
+        self.is_float = self._offsets == FLOAT
+        self.has_arrays = False
+
+    def read(self, index: Any) -> Any:
+        """Return one value. What the chart needs is noted now, so that no array is read twice."""
+        if self.is_float[index]:
+            return self.numbers.item(index)
+        value = self._run.leaf(self._offsets.item(index))
+        if self.column.section in STEPPED:
+            self.numbers[index] = magnitude(value)
+            self.has_arrays |= isinstance(value, np.ndarray)
+        return value
+
+    def can_be_drawn(self) -> bool:
+        has_numbers = (self.is_float | ~np.isnan(self.numbers)).any()
+        return self.column.section in STEPPED and bool(has_numbers)
+
+    def difference(self, index: Any, count: int, size: float, detail: str) -> Difference:
+        """Return a difference whose first value is that of the row `index`."""
+        column, at = self.column, self.at.item(index)
+        if column.section in (*STEPPED, "summary"):
+            step, label = at, None
+            if earlier := int(index - np.searchsorted(self.at, at)):
+                detail = f"value {earlier + 1} of that step: {detail}"
+        else:
+            step = next(iter(self._run.snapshots.steps[at]), None)
+            label = self._run.snapshots.labels[at]
+        distance = None if math.isnan(size) else size
+        return Difference(
+            column.section, column.key, step, label, column.rank, count, distance, detail
+        )
 
 
 class _Selection:
-    """Picks the columns and rows of two runs that are to be compared."""
+    """Picks the rows of two runs that `step` or `since` asks for."""
 
-    def __init__(self, a: Columns, b: Columns, snapshots: Snapshots, first: float, last: float):
-        self._runs, self._snapshots, self._first, self._last = (a, b), snapshots, first, last
-        # A baseline from before attributes were stored must not fail for lacking them.
-        self.not_recorded: set[Column] = set()
-        for run, other in ((a, b), (b, a)):
-            if not other.has_attributes:
-                self.not_recorded |= run.attributes.difference(other.buffers)
-        self.columns = [each for each in a.buffers | b.buffers if each not in self.not_recorded]
+    def __init__(self, a: Run, b: Run, step: int | None, since: int | None) -> None:
+        self._a, self._b = a, b
+        self._first, self._last = -math.inf, math.inf
+        if step is not None:
+            self._first = self._last = step
+        elif since is not None:
+            self._first = since
         # A snapshot that one run lacks is one difference, and not one for each of its values.
         # With `since`, the snapshot that a resumed run starts from counts too, if both have it.
-        start = first - 1 if last == math.inf else first
+        start = self._first if since is None else since - 1
         self._in_both = {taken for taken in a.taken & b.taken if self._taken_since(start, taken[1])}
 
-    def series(self, column: Column) -> tuple[ColumnRows, ColumnRows]:
-        """Remove a column from both runs, and return its rows in each."""
-        run_a, run_b = self._runs
-        a, b = run_a.pop_rows(column), run_b.pop_rows(column)
+    def pop(self, column: Column) -> tuple[_Rows, _Rows]:
+        """Remove a column from both runs, and return the chosen rows of each."""
+        a, b = self._a.pop_rows(column), self._b.pop_rows(column)
         if column.section == "summary":  # only the last value counts, at whatever step
             a, b = a[-1:], b[-1:]
             a["at"] = b["at"] = np.concatenate([a, b])["at"].max()
-        a, b = self._wanted(column, a), self._wanted(column, b)
-        return ColumnRows(run_a, column, a), ColumnRows(run_b, column, b)
+        a, b = self._chosen(column, a), self._chosen(column, b)
+        return _Rows(self._a, column, a), _Rows(self._b, column, b)
 
-    def _wanted(self, column: Column, rows: Array) -> Array:
+    def _chosen(self, column: Column, rows: Array) -> Array:
         at = rows["at"]
         if column.section in SNAPSHOT_SECTIONS:
             return rows[[(column.rank, number) in self._in_both for number in at.tolist()]]
         if column.section == "snapshot":
             return rows[[self._taken_since(self._first, number) for number in at.tolist()]]
-        return rows if self._first == -math.inf else rows[(at >= self._first) & (at <= self._last)]
+        if self._first == -math.inf:
+            return rows
+        return rows[(at >= self._first) & (at <= self._last)]
 
     def _taken_since(self, start: float, snapshot: int) -> bool:
-        steps: Iterable[float] = self._snapshots.steps[snapshot] or [-math.inf]
+        steps: Iterable[float] = self._a.snapshots.steps[snapshot] or [-math.inf]
         return any(start <= step <= self._last for step in steps)
+
+
+def _compare_column(
+    result: Comparison,
+    a: _Rows,
+    b: _Rows,
+    tolerance: Tolerance,
+    compare: Compare | None,
+    points: int,
+) -> None:
+    """Add one column's differences to `result`, and its chart, with curves of `points` points."""
+    column = a.column
+    in_a, in_b = _pair(a.at, b.at)
+    result.compared += len(in_a)
+
+    # Floats are compared all at once, and other values one by one.
+    differs, sizes = measure(a.numbers[in_a], b.numbers[in_b], tolerance)
+    floats = a.is_float[in_a] & b.is_float[in_b]
+    for pair in np.flatnonzero(~floats | bool(compare)):
+        x, y = a.read(in_a[pair]), b.read(in_b[pair])
+        if not floats[pair]:
+            differs[pair], sizes[pair], _ = compare_leaves(x, y, tolerance)
+        if (same := _ask(compare, column, x, y)) is not None:
+            differs[pair] = not same
+
+    found = []
+    if count := int(differs.sum()):
+        first = differs.argmax()
+        outcome = compare_leaves(a.read(in_a[first]), b.read(in_b[first]), tolerance)
+        detail = outcome.detail or "refused by `compare`"
+        size = float(np.fmax.reduce(sizes[differs]))
+        if column.section == "random" and outcome.differs:
+            detail = "the states differ (was the generator seeded, and restored?)"
+            size = math.nan
+        if len(differs) > 1:
+            detail += f"; {count} of {len(differs)} values differ"
+        if count > 1 and size > 0:
+            detail += f", by up to {size:.3g}"
+        found.append(a.difference(in_a[first], count, size, detail))
+        result.mismatched += found
+    elif len(in_a):
+        result.matched.append(column.key)
+
+    only_in_a, only_in_b = _unpaired("A", a, in_a, compare), _unpaired("B", b, in_b, compare)
+    result.only_in_a += only_in_a
+    result.only_in_b += only_in_b
+    found += only_in_a + only_in_b
+
+    if a.can_be_drawn() or b.can_be_drawn():
+        curves = thinned(a.at, a.numbers, points), thinned(b.at, b.numbers, points)
+        gap = thinned(a.at[in_a], sizes, points)
+        result._charts.append(Chart(column, a.has_arrays or b.has_arrays, found, *curves, gap))
+
+
+def _pair(a: Array, b: Array) -> tuple[Array, Array]:
+    """Return indices that pair two sorted lists of steps: a step's nth value with the other's."""
+    partner = np.arange(len(a))
+    if np.array_equal(a, b):
+        return partner, partner
+    partner += np.searchsorted(b, a) - np.searchsorted(a, a)
+    paired = np.flatnonzero(partner < np.searchsorted(b, a, "right"))
+    return paired, partner[paired]
+
+
+def _unpaired(name: str, rows: _Rows, paired: Array, compare: Compare | None) -> list[Difference]:
+    """Return one difference for the values that only the run `name` has, if there are any."""
+    alone = np.ones(len(rows.at), bool)
+    alone[paired] = False
+    for index in np.flatnonzero(alone & (~rows.is_float | bool(compare))):
+        value = rows.read(index)
+        x, y = (value, None) if name == "A" else (None, value)
+        alone[index] = not _ask(compare, rows.column, x, y)
+    count = int(alone.sum())
+    if not count:
+        return []
+    first = alone.argmax()
+    detail = f"only in {name}"
+    if rows.column.section != "snapshot":
+        detail += f": {show(rows.read(first))}"
+    if count > 1:
+        detail += f"; {count} such values"
+        if rows.column.section in STEPPED:
+            detail += f", up to step {rows.at[alone][-1]}"
+    return [rows.difference(first, count, math.nan, detail)]
+
+
+def _ask(compare: Compare | None, column: Column, a: Any, b: Any) -> bool | None:
+    answer = compare(column.section, column.key, a, b) if compare else None
+    if answer is None or isinstance(answer, bool | np.bool_):
+        return answer
+    problem = f"`compare` returned {type(answer).__name__} for `{column.key}`."
+    raise RunError(f"{problem} Return True, False or None.")

@@ -19,7 +19,7 @@ STEPPED = ("step", "epoch", "dump")  # the sections whose values lie along the s
 SNAPSHOT_SECTIONS = ("config", "random", "optimizers", "schedulers", "parameters", "state")
 
 LOG_NAME = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.jsonl")
-ARRAYS_NAME = re.compile(r"rank-([0-9]{1,9})\.[0-9]{1,18}\.safetensors")
+FILE_NAME = re.compile(r"rank-(0|[1-9][0-9]{0,8})\.(jsonl|[0-9]{1,18}\.safetensors)")
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 

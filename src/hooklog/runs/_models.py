@@ -11,8 +11,6 @@ from hooklog.runs._values import instance_of
 
 # Attributes under which compilation, checkpointing, FSDP and Fabric keep the user's module.
 _WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
-_NORM = re.compile(r"Norm(?![a-z])|Normali[sz]ation")
-_BIAS = re.compile(r"(^|[./_])bias(_[^./]*)?$")
 
 
 class Parameter(NamedTuple):
@@ -23,37 +21,11 @@ class Parameter(NamedTuple):
     trainable: bool
     layer: Any = None
 
-    @property
-    def undecayed_kind(self) -> str | None:
-        """What it is, if it is of a kind that is not usually decayed."""
-        classes = [cls.__name__ for cls in type(self.layer).__mro__]
-        # A class such as WeightNormLinear has matrices, and is not a normalisation layer.
-        if (is_flat(self.value) or "LayerNorm" in classes) and any(map(_NORM.search, classes)):
-            return "part of a normalisation layer"
-        return "a bias" if _BIAS.search(self.name) else None
-
-    @property
-    def usually_decayed(self) -> bool:
-        """Recipes differ on embeddings, and on lone vectors such as a layer's scale."""
-        weight = len(shape_of(self.value)) > 1 or self.name.endswith("weight")  # FSDP flattens it
-        embedding = any("Embedding" in cls.__name__ for cls in type(self.layer).__mro__)
-        return weight and not (embedding or self.undecayed_kind)
-
 
 def identity(value: Any) -> int:
     """Return the same number for a Keras variable and for the torch parameter inside it."""
     inner = value.value if instance_of(value, "keras", "Variable") else None
     return id(inner if instance_of(inner, "torch.nn", "Parameter") else value)
-
-
-def shape_of(value: Any) -> tuple[int, ...]:
-    if instance_of(value, "torch.nn.parameter", "UninitializedTensorMixin"):
-        return ()
-    return tuple(getattr(value, "shape", ()))
-
-
-def is_flat(value: Any) -> bool:
-    return sum(size > 1 for size in shape_of(value)) <= 1
 
 
 def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]:
@@ -62,9 +34,10 @@ def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]
     uses: Counter[str] = Counter()
     for parameter in _walk(model, "", renumber, {}):
         if identity(parameter.value) not in found:
-            uses[name := parameter.name] += 1
-            name += f"#{uses[name]}" if uses[name] > 1 else ""
-            found[identity(parameter.value)] = parameter._replace(name=name)
+            uses[parameter.name] += 1
+            if uses[parameter.name] > 1:
+                parameter = parameter._replace(name=f"{parameter.name}#{uses[parameter.name]}")
+            found[identity(parameter.value)] = parameter
     return found
 
 
@@ -72,9 +45,20 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
     if instance_of(model, "keras", "Layer"):  # first: on the torch back end it is a Module too
         yield from _walk_keras(model, prefix, renumber)
     elif instance_of(model, "torch.nn", "Module"):
-        yield from _walk_torch(model, prefix, renumber, shards)
+        shards.update(_fsdp_shards(model))
+        for name, value in model.named_parameters(recurse=False):
+            value = shards.get(id(value), value)
+            yield Parameter(prefix + name, value, value.requires_grad, model)
+        for name, value in model.named_buffers(recurse=False):
+            yield Parameter(prefix + name, value, False, model)
+        parallel = sys.modules["torch"].nn.parallel
+        wraps = isinstance(model, parallel.DataParallel | parallel.DistributedDataParallel)
+        for name, child in model.named_children():
+            inner = prefix if wraps or name in _WRAPPED else f"{prefix}{name}."
+            yield from _walk(child, inner, renumber, shards)
     elif isinstance(model, Mapping | list | tuple):
-        for name, part in model.items() if isinstance(model, Mapping) else enumerate(model):
+        parts = model.items() if isinstance(model, Mapping) else enumerate(model)
+        for name, part in parts:
             yield from _walk(part, f"{prefix}{name}.", renumber, shards)
     elif prefix and hasattr(model, "shape"):
         trainable = getattr(model, "trainable", getattr(model, "requires_grad", False))
@@ -84,22 +68,6 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
             "model must be a torch module, a Keras model, or a dict of modules and parameters by "
             f"name, got {type(model).__name__}."
         )
-
-
-def _walk_torch(
-    module: Any, prefix: str, renumber: bool, shards: dict[int, Any]
-) -> Iterator[Parameter]:
-    shards.update(_fsdp_shards(module))
-    for name, value in module.named_parameters(recurse=False):
-        value = shards.get(id(value), value)
-        yield Parameter(prefix + name, value, value.requires_grad, module)
-    for name, value in module.named_buffers(recurse=False):
-        yield Parameter(prefix + name, value, False, module)
-    parallel = sys.modules["torch"].nn.parallel
-    wraps = isinstance(module, parallel.DataParallel | parallel.DistributedDataParallel)
-    for name, child in module.named_children():
-        inner = prefix if wraps or name in _WRAPPED else f"{prefix}{name}."
-        yield from _walk(child, inner, renumber, shards)
 
 
 def _fsdp_shards(module: Any) -> Iterator[tuple[int, Any]]:

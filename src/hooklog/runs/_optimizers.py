@@ -77,29 +77,23 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
         state = optimizer.optim.state
     # Loading a state adds this default where it is missing, and a resume is no difference.
     defaults = {"differentiable": False, **getattr(optimizer, "defaults", {})}
-    groups = [_torch_group(group, known) for group in optimizer.param_groups]
-    view = OptimizerView(type(optimizer), defaults, groups)
+    view = OptimizerView(type(optimizer), defaults)
+    for group in optimizer.param_groups:
+        parameters = [_named(value, known) for value in group["params"]]
+        # Loading a state overwrites `param_names`, so they cannot be trusted.
+        options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+        lr = None if group.get("lr") is None else float(group["lr"])
+        view.groups.append(Group(parameters, options, lr, float(group.get("weight_decay") or 0)))
     # Between steps, DeepSpeed's ZeRO-3 has its tensors in the state and not in the groups.
     tensors = [each for group in optimizer.param_groups for each in group["params"]] or list(state)
-    for tensor in tensors:
-        if state.get(tensor):  # indexing would add an entry to the user's defaultdict
-            view.state[_named(tensor, known).name] = _with_integer_step(state[tensor])
+    for tensor in filter(state.get, tensors):  # indexing would add to the user's defaultdict
+        slots = view.state[_named(tensor, known).name] = dict(state[tensor])
+        # torch counts steps in a float, on which a tolerance would take 100000 for 100001.
+        step: Any = slots.get("step")
+        is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
+        if is_number and float(step).is_integer():
+            slots["step"] = int(step)
     return view
-
-
-def _torch_group(group: dict[str, Any], known: dict[int, Parameter]) -> Group:
-    parameters = [_named(value, known) for value in group["params"]]
-    # Loading a state overwrites `param_names`, so they cannot be trusted.
-    options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
-    lr = None if group.get("lr") is None else float(group["lr"])
-    return Group(parameters, options, lr, float(group.get("weight_decay") or 0))
-
-
-def _with_integer_step(slots: dict[str, Any]) -> dict[str, Any]:
-    """torch counts steps in a float, on which a tolerance would take 100000 for 100001."""
-    step: Any = slots.get("step")
-    is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
-    return {**slots, "step": int(step)} if is_number and float(step).is_integer() else dict(slots)
 
 
 def _view_keras(
@@ -111,7 +105,7 @@ def _view_keras(
     config = {k: v for k, v in optimizer.get_config().items() if k not in hidden}
     view = OptimizerView(type(optimizer), config, built=optimizer.built)
     parameters = [_named(value, known) for value in variables]
-    _add_slots_by_name(view, _add_slots_by_position(view, optimizer, parameters), parameters)
+    _add_keras_slots(view, optimizer, parameters)
     yield view
     if instance_of(optimizer, "keras.optimizers", "LossScaleOptimizer"):
         yield from _view_keras(optimizer.inner_optimizer, known, variables)
@@ -136,12 +130,17 @@ def _keras_groups(
     """Keras has no groups, so parameters with the same learning rate and decay form one."""
     is_muon = instance_of(optimizer, "keras.optimizers", "Muon")
     rate = _number(optimizer.learning_rate)
+    # Keras's own method for exclusions has changed between releases, and these have not.
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
     groups: dict[tuple[float, float], list[Parameter]] = {}
     for parameter in parameters:
+        value = parameter.value
         lr, decay = rate, optimizer.weight_decay
-        if is_muon and optimizer._should_use_adamw(parameter.value):
-            lr, decay = lr * optimizer.adam_lr_ratio, getattr(optimizer, "adam_weight_decay", decay)
-        if _excluded_from_decay(optimizer, parameter.value):
+        if is_muon and optimizer._should_use_adamw(value):
+            lr *= optimizer.adam_lr_ratio
+            decay = getattr(optimizer, "adam_weight_decay", decay)
+        if optimizer._var_key(value) in excluded or (pattern and re.search(pattern, value.name)):
             decay = 0
         groups.setdefault((lr, float(decay or 0)), []).append(parameter)
     return [
@@ -150,22 +149,12 @@ def _keras_groups(
     ]
 
 
-def _excluded_from_decay(optimizer: Any, variable: Any) -> bool:
-    """Keras's own method for this has changed between releases, and these attributes have not."""
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    listed = optimizer._var_key(variable) in getattr(optimizer, "_exclude_from_weight_decay", ())
-    return listed or bool(pattern and re.search(pattern, variable.name))
-
-
-def _slot_prefix(parameter: Parameter) -> str:
-    return getattr(parameter.value, "path", "").replace("/", "_") + "_"
-
-
-def _add_slots_by_position(
-    view: OptimizerView, optimizer: Any, parameters: list[Parameter]
-) -> list[Any]:
-    """Add the slots that Keras keeps in lists, in the variables' order. Return the others."""
+def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Parameter]) -> None:
+    """Sort the optimizer's variables into `view.state` and `view.shared`."""
+    # A slot's name starts with the path of its parameter.
+    prefixes = {it.name: getattr(it.value, "path", "").replace("/", "_") + "_" for it in parameters}
     others = {id(slot): slot for slot in optimizer._variables}
+    # Paths need not be unique. Keras's own optimizers keep lists, in the parameters' order.
     for attribute, held in vars(optimizer).items():
         if instance_of(held, "keras", "Variable"):
             view.shared[attribute if held.name.startswith("variable") else held.name] = held
@@ -173,22 +162,18 @@ def _add_slots_by_position(
         elif isinstance(held, list) and attribute not in ("_variables", "_trainable_variables"):
             for parameter, slot in zip(parameters, held, strict=False):
                 if instance_of(slot, "keras", "Variable"):
-                    prefix = _slot_prefix(parameter)
+                    prefix = prefixes[parameter.name]
                     name = slot.name[len(prefix) :] if slot.name.startswith(prefix) else attribute
                     view.state.setdefault(parameter.name, {})[name] = slot
                     others.pop(id(slot), None)
-    return list(others.values())
-
-
-def _add_slots_by_name(view: OptimizerView, slots: list[Any], parameters: list[Parameter]) -> None:
-    """An optimizer may keep slots in another way. Then their names tell whose they are."""
+    # A user's optimizer may keep slots in another way. Then only their names tell whose they are.
     found = {name for state in view.state.values() for name in state}
-    prefixes = {each.name: _slot_prefix(each) for each in parameters}
-    for slot in slots:
+    for slot in others.values():
         owners = [owner for owner, prefix in prefixes.items() if slot.name.startswith(prefix)]
         if not owners:
             view.shared[slot.name] = slot
             continue
         owner = max(owners, key=lambda owner: len(prefixes[owner]))
-        if (name := slot.name.removeprefix(prefixes[owner])) not in found:
+        name = slot.name.removeprefix(prefixes[owner])
+        if name not in found:
             view.state.setdefault(owner, {})[name] = slot

@@ -1,48 +1,155 @@
-"""Reads a run's files, and checks them for damage."""
+"""Reads a run, checks it for damage, and sorts its values into one column for each key.
+
+Runs may write the same values in any order, so no two lines can be compared as they are read.
+The columns wait in a scratch file, and only one key of each run is in memory at a time.
+"""
 
 import json
 import os
 import struct
 import zlib
-from collections.abc import Callable
+from collections import defaultdict
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from tempfile import SpooledTemporaryFile
+from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from hooklog._logbook.series_names import series_name
+from hooklog.runs import _format
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import ARRAYS_NAME, FORMAT, LOG_NAME, MAX_LINE, Array, checksum
+from hooklog.runs._format import FORMAT, LEVELS, MAX_LINE, Array, KeyPath
+
+# `at` is a step, or the number of a snapshot, and `order` sorts the values of one step. A float is
+# in `number`, with the offset FLOAT. Any other leaf is in the scratch file, at `offset`.
+ROW = np.dtype([("at", "<i8"), ("order", "<i8"), ("number", "<f8"), ("offset", "<i8")])
+FLOAT = -1
+_pack_row = struct.Struct("<qqdq").pack
+_BUFFER = 8 * 2**20
 
 _RESTORE = "Restore the file, or record the run again."
 # What a field of the wrong kind causes in the code that uses it.
 _DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-class RunReader:
-    """Reads one run. `has_attributes` is false for hooklog 0.1, which did not store them."""
+class Column(NamedTuple):
+    rank: int
+    section: str
+    stage: str
+    path: KeyPath
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    @property
+    def key(self) -> str:
+        """Its name as a tracker shows it: stages other than training give a prefix."""
+        return series_name(self.stage or None, _format.key_of(self.path))
+
+
+class Snapshots:
+    """Numbers the snapshots of both runs, so that two with one label share a number."""
+
+    def __init__(self) -> None:
+        self.labels: list[str] = []
+        self.steps: defaultdict[int, list[int]] = defaultdict(list)
+        self._numbers: dict[tuple[str, int], int] = {}
+
+    def number(self, label: str, repeat: int, step: int | None) -> int:
+        if not (type(label) is str and type(repeat) is int and type(step) in (int, type(None))):
+            raise ValueError("its label or its step is not valid")
+        number = self._numbers.setdefault((label, repeat), len(self.labels))
+        if number == len(self.labels):
+            self.labels.append(f"{label} #{repeat + 1}" if repeat else label)
+        if step is not None:
+            self.steps[number].append(step)
+        return number
+
+
+class Run:
+    """The values of one run.
+
+    Attributes:
+        columns: Each column, with those of its rows that are not in the scratch file yet.
+        taken: The rank and the number of each of its snapshots.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], snapshots: Snapshots) -> None:
         self.path = Path(path)
-        self.has_attributes = False
+        self.snapshots = snapshots
+        self.columns: defaultdict[Column, bytearray] = defaultdict(bytearray)
+        self.taken: set[tuple[int, int]] = set()
         self._ranks = 0
+        # The same buffers again, by a record's rank, level and stage, since that is quicker.
+        self._by_stage: defaultdict[Any, dict[str, bytearray]] = defaultdict(dict)
+        self._buffered_rows = 0
+        self._spilled: defaultdict[Column, list[tuple[int, int]]] = defaultdict(list)
+        self._scratch = SpooledTemporaryFile(_BUFFER // 8)  # noqa: SIM115 (see `close`)
         self._open_arrays: Any = lru_cache(8)(partial(safe_open, framework="numpy"))
 
-    def read(self, add: Callable[[int, Any], None]) -> list[str]:
-        """Call `add(rank, line)` for each line of values, and return why the run is unfinished."""
-        logs = self._find_logs()
-        unfinished = [log for rank, log in logs if not self._read_log(rank, log, add)]
-        why = "the run crashed or is still going, or its recorder was never closed"
-        problems = [f"{log.name} has no end marker ({why})" for log in unfinished]
+    def load(self, name: str) -> list[str]:
+        """Read the run, and return the reasons why it cannot pass, in which it is called `name`."""
+        fix = "Pass the folder that was given to RunRecorder."
+        try:
+            matches = map(_format.LOG_NAME.fullmatch, os.listdir(self.path))
+        except (OSError, ValueError) as error:
+            raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
+        logs = sorted((int(match[1]), self._file(match[0])) for match in matches if match)
+        if not logs:
+            raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
+        try:
+            unfinished = [log for rank, log in logs if not self._read_log(rank, log)]
+        except OSError as error:
+            raise RunError(
+                f"cannot be loaded ({reason(error)}). Check the file's permissions, and that the "
+                "disk of TMPDIR has free space.",
+                error.filename or self.path,
+            ) from None
+        problems = [
+            f"{name} is unfinished: {log.name} has no end marker (the run crashed or is still "
+            "going, or its recorder was never closed)."
+            for log in unfinished
+        ]
         if len(logs) < self._ranks:
-            fix = "pass ranks=1 to record on one alone"
-            problems.append(f"only {len(logs)} of its {self._ranks} ranks wrote a log ({fix})")
+            problems.append(
+                f"{name} is unfinished: only {len(logs)} of its {self._ranks} ranks wrote a log "
+                "(pass ranks=1 to record on one alone)."
+            )
+        if not self.columns:
+            problems.append(f"{name} is empty: it holds no value.")
         return problems
 
-    def file(self, name: str) -> Path:
+    def pop_rows(self, column: Column) -> Array:
+        """Remove a column and return its rows, in the order in which they were written."""
+        data = bytearray()
+        for offset, size in self._spilled.pop(column, ()):
+            self._scratch.seek(offset)
+            data += self._scratch.read(size)
+        data += self.columns.pop(column, b"")
+        return np.frombuffer(data, ROW)
+
+    def leaf(self, offset: int) -> Any:
+        """Return the value of a row that is not a float."""
+        self._scratch.seek(offset)
+        name, leaf = json.loads(self._scratch.readline())
+        if not name:
+            return leaf
+        try:
+            array = self._open_arrays(self.path / name).get_tensor(leaf["array"])
+            if zlib.crc32(array.data) != leaf["crc32"]:
+                raise ValueError("an array does not match its checksum")
+            if leaf.get("complex"):
+                array = array.view(np.result_type(array, np.complex64))[..., 0]
+        except (SafetensorError, OSError, *_DAMAGE) as error:
+            raise _damaged(error, self.path / name) from None
+        return array
+
+    def close(self) -> None:
+        self._open_arrays.cache_clear()
+        self._scratch.close()
+
+    def _file(self, name: str) -> Path:
         """Return the path of one of the run's files, which cannot be outside its folder."""
-        if not (LOG_NAME.fullmatch(name) or ARRAYS_NAME.fullmatch(name)):
+        if not _format.FILE_NAME.fullmatch(name):
             raise ValueError(f"{name!r:.100} is not the name of a file in the run's own folder")
         path = self.path / name
         if os.path.islink(path):
@@ -51,33 +158,8 @@ class RunReader:
             raise RunError(f"missing, or not a plain file. {_RESTORE}", path)
         return path
 
-    def array(self, name: str, entry: dict[str, Any]) -> Array:
-        """Return the array that `entry` refers to in the file `name`."""
-        try:
-            array: Array = self._open_arrays(self.path / name).get_tensor(entry["array"])
-            if zlib.crc32(array.data) != entry["crc32"]:
-                raise ValueError("an array does not match its checksum")
-            if entry.get("complex"):
-                array = array.view(np.result_type(array, np.complex64))[..., 0]
-        except (SafetensorError, OSError, *_DAMAGE) as error:
-            raise _damaged(error, self.path / name) from None
-        return array
-
-    def close(self) -> None:
-        self._open_arrays.cache_clear()
-
-    def _find_logs(self) -> list[tuple[int, Path]]:
-        fix = "Pass the folder that was given to RunRecorder."
-        try:
-            matches = filter(None, map(LOG_NAME.fullmatch, os.listdir(self.path)))
-        except (OSError, ValueError) as error:
-            raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
-        if logs := sorted((int(match[1]), self.file(match[0])) for match in matches):
-            return logs
-        raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
-
-    def _read_log(self, rank: int, log: Path, add: Callable[[int, Any], None]) -> bool:
-        """Return whether the log has an end marker."""
+    def _read_log(self, rank: int, log: Path) -> bool:
+        """Add the log's values to the columns, and return whether it has an end marker."""
         with log.open("rb") as file:
             lines = iter(partial(file.readline, MAX_LINE + 2), b"")
             for number, raw in enumerate(lines, 1):
@@ -90,12 +172,19 @@ class RunReader:
                     if number == 1:
                         self._check_header(line, rank, log)
                     elif "end" in line:
-                        self._check_end(line, log, file.tell() - len(raw), next(lines, b""))
+                        if line["end"] != _format.checksum(log, file.tell() - len(raw)):
+                            raise _damaged(ValueError("it does not match its checksum"), log)
+                        if next(lines, b"").strip():
+                            raise ValueError("something follows the end marker")
                         return True
+                    elif "level" in line:
+                        self._add_record(rank, line)
                     else:
-                        add(rank, line)
+                        self._add_leaves(rank, line)
                 except (*_DAMAGE, struct.error) as error:
                     raise _damaged(error, log, number) from None
+                if self._buffered_rows * ROW.itemsize > _BUFFER:
+                    self._spill()
         return False
 
     def _check_header(self, header: Any, rank: int, log: Path) -> None:
@@ -110,12 +199,51 @@ class RunReader:
         # The first rank may have written its header before it launched the others.
         self._ranks = max(self._ranks, header["ranks"])
 
-    def _check_end(self, marker: Any, log: Path, length: int, rest: bytes) -> None:
-        if marker["end"] != checksum(log, length):
-            raise _damaged(ValueError("it does not match its checksum"), log)
-        if rest.strip():
-            raise ValueError("something follows the end marker")
-        self.has_attributes = "attributes" in marker
+    def _add_record(self, rank: int, line: Any) -> None:
+        level, stage, step, order = line["level"], line["stage"], line["step"], line["stage_step"]
+        buffers = self._by_stage[rank, level, stage]
+        for key, value in line["values"].items():
+            if key not in buffers:
+                if level not in LEVELS or not isinstance(stage, str):
+                    raise ValueError("its level or its stage is unknown")
+                column = Column(rank, level, "" if level == "summary" else stage, (key,))
+                buffers[key] = self.columns[column]
+            buffers[key] += _pack_row(step, order, value, FLOAT)
+        self._buffered_rows += len(line["values"])
+
+    def _add_leaves(self, rank: int, line: Any) -> None:
+        """Add a line of a dump or of a snapshot."""
+        section, at = line["section"], line["step"]
+        if section in _format.SNAPSHOT_SECTIONS:
+            at = self.snapshots.number(line["label"], line["repeat"], line["step"])
+            if (rank, at) not in self.taken:
+                self.taken.add((rank, at))
+                column = Column(rank, "snapshot", "", (self.snapshots.labels[at],))
+                self.columns[column] += self._row(at, line["label"], line)
+        elif section != "dump":
+            raise ValueError("its section is unknown")
+        if "arrays" in line:
+            self._file(line["arrays"])
+        for path, leaf in line["values"]:
+            self.columns[Column(rank, section, "", tuple(path))] += self._row(at, leaf, line)
+        self._buffered_rows += len(line["values"])
+
+    def _row(self, at: int, leaf: Any, line: Any) -> bytes:
+        if type(leaf) is float:
+            return _pack_row(at, 0, leaf, FLOAT)
+        refers_to_array = type(leaf) in (list, dict) and leaf
+        name = line["arrays"] if refers_to_array else None
+        offset = self._scratch.tell()
+        self._scratch.write(json.dumps([name, leaf]).encode() + b"\n")
+        return _pack_row(at, 0, np.nan, offset)
+
+    def _spill(self) -> None:
+        for column, buffer in self.columns.items():
+            if buffer:
+                self._spilled[column].append((self._scratch.tell(), len(buffer)))
+                self._scratch.write(buffer)
+                buffer.clear()
+        self._buffered_rows = 0
 
 
 def _damaged(error: Exception, path: Path, line: int | None = None) -> RunError:

@@ -1,11 +1,13 @@
 """Turns records, dumps and snapshots into the lines of a run."""
 
+import math
 import operator
 import os
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,7 +16,7 @@ from typing_extensions import Self
 
 from hooklog._logbook.record import Record
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import ARRAYS_NAME, FORMAT, LEVELS, LOG_NAME, Array, encode
+from hooklog.runs._format import FILE_NAME, FORMAT, LEVELS, Array, encode
 from hooklog.runs._snapshot import take_snapshot
 from hooklog.runs._values import Leaf, flatten
 from hooklog.runs._writer import RunWriter
@@ -50,12 +52,16 @@ class RunRecorder:
             raise RunError(f"overwrite must be True or False, got {overwrite!r:.100}.")
         self.path = Path(path).absolute()
         rank, ranks = _resolve_rank(rank, ranks)
-        self._step: int | None = None
+        self._step: int | None = None  # the step at which a snapshot is taken
+        self._ended_step = -math.inf
         self._labels: Counter[str] = Counter()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if overwrite:
-                _remove_old_files(self.path, rank, ranks)
+                for match in map(FILE_NAME.fullmatch, os.listdir(self.path)):
+                    # The other ranks of the new run remove their own files.
+                    if match and (int(match[1]) == rank or int(match[1]) >= ranks):
+                        (self.path / match[0]).unlink(missing_ok=True)
             self._writer = RunWriter(self.path, rank)
         except (OSError, ValueError) as error:
             problem = f"no run can be written there ({reason(error)}). Use another folder."
@@ -71,10 +77,11 @@ class RunRecorder:
         try:
             if level not in LEVELS or not isinstance(stage, str):
                 raise ValueError(f"its level is {level!r} and its stage {stage!r}")
+            step = _as_step(step)
             line = {
                 "level": level,
                 "stage": stage,
-                "step": (step := _as_step(step)),
+                "step": step,
                 "stage_step": _as_step(stage_step),
                 "epoch": _as_step(epoch),
                 "values": {key: float(value) for key, value in values.items()},
@@ -84,7 +91,9 @@ class RunRecorder:
             fix = "Its values must be numbers; `dump` takes other values."
             raise RunError(f"a record cannot be stored ({reason(error)}). {fix}") from None
         self._writer.append(data)
-        self._step = step
+        is_late = level == "step" and step < self._ended_step
+        if not is_late:
+            self._step = step
 
     def dump(self, step: int, values: Mapping[str, Any]) -> None:
         """Store values under their names, to be compared at `step`.
@@ -139,9 +148,7 @@ class RunRecorder:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
-            self.close()
-        self._writer.close(finished=False)
+        self._writer.close(finished=kind is None)
 
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of its owner, as for weight averaging, writes to the same run."""
@@ -150,6 +157,10 @@ class RunRecorder:
     def __reduce__(self) -> NoReturn:
         fix = "Make one in each process, and save a model's state_dict() rather than the model."
         raise RunError(f"a recorder cannot be pickled. {fix}", self.path)
+
+    def _note_ended_step(self, step: int) -> None:
+        """A logbook calls this, since steps on a device or on several ranks are delivered late."""
+        self._step = self._ended_step = step
 
     def _store(self, head: dict[str, Any], sections: dict[str, Any]) -> None:
         """Store all or nothing. Arrays go first, so that a line never names an incomplete file."""
@@ -170,20 +181,12 @@ class RunRecorder:
         self._writer.append(b"".join(lines))
 
 
-def _remove_old_files(folder: Path, rank: int, ranks: int) -> None:
-    """Remove this rank's files, and those of ranks that the new run does not have."""
-    for name in os.listdir(folder):
-        match = LOG_NAME.fullmatch(name) or ARRAYS_NAME.fullmatch(name)
-        if match and (int(match[1]) == rank or int(match[1]) >= ranks):
-            (folder / name).unlink(missing_ok=True)
-
-
 def _parts(leaves: Iterable[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
     """Yield the fields of each line, and the arrays to which they refer."""
     part: dict[str, Any] = {"values": []}
     arrays: dict[str, Array] = {}
     size = 0
-    for path, leaf, is_attribute in leaves:
+    for path, leaf in leaves:
         if isinstance(leaf, np.ndarray):
             entry: dict[str, Any] = {"array": str(len(arrays)), "crc32": zlib.crc32(leaf.data)}
             if leaf.dtype.kind == "c":
@@ -192,8 +195,6 @@ def _parts(leaves: Iterable[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, A
             arrays[entry["array"]] = leaf
             size += leaf.nbytes
             leaf = entry
-        if is_attribute:
-            part.setdefault("attributes", []).append(len(part["values"]))
         if path or leaf not in ({}, []):  # an empty section holds no value
             part["values"].append([path, leaf])
         if size >= _PART_BYTES or len(part["values"]) >= _PART_LEAVES:
@@ -204,31 +205,28 @@ def _parts(leaves: Iterable[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, A
 
 
 def _as_step(step: Any) -> int:
-    try:
-        if -(2**63) <= (number := operator.index(step)) < 2**63:
+    with suppress(TypeError):
+        number = operator.index(step)
+        if -(2**63) <= number < 2**63:
             return number
-    except TypeError:
-        pass
     raise RunError(f"a step must be an integer of at most 64 bits, got {step!r:.100}.")
 
 
 def _resolve_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
-    launched_rank, launched_ranks = _launcher_rank()
+    """Fill in what the user has left out from the process group, or else from the launcher."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        launched = distributed.get_rank(), distributed.get_world_size()
+    else:
+        # Lightning's own launcher sets no $RANK. On the first node, the local rank is the same.
+        local = os.getenv("LOCAL_RANK", "") if os.getenv("NODE_RANK", "0") == "0" else ""
+        own, size = os.getenv("RANK", local), os.getenv("WORLD_SIZE", "")
+        launched = (int(own), int(size)) if own.isdecimal() and size.isdecimal() else (0, 1)
     if ranks is None:
-        ranks = launched_ranks
+        ranks = launched[1]
     if rank is None:
-        rank = 0 if ranks == 1 else launched_rank
+        rank = 0 if ranks == 1 else launched[0]
     if not (type(rank) is type(ranks) is int and 0 <= rank < ranks < 10**9):
         fix = "Pass both `rank` and `ranks`, as integers with 0 <= rank < ranks."
         raise RunError(f"there is no rank {rank!r} of {ranks!r}. {fix}")
     return rank, ranks
-
-
-def _launcher_rank() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    # Lightning's own launcher sets no $RANK. On the first node, the local rank is the same.
-    local = os.environ.get("LOCAL_RANK", "") if os.environ.get("NODE_RANK", "0") == "0" else ""
-    rank, ranks = os.environ.get("RANK", local), os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(ranks)) if rank.isdecimal() and ranks.isdecimal() else (0, 1)

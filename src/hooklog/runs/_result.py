@@ -6,19 +6,54 @@ from dataclasses import dataclass, field
 
 from hooklog._core.text import printable
 from hooklog.runs import _page
-from hooklog.runs._chart import Chart
-from hooklog.runs._difference import SECTION_NAMES, Difference, place, subject
 from hooklog.runs._format import STEPPED
 
+_SECTION_NAMES = {"random": "random state", "state": "optimizer state"}
 _UNNAMED = re.compile(r"^#\d+$")
-_BY_POSITION = (
-    "Parameters without a name were paired by position, which can hide swapped optimizer state. "
-    "Pass the `model` that holds them to `snapshot`."
-)
-_NO_ATTRIBUTES = (
-    "One run is from hooklog 0.1 or unfinished, so properties that it lacks were not compared. "
-    "Record it again to compare them."
-)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The values of one key that differ between two runs, or that one run lacks.
+
+    Attributes:
+        section: Where the key is, such as "step", "dump" or "config".
+        key: The key's name.
+        step: The step of the first such value. It is None in a snapshot taken before any step.
+        label: The label of the snapshot that holds that value, or None.
+        rank: The rank that recorded it.
+        count: How many values of the key differ.
+        size: The largest distance, or None if the values are not numbers.
+        detail: Both values, in words.
+    """
+
+    section: str
+    key: str
+    step: int | None
+    label: str | None
+    rank: int
+    count: int
+    size: float | None
+    detail: str
+
+    @property
+    def _place(self) -> str:
+        place = f"step {self.step}"
+        if self.label is not None:
+            after = "" if self.step is None else f" (after {place})"
+            place = f"snapshot `{self.label}`{after}"
+        return f"{place}, rank {self.rank}" if self.rank else place
+
+    @property
+    def _subject(self) -> str:
+        if self.section == "snapshot":
+            return "all of it"
+        if self.section == "step":
+            return f"`{self.key}`"
+        return f"{_SECTION_NAMES.get(self.section, self.section)} `{self.key}`"
+
+    def __str__(self) -> str:
+        return printable(f"{self._place}: {self._subject}: {self.detail}")
 
 
 @dataclass
@@ -46,8 +81,7 @@ class Comparison:
     only_in_a: list[Difference] = field(default_factory=list)
     only_in_b: list[Difference] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)
-    _charts: list[Chart] = field(default_factory=list, init=False, repr=False, compare=False)
-    _lacks_attributes: bool = field(default=False, init=False, repr=False, compare=False)
+    _charts: list[_page.Chart] = field(default_factory=list, init=False, repr=False, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -61,13 +95,7 @@ class Comparison:
 
     def html(self) -> str:
         """Return one self-contained page, with the two curves of each key overlaid."""
-        headlines = self._headlines()
-        if first := self.first_divergence:
-            headlines[:1] = f"First divergence at {place(first)}: {subject(first)}", first.detail
-        charts = sorted(self._charts, key=lambda chart: chart.priority(first))
-        return _page.render(
-            (self.a, self.b), self.ok, headlines, self._tally(), charts, self._listings()
-        )
+        return _page.render(self)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -80,21 +108,29 @@ class Comparison:
 
     def _headlines(self) -> list[str]:
         """The verdict, and then what else a reader must know before the lists."""
-        first = self.first_divergence
-        caveats = [_BY_POSITION] if any(map(_UNNAMED.search, self.matched)) else []
-        caveats += [_NO_ATTRIBUTES] if self._lacks_attributes else []
-        if self.left_out:
-            names = ", ".join(f"`{key}`" for key in self.left_out)
-            caveats.append(f"Wall-clock times were left out: {names}.")
-        if first is None:
-            return (self.problems or ["The runs match."]) + caveats
-        lines = [f"First divergence at {first}"]
+        lines = []
+        if first := self.first_divergence:
+            lines.append(f"First divergence at {first}")
         unequal = _first(self.mismatched)
         if unequal and unequal is not first:
             lines.append(f"First unequal value at {unequal}")
         if in_snapshots := [each for each in self.mismatched if each.label is not None]:
-            lines.append(_first_unequal_snapshot(in_snapshots))
-        return lines + self.problems + caveats
+            earliest = in_snapshots[0]
+            sections = (each.section for each in in_snapshots if each.label == earliest.label)
+            names = (_SECTION_NAMES.get(name, name) for name in dict.fromkeys(sections))
+            lines.append(f"First unequal {earliest._place}: {', '.join(names)}")
+        lines += self.problems
+        if self.ok:
+            lines.append("The runs match.")
+        if any(map(_UNNAMED.search, self.matched)):
+            lines.append(
+                "Parameters without a name were paired by position, which can hide swapped "
+                "optimizer state. Pass the `model` that holds them to `snapshot`."
+            )
+        if self.left_out:
+            times = ", ".join(f"`{key}`" for key in self.left_out)
+            lines.append(f"Wall-clock times were left out: {times}.")
+        return lines
 
     def _tally(self) -> str:
         return (
@@ -118,9 +154,3 @@ def in_run_order(difference: Difference) -> tuple[float, bool, bool]:
 def _first(differences: list[Difference]) -> Difference | None:
     stepped = [each for each in differences if each.section in STEPPED]
     return min(stepped or differences, key=in_run_order, default=None)
-
-
-def _first_unequal_snapshot(differences: list[Difference]) -> str:
-    sections = (each.section for each in differences if each.label == differences[0].label)
-    names = ", ".join(SECTION_NAMES.get(name, name) for name in dict.fromkeys(sections))
-    return f"First unequal {place(differences[0])}: {names}"

@@ -16,24 +16,31 @@ def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> 
     views = view_optimizers(optimizers, known)
     # Sorted by name, so that the order in which they were passed makes no difference.
     views.sort(key=lambda view: min((each.name for each, _ in view.members()), default=""))
-    values = {parameter.name: parameter.value for parameter in known.values()}
-    seeds = {name: values.pop(name) for name in list(values) if "seed_generator_state" in name}
-    return {
-        "config": {} if config is None else config,
-        "random": _random_state() | seeds,
-        "optimizers": [_settings(view) for view in views],
-        "schedulers": [_scheduler(scheduler) for scheduler in as_list(schedulers)],
-        "parameters": values,
-        "state": _optimizer_state(views),
-    }
-
-
-def _optimizer_state(views: list[OptimizerView]) -> dict[str | int, Any]:
     state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
     for index, view in enumerate(views):
         for name, slots in view.state.items():
             state[f"{name} in optimizer {index}" if name in state else name] = slots
-    return state
+
+    generators: dict[str, Any] = {
+        "python": state_bytes(random.getstate()),
+        "numpy": state_bytes(np.random.get_state(legacy=False)),
+    }
+    if torch := sys.modules.get("torch"):
+        generators["torch"] = torch.get_rng_state()
+        if torch.cuda.is_initialized():
+            generators["cuda"] = torch.cuda.get_rng_state()
+    parameters: dict[str, Any] = {}
+    for parameter in known.values():
+        section = generators if "seed_generator_state" in parameter.name else parameters
+        section[parameter.name] = parameter.value
+    return {
+        "config": {} if config is None else config,
+        "random": generators,
+        "optimizers": [_settings(view) for view in views],
+        "schedulers": [_scheduler(scheduler) for scheduler in as_list(schedulers)],
+        "parameters": parameters,
+        "state": state,
+    }
 
 
 def _settings(view: OptimizerView) -> dict[str, Any]:
@@ -42,7 +49,8 @@ def _settings(view: OptimizerView) -> dict[str, Any]:
     group_of: dict[str, str] = {}
     for group in view.groups:
         names = [parameter.name for parameter in group.parameters]
-        groups[first := min(names, default="")] = group.options
+        first = min(names, default="")
+        groups[first] = group.options
         group_of |= dict.fromkeys(names, first)
     return {"class": view.name, "defaults": view.defaults, "groups": groups, "group_of": group_of}
 
@@ -55,14 +63,4 @@ def _scheduler(scheduler: Any) -> Any:
     state = {"class": class_name(type(scheduler)), **scheduler.state_dict()}
     if "_schedulers" in state:  # a chain's own state leaves out the classes of its links
         state["_schedulers"] = [_scheduler(link) for link in scheduler._schedulers]
-    return state
-
-
-def _random_state() -> dict[str, Any]:
-    state = {"python": state_bytes(random.getstate())}
-    state["numpy"] = state_bytes(np.random.get_state(legacy=False))
-    if torch := sys.modules.get("torch"):
-        state["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            state["cuda"] = torch.cuda.get_rng_state()
     return state

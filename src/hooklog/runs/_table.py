@@ -3,7 +3,6 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import MappingProxyType
@@ -39,11 +38,16 @@ class Slot(BaseModel):
     def shared(self) -> bool:
         return self.shape in ("global", "opaque")
 
-    def kept_for(self, rank: int) -> bool:
-        """Whether a parameter with that many axes has this slot."""
-        if self.shape in ("row", "column") and rank < 2:
+    def required(self, options: Mapping[str, Any]) -> bool:
+        """Whether an optimizer with these options must have this slot."""
+        return not self.optional and (self.when is None or bool(options.get(self.when)))
+
+    def kept_for(self, parameter: Shape) -> bool:
+        """Whether a parameter of that shape has this slot."""
+        axes = len(parameter)
+        if self.shape in ("row", "column") and axes < 2:
             return self.vector == "scalar"
-        return {"all": True, "below-2": rank < 2, "2": rank == 2, "not-2": rank != 2}[self.ranks]
+        return {"all": True, "below-2": axes < 2, "2": axes == 2, "not-2": axes != 2}[self.ranks]
 
     def shape_for(self, parameter: Shape) -> Shape | None:
         if self.shape == "opaque":
@@ -142,22 +146,19 @@ def state_shape(
         fix = "If it is your own, register it in an OptimizerTable and pass that as `table`."
         raise OptimizerError(f"unknown optimizer `{optimizer}`.{hint} {fix}", str(optimizer))
     slots = known[optimizer]
-    if slot not in slots:
-        names = ", ".join(slots) or "none"
-        raise OptimizerError(f"{optimizer} has no slot `{slot}`. Its slots: {names}.", slot)
-    shape = _as_shape(parameter_shape)
-    if not slots[slot].kept_for(len(shape)):
-        names = ", ".join(name for name in slots if slots[name].kept_for(len(shape))) or "none"
+    try:
+        shape = tuple(map(operator.index, parameter_shape))
+    except TypeError:
+        shape = None
+    if shape is None or any(size < 0 for size in shape):
+        given = f"{parameter_shape!r:.100}"
+        raise OptimizerError(f"parameter_shape must be sizes such as (64, 32), got {given}.")
+    kept = [name for name in slots if slots[name].kept_for(shape)]
+    if slot not in kept:
         problem = f"{optimizer} keeps no `{slot}` for a parameter of shape {shape}."
+        names = ", ".join(kept) or "none"
         raise OptimizerError(f"{problem} Its slots for that shape: {names}.", slot)
     return slots[slot].shape_for(shape)
-
-
-def _as_shape(sizes: Iterable[int]) -> Shape:
-    with suppress(TypeError):
-        if min(shape := tuple(map(operator.index, sizes)), default=0) >= 0:
-            return shape
-    raise OptimizerError(f"parameter_shape must be sizes such as (64, 32), got {sizes!r:.100}.")
 
 
 def table_or_default(table: OptimizerTable | None) -> OptimizerTable:

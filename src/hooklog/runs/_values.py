@@ -9,28 +9,25 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum
-from functools import partial
-from inspect import getmembers, ismemberdescriptor
+from functools import cached_property, partial
+from inspect import getmembers, ismemberdescriptor, isroutine
 from os import PathLike
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
-from hooklog.runs._attributes import public_attributes
 from hooklog.runs._errors import RunError, reason
 from hooklog.runs._format import MAX_DEPTH, Array, KeyPath, key_of
 
+# A path, and what is at its end: a JSON scalar, an empty list or dict, or an array.
+Leaf = tuple[KeyPath, Any]
+
 _DESCRIBERS = ("to_dict", "get_config")
-
-
-class Leaf(NamedTuple):
-    """A JSON scalar, an empty list or dict, or an array, and the path to it."""
-
-    path: KeyPath
-    value: Any
-    is_attribute: bool = False  # whether the path leads through one of `public_attributes`
+# The attributes of these packages' classes are machinery, not settings.
+_LIBRARIES = {"accelerate", "keras", "lightning", "pytorch_lightning", "torch", "transformers"}
+_LIBRARIES |= {"numpy", "omegaconf", "pydantic", *sys.stdlib_module_names}
 
 
 def instance_of(value: object, module: str, name: str) -> bool:
@@ -59,7 +56,12 @@ def flatten(
     parents: tuple[int, ...] = (),
     visited: tuple[type, ...] = (),
 ) -> Iterator[Leaf]:
-    """Yield the leaves of `value`. An object that is not data is an error, unless `describe`."""
+    """Yield the leaves of `value`. An object that is not data is an error, unless `describe`.
+
+    `parents` has the id of each object that holds `value`, and `visited` the classes whose
+    properties or class attributes led to it. Those are not read again, since a property such as
+    `parent` may return a new object for ever.
+    """
     if describe and id(value) in parents:
         value = "<cycle>"
     if len(path) > MAX_DEPTH:
@@ -70,45 +72,64 @@ def flatten(
     except Exception as error:  # it runs the object's own code, such as `to_dict`
         fix = "Pass arrays, numbers and strings, or lists and dicts of them."
         raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
-    parents, children = (*parents, id(value)), _children(plain)
+    parents = (*parents, id(value))
+    children: list[tuple[Any, Any]] = []
+    if isinstance(plain, dict):
+        children = [(k if type(k) in (str, int) else _text(k), item) for k, item in plain.items()]
+    elif isinstance(plain, list):
+        children = list(enumerate(plain))
     if not children:
-        yield Leaf(path, plain)
+        yield path, plain
     for key, child in children:
         yield from flatten(child, describe, (*path, key), parents, visited)
-    if describe:
-        for name, read, classes in public_attributes(value, dict(children), visited):
-            leaves = _flatten_attribute(read, (*path, name), parents, classes)
-            yield from map(_digested, leaves) if _chooses_what_to_show(value, plain) else leaves
+    if not describe:
+        return
+
+    # What an object leaves out of its own `repr` or `to_dict()` may be a password.
+    describes_itself = isinstance(plain, str) or any(hasattr(value, it) for it in _DESCRIBERS)
+    hide_text = describes_itself and not isinstance(value, type)
+    for where, leaf in _other_attributes(value, dict(children), path, parents, visited):
+        if hide_text and isinstance(leaf, str):
+            leaf = f"<hidden text {hashlib.sha256(ascii(leaf).encode()).hexdigest()[:12]}>"
+        yield where, leaf
 
 
-def _flatten_attribute(
-    read: Any, path: KeyPath, parents: tuple[int, ...], visited: tuple[type, ...]
+def _other_attributes(
+    value: Any,
+    stored: dict[Any, Any],
+    path: KeyPath,
+    parents: tuple[int, ...],
+    visited: tuple[type, ...],
 ) -> Iterator[Leaf]:
-    try:
-        for leaf in flatten(read(), True, path, parents, visited):
-            yield leaf._replace(is_attribute=True)
-    except Exception as error:  # such as a property that is valid only later in the run
-        yield Leaf(path, f"<raises {type(error).__name__}>", is_attribute=True)
-
-
-def _chooses_what_to_show(value: Any, plain: Any) -> bool:
-    """Whether `plain` is the object's own account of itself, which may leave out a password."""
-    has_own_account = isinstance(plain, str) or any(hasattr(value, it) for it in _DESCRIBERS)
-    return has_own_account and not isinstance(value, type)
-
-
-def _digested(leaf: Leaf) -> Leaf:
-    """Return `leaf` with its text replaced by a digest, which can be compared but not read."""
-    if not isinstance(leaf.value, str):
-        return leaf
-    digest = hashlib.sha256(ascii(leaf.value).encode()).hexdigest()
-    return leaf._replace(value=f"<hidden text {digest[:12]}>")
-
-
-def _children(plain: Any) -> list[tuple[str | int, Any]]:
-    if isinstance(plain, dict):
-        return [(k if type(k) in (str, int) else _text(k), item) for k, item in plain.items()]
-    return list(enumerate(plain)) if isinstance(plain, list) else []
+    """Yield the leaves of the public attributes and properties that are not `stored` already."""
+    cls = value if isinstance(value, type) else type(value)
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    if not bases or issubclass(cls, Enum) or hasattr(cls, "__array__"):
+        return
+    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
+    fields = getattr(value, "__dict__", {}) if value is not cls else {}
+    skipped = set(stored)
+    if issubclass(cls, BaseModel):
+        skipped.update(vars(BaseModel))  # pydantic copies these into each subclass
+    if issubclass(cls, tuple):
+        skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
+    for name, member in (members | fields).items():
+        # A function under another name, as in `loss = mse_loss`, is a setting and not a method.
+        is_method = isroutine(member) and getattr(member, "__name__", None) == name
+        is_field = name in fields or ismemberdescriptor(member)
+        if name in skipped or name.startswith("_") or is_method:
+            continue
+        if cls in visited and not is_field:
+            continue
+        try:
+            if isinstance(member, cached_property):
+                attribute = member.func(value)  # filling the cache early could change the run
+            else:
+                attribute = getattr(value, name)
+            classes = visited if is_field else (*visited, cls)
+            yield from flatten(attribute, True, (*path, name), parents, classes)
+        except Exception as error:  # such as a property that is valid only later in the run
+            yield (*path, name), f"<raises {type(error).__name__}>"
 
 
 def _plain(value: Any, describe: bool) -> Any:
@@ -119,46 +140,7 @@ def _plain(value: Any, describe: bool) -> Any:
         return int(str(value))  # this refuses one with too many digits to be read back
     if isinstance(value, Enum | PathLike | bytes | bytearray | str):
         return _text(value)
-    for convert in (_generator_state, _as_array, _as_container):
-        if not isinstance(value, type) and (plain := convert(value)) is not NotImplemented:
-            return plain
-    if not describe:
-        raise TypeError(f"{type(value).__name__} is not plain data")
-    return _describe(value)
 
-
-def _as_array(value: Any) -> Any:
-    if instance_of(value, "keras", "Variable"):
-        value = value.value
-    if instance_of(value, "torch", "Tensor"):
-        return list(value.unbind()) if value.is_nested else _from_numpy(_from_torch(value))
-    if isinstance(value, np.ma.MaskedArray):
-        return {"data": value.filled(0), "mask": np.ma.getmaskarray(value)}
-    if isinstance(value, Mapping):  # it may answer to any attribute
-        return NotImplemented
-    if isinstance(value, int | float | complex) or hasattr(value, "__array__"):
-        return _from_numpy(np.asarray(value))
-    return NotImplemented
-
-
-def _as_container(value: Any) -> Any:
-    if isinstance(value, Mapping | BaseModel):
-        return dict(value)
-    if isinstance(value, Sequence):
-        return list(value)
-    if isinstance(value, Set):
-        return sorted(value, key=_text)
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    return vars(value) if isinstance(value, SimpleNamespace | Namespace) else NotImplemented
-
-
-def state_bytes(state: object) -> Array:
-    """Return a random state as bytes, so that no tolerance applies and it differs as a whole."""
-    return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
-
-
-def _generator_state(value: Any) -> Any:
     if isinstance(value, random.Random):
         return state_bytes(value.getstate())
     if isinstance(value, np.random.RandomState):
@@ -167,7 +149,37 @@ def _generator_state(value: Any) -> Any:
         return state_bytes(value.bit_generator.state)
     if instance_of(value, "torch", "Generator"):
         return _from_torch(value.get_state())
-    return NotImplemented
+
+    if instance_of(value, "keras", "Variable"):
+        value = value.value
+    if instance_of(value, "torch", "Tensor"):
+        return list(value.unbind()) if value.is_nested else _from_numpy(_from_torch(value))
+    if isinstance(value, np.ma.MaskedArray):
+        return {"data": value.filled(0), "mask": np.ma.getmaskarray(value)}
+    if isinstance(value, Mapping):  # before `__array__`, since it may answer to any attribute
+        return dict(value)
+    is_class = isinstance(value, type)
+    if isinstance(value, int | float | complex) or (hasattr(value, "__array__") and not is_class):
+        return _from_numpy(np.asarray(value))
+
+    if isinstance(value, BaseModel):
+        return dict(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    if isinstance(value, Set):
+        return sorted(value, key=_text)
+    if dataclasses.is_dataclass(value) and not is_class:
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, SimpleNamespace | Namespace):
+        return vars(value)
+    if not describe:
+        raise TypeError(f"{type(value).__name__} is not plain data")
+    return _describe(value)
+
+
+def state_bytes(state: object) -> Array:
+    """Return a random state as bytes, so that no tolerance applies and it differs as a whole."""
+    return np.frombuffer(json.dumps(state, default=np.ndarray.tolist).encode(), np.uint8)
 
 
 def _describe(value: Any) -> Any:

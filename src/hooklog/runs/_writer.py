@@ -13,7 +13,7 @@ from typing import NoReturn
 from safetensors.numpy import save
 
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import Array, checksum
+from hooklog.runs._format import Array, checksum, encode
 
 
 class RunWriter:
@@ -65,19 +65,17 @@ class RunWriter:
     def close(self, *, finished: bool) -> None:
         """Refuse all later writes. With `finished`, write the end marker first."""
         with closing(self._file), closing(self._lock_file):
-            if not self.closed and os.getpid() == self._pid:
-                forks = self._process_lock() if hasattr(os, "fork") else nullcontext()
-                with self._thread_lock, forks:
+            if self.closed or os.getpid() != self._pid:
+                return
+            forks = self._process_lock() if hasattr(os, "fork") else nullcontext()
+            with self._thread_lock, forks:
+                try:
                     if finished:
-                        self._write_end_marker()
-                    self._ended[0] = 1
-
-    def _write_end_marker(self) -> None:
-        try:
-            self._require_own_log()
-            self.append(b'{"end":%d,"attributes":true}\n' % checksum(self._log, self._file.tell()))
-        except OSError as error:
-            self._fail(error)
+                        self._require_own_log()
+                        self.append(encode({"end": checksum(self._log, self._file.tell())}))
+                except OSError as error:
+                    self._fail(error)
+                self._ended[0] = 1
 
     @contextmanager
     def _process_lock(self) -> Iterator[None]:
