@@ -13,9 +13,11 @@ from hooklog._core.errors import RuleError
 from hooklog._core.fileformat import document_of
 from hooklog._core.registry import Registry, load_registry
 from hooklog._core.rule import Rule
-from hooklog._core.rulefile import preset_path
 from hooklog._core.stage import Loop
 from hooklog._core.text import did_you_mean, printable
+
+# What Markdown would not show as text. An underscore inside a word is safe.
+_MARKUP = re.compile(r"[][\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,10 +29,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Print the rules."""
-    path = args.config or (None if args.preset else find_config(Path.cwd()))
-    if path is None and not args.preset:
+    if args.config:
+        registry = load_registry(args.config, args.preset)
+    elif args.preset:
+        registry = Registry.preset(args.preset)
+    elif nearest := find_config(Path.cwd()):
+        registry = Registry.load(nearest)
+    else:
         print("hooklog: no configuration found; showing the preset `lightning`.", file=sys.stderr)
-    registry = load_registry(path or preset_path(args.preset or "lightning"), args.preset)
+        registry = Registry.preset("lightning")
     if args.hook is not None and args.hook not in registry:
         hint = did_you_mean(args.hook, registry) or " Run `hooklog rules` to see them all."
         raise RuleError(f"there is no hook `{args.hook}`.{hint}")
@@ -39,48 +46,60 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _table(registry: Registry, only: str | None) -> list[list[str]]:
-    """Return the header and a row for each place of each hook. Without stages, hooks have none."""
+    """Return the header, and a row for each place of each hook."""
     rows = [["Hook", "Place", "on_step", "on_epoch", "Why not", "Instead"]]
     for hook in registry if only is None else [only]:
         for place, rule in _places(registry, hook):
             on_step = _option(rule.allowed_on_step, rule.default_on_step)
             on_epoch = _option(rule.allowed_on_epoch, rule.default_on_epoch)
-            cells = hook, place, on_step, on_epoch, rule.reason, rule.instead or ""
-            rows.append([*map(printable, cells)])
-    return rows if registry.loop else [[hook, *rest] for hook, _, *rest in rows]
+            cells = [hook, place, on_step, on_epoch, rule.reason, rule.instead or ""]
+            rows.append([printable(cell) for cell in cells])
+    if not registry.loop:
+        for row in rows:
+            del row[1]  # without stages, no hook has a place
+    return rows
 
 
 def _places(registry: Registry, hook: str) -> Iterator[tuple[str, Rule]]:
+    """Yield each place of `hook` in words, with its rule there."""
     loop = registry.loop
-    if hook not in loop.places:
-        yield (
-            "before" if hook in loop.before else "after" if hook in loop.after else "",
-            registry[hook],
-        )
+    if hook in loop.before:
+        yield "before", registry[hook]
+    elif hook in loop.after:
+        yield "after", registry[hook]
+    elif hook not in loop.places:
+        yield "", registry[hook]
     for stage, place in loop.places.get(hook, {}).items():
-        label = f"{stage} {place}{', ends it' if loop.ends_step(hook, stage) else ''}"
+        label = f"{stage} {place}"
+        if loop.ends_step(hook, stage):
+            label += ", ends it"
         yield label, registry.overrides.get(hook) or loop.rule(hook, stage)
 
 
 def _option(allowed: tuple[bool, ...], default: bool | None) -> str:
-    return f"{'default' if len(allowed) > 1 else 'only'} {default}" if allowed else "forbidden"
+    if not allowed:
+        return "forbidden"
+    return f"default {default}" if len(allowed) > 1 else f"only {default}"
 
 
 def _text(registry: Registry, only: str | None) -> str:
     rows = _table(registry, only)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
-    for *names, on_step, last, reason, instead in rows:
+    for *hook_and_place, on_step, on_epoch, reason, instead in rows:
+        cells = [cell.ljust(width) for cell, width in zip(hook_and_place, widths, strict=False)]
+        cells.append(on_step.ljust(len("default False")))
         if on_step == "forbidden":
-            last = "; ".join(filter(None, [reason, instead and f"use {instead}"]))
-        lines.append("  ".join([*map(str.ljust, names, widths), f"{on_step:13}", last]).rstrip())
+            advice = f"use {instead}" if instead else ""
+            cells.append("; ".join(part for part in (reason, advice) if part))
+        else:
+            cells.append(on_epoch)
+        lines.append("  ".join(cells).rstrip())
     return "\n".join(lines)
 
 
-def markdown(registry: Registry, only: str | None = None) -> str:
-    """Return the rules as a Markdown table, in which users' text stays text."""
-    markup = re.compile(r"[][\\`*<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
-    rows = [[markup.sub(r"\\\g<0>", cell) for cell in row] for row in _table(registry, only)]
+def _markdown(registry: Registry, only: str | None) -> str:
+    rows = [[_MARKUP.sub(r"\\\g<0>", cell) for cell in row] for row in _table(registry, only)]
     rows.insert(1, ["---"] * len(rows[0]))
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
@@ -103,4 +122,4 @@ def _json(registry: Registry, only: str | None) -> str:
     return json.dumps(_document(registry, only), indent=2)
 
 
-_FORMATS = {"text": _text, "markdown": markdown, "toml": _toml, "json": _json}
+_FORMATS = {"text": _text, "markdown": _markdown, "toml": _toml, "json": _json}

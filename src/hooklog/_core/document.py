@@ -65,9 +65,12 @@ def _load_json(text: str) -> Any:
 
 
 def _explain(error: ValueError, text: str) -> str:
-    number = getattr(error, "lineno", None)
-    line = text.rstrip().split("\n")[:number][-1]
-    shown = f" in `{line.strip()[:100]}`" if number else ""
+    """Return a parser's error with the line that it is about, and the likely fix."""
+    problem = str(error)
+    if number := getattr(error, "lineno", None):
+        lines = text.rstrip().split("\n")
+        line = lines[min(number, len(lines)) - 1]  # the error may lie past the last line
+        problem += f" in `{line.strip()[:100]}`"
     if re.search("overwrite|twice|duplicate", str(error), re.IGNORECASE):
-        return f"{error}{shown}. A name may stand only once: remove the duplicate."
-    return f"{error}{shown}. Check the quotes, commas and brackets there."
+        return f"{problem}. A name may stand only once: remove the duplicate."
+    return f"{problem}. Check the quotes, commas and brackets there."

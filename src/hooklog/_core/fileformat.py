@@ -67,31 +67,41 @@ def parse_file(data: dict[str, Any], path: Path) -> RuleFile:
     if isinstance(version, int) and version > FORMAT:
         problem = f"this hooklog reads formats up to {FORMAT}, not {version}. Upgrade hooklog."
         raise RuleError(problem, path, f"{prefix}format")
-    file = validate(RuleFile, {k: v for k, v in data.items() if k != "$schema"}, path, prefix)
-    file.hooks = {name: _parse_hook(name, it, path, prefix) for name, it in file.hooks.items()}
-    _check_stage_tables(file, path, prefix)
-    return file
+    data = {key: value for key, value in data.items() if key != "$schema"}
+    file = validate(RuleFile, data, path, prefix)
 
+    for name, entry in file.hooks.items():
+        if not name.strip():
+            raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
+        file.hooks[name] = _parse_rule(name, entry, path, f"{prefix}hooks.{name}")
 
-def _parse_hook(name: str, entry: object, path: Path, prefix: str) -> Rule:
-    if not name.strip():
-        raise RuleError("a hook's name is empty. Give it one.", path, f"{prefix}hooks")
-    is_shape = isinstance(entry, str) and normal_name(entry) in SHAPES
-    if name in ("before", "after") and isinstance(entry, str | list) and not is_shape:
-        raise RuleError(_AT_THE_TOP, path, f"{prefix}hooks.{name}")
-    return _parse_rule(entry, path, f"{prefix}hooks.{name}")
-
-
-def _check_stage_tables(file: RuleFile, path: Path, prefix: str) -> None:
-    used = [key for key in ("stages", "before", "after") if key in file.model_fields_set]
-    if used and file.format < 2:
-        raise RuleError(f"format 1 has no `{used[0]}`. Write format = 2.", path, f"{prefix}format")
+    for key in ("stages", "before", "after"):
+        if key in data and file.format < 2:
+            raise RuleError(f"format 1 has no `{key}`. Write format = 2.", path, f"{prefix}format")
     for name, table in file.stages.items():
         place = f"{prefix}stages.{name}"
         if not isinstance(table, dict):
             problem = f"it must be a table with the keys begin, step and end, got {table!r:.60}."
             raise RuleError(problem, path, place)
         _refuse_unknown_keys(StageTable, table, path, f"{place}.")
+    return file
+
+
+def _parse_rule(hook: str, entry: object, path: Path, key: str) -> Rule:
+    if entry is None:
+        return Rule.forbidden()
+    if isinstance(entry, dict):
+        # Misspelt keys too should get the hints of the kind of table that was meant.
+        has_levels = any("_on_" in field for field in entry)
+        if has_levels and not entry.keys() & Forbidden.model_fields:
+            return validate(Rule, entry, path, f"{key}.")
+        table = validate(Forbidden, entry, path, f"{key}.")
+        return Rule.forbidden(table.forbidden, table.instead)
+    # In TOML, a top-level key that is written below [hooks] becomes one of its entries.
+    is_shape = isinstance(entry, str) and normal_name(entry) in SHAPES
+    if hook in ("before", "after") and isinstance(entry, str | list) and not is_shape:
+        raise RuleError(_AT_THE_TOP, path, key)
+    return rule_of_shape(entry, key=key, or_else="a table", path=path)
 
 
 def extend_loop(loop: Loop, file: RuleFile, path: Path) -> Loop:
@@ -101,9 +111,10 @@ def extend_loop(loop: Loop, file: RuleFile, path: Path) -> Loop:
     for name, table in file.stages.items():
         with _located(path, f"{prefix}stages.{name}."):
             stages[name] = replace(stages.get(name, Stage()), **table)
+    before = loop.before if file.before is None else file.before
+    after = loop.after if file.after is None else file.after
     with _located(path, prefix):
-        before = loop.before if file.before is None else file.before
-        return Loop(stages, before, loop.after if file.after is None else file.after)
+        return Loop(stages, before, after)
 
 
 @contextmanager
@@ -113,17 +124,6 @@ def _located(path: Path, prefix: str) -> Iterator[None]:
         yield
     except RuleError as error:
         raise RuleError(error.problem, path, f"{prefix}{error.key}") from None
-
-
-def _parse_rule(entry: object, path: Path, key: str) -> Rule:
-    if entry is None:
-        return Rule.forbidden()
-    if isinstance(entry, dict):
-        if entry.keys() & Forbidden.model_fields or not any("_on_" in field for field in entry):
-            table = validate(Forbidden, entry, path, f"{key}.")
-            return Rule.forbidden(table.forbidden, table.instead)
-        return validate(Rule, entry, path, f"{key}.")
-    return rule_of_shape(entry, key=key, or_else="a table", path=path)
 
 
 def validate(model: type[Model], data: dict[str, Any], path: Path, prefix: str) -> Model:
@@ -140,7 +140,8 @@ def validate(model: type[Model], data: dict[str, Any], path: Path, prefix: str) 
     else:
         wanted = fault["msg"].replace("Input", "it").replace("tuple", "list")
         problem = f"{wanted}, not {fault['input']!r:.100}."
-    raise RuleError(problem, path, (prefix + ".".join(map(str, fault["loc"]))).rstrip("."))
+    key = prefix + ".".join(map(str, fault["loc"]))
+    raise RuleError(problem, path, key.rstrip("."))
 
 
 def _refuse_unknown_keys(

@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -15,7 +16,8 @@ from hooklog._core.validator import Validator
 
 Class = TypeVar("Class", bound=type)
 Method = Callable[..., Any]
-_OPTIONS = ("on_step", "on_epoch")
+_KEYWORD_ONLY = sys.maxsize  # a position that no argument reaches
+_NAME_IS_TAKEN = "@guard needs the attribute `validator` for itself. Rename yours."
 
 
 def guard(
@@ -33,41 +35,57 @@ def guard(
     Raises:
         RuleError: The class has no such method, or cannot hold the attribute `validator`.
     """
-    new_validator = functools.partial(Validator, registry, on_violation=on_violation)
-    new_validator()  # refuses bad arguments now, and not in the first hook
+    Validator(registry, on_violation=on_violation)  # refuses bad arguments now, not in a hook
 
     def get_validator(self: Any) -> Any:
-        # setdefault, so that threads which race to make it end up with the same one
-        return self.__dict__.get("validator") or vars(self).setdefault("validator", new_validator())
+        validator = self.__dict__.get("validator")
+        if validator is None:
+            validator = Validator(registry, on_violation=on_violation)
+            validator.is_guarded = True
+            validator = vars(self).setdefault("validator", validator)  # threads may race
+        return validator
 
     def set_validator(self: Any, validator: object) -> None:
         if not isinstance(validator, Validator):
-            raise RuleError("@guard needs the attribute `validator` for itself. Rename yours.")
+            raise RuleError(_NAME_IS_TAKEN)
+        present = vars(self).get("validator", validator)
+        if present is not validator and present.logbooks:
+            raise RuleError(
+                "An open logbook shares the present validator, and would see no hook of the new "
+                "one. Set the validator before you make the logbook."
+            )
+        for name in validator.registry:
+            if name not in registry and inspect.isfunction(getattr(type(self), name, None)):
+                raise RuleError(
+                    f"This validator has a rule for the method `{name}`, which @guard would not "
+                    "run as a hook. Register it in the registry that @guard was given."
+                )
+        validator.is_guarded = True
         vars(self)["validator"] = validator
 
-    def wrap(cls: type, names: Iterable[str]) -> None:
+    def guard_methods(cls: type, names: list[str]) -> None:
         for name in names:
-            _wrap(cls, name, _with_levels if name == log else _as_hook)
+            _replace_method(cls, name, _log_wrapper if name == log else _hook_wrapper)
         subclass: type
         for subclass in type.__subclasses__(cls):
-            wrap(subclass, names)
+            guard_methods(subclass, names)
 
     def decorate(cls: Class) -> Class:
         _check_class(cls, log)
-        inherited = vars(cls).get("__init_subclass__")
+        own_init_subclass = vars(cls).get("__init_subclass__")
 
         def init_subclass(subclass: type, /, **options: Any) -> None:
-            if inherited is None:
+            if own_init_subclass is None:
                 super(cls, subclass).__init_subclass__(**options)  # type: ignore[arg-type]
             else:
-                inherited.__func__(subclass, **options)
-            wrap(subclass, [log, *registry])
+                own_init_subclass.__func__(subclass, **options)
+            guard_methods(subclass, [log, *registry])
 
-        wrap(cls, [log, *registry])
-        _wrap(cls, "__init__", _with_validator)
+        guard_methods(cls, [log, *registry])
+        _replace_method(cls, "__init__", _init_wrapper)
         cls.validator = property(get_validator, set_validator)  # type: ignore[attr-defined]
         cls.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
-        registry.listeners.append(lambda name: wrap(cls, [name]))
+        registry.listeners.append(lambda name: guard_methods(cls, [name]))
         return cls
 
     return decorate
@@ -77,18 +95,24 @@ def _check_class(cls: type, log: str) -> None:
     method = inspect.getattr_static(cls, log, None)
     if not inspect.isfunction(method):
         problem = f"it has no method `{log}`. Name your logging method: @guard(registry, log=...)."
-    elif _positions(method) is None:
+    elif _option_positions(method) is None:
         problem = f"`{log}` cannot receive the levels. Add `on_step=None, on_epoch=None` to it."
     elif not cls.__dictoffset__:
         problem = 'its instances cannot hold a validator. Add "__dict__" to its __slots__.'
     elif "validator" in vars(cls):
-        problem = "@guard needs the attribute `validator` for itself. Rename yours."
+        problem = _NAME_IS_TAKEN
     else:
         return
     raise RuleError(problem, key=cls.__name__)
 
 
-def _wrap(cls: type, name: str, wrapper_of: Callable[[str, Method, Method], Method | None]) -> None:
+def _replace_method(
+    cls: type, name: str, make_wrapper: Callable[[str, Method, Method], Method | None]
+) -> None:
+    """Put a wrapper in place of the plain method `name`, if `cls` has one that is not wrapped yet.
+
+    `make_wrapper` gets the name, the method to inspect, and the function to call for it.
+    """
     method = inspect.getattr_static(cls, name, None)
     # functools.wraps copies attributes, so a mere flag would also mark a user's override.
     if not inspect.isfunction(method) or getattr(method, "_guarded", None) is method:
@@ -97,16 +121,19 @@ def _wrap(cls: type, name: str, wrapper_of: Callable[[str, Method, Method], Meth
     def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(super(cls, self), name)(*args, **kwargs)
 
-    wrapper = wrapper_of(name, method, method if name in vars(cls) else inherited)
-    if wrapper is not None:
-        functools.update_wrapper(wrapper, method)
-        # getfullargspec ignores __wrapped__, and torch.compile counts compilations by code object.
-        vars(wrapper).update(_guarded=wrapper, __signature__=inspect.signature(method))
-        wrapper.__code__ = wrapper.__code__.replace()
-        setattr(cls, name, wrapper)
+    wrapper = make_wrapper(name, method, method if name in vars(cls) else inherited)
+    if wrapper is None:
+        return
+    functools.update_wrapper(wrapper, method)
+    vars(wrapper)["_guarded"] = wrapper
+    vars(wrapper)["__signature__"] = inspect.signature(method)  # getfullargspec ignores __wrapped__
+    wrapper.__code__ = (
+        wrapper.__code__.replace()
+    )  # torch.compile limits compilations by code object
+    setattr(cls, name, wrapper)
 
 
-def _with_validator(name: str, method: Method, call: Method) -> Method:
+def _init_wrapper(name: str, method: Method, call: Method) -> Method:
     def init(self: Any, /, *args: Any, **kwargs: Any) -> None:
         _ = self.validator  # now, since torch.compile could not make it on first use
         call(self, *args, **kwargs)
@@ -114,56 +141,63 @@ def _with_validator(name: str, method: Method, call: Method) -> Method:
     return init
 
 
-def _as_hook(name: str, method: Method, call: Method) -> Method:
+def _hook_wrapper(name: str, method: Method, call: Method) -> Method:
+    def start(self: Any, /, *args: Any, **kwargs: Any) -> suspend.Suspended:
+        return suspend.start_in(self.validator.hook(name), lambda: call(self, *args, **kwargs))
+
+    if suspend.runs_later(method):
+        return suspend.same_kind_as(method, start)
+
+    def decorated(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return suspend.drive(start(self, *args, **kwargs))
+
+    # A generator or a coroutine under a decorator, such as @contextmanager.
+    if suspend.runs_later(inspect.unwrap(method, stop=suspend.runs_later)):
+        return decorated
+
     def hook(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         scope = self.validator.hook(name)
         with scope:
             result = call(self, *args, **kwargs)
         # A decorator without functools.wraps hides that the method is a coroutine.
-        is_async = isinstance(result, (types.CoroutineType, types.AsyncGeneratorType))
-        return suspend.drive(scope, ExitStack(), result) if is_async else result
+        if isinstance(result, (types.CoroutineType, types.AsyncGeneratorType)):
+            return suspend.drive(suspend.Suspended(scope, ExitStack(), result))
+        return result
 
-    def start(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return suspend.start_in(self.validator.hook(name), lambda: call(self, *args, **kwargs))
-
-    def decorated(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return suspend.drive(*start(self, *args, **kwargs))
-
-    if suspend.runs_later(method):
-        return suspend.same_kind_as(method, start)
-    return (
-        decorated if suspend.runs_later(inspect.unwrap(method, stop=suspend.runs_later)) else hook
-    )
+    return hook
 
 
-def _positions(method: Method) -> list[float] | None:
-    """Return where each option stands among the arguments after `self`, or None if unknown."""
-    spec = inspect.getfullargspec(inspect.unwrap(method))
-    places: list[float] = []
-    for option in _OPTIONS:
-        if option in spec.args:
-            places.append(spec.args.index(option) - 1)
-        elif option in spec.kwonlyargs or (spec.varkw and not spec.varargs):
-            places.append(float("inf"))
-        else:
-            return None
-    return places
-
-
-def _with_levels(name: str, method: Method, call: Method) -> Method | None:
-    positions = _positions(method)
+def _log_wrapper(name: str, method: Method, call: Method) -> Method | None:
+    positions = _option_positions(method)
     if positions is None:  # an override that passes its arguments on to the guarded method
         return None
 
-    def guarded_log(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        values = dict(enumerate(args))
-        slots: list[tuple[dict[Any, Any], Any]] = [
-            (values, at) if at < len(args) else (kwargs, option)
-            for at, option in zip(positions, _OPTIONS, strict=True)
+    def guarded_log(self: Any, /, *args: Any, **kwargs: Any) -> Any:  # Reporter knows this name
+        given = [
+            args[position] if position < len(args) else kwargs.get(option)
+            for option, position in positions
         ]
-        levels = self.validator.resolve_current(*[holder.get(key) for holder, key in slots])
-        for (holder, key), level in zip(slots, levels, strict=True):
-            holder[key] = level
-        return call(self, *values.values(), **kwargs)
+        levels = self.validator.resolve_current(*given)
+        arguments = list(args)
+        for (option, position), level in zip(positions, levels, strict=True):
+            if position < len(args):
+                arguments[position] = level
+            else:
+                kwargs[option] = level
+        return call(self, *arguments, **kwargs)
 
     return guarded_log
+
+
+def _option_positions(method: Method) -> list[tuple[str, int]] | None:
+    """Return both options with their index in the arguments after `self`, or None if unknown."""
+    spec = inspect.getfullargspec(inspect.unwrap(method))
+    positions: list[tuple[str, int]] = []
+    for option in ("on_step", "on_epoch"):
+        if option in spec.args:
+            positions.append((option, spec.args.index(option) - 1))
+        elif option in spec.kwonlyargs or (spec.varkw and not spec.varargs):
+            positions.append((option, _KEYWORD_ONLY))
+        else:
+            return None
+    return positions

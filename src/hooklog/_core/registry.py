@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from hooklog._core.rule import Hook, Rule, hook_name, rule_of_shape
 from hooklog._core.rulefile import load_chain, preset_path
 from hooklog._core.stage import Hooks, Loop, Stage
 
+# Every legal call in one hook, worked out beforehand: `verdicts[on_step][on_epoch]`.
 Verdicts = dict[bool | None, dict[bool | None, Levels]]
 AnyRegistry = TypeVar("AnyRegistry", bound="Registry")
 
@@ -40,9 +41,10 @@ class Registry(Mapping[str, Rule]):
         self.loop = Loop()
         # The rules that do not follow from a hook's place in the loop.
         self.overrides: dict[str, Rule] = {}
-        # Validators hold this very dict, so that they see a later registration at once.
+        # By hook, or by hook and stage where its rule differs between stages. Validators hold this
+        # very dict, so that they see a later registration at once.
         self.verdicts: dict[object, Verdicts] = {}
-        self.listeners: list[Callable[[str], None]] = []
+        self.listeners: list[Callable[[str], None]] = []  # called with each registered hook
         self._rules: dict[str, Rule] = {}
         if isinstance(rules, Registry):
             self._fill(rules.loop, rules.overrides)
@@ -108,7 +110,7 @@ class Registry(Mapping[str, Rule]):
         if name in self._rules and not replace:
             raise RuleError("already registered. Pass replace=True to change its rule.", key=name)
         self._rules[name] = self.overrides[name] = rule
-        self.verdicts[name] = verdicts_of(rule)
+        self.verdicts[name] = _verdicts_of(rule)
         for stage in self.loop.places.get(name, ()):
             if (name, stage) in self.verdicts:  # the key of a scope that is open now
                 self.verdicts[name, stage] = self.verdicts[name]
@@ -121,9 +123,10 @@ class Registry(Mapping[str, Rule]):
             self._rules[hook] = rule
             by_stage = {stage: loop.rule(hook, stage) for stage in loop.places.get(hook, ())}
             if all(other == rule for other in by_stage.values()):
-                self.verdicts[hook] = verdicts_of(rule)
+                self.verdicts[hook] = _verdicts_of(rule)
             else:
-                self.verdicts |= {(hook, s): verdicts_of(it) for s, it in by_stage.items()}
+                for stage, stage_rule in by_stage.items():
+                    self.verdicts[hook, stage] = _verdicts_of(stage_rule)
         for hook, rule in overrides.items():
             self.register(hook, rule, replace=True)
 
@@ -152,29 +155,20 @@ def load_registry(path: Path, base: str | None = None) -> Registry:
 
 
 def _build(cls: type[AnyRegistry], loop: Loop, overrides: Mapping[str, Rule]) -> AnyRegistry:
+    """Make a registry from its parts. Stored pickles call this function, by this name."""
     registry = cls({})
     registry._fill(loop, overrides)
     return registry
 
 
-def verdicts_of(rule: Rule) -> Verdicts:
-    """Return every legal call, worked out beforehand: `verdicts[on_step][on_epoch]`."""
-    return _verdicts(rule.allowed_on_step, rule.allowed_on_epoch, *rule.fill())
-
-
-@cache
-def _verdicts(
-    steps: tuple[bool, ...], epochs: tuple[bool, ...], step_default: bool, epoch_default: bool
-) -> Verdicts:
-    if not steps:
+@lru_cache(maxsize=256)  # hooks of one shape share a table
+def _verdicts_of(rule: Rule) -> Verdicts:
+    if not rule.allowed_on_step:
         return {}
-    return {
-        on_step: {
-            on_epoch: Levels(
-                step_default if on_step is None else on_step,
-                epoch_default if on_epoch is None else on_epoch,
-            )
-            for on_epoch in (None, *epochs)
+    verdicts: Verdicts = {}
+    for on_step in (None, *rule.allowed_on_step):
+        verdicts[on_step] = {
+            on_epoch: Levels(*map(bool, rule.fill(on_step, on_epoch)))
+            for on_epoch in (None, *rule.allowed_on_epoch)
         }
-        for on_step in (None, *steps)
-    }
+    return verdicts

@@ -21,7 +21,7 @@ class Reporter:
             the user's line.
 
     Raises:
-        RuleError: `on_violation` is neither of the two.
+        RuleError: `on_violation` is neither of the two, or `stacklevel` is not an integer.
     """
 
     def __init__(
@@ -39,6 +39,8 @@ class Reporter:
     def __setattr__(self, name: str, value: object) -> None:
         if name == "on_violation" and not (isinstance(value, str) and value in ("raise", "warn")):
             raise RuleError(f'on_violation must be "raise" or "warn", got {value!r:.60}.')
+        if name == "stacklevel" and not isinstance(value, int):
+            raise RuleError(f"stacklevel must be an integer, got {value!r:.60}.")
         super().__setattr__(name, value)
 
     def report(self, error: HookLogError, outcome: str) -> None:
@@ -74,15 +76,16 @@ class Reporter:
 
     def user_frame(self) -> tuple[FrameType, int]:
         """Return the user's frame, and its stack level as this method's caller sees it."""
-        frame, level, remaining = sys._getframe(1), 1, self.stacklevel
+        frame = sys._getframe(1)
+        level = 1
+        users_frames = 0
         while frame.f_back is not None:
-            remaining -= not self._relays(frame, frame.f_back)
-            if remaining <= 0:
+            package = str(frame.f_globals.get("__name__")).partition(".")[0]
+            is_guarded_log = frame.f_back.f_code.co_name == "guarded_log"  # it passes the call on
+            if package not in self.packages and not is_guarded_log:
+                users_frames += 1
+            if users_frames >= self.stacklevel:
                 break
-            frame, level = frame.f_back, level + 1
+            frame = frame.f_back
+            level += 1
         return frame, level
-
-    def _relays(self, frame: FrameType, caller: FrameType) -> bool:
-        """Whether `frame` only passes the call on: it is ours, or a `log` that @guard wrapped."""
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        return package in self.packages or caller.f_code.co_name == "guarded_log"

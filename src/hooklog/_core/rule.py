@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, StrictBool, model_validator
 from typing_extensions import Self
@@ -68,17 +68,32 @@ class Rule(BaseModel):
     @classmethod
     def step_default(cls) -> Self:
         """Return a rule that allows anything, and by default delivers the value at each step."""
-        return cls._of((False, True), (False, True), True, False)
+        return cls(
+            allowed_on_step=(False, True),
+            allowed_on_epoch=(False, True),
+            default_on_step=True,
+            default_on_epoch=False,
+        )
 
     @classmethod
     def epoch_default(cls) -> Self:
         """Return a rule that allows anything, and by default reduces the value over the epoch."""
-        return cls._of((False, True), (False, True), False, True)
+        return cls(
+            allowed_on_step=(False, True),
+            allowed_on_epoch=(False, True),
+            default_on_step=False,
+            default_on_epoch=True,
+        )
 
     @classmethod
     def epoch_only(cls) -> Self:
         """Return a rule under which the value is always reduced over the epoch."""
-        return cls._of((False,), (True,), False, True)
+        return cls(
+            allowed_on_step=(False,),
+            allowed_on_epoch=(True,),
+            default_on_step=False,
+            default_on_epoch=True,
+        )
 
     @classmethod
     def forbidden(cls, reason: str = "", instead: Hook | None = None) -> Self:
@@ -88,11 +103,14 @@ class Rule(BaseModel):
             reason: Why not, for the error message.
             instead: A hook that may log, which the message then suggests.
         """
-        return cls._of((), (), None, None, reason, None if instead is None else hook_name(instead))
-
-    @classmethod
-    def _of(cls, *fields: Any) -> Self:
-        return cls(**dict(zip(cls.model_fields, fields, strict=False)))
+        return cls(
+            allowed_on_step=(),
+            allowed_on_epoch=(),
+            default_on_step=None,
+            default_on_epoch=None,
+            reason=reason,
+            instead=None if instead is None else hook_name(instead),
+        )
 
     def fill(
         self, on_step: bool | None = None, on_epoch: bool | None = None

@@ -19,7 +19,9 @@ def preset_names() -> list[str]:
 
 
 def preset_path(name: str, named_in: Path | None = None) -> Path:
-    names, wanted = preset_names(), normal_name(str(name))
+    """Return the file of the preset `name`, which the rule file `named_in` may have asked for."""
+    names = preset_names()
+    wanted = normal_name(str(name))
     if wanted not in names:
         problem = f"there is no preset `{name}`.{did_you_mean(wanted, names)}"
         hint = f"The presets are {', '.join(names)}; a file's path ends in .toml or .json."
@@ -43,8 +45,9 @@ def load_chain(path: Path, base: str | None = None) -> tuple[Loop, dict[str, Rul
 
     If the chain of files names no preset, it lies over the preset `base`.
     """
-    loop, rules = Loop(), dict[str, Rule]()
-    for link, file in reversed(_read_chain(path, base)):
+    loop = Loop()
+    rules: dict[str, Rule] = {}
+    for link, file in reversed(_read_chain(path, base).items()):
         inherited = {*rules, *loop.places, *loop.before, *loop.after}
         for name in file.remove:
             if name not in inherited:
@@ -56,31 +59,32 @@ def load_chain(path: Path, base: str | None = None) -> tuple[Loop, dict[str, Rul
     return loop, rules
 
 
-def _read_chain(path: Path, base: str | None) -> list[tuple[Path, RuleFile]]:
-    chain: list[tuple[Path, RuleFile]] = []
-    link: Path | None = path
-    while link is not None:
-        file = read_rule_file(link)
-        chain.append((link, file))
-        if file.extends is not None:
-            link = _parent(file.extends, [seen for seen, _ in chain])
+def _read_chain(path: Path, base: str | None) -> dict[Path, RuleFile]:
+    """Return the file at `path`, then the one that it extends, and so on."""
+    chain: dict[Path, RuleFile] = {}
+    while True:
+        file = chain[path] = read_rule_file(path)
+        if file.extends is None:
+            if not base or path.parent == _PRESETS:
+                return chain
+            path = preset_path(base)
+        elif file.extends.lower().endswith(SUFFIXES):
+            parent = path.parent / file.extends
+            _check_parent(parent, list(chain))
+            path = parent
         else:
-            link = preset_path(base) if base and link.parent != _PRESETS else None
-    return chain
+            path = preset_path(file.extends, path)
 
 
-def _parent(extends: str, chain: list[Path]) -> Path:
-    child = chain[-1]
-    if not extends.lower().endswith(SUFFIXES):
-        return preset_path(extends, child)
-    parent = child.parent / extends
+def _check_parent(parent: Path, chain: list[Path]) -> None:
+    """Raise a RuleError if the last file of `chain` cannot extend `parent`."""
     if not os.path.exists(parent):
         problem = f"there is no file {parent}. The path is relative to the file that names it."
     elif any(parent.samefile(seen) for seen in chain):
-        loop = " -> ".join(link.name for link in (*chain, parent))
-        problem = f"the files form a loop: {loop}. Remove one `extends`."
+        cycle = " -> ".join(link.name for link in (*chain, parent))
+        problem = f"the files form a loop: {cycle}. Remove one `extends`."
     elif len(chain) >= MAX_CHAIN:
         problem = f"more than {MAX_CHAIN} files extend each other. Merge some."
     else:
-        return parent
-    raise RuleError(problem, child, "extends")
+        return
+    raise RuleError(problem, chain[-1], "extends")

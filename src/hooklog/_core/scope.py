@@ -87,7 +87,8 @@ class RunningHooks(threading.local):
     """
 
     def __init__(self, everyone: "list[weakref.ref[_ThreadStack]]") -> None:
-        self.stack = [HookScope(None, None)]  # type: ignore[arg-type]
+        no_hook = HookScope(None, None)  # type: ignore[arg-type]
+        self.stack = [no_hook]  # never empty, so that the quick paths need no check
         self._own = _ThreadStack(self.stack)
         self._everyone = everyone
         everyone.append(weakref.ref(self._own, everyone.remove))

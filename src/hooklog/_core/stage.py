@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from hooklog._core.errors import RuleError
 from hooklog._core.rule import Hook, Rule, hook_name
@@ -56,27 +55,32 @@ class Stage:
         places = _hook_lists(begin=begin, step=step, end=end)
         if ends_step is not None and ends_step is not False:
             ends_step = _step_hook(ends_step, places["step"])
-        vars(self).update(places, training=training, ends_step=ends_step)
+        vars(self).update(places, training=training, ends_step=ends_step)  # the class is frozen
 
 
 class Loop:
-    """A trainer's stages, and the hooks that fire before and after all of them."""
+    """A trainer's stages, and the hooks that fire before and after all of them.
+
+    Attributes:
+        places: For each hook of a stage, its place in each stage that has it.
+        step_ends: For each stage, the hook that ends its steps, or None.
+    """
 
     def __init__(
         self, stages: Mapping[str, Stage] | None = None, before: Hooks = (), after: Hooks = ()
     ) -> None:
         self.stages = _checked_stages({} if stages is None else stages)
         self.before, self.after = _hook_lists(before=before, after=after).values()
-        # For each hook, its place in each stage that has it.
         self.places: dict[str, dict[str, Place]] = {}
+        self.step_ends: dict[str, str | None] = {}
         for name, stage in self.stages.items():
-            hooks: dict[Place, tuple[str, ...]]
-            hooks = {"begin": stage.begin, "step": stage.step, "end": stage.end}
-            for place in hooks:
-                for hook in hooks[place]:
+            for place in get_args(Place):
+                for hook in getattr(stage, place):
                     self.places.setdefault(hook, {})[name] = place
-        # For each stage, the hook that ends its steps, or None.
-        self.step_ends = {name: _step_end(stage) for name, stage in self.stages.items()}
+            if stage.ends_step is None and stage.step:
+                self.step_ends[name] = stage.step[-1]
+            else:
+                self.step_ends[name] = stage.ends_step or None
         for hook in (*self.before, *self.after):
             if hook in self.places:
                 raise RuleError(
@@ -106,18 +110,34 @@ class Loop:
     def ends_step(self, hook: str, stage: str) -> bool:
         return hook == self.step_ends[stage]
 
+    def check_stage(self, hook: str, stage: object) -> None:
+        """Raise a RuleError if `hook` cannot fire in `stage`."""
+        if not self.stages:
+            problem = "these rules have no stages. Declare them with Registry.from_stages()."
+            raise RuleError(f"hook() got stage={stage!r:.60}, but {problem}", key=hook)
+        # A dispatcher may pass its stage with every hook, and switch it only after a `begin` hook
+        # or before an `end` hook. But a batch of one stage must not pass for another's.
+        places = self.places.get(hook, {})
+        stage_matters = len(places) > 1 or "step" in places.values()
+        known = list(places if stage_matters else self.stages)
+        if stage not in known:
+            fix = did_you_mean(str(stage), known) or f" Pass {' or '.join(known)}, or add it there."
+            raise RuleError(f"this hook does not stand in a stage {stage!r:.60}.{fix}", key=hook)
+
     def rules(self) -> dict[str, Rule]:
         """Return each hook's rule. A hook of several stages gets that of the first."""
-        main = [hook for name in self.training_stages()[:1] for hook in self.hooks_of(name)]
-        nearest = main or list(self.places)
-        first, last = (nearest[0], nearest[-1]) if nearest else (None, None)
-        too_early = Rule.forbidden("no epoch has begun yet", first)
-        too_late = Rule.forbidden("the last epoch has already been written", last)
-        return {
-            **dict.fromkeys(self.before, too_early),
-            **{hook: self.rule(hook, next(iter(found))) for hook, found in self.places.items()},
-            **dict.fromkeys(self.after, too_late),
-        }
+        training = self.training_stages()
+        suggested = self.hooks_of(training[0]) if training else ()
+        suggested = suggested or tuple(self.places)
+        first, last = (suggested[0], suggested[-1]) if suggested else (None, None)
+        rules = {}
+        for hook in self.before:
+            rules[hook] = Rule.forbidden("no epoch has begun yet", first)
+        for hook, stages in self.places.items():
+            rules[hook] = self.rule(hook, next(iter(stages)))
+        for hook in self.after:
+            rules[hook] = Rule.forbidden("the last epoch has already been written", last)
+        return rules
 
     def rule(self, hook: str, stage: str) -> Rule:
         if self.places[hook][stage] != "step":
@@ -143,35 +163,27 @@ class Loop:
         return Loop(stages, keep(self.before), keep(self.after))
 
 
-def _step_end(stage: Stage) -> str | None:
-    if stage.ends_step is None:
-        return stage.step[-1] if stage.step else None
-    return stage.ends_step or None
-
-
-def _hook_lists(**places: object) -> dict[str, tuple[str, ...]]:
+def _hook_lists(**places: Any) -> dict[str, tuple[str, ...]]:
     """Return the names of the hooks of each place. No hook may stand twice."""
-    lists = {place: _hook_names(hooks, place) for place, hooks in places.items()}
-    seen: dict[str, str] = {}
-    for place, hooks in lists.items():
-        for hook in hooks:
-            if hook in seen:
-                raise RuleError(
-                    f"`{hook}` stands in `{seen[hook]}` already. Remove one.", key=place
-                )
-            seen[hook] = place
+    lists = {}
+    place_of: dict[str, str] = {}
+    for place, given in places.items():
+        names = []
+        for hook in given if isinstance(given, list | tuple) else [given]:
+            name = hook_name(hook)
+            if not isinstance(name, str) or not name.strip():
+                wanted = "a hook's name, or a list of names in the order in which they fire"
+                raise RuleError(f"it must be {wanted}, got {given!r:.80}.", key=place)
+            if "," in name:
+                problem = f'write several hooks as a list, ["a", "b"], not {given!r:.80}.'
+                raise RuleError(problem, key=place)
+            if name in place_of:
+                problem = f"`{name}` stands in `{place_of[name]}` already. Remove one."
+                raise RuleError(problem, key=place)
+            place_of[name] = place
+            names.append(plain(name))
+        lists[place] = tuple(names)
     return lists
-
-
-def _hook_names(hooks: object, place: str) -> tuple[str, ...]:
-    listed = hooks if isinstance(hooks, list | tuple) else [hooks]
-    names: list[Any] = [hook_name(hook) if isinstance(hook, Enum) else hook for hook in listed]
-    if not all(isinstance(name, str) and name.strip() for name in names):
-        problem = "it must be a hook's name, or a list of names in the order in which they fire"
-        raise RuleError(f"{problem}, got {hooks!r:.80}.", key=place)
-    if any("," in name for name in names):
-        raise RuleError(f'write several hooks as a list, ["a", "b"], not {hooks!r:.80}.', key=place)
-    return tuple(map(plain, names))
 
 
 def _step_hook(hook: Hook, step: tuple[str, ...]) -> str:

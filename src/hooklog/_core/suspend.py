@@ -8,13 +8,22 @@ import inspect
 import types
 from collections.abc import Callable, Generator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from hooklog._core.scope import HookScope
 
 Method = Callable[..., Any]
-# Calls the method. It returns the scope, what leaves that scope for good, and the body.
-Start = Callable[..., tuple[HookScope, ExitStack, Any]]
+
+
+class Suspended(NamedTuple):
+    """A call of a hook that has been entered, and is not the current one for now."""
+
+    scope: HookScope
+    leave: ExitStack  # closing it leaves the hook for good
+    body: Any  # what the method returned
+
+
+Start = Callable[..., Suspended]
 
 
 def runs_later(method: Method) -> bool:
@@ -26,38 +35,40 @@ def runs_later(method: Method) -> bool:
     )
 
 
-def start_in(scope: HookScope, call: Callable[[], Any]) -> tuple[HookScope, ExitStack, Any]:
-    """Enter `scope` for `call`. It stays entered, but suspended, until the stack is closed."""
+def start_in(scope: HookScope, call: Callable[[], Any]) -> Suspended:
+    """Enter `scope`, make `call`, and suspend the scope."""
     with ExitStack() as leave:
         leave.enter_context(scope)
         body = call()
         scope.suspend()
         leave.callback(scope.resume)
-        return scope, leave.pop_all(), body
+        return Suspended(scope, leave.pop_all(), body)
 
 
 def same_kind_as(method: Method, start: Start) -> Method:
     """Return a function of the kind of `method`, which drives the body that `start` returns."""
     if inspect.iscoroutinefunction(method):
         return _coroutine(start)
-    return _generator(start) if inspect.isgeneratorfunction(method) else _async_generator(start)
+    if inspect.isgeneratorfunction(method):
+        return _generator(start)
+    return _async_generator(start)
 
 
-def drive(scope: HookScope, leave: ExitStack, result: Any) -> Any:
-    """Return what a decorated method returned, made to run in `scope` if it runs later."""
-    inner = getattr(result, "gen", None)  # where contextlib's context managers keep theirs
+def drive(call: Suspended) -> Any:
+    """Return what a decorated method returned, made to run in its hook if it runs later."""
+    body = call.body
+    inner = getattr(body, "gen", None)  # where contextlib's context managers keep theirs
     if inspect.isgenerator(inner) or inspect.isasyncgen(inner):
-        result.gen = drive(scope, leave, inner)
-        return result
-    for is_kind, driver in (
-        (inspect.iscoroutine, _coroutine),
-        (inspect.isgenerator, _generator),
-        (inspect.isasyncgen, _async_generator),
-    ):
-        if is_kind(result):
-            return driver(lambda: (scope, leave, result))()
-    leave.close()
-    return result
+        body.gen = drive(call._replace(body=inner))
+        return body
+    if inspect.iscoroutine(body):
+        return _coroutine(lambda: call)()
+    if inspect.isgenerator(body):
+        return _generator(lambda: call)()
+    if inspect.isasyncgen(body):
+        return _async_generator(lambda: call)()
+    call.leave.close()
+    return body
 
 
 def _generator(start: Start) -> Method:
@@ -98,6 +109,7 @@ def _async_generator(start: Start) -> Method:
 
 @types.coroutine
 def _resume_in(scope: HookScope, body: Any) -> Generator[Any, Any, Any]:
+    """Do what `yield from body` does, with `scope` as the current hook while `body` runs."""
     resume, sent = body.send, None
     while True:
         scope.resume()

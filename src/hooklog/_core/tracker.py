@@ -1,11 +1,19 @@
-"""Following a trainer's hooks through the stages of its loop."""
+"""Works out from a trainer's hooks where its steps and epochs begin and end.
+
+In a plain run, any hook of a stage opens that stage's epoch, leaving the last `step` hook ends the
+step, and leaving the last `end` hook closes the epoch. The rest is for three kinds of other runs:
+
+- The `end` hook never fires. The epoch closes when a later hook shows that it is over.
+- An exception leaves a hook, or the state was saved inside one. The hook is *interrupted*: its step
+  or epoch ends only once the run goes on, since the other ranks may never come to that end.
+- A resumed trainer fires a hook *again* that it had fired before saving. That opens no new epoch.
+"""
 
 import threading
 
-from hooklog._core.errors import RuleError
 from hooklog._core.reporter import Reporter
 from hooklog._core.stage import Loop
-from hooklog._core.text import did_you_mean, printable
+from hooklog._core.text import printable
 
 
 class OpenEpoch:
@@ -17,14 +25,12 @@ class OpenEpoch:
 
     def forget_hooks(self) -> None:
         self.by_hand = False  # begin_epoch() opened it, so no hook closes it
-        self.resumed = False  # it comes from a saved state, and no batch has run since
-        self.last_hook: str | None = None
-        self.running: list[str] = []
-        # Hooks that an exception or a restart cut short. Leaving them takes effect once the run
-        # goes on: during an exception, the other ranks may never come to an exchange.
-        self.interrupted: list[str] = []
+        self.resumed = False  # it comes from a saved state, and no new hook has fired since
+        self.last_hook: str | None = None  # the one that was entered last
+        self.running: list[str] = []  # entered and not yet left, innermost last
+        self.interrupted: list[str] = []  # to be finished once the run goes on, innermost first
         self.cut_short = False  # an exception has left a hook, and no batch has run since
-        self.repeated_hook: str | None = None  # running again, after a resume
+        self.repeated_hook: str | None = None  # the one that is firing again, after a resume
         self.steps_have_a_start = False  # a step hook has fired that does not end the step
 
 
@@ -39,7 +45,7 @@ class StageTracker:
     """Knows which epochs are open on this thread.
 
     By itself it only tells which stage's rule a hook has. The logbook's subclass overrides the
-    four events, to reduce and deliver values there.
+    first five methods, to hold, reduce and deliver values there.
     """
 
     def __init__(self, loop: Loop, reporter: Reporter) -> None:
@@ -52,9 +58,10 @@ class StageTracker:
         return self._thread.open
 
     def begin_epoch(self, stage: str, *, counts: bool) -> OpenEpoch:
-        """Open an epoch. One that an `end` hook opens has had no batch, and is not counted."""
-        self._thread.open.append(OpenEpoch(stage))
-        return self._thread.open[-1]
+        """Open an epoch. Unless it `counts`, it takes no epoch number."""
+        epoch = OpenEpoch(stage)
+        self._thread.open.append(epoch)
+        return epoch
 
     def end_step(self, epoch: OpenEpoch) -> None:
         """Called when the hook that ends a step is left."""
@@ -66,54 +73,121 @@ class StageTracker:
         """Close `epoch`."""
         self._thread.open.remove(epoch)
 
+    # Entering a hook
+
     def enter(self, hook: str, stage: str | None) -> OpenEpoch | None:
-        """Move to `hook`, and return its epoch. A hook with no place has none."""
+        """Enter `hook`, and return its epoch. A hook that stands in no stage has none.
+
+        `stage` is the one that the trainer has named, if it has.
+        """
         epochs = self.open_epochs()
         if epochs and epochs[-1].interrupted:
-            self.catch_up(self._continued(hook, stage))
+            is_retry = self._may_be_retry(hook, stage, epochs[-1])
+            self.catch_up(hook if is_retry else None)
+
         if hook not in self.loop.places:
-            self._enter_outside(hook)
+            if hook in self.loop.before:
+                self._warn_if_entered_twice(hook, None, None)
+            elif hook in self.loop.after:
+                self._thread.just_left = None
+                self._close_epochs_left_for(None)
             return None
+
+        # A shortcut for nearly every call: from one step hook to the next, no epoch begins or ends.
         if epochs and self._continues_steps(hook, stage, epochs[-1]):
             epoch = epochs[-1]
-            self._check_repeat(hook, epoch.stage, epoch)
-            self._record(hook, epoch)
+            self._warn_if_entered_twice(hook, epoch.stage, epoch)
+            self._advance(epoch, hook)
         else:
-            epoch = self._enter_stage(hook, self._choose_stage(hook, stage))
+            self._warn_if_stage_is_unclear(hook, stage)
+            epoch = self._enter_stage(hook, self.stage_of(hook, stage))
         epoch.running.append(hook)
         return epoch
 
+    def _continues_steps(self, hook: str, stage: str | None, epoch: OpenEpoch) -> bool:
+        """Return whether `hook` is a step hook of `epoch` that follows another one."""
+        if epoch.resumed or epoch.interrupted or stage not in (None, epoch.stage):
+            return False
+        hooks = self.loop.stages.get(epoch.stage)
+        return hooks is not None and hook in hooks.step and epoch.last_hook in hooks.step
+
+    def _enter_stage(self, hook: str, stage: str) -> OpenEpoch:
+        """Close the epochs that `hook` shows to be over, and return its own, opened if need be."""
+        epoch = self.find(stage)
+        self._warn_if_entered_twice(hook, stage, epoch)
+        if epoch is not None and self._fires_again(hook, epoch):
+            epoch.repeated_hook = hook
+            epoch.interrupted = [other for other in epoch.interrupted if other != hook]
+            return epoch
+
+        self._close_epochs_left_for(stage)
+        epoch = self.find(stage)
+        if epoch is not None and self._starts_next_epoch(hook, epoch):
+            self.end_epoch(epoch)
+            epoch = None
+        if epoch is None:
+            # An epoch that opens at its `end` hook has had no batch, unless it has no other hooks.
+            hooks = self.loop.stages[stage]
+            is_empty = hook in hooks.end and bool(hooks.begin or hooks.step)
+            epoch = self.begin_epoch(stage, counts=not is_empty)
+        self._advance(epoch, hook)
+        return epoch
+
+    def _advance(self, epoch: OpenEpoch, hook: str) -> None:
+        """Note that `epoch` has come as far as `hook`, and reduce it if that is an `end` hook."""
+        if hook in epoch.running:  # an override calls its guarded base method
+            return
+        epoch.last_hook = hook
+        epoch.resumed = False
+        place = self.loop.places[hook][epoch.stage]
+        if place == "step":
+            epoch.cut_short = False
+            if hook != self.loop.step_ends[epoch.stage]:
+                epoch.steps_have_a_start = True
+        elif place == "end":
+            self.reduce_epoch(epoch)
+
+    # Leaving a hook
+
     def leave(self, hook: str, epoch: OpenEpoch | None, failed: bool) -> None:
-        """Leave `hook`, whose `enter` returned `epoch`."""
+        """Leave `hook`, whose `enter` returned `epoch`. It has `failed` if an exception left it."""
         if epoch is None:
             if hook in self.loop.before and not failed:
                 self._thread.just_left = (hook, None)
             return
-        if hook in epoch.running:  # not if a state was loaded meanwhile
-            epoch.running.remove(hook)
-            epoch.repeated_hook = None
-            if hook in epoch.running:  # an override called its guarded base method
-                return
-            if failed:
-                epoch.interrupted.append(hook)
-                epoch.cut_short = True
-            else:
-                self._thread.just_left = None
-                self._finish(hook, epoch)
-                self._thread.just_left = (hook, epoch.stage)
-        elif not failed:
-            self.catch_up()
+        if hook not in epoch.running:  # a state was loaded inside it, or end_step() stood in for it
+            if not failed:
+                self.catch_up()
+            return
 
-    def catch_up(self, continued: str | None = None) -> None:
-        """Leave the interrupted hooks of the innermost epochs, up to one that is `continued`."""
-        while (epochs := self.open_epochs()) and (epoch := epochs[-1]).interrupted:
-            if epoch.interrupted[0] == continued:
-                return
-            self._finish(epoch.interrupted.pop(0), epoch)
+        epoch.running.remove(hook)
+        epoch.repeated_hook = None
+        if hook in epoch.running:  # only the base method has returned, and not yet its override
+            return
+        if failed:
+            epoch.interrupted.append(hook)
+            epoch.cut_short = True
+            return
+        self._thread.just_left = None  # while sinks run, and if one raises
+        self._finish(hook, epoch)
+        self._thread.just_left = (hook, epoch.stage)
 
-    def start_over(self) -> None:
-        """Let the hook that fired last fire again without a warning, as after an exception."""
-        self._thread.just_left = None
+    def _finish(self, hook: str, epoch: OpenEpoch) -> None:
+        """End the step or the epoch, if `hook` is the one that does."""
+        ends_step = hook == self.loop.step_ends[epoch.stage]
+        ends_epoch = hook in self.loop.stages[epoch.stage].end[-1:]
+        if not ends_step and not ends_epoch:
+            return
+        while (inner := self._epoch_left_for(epoch.stage)) is not None:
+            self.end_epoch(inner)
+        if ends_step:
+            self.end_step(epoch)
+        elif epoch.by_hand:
+            self.reduce_epoch(epoch)
+        else:
+            self.end_epoch(epoch)
+
+    # Which stage a hook is in
 
     def find(self, stage: str) -> OpenEpoch | None:
         """Return the innermost open epoch of `stage`."""
@@ -123,112 +197,52 @@ class StageTracker:
         return None
 
     def stage_of(self, hook: str, given: str | None) -> str:
-        """Return the stage in which `hook`, which has a place, stands now."""
-        return (self._possible_stages(hook, given) or list(self.loop.places[hook]))[0]
+        """Return the stage in which `hook` stands now. In doubt, that is the first that has it."""
+        stages = self._possible_stages(hook, given) or list(self.loop.places[hook])
+        return stages[0]
 
     def _possible_stages(self, hook: str, given: str | None) -> list[str]:
-        stages = self.loop.places[hook]
-        if len(stages) == 1:
-            return list(stages)
+        places = self.loop.places[hook]
+        if len(places) == 1:
+            return list(places)
         if given is not None:
             return [given]
         for epoch in self.open_epochs()[::-1]:
-            if epoch.stage in stages:
+            if epoch.stage in places:
                 return [epoch.stage]
         # A stage with a `begin` hook would be open by now, if the trainer were in it.
-        return [s for s in stages if stages[s] == "begin" or not self.loop.stages[s].begin]
+        return [
+            stage
+            for stage, place in places.items()
+            if place == "begin" or not self.loop.stages[stage].begin
+        ]
 
-    def _choose_stage(self, hook: str, given: str | None) -> str:
-        """Like `stage_of`, with a warning if the hooks leave the stage in doubt."""
-        stage = self.stage_of(hook, given)
-        if len(self._possible_stages(hook, given)) != 1:
-            self._reporter.warn_once(
-                printable(
-                    f"`{hook}` stands in the stages {', '.join(self.loop.places[hook])}, and none "
-                    f"of them is open, so it counts as `{stage}`."
-                )
-                + f"\nSay which one it is: hook({hook!r}, stage=...)."
-            )
-        return stage
+    # Epochs whose `end` hook never fires
 
-    def _continues_steps(self, hook: str, given: str | None, epoch: OpenEpoch) -> bool:
-        """Whether `hook` is one more step hook of `epoch`, so that no epoch begins or ends."""
-        stage = self.loop.stages.get(epoch.stage)
-        if stage is None or given not in (None, epoch.stage) or epoch.resumed or epoch.interrupted:
-            return False
-        return hook in stage.step and epoch.last_hook in stage.step
-
-    def _enter_outside(self, hook: str) -> None:
-        if hook in self.loop.before:
-            self._check_repeat(hook, None, None)
-        elif hook in self.loop.after:
-            self._thread.just_left = None
-            self._close_inner_epochs(None)
-
-    def _enter_stage(self, hook: str, stage: str) -> OpenEpoch:
-        """Close and open epochs as `hook` requires, and return its own."""
-        epoch = self.find(stage)
-        self._check_repeat(hook, stage, epoch)
-        if epoch is not None and self._fires_again(hook, epoch):
-            epoch.repeated_hook = hook
-            epoch.interrupted = [other for other in epoch.interrupted if other != hook]
-            return epoch
-        self._close_inner_epochs(stage)
-        epoch = self.find(stage)
-        if epoch is not None and self._starts_next_epoch(hook, epoch):
+    def _close_epochs_left_for(self, stage: str | None) -> None:
+        while (epoch := self._epoch_left_for(stage)) is not None:
             self.end_epoch(epoch)
-            epoch = None
-        if epoch is None:
-            end = self.loop.stages[stage].end
-            epoch = self.begin_epoch(
-                stage, counts=hook not in end or self.loop.hooks_of(stage) == end
-            )
-        self._record(hook, epoch)
-        return epoch
+            self.catch_up()
 
-    def _record(self, hook: str, epoch: OpenEpoch) -> None:
-        """Note that `epoch` has come as far as `hook`."""
-        if hook in epoch.running:
-            return
-        epoch.last_hook, epoch.resumed = hook, False
-        place = self.loop.places[hook][epoch.stage]
-        if place == "step":
-            epoch.cut_short = False
-            epoch.steps_have_a_start |= hook != self.loop.step_ends[epoch.stage]
-        elif place == "end":
-            self.reduce_epoch(epoch)
-
-    def _finish(self, hook: str, epoch: OpenEpoch) -> None:
-        """End the step or the epoch, if `hook` is the one that does."""
-        ends_step = hook == self.loop.step_ends[epoch.stage]
-        if not ends_step and hook not in self.loop.stages[epoch.stage].end[-1:]:
-            return
-        self._close_inner_epochs(epoch.stage, catch_up=False)
-        if ends_step:
-            self.end_step(epoch)
-        elif epoch.by_hand:
-            self.reduce_epoch(epoch)
-        else:
-            self.end_epoch(epoch)
-
-    def _close_inner_epochs(self, stage: str | None, *, catch_up: bool = True) -> None:
-        """Close the epochs that the run has left, now that it is in `stage` or after the loop."""
-        while (epochs := self.open_epochs()) and self._is_left(epochs[-1], stage):
-            self.end_epoch(epochs[-1])
-            if catch_up:
-                self.catch_up()
-
-    def _is_left(self, epoch: OpenEpoch, stage: str | None) -> bool:
+    def _epoch_left_for(self, stage: str | None) -> OpenEpoch | None:
+        """Return the innermost epoch if it is over once the run is in `stage`, or past its loop."""
+        epochs = self.open_epochs()
+        if not epochs:
+            return None
+        epoch = epochs[-1]
         if epoch.stage == stage or epoch.by_hand or epoch.running:
-            return False
-        if stage is None or self.find(stage) or not self.loop.is_training(epoch.stage):
-            return True
-        # An evaluation nests in a training epoch. The next training stage replaces one that has
-        # no `end` hook to wait for.
-        return self.loop.is_training(stage) and not self.loop.stages[epoch.stage].end
+            return None
+        if stage is None or self.find(stage):  # the run is back outside it
+            return epoch
+        if not self.loop.is_training(epoch.stage):  # no new stage nests in an evaluation
+            return epoch
+        # New stages nest in a training epoch, unless they train too and it has no `end` hook.
+        if self.loop.is_training(stage) and not self.loop.stages[epoch.stage].end:
+            return epoch
+        return None
 
     def _starts_next_epoch(self, hook: str, epoch: OpenEpoch) -> bool:
-        """Whether `hook` shows that `epoch` is over, though its last hook never fired."""
+        """Return whether `hook` goes back to an earlier place of the stage than `epoch` is at."""
         if epoch.by_hand or epoch.running or epoch.last_hook is None:
             return False
         place = self.loop.places[hook][epoch.stage]
@@ -237,33 +251,53 @@ class StageTracker:
             return order.index(hook) < order.index(epoch.last_hook)
         return place == "step" and epoch.last_hook in self.loop.stages[epoch.stage].end
 
+    # After an exception or a resume
+
+    def catch_up(self, continued: str | None = None) -> None:
+        """Finish the interrupted hooks, innermost first. Stop at the one that is `continued`."""
+        while epochs := self.open_epochs():
+            epoch = epochs[-1]
+            if not epoch.interrupted or epoch.interrupted[0] == continued:
+                return
+            self._finish(epoch.interrupted.pop(0), epoch)
+
+    def start_over(self) -> None:
+        """Let the hook that fired last fire again without a warning, as after an exception."""
+        self._thread.just_left = None
+
+    def _may_be_retry(self, hook: str, stage: str | None, epoch: OpenEpoch) -> bool:
+        """Return whether entering `hook` right after it was interrupted repeats that same call."""
+        places = self.loop.places.get(hook, {})
+        if epoch.stage not in places:
+            return False
+        if len(places) > 1 and stage != epoch.stage:
+            return False
+        return self._never_follows_itself(hook, epoch.stage, epoch)
+
     def _fires_again(self, hook: str, epoch: OpenEpoch) -> bool:
-        """Whether `hook` has fired in `epoch` before, and a trainer that resumes repeats it."""
-        if hook in epoch.interrupted and self._fires_once(hook, epoch.stage, epoch):
+        """Return whether `hook` has fired in `epoch` before, and the trainer is repeating it."""
+        if hook in epoch.interrupted and self._never_follows_itself(hook, epoch.stage, epoch):
             return True
-        stage = self.loop.stages[epoch.stage]
-        if not epoch.resumed or hook not in stage.begin or epoch.last_hook in stage.end:
+        hooks = self.loop.stages[epoch.stage]
+        if not epoch.resumed or hook not in hooks.begin or epoch.last_hook in hooks.end:
             return False
         # Without an `end` hook, `begin` is all that tells one epoch from the next.
-        return bool(stage.end) or epoch.last_hook in stage.begin
+        return bool(hooks.end) or epoch.last_hook in hooks.begin
 
-    def _continued(self, hook: str, given: str | None) -> str | None:
-        """Return `hook` if entering it goes on with an interrupted call, and is no new one."""
-        stages = self.loop.places.get(hook, {})
-        if (epoch := self.open_epochs()[-1]).stage not in stages:
-            return None
-        is_that_stage = len(stages) == 1 or given == epoch.stage
-        return hook if is_that_stage and self._fires_once(hook, epoch.stage, epoch) else None
-
-    def _fires_once(self, hook: str, stage: str, epoch: OpenEpoch | None) -> bool:
-        """Whether a sound loop fires another hook of the stage before it fires `hook` again."""
+    def _never_follows_itself(self, hook: str, stage: str, epoch: OpenEpoch | None) -> bool:
+        """Return whether a sound loop fires another hook of the stage between two of `hook`."""
         if self.loop.places[hook][stage] != "step":
             return len(self.loop.hooks_of(stage)) > 1
         return epoch is not None and epoch.steps_have_a_start and self.loop.ends_step(hook, stage)
 
-    def _check_repeat(self, hook: str, stage: str | None, epoch: OpenEpoch | None) -> None:
-        just_left, self._thread.just_left = self._thread.just_left, None
-        if just_left == (hook, stage) and (stage is None or self._fires_once(hook, stage, epoch)):
+    # Slips of the trainer
+
+    def _warn_if_entered_twice(self, hook: str, stage: str | None, epoch: OpenEpoch | None) -> None:
+        just_left = self._thread.just_left
+        self._thread.just_left = None
+        if just_left != (hook, stage):
+            return
+        if stage is None or self._never_follows_itself(hook, stage, epoch):
             self._reporter.warn_once(
                 f"`{printable(hook)}` was entered twice in a row. If your dispatcher enters a "
                 "hook once for each callback, steps and epochs end too often.\n"
@@ -272,16 +306,12 @@ class StageTracker:
                 "entered twice",
             )
 
-
-def check_stage(loop: Loop, hook: str, stage: object) -> None:
-    """Raise a RuleError if `hook` cannot fire in `stage`."""
-    places = loop.places.get(hook, {})
-    # A dispatcher may pass its stage with every hook, and switch it only after a `begin` hook or
-    # before an `end` hook. But a batch of one stage must not pass for another's.
-    known = list(places if len(places) > 1 or "step" in places.values() else loop.stages)
-    if not known:
-        problem = "these rules have no stages. Declare them with Registry.from_stages()."
-        raise RuleError(f"hook() got stage={stage!r:.60}, but {problem}", key=hook)
-    if stage not in known:
-        hint = did_you_mean(str(stage), known) or f" Pass {' or '.join(known)}, or add it there."
-        raise RuleError(f"this hook does not stand in a stage {stage!r:.60}.{hint}", key=hook)
+    def _warn_if_stage_is_unclear(self, hook: str, given: str | None) -> None:
+        if len(self._possible_stages(hook, given)) == 1:
+            return
+        problem = (
+            f"`{hook}` stands in the stages {', '.join(self.loop.places[hook])}, and none of them "
+            f"is open, so it counts as `{self.stage_of(hook, given)}`."
+        )
+        fix = f"Say which one it is: hook({hook!r}, stage=...)."
+        self._reporter.warn_once(f"{printable(problem)}\n{fix}")

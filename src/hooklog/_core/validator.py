@@ -1,5 +1,6 @@
 """The verdict on one call to `log()`."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.scope import HookScope, RunningHooks, StageScope, VerdictKey
-from hooklog._core.tracker import StageTracker, check_stage
+from hooklog._core.tracker import StageTracker
 
 
 class Verdict(NamedTuple):
@@ -34,48 +35,61 @@ class Validator:
         on_violation: With `"warn"`, a fault is one warning for each call site, not an error.
         stacklevel: 1 points a warning at the validator's caller, 2 at the caller of your `log`.
 
-    Attributes:
-        reporter: What raises or warns of its faults. An adapter may report its own with it.
-
     Raises:
         RuleError: An argument is not of the kind described.
     """
 
+    is_guarded = False  # whether @guard enters its hooks
+
     def __init__(
         self, registry: Registry, *, on_violation: OnViolation = "raise", stacklevel: int = 1
     ) -> None:
-        self._registry = registry
-        self.reporter = Reporter(on_violation, stacklevel=stacklevel)
+        self._reporter = Reporter(on_violation, stacklevel=stacklevel)
+        self._registry = _checked(registry)
         self._start()
 
     def _start(self) -> None:
         """Create the attributes that a copy or a pickle leaves out."""
-        # These two are shared with the logbook, which adds its own tracker.
+        # The logbook uses these four, and adds a tracker of its own.
+        self.verdicts = self._registry.verdicts
         self.running = RunningHooks([])
         self.trackers: tuple[StageTracker, ...] = ()
-        self.logbooks = 0  # how many open ones follow its stages
-        self.registry = self._registry
+        self.logbooks = 0  # how many open ones share this validator
+        self._own_tracker = StageTracker(self._registry.loop, self._reporter)
+        self._has_stages = bool(self._registry.loop)
 
     @property
     def registry(self) -> Registry:
-        """The rules. New ones take effect at once, and may change no open logbook's stages."""
+        """The rules. New ones take effect at once.
+
+        Setting it raises a `RuleError` if the new rules have other stages than an open logbook
+        follows or, under `@guard`, more hooks than the present ones.
+        """
         return self._registry
 
     @registry.setter
     def registry(self, registry: Registry) -> None:
-        if not isinstance(registry, Registry):
-            raise RuleError(
-                f"The rules must be a Registry, got {registry!r:.80}. Pass Registry(rules), "
-                "Registry.preset(name) or Registry.load(path)."
-            )
-        if self.logbooks and registry.loop != self._registry.loop:
+        has_other_stages = _checked(registry).loop != self._registry.loop
+        if has_other_stages and self.logbooks:
             raise RuleError(
                 "These rules have other stages, and an open logbook follows the present ones. "
                 "Make a new logbook, or change single rules with registry.register()."
             )
-        self._registry, self.verdicts = registry, registry.verdicts
-        self._own_tracker = StageTracker(registry.loop, self.reporter)
-        self._has_stages = bool(registry.loop)
+        if self.is_guarded and (added := registry.keys() - self._registry.keys()):
+            raise RuleError(
+                f"These rules add the hook `{min(added)}`, which @guard would not run as one. "
+                "Register it in the registry that @guard was given."
+            )
+        self._registry = registry
+        self.verdicts = registry.verdicts
+        if has_other_stages:  # or else the open epochs stay open
+            self._own_tracker = StageTracker(registry.loop, self._reporter)
+            self._has_stages = bool(registry.loop)
+
+    @property
+    def reporter(self) -> Reporter:
+        """What raises or warns of its faults. An adapter may report its own with it."""
+        return self._reporter
 
     @property
     def on_violation(self) -> OnViolation:
@@ -153,8 +167,8 @@ class Validator:
         if not rule.allowed_on_step:
             return Verdict(NOWHERE, LoggingForbiddenError(name, rule.reason, rule.instead))
         table = self.verdicts[self._key_of(name, stage)]
-        step, step_fault = _allowed(name, "on_step", on_step, table)
-        epoch, epoch_fault = _allowed(name, "on_epoch", on_epoch, table[None])
+        step, step_fault = _check_option(name, "on_step", on_step, table)
+        epoch, epoch_fault = _check_option(name, "on_epoch", on_epoch, table[None])
         return Verdict(table[step][epoch], step_fault or epoch_fault)
 
     def hook(self, name: Hook, *, stage: str | None = None) -> AbstractContextManager[None, None]:
@@ -172,7 +186,7 @@ class Validator:
             return HookScope(self.running, name)
         trackers = self.trackers or (self._own_tracker,)
         if stage is not None:
-            check_stage(trackers[-1].loop, name, stage)
+            trackers[-1].loop.check_stage(name, stage)
         return StageScope(self.running, name, stage, trackers, self.verdicts)
 
     @property
@@ -183,11 +197,12 @@ class Validator:
     def can_log(self, hook: Hook | None = None) -> bool:
         """Return whether `hook`, or the current hook, may log at all. An unknown one may not."""
         name = self.running.in_force()[0].name if hook is None else hook_name(hook)
-        return (
-            name is not None and name in self.registry and bool(self.registry[name].allowed_on_step)
-        )
+        if name is None or name not in self._registry:
+            return False
+        return bool(self._registry[name].allowed_on_step)
 
     def _key_of(self, hook: str, stage: str | None) -> VerdictKey:
+        """Return the key of `hook` in `verdicts`: with its stage, if its rule depends on that."""
         if hook in self.verdicts:
             return hook
         scope = self.running.in_force()[0]
@@ -202,7 +217,8 @@ class Validator:
     def _enforce(self, verdict: Verdict) -> Levels:
         levels, fault = verdict
         if fault is not None:
-            self.reporter.report(fault, f"Going on with on_step={levels[0]}, on_epoch={levels[1]}.")
+            outcome = f"Going on with on_step={levels.on_step}, on_epoch={levels.on_epoch}."
+            self._reporter.report(fault, outcome)
         return levels
 
     def __getstate__(self) -> dict[str, Any]:
@@ -212,27 +228,35 @@ class Validator:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_warn" in state:  # pickled by hooklog 0.1.0
             state["_warn"].on_violation = state["on_violation"]
-            state = {"_registry": state["registry"], "reporter": state["_warn"]}
+            state = {"_registry": state["registry"], "_reporter": state["_warn"]}
+        elif "reporter" in state:  # by 0.2.0
+            state["_reporter"] = state.pop("reporter")
         vars(self).update(state)
         self._start()
 
 
-def _allowed(
-    hook: str, option: str, given: object, table: dict[bool | None, Any]
+def _checked(registry: object) -> Registry:
+    if not isinstance(registry, Registry):
+        raise RuleError(
+            f"The rules must be a Registry, got {registry!r:.80}. Pass Registry(rules), "
+            "Registry.preset(name) or Registry.load(path)."
+        )
+    return registry
+
+
+def _check_option(
+    hook: str, option: str, value: object, choices: Collection[bool | None]
 ) -> tuple[bool | None, HookLogError | None]:
-    """Return `given` as a key of `table`; or None, for the default, and the fault."""
-    value = _as_bool(given)
-    if value is None or (isinstance(value, bool) and value in table):
-        return value, None
-    allowed = tuple(choice for choice in table if choice is not None)
-    return None, LevelNotAllowedError(hook, option, value, allowed)
-
-
-def _as_bool(value: object) -> Any:
-    """Return the bool that `value` equals, or else `value`."""
-    if value is None or isinstance(value, bool):
-        return value
+    """Return the one of `choices` that `value` equals. If none does: None, and the fault."""
+    if value is None:
+        return None, None
     try:
-        return next((choice for choice in (True, False) if value == choice), value)
+        for choice in (True, False):
+            if value == choice:
+                value = choice
     except (TypeError, ValueError, RuntimeError):  # an array has no one truth value
-        return value
+        pass
+    if isinstance(value, bool) and value in choices:
+        return value, None
+    allowed = tuple(choice for choice in choices if choice is not None)
+    return None, LevelNotAllowedError(hook, option, value, allowed)
