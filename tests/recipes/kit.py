@@ -5,6 +5,10 @@ import statistics
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+import torch
+import torch.distributed as dist
+
 from tests.docs.run_page import FENCE
 
 PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
@@ -35,6 +39,32 @@ def points(records):
         for record in records
         for key, value in record.values.items()
     ]
+
+
+def samples(count):
+    """They differ from rank to rank."""
+    return torch.arange(count) / 4 + (dist.get_rank() if dist.is_initialized() else 0)
+
+
+def weight():
+    """A model's one parameter. As under DDP, a collective keeps it the same on all ranks."""
+    parameter = torch.nn.Parameter(torch.ones(()))
+    if dist.is_initialized():
+        parameter.register_post_accumulate_grad_hook(lambda it: dist.all_reduce(it.grad))
+    return parameter
+
+
+def joined(batches):
+    """The loss and the size of each batch, over all ranks."""
+    everyone = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, batches)
+    shares = zip(*everyone, strict=True)
+    return [(weighted_mean(share), sum(size for _, size in share)) for share in shares]
+
+
+def assert_on_first_rank(points, expected):
+    expected = expected if dist.get_rank() == 0 else []
+    assert points == [pytest.approx(point) for point in expected], (points, expected)
 
 
 class Expected:

@@ -1,13 +1,14 @@
 import itertools
+import os
 
 import pytest
-import torch
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from torch.utils.data import DataLoader
 
 from hooklog import LoggingForbiddenError, Registry
+from tests.logbook.ranks import launch
 from tests.recipes import kit
 
 NAMES = (f"run{number}" for number in itertools.count())
@@ -18,7 +19,7 @@ class Model(BaseModel):
 
     def __init__(self, book):
         super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(()))
+        self.weight = kit.weight()
         self.book, self.training_batches, self.other_batches = book, [], []
 
     def forward(self, x, mode):
@@ -54,14 +55,14 @@ class Losses(Hook):
 
 
 def loader(rows):
-    return DataLoader([{"x": torch.tensor(row / 4)} for row in range(rows)], batch_size=2)
+    return DataLoader([{"x": x} for x in kit.samples(rows)], batch_size=2)
 
 
 def build(folder, by_epoch, hooks=(), **options):
     """Epochs of three batches. By iterations, it validates after the third and the sixth."""
     recipe = kit.load("MMEngine")
     loop = {"max_epochs": 2} if by_epoch else {"max_iters": 6, "val_interval": 3}
-    runner = recipe.LoggedRunner(
+    runner = recipe.ResumableRunner(
         Model(recipe.book),
         str(folder),
         train_dataloader=loader(5),
@@ -127,6 +128,27 @@ def test_by_iterations_and_after_a_resume(tmp_path):
         runner, records = build(tmp_path / "resumed", False, resume=True, load_from=checkpoint)
         runner.train()
         assert kit.points(records) == expected.points[first_point:]
+
+
+def test_two_ranks_and_a_resume_in_mid_epoch(tmp_path):
+    assert launch(two_ranks, tmp_path, size=2) == [0, 0]
+
+
+def two_ranks(rank, folder):
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    runner, records = build(folder, by_epoch=False)
+    model, expected = runner.train(), kit.Expected("val")
+    training, validation = kit.joined(model.training_batches), kit.joined(model.other_batches)
+    for half in range(2):
+        for batch in training[3 * half : 3 * half + 3]:
+            expected.train_step(*batch)
+        expected.validation(validation[2 * half : 2 * half + 2])
+    expected.end_epoch()
+    kit.assert_on_first_rank(kit.points(records), expected.points)
+
+    runner, records = build(folder, False, resume=True, load_from=str(folder / "iter_4.pth"))
+    runner.train()
+    kit.assert_on_first_rank(kit.points(records), expected.points[4:])
 
 
 def test_loading_only_the_weights_starts_a_new_run(tmp_path):

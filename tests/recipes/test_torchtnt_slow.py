@@ -7,6 +7,7 @@ from torchtnt.framework.predict import predict
 
 from hooklog import LoggingForbiddenError, Registry
 from hooklog.testing import assert_covers
+from tests.logbook.ranks import launch
 from tests.recipes import kit
 
 VALIDATION = (torch.arange(3) / 4).split(2)
@@ -19,7 +20,7 @@ class Loader:
         self.position = 0
 
     def __iter__(self):
-        for batch in (torch.arange(5) / 4).split(2)[self.position :]:
+        for batch in kit.samples(5).split(2)[self.position :]:
             self.position += 1
             yield batch
         self.position = 0
@@ -37,7 +38,7 @@ class Unit(TrainUnit, EvalUnit, PredictUnit):
     def __init__(self, recipe):
         super().__init__()
         self.log, self.training_batches, self.other_batches = recipe.book.log, [], []
-        self.model = torch.nn.ParameterList([torch.ones(())])
+        self.model = torch.nn.ParameterList([kit.weight()])
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         self.logbook_state = recipe.LogbookState()
 
@@ -116,6 +117,23 @@ def test_validations_in_mid_epoch_and_a_resume_there(tmp_path):
         assert (
             train(resume=checkpoint(tmp_path, done), **schedule)[1] == expected.points[first_point:]
         )
+
+
+def test_two_ranks_and_a_resume_in_mid_epoch(tmp_path):
+    assert launch(two_ranks, tmp_path, size=2) == [0, 0]
+
+
+def two_ranks(rank, folder):
+    unit, points = train(DistributedCheckpointSaver(str(folder), save_every_n_train_steps=4))
+    training, validation = kit.joined(unit.training_batches), kit.joined(unit.other_batches)
+    expected = kit.Expected("eval")
+    for epoch in range(2):
+        for batch in training[3 * epoch : 3 * epoch + 3]:
+            expected.train_step(*batch)
+        expected.end_epoch()
+        expected.validation(validation[2 * epoch : 2 * epoch + 2], after_the_epoch=True)
+    kit.assert_on_first_rank(points, expected.points)
+    kit.assert_on_first_rank(train(resume=checkpoint(folder, 4))[1], expected.points[5:])
 
 
 def test_a_units_value_lands_in_the_stage_of_the_hook_that_it_names():
