@@ -29,7 +29,8 @@ class Net(L.LightningModule):
 
 
 def run(*command, cwd, status=0):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    dropped = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")  # compile each module once, when it is used
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -49,24 +50,25 @@ def test_each_shell_line_is_a_make_target_or_installs_extras_that_exist():
             assert set((install[1] or "runs").split(",")) <= set(EXTRAS), line
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def installed(request, tmp_path_factory):
-    """The bin folder of a new environment that holds hooklog with no extras."""
-    folder = tmp_path_factory.mktemp(request.param)
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The bin folder of a new environment that holds hooklog with no extras.
+
+    It comes from a git URL by way of a wheel, which tries both ways to install with one build.
+    """
+    folder = tmp_path_factory.mktemp("installed")
     source = folder / "source"
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    if request.param == "wheel":
-        run(sys.executable, "-m", "pip", "wheel", "--no-deps", source, cwd=folder)
-        (target,) = folder.glob("*.whl")
-    else:
-        git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-        for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
-            run(*git, *words, cwd=source)
-        target = f"git+{source.as_uri()}"
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for words in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "All"]):
+        run(*git, *words, cwd=source)
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    run(*pip, "wheel", "--no-deps", f"git+{source.as_uri()}", cwd=folder)
+    (wheel,) = folder.glob("*.whl")
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
-    run(sys.executable, "-m", "pip", "--python", "env", "install", target, cwd=folder)
+    run(*pip, "--python", "env", "install", "--no-compile", wheel, cwd=folder)
     shutil.rmtree(source)
     return folder / "env" / "bin"
 
