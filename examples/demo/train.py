@@ -58,9 +58,7 @@ class SoftmaxRegression:
 
     def val_batch(self, book, images, labels):
         is_right = self.predict(images).argmax(axis=1) == labels
-        book.log(
-            "accuracy", is_right.mean(), weight=len(labels)
-        )  # the mean, by this stage's default
+        book.log("accuracy", is_right.mean(), weight=len(labels))  # by default, the epoch's mean
 
 
 class Optimization:
