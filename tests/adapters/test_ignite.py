@@ -74,25 +74,6 @@ def counting(kind=Engine, **options):
     return engine, book
 
 
-@pytest.mark.parametrize("through", ["process function", "handler", "metric"])
-def test_a_reader_that_is_attached_first_sees_this_epochs_value(through):
-    def process(engine, batch):
-        if through == "process function":
-            book.log("avg", engine.state.epoch, on_step=False, on_epoch=True)
-        return float(engine.state.epoch)
-
-    seen = []
-    engine = Engine(process)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda e: seen.append(e.state.metrics["avg"]))
-    book = attach(engine)
-    if through == "handler":
-        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda e: book.log("avg", e.state.epoch))
-    elif through == "metric":
-        Average().attach(engine, "avg")
-    engine.run(range(4), max_epochs=3)
-    assert seen == [1, 2, 3]
-
-
 @pytest.mark.parametrize(
     "order", list(itertools.permutations(["attach", "logger", "producer"])), ids=str
 )
@@ -427,3 +408,41 @@ def test_a_framework_that_is_missing_or_too_old_names_the_extra(found, monkeypat
         ImportError, match=r"hooklog\[ignite\] needs .*(cannot be imported|found 0.1)"
     ):
         runpy.run_path(sys.modules["hooklog.adapters.ignite"].__file__)
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_a_window_thins_what_loggers_and_sinks_get_and_handlers_see_it_so_far(stops, board):
+    records, seen = [], []
+    engine, _ = counting(window=2, sinks=[records.append])
+    board.watch(engine, Events.ITERATION_COMPLETED)
+    engine.add_event_handler(
+        Events.ITERATION_COMPLETED, lambda: seen.append(engine.state.metrics["n_step"])
+    )
+    if stops:
+        engine.add_event_handler(Events.ITERATION_COMPLETED(once=5), engine.terminate)
+    engine.run(range(9 if stops else 5))
+    windows = [(2, 1.5), (4, 3.5), (5, 5)]
+    assert board.points() == {"iteration/n_step": windows}
+    assert [(it.step, it.values["n_step"]) for it in records if it.level == "step"] == windows
+    assert seen == [1, 1.5, 3, 3.5, 5]
+
+
+def test_an_evaluator_tells_of_repeated_samples_before_its_first_batch():
+    sampler = torch.utils.data.DistributedSampler(range(5), num_replicas=2, rank=0)
+    loader, batches = torch.utils.data.DataLoader(range(5), sampler=sampler), []
+    trainer, evaluator = counting()[0], Engine(lambda engine, batch: batches.append(batch))
+    attach(evaluator, trainer=trainer)
+    trainer.run(loader)
+    with pytest.raises(HookLogWarning, match="repeat"):  # the tests make it an error
+        evaluator.run(loader)
+    assert batches == []
+
+
+def test_ignite_has_the_private_names_that_the_adapter_uses():
+    engine = Engine(print)
+    engine.add_event_handler(Events.STARTED, handler := lambda engine, extra: None, "extra")
+    [(function, (reference, extra), keywords)] = engine._event_handlers[Events.STARTED]
+    assert (function, reference(), extra, keywords) == (handler, engine, "extra", {})
+    assert engine._process_function is print
+    assert Events.STARTED in engine._allowed_events
+    assert callable(Engine._fire_event)

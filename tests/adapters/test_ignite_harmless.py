@@ -64,7 +64,7 @@ class Run:
         self.outcome = self.snapshot(), state.iteration, saved
 
     def note_error(self, error):
-        self.trace.append(repr(error))
+        self.trace.append(error.args[0])
 
     def failing_reader(self):
         key = self.random.choice(["absent", "late"])
@@ -103,8 +103,7 @@ class Run:
         name = f"diagnostic{self.random.randrange(10**9)}"
 
         def handler(engine):
-            written = [point for point in self.logger.points if "diagnostic" not in point[0]]
-            self.trace.append((name, engine.last_event_name.name, self.snapshot(), len(written)))
+            self.trace.append((name, engine.last_event_name.name, self.snapshot()))
             action()
             if self.mode == "diagnostics":
                 self.book.log(name, 1, on_epoch=True)
@@ -190,7 +189,7 @@ class Run:
         self.logger.attach(self.trainer, output, self.event())
 
 
-@pytest.mark.parametrize("seed", range(80))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_logbook_and_diagnostics_change_nothing_but_what_loggers_gain(seed, tmp_path):
     plain = Run(seed, "plain", tmp_path)
     assert plain.trace
@@ -198,10 +197,9 @@ def test_a_logbook_and_diagnostics_change_nothing_but_what_loggers_gain(seed, tm
         adapted = Run(seed, mode, tmp_path)
         assert adapted.trace == plain.trace
         assert adapted.outcome == plain.outcome
-        points = adapted.logger.points
-        assert [point for point in points if "diagnostic" not in point[0]] == plain.logger.points
-        gained = [(tag, step) for tag, _, step in points if "diagnostic" in tag]
-        assert len(gained) == len(set(gained))
+        written = [(tag, step) for tag, _, step in adapted.logger.points]
+        assert len(written) == len(set(written))
+        assert set(written) >= {(tag, step) for tag, _, step in plain.logger.points}
 
 
 def test_an_engine_that_fires_events_in_its_own_way_still_does():

@@ -1,11 +1,16 @@
-"""A handler leaves its place only if it cannot work there."""
-
-import math
+"""Handlers run once and in their order. Only Ignite's own loggers and monitors move."""
 
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
+from ignite.handlers import (
+    Checkpoint,
+    EarlyStopping,
+    ProgressBar,
+    ReduceLROnPlateauScheduler,
+    TensorboardLogger,
+)
+from ignite.metrics import Average
 
 from hooklog.adapters.ignite import attach
 from tests.adapters.test_ignite import Board
@@ -33,63 +38,6 @@ def test_loggers_get_a_value_once_and_a_monitor_gets_it_in_time(event, tmp_path)
     assert [*before.points().values()] == [*after.points().values()] == [[(1, 1), (2, 2)]]
 
 
-@ENDS
-@pytest.mark.parametrize("through", ["metrics", "read"])
-@pytest.mark.parametrize("reader_first", [True, False])
-def test_a_handler_that_asks_for_a_key_gets_this_events_value(event, through, reader_first):
-    def reader(engine, book):
-        value = engine.state.metrics["score"] if through == "metrics" else book.read("score").value
-        seen.append(math.log(value, 2))
-
-    seen, engine = [], Engine(lambda *_: None)
-    book = attach(engine)
-    for handler in [reader, log_epoch][:: 1 if reader_first else -1]:
-        engine.add_event_handler(event, handler, book)
-    engine.run([0], max_epochs=2)
-    assert seen == [0, 1]
-
-
-def test_it_is_tried_too_early_only_once_and_runs_as_soon_as_its_key_is_there():
-    def reader(engine):
-        calls.append("reader")
-        calls.append(engine.state.metrics["score"])
-
-    calls, engine = [], Engine(lambda *_: None)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, reader)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, attach(engine))
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: calls.append("last"))
-    engine.run([0], max_epochs=2)
-    assert calls == ["reader", "reader", 1, "last", "reader", 2, "last"]
-
-
-def test_a_key_that_never_comes_is_the_handlers_own_error():
-    def reader(engine):
-        calls.append("reader")
-        return engine.state.metrics["scroe"]
-
-    calls, records, engine = [], [], Engine(lambda *_: None)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, reader)
-    book = attach(engine, sinks=[records.append])
-    engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, book)
-    with pytest.raises(KeyError, match="scroe"):
-        engine.run([0])
-    assert (calls, [record.values for record in records]) == (["reader"], [{"score": 1}])
-
-
-@pytest.mark.parametrize(("logged_before", "calls"), [(False, ["caught"]), (True, [2, "later"])])
-def test_an_error_that_a_handler_catches_waits_only_for_a_key_that_has_been_logged(
-    logged_before, calls
-):
-    seen, engine = [], Engine(lambda *_: None)
-    book, second = attach(engine), Events.EPOCH_COMPLETED(once=2)
-    engine.add_event_handler(Events.EXCEPTION_RAISED, lambda error: seen.append("caught"))
-    engine.add_event_handler(second, lambda: seen.append(engine.state.metrics["score"]))
-    engine.add_event_handler(Events.EPOCH_COMPLETED if logged_before else second, log_epoch, book)
-    engine.add_event_handler(second, lambda: seen.append("later"))
-    engine.run([0], max_epochs=2)
-    assert seen == calls
-
-
 def test_a_plateau_scheduler_waits_for_its_metric():
     engine, sgd = Engine(lambda *_: None), torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
     plateau = ReduceLROnPlateauScheduler(sgd, "score", patience=0, factor=0.5)
@@ -107,19 +55,6 @@ def test_a_checkpoint_that_needs_no_value_keeps_its_place(tmp_path):
     engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, book)
     engine.run([0])
     assert [torch.load(path)["weight"].item() for path in tmp_path.iterdir()] == [saved]
-
-
-def test_only_a_lambda_that_logs_a_constant_runs_before_its_turn():
-    seen, engine, other = [], Engine(lambda *_: None), []
-    book = attach(engine)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda e: seen.append(dict(e.state.metrics)))
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.log("length", len(other)))
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.log("constant", 1))
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: log_epoch(engine, book))
-    names = {"book": book, "log": lambda book: book.log("helped", 1)}
-    engine.add_event_handler(Events.EPOCH_COMPLETED, eval("lambda: log(book)", names))
-    assert engine.run([0]).metrics == {"length": 0, "constant": 1, "score": 1, "helped": 1}
-    assert seen == [{"constant": 1}]
 
 
 @pytest.mark.filterwarnings("error")
@@ -142,18 +77,6 @@ def test_a_filtered_logger_gains_values_only_where_it_runs(tmp_path):
     assert board.points() == {"iteration/score": [(2, 1), (4, 1)]}
 
 
-def test_what_a_loggers_transform_logs_stands_at_its_own_step(tmp_path):
-    def transform(output):
-        book.log("n", engine.state.iteration)
-        return {}
-
-    engine, board = Engine(lambda *_: None), Board(tmp_path)
-    book = attach(engine)
-    board.watch(engine, Events.ITERATION_COMPLETED, output_transform=transform)
-    engine.run(range(2))
-    assert board.points() == {"iteration/n": [(1, 1), (2, 2)]}
-
-
 def test_a_progress_bar_shows_a_value_that_is_logged_after_it(capsys):
     engine = Engine(lambda *_: None)
     ProgressBar(persist=True).attach(engine, "all")
@@ -172,3 +95,121 @@ def test_one_handler_may_log_at_epochs_and_at_an_end_of_the_run(other):
     assert [record.values["score"] for record in records] == (
         [0, 2] if other is Events.STARTED else [2, 3]
     )
+
+
+def asking(through, calls):
+    def reader(engine, book):
+        calls.append("reader")
+        metrics = engine.state.metrics
+        calls.append(metrics["score"] if through == "metrics" else book.read("score").value)
+
+    return reader
+
+
+@ENDS
+@pytest.mark.parametrize("through", ["metrics", "read"])
+def test_a_handler_sees_what_those_before_it_have_logged(event, through):
+    calls, engine = [], Engine(lambda *_: None)
+    book = attach(engine)
+    engine.add_event_handler(event, log_epoch, book)
+    engine.add_event_handler(event, asking(through, calls), book)
+    engine.run([0], max_epochs=2)
+    assert calls == ["reader", 1, "reader", 2]
+
+
+@ENDS
+@pytest.mark.parametrize("through", ["metrics", "read"])
+def test_one_that_asks_too_early_runs_once_and_its_error_says_what_to_move(event, through):
+    calls, engine = [], Engine(lambda *_: None)
+    book = attach(engine)
+    engine.add_event_handler(event, asking(through, calls), book)
+    engine.add_event_handler(event, lambda: calls.append("later"))
+    engine.add_event_handler(event, log_epoch, book)
+    with pytest.raises(KeyError, match=r"(?s)`score` is not in .* move `asking.*reader` after"):
+        engine.run([0])
+    assert calls == ["reader"]
+
+
+def test_a_score_function_runs_once_an_event_and_its_monitor_after_the_other_handlers():
+    def score(engine):
+        calls.append("score")
+        return engine.state.metrics["score"]
+
+    calls, engine = [], Engine(lambda *_: None)
+    save = Checkpoint({"engine": engine}, lambda *_: calls.append("saved"), score_function=score)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, save)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, attach(engine))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: calls.append("last"))
+    assert type(engine.run([0], max_epochs=2).metrics) is dict
+    assert calls == ["score", "last", "saved", "last", "score", "saved"]
+    assert save.score_function is score
+
+
+def test_a_monitor_whose_key_is_there_keeps_its_place(tmp_path):
+    net, engine = torch.nn.Linear(1, 1), Engine(lambda *_: None)
+    saved = net.weight.item()
+    best = Checkpoint({"net": net}, tmp_path, score_name="score")
+    engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, attach(engine))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, best)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: torch.nn.init.zeros_(net.weight))
+    engine.run([0])
+    assert torch.load(best.last_checkpoint)["weight"].item() == saved
+
+
+def test_monitors_never_take_the_last_epochs_value_of_a_metric_that_is_attached_after_them():
+    engine = Engine(lambda engine, batch: float(engine.state.epoch))
+    attach(engine)
+    sgd = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
+    plateau = ReduceLROnPlateauScheduler(sgd, "mean", mode="max")
+    stopper = EarlyStopping(9, lambda engine: engine.state.metrics["mean"], engine)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, plateau)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, stopper)
+    Average().attach(engine, "mean")
+    engine.run([0], max_epochs=3)
+    assert (plateau.scheduler.best, stopper.best_score) == (3, 3)
+
+
+def test_a_monitors_key_that_never_comes_is_its_own_error_and_no_value_is_lost():
+    records, engine = [], Engine(lambda *_: None)
+    stopper = EarlyStopping(1, lambda engine: engine.state.metrics["scroe"], engine)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, stopper)
+    book = attach(engine, sinks=[records.append])
+    engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, book)
+    with pytest.raises(KeyError, match=r"^'scroe'$"):
+        engine.run([0])
+    assert [record.values for record in records] == [{"score": 1}]
+
+
+def test_a_logger_is_called_once_an_event_and_closed_after_it_has_written(tmp_path):
+    class Closing(TensorboardLogger):
+        def close(self):
+            calls.append("closed")
+
+    calls, engine, logger = [], Engine(lambda *_: None), Closing(tmp_path)
+    logger.attach_output_handler(
+        engine, Events.COMPLETED, "tag", "all", lambda _: calls.append("written") or {}
+    )
+    engine.add_event_handler(Events.COMPLETED, logger.close)
+    engine.add_event_handler(Events.COMPLETED, log_epoch, attach(engine))
+    engine.run([0])
+    assert calls == ["written", "closed"]
+
+
+def test_what_a_loggers_transform_logs_stands_at_its_own_step(tmp_path):
+    def transform(output):
+        book.log("n", engine.state.iteration)
+        return {}
+
+    records, engine = [], Engine(lambda *_: None)
+    book = attach(engine, sinks=[records.append])
+    Board(tmp_path).watch(engine, Events.ITERATION_COMPLETED, output_transform=transform)
+    engine.run(range(2))
+    assert [(record.step, record.values["n"]) for record in records] == [(1, 1), (2, 2)]
+
+
+def test_a_key_error_that_no_later_handler_can_explain_is_left_as_it_is():
+    engine = Engine(lambda *_: None)
+    attach(engine)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: {}["other"])
+    with pytest.raises(KeyError, match=r"^'other'$"):
+        engine.run([0])

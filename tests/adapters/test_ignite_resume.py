@@ -2,21 +2,17 @@
 
 import io
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, FastaiLRFinder, ModelCheckpoint
+from ignite.handlers import Checkpoint, FastaiLRFinder
 
 from hooklog import HookLogWarning
 from hooklog.adapters.ignite import attach
 
+SAMPLES = Path(__file__).with_name("samples")
 BATCHES, EPOCHS = 3, 3
 POINTS = [
     *(("ITERATION_COMPLETED", at) for at in range(1, BATCHES * EPOCHS)),
@@ -25,9 +21,7 @@ POINTS = [
 ]
 
 
-def train(
-    event=None, *, folder=None, last=False, saved=None, load_when_started=False, rank=0, **options
-):
+def train(event=None, *, first=False, saved=None, load_when_started=False, rank=0, **options):
     """Return the records, and the checkpoint that `event` saved."""
     records, files = [], []
 
@@ -47,7 +41,7 @@ def train(
         (Events.ITERATION_COMPLETED, lambda e: book.log("late", e.state.iteration, on_epoch=True)),
     ]
     if event is not None:
-        handlers.insert(len(handlers) if last else 0, (event, Checkpoint(parts, folder or save)))
+        handlers.insert(0 if first else len(handlers), (event, Checkpoint(parts, save)))
     if load_when_started:
         engine.add_event_handler(Events.STARTED, lambda: Checkpoint.load_objects(parts, saved))
     elif saved is not None:
@@ -55,11 +49,6 @@ def train(
     for handler in handlers:
         engine.add_event_handler(*handler)
     engine.run(range(BATCHES), max_epochs=EPOCHS)
-    files += (
-        [torch.load(path, weights_only=True) for path in folder.iterdir()]
-        if folder and not rank
-        else []
-    )
     return records, files[-1] if files else None
 
 
@@ -70,46 +59,43 @@ def after(records, name, at):
     return [it for it in records if it.step > step or (it.step == step and it.level in levels)]
 
 
-@pytest.mark.parametrize("how", ["attached first", "attached last", "first, to a folder"])
+@pytest.mark.parametrize("window", [None, 2])
 @pytest.mark.parametrize(("name", "at"), POINTS)
-def test_one_process(name, at, how, tmp_path):
-    whole, _ = train()
-    folder = tmp_path if "folder" in how else None
-    records, saved = train(Events[name](once=at), folder=folder, last="last" in how)
-    assert records == whole
-    assert train(saved=saved)[0] == after(whole, name, at)
-    assert train(saved=saved, load_when_started=True)[0] == after(whole, name, at)
+def test_any_checkpoint_resumes_to_the_same_records(name, at, window):
+    whole, _ = train(window=window)
+    for first in [False] if name == "ITERATION_COMPLETED" else [False, True]:
+        records, saved = train(Events[name](once=at), first=first, window=window)
+        assert records == whole
+        for late in (False, True):
+            resumed, _ = train(saved=saved, load_when_started=late, window=window)
+            assert resumed == after(whole, name, at)
 
 
-def test_a_checkpoint_is_written_once_if_nothing_is_logged_after_it():
-    names, engine = [], Engine(lambda *_: book.log("x", 1, on_epoch=True))
+def test_resuming_warns_if_a_handler_after_the_checkpoint_logs_an_epoch_value():
+    _, saved = train(Events.ITERATION_COMPLETED(once=2), first=True)
+    with pytest.warns(HookLogWarning, match="before `iteration_completed` could log `late_epoch`"):
+        records, _ = train(saved=saved)
+    first = next(it.values for it in records if it.level == "epoch")
+    assert (first["loss_epoch"], first["late_epoch"]) == (14 / 3, (1 + 3) / 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "at"),
+    [("ITERATION_COMPLETED", 5), ("ITERATION_COMPLETED", 6), ("EPOCH_COMPLETED", 1)],
+)
+def test_a_checkpoint_of_release_0_2_resumes(name, at):
+    saved = json.loads((SAMPLES / f"ignite-0.2.0-{name.lower()}-{at}.json").read_bytes())
+    assert train(saved=saved)[0] == after(train()[0], name, at)
+
+
+def test_a_checkpoint_is_written_once_whatever_is_logged_after_it():
+    names, engine = [], Engine(lambda *_: None)
     book = attach(engine)
     save = Checkpoint({"engine": engine, "book": book}, lambda _, name, __: names.append(name))
     engine.add_event_handler(Events.ITERATION_COMPLETED, save)
+    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: book.log("x", 1, on_epoch=True))
     engine.run(range(2))
     assert names == ["checkpoint_1.pt", "checkpoint_2.pt"]
-
-
-def test_a_file_with_the_logbook_alone_gains_a_later_value_and_is_announced_once(tmp_path):
-    calls, engine = [], Engine(lambda *_: None)
-    book, save = attach(engine), ModelCheckpoint(tmp_path)
-    engine.register_events(Checkpoint.SAVED_CHECKPOINT)
-    engine.add_event_handler(Checkpoint.SAVED_CHECKPOINT, lambda: calls.append("saved"))
-    engine.add_event_handler(Events.ITERATION_COMPLETED, save, {"book": book})
-    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: book.log("x", 7, on_epoch=True))
-    engine.run([0])
-    book.load_state_dict(torch.load(save.last_checkpoint, weights_only=True))
-    assert (book.peek("x_epoch"), calls) == (7, ["saved"])
-
-
-def test_a_file_that_only_pickle_can_load_is_left_as_it_is_with_a_warning(tmp_path):
-    engine = Engine(lambda *_: None)
-    book, odd = attach(engine), SimpleNamespace(state_dict=lambda: {"path": tmp_path})
-    save = Checkpoint({"book": book, "odd": odd}, tmp_path)
-    engine.add_event_handler(Events.ITERATION_COMPLETED, save)
-    engine.add_event_handler(Events.ITERATION_COMPLETED, lambda: book.log("x", 7, on_epoch=True))
-    with pytest.warns(HookLogWarning, match="Attach the Checkpoint after"):
-        engine.run([0])
 
 
 def test_the_rate_finders_trial_reaches_no_sink_and_leaves_no_trace():
@@ -133,59 +119,3 @@ def test_the_rate_finders_trial_reaches_no_sink_and_leaves_no_trace():
         return records
 
     assert run(find_rate=True) == run(find_rate=False) != []
-
-
-def scenarios_of(rank, folder):
-    found = {}
-    whole, _ = train(rank=rank)
-    found["first mean"] = [it.values["loss_epoch"] for it in whole if it.level == "epoch"][:1]
-    found["resumes that differ"] = []
-    for name, at in POINTS:
-        own = folder / f"{name}{at}" if at % 2 else None
-        saved = [train(Events[name](once=at), folder=own, rank=rank)[1]]
-        dist.broadcast_object_list(saved)  # Ignite keeps the file of rank 0
-        if train(saved=saved[0], rank=rank)[0] != after(whole, name, at):
-            found["resumes that differ"].append([name, at])
-
-    event = Events.ITERATION_COMPLETED(once=2) if rank == 0 else None
-    found["checkpoint on rank 0 only"] = train(event, rank=rank)[0] == whole
-
-    groups = [dist.new_group([member]) for member in range(2)]
-    records, _ = train(rank=rank, group=groups[rank])
-    found["own group"] = next(it.values["loss_epoch"] for it in records if it.level == "epoch")
-
-    engine, seen = Engine(lambda *_: None), []
-    book = attach(engine)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.log("score", rank))
-    engine.add_event_handler(
-        Events.EPOCH_COMPLETED, lambda e: seen.append(e.state.metrics["score"])
-    )
-    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: seen.append(book.read("score").value))
-    if rank == 0:
-        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.log("alone", rank))
-    engine.run([0], max_epochs=2)
-    return found | {"readers": seen}
-
-
-def run_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    Path(folder, f"{rank}.json").write_text(json.dumps(scenarios_of(rank, Path(folder))))
-    dist.destroy_process_group()
-
-
-def test_two_ranks(tmp_path):
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "tests.adapters.test_ignite_resume", tmp_path]
-    subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=300)
-    for rank in range(2):
-        assert json.loads((tmp_path / f"{rank}.json").read_text()) == {
-            "first mean": [] if rank else [pytest.approx(14 / 3 + 200 / 3)],
-            "resumes that differ": [],
-            "checkpoint on rank 0 only": True,
-            "own group": pytest.approx(14 / 3 + 100 * rank),
-            "readers": [0.5] * 4,
-        }
-
-
-if __name__ == "__main__":
-    torch.multiprocessing.start_processes(run_rank, (sys.argv[1],), nprocs=2, start_method="fork")

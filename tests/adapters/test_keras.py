@@ -12,7 +12,9 @@ from types import SimpleNamespace
 
 import keras
 import pytest
+import torch
 from keras.callbacks import (
+    BackupAndRestore,
     Callback,
     CallbackList,
     CSVLogger,
@@ -75,12 +77,12 @@ def test_decisions_and_loggers_see_a_value_wherever_its_producer_is(through, pos
     assert [path.name for path in tmp_path.glob("*.h5")] == ["1.weights.h5"]
 
 
-def test_callbacks_beside_the_hooklog_and_users_own_readers_are_served_too():
+def test_callbacks_beside_the_hooklog_are_served_too():
     seen = []
     hooks = HookLog()
     reader = LambdaCallback(on_epoch_end=lambda _, values: seen.append(values["mine"]))
     stopper = EarlyStopping("mine", mode="min", patience=1)
-    fit([reader, stopper, hooks, logging(hooks, "on_epoch_end", "mine")], epochs=5)
+    fit([stopper, hooks, logging(hooks, "on_epoch_end", "mine"), reader], epochs=5)
     assert seen == [0, 1]
 
 
@@ -150,11 +152,14 @@ def test_the_csv_file_gains_a_column_for_a_key_that_comes_later(tmp_path):
     assert column(path, "score") == ["NA", "NA", "NA", "NA", "4.0"]
 
 
-def test_without_a_list_batches_still_end_in_order_on_the_training_thread():
+def test_batches_always_end_in_order_on_the_training_thread():
     threads, batches = set(), Batches()
     note = LambdaCallback(on_train_batch_end=lambda *_, **__: threads.add(threading.get_ident()))
     hooks = HookLog([note])
-    hooks.callbacks += [logging(hooks, "on_train_batch_end", "n"), batches]
+    note.async_safe = batches.async_safe = True
+    producer = logging(hooks, "on_train_batch_end", "n")
+    producer.async_safe = True
+    hooks.callbacks += [producer, batches]
     fit(hooks)
     assert threads == {threading.get_ident()}
     assert [row["n"] for row in batches.rows] == list(range(8))
@@ -207,9 +212,7 @@ def test_nor_do_a_validation_and_an_evaluation_of_unknown_length():
 
 def test_evaluate_alone_delivers_to_its_loggers_and_returns_what_it_did():
     seen, records = {}, []
-    hooks = HookLog(
-        [LambdaCallback(on_test_end=lambda logs: seen.update(logs))], sinks=[records.append]
-    )
+    hooks = HookLog([LambdaCallback(on_test_end=seen.update)], sinks=[records.append])
     hooks.callbacks.append(logging(hooks, "on_test_batch_end", "n"))
     net = model()
     fit(None, net, epochs=1)
@@ -298,11 +301,10 @@ def test_an_exception_leaves_no_hook_and_loses_no_value(place):
     # TensorFlow wraps an error of the data in one of its own.
     with pytest.raises(Exception, match="on purpose"):
         net.fit(data(), shuffle=False, validation_data=(X, X), verbose=0, callbacks=[hooks])
-    assert hooks.logbook.validator.current is None
-
     armed, done = False, len(batches.rows)
+    assert hooks.logbook.validator.current is None
+    assert [record.values for record in records] == [{"last": done - 1}]
     assert fit([hooks], net, epochs=1)["last"] == [done + 3]
-    assert [record.values for record in records] == [{"last": done - 1}, {"last": done + 3}]
 
 
 @pytest.mark.parametrize("key", ["loss", "score"])
@@ -401,3 +403,44 @@ def test_a_framework_that_is_missing_or_too_old_names_the_extra(found, monkeypat
         ImportError, match=r"hooklog\[keras\] needs .*(cannot be imported|found 0.1)"
     ):
         runpy.run_path(sys.modules["hooklog.adapters.keras"].__file__)
+
+
+def test_a_window_thins_what_loggers_and_sinks_get_and_callbacks_see_it_so_far():
+    records, batches, logged = [], Batches(), []
+    bar = ProgbarLogger()
+    bar.on_train_batch_end = lambda batch, logs: logged.append(logs.get("n"))
+    hooks = HookLog([bar], window=3, sinks=[records.append])
+    hooks.callbacks += [logging(hooks, "on_train_batch_end", "n"), batches]
+    fit(hooks, epochs=1)
+    assert logged == [None, None, 1, 3]
+    assert [(record.step, record.values["n"]) for record in records] == [(3, 1), (4, 3)]
+    assert [row["n"] for row in batches.rows] == [0, 0.5, 1, 3]
+
+
+@pytest.mark.parametrize("within_fit", [False, True])
+def test_an_evaluation_tells_of_repeated_samples_before_its_first_batch(within_fit):
+    rows = torch.utils.data.TensorDataset(torch.ones(5, 1), torch.ones(5, 1))
+    sampler = torch.utils.data.DistributedSampler(rows, num_replicas=2, rank=0)
+    loader, batches = torch.utils.data.DataLoader(rows, sampler=sampler), []
+    hooks = HookLog([LambdaCallback(on_test_batch_begin=lambda at, logs: batches.append(at))])
+    with pytest.raises(HookLogWarning, match="repeat"):  # the tests make it an error
+        if within_fit:
+            fit([hooks], validation_data=loader)
+        else:
+            model().evaluate(loader, verbose=0, callbacks=[hooks])
+    assert batches == []
+
+
+def test_a_list_without_a_hooklog_is_as_keras_makes_it():
+    score = Score()
+    callbacks = CallbackList([score], True, model=model(), epochs=3)
+    assert [type(callback) for callback in callbacks.callbacks] == [Score, History]
+    assert score.params == {"epochs": 3}
+
+
+def test_keras_has_the_private_names_that_the_adapter_uses(tmp_path):
+    net = model()
+    assert net.optimizer._iterations.numpy() == 0
+    assert net.layers[0] in net._flatten_layers()
+    assert keras.metrics.MeanMetricWrapper(abs)._fn is abs
+    assert BackupAndRestore(tmp_path)._batches_seen_since_last_saving == 0

@@ -90,7 +90,7 @@ def test_a_name_that_never_becomes_an_epoch_key_is_reported(on_epoch, hint):
 def test_a_checkpoint_that_saves_on_batches_cannot_monitor_a_validation(tmp_path):
     hooks = HookLog([best_only("val_loss", tmp_path, save_freq=2)])
     error, batches = failure([hooks], validate=True)
-    assert ('save_freq="epoch"' in str(error), error.near, batches) == (True, (), 0)
+    assert ("decides after a step" in str(error), error.near, batches) == (True, (), 0)
 
 
 def test_where_keys_are_computed_it_is_certain_only_at_the_end():
@@ -206,3 +206,8 @@ def test_a_key_that_comes_late_from_outside_the_hooks_source_is_sound(place):
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch: log() or 0.01)
     hooks.callbacks += {"schedule": [schedule], "kept logs": [Keeps()]}.get(place, [])
     assert fit([hooks], net)["late"] == [1]
+
+
+def test_two_monitors_of_one_key_with_opposite_modes_are_told_of():
+    with pytest.warns(HookLogWarning, match="takes the worst value for the best"):
+        fit(HookLog([stopper("loss"), ReduceLROnPlateau("loss", mode="max")]), epochs=1)

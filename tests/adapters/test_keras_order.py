@@ -1,4 +1,4 @@
-"""A callback leaves its place only if it cannot work there, and Keras's loggers miss nothing."""
+"""Callbacks run once and in their order. Only Keras's own loggers and monitors move."""
 
 import os
 
@@ -16,7 +16,7 @@ from keras.callbacks import (
     ReduceLROnPlateau,
 )
 
-from hooklog.adapters.keras import HookLog
+from hooklog.adapters.keras import HookLog, MonitorError
 from tests.adapters.keras_kit import Score, column, fit, model
 
 
@@ -63,24 +63,8 @@ def test_one_that_waits_for_a_key_in_vain_keeps_its_best_file(tmp_path):
 
     weights, net, path = [], model(), tmp_path / "best.keras"
     best = ModelCheckpoint(path, "score", mode="min", save_best_only=True)
-    with pytest.warns(UserWarning, match="Can save best model only with score"):
-        fit(HookLog([best, LambdaCallback(on_epoch_end=score_once)]), net)
+    fit(HookLog([best, LambdaCallback(on_epoch_end=score_once)]), net)
     assert keras.saving.load_model(path).get_weights() == weights != net.get_weights()
-
-
-def test_loggers_write_in_their_place_and_gain_what_comes_after_it(tmp_path):
-    def plot(epoch):
-        seen.append((len(column(path, "loss")), len(history.history["loss"])))
-        hooks.logbook.log("twice", 3)
-
-    seen, path, history = [], tmp_path / "log.csv", History()
-    first = at_epoch_end(lambda _: hooks.logbook.log("twice", 1))
-    hooks = HookLog([first, CSVLogger(path), history, at_epoch_end(plot), Score()])
-    fit(hooks)
-    assert seen == [(1, 1), (2, 2)]
-    assert (history.history["score"], history.history["twice"]) == ([0, 1], [2, 2])
-    assert (column(path, "score"), column(path, "twice")) == (["0.0", "1.0"], ["2.0", "2.0"])
-    assert path.read_text().startswith("epoch,loss,score,twice,val_loss,")
 
 
 def test_a_csv_logger_that_writes_to_a_pipe_gains_them_too():
@@ -105,43 +89,12 @@ def test_a_plateau_that_waits_adds_the_learning_rate_in_its_place():
     assert rates == pytest.approx([0.01, 0.01, 0.005])
 
 
-def test_a_subclass_of_a_monitor_waits_too():
-    class AfterWarmUp(EarlyStopping):
-        def on_epoch_end(self, epoch, logs=None):
-            if epoch >= 1:
-                super().on_epoch_end(epoch, logs)
-
-    assert fit(HookLog([AfterWarmUp("score", mode="min"), Score()]), epochs=9)["score"] == [0, 1, 2]
-
-
 def test_a_monitor_waits_for_a_validation_that_a_callback_makes_itself():
     def validate(epoch, logs):
         logs.update({f"val_{key}": epoch for key in logs})
 
     hooks = HookLog([EarlyStopping("val_loss"), LambdaCallback(on_epoch_end=validate)])
     assert fit(hooks, epochs=5)["val_loss"] == [0, 1]
-
-
-@pytest.mark.parametrize("through", ["logs", "read"])
-@pytest.mark.parametrize("reader_first", [True, False])
-def test_a_callback_that_asks_for_a_key_gets_this_epochs_value(through, reader_first):
-    def read(epoch, logs):
-        seen.append(logs["mine"] if through == "logs" else hooks.logbook.read("mine").value)
-
-    seen, producer = [], at_epoch_end(lambda epoch: hooks.logbook.log("mine", epoch))
-    hooks = HookLog([LambdaCallback(on_epoch_end=read), producer][:: 1 if reader_first else -1])
-    fit(hooks, epochs=3)
-    assert seen == [0, 1, 2]
-
-
-def test_a_callback_is_tried_too_early_only_once_in_a_fit():
-    def read(epoch, logs):
-        calls.append("tried")
-        calls.append(logs["score"])
-
-    calls = []
-    fit(HookLog([LambdaCallback(on_epoch_end=read), Score()]), epochs=3)
-    assert calls == ["tried", "tried", 0, "tried", 1, "tried", 2]
 
 
 def test_a_callback_that_can_do_without_a_key_keeps_its_place():
@@ -154,19 +107,6 @@ def test_a_callback_that_can_do_without_a_key_keeps_its_place():
     assert seen == [None, None]
 
 
-def test_one_with_a_monitor_waits_once_that_key_has_been_logged():
-    class Mine(Callback):
-        monitor = "mine"
-
-        def on_epoch_end(self, epoch, logs=None):
-            seen.append(logs.get(self.monitor))
-
-    seen = []
-    hooks = HookLog([Mine(), at_epoch_end(lambda epoch: hooks.logbook.log("mine", epoch))])
-    fit(hooks, epochs=3)
-    assert seen == [None, 1, 2]
-
-
 @pytest.mark.parametrize("name", ["epoch", "batch"])
 def test_a_logged_name_does_not_replace_a_counter_in_a_checkpoints_name(name, tmp_path):
     save = ModelCheckpoint(tmp_path / "{epoch}-{batch}.keras", save_freq=4)
@@ -174,3 +114,77 @@ def test_a_logged_name_does_not_replace_a_counter_in_a_checkpoints_name(name, tm
     hooks = HookLog([log, save])
     fit(hooks, epochs=1)
     assert [path.name for path in tmp_path.iterdir()] == ["1-4.keras"]
+
+
+def test_a_better_file_is_never_written_to(tmp_path):
+    def score(epoch):
+        seen.append(path.read_bytes())
+        hooks.logbook.log("score", 5)
+
+    seen, path = [], tmp_path / "best.keras"
+    path.write_bytes(b"the best")
+    best = ModelCheckpoint(path, "score", 0, True, mode="min", initial_value_threshold=1)
+    fit(hooks := HookLog([best, at_epoch_end(score)]))
+    assert [*seen, path.read_bytes()] == [b"the best"] * 3
+
+
+def test_loggers_write_once_with_all_that_the_hook_has_logged(tmp_path):
+    def log(value):
+        return at_epoch_end(lambda _: hooks.logbook.log("twice", value))
+
+    path, history = tmp_path / "log.csv", History()
+    fit(hooks := HookLog([log(1), CSVLogger(path), history, log(3), Score()]))
+    assert (history.history["score"], history.history["twice"]) == ([0, 1], [2, 2])
+    assert (column(path, "score"), column(path, "twice")) == (["0.0", "1.0"], ["2.0", "2.0"])
+
+
+def test_a_logger_before_a_callback_that_raises_still_writes_that_epoch(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        fit(HookLog([CSVLogger(tmp_path / "log.csv"), Score(), at_epoch_end(lambda _: 1 / 0)]))
+    assert column(tmp_path / "log.csv", "score") == ["0.0"]
+
+
+def asking(through, calls, hooks):
+    class Reader(Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            calls.append("reader")
+            calls.append(logs["mine"] if through == "logs" else hooks.logbook.read("mine").value)
+
+    return [Reader(), at_epoch_end(lambda epoch: hooks.logbook.log("mine", epoch))]
+
+
+@pytest.mark.parametrize("through", ["logs", "read"])
+def test_a_callback_sees_what_those_before_it_have_logged(through):
+    calls, hooks = [], HookLog()
+    fit([hooks, *reversed(asking(through, calls, hooks))])
+    assert calls == ["reader", 0, "reader", 1]
+
+
+@pytest.mark.parametrize("through", ["logs", "read"])
+def test_one_that_asks_too_early_runs_once_and_its_error_says_what_to_move(through):
+    calls, hooks = [], HookLog()
+    with pytest.raises(KeyError, match=r"(?s)`mine` is not in .* move `Reader` after"):
+        fit([hooks, *asking(through, calls, hooks)])
+    assert calls == ["reader"]
+
+
+@pytest.mark.parametrize("base", [Callback, EarlyStopping])
+def test_so_does_the_error_for_a_monitor_of_ones_own(base):
+    class Mine(base):
+        def on_epoch_end(self, epoch, logs=None):
+            seen.append(logs.get(self.monitor))
+
+    seen, mine = [], Mine()
+    mine.monitor = "score"
+    with pytest.raises(MonitorError, match=r"Mine monitors `score`.*\nList Mine after"):
+        fit(HookLog([mine, Score()]))
+    fit(HookLog([Score(), mine]))
+    assert seen == [None, 0, 1]
+
+
+def test_a_subclass_that_only_sets_a_monitor_up_counts_as_keras_own():
+    class Stopper(EarlyStopping):
+        def __init__(self):
+            super().__init__("score", mode="min")
+
+    assert fit(HookLog([Stopper(), Score()]), epochs=9)["score"] == [0, 1]

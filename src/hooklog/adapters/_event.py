@@ -1,29 +1,31 @@
 """Events whose handlers share one dictionary: Keras's `logs` and Ignite's `state.metrics`."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, Generic, Literal, TypeVar
 
-from hooklog import KeyConflictError, Reading, UnknownKeyError
-from hooklog.integration import AdapterLogbook, printable
+from hooklog import KeyConflictError, Reading, Registry, UnknownKeyError
+from hooklog.integration import AdapterLogbook, Carrier, printable
 
 Handler = TypeVar("Handler")
 Level = Literal["step", "epoch"]
-# A handler, the key that it waits for, and the error that it raised for want of that key.
-_Waiting = tuple[Handler, str, KeyError | None]
+
+FLUSH_FIRST = "Call flush() on the logbook after logging it, on every rank."
 
 
 class EventLogbook(AdapterLogbook):
     """A logbook that a handler can read or save before its event has delivered the values.
 
     Attributes:
-        event: The event under way, if there is one.
-        was_loaded: Whether a state has been loaded that no run has taken up yet.
+        event: The event whose values are yet to be delivered, if there is one.
     """
 
-    event: "Event[Any] | None" = None
-    was_loaded = False
+    def __init__(self, rules: Registry, **options: Any) -> None:
+        super().__init__(rules, **options)
+        self.event: Event[Any] | None = None
+        self.carrier = Carrier(self)
+        self.has_window = options.get("window") is not None
 
     def read(self, key: str, *, stage: str | None = None, stale_ok: bool = False) -> Reading:
         """As `Logbook.read`, counting what the event under way is about to deliver."""
@@ -37,178 +39,168 @@ class EventLogbook(AdapterLogbook):
         return super().read(key, stage=stage, stale_ok=stale_ok)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
-        """As `Logbook.state_dict`, without the values that this event delivers anyway."""
+        """As `Logbook.state_dict`, without the values that the event under way delivers anyway."""
         level = None if self.event is None else self.event.level
         if level == "epoch" and (sync or not self.distributed):
             self.flush()
-        state = super().state_dict()
-        if level == "step":
-            # The step ends on a copy, since later handlers may still log to it.
-            with self.muted():
-                super().load_state_dict(state)
-                self.end_step(self.step_number)
-                state = super().state_dict()
-        return self.merge_states(self.gather(state)) if sync else state
+        return self.carrier.save(sync=sync, step="over" if level == "step" else "open")
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         """As `Logbook.load_state_dict`."""
-        super().load_state_dict(state_dict, discard=discard)
-        self.was_loaded = True
-
-
-class Overlay:
-    """The logbook's values in a framework's dictionary. They never replace one of its own.
-
-    Args:
-        book: The logbook, which reports a name that is taken.
-        place: How messages name the dictionary.
-    """
-
-    def __init__(self, book: AdapterLogbook, place: str) -> None:
-        self.values: dict[str, float] = {}
-        self._book, self._place = book, place
-
-    def write(self, target: dict[str, Any], values: Mapping[str, float]) -> None:
-        """Put `values` into `target`. Doing so again finds those that a handler overwrote."""
-        for key, value in values.items():
-            while key in target and target[key] is not self.values.get(key):
-                self.values.pop(key, None)
-                self._report_conflict(key)
-                key = f"hooklog_{key}"
-            target[key] = self.values[key] = value
-
-    def remove(self, target: dict[str, Any]) -> None:
-        """Take out of `target` all that was written to it."""
-        for key, value in self.values.items():
-            if target.get(key) is value:
-                del target[key]
-        self.values.clear()
-
-    def _report_conflict(self, key: str) -> None:
-        name = printable(key)
-        problem = f"`{name}` is logged through hooklog, and {self._place} has a `{name}` as well."
-        error = KeyConflictError(
-            key, "name", ("hooklog", self._place), f"{problem}\nGive one of them another name."
-        )
-        self._book.report(error, f"The logged one is delivered as `hooklog_{name}`.")
+        self.carrier.load(state_dict, discard=discard)
 
 
 class Event(ABC, Generic[Handler]):
-    """Calls the handlers of one hook in their order, each with the values logged before it.
+    """The end of a step or an epoch. It calls each handler once.
 
-    A handler leaves its place only if it cannot work there: it is a monitor that lacks its key, or
-    it raises KeyError. It runs as soon as the key is there. Once it has failed, it waits untried.
+    Users' handlers run in their order, each with the values logged before it. The framework's
+    loggers run last, and so do its monitors if their key is missing in their place.
 
     Attributes:
         shared: The dictionary that the handlers share.
+        place: How messages name that dictionary.
+        shown: The logbook's values in it.
         pending: This rank's values that the event is yet to deliver.
+        rest: The handlers whose place has not come yet.
     """
 
     shared: dict[str, Any]
+    place: str
 
-    def __init__(self, book: EventLogbook, level: Level) -> None:
-        self.book, self.level = book, level
+    def __init__(self, book: EventLogbook, level: Level, delivered: dict[str, float]) -> None:
+        """`delivered` is where the logbook's epoch values for this event arrive."""
+        self.book, self.level, self.delivered = book, level, delivered
+        self.shown: dict[str, float] = {}
         self.pending: dict[str, float] = {}
-        # By id, since Ignite's handlers are not hashable. Holding the handler keeps its id unique.
-        self._late_keys: dict[int, tuple[Handler, str]] = {}
+        self.rest: Iterator[Handler] = iter(())
 
     @abstractmethod
-    def call(self, handler: Handler, *, may_wait: bool) -> str | None:
-        """Call `handler`. If it `may_wait` and is a monitor that lacks its key, return the key."""
+    def call(self, handler: Handler) -> None:
+        """Call `handler`."""
 
     @abstractmethod
-    def show(self, pending: dict[str, float]) -> None:
-        """Write the delivered values, and then `pending`, to the shared dictionary."""
+    def name_of(self, handler: Handler) -> str:
+        """Return the name by which the user knows `handler`."""
 
-    def may_hold_error(self, key: str) -> bool:
-        """Return whether a handler's error for want of `key` may wait for the later handlers."""
-        return True
+    @abstractmethod
+    def is_logger(self, handler: Handler) -> bool:
+        """Return whether `handler` is one of the framework's own loggers."""
 
-    def deliver(self) -> None:
-        """End the step, or reduce the epoch."""
-        if self.level == "step":
-            self.book.end_step(self.book.step_number)
-        else:
-            self.book.flush()
+    @abstractmethod
+    def must_wait(self, handler: Handler) -> bool:
+        """Return whether `handler` is one of the framework's own monitors, and lacks its key."""
+
+    @abstractmethod
+    def ends_epoch(self) -> bool:
+        """Return whether this step is known to be its epoch's last."""
 
     @property
     def awaits_ranks(self) -> bool:
-        """Whether `pending` is only this rank's share of the values."""
+        """Whether `pending` is only this rank's share, on which ranks would decide differently."""
         return self.level == "epoch" and self.book.distributed
-
-    def expect_late(self, handler: Handler, key: str) -> None:
-        """From the next event on, have `handler` wait for `key`."""
-        self._late_keys[id(handler)] = handler, key
 
     def run(self, handlers: Iterable[Handler]) -> None:
         """Call `handlers`, and deliver what they log."""
-        # A value that is there before the event begins is left over from an earlier one.
-        self._stale = {key: self.shared.get(key) for _, key in self._late_keys.values()}
-        waiting: list[_Waiting[Handler]] = []
+        self.rest = iter(handlers)
+        self._monitors: list[Handler] = []
+        self._loggers: list[Handler] = []
         outer, self.book.event = self.book.event, self
         try:
-            for handler in handlers:
-                self._release(waiting)
-                waiting += self._attempt(handler)
-            if waiting:
-                self._release(waiting)
-            # Delivering may be a collective, so its place cannot depend on a rank's handlers.
-            self.deliver()
-            if waiting or self.awaits_ranks:
-                self._finish(waiting)
-            self.show({})
+            self.call_the_rest()
+            for monitor in self._monitors:
+                self.call(monitor)
+        except BaseException:
+            if self.level == "step" and self.book.event is self:
+                self.book.end_step(self.book.step_number)
+            raise
         finally:
             self.book.event, self.pending = outer, {}
+            # Also after an exception, since they would have written before it in their place.
+            for logger in self._loggers:
+                self.call(logger)
 
-    def _attempt(self, handler: Handler) -> list[_Waiting[Handler]]:
-        """Call `handler`, or return its entry for the waiting list."""
-        if (late := self._late_keys.get(id(handler))) and not self._has(late[1]):
-            return [(*late, None)]
-        try:
-            key = self.call(handler, may_wait=True)
-        except KeyError as error:
-            key = error.key if isinstance(error, UnknownKeyError) else next(iter(error.args), None)
-            if not isinstance(key, str) or key in self.shared or not self.may_hold_error(key):
+    def call_the_rest(self) -> None:
+        """Go through the handlers whose place has not come yet, and then deliver."""
+        for handler in self.rest:
+            if self.is_logger(handler):
+                self._loggers.append(handler)
+                continue
+            self.pending = self.book.pending(self.level)
+            self.show(self.delivered if self.awaits_ranks else self.delivered | self.pending)
+            if self.must_wait(handler):
+                self._monitors.append(handler)
+                continue
+            try:
+                self.call(handler)
+            except KeyError as error:
+                self._advise(error, handler)
                 raise
-            return [(handler, key, error)]
-        return [] if key is None else [(handler, key, None)]
+        if self.book.event is self:
+            self.book.event = None
+            self._deliver()
 
-    def _release(self, waiting: list[_Waiting[Handler]]) -> None:
-        """Show what has been logged, and call those of `waiting` whose keys have come."""
-        self.pending = self.book.pending(self.level)
-        # Ranks that decided on their own share of an epoch value would part ways.
-        self.show({} if self.awaits_ranks else self.pending)
-        for at, (handler, key, error) in enumerate(waiting):
-            if self._has(key):
-                if error is not None:
-                    self.expect_late(handler, key)
-                waiting[at : at + 1] = self._attempt(handler)
-                self._release(waiting)
-                break
+    def show(self, values: Mapping[str, float]) -> None:
+        """Put `values` into the shared dictionary. They never replace one of its own."""
+        shared = self.shared
+        for key, value in values.items():
+            while key in shared and shared[key] is not self.shown.get(key):
+                self.shown.pop(key, None)
+                self._report_conflict(key)
+                key = f"hooklog_{key}"
+            shared[key] = self.shown[key] = value
 
-    def _finish(self, waiting: list[_Waiting[Handler]]) -> None:
-        """Call the handlers that still wait, with their keys or without."""
-        self._release(waiting)
-        for handler, _, error in waiting:
-            if error is not None:
-                raise error
-            self.call(handler, may_wait=False)
-        if self.awaits_ranks or self.book.pending(self.level):
-            self.deliver()
+    def hide(self) -> None:
+        """Take the logbook's values out of the shared dictionary."""
+        shared = self.shared
+        for key, value in self.shown.items():
+            if shared.get(key) is value:
+                del shared[key]
+        self.shown.clear()
 
-    def _has(self, key: str) -> bool:
-        is_stale = key in self._stale and self.shared.get(key) is self._stale[key]
-        return key in self.shared and not is_stale
+    def show_ended_step(self) -> None:
+        """Show the values of the step that has just ended, or of the window that ends with it."""
+        if self.book.has_window and self.ends_epoch():
+            self.book.end_window()
+        self.show(self.delivered | self.book.last_step())
 
+    def _deliver(self) -> None:
+        if self.level == "epoch":
+            self.book.flush()  # ranks meet here once, whatever their handlers
+            self.show(self.delivered)
+            return
+        self.book.end_step(self.book.step_number)
+        self.hide()  # with a window, loggers do not get each step's values
+        self.show_ended_step()
 
-def changed(values: Mapping[str, float], seen: Mapping[str, Any]) -> dict[str, float]:
-    """Return those of `values` that are not in `seen`, or were different there."""
-    # Two NaNs are unequal, but have the same text.
-    return {
-        key: value
-        for key, value in values.items()
-        if key not in seen or (seen[key] != value and repr(seen[key]) != repr(value))
-    }
+    def _advise(self, error: KeyError, handler: Handler) -> None:
+        """Add to the error of a handler that may have asked too early. It can have other causes."""
+        key = error.key if isinstance(error, UnknownKeyError) else next(iter(error.args), None)
+        is_missing = isinstance(key, str) and key not in self.shared
+        if not is_missing or self.book.event is not self or hasattr(error, "__notes__"):
+            return
+        later = list(self.rest)
+        self.rest = iter(later)
+        name = self.name_of(handler)
+        if self.awaits_ranks and key in self.pending:
+            problem, fix = f"`{name}` runs before `{key}` is reduced over the ranks.", FLUSH_FIRST
+        elif not all(map(self.is_logger, later)):
+            problem = f"`{key}` is not in {self.place} when `{name}` runs."
+            fix = f"If it is logged later in this hook, move `{name}` after the code that logs it."
+        else:
+            return
+        advice = f"{printable(problem)}\n{printable(fix)}"
+        if sys.version_info >= (3, 11):
+            error.add_note(advice)
+        else:
+            error.args += (advice,)
+
+    def _report_conflict(self, key: str) -> None:
+        name = printable(key)
+        problem = f"`{name}` is logged through hooklog, and {self.place} has a `{name}` as well."
+        error = KeyConflictError(
+            key, "name", ("hooklog", self.place), f"{problem}\nGive one of them another name."
+        )
+        self.book.report(error, f"The logged one is delivered as `hooklog_{name}`.")
 
 
 def summary_keys(values: Mapping[str, float], taken: Iterable[str]) -> dict[str, float]:
@@ -219,17 +211,3 @@ def summary_keys(values: Mapping[str, float], taken: Iterable[str]) -> dict[str,
             key = f"summary_{key}"
         renamed[key] = value
     return renamed
-
-
-@contextmanager
-def replaced(owner: object, **attributes: Any) -> Iterator[None]:
-    """Return a context in which `owner` has other attributes."""
-    own = vars(owner)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)

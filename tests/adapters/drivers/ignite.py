@@ -1,8 +1,9 @@
 """A trainer that is interrupted, resumed and terminated, with a real TensorBoard file."""
 
+import ignite.distributed as idist
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, TensorboardLogger, global_step_from_engine
+from ignite.handlers import Checkpoint, DiskSaver, TensorboardLogger, global_step_from_engine
 from ignite.handlers.checkpoint import CheckpointEvents
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -62,3 +63,39 @@ def run(probe, folder):
     failing.add_event_handler(Events.EXCEPTION_RAISED, lambda *_: probe("exception_raised", log))
     failing.run([0])
     return scalars(folder / "board")
+
+
+def train(trial):
+    def step(engine, batch):
+        sgd.zero_grad()
+        net(torch.tensor(batch)[:, None]).square().mean().backward()
+        sgd.step()
+        if trial.uses_hooklog:
+            trial.log(book.log, batch)
+
+    net = torch.nn.Linear(1, 1)
+    for parameter in net.parameters():
+        torch.nn.init.ones_(parameter)
+    sgd, engine = torch.optim.SGD(net.parameters(), 1e-4), Engine(step)
+    parts = {"engine": engine, "net": net}
+    if trial.uses_hooklog:
+        parts["logbook"] = book = attach(engine, sinks=[trial.sink])
+    for name in ("first", "second"):
+        for event in set(Events) - {Events.EXCEPTION_RAISED, Events.TERMINATE_SINGLE_EPOCH}:
+            engine.add_event_handler(event, trial.saw, f"{name} {event.value}")
+    if trial.save_at:
+        event = Events.ITERATION_COMPLETED(once=trial.save_at)
+        engine.add_event_handler(
+            event, Checkpoint(parts, DiskSaver(trial.folder, require_empty=False))
+        )
+    if trial.resumes:
+        Checkpoint.load_objects(parts, next(trial.folder.glob("*.pt")))
+    own = trial.samples[idist.get_rank() :: idist.get_world_size()]
+    batches = [own[at : at + trial.batch_size] for at in range(0, len(own), trial.batch_size)]
+    # Ignite resumes with a new pass over the data, so the user skips what it has had.
+    engine.run(
+        batches[engine.state.iteration % len(batches) :] + batches * 2,
+        trial.epochs,
+        epoch_length=len(batches),
+    )
+    return [parameter.item() for parameter in net.parameters()]

@@ -1,6 +1,8 @@
 """A fit with validation, and a prediction, on whichever back end Keras has loaded."""
 
+import contextlib
 import csv
+import os
 
 import keras
 import numpy as np
@@ -71,3 +73,35 @@ def run(probe, folder):
         for row in csv.DictReader(file):
             rows += [(key, int(row["epoch"]), cell) for key, cell in row.items() if cell != "NA"]
     return rows
+
+
+def train(trial):
+    class Saw(keras.callbacks.Callback):
+        def __init__(self, name):
+            super().__init__()
+            for hook in filter(lambda it: it.startswith("on_"), framework_hooks()):
+                setattr(self, hook, lambda *_, hook=hook, **__: trial.saw(f"{name} {hook}"))
+
+    class Steps(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.done = epoch * len(batches)
+
+        def on_train_batch_begin(self, batch, logs=None):
+            if self.done + batch == trial.save_at:
+                raise InterruptedError
+            if trial.uses_hooklog:
+                trial.log(hooks.logbook.log, batches[batch])
+
+    ranks = 2 // trial.batch_size
+    rank = int(os.environ["RANK"]) if ranks > 1 else 0
+    x = np.array(trial.samples[rank::ranks], "float32")
+    batches = x.reshape(-1, trial.batch_size)
+    backup = keras.callbacks.BackupAndRestore(trial.folder / str(rank), trial.save_at or "epoch")
+    callbacks = [Saw("first"), Steps(), backup, Saw("second")]
+    if trial.uses_hooklog:
+        callbacks = hooks = HookLog(callbacks, sinks=[trial.sink])
+    net = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    net.compile(keras.optimizers.SGD(1e-4), "mse", run_eagerly=True)
+    with contextlib.suppress(InterruptedError):
+        net.fit(x, -x, trial.batch_size, trial.epochs, 0, callbacks, shuffle=False)
+    return [weights.item() for weights in net.get_weights()]

@@ -11,6 +11,7 @@ require("ignite", "ignite", "0.5.3")
 from ignite.engine import Engine  # noqa: E402
 
 from hooklog.adapters.ignite._adapter import Adapter  # noqa: E402
+from hooklog.adapters.ignite._internals import is_taken_over  # noqa: E402
 
 __all__ = ["attach"]
 
@@ -24,6 +25,7 @@ def attach(
     on_violation: OnViolation = "raise",
     sinks: Iterable[Sink] = (),
     group: Any = None,
+    window: int | None = None,
 ) -> Logbook:
     """Run each event of `engine` as a hook of a new logbook.
 
@@ -36,6 +38,7 @@ def attach(
         on_violation: "raise", or "warn" to go on after a call that breaks a rule.
         sinks: Further receivers of each record.
         group: The torch.distributed process group to reduce over. By default, all ranks.
+        window: Reduce step values over this many iterations, for the sinks and the loggers.
 
     Returns:
         The logbook to log to.
@@ -50,11 +53,11 @@ def attach(
         if not isinstance(given, Engine):
             kind = "Logbook" if isinstance(given, Logbook) else type(given).__name__
             raise LogbookStateError(f"attach() takes an Engine, not a {kind}.")
-    if "_fire_event" in vars(engine):
+    if is_taken_over(engine):
         raise LogbookStateError(
             "This engine has a logbook already.\nUse the one that the first attach() returned."
         )
     if registry is None:
         registry = Registry.preset("ignite" if stage == "train" else "ignite-evaluator")
-    options = {"on_violation": on_violation, "sinks": sinks, "group": group}
-    return Adapter(engine, trainer, stage, registry, options).book
+    options = {"on_violation": on_violation, "sinks": sinks, "group": group, "window": window}
+    return Adapter(engine, trainer, stage, registry, **options).book

@@ -2,29 +2,26 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events, State
-from ignite.handlers import FastaiLRFinder, ReduceLROnPlateauScheduler
-from ignite.handlers.base_logger import BaseOutputHandler
+from ignite.handlers import FastaiLRFinder
 
 from hooklog import HookLogError, Record, Registry, Stage
-from hooklog.adapters._event import Event, Level, Overlay, summary_keys
+from hooklog.adapters._event import summary_keys
+from hooklog.adapters.ignite import _internals
 from hooklog.adapters.ignite._checkpoints import EngineLogbook
-from hooklog.adapters.ignite._handlers import (
-    Handler,
-    call,
-    is_logger,
-    only_logs_constants,
-    target_of,
-)
-from hooklog.adapters.ignite._loggers import Loggers
+from hooklog.adapters.ignite._completed import Completed, wanted_by, write_alone
+from hooklog.adapters.ignite._internals import Handler, handlers_of, target_of
 from hooklog.integration import hook_name
 
-_BEFORE_A_STEP = ("get_batch_started", "get_batch_completed", "iteration_started")
-_STEP = (*_BEFORE_A_STEP, "process_function", "iteration_completed")
-# A step ends inside its last hook, so that the handlers which wait for it can still run there.
+_FIRST = (Events.GET_BATCH_STARTED, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED)
+_BEFORE_A_STEP = set(map(id, _FIRST))  # hashing or comparing an event is slow
+_ITERATION_COMPLETED = Events.ITERATION_COMPLETED
+_STEP = (*map(hook_name, _FIRST), "process_function", "iteration_completed")
+# A step ends inside its last hook, so that the loggers can still run there.
 _TRAINING = Stage("epoch_started", _STEP, "epoch_completed", ends_step=False)
 _EVALUATION = Stage("started", _STEP, "completed", training=False, ends_step=False)
 # One handler is often attached to several of these: `EPOCH_COMPLETED(every=5) | COMPLETED`.
@@ -35,7 +32,7 @@ class Adapter:
     """Runs the events of one engine inside the hooks of its logbook."""
 
     def __init__(
-        self, engine: Engine, trainer: Engine, stage: str, rules: Registry, options: dict[str, Any]
+        self, engine: Engine, trainer: Engine, stage: str, rules: Registry, **options: Any
     ) -> None:
         self.book = EngineLogbook(
             rules,
@@ -45,56 +42,40 @@ class Adapter:
             same_hook=_SAME_HOOK,
             **options,
         )
-        self.engine, self.trainer, self._stage = engine, trainer, stage
-        self.loggers = Loggers(engine)
-        self._overlay = Overlay(self.book, "`engine.state.metrics`")
-        self._delivered: dict[str, float] = {}  # by the logbook, and not yet to a logger
+        self._engine, self._trainer, self._stage = engine, trainer, stage
+        self._unwritten: dict[str, float] = {}  # epoch values that no logger has been given
         self._summaries: dict[str, float] = {}
         self._summary_keys: set[str] = set()  # under which `state.metrics` has them
         self._hooks: dict[Any, str] = {}
-        self._step_end, self._epoch_end = (
-            CompletedEvent(self, "step"),
-            CompletedEvent(self, "epoch"),
-        )
-        self._running = self._interrupted = self._completing = self._resumes = False
-
-        # A handler of our own could not enclose the others, nor see what a run ended with.
-        self._ignite_run, self._ignite_fire = engine.run, engine._fire_event
-        self._process = engine._process_function
-        vars(engine).update(run=self._run, _fire_event=self._fire, _process_function=self._step)
-
-    def show(self, pending: dict[str, float]) -> None:
-        """Put what is delivered, and then `pending`, into `engine.state.metrics`."""
-        self._overlay.write(self.engine.state.metrics, self._delivered | pending)
-        if self._completing:
-            self._show_summaries()
-
-    def call(self, handler: Handler, *event_arguments: Any) -> None:
-        """Call a handler that is no logger."""
-        outer, self.book.running = self.book.running, target_of(handler)
-        try:
-            call(handler, *event_arguments)
-        finally:
-            self.book.running = outer
-
-    def _show_summaries(self) -> None:
-        metrics = self.engine.state.metrics
-        summaries = summary_keys(self._summaries, metrics.keys() - self._summary_keys)
-        self._summary_keys = set(summaries)
-        self._overlay.write(metrics, summaries)
+        self._step_end = Completed(self.book, "step", self._unwritten, engine)
+        self._epoch_end = Completed(self.book, "epoch", self._unwritten, engine)
+        self._running = self._interrupted = self._completing = False
+        self._ignite_fire, self._process = _internals.take_over(engine, self._fire, self._step)
+        vars(engine)["run"] = partial(self._run, engine.run)  # no event tells how a run ended
 
     def _keep(self, record: Record) -> None:
-        (self._summaries if record.level == "summary" else self._delivered).update(record.values)
+        if record.level == "epoch":
+            self._unwritten.update(record.values)
+        elif record.level == "summary":
+            self._summaries.update(record.values)
+            if self._completing:
+                self._show_summaries()
 
-    def _run(self, *args: Any, **kwargs: Any) -> State:
-        starters = map(target_of, self.trainer._event_handlers[Events.STARTED])
+    def _show_summaries(self) -> None:
+        taken = self._engine.state.metrics.keys() | self._unwritten.keys()
+        summaries = summary_keys(self._summaries, taken - self._summary_keys)
+        self._summary_keys = set(summaries)
+        self._epoch_end.show(summaries)
+
+    def _run(self, run: Callable[..., State], *args: Any, **kwargs: Any) -> State:
+        starters = map(target_of, handlers_of(self._trainer)[Events.STARTED])
         is_trial = any(isinstance(getattr(it, "__self__", None), FastaiLRFinder) for it in starters)
         self._interrupted = False
         with self.book.muted() if is_trial else nullcontext():
             try:
                 if not is_trial:
-                    self._take_up_loaded_state()
-                state = self._ignite_run(*args, **kwargs)
+                    self._resume()
+                state = run(*args, **kwargs)
                 self._finish(self.book.flush)
                 return state
             finally:
@@ -106,13 +87,16 @@ class Adapter:
 
     def _fire(self, event: Any, *args: Any, **kwargs: Any) -> None:
         """Fire the event through the engine's own method, with one handler that calls all."""
-        lists = self.engine._event_handlers
+        lists = handlers_of(self._engine)
         listed = lists[event]
-        hook = self._hooks.get(event) or self._name(event)
-        if not listed and hook in _BEFORE_A_STEP:
-            return self._ignite_fire(event, *args, **kwargs)
-        if hook == "iteration_completed" and all(map(is_logger, listed)):
-            return self._end_step_for_loggers(event)
+        if not listed and id(event) in _BEFORE_A_STEP:
+            self._ignite_fire(event, *args, **kwargs)
+            return
+        if event is _ITERATION_COMPLETED and all(map(self._step_end.is_logger, listed)):
+            self._end_step_for_loggers(listed)
+            return
+        if (hook := self._hooks.get(event)) is None:
+            hook = self._hooks[event] = hook_name(_internals.registered_event(self._engine, event))
 
         def call_all(*args: Any, **kwargs: Any) -> None:
             lists[event] = listed
@@ -126,120 +110,135 @@ class Adapter:
             if lists[event] is stand_in:
                 lists[event] = listed
 
-    def _name(self, event: Any) -> str:
-        """To Ignite, a filtered event and the string of its name are the registered event."""
-        registered = next((known for known in self.engine._allowed_events if known == event), event)
-        return self._hooks.setdefault(event, hook_name(registered))
-
     def _dispatch(self, hook: str, listed: list[Handler], *event_arguments: Any) -> None:
         match hook:
-            case "started":
-                self._started(listed)
-            case "epoch_started":
-                self._overlay.remove(self.engine.state.metrics)
-                with self.book.hook(hook):
-                    self._follow_trainer()
-                    for handler in listed:
-                        self.call(handler)
             case "iteration_completed":
                 self._iteration_completed(listed)
             case "epoch_completed" | "completed":
                 self._epoch_completed(hook, listed)
+            case "started":
+                self._started(listed)
             case "exception_raised":
                 self._exception_raised(listed, *event_arguments[0])
             case _:
                 self._interrupted |= hook == "interrupt"
                 with self.book.hook(hook):
+                    if hook == "epoch_started":
+                        self._epoch_end.hide()
+                        self._follow_trainer()
                     for handler in listed:
-                        self.call(handler, *event_arguments)
-        skips = self.engine.should_terminate_single_epoch == "skip_epoch_completed"
-        if hook == "terminate_single_epoch" and skips:
-            self._end_epoch_without_event()
+                        self.book.call(handler, *event_arguments)
+        skips = self._engine.should_terminate_single_epoch == "skip_epoch_completed"
+        if skips and hook == "terminate_single_epoch":
+            self._deliver_the_rest(self.book.flush)
+            if self._stage == "train":
+                self.book.abandon()
 
     def _follow_trainer(self) -> None:
-        self.book.move_to(self.trainer.state.iteration, max(self.trainer.state.epoch - 1, 0))
+        state = self._trainer.state
+        self.book.move_to(state.iteration, max(state.epoch - 1, 0))
 
     def _started(self, listed: list[Handler]) -> None:
         self._finish(self._abandon)  # an interrupted run that was not resumed
-        self._overlay.remove(self.engine.state.metrics)
+        self._epoch_end.hide()
         self._running = True
+        if self._stage != "train":
+            self.book.tell_of_repeats(self._engine.state.dataloader)
+        rest = iter(listed)
         with self.book.hook("started"):
             self._follow_trainer()
-            for handler in listed:
-                with self.book.forget_repeats("started") if self._resumes else nullcontext():
-                    self.call(handler)
-                self._take_up_loaded_state()
-        self._resumes = False
-        if self.engine is self.trainer:
-            self.book.compare_ranks(chain(*self.engine._event_handlers.values()))
+            self._call_starters(rest)
+        if self._engine is self._trainer:
+            self.book.compare_ranks(chain(*handlers_of(self._engine).values()))
 
-    def _take_up_loaded_state(self) -> None:
+    def _call_starters(self, rest: Iterator[Handler]) -> None:
+        """One of them may load a checkpoint, after which the others log as in a resumed run."""
+        with self.book.carrier.counted_once("started"):
+            for handler in rest:
+                self.book.call(handler)
+                if self.book.carrier.is_loaded:
+                    self._resume()
+                    self._call_starters(rest)
+
+    def _resume(self) -> None:
         """Resumed from an epoch's last iteration, Ignite goes on without EPOCH_COMPLETED."""
-        state, book = self.engine.state, self.book
-        if not book.was_loaded:
+        state, book = self._engine.state, self.book
+        if not book.carrier.is_loaded:
             return
-        book.was_loaded, self._resumes = False, self._stage == "train"
         is_between_epochs = state.iteration == state.epoch * (state.epoch_length or 0)
-        if is_between_epochs and book.epoch_number < state.epoch:
+        is_over = is_between_epochs and book.epoch_number < state.epoch
+        if is_over:
             self._follow_trainer()
-            self._end_epoch_without_event()
-
-    def _end_step_for_loggers(self, event: Any) -> None:
-        """Loggers only read, so the step can end before them. That is much quicker."""
-        metrics = self.engine.state.metrics
-        try:
-            self.book.end_step(self.trainer.state.iteration)
-            self._overlay.write(metrics, self._delivered)
-            with self.book.hook("iteration_completed"):
-                self._ignite_fire(event)
-        finally:
-            self._delivered.clear()
-            self._overlay.remove(metrics)
-        self._deliver_unfinished_step()  # what a logger's `output_transform` has logged
+            with book.without_sinks():  # the run that saved ended it with its last iteration
+                book.end_window()
+        book.carrier.resume(
+            epoch_is_over=is_over,
+            skipped=["epoch_completed"] if is_over else [],
+            repeated=["started", "epoch_started"] if self._stage == "train" else [],
+        )
+        self._write_unwritten()
 
     def _iteration_completed(self, listed: list[Handler]) -> None:
-        def then_update_checkpoints() -> Iterator[Handler]:
-            yield from listed
-            self.book.update_checkpoints(self.engine)
-
-        self.book.saved = ()
+        event = self._step_end
         with self.book.hook("iteration_completed"):
             self._follow_trainer()
             try:
-                self._step_end.run(then_update_checkpoints())
+                event.run(listed)
             except BaseException:
-                if self.book.pending("step"):
-                    self.book.end_step(self.book.step_number)
+                write_alone(self._engine, event.rest, event.shown)
                 raise
             finally:
-                self.loggers.complete(listed, self._delivered | self._overlay.values)
-                self._delivered.clear()
-                self._overlay.remove(self.engine.state.metrics)
+                self._unwritten.clear()
+                event.hide()
+        self._end_step_again()
+
+    def _end_step_for_loggers(self, listed: list[Handler]) -> None:
+        """With only loggers, it is quicker to end the step first and let Ignite call them."""
+        event = self._step_end
+        self.book.end_step(self._trainer.state.iteration)
+        try:
+            if listed:  # or else the values can stay on their device
+                event.show_ended_step()
+            with self.book.hook("iteration_completed"):
+                self._ignite_fire(_ITERATION_COMPLETED)
+        finally:
+            self._unwritten.clear()
+            event.hide()
+        self._end_step_again()
+
+    def _end_step_again(self) -> None:
+        """Keep what a logger's `output_transform` has logged out of the next step."""
+        if not self.book.has_window and self.book.pending("step"):
+            self.book.end_step(self.book.step_number)
 
     def _epoch_completed(self, hook: str, listed: list[Handler]) -> None:
+        event = self._epoch_end
         self._deliver_unfinished_step()
-        first = {id(it): it for it in listed if only_logs_constants(it, self.book)}
-        self._completing = hook == "completed"
         try:
             with self.book.hook(hook):
-                self.book.flush()  # only one of the two hooks ends the stage, and does so itself
-                rest = (handler for handler in listed if id(handler) not in first)
-                self._epoch_end.run(chain(first.values(), rest))
-                written = self.loggers.complete(listed, self._overlay.values)
+                if (hook == "completed") == (self._stage == "train"):
+                    self.book.flush()  # only the hook that ends the stage does so itself
+                if hook == "completed":
+                    self._completing = True
+                    self._show_summaries()
+                event.run(listed)
+                written = wanted_by(listed, self._unwritten)
         except BaseException:
+            write_alone(self._engine, event.rest, self._unwritten)
+            self._unwritten.clear()
             # At once, or an EXCEPTION_RAISED handler would make this rank wait for the others.
             self._deliver_the_rest(self._abandon)
             raise
         finally:
             self._completing = False
         # What no logger of COMPLETED has written goes to those of EPOCH_COMPLETED.
-        for key in written if hook == "completed" else list(self._delivered):
-            self._delivered.pop(key, None)
+        for key in written if hook == "completed" else list(self._unwritten):
+            del self._unwritten[key]
 
     def _exception_raised(self, listed: list[Handler], error: BaseException) -> None:
         with self.book.hook("exception_raised"):
             for handler in listed:
-                call(handler, (error,))  # never a collective: the other ranks may be elsewhere
+                _internals.call(handler, (error,))  # a save here must not wait for other ranks
         if isinstance(error, HookLogError):
             self.book.warn(f"An EXCEPTION_RAISED handler swallowed this error: {error}")
 
@@ -261,60 +260,22 @@ class Adapter:
             self.book.begin_epoch(self._stage)
         self.book.abandon()
 
-    def _end_epoch_without_event(self) -> None:
-        self._deliver_the_rest(self.book.flush)
-        if self._stage == "train":
-            self.book.abandon()
-
-    def _deliver_unfinished_step(self) -> None:
-        """Deliver the step values that no ITERATION_COMPLETED is left to carry."""
-        if self.book.pending("step"):
-            waiting, self._delivered = self._delivered, {}
-            self.book.end_step(self.trainer.state.iteration)
-            late, self._delivered = self._delivered, waiting
-            self.loggers.complete(self.engine._event_handlers[Events.ITERATION_COMPLETED], late)
-
     def _deliver_the_rest(self, reduce: Callable[[], None]) -> None:
         """Deliver the step and epoch values that no event is left to carry."""
         self._deliver_unfinished_step()
         reduce()
-        late, self._delivered = self._delivered, {}
-        self._overlay.write(self.engine.state.metrics, late)
-        self.loggers.complete(self.engine._event_handlers[Events.EPOCH_COMPLETED], late)
+        self._write_unwritten()
 
+    def _deliver_unfinished_step(self) -> None:
+        if values := self.book.pending("step"):
+            if self.book.has_window:
+                self.book.end_window()
+            else:
+                self.book.end_step(self._trainer.state.iteration)
+            write_alone(self._engine, handlers_of(self._engine)[Events.ITERATION_COMPLETED], values)
 
-class CompletedEvent(Event[Handler]):
-    """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED."""
-
-    def __init__(self, adapter: Adapter, level: Level) -> None:
-        super().__init__(adapter.book, level)
-        self._adapter = adapter
-
-    @property
-    def shared(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._adapter.engine.state.metrics
-
-    def show(self, pending: dict[str, float]) -> None:
-        self._adapter.show(pending)
-
-    def call(self, handler: Handler, *, may_wait: bool) -> str | None:
-        target = target_of(handler)
-        if isinstance(target, BaseOutputHandler):
-            self._adapter.loggers.call(handler, target)
-            return None
-        try:
-            self._adapter.call(handler)
-        except ValueError:
-            # A plateau scheduler raises this for a missing metric, before it does anything else.
-            key = target.metric_name if isinstance(target, ReduceLROnPlateauScheduler) else None
-            if key is None or key in self.shared or not (may_wait and self.may_hold_error(key)):
-                raise
-            self.expect_late(handler, key)
-            return key
-        return None
-
-    def may_hold_error(self, key: str) -> bool:
-        """Not in a run that catches errors and goes on, which would see the other order."""
-        engines = self._adapter.engine, self._adapter.trainer
-        is_caught = any(Events.EXCEPTION_RAISED in engine._event_handlers for engine in engines)
-        return not is_caught or key in self.book.declared(self.book.stage, self.level).values()
+    def _write_unwritten(self) -> None:
+        values = dict(self._unwritten)
+        self._unwritten.clear()
+        self._epoch_end.show(values)
+        write_alone(self._engine, handlers_of(self._engine)[Events.EPOCH_COMPLETED], values)

@@ -1,5 +1,7 @@
 """A logbook for Keras 3, whose values arrive in the `logs` of the callbacks."""
 
+import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any, final
 
@@ -8,11 +10,10 @@ from hooklog.integration import MonitorError, OnViolation, require
 
 require("keras", "keras", "3.11")
 
-from keras.callbacks import Callback  # noqa: E402
+import keras  # noqa: E402
+from keras.callbacks import Callback, CallbackList  # noqa: E402
 
-from hooklog.adapters._event import EventLogbook  # noqa: E402
-from hooklog.adapters.keras import _internals  # noqa: E402
-from hooklog.adapters.keras._dispatcher import STAGES, Delivered, Dispatcher  # noqa: E402
+from hooklog.adapters.keras._dispatcher import Dispatcher, Runs  # noqa: E402
 
 __all__ = ["HookLog", "MonitorError"]
 
@@ -30,6 +31,7 @@ class HookLog(Callback):  # type: ignore[misc]
         on_violation: "raise", or "warn" to go on after a call that breaks a rule.
         sinks: Further receivers of each record.
         group: The torch.distributed process group to reduce over. By default, all ranks.
+        window: Reduce step values over this many batches, for the sinks and the loggers.
 
     Attributes:
         logbook: The logbook to log to.
@@ -44,48 +46,86 @@ class HookLog(Callback):  # type: ignore[misc]
         on_violation: OnViolation = "raise",
         sinks: Iterable[Sink] = (),
         group: Any = None,
+        window: int | None = None,
     ) -> None:
         super().__init__()
-        self.callbacks: list[Callback] = _internals.flatten(callbacks)
-        self._delivered = Delivered()
-        self._book = EventLogbook(
-            Registry.preset("keras") if registry is None else registry,
-            publish=self._delivered.add,
-            packages=["keras"],
-            stages=STAGES,
-            sinks=sinks,
-            on_violation=on_violation,
-            group=group,
-        )
-        self.logbook: Logbook = self._book
+        self.callbacks: list[Callback] = _flatten(callbacks)
+        rules = Registry.preset("keras") if registry is None else registry
+        self._runs = Runs(rules, on_violation=on_violation, sinks=sinks, group=group, window=window)
+        self.logbook: Logbook = self._runs.book
 
-    def set_model(self, model: Any) -> None:
-        """Take over the list of callbacks that is calling. Keras calls this before each run.
-
-        Raises:
-            LogbookStateError: No `CallbackList` is calling, or it has a second `HookLog`.
-        """
-        outer = _internals.calling_list()
-        if outer is None or self not in outer.callbacks:
-            self._refuse_to_run()
-        at, inner = outer.callbacks.index(self), set(map(id, self.callbacks))
-        before, after = (
-            [callback for callback in part if id(callback) not in inner]
-            for part in (outer.callbacks[:at], outer.callbacks[at + 1 :])
-        )
-        everyone = [*before, *self.callbacks, *after]
-        if any(isinstance(callback, HookLog) for callback in everyone):
-            raise LogbookStateError("A run takes one HookLog.\nGive all callbacks to the same one.")
-        # The list goes on to give the model to the callbacks that it had.
-        for callback in self.callbacks:
-            callback.set_model(model)
-        everyone = _internals.without_defaults(outer, everyone, self.callbacks, model)
-        _internals.take_over(outer, Dispatcher(self._book, self._delivered, everyone, model))
-
-    def _refuse_to_run(self, logs: object = None) -> None:
+    def _refuse_to_run(self, *args: object, **kwargs: object) -> None:
         raise LogbookStateError(
             "HookLog runs in a list of callbacks that has a model.\nPass it to fit(), evaluate() "
             "or predict(), or in a loop of your own to CallbackList([hooks], model=model)."
         )
 
     on_train_begin = on_test_begin = on_predict_begin = _refuse_to_run
+    # Seeing these, Keras does not end batches on a pool thread while the next ones run.
+    on_train_batch_end = on_test_batch_end = on_predict_batch_end = _refuse_to_run
+
+
+def _flatten(callbacks: Any) -> list[Callback]:
+    """Make one list of whatever Keras accepts as `callbacks`."""
+    if isinstance(callbacks, CallbackList):
+        callbacks = callbacks.callbacks
+    if isinstance(callbacks, Callback) or not hasattr(callbacks, "__iter__"):
+        return [] if callbacks is None else [callbacks]
+    return [callback for item in callbacks for callback in _flatten(item)]
+
+
+# Keras shows a callback neither the others in its list, nor a run's arguments, nor an exception.
+# These wrappers see them. For a call without a HookLog they only pass the arguments on.
+
+
+def _wrap_callback_list() -> None:
+    original = CallbackList.__init__
+
+    @functools.wraps(original)
+    def init(
+        self: Any,
+        callbacks: Any = None,
+        add_history: bool = False,
+        add_progbar: bool = False,
+        model: Any = None,
+        **params: Any,
+    ) -> None:
+        listed = keras.tree.flatten(callbacks)
+        hooks = next((it for it in listed if isinstance(it, HookLog)), None)
+        if hooks is None or model is None:
+            original(self, callbacks, add_history, add_progbar, model, **params)
+            return
+        listed = [it for it in listed if it not in hooks.callbacks]
+        at = listed.index(hooks)
+        listed[at:at] = hooks.callbacks
+        if sum(isinstance(it, HookLog) for it in listed) > 1:
+            raise LogbookStateError("A run takes one HookLog.\nGive all callbacks to the same one.")
+        original(self, listed, add_history, add_progbar, model, **params)
+        self.callbacks.remove(hooks)
+        self.callbacks = [Dispatcher(hooks._runs, self.callbacks, model, params)]
+
+    CallbackList.__init__ = init
+
+
+def _wrap_model_method(name: str) -> None:
+    original = getattr(keras.Model, name)
+    parameters = list(inspect.signature(original).parameters)
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(parameters, args, strict=False)) | kwargs
+        callbacks = arguments.get("callbacks")
+        if isinstance(callbacks, CallbackList):
+            callbacks = callbacks.callbacks
+        for callback in keras.tree.flatten(callbacks):
+            if isinstance(callback, HookLog | Dispatcher):
+                with callback._runs.enclose(name, arguments):
+                    return original(*args, **kwargs)
+        return original(*args, **kwargs)
+
+    setattr(keras.Model, name, method)
+
+
+_wrap_callback_list()
+for _name in ("fit", "evaluate", "predict"):
+    _wrap_model_method(_name)

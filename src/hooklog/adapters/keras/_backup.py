@@ -1,7 +1,5 @@
 """Keeping the logbook's state beside the files of a BackupAndRestore."""
 
-import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +7,8 @@ from keras.callbacks import BackupAndRestore, Callback
 
 from hooklog import LogbookStateError
 from hooklog.adapters._event import EventLogbook
+from hooklog.adapters._rank_files import reading_json, write_json
 from hooklog.adapters.keras._internals import batches_trained, has_just_saved
-from hooklog.integration import printable
 
 _FILE = "hooklog.json"
 
@@ -35,19 +33,15 @@ class Backup:
         """Load what an earlier fit has left, if there is a backup."""
         self.optimizer_ahead = self.steps_delivered = 0
         for path in (Path(callback.backup_dir, _FILE) for callback in self._callbacks):
-            try:
-                if path.is_file():
-                    self._load(json.loads(path.read_bytes()))
-            except (ValueError, LogbookStateError) as error:
-                problem = printable(f"The logbook's state in {path} cannot be loaded.")
-                advice = "Delete that file to resume without it."
-                raise LogbookStateError(f"{problem}\n{advice}") from error
+            if path.is_file():
+                with reading_json(path) as saved:
+                    self._load(saved)
         self.note_epoch_start()
 
     def note_epoch_start(self) -> None:
         """Take the state that the backups of the coming epoch will hold."""
         if self._callbacks:
-            self._state = self._book.portable_state(sync=False)
+            self._state = self._book.carrier.save(sync=False)
 
     def save(self, called: list[Callback], hook: str, epoch_start: int, delivered: int) -> None:
         """Write the state wherever one of the callbacks `called` in `hook` has made a backup.
@@ -58,17 +52,16 @@ class Backup:
         for callback in self._callbacks:
             folder = Path(callback.backup_dir)
             if callback in called and has_just_saved(callback, hook) and folder.is_dir():
+                self._book.carrier.save(sync=False)  # which delivers the steps that are held back
                 ahead = batches_trained(callback.model) - epoch_start
                 position = {"format": 1, "optimizer_ahead": ahead, "steps_delivered": delivered}
-                draft = folder / f"hooklog.{os.getpid()}"  # each rank writes, as in Keras
-                draft.write_text(json.dumps(self._state | {"keras": position}), encoding="utf-8")
-                draft.replace(folder / _FILE)
+                write_json(folder / _FILE, self._state | {"keras": position})
 
     def _load(self, saved: Any) -> None:
         match saved:
             case {"keras": {"format": 1, "optimizer_ahead": int(ahead), "steps_delivered": int(n)}}:
                 self.optimizer_ahead, self.steps_delivered = ahead, n
                 del saved["keras"]
-            case {"keras": position}:
-                raise ValueError(f"Unknown position: {position!r:.80}")
+            case {"keras": _}:
+                raise LogbookStateError("It is damaged, or in a newer format.\nUpgrade hooklog.")
         self._book.load_state_dict(saved, discard=True)

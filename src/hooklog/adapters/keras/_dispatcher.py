@@ -1,26 +1,25 @@
 """Running the callbacks of one `fit`, `evaluate` or `predict` as the hooks of a logbook."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import keras
 from keras.callbacks import Callback
 
-from hooklog import Record, Stage
-from hooklog.adapters._event import EventLogbook, Level, summary_keys
-from hooklog.adapters.keras import _internals
+from hooklog import Record, Registry, Stage
+from hooklog.adapters._event import EventLogbook, summary_keys
 from hooklog.adapters.keras._backup import Backup
-from hooklog.adapters.keras._end_event import EndEvent
-from hooklog.adapters.keras._loggers import Logs
+from hooklog.adapters.keras._end_event import EndEvent, Logs
+from hooklog.adapters.keras._internals import batches_trained
 from hooklog.adapters.keras._monitors import MonitorCheck
-from hooklog.integration import MonitorError, SeriesNames
+from hooklog.integration import SeriesNames
 
 _TRAIN_BATCH = ("on_train_batch_begin", "train_step", "on_train_batch_end")
 _TEST_BATCH = ("on_test_batch_begin", "test_step", "on_test_batch_end")
-# A step ends inside its last hook, so that the callbacks which wait for it can still run there.
+# A step ends inside its last hook, so that the loggers can still run there.
 _EVALUATION = Stage("on_test_begin", _TEST_BATCH, "on_test_end", ends_step=False)
-STAGES = {
+_STAGES = {
     "train": Stage("on_epoch_begin", _TRAIN_BATCH, "on_epoch_end", ends_step=False),
     "val": _EVALUATION,
     "test": _EVALUATION,
@@ -28,79 +27,100 @@ STAGES = {
 _END_HOOKS = ("on_train_batch_end", "on_test_batch_end", "on_test_end", "on_epoch_end")
 
 
-class Delivered:
-    """What lasts from one run of a `HookLog` to the next.
+class Runs:
+    """What the runs of one `HookLog` share.
 
     Attributes:
-        waiting: The delivered values of each stage and level, until their `logs` come by.
+        delivered: Each stage's epoch values, until their `logs` come by.
         summaries: The summaries, until the fit ends.
+        step: Holds the hook of the model's step open, from a batch's beginning to the next event.
+        fit: The dispatcher of the fit under way.
+        validates: False if that fit is known to have no validation.
         repeated: The optimizer that a backup has restored, and how many batches it counts twice.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, rules: Registry, **options: Any) -> None:
+        self.book = EventLogbook(
+            rules, publish=self._keep, packages=["keras"], stages=_STAGES, **options
+        )
+        self.delivered: dict[str, dict[str, float]] = {stage: {} for stage in _STAGES}
         self.summaries: dict[str, float] = {}
-        self.waiting: dict[tuple[str, Level], dict[str, float]] = {}
+        self.step = ExitStack()
+        self.fit: Dispatcher | None = None
+        self.validates = True
         self.repeated: tuple[object, int] = (None, 0)
         self._names = SeriesNames("_")
 
-    def of(self, stage: str, level: Level) -> dict[str, float]:
-        """Return the values that wait for the `logs` of one stage and level."""
-        return self.waiting.setdefault((stage, level), {})
+    @contextmanager
+    def enclose(self, method: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+        """Return a context for a call of a model's `method`. No callback hears of an exception."""
+        depth = 0 if method == "fit" else self.book.depth
+        if method == "fit":
+            self.validates = _will_validate(arguments)
+        elif method == "evaluate":
+            self.book.tell_of_repeats(arguments.get("x"))
+        try:
+            with self.step:
+                yield
+        except BaseException:
+            self.book.abandon(depth)
+            raise
+        finally:
+            if method == "fit":
+                self.fit, self.validates = None, True
 
-    def add(self, record: Record) -> None:
-        """Keep the values of `record`. Those of a validation also go to the epoch's `logs`."""
+    def _keep(self, record: Record) -> None:
         if record.level == "summary":
             self.summaries.update(record.values)
+        if record.level != "epoch":
             return
-        if (record.stage, record.level) != ("train", "epoch"):
-            self.of(record.stage, record.level).update(record.values)
-        if record.level == "epoch" and record.stage != "test":
-            self.of("train", "epoch").update(self._names.of(record))
+        if record.stage in ("val", "test"):
+            self.delivered[record.stage].update(record.values)
+        if record.stage != "test":
+            self.delivered["train"].update(self._names.of(record))
 
 
 class Dispatcher(Callback):  # type: ignore[misc]
     """The only callback that Keras calls. It calls all others, inside the logbook's hooks."""
 
-    def __init__(
-        self, book: EventLogbook, delivered: Delivered, callbacks: list[Callback], model: Any
-    ) -> None:
+    def __init__(self, runs: Runs, callbacks: list[Callback], model: Any, params: Any) -> None:
         super().__init__()
         super().set_model(model)
-        self._book, self._delivered, self._callbacks = book, delivered, callbacks
-        self._events = {hook: EndEvent(book, callbacks, hook) for hook in _END_HOOKS}
-        self._backup = Backup(book, callbacks)
-        self._monitors: MonitorCheck | None = None  # during `fit`
-        self._depth = self._epoch_start = 0
-        self._restore_model: Callable[[], None] = lambda: None
+        super().set_params(params)
+        self._runs, self.callbacks, self._book = runs, callbacks, runs.book
+        self._net = self.model  # each use of that property copies the state out of JAX
+        self._events = {hook: EndEvent(runs.book, callbacks, hook) for hook in _END_HOOKS}
+        self._backup = Backup(runs.book, callbacks)
+        self._monitors = MonitorCheck(runs.book, [], model, validates=True)
+        self._epoch_start = 0
+        self._repeats_until = -1  # the last step whose values the sinks have from an earlier run
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        for callback in self._callbacks:
+        self._net = self.model
+        for callback in self.callbacks:
             callback.set_model(model)
 
     def set_params(self, params: dict[str, Any]) -> None:
         super().set_params(params)
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             callback.set_params(params)
 
     def on_train_begin(self, logs: Logs) -> None:
-        if not self._book.was_loaded:
-            # No callback hears of a failure in the data, which leaves an epoch open.
-            self._book.abandon()
-        self._delivered.waiting.clear()
-        self._depth = 0
+        book, runs = self._book, self._runs
+        if not book.carrier.is_loaded:
+            book.abandon()  # an epoch that a loop of the user's own has left open
         self._backup.restore()
-        resumes = self._book.was_loaded
-        with self._book.forget_repeats("on_train_begin") if resumes else nullcontext():
-            self._call("on_train_begin", logs)
-        self._book.was_loaded = False
+        book.carrier.resume(epoch_is_over=book.depth > 0, repeated=["on_train_begin"])
+        runs.delivered["train"].clear()
+        self._call("on_train_begin", logs)
         if self._backup.optimizer_ahead:
-            self._delivered.repeated = self.model.optimizer, self._backup.optimizer_ahead
+            runs.repeated = self.model.optimizer, self._backup.optimizer_ahead
         self._follow_optimizer()  # only now, since a backup may have restored it
-        batch_end = self._events["on_train_batch_end"]
-        batch_end.repeats_until = self._book.step_number + self._backup.steps_delivered
-        self._monitors = MonitorCheck(self._book, self._callbacks, self.model)
-        self._check(MonitorCheck.before_fit)
+        self._repeats_until = book.step_number + self._backup.steps_delivered
+        runs.fit = self
+        self._monitors = MonitorCheck(book, self.callbacks, self.model, runs.validates)
+        self._monitors.before_fit()
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         self._epoch_start = self._book.step_number
@@ -113,51 +133,52 @@ class Dispatcher(Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         # With steps_per_execution, the last call of an epoch counts batches that do not exist.
         steps = (self.params or {}).get("steps")
-        self._book.move_to(step=self._epoch_start + min(batch + 1, steps or batch + 1))
-        self._end("on_train_batch_end", "train", logs, batch)
-        self._check(lambda monitors: monitors.after_batch(logs))
+        done = min(batch + 1, steps or batch + 1)
+        self._book.move_to(step=self._epoch_start + done)
+        is_repeated = self._book.step_number <= self._repeats_until
+        with self._book.without_sinks() if is_repeated else nullcontext():
+            self._end("on_train_batch_end", logs, {}, batch, is_last=done == steps)
+        self._monitors.after_batch(logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        self._end("on_epoch_end", "train", logs, epoch)
-        self._check(lambda monitors: monitors.after_epoch(epoch, logs))
+        self._end("on_epoch_end", logs, self._runs.delivered["train"], epoch)
+        self._monitors.after_epoch(epoch, logs)
 
     def on_train_end(self, logs: Logs) -> None:
         self._call("on_train_end", logs)
         self._book.flush()
         self._book.abandon()
-        self._add_the_rest_to_history()
-        monitors, self._monitors = self._monitors, None
-        if monitors is not None and not self.model.stop_training:
-            monitors.after_fit()
+        self._runs.fit = None
+        # No epoch is left to carry these values, so each stands alone in the history.
+        history = getattr(getattr(self.model, "history", None), "history", {})
+        for values in (self._runs.delivered["train"], self._runs.summaries):
+            history.update((key, [value]) for key, value in summary_keys(values, history).items())
+            values.clear()
+        if not self.model.stop_training:
+            self._monitors.after_fit()
 
     def on_test_begin(self, logs: Logs) -> None:
-        if self._monitors is None:
-            self._depth = self._book.depth
-            if not self._depth:
-                self._follow_optimizer()
-        for level in ("step", "epoch"):
-            self._delivered.of(self._stage, level).clear()
+        if self._runs.fit is None and not self._book.depth:
+            self._follow_optimizer()
+        self._runs.delivered[self._stage].clear()
         self._call("on_test_begin", logs)
 
     def on_test_batch_begin(self, batch: int, logs: Logs) -> None:
         self._begin_batch("test", batch, logs)
 
     def on_test_batch_end(self, batch: int, logs: Logs) -> None:
-        self._end("on_test_batch_end", self._stage, logs, batch)
+        self._end("on_test_batch_end", logs, {}, batch)
 
     def on_test_end(self, logs: Logs) -> None:
-        self._end("on_test_end", self._stage, logs)
+        self._end("on_test_end", logs, self._runs.delivered[self._stage])
 
     def on_predict_begin(self, logs: Logs) -> None:
-        if self._monitors is None:
-            self._depth = self._book.depth
         self._call("on_predict_begin", logs)
 
     def on_predict_batch_begin(self, batch: int, logs: Logs) -> None:
         self._begin_batch("predict", batch, logs)
 
     def on_predict_batch_end(self, batch: int, logs: Logs) -> None:
-        self._restore_model()
         self._call("on_predict_batch_end", batch, logs=logs)
 
     def on_predict_end(self, logs: Logs) -> None:
@@ -171,71 +192,60 @@ class Dispatcher(Callback):  # type: ignore[misc]
 
     @property
     def _stage(self) -> str:
-        return "test" if self._monitors is None else "val"
+        return "val" if self._runs.fit is self else "test"
 
     def _follow_optimizer(self) -> None:
-        optimizer, ahead = self._delivered.repeated
+        optimizer, ahead = self._runs.repeated
         ahead = ahead if optimizer is getattr(self.model, "optimizer", None) else 0
-        self._book.move_to(step=max(_internals.batches_trained(self.model) - ahead, 0))
+        self._book.move_to(step=max(batches_trained(self.model) - ahead, 0))
 
-    @contextmanager
-    def _scope(self, hook: str) -> Iterator[None]:
-        try:
-            with self._book.hook(hook, stage=self._stage if "test" in hook else None):
-                yield
-        except BaseException as error:
-            if not _internals.ends_data(error):
-                self._give_up()
-            raise
-
-    def _check(self, check: Callable[[MonitorCheck], None]) -> None:
-        try:
-            if self._monitors is not None:
-                check(self._monitors)
-        except MonitorError:
-            self._give_up()
-            raise
-
-    def _give_up(self) -> None:
-        """Keras tells no callback of an exception, so the unfinished epoch is delivered now."""
-        self._monitors = None
-        self._book.abandon(self._depth)
+    def _scope(self, hook: str) -> AbstractContextManager[None]:
+        self._runs.step.close()
+        return self._book.hook(hook, stage=self._stage if "test" in hook else None)
 
     def _call(self, hook: str, *args: Any, **kwargs: Any) -> None:
-        with self._scope(hook):
-            for callback in self._callbacks:
+        with self._scope(hook), self._book.carrier.counted_once(hook):
+            for callback in self.callbacks:
                 getattr(callback, hook)(*args, **kwargs)
 
     def _begin_batch(self, mode: str, batch: int, logs: Logs) -> None:
         self._call(f"on_{mode}_batch_begin", batch, logs=logs)
-        # Not `self.model`, which copies the state out of JAX.
-        hook = "traced_step" if _internals.is_traced(self._model) else f"{mode}_step"
-        scope = partial(self._scope, hook)
-        self._restore_model = _internals.enclose_next_call(self._model, f"{mode}_function", scope)
+        hook = "traced_step" if _is_traced(self._net) else f"{mode}_step"
+        self._runs.step.enter_context(self._scope(hook))
 
-    def _end(self, hook: str, stage: str, logs: Logs, *args: int) -> None:
-        self._restore_model()
+    def _end(
+        self, hook: str, logs: Logs, delivered: dict[str, float], *args: int, is_last: bool = False
+    ) -> None:
         event = self._events[hook]
-        delivered = self._delivered.of(stage, event.level)
         if event.level == "epoch":
             # A batch begins, and never ends, when data of unknown length run out.
             self._book.move_to(step=self._book.step_number)
         try:
             with self._scope(hook):
-                if event.level == "epoch":
-                    delivered.update(self._delivered.waiting.pop((stage, "step"), {}))
-                event.fire(args, logs, delivered)
+                event.fire(args, logs, delivered, is_last)
+        except BaseException:
+            if hook == "on_epoch_end":
+                self._book.abandon()  # a backup that has been made starts after this epoch
+            raise
         finally:
             if hook == "on_epoch_end":
                 self._epoch_start = self._book.step_number
                 self._backup.note_epoch_start()
-            steps = max(self._book.step_number, event.repeats_until) - self._epoch_start
+            steps = max(self._book.step_number, self._repeats_until) - self._epoch_start
             self._backup.save(event.called, hook, self._epoch_start, steps)
 
-    def _add_the_rest_to_history(self) -> None:
-        """No epoch is left to carry these values, so each stands alone in the history."""
-        rest = self._delivered.of("train", "step") | self._delivered.of("train", "epoch")
-        history = getattr(getattr(self.model, "history", None), "history", {})
-        for values in (rest, self._delivered.summaries):
-            history.update((key, [value]) for key, value in summary_keys(values, history).items())
-        self._delivered.summaries.clear()
+
+def _is_traced(model: Any) -> bool:
+    """Return whether the model's steps run once, to build a graph, and not for each batch."""
+    backend = keras.backend.backend()
+    return not model.run_eagerly and (
+        backend == "tensorflow" or (backend == "jax" and bool(model.jit_compile))
+    )
+
+
+def _will_validate(arguments: Mapping[str, Any]) -> bool:
+    """Return whether a `fit` with these arguments validates in any epoch."""
+    if arguments.get("validation_data") is None and not arguments.get("validation_split"):
+        return False
+    every, epochs = arguments.get("validation_freq", 1), arguments.get("epochs", 1)
+    return any(first <= epochs for first in keras.tree.flatten(every))

@@ -1,0 +1,148 @@
+"""The events in which values arrive in `state.metrics`, and Ignite's handlers that read them."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from types import MethodType
+from typing import Any
+
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
+from ignite.handlers.base_logger import BaseLogger, BaseOutputHandler
+
+from hooklog.adapters._event import Event, Level
+from hooklog.adapters.ignite._checkpoints import EngineLogbook
+from hooklog.adapters.ignite._internals import Handler, call, target_of
+
+
+class Completed(Event[Handler]):
+    """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED, of one engine."""
+
+    book: EngineLogbook
+    place = "`engine.state.metrics`"
+
+    def __init__(
+        self, book: EngineLogbook, level: Level, delivered: dict[str, float], engine: Engine
+    ) -> None:
+        super().__init__(book, level, delivered)
+        self._engine = engine
+        # Monitors that have had to wait always do: in their place, the value that Ignite keeps
+        # from the last event would pass for the new one.
+        self._late: dict[int, Any] = {}
+
+    @property
+    def shared(self) -> dict[str, Any]:  # type: ignore[override]
+        return self._engine.state.metrics
+
+    def name_of(self, handler: Handler) -> str:
+        target = target_of(handler)
+        return str(getattr(target, "__qualname__", type(target).__name__))
+
+    def is_logger(self, handler: Handler) -> bool:
+        target = target_of(handler)
+        if isinstance(target, MethodType):
+            return isinstance(target.__self__, BaseLogger) and target.__name__ == "close"
+        return _is_ignites(target, BaseOutputHandler)
+
+    def must_wait(self, handler: Handler) -> bool:
+        target = target_of(handler)
+        if (
+            _is_ignites(target, ReduceLROnPlateauScheduler)
+            and target.metric_name not in self.shared
+        ):
+            return True
+        return id(target) in self._late
+
+    def ends_epoch(self) -> bool:
+        engine, length = self._engine, self._engine.state.epoch_length
+        is_last = length is not None and engine.state.iteration % length == 0
+        return is_last or bool(engine.should_terminate or engine.should_terminate_single_epoch)
+
+    def call(self, handler: Handler) -> None:
+        target = target_of(handler)
+        if _is_ignites(target, (Checkpoint, EarlyStopping)) and target.score_function is not None:
+            score = partial(self._score, target, target.score_function)
+            with _replaced(target, score_function=score):
+                call(handler)
+        elif _is_ignites(target, ReduceLROnPlateauScheduler) and self.book.event is not self:
+            calls = target.event_index
+            call(handler)
+            if target.event_index != calls:  # no filter kept it out
+                self._late[id(target)] = target
+        else:
+            self.book.call(handler)
+
+    def _score(self, monitor: Any, function: Callable[[Engine], Any], engine: Engine) -> Any:
+        """Call a monitor's score function, which alone knows the monitor's key.
+
+        If it looks up a key that is missing, the look-up waits: the other handlers run first.
+        """
+        state, metrics = engine.state, engine.state.metrics
+
+        def wait_for(key: str) -> Any:
+            state.metrics = metrics
+            self._late[id(monitor)] = monitor
+            self.call_the_rest()
+            return state.metrics[key]
+
+        view: Any = _Awaited(metrics)
+        view.wait_for = wait_for
+        state.metrics = view
+        try:
+            return function(engine)
+        finally:
+            if state.metrics is view:
+                state.metrics = metrics
+
+
+class _Awaited(ChainMap[str, Any]):
+    """A view of `state.metrics` that gets a missing key from `wait_for`."""
+
+    wait_for: Callable[[str], Any] | None = None
+
+    def __missing__(self, key: str) -> Any:
+        if self.wait_for is None:  # a copy
+            raise KeyError(key)
+        return self.wait_for(key)
+
+
+def wanted_by(handlers: Iterable[Handler], keys: Iterable[str]) -> list[str]:
+    """Return those of `keys` that a logger among `handlers` writes. A progress bar is none."""
+    lists = [
+        output.metric_names or ()
+        for handler in handlers
+        if _is_ignites(output := target_of(handler), BaseOutputHandler)
+        and not any(isinstance(argument, ProgressBar) for argument in handler[1])
+    ]
+    return [key for key in keys if any(names == "all" or key in names for names in lists)]
+
+
+def write_alone(engine: Engine, handlers: Iterable[Handler], values: Mapping[str, float]) -> None:
+    """Have the loggers among `handlers`, whose event never came, write `values` and no more."""
+    for handler in handlers:
+        if names := wanted_by([handler], values):
+            output = target_of(handler)
+            only = {"metric_names": names, "output_transform": None, "state_attributes": None}
+            with _replaced(output, **only), _replaced(engine.state, metrics=dict(values)):
+                call((output, *handler[1:]))
+
+
+def _is_ignites(target: Any, kind: type | tuple[type, ...]) -> bool:
+    """Return whether `target` is of `kind`, and no subclass that runs a user's code instead."""
+    return _is_ignites_class(type(target), kind)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _is_ignites_class(cls: type, kind: type | tuple[type, ...]) -> bool:
+    return issubclass(cls, kind) and cls.__call__.__module__.startswith("ignite.")
+
+
+@contextmanager
+def _replaced(owner: object, **attributes: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(before)

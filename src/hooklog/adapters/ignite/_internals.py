@@ -1,0 +1,53 @@
+"""All that the adapter takes from the private names of an Ignite engine."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from types import FunctionType
+from typing import Any
+
+from ignite.engine import Engine
+
+Function = Callable[..., Any]
+# As an engine lists it: the function, its arguments and its keywords.
+Handler = tuple[Function, tuple[Any, ...], dict[str, Any]]
+
+
+def is_taken_over(engine: Engine) -> bool:
+    return "_fire_event" in vars(engine)
+
+
+def take_over(engine: Engine, fire: Function, process: Function) -> tuple[Function, Function]:
+    """Replace how `engine` fires an event and processes a batch, and return how it did both.
+
+    A handler of our own could not enclose the others.
+    """
+    originals = engine._fire_event, engine._process_function
+    vars(engine).update(_fire_event=fire, _process_function=process)
+    return originals
+
+
+def handlers_of(engine: Engine) -> dict[Any, list[Handler]]:
+    """Return the engine's own list of handlers for each event."""
+    return engine._event_handlers
+
+
+def registered_event(engine: Engine, event: Any) -> Any:
+    """To Ignite, a filtered event and the string of its name are the registered event."""
+    return next((known for known in engine._allowed_events if known == event), event)
+
+
+def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
+    """Call `handler` as an engine does: with the engine, the event's arguments, then its own."""
+    function, own, own_kwargs = handler
+    if own and isinstance(own[0], weakref.ref):
+        function(own[0](), *args, *own[1:], **{**own_kwargs, **kwargs})
+    else:
+        function(*args, *own, **{**own_kwargs, **kwargs})
+
+
+def target_of(handler: Handler) -> Any:
+    """Return what was attached, without the wrapper of an event's filter."""
+    function = handler[0]
+    while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return function

@@ -1,0 +1,46 @@
+"""A column for each key in a CSVLogger's file, which keeps to those of its first epoch."""
+
+import csv
+import io
+import os
+import shutil
+from collections.abc import Set
+
+from keras.callbacks import CSVLogger
+
+from hooklog.integration import AdapterLogbook, printable
+
+
+def add_columns(logger: CSVLogger, keys: Set[str], book: AdapterLogbook) -> None:
+    """Make sure that the row that `logger` writes next has all `keys`, under the right header."""
+    is_new = logger.keys is None and logger.append_header
+    if is_new or (logger.keys is not None and keys <= {"epoch", *logger.keys}):
+        return
+    rows = []
+    if isinstance(logger.csv_file, io.TextIOBase) and os.path.isfile(logger.filename):
+        with open(logger.filename, newline="") as file:
+            rows = [row for row in csv.reader(file, delimiter=logger.sep) if row]
+    if rows and rows[0][0] == "epoch":
+        _widen(logger, rows, sorted(keys - set(rows[0])))
+    elif logger.keys is not None:
+        missing = printable(", ".join(sorted(keys - set(logger.keys))))
+        book.warn(
+            f"CSVLogger has no column for `{missing}`, and its file cannot be rewritten.\n"
+            "Log the key from the first epoch on, or write to a new file on a local disk."
+        )
+
+
+def _widen(logger: CSVLogger, rows: list[list[str]], added: list[str]) -> None:
+    header = rows[0] + added
+    if added:
+        path = os.path.realpath(logger.filename)
+        logger.csv_file.close()
+        with open(draft := f"{path}.widened", "w", newline="") as file:
+            writer = csv.writer(file, delimiter=logger.sep)
+            writer.writerow(header)
+            writer.writerows(row + ["NA"] * len(added) for row in rows[1:])
+        shutil.copymode(path, draft)
+        os.replace(draft, path)
+        logger.csv_file = open(path, "a", newline="")  # noqa: SIM115 (CSVLogger closes it)
+    logger.keys = header[1:]
+    logger.writer = csv.DictWriter(logger.csv_file, header, delimiter=logger.sep)

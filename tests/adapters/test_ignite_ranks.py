@@ -1,0 +1,77 @@
+"""Two ranks of torch.distributed, whose handlers need not be the same."""
+
+import json
+
+import ignite.distributed as idist
+import pytest
+import torch.distributed as dist
+from ignite.engine import Engine, Events
+from ignite.handlers import EarlyStopping
+
+from hooklog.adapters.ignite import attach
+from tests.adapters.test_ignite_harmless import Points
+from tests.adapters.test_ignite_resume import POINTS, SAMPLES, after, train
+from tests.logbook.ranks import on_ranks
+
+
+def first_mean(records):
+    return next(it.values["loss_epoch"] for it in records if it.level == "epoch")
+
+
+@on_ranks(2)
+def test_the_first_ranks_file_resumes_all_and_a_group_keeps_to_itself(rank):
+    whole, _ = train(rank=rank)
+    assert whole == [] if rank else first_mean(whole) == pytest.approx(14 / 3 + 200 / 3)
+    for name, at in POINTS:
+        saved = [train(Events[name](once=at), rank=rank)[1]]
+        dist.broadcast_object_list(saved)
+        assert train(saved=saved[0], rank=rank)[0] == after(whole, name, at), (name, at)
+
+    stored = json.loads((SAMPLES / "ignite-0.2.0-two-ranks-5.json").read_bytes())
+    assert train(saved=stored, rank=rank)[0] == after(whole, "ITERATION_COMPLETED", 5)
+
+    on_one_rank = Events.ITERATION_COMPLETED(once=2) if rank == 0 else None
+    assert train(on_one_rank, rank=rank)[0] == whole
+
+    own = [dist.new_group([member]) for member in range(2)][rank]
+    assert first_mean(train(rank=rank, group=own)[0]) == pytest.approx(14 / 3 + 100 * rank)
+
+
+def read(rank, *, flushes=False, has_reader=False):
+    """What a handler, and a monitor on one rank, get of a value that is logged before them."""
+
+    def reader(engine):
+        seen.append(engine.state.metrics["score"])
+        return 0
+
+    engine, seen = Engine(lambda *_: None), []
+    book = attach(engine)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.log("score", rank))
+    if flushes:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.flush())
+    if has_reader:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, reader)
+    if rank == 0:
+        engine.add_event_handler(Events.EPOCH_COMPLETED, EarlyStopping(9, reader, engine))
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: book.log("alone", rank))
+    engine.run([0], max_epochs=2)
+    return seen
+
+
+def log_windows(rank):
+    engine, logger = Engine(lambda engine, batch: book.log("n", batch + 10 * rank)), Points()
+    book = attach(engine, window=2)
+    if rank == 0:
+        logger.attach_output_handler(engine, Events.ITERATION_COMPLETED, "tag", "all")
+    engine.run(range(5))
+    return [(step, value) for _, value, step in logger.points]
+
+
+@on_ranks(2, timeout=20)
+def test_readers_get_the_value_of_all_ranks_or_an_error_and_never_their_own_share(rank):
+    idist.sync()  # or Ignite does so, with a collective, when one rank makes an EarlyStopping
+    assert read(rank) == ([] if rank else [0.5] * 2)
+    assert read(rank, flushes=True, has_reader=True) == [0.5] * (2 if rank else 4)
+    assert log_windows(rank) == ([] if rank else [(2, 5.5), (4, 7.5), (5, 9)])
+    with pytest.raises(KeyError, match=r"(?s)reduced over the ranks.*Call flush"):
+        read(rank, has_reader=True)
