@@ -175,6 +175,12 @@ DAMAGED = st.builds(
 )
 
 
+def test_an_empty_json_file_is_called_empty(tmp_path):
+    (tmp_path / "rules.json").write_text("\n")
+    with pytest.raises(RuleError, match="the file is empty"):
+        Registry.load(tmp_path / "rules.json")
+
+
 @given(st.binary() | DAMAGED | VALUES.map(lambda value: json.dumps(value).encode()))
 def test_any_bytes_give_a_registry_or_a_rule_error(tmp_path_factory, content):
     for name in ("fuzz.toml", "fuzz.json"):

@@ -66,6 +66,8 @@ def _load_json(text: str) -> Any:
 
 def _explain(error: ValueError, text: str) -> str:
     """Return a parser's error with the line that it is about, and the likely fix."""
+    if not text.strip():
+        return "the file is empty. Write it again."
     problem = str(error)
     if number := getattr(error, "lineno", None):
         lines = text.rstrip().split("\n")
