@@ -15,7 +15,7 @@ __all__ = ["attach"]
 
 _accelerate = require("accelerate", "accelerate", "1.1")
 
-from hooklog.adapters._padding import repeated_samples  # noqa: E402
+from hooklog.adapters._padding import tell_of_repeats  # noqa: E402
 
 _WANDB = _accelerate.tracking.WandBTracker
 
@@ -196,7 +196,7 @@ class _Begin:
     def __call__(self) -> None:
         type(self._loader).begin(self._loader)
         if not self._book.is_training():
-            self._book.tell_of_repeats(self._loader, repeated_samples(self._loader))
+            tell_of_repeats(self._book, self._loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the loader must not take the logbook along."""

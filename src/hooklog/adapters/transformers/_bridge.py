@@ -9,8 +9,8 @@ from typing import Any
 
 from transformers.trainer_utils import default_compute_objective
 
-from hooklog import Record, Registry, Stage
-from hooklog.adapters._padding import repeated_samples
+from hooklog import Record, Registry
+from hooklog.adapters._padding import tell_of_repeats
 from hooklog.adapters._patching import Method, in_hook, wrap
 from hooklog.adapters.transformers import _events
 from hooklog.adapters.transformers._checkpoints import Checkpoints
@@ -19,10 +19,11 @@ from hooklog.adapters.transformers._rows import Rows, is_row_due
 from hooklog.integration import AdapterLogbook, Carrier, MonitorError
 
 _PACKAGES = ("transformers", "accelerate", "torch")
-# Epochs are marked by hand. An `end` hook would deliver an epoch's values in two rows, before and
-# after `on_epoch_end`, and each evaluation is a stage whose name is known only when it is called.
-_STAGES = {"train": Stage(step="on_step_end")}
 _UNTIL_THE_TRAINERS_ROW = sys.maxsize
+_IN_A_BATCH = {
+    "on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step",
+    "on_prediction_step",
+}
 
 
 class Bridge:
@@ -39,7 +40,7 @@ class Bridge:
             self._preset,
             publish=self._publish,
             packages=_PACKAGES,
-            stages=_STAGES,
+            stages={},  # steps and epochs end by hand: the Trainer has events for both
             window=_UNTIL_THE_TRAINERS_ROW,
         )
         self._carrier = Carrier(book)
@@ -137,7 +138,7 @@ class Bridge:
             trainer.compute_metrics = update_wrapper(hooked, compute_metrics, (), ())
         try:
             with self._evaluation(prefix), book.hook("evaluation_loop"):
-                book.tell_of_repeats(loader, repeated_samples(loader))
+                tell_of_repeats(book, loader)
                 output = method(*args, **kwargs)
                 self._rows.note_trainers_values(output.metrics or {})
                 self._rows.hold()
@@ -153,16 +154,18 @@ class Bridge:
         """Stand in for `CallbackHandler.call_event`."""
         trainer, book = self._trainer, self.book
         trainer.control = control
+        if event == "on_step_begin":
+            self._mark()
+            book.move_to(step=state.global_step + 1)
+        if event in _IN_A_BATCH and _events.nobody_listens(trainer, event):  # so it needs no hook
+            handler = trainer.callback_handler
+            return type(handler).call_event(handler, event, args, state, control, **kwargs)
         fire = partial(_events.fire, trainer, book, event, args, state, kwargs)
         match event:
             case "on_train_begin":
                 self._begin_training(fire)
             case "on_epoch_begin":
                 self._begin_epoch(fire)
-            case "on_step_begin":
-                self._mark()
-                book.move_to(step=state.global_step + 1)
-                in_hook(book, event, fire)
             case "on_step_end":
                 self._end_step(fire)
             case "on_epoch_end":
@@ -211,8 +214,8 @@ class Bridge:
 
     def _end_step(self, fire: Method) -> None:
         self._checkpoints.step = "over"
-        self._follow()
         in_hook(self.book, "on_step_end", fire)
+        self.book.end_step(self._trainer.state.global_step)
         self._checkpoints.step = "open"
         if is_row_due(self._trainer):
             self._rows.end_window()

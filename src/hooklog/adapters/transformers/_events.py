@@ -5,7 +5,20 @@ from copy import copy
 from functools import lru_cache
 from typing import Any
 
+from transformers import TrainerCallback
+
 from hooklog import Logbook
+
+_EMPTY_METHODS = dict(vars(TrainerCallback))
+
+
+def nobody_listens(trainer: Any, event: str) -> bool:
+    """Return whether all callbacks have the base class's method for `event`, which does nothing."""
+    empty = _EMPTY_METHODS[event]
+    for callback in trainer.callback_handler.callbacks:
+        if getattr(getattr(callback, event), "__func__", None) is not empty:
+            return False
+    return True
 
 
 def fire(
