@@ -16,6 +16,7 @@ from transformers import (
     T5Config,
     T5ForConditionalGeneration,
     Trainer,
+    TrainerCallback,
 )
 
 import hooklog.adapters.transformers
@@ -244,6 +245,22 @@ def test_a_key_that_an_override_of_log_adds_too_is_renamed_with_a_warning(tmp_pa
     with pytest.warns(HookLogWarning, match="`x` is written as `eval_hooklog_x`"):
         metrics = build(tmp_path, Adding).evaluate()
     assert (metrics["eval_x"], metrics["eval_hooklog_x"]) == (-1, 2)
+
+
+def test_a_metric_that_the_trainer_takes_up_later_is_not_replaced(tmp_path):
+    trainer = build(tmp_path, Logging)
+    assert trainer.evaluate()["eval_x"] == 2
+    trainer.compute_metrics = lambda _: {"x": -1.0}
+    with pytest.warns(HookLogWarning, match="the Trainer and the logbook log `eval_x`"):
+        assert trainer.evaluate()["eval_x"] == -1
+
+
+def test_a_method_that_is_set_on_a_callback_runs_in_its_hook(tmp_path):
+    callback = TrainerCallback()
+    callback.on_optimizer_step = lambda *_, logbook, **__: logbook.log("one", 1)
+    trainer = build(tmp_path, callbacks=[callback], max_steps=1)
+    trainer.train()
+    assert series(trainer, "one") == [(1, 1)]
 
 
 def test_metrics_that_hold_a_logged_value_may_be_logged_again(tmp_path):

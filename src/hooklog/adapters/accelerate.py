@@ -117,7 +117,7 @@ class _AttachedLogbook(LoopLogbook):
         wrap(accelerator, "prepare_data_loader", self._prepare_loader)
         accelerator.register_load_state_pre_hook(self._restore)
         for loader in accelerator._dataloaders:  # the only private name of Accelerate's in use
-            loader.begin = _Begin(self, loader)
+            self._watch(loader)
 
     def is_last_batch(self) -> bool | None:
         loader = self._accelerator.gradient_state.active_dataloader
@@ -160,8 +160,11 @@ class _AttachedLogbook(LoopLogbook):
             method()
 
     def _prepare_loader(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        loader = method(*args, **kwargs)
-        loader.begin = _Begin(self, loader)
+        return self._watch(method(*args, **kwargs))
+
+    def _watch(self, loader: Any) -> Any:
+        if hasattr(type(loader), "begin"):  # XLA's wrapper has none
+            loader.begin = _Begin(self, loader)
         return loader
 
     def _save_state(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:

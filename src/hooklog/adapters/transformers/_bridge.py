@@ -21,7 +21,10 @@ from hooklog.integration import AdapterLogbook, Carrier, MonitorError
 _PACKAGES = ("transformers", "accelerate", "torch")
 _UNTIL_THE_TRAINERS_ROW = sys.maxsize
 _IN_A_BATCH = {
-    "on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step",
+    "on_step_begin",
+    "on_substep_end",
+    "on_pre_optimizer_step",
+    "on_optimizer_step",
     "on_prediction_step",
 }
 
@@ -49,6 +52,7 @@ class Bridge:
         self._checkpoints = Checkpoints(trainer, book, self._carrier)
         self._epoch = self._next_epoch = 0
         self._first_attempt: dict[str, Any] | None = None
+        self._is_training = False
         self._prefix = "eval"
         wrappers: dict[str, Method] = {
             "train": self._train,
@@ -90,7 +94,7 @@ class Bridge:
             self._best.explain(error)
             raise
         finally:
-            self._first_attempt, self._checkpoints.step = None, "open"
+            self._is_training, self._first_attempt, self._checkpoints.step = False, None, "open"
             if not self.book.depth and (self.book.pending("step") or self.book.pending("epoch")):
                 self.book.begin_epoch()
             self.book.abandon()
@@ -99,7 +103,7 @@ class Bridge:
     def _log(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         logs = args[0] if args else kwargs.get("logs", ())
         is_outermost = self.book.validator.current is None
-        if is_outermost and self._trainer.is_in_train and "train_runtime" in logs:
+        if is_outermost and self._is_training and "train_runtime" in logs:
             self._rows.hold()
             self._end_training()
         try:
@@ -178,7 +182,7 @@ class Bridge:
             case "on_save":
                 self._after_saving(fire)
             case "on_train_end":
-                if book.depth:  # a search has pruned the trial
+                if self._is_training:  # a search has pruned the trial
                     self._end_training()
                 in_hook(book, event, fire)
             case _:
@@ -192,7 +196,7 @@ class Bridge:
             book.abandon()
         elif trainer.args.auto_find_batch_size:
             self._first_attempt = book.state_dict()
-        self._checkpoints.step = "open"
+        self._is_training, self._checkpoints.step = True, "open"
         self._rows.begin_run()
         records = self._checkpoints.resume()
         self._checkpoints.go_on()
@@ -239,6 +243,7 @@ class Bridge:
 
     def _end_training(self) -> None:
         """Deliver the last steps, and the values of an epoch that was cut short or never began."""
+        self._is_training = False
         self._rows.end_window()
         if not self.book.depth:
             self.book.begin_epoch()

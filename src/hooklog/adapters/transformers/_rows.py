@@ -37,6 +37,7 @@ class Rows:
         self._names = SeriesNames("_", own, marker=_MARKER, prefix_of=_prefix_of)
         self._latest: dict[str, float] = {}
         self._for_metrics: dict[str, float] = {}
+        self._shown: dict[str, float] = {}  # in `metrics`, where only these may be replaced
         self._training_epoch: tuple[int, dict[str, float]] = (-1, {})
         self.added: set[str] = set()
 
@@ -110,9 +111,10 @@ class Rows:
         values, self._for_metrics = self._for_metrics, {}
         if pending:
             values |= self._names.of(Record("epoch", self._book.stage, 0, 0, 0, pending))
-        new = {key: it for key, it in values.items() if key in self.added or key not in metrics}
-        metrics.update(new)
-        self.added.update(new)
+        for key, value in values.items():
+            if key not in metrics or metrics[key] is self._shown.get(key):
+                metrics[key] = self._shown[key] = value
+                self.added.add(key)
 
     def of_training_epoch(self) -> dict[str, float]:
         """Return the epoch values of the training that were delivered at the current step."""
