@@ -94,6 +94,9 @@ class Gate:
         try:
             hook = _private.current_hook(module)
             levels, collected = self._judge(hook, call)
+            run = _private.run_of(_private.trainer_of(module))
+            if run and run.repeat(call, hook, levels):
+                return
             self._flat(call).check()
             if collected == levels:
                 self._collect(module, call, str(hook), levels, native_log)

@@ -105,7 +105,8 @@ class HookLogMixin:
             HookLogError: The call is refused. The error is a `MisconfigurationException` too.
         """
         _call.log(self, name, value, *args, **given)  # for Python's own TypeError
-        given.update(zip(_call.LOG_OPTIONS, args, strict=False))
+        if args:
+            given.update(zip(_call.LOG_OPTIONS, args, strict=False))
         _log(self, Call([(name, value)], given))
 
     @_call.shown_as(_call.log_dict)

@@ -216,7 +216,7 @@ def give_to_loggers(trainer: Any, row: Mapping[str, Any], step: int | None) -> N
 
 
 def run_of(trainer: Any) -> "Run | None":
-    connector = trainer._logger_connector
+    connector = trainer and trainer._logger_connector
     return connector.run if isinstance(connector, Connector) else None
 
 

@@ -82,6 +82,8 @@ class Run:
         self.monitored: set[str] = set()
         self.is_batch_ending = False
         self._has_new_key = False
+        # The calls since the logbook's epoch was last opened or reduced.
+        self._accepted: dict[tuple[str | None, str], tuple[object, Series, str | None]] = {}
 
     @property
     def stage(self) -> str:
@@ -92,6 +94,32 @@ class Run:
         return self.epochs[self.stage].is_in_batches
 
     # Calls
+
+    def repeat(self, call: Call, hook: str | None, levels: Levels) -> bool:
+        """Log one number, if an earlier call of this hook has had the same name and options."""
+        name, value = call.items[0]
+        if self.batch is None or len(call.items) > 1 or type(name) is not str:
+            return False
+        known = self._accepted.get((hook, name))
+        if known is None or known[0] != (levels, type(value), _options_of(call)):
+            return False
+        _, series, step_key = known
+        weight = _batches.given_size(call)
+        if weight is None:
+            is_mean = series.on_epoch and series.reduce_fx == "mean"
+            weight = self.batch.size(name, self.reporter) if is_mean else 1
+        self.book.log(
+            name,
+            value,
+            on_step=series.on_step,
+            on_epoch=series.on_epoch,
+            reduce=series.reduce_fx,
+            weight=weight,
+            hook=hook,
+            sync=series.sync_dist is not False,
+        )
+        self.shown.note(series, step_key)
+        return True
 
     def log(self, call: Call, hook: str, levels: Levels) -> None:
         """Take a call that the rules allow: all of its values or, if one is refused, none."""
@@ -120,6 +148,9 @@ class Run:
             if epoch_key:
                 epoch.unreduced[series.loader][epoch_key] = series
             self.shown.note(series, step_key)
+            if self.batch and not series.metric_attribute and series.name != "step":
+                options = levels, type(value), _options_of(call)
+                self._accepted[hook, series.name] = options, series, step_key
 
     def add(self, series: Series, values: dict[str, Any], weight: float = 1) -> None:
         """Give the logbook `values`, with the options of `series`."""
@@ -149,6 +180,7 @@ class Run:
             self.resume.go_on()
         self.shown.update_steps()
         self.monitored = {it.monitor for it in monitors_of(self.trainer)}
+        self._accepted = {}
         book.begin_epoch(name, training=stage == "train")
 
     # Batches
@@ -286,7 +318,7 @@ class Run:
         self.epochs.clear()
         self.rows.forget_steps()
         self.shown.forget_steps()
-        self.batch, self.loader = None, None
+        self.batch, self.loader, self._accepted = None, None, {}
 
     def reset(self) -> None:
         for metric in self.epochs.pop(self.stage, Epoch()).metrics.values():
@@ -307,7 +339,7 @@ class Run:
         self.enter(stage)
         self.shown.update_steps()
         epoch = self.epochs[stage]
-        series = epoch.unreduced.pop(self.loader, {})
+        series, self._accepted = epoch.unreduced.pop(self.loader, {}), {}
         for theirs in self.book.gather(series) if self.is_distributed else ():
             for key, fields in theirs.items():
                 self.table.learn(stage, series.setdefault(key, Series(*fields)))
@@ -355,3 +387,8 @@ class Run:
         """Those of the logbook's `values` that the loggers get, under Lightning's keys."""
         found = {key: self.table.find(stage, loader, key) for key in values}
         return {key + it.suffix: values[key] for key, it in found.items() if it.logger}
+
+
+def _options_of(call: Call) -> dict[str, Any]:
+    """All but `batch_size`, which may differ from call to call."""
+    return {**call.given, "batch_size": None}
