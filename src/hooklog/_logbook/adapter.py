@@ -159,10 +159,8 @@ class AdapterLogbook(Logbook):
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            epoch, wanted = aggregator.timeline.current, None if keys is None else set(keys)
-            holding = epoch.holding("step") if wanted is None or wanted else []
-            chosen = [it for it in holding if wanted is None or it.step_key in wanted]
-            aggregator.share_step(epoch, chosen)
+            wanted = None if keys is None else set(keys)
+            aggregator.share_step(aggregator.timeline.current, wanted)
 
     def shared_values(self) -> dict[str, float]:
         """Return the open epoch's last window or, with no window, each key's last shared value.

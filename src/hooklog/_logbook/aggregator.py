@@ -132,10 +132,11 @@ class Aggregator:
             self._check_axis(epoch)
         self.courier.send_step(step)
 
-    def share_step(self, epoch: Epoch, series: list[Series]) -> None:
-        """Let any rank read what `series` hold of the step under way."""
+    def share_step(self, epoch: Epoch, keys: set[str] | None) -> None:
+        """Let any rank read the step under way, or only its `keys`."""
         seconds = epoch.clock.seconds("step")
-        step = self._step(epoch, {}, [], epoch.held("step", series), seconds, epoch.sync)
+        held = [] if keys == set() else epoch.step_so_far(keys)
+        step = self._step(epoch, {}, [], held, seconds, epoch.sync)
         epoch.share(step.others, step.record, seconds)
         if epoch.sync and (exchange := self.courier.connect()):
             exchange.share(step)

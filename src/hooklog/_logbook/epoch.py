@@ -157,6 +157,20 @@ class Epoch(OpenEpoch):
             values |= reduce_alone(held, seconds, is_window=False)
         return values
 
+    def step_so_far(self, keys: set[str] | None) -> list[tuple[Spec, Held]]:
+        """Return what this step holds, or its `keys`. A key's only value stays in its buffer."""
+        held, now = [], self.window_steps
+        for name, series in list(self.buffered.items()):
+            if len(series.buffer) != 1 or name in self.waiting["step"] or not series.is_plain:
+                self._drain_buffer(series)
+            elif series.step_key is not None and (keys is None or series.step_key in keys):
+                only = Held(series.spec.reduce, series.buffer[:1], [], [], now, False, [])
+                held.append((series.spec, only))
+        others = [it for it in (self.waiting["step"] | self.compiled).values() if it.step]
+        return held + self.held(
+            "step", [it for it in others if keys is None or it.step_key in keys]
+        )
+
     def count_step(self) -> None:
         for series in self.compiled.values() if self.compiled else ():
             if series.step.at is None:

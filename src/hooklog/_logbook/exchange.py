@@ -11,7 +11,6 @@ from typing import Any
 
 from hooklog._logbook import slips, waits
 from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.epoch import parts_of
 from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.mailbox import Mailbox
 from hooklog._logbook.meetings import Meetings, Visit
@@ -168,7 +167,7 @@ class Exchange:
         """Let any rank read the values in `step.others`, reduced."""
         stage = step.record.stage
         after = self._marks.get(stage, ())
-        self.shares(stage).add(parts_of(step.others), step.record, step.seconds, after)
+        self.shares(stage).add(step.others, step.record, step.seconds, after)
 
     def shared(self, stage: str) -> dict[int, Record]:
         return self.shares(stage).read(self.meetings, self._delivery.reporter)

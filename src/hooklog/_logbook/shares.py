@@ -6,7 +6,10 @@ from typing import Any
 
 from hooklog._core.reporter import Reporter
 from hooklog._logbook import slips, waits
-from hooklog._logbook.epoch import Parts, results
+from hooklog._logbook.accumulator import Held
+from hooklog._logbook.epoch import parts_of, results
+from hooklog._logbook.exact import Part, part_of
+from hooklog._logbook.keys import Spec
 from hooklog._logbook.mailbox import Mailbox
 from hooklog._logbook.meetings import EPOCH, Meetings
 from hooklog._logbook.merging import decode_parts, encode_parts, merge_alike
@@ -19,7 +22,8 @@ class Shares:
 
     Attributes:
         count: How many this rank has made. The n-th goes with the n-th of the other ranks.
-        latest: For each name: the number of its share, the place, the seconds and the part.
+        latest: For each name: the number of its share, the place, the seconds, and the part or
+            the only value.
     """
 
     def __init__(self, mailbox: Mailbox, stage: str, ended: int) -> None:
@@ -32,10 +36,18 @@ class Shares:
         self._given_up: set[int] = set()
         self._read: tuple[int, dict[int, Record]] = 0, {}
 
-    def add(self, parts: Parts, place: Record, seconds: float, after: Mark) -> None:
+    def add(
+        self, held: list[tuple[Spec, Held]], place: Record, seconds: float, after: Mark
+    ) -> None:
         self.count += 1
-        for (spec, _), encoded in zip(parts, encode_parts(parts), strict=True):
-            self.latest[spec.name] = self.count, place[2:5], seconds, encoded
+        start, others = (self.count, place[2:5], seconds), []
+        for spec, it in held:
+            if it.only_entry() and not it.unread:  # most shares are never read, so spare the part
+                self.latest[spec.name] = *start, (spec, (*it.entries[0], it.at))
+            else:
+                others.append((spec, it))
+        for encoded in encode_parts(parts_of(others)) if others else ():
+            self.latest[encoded[0][0]] = *start, encoded
         self._mailbox.put(self._key(self.count, self._mailbox.rank), list(self.latest.values()))
         self._stored.append((self.count, after))
 
@@ -106,8 +118,15 @@ def merge_shares(stage: str, of_each_rank: list[list[Any]]) -> dict[int, Record]
     records = {}
     for number in sorted(by_number):
         _, places, seconds, encoded = zip(*by_number[number], strict=True)
-        parts = merge_alike(decode_parts(list(encoded)))
+        parts = merge_alike([_decode(*it) for it in encoded])
         step, stage_step, epoch = max(map(tuple, places))
         values = results(parts, "step", max(seconds))
         records[number] = Record("step", stage, step, stage_step, epoch, values)
     return records
+
+
+def _decode(fields: list[Any], numbers: list[Any]) -> tuple[Spec, Part]:
+    if len(numbers) == len(Part._fields):
+        return decode_parts([(fields, numbers)])[0]
+    spec, (value, weight, at) = Spec(*fields), numbers
+    return spec, part_of(spec.reduce, [value], [weight], at)
