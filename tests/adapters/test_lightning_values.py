@@ -213,6 +213,34 @@ def test_a_real_progress_bar_shows_the_reduced_value(tmp_path, capsys):
     assert "x=5.5" in capsys.readouterr().out
 
 
+def test_values_that_are_read_late_as_on_a_device_reach_their_readers_and_their_steps(tmp_path):
+    class OnDevice(torch.Tensor):
+        """The logbook reads a subclass's values only when it has to."""
+
+    def train(self, batch, index):
+        self.log("x", batch.mean().as_subclass(OnDevice), on_epoch=True)
+
+    def on_train_batch_start(self, batch, index):
+        if index == 3:
+            read.append(self.trainer.callback_metrics["x"])
+
+    read, model = [], module(train=train, on_train_batch_start=on_train_batch_start)
+    rows = fit(model, tmp_path, log_every_n_steps=2).logger.rows
+    assert rows == [("x_step", 1, 2.5), ("x_step", 3, 6.5), ("x_epoch", 3, 3.5)]
+    assert read == [4.5]
+
+
+def test_a_repeated_call_is_still_checked(tmp_path):
+    def train(self, batch, index):
+        self.log("x", batch[0])
+        with pytest.raises(InvalidLogError, match="shape"):
+            self.log("x", batch)
+        with pytest.raises(KeyConflictError, match="prog_bar"):
+            self.log("x", batch[0], prog_bar=True)
+
+    assert fit(module(train=train), tmp_path).logger.of("x") == [(0, 0), (1, 2), (2, 4), (3, 6)]
+
+
 def test_a_tensor_may_change_after_it_was_logged(tmp_path):
     def train(self, batch, index):
         value = torch.tensor(1.0, dtype=torch.float64)
