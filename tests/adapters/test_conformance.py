@@ -32,8 +32,7 @@ def driver_of(framework):
 
 
 def run_trials(driver):
-    if hasattr(driver, "train"):
-        assert_conforms(Registry.preset(driver.PRESET), train=driver.train)
+    assert_conforms(Registry.preset(driver.PRESET), train=driver.train)
 
 
 @pytest.fixture(scope="module", params=FRAMEWORKS)
