@@ -26,6 +26,10 @@ def test_faults_are_exit_status_1(result):
     assert (result.status, json.loads(result.output)["failure"]) == (1, None), result.errors[-4000:]
 
 
+def test_the_mixins_logbook_is_no_loop_of_its_own(result):
+    assert {run["framework"] for run in json.loads(result.output)["runs"]} == {"Lightning"}
+
+
 def test_loggers_and_checkpoints_write_nothing(result):
     assert result.changed == []
 
