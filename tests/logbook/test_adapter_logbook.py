@@ -95,3 +95,23 @@ def test_a_damaged_state_is_not_merged():
     book, _, _ = make()
     with pytest.raises(LogbookStateError, match="damaged"):
         book.merge_states([book.state_dict(), {"format": 1}])
+
+
+def test_a_window_that_is_kept_over_an_epochs_end_keeps_its_seconds(monkeypatch):
+    records, now = [], [0.0]
+    monkeypatch.setattr("hooklog._logbook.clock.perf_counter", lambda: now[0])
+    rules = Registry({"batch": "step-default"})
+    book = AdapterLogbook(rules, publish=records.append, window=3)
+    for _ in range(3):
+        book.begin_epoch()
+        for _ in range(2):
+            now[0] += 1
+            book.log("tokens", 10, reduce="rate", hook="batch")
+            book.end_step()
+        book.end_epoch(keep_step=True)
+        with book.epoch("eval"):
+            now[0] += 100
+    assert [(record.step, record.values) for record in records] == [
+        (2, {"tokens": 10}),
+        (5, {"tokens": 10}),
+    ]

@@ -108,7 +108,7 @@ class Timeline:
             (track[-1] if track else self.implicit).clock.pause()
         epoch.clock.resume()
         if not epoch.resumed:
-            epoch.clock.restart()
+            self._restart_clock(epoch)
             epoch.counts, epoch.depth = counts, len(track)
             if counts and stage.is_training and not any(map(self.is_training, all_open)):
                 self.epochs.count()
@@ -131,7 +131,7 @@ class Timeline:
         epoch.restored_names = set()
         epoch.is_numbered = False
         epoch.shares, epoch.latest = 0, {}
-        epoch.clock.restart()
+        self._restart_clock(epoch)
         epoch.forget_hooks()
 
     def end_step(self, epoch: Epoch, step: int | None) -> None:
@@ -174,6 +174,13 @@ class Timeline:
     def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
         stage_step = self.stages[epoch.stage].steps.now
         return new_record((level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values))
+
+    def _restart_clock(self, epoch: Epoch) -> None:
+        """A window that an adapter keeps open over an epoch's end keeps its seconds too."""
+        if self.has_window and epoch.window_steps:
+            epoch.clock.restart("step", "epoch")
+        else:
+            epoch.clock.restart()
 
     def _track_for(self, stage: StageState) -> list[Epoch]:
         thread = threading.get_ident()
