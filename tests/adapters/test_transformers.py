@@ -519,6 +519,6 @@ def test_the_trainers_private_names_are_few_stand_in_one_file_and_still_exist():
         for path in Path(hooklog.adapters.transformers.__file__).parent.glob("*.py")
         for name in re.findall(r'(?:trainer\.|wrap\(trainer, ")(_[a-z]\w+)', path.read_text())
     }
-    names = ["_get_output_dir", "_load_callback_state", "_save_checkpoint"]
+    names = ["_load_callback_state", "_save_checkpoint"]
     assert sorted(used) == [("_checkpoints.py", name) for name in names]
     assert [name for name in names if not callable(getattr(Trainer, name, None))] == []

@@ -69,6 +69,11 @@ def test_the_exchanges_do_not_depend_on_the_callbacks_and_an_early_read_is_expla
         assert error.startswith("ReadingEarly reads `eval_score`, which is reduced over the ranks")
 
 
+def test_ranks_that_save_in_different_events_resume_with_all_sums(saw):
+    means = [[2, 3.5], [4, 3.5]]
+    assert saw("transformers", "signalled") == [[means, means, 0]] * 2
+
+
 def test_both_ranks_stop_on_a_value_that_a_callback_of_one_logs(saw):
     assert saw("transformers", "stopped") == [2, 2]
 

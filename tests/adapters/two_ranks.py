@@ -113,6 +113,23 @@ def with_uneven_callbacks(folder):
     return seen
 
 
+def saved_in_different_events(folder):
+    """As after a signal, which reaches one rank a moment later."""
+
+    def save(book, state):
+        if state.global_step == 1:
+            first._save_checkpoint(first.model, None)
+
+    event = ["on_step_end", "on_step_begin"][torch.distributed.get_rank()]
+    first = kit.build(folder, kit.Logging, callbacks=[kit.on(event, save)], logging_steps=2)
+    first.train()
+    torch.distributed.barrier()
+    again = kit.build(folder, kit.Logging, logging_steps=2)
+    with heard() as told:
+        again.train(str(folder / "checkpoint-1"))
+    return [kit.series(again, "x_step"), kit.series(again, "x_epoch"), len(told)]
+
+
 def transformers(folder):
     options = {"save_strategy": "steps", "save_steps": 1}
     trainer = kit.build(folder, Gathering, **options)
@@ -141,6 +158,7 @@ def transformers(folder):
         "in a group": grouped.logbook.read("x_epoch").value,
         "resumes": resumes,
         "told": [told_in_time[0], [str(it.message) for it in told]],
+        "signalled": saved_in_different_events(folder / "signalled"),
         "uneven": with_uneven_callbacks(folder / "uneven"),
         "steps": kit.series(trainer, "x_step"),
         "means": kit.series(trainer, "x_epoch"),

@@ -11,6 +11,7 @@ from hooklog._logbook import state_format
 from hooklog._logbook.adapter import AdapterLogbook
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Record
+from hooklog._logbook.state import combine
 from hooklog.integration._mark import Mark
 
 _KEY = "adapter"
@@ -78,9 +79,11 @@ class Carrier:
         if step == "repeated" and self._mark is not None:
             state = state_format.unpack(Logbook.state_dict(book))
             self._mark.restore(state)
-            if sync:
-                states = book.gather(state_format.pack(state))
-                state = state_format.unpack(book.merge_states(states)) | {"undelivered": None}
+            if sync:  # it must meet a rank that is between two steps, and so is in state_dict()
+                aggregator = book._aggregator
+                with aggregator.lock:
+                    states = aggregator.gather("save the state", state)
+                    state = combine(states, aggregator) | {"undelivered": None}
         else:
             state = state_format.unpack(Logbook.state_dict(book, sync=sync))
         extras = _Extras(notes=dict(notes or {}), logged=self._logged_just_now(state))

@@ -199,7 +199,6 @@ class Bridge:
         self._is_training, self._checkpoints.step = True, "open"
         self._rows.begin_run()
         records = self._checkpoints.resume()
-        self._checkpoints.go_on()
         self._epoch = self._next_epoch = int(trainer.state.epoch or 0)
         self._follow()
         with book.hook("on_train_begin"), self._carrier.counted_once("on_train_begin"):

@@ -15,9 +15,7 @@ from hooklog.adapters.transformers._rows import is_row_due
 from hooklog.integration import AdapterLogbook, Carrier
 
 _ENTRY = "hooklog"
-_IN_RANK_FILES = "rank_files"
 _STEP = "global_step"
-_HELD_FILE = "hooklog_held.json"
 
 
 class Checkpoints:
@@ -37,62 +35,56 @@ class Checkpoints:
         wrap(trainer, "_load_callback_state", self._take_entry)
 
     def resume(self) -> list[Record]:
-        """Go on from the loaded checkpoint, if any, and return the records that it still held."""
+        """Go on from the loaded checkpoint, if any, and return the records that it still held.
+
+        A resumed Trainer starts with the next step, and skips all that came before it.
+        """
         trainer, book, carrier = self._trainer, self._book, self._carrier
         entry, self._entry = self._entry, None
         if entry is None:
             return []
-        folder = Path(self.resumes_from or self._folder(trial=None))
         notes = carrier.load(entry, discard=True)
-        records: list[Record] = []
-        # Releases up to 0.2.0 left no notes, and added later records to a checkpoint's files.
-        if entry.get(_IN_RANK_FILES) or not notes:
-            saved = _rank_files.read_for_rank(folder, trainer.accelerator, book)
-            if saved and (saved.epoch_is_over or entry.get(_IN_RANK_FILES)):
-                carrier.load(saved.logbook, discard=True)
-            records += saved.records if saved else ()
-        if trainer.is_world_process_zero():
-            held = _rank_files.read(folder / _HELD_FILE) if (folder / _HELD_FILE).exists() else None
-            for record in [*(held.records if held else ()), *records]:
-                book.forward(record)
+        records = [] if notes else self._read_files(entry)
         if notes.get("row_was_due"):  # the run that saved it has written that row
             with book.without_sinks():
                 book.end_window()
-        return records
-
-    def go_on(self) -> None:
-        """A resumed Trainer starts with the next step, and skips all that came before it."""
-        trainer = self._trainer
         starts_epoch = trainer.args.ignore_data_skip or _is_between_epochs(trainer)
-        self._carrier.resume(
+        carrier.resume(
             epoch_is_over=starts_epoch,
             keep_step=True,
-            skipped=["on_epoch_end"] if starts_epoch and self._carrier.was_in_epoch else [],
+            skipped=["on_epoch_end"] if starts_epoch and carrier.was_in_epoch else [],
             repeated=["on_train_begin"] if starts_epoch else ["on_train_begin", "on_epoch_begin"],
         )
+        return records
+
+    def _read_files(self, entry: dict[str, Any]) -> list[Record]:
+        """Releases up to 0.2.0 left no notes, and added later records and states as files."""
+        trainer, book = self._trainer, self._book
+        name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
+        folder = Path(self.resumes_from or Path(trainer.args.output_dir, name))
+        saved = _rank_files.read_for_rank(folder, trainer.accelerator, book)
+        if saved and (saved.epoch_is_over or entry.get("rank_files")):
+            self._carrier.load(saved.logbook, discard=True)
+        records = list(saved.records) if saved else []
+        if trainer.is_world_process_zero():
+            held = folder / "hooklog_held.json"
+            for record in [*(_rank_files.read(held).records if held.exists() else ()), *records]:
+                book.forward(record)
+        return records
 
     def _save(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        # A callback that saves, as on SIGTERM, may do so on one rank alone.
-        is_by_callback = self._book.validator.current is not None
         ends_epoch = trainer.args.logging_strategy == "epoch" and _is_between_epochs(trainer)
         state = self._carrier.save(
-            sync=trainer.is_in_train and not is_by_callback,
+            sync=trainer.is_in_train,  # all ranks are here: the method has a collective of its own
             step=self.step,
             notes={"row_was_due": ends_epoch or (self.step == "over" and is_row_due(trainer))},
         )
-        has_files = is_by_callback and self._book.distributed
-        entry = state | {_IN_RANK_FILES: has_files, _STEP: trainer.state.global_step}
-        trainer.state.stateful_callbacks[_ENTRY] = entry
+        trainer.state.stateful_callbacks[_ENTRY] = state | {_STEP: trainer.state.global_step}
         try:
-            result = method(*args, **kwargs)
+            return method(*args, **kwargs)
         finally:
             del trainer.state.stateful_callbacks[_ENTRY]
-        if has_files:
-            folder = self._folder(args[1] if len(args) > 1 else kwargs.get("trial"))
-            folder.mkdir(parents=True, exist_ok=True)
-            _rank_files.write_for_rank(folder, trainer.accelerator, state)
-        return result
 
     def _take_entry(self, load_callback_state: Method) -> None:
         """Take our entry out of a loaded state, before the Trainer mistakes it for a callback's."""
@@ -102,10 +94,6 @@ class Checkpoints:
         is_stale = isinstance(entry, dict) and entry.get(_STEP, step) != step
         self._entry = entry if step and not is_stale else None
         load_callback_state()
-
-    def _folder(self, trial: Any) -> Path:
-        name = f"{PREFIX_CHECKPOINT_DIR}-{self._trainer.state.global_step}"
-        return Path(self._trainer._get_output_dir(trial), name)
 
 
 def _is_between_epochs(trainer: Any) -> bool:
