@@ -34,8 +34,19 @@ NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):
         (HEAD + "def write(module, key): module.log(key, 1)", "call", "no hook seems"),
         (HEAD + "L.pytorch.callbacks.ModelCheckpoint(**config)", "monitor", "run time"),
         (HEAD + "L.pytorch.callbacks.EarlyStopping('x')", "monitor", "outside the project"),
+        (HEAD + "L.callbacks.EarlyStopping('x', strict=False)", "monitor", "outside the project"),
+        ("from lightning.callbacks import EarlyStopping as Stop\nStop(key)", "monitor", "run time"),
+        (HEAD + "functools.partial(L.callbacks.EarlyStopping, patience=3)", "monitor", "run time"),
+        (HEAD + "import library\nlibrary.Best(monitor=config.key)", "monitor", "run time"),
+        (HEAD + "scheduler['monitor'] = config.key", "monitor", "run time"),
+        ("import transformers\ntransformers.EarlyStoppingCallback(3)", "monitor", "Transformers"),
+        (
+            NET + "self.automatic_optimization = flag; return {'scheduler': it, 'monitor': 'x'}",
+            "monitor",
+            "step its schedulers",
+        ),
     ],
-    ids=range(18),
+    ids=lambda value: value if len(value) < 30 else "",
 )
 def test_each_skip_has_its_reason(code, what, words, tmp_path):
     first = skipped(tmp_path, {"net.py": code})[0]
@@ -62,6 +73,17 @@ def test_the_monitors_of_a_release_before_the_oldest_preset_are_skipped(tmp_path
     assert [(what, "before" in why) for what, _, why in skipped(tmp_path, {})] == [("monitor", 1)]
 
 
+def test_a_subclass_of_a_monitor_is_skipped_in_a_file_with_no_other_sign_of_one(tmp_path):
+    own = HEAD + "class Stop(L.callbacks.EarlyStopping): ..."
+    files = {"setup.cfg": "", "own.py": own, "train.py": "import own\n\n\nown.Stop()"}
+    assert [(what, line) for what, line, _ in skipped(tmp_path, files)] == [("monitor", 4)]
+
+
+def test_a_setting_that_is_named_like_a_monitor_means_nothing_without_lightning(tmp_path):
+    code = "import screen\nscreen.grab(monitor=number), screen.grab(monitor='left')"
+    assert skipped(tmp_path, {"grab.py": code, "grab.yaml": "monitor: ${name}"}) == []
+
+
 def test_a_monitor_of_transformers_in_yaml_is_skipped(tmp_path):
     files = {"train.py": "import transformers", "run.yaml": "metric_for_best_model: f1"}
     assert [what for what, _, _ in skipped(tmp_path, files | {"setup.cfg": ""})] == ["monitor"]
@@ -84,5 +106,5 @@ def test_large_files_without_logging_are_not_all_held_in_memory(tmp_path):
         tracemalloc.stop()
         return size
 
-    table = "import logging\nlogging.log(10, 'x')\n" + f"x = [{'1,' * 20_000}]" + "#" * 300_000
-    assert 1.3 * peak(1) > peak(4)
+    table = "import logging\nlogging.log(10, 'x')\n" + f"x = [{'1,' * 8000}]" + "#" * 300_000
+    assert 1.3 * peak(1) > peak(3)

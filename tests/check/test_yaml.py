@@ -55,7 +55,7 @@ def test_a_group_of_hydras_is_held_against_all_models(tmp_path):
 def test_a_default_that_another_file_overrides_need_not_be_logged(key, tmp_path):
     files = {"conf/callbacks/stop.yaml": STOP, "conf/run.yaml": f"stop:\n  monitor: {key}"}
     assert found(tmp_path, MODELS | files) == []
-    assert [what for what, _, _ in skipped(tmp_path, {})] == ["monitor"]
+    assert [what for what, _, _ in skipped(tmp_path, {})] == ["monitor"] * (1 + ("$" in key))
 
 
 @pytest.mark.parametrize(
@@ -77,6 +77,8 @@ def test_a_model_or_a_callback_of_another_library_may_log_the_key(other, tmp_pat
         ("val/err", "${metric}", "only known at run time"),
         ("val/err", "???", "only known at run time"),
         ("lightning.pytorch", "keras", "Keras"),
+        (STOP, "stop:\n  _target_: keras.callbacks.EarlyStopping", "Keras"),
+        (STOP, "stop:\n  monitor: ${metric}", "only known at run time"),
     ],
 )
 def test_a_monitor_that_cannot_be_judged_is_skipped(old, new, words, tmp_path):
@@ -102,7 +104,7 @@ def test_a_file_as_people_save_it_gives_the_same_finding(data, tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["{{ if x }}\nmonitor: [", "monitor: " + "[" * 5000, STOP + "\n" + "#" * MAX_YAML_BYTES],
+    ["{{ if x }}\nmonitor: [", "monitor: " + "[" * 100_000, STOP + "\n" + "#" * MAX_YAML_BYTES],
     ids=["template", "deep", "large"],
 )
 def test_a_file_that_cannot_be_parsed_is_skipped_and_no_finding(text, tmp_path):

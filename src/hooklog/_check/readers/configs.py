@@ -6,23 +6,25 @@ The file is only composed into nodes, so no tag is constructed and nothing is im
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import yaml
 
-from hooklog._check.evaluator.values import UNKNOWN, Value
+from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, Framework
+from hooklog._check.frameworks import LIGHTNING, framework_of
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Place, Step
 from hooklog._check.readers.monitors import (
     SETTING,
+    Signs,
     is_monitor_class,
     monitor_of,
     not_checked,
     setting,
+    unknown_key,
 )
 
 MAX_YAML_BYTES = 2**20
@@ -31,6 +33,17 @@ _CLASS_KEYS = ("_target_", "class_path", "target")
 _ARGUMENT_KEYS = ("init_args", "dict_kwargs", "params")
 _MODEL_KEYS = ("model", "models", "module", "lightning_module", "system", "task")
 _PLAIN = {"true": True, "false": False, "null": None, "~": None, "": None, "none": None}
+
+
+class _Composer(yaml.composer.Composer, yaml.resolver.BaseResolver):
+    """libyaml's fast parser under Python's composer, since its own crashes on deep nesting."""
+
+    def __init__(self, text: str) -> None:
+        yaml.composer.Composer.__init__(self)
+        yaml.resolver.BaseResolver.__init__(self)
+        parser = yaml.CBaseLoader(text) if yaml.__with_libyaml__ else yaml.BaseLoader(text)
+        self.check_event, self.peek_event = parser.check_event, parser.peek_event
+        self.get_event, self.dispose = parser.get_event, parser.dispose
 
 
 class Block(NamedTuple):
@@ -58,7 +71,7 @@ class ConfigFile:
     @cached_property
     def _blocks(self) -> list[Block]:
         try:
-            documents = list(yaml.compose_all(self.text, yaml.SafeLoader))
+            documents = list(yaml.compose_all(self.text, _Composer))
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             reason = f"it is not valid YAML ({getattr(error, 'problem', type(error).__name__)})"
             line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
@@ -86,29 +99,35 @@ class ConfigFile:
         place = Place(self.path, start.line + 1, start.column + 1, text=self._lines[start.line])
         return Step("monitor", place, place.line)
 
-    def monitors(
-        self, signs: Mapping[str, Framework]
-    ) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
-        """The monitors, and the other settings that are named like one, each with its block.
+    def monitors(self, signs: Signs) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
+        """The monitors, and the other settings that are named like one, each with its block."""
+        for block in self.blocks_with("|".join(["(?i)monitor", *signs.options, *signs.classes])):
+            for monitor in self._monitors_in(block, signs):
+                yield block, monitor
 
-        `signs` has the options that make a monitor of another framework.
-        """
-        for block in self.blocks_with("|".join(["(?i)monitor", *signs])):
-            options: dict[Any, Value] = {key: _value(it) for key, it in block.entries.items()}
-            used = [name for name in signs if options.get(name)]
-            if used:
-                yield block, not_checked(signs[used[0]], self._step(block.entries[used[0]]))
-                continue
-            # LightningCLI also takes the bare name of a class.
-            cls = block.cls if "." in block.cls else f"{LIGHTNING.preset}.{block.cls}"
-            for key, node in block.entries.items():
-                is_the_option = key == LIGHTNING.monitors.option
-                if is_the_option and is_monitor_class(cls):
-                    if monitor := monitor_of(cls, options, self._step(node)):
-                        yield block, monitor
-                elif SETTING.fullmatch(key) and type(options[key]) is str:
-                    mode = options.get("mode") if is_the_option else None
-                    yield block, setting(node.value, self._step(node), mode)
+    def _monitors_in(self, block: Block, signs: Signs) -> Iterator[SourceMonitor | Skip]:
+        entries = block.entries
+        options: dict[Any, Value] = {key: _value(node) for key, node in entries.items()}
+        for name, framework in signs.options.items():
+            if options.get(name):
+                yield not_checked(framework, self._step(entries[name]))
+                return
+        # LightningCLI also takes the bare name of a class.
+        cls = block.cls if "." in block.cls else f"lightning.{block.cls}"
+        is_monitor = is_monitor_class(External(cls))
+        if is_monitor and (owner := framework_of(cls)) and owner is not LIGHTNING:
+            for key in entries.keys() & _CLASS_KEYS:
+                yield not_checked(owner, self._step(entries[key]))
+            return
+        for key, node in entries.items():
+            if key == "monitor" and is_monitor:
+                if monitor := monitor_of(cls, options, self._step(node)):
+                    yield monitor
+            elif signs.settings and key == "monitor" and options[key] is UNKNOWN:
+                yield unknown_key(self._step(node))
+            elif signs.settings and SETTING.fullmatch(key) and type(options[key]) is str:
+                mode = options.get("mode") if key == "monitor" else None
+                yield setting(node.value, self._step(node), mode)
 
     def overrides(self, option: str) -> list[str]:
         """The keys under which it sets an option of a monitor whose class another file names."""

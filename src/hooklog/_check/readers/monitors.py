@@ -4,16 +4,16 @@ import ast
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, MONITOR_WORDS, ClassKind, Framework, framework_of
+from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework, framework_of
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Step
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.scope import Scope
-from hooklog._check.syntax import dotted, last_name, named_values, strings
+from hooklog._check.syntax import dotted, last_name, named_values, strings, targets
 from hooklog._core.monitors import Watch
 
 # The name of a setting that probably ends up as a monitor's key.
@@ -23,10 +23,20 @@ _RULES = LIGHTNING.monitors
 _Given = dict[str | None, ast.expr]  # None stands for further options, as after `**`
 
 
-def is_monitor_class(name: str) -> bool:
-    """Whether a dotted name is that of a framework's class which monitors a key."""
-    framework = framework_of(name)
-    return framework is not None and name.rpartition(".")[2] in framework.monitors.classes
+class Signs(NamedTuple):
+    """By what the monitors of one project are known."""
+
+    classes: list[str]  # the frameworks' monitors, and the project's subclasses of them
+    options: Mapping[str, Framework]  # these make a monitor of another framework than Lightning
+    settings: bool  # whether a setting that is named like a monitor counts
+
+
+def is_monitor_class(cls: Value) -> bool:
+    """Whether a value is a framework's class that monitors a key, or a subclass of one."""
+    if isinstance(cls, SourceClass):
+        return any(is_monitor_class(base) for base in cls.mro if type(base) is External)
+    framework = framework_of(cls.name) if type(cls) is External else None
+    return framework is not None and cls.name.rpartition(".")[2] in framework.monitors.classes
 
 
 def monitor_of(
@@ -41,7 +51,7 @@ def monitor_of(
     if key is None:
         return None
     if type(key) is not str:
-        return Skip("monitor", step.place, "its key is only known at run time")
+        return unknown_key(step)
     means_a_step = options.keys() & {None, *_RULES.step_options} or any(
         options.get(name) in (value, UNKNOWN) for name, value in _RULES.step_values.items()
     )
@@ -59,42 +69,56 @@ def not_checked(framework: Framework, step: Step) -> Skip:
     return Skip("monitor", step.place, f"the monitors of {framework.title} are not checked")
 
 
+def unknown_key(step: Step) -> Skip:
+    """The skip for a monitor whose key the source does not tell."""
+    return Skip("monitor", step.place, "its key is only known at run time")
+
+
 def setting(key: str, step: Step, mode: Value = None) -> SourceMonitor:
     """The monitor for a setting that is only named like one."""
     return SourceMonitor(Watch("This setting", key, mode), step, tentative=True)
 
 
-def monitors_in(
-    file: Scope, signs: Mapping[str, Framework]
-) -> list[tuple[int, SourceMonitor | Skip]]:
-    """The monitors of a file with their lines, and then the other settings named like one.
+def monitors_in(file: Scope, signs: Signs) -> list[tuple[int, SourceMonitor | Skip]]:
+    """The monitors of a file with their lines, and then the other settings named like one."""
+    source = file.source
+    names = list(signs.classes)
+    words = ["onitor", "ONITOR", *signs.options]
+    for node in source.nodes_near(*words, *names):
+        if isinstance(node, ast.alias) and node.asname and node.name in signs.classes:
+            names.append(node.asname)
+    nodes = source.nodes_near(*words, *names)
 
-    `signs` has the options that make a monitor of another framework.
-    """
-    found: list[tuple[ast.expr, SourceMonitor | Skip]] = []
-    taken: set[ast.expr] = set()
-    nodes = file.source.nodes_near("onitor", "ONITOR", *MONITOR_WORDS)
+    found: dict[ast.expr, SourceMonitor | Skip] = {}
+    taken: set[ast.expr] = set()  # the options of these, which are no further settings
     for node in nodes:
         if not isinstance(node, ast.Call | ast.Dict):
             continue
         given = _given(node)
-        used = [name for name in signs if name in given and file.value(given[name])]
+        used = [name for name in signs.options if name in given and file.value(given[name])]
+        monitor: SourceMonitor | Skip | None
         if used:
-            monitor: SourceMonitor | Skip | None
-            monitor = not_checked(signs[used[0]], file.source.step(used[0], node))
+            monitor = not_checked(signs.options[used[0]], source.step(used[0], node))
         elif _is_scheduler(node, given, file):
             monitor = _scheduler(node, given, file)
-        elif isinstance(node, ast.Call) and (cls := _monitor_class(node, given, file)):
+        elif isinstance(node, ast.Dict):
+            continue
+        elif cls := _monitor_class(node, given, names, file):
             monitor = _callback(cls, node, given, file)
+        elif signs.settings and _hides_a_monitor(node, given, file):
+            monitor = unknown_key(source.step("monitor", node))
         else:
             continue
         taken.update(given.values())
         if monitor:
-            found.append((node, monitor))
-    known = {node: it for node, it in found if isinstance(it, SourceMonitor)}
+            found[node] = monitor
+
+    known = {node: it for node, it in found.items() if isinstance(it, SourceMonitor)}
     _add_rivals(known, nodes, file)
-    keys = {monitor.key for monitor in known.values()} | {""}
-    return [*((node.lineno, it) for node, it in found), *_settings(nodes, taken, keys, file)]
+    monitors = [(node.lineno, monitor) for node, monitor in found.items()]
+    if signs.settings:
+        monitors += _settings(nodes, taken, {monitor.key for monitor in known.values()}, file)
+    return monitors
 
 
 def _add_rivals(monitors: dict[ast.expr, SourceMonitor], nodes: list[ast.AST], file: Scope) -> None:
@@ -132,11 +156,20 @@ def _arms(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> dict[ast.AST, objec
 
 def _settings(
     nodes: list[ast.AST], taken: set[ast.expr], keys: set[str], file: Scope
-) -> Iterator[tuple[int, SourceMonitor]]:
-    for name, value in (pair for node in nodes for pair in named_values(node)):
-        key = "".join(strings([value]))
-        if SETTING.fullmatch(name) and value not in taken and key not in keys:
-            yield value.lineno, setting(key, file.source.step(name, value))
+) -> Iterator[tuple[int, SourceMonitor | Skip]]:
+    """The settings that are named like a monitor, unless they only repeat one of `keys`."""
+    for node in nodes:
+        # As in `config["monitor"] = key`. A variable of unknown value counts where it is used.
+        sets_an_item = any(isinstance(target, ast.Subscript) for target in targets(node))
+        for name, value in named_values(node):
+            if value in taken or not SETTING.fullmatch(name):
+                continue
+            step = file.source.step(name, value)
+            key = "".join(strings([value]))
+            if key and key not in keys:
+                yield value.lineno, setting(key, step)
+            elif sets_an_item and name == "monitor" and not isinstance(value, ast.Constant):
+                yield value.lineno, unknown_key(step)
 
 
 def _given(node: ast.Call | ast.Dict) -> _Given:
@@ -146,13 +179,22 @@ def _given(node: ast.Call | ast.Dict) -> _Given:
     return dict(zip(keys, node.values, strict=True))
 
 
-def _monitor_class(node: ast.Call, given: _Given, file: Scope) -> Value:
+def _monitor_class(node: ast.Call, given: _Given, names: list[str], file: Scope) -> Value:
     """The class that a call makes, if it is a monitor class or a subclass of one; else None."""
-    is_likely = _RULES.option in given or any(it in last_name(node.func) for it in MONITOR_WORDS)
-    made = file.value(node.func) if is_likely else UNKNOWN
-    bases = made.mro if isinstance(made, SourceClass) else [made]
-    is_monitor = any(type(it) is External and is_monitor_class(it.name) for it in bases)
-    return made if is_monitor else None
+    if "monitor" not in given and last_name(node.func) not in names:
+        return None  # and not worth parsing a file for
+    made = file.value(node.func)
+    return made if is_monitor_class(made) else None
+
+
+def _hides_a_monitor(node: ast.Call, given: _Given, file: Scope) -> bool:
+    """Whether a call leaves it to a library, or to `partial`, to make a monitor of unknown key."""
+    if "monitor" in given:
+        is_literal = isinstance(given["monitor"], ast.Constant)
+        return not is_literal and type(file.value(node.func)) is External
+    if last_name(node.func) == "partial" and node.args:
+        return is_monitor_class(file.value(node.args[0]))
+    return False
 
 
 def _callback(
@@ -189,13 +231,15 @@ def _scheduler(node: ast.expr, given: _Given, file: Scope) -> SourceMonitor | Sk
     function, module = file.source.around(node.lineno)[-1], module_around(file, node.lineno)
     names = _torch_schedulers(function, file)
     is_plateau = "ReduceLROnPlateau" in names
-    sources = module.sources if module else ()
-    if (names and not is_plateau) or any(it.mentions(_RULES.manual_schedulers) for it in sources):
+    if names and not is_plateau:
         return None
+    owner = "The plateau scheduler" if is_plateau else "The scheduler"
+    step = file.source.step(owner, node)
+    if module and any(source.mentions(_RULES.manual_schedulers) for source in module.sources):
+        return Skip("monitor", step.place, "the module may step its schedulers by itself")
     options = {name: file.value(value) for name, value in given.items()}
     options["mode"] = _plateau_mode(function, file)
-    owner = "The plateau scheduler" if is_plateau else "The scheduler"
-    monitor = monitor_of(owner, options, file.source.step(owner, node))
+    monitor = monitor_of(owner, options, step)
     if isinstance(monitor, SourceMonitor):
         monitor.tentative |= not is_plateau or None in given or module is None
     return monitor

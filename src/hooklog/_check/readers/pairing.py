@@ -9,13 +9,19 @@ from functools import cache, cached_property, partial
 from hooklog._check.evaluator.values import HOLE, External, Value
 from hooklog._check.facts import Facts, Trace
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, Framework, framework_of
+from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, framework_of
 from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
 from hooklog._check.place import display_path
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.configs import ConfigFile
 from hooklog._check.readers.logbooks import logbook_monitors
-from hooklog._check.readers.monitors import is_module, module_around, monitors_in
+from hooklog._check.readers.monitors import (
+    Signs,
+    is_module,
+    is_monitor_class,
+    module_around,
+    monitors_in,
+)
 from hooklog._check.readers.origins import Origins
 from hooklog._check.readers.python import PythonReader, looks_like_a_module
 from hooklog._check.readers.scope import Scope
@@ -39,6 +45,7 @@ class MonitorReader:
         self._keys, self._unseen_in = cache(self._find_keys), cache(self._find_unseen_in)
         self._origins = cache(partial(Origins, python.program))
         self._named_in = cache(self._find_named_in)
+        self._own_monitors = {cls.name for cls in python.classes if is_monitor_class(cls)}
         ours = [cls for cls in python.classes if cls.framework is LIGHTNING]
         self._models = [cls for cls in ours if cls.kind is ClassKind.MODULE]
         self._callbacks = [cls for cls in ours if cls.kind is ClassKind.CALLBACK]
@@ -50,16 +57,28 @@ class MonitorReader:
         yield from logbook_monitors(self._python, facts, self._typos)
 
     @cached_property
-    def _signs(self) -> dict[str, Framework]:
-        """The options that make a monitor in one of the project's other frameworks."""
-        others = [it for it in FRAMEWORKS if it.monitors.signs]
-        used = [it for it in others if self._python.imports(*it.packages)]
-        return {sign: framework for framework in used for sign in framework.monitors.signs}
+    def _signs(self) -> Signs:
+        python = self._python
+        classes = {name for framework in FRAMEWORKS for name in framework.monitors.classes}
+        options = {}
+        for framework in FRAMEWORKS:
+            if framework.monitors.signs and python.imports(*framework.packages):
+                options |= dict.fromkeys(framework.monitors.signs, framework)
+        uses_lightning = bool(self._models) or python.imports(*LIGHTNING.packages)
+        return Signs(sorted(classes | self._own_monitors), options, settings=uses_lightning)
+
+    def _files(self) -> list[Scope]:
+        """The files that were read, and those that name one of the project's monitor classes."""
+        files = list(self._python.files)
+        for name in sorted(self._own_monitors):
+            for source in self._python.prefilter.search(rf"{name}\("):
+                files += filter(None, [self._program.load(source.path)])
+        return list(dict.fromkeys(files))
 
     def _in_python(self) -> Iterator[SourceMonitor | Skip]:
         found = []
         of_models = defaultdict(list)
-        for file in self._python.files:
+        for file in self._files():
             with self._program.reading(file.source.path):
                 for line, monitor in monitors_in(file, self._signs):
                     owner = module_around(file, line)
@@ -75,7 +94,7 @@ class MonitorReader:
                 models, others = self._run_of_script(file, owner)
                 if owner is None and len(models) == 1:
                     monitor.rivals += of_models[next(iter(models))]
-                yield from self._paired(monitor, models, others)
+                yield self._paired(monitor, models, others)
 
     def _in_configs(self) -> Iterator[SourceMonitor | Skip]:
         new_keys = {name for config in self._configs for name in config.overrides("monitor")}
@@ -91,13 +110,11 @@ class MonitorReader:
                     if not block.cls or block.keys[-1] not in new_keys | new_modes:
                         monitor.rivals += earlier[monitor.key].values()
                         earlier[monitor.key].setdefault(monitor.watch.mode, monitor.watch)
-                    yield from self._paired(monitor, *self._run_of_config(config))
+                    yield self._paired(monitor, *self._run_of_config(config))
 
     def _paired(
         self, monitor: SourceMonitor, models: _Models, others: Callable[[], list[Value]]
-    ) -> list[SourceMonitor]:
-        if monitor.tentative and not self._models:  # in another kind of project it means nothing
-            return []
+    ) -> SourceMonitor:
         monitor.keys = self._keys(models, fully=False)
         found = monitor.keys.matching(monitor.key)
         # Most monitors are sound, which the hooks show without reading every other method.
@@ -107,7 +124,7 @@ class MonitorReader:
             if monitor.watch.each_epoch and self._validates_within_epochs:
                 monitor.watch = replace(monitor.watch, each_epoch=False)
             monitor.meant = [] if monitor.is_logged else self._typos.meant_by(monitor)
-        return [monitor]
+        return monitor
 
     @cached_property
     def _validates_within_epochs(self) -> bool:

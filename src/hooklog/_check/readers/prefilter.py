@@ -16,7 +16,7 @@ from hooklog._check.source import MAX_CODE_BYTES, SourceFile, read_bytes
 _IMPORT = re.compile(rf"(?:from|import|,) +(?:{'|'.join(PACKAGES)})\b".encode())
 _BASES = re.compile(rb"class +\w+ *(?:\[[^\]]{0,500}\])? *\(([^)]{1,2000})")
 # Searched one by one, since `re` is fast only after a literal start. A NUL hides what a file holds.
-_SIGNS = (r"def +(?:on_|\w+_step\b)", r"""onitor[\w-]*["']?\s*[=:,]""", "ONITOR", "hooklog", r"\0")
+_SIGNS = (r"def +(?:on_|\w+_step\b)", r"""onitor[\w-]*["'\] ]*[=:,]""", "ONITOR", "hooklog", r"\0")
 
 
 def code_in(path: str) -> bytes:
