@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from hooklog import HookLogError, HookLogWarning, Rule, Validator
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.readers.live_run import LiveRun
+from hooklog._preflight.run import LiveRun
 from hooklog.adapters.lightning import HookLogMixin, Preflight
 from tests.adapters.lightning_kit import Plain, data, pl, rules, trainer
 

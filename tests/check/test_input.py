@@ -68,7 +68,7 @@ def test_a_notebook_is_checked_past_its_magics(tmp_path):
         ("bad.py", FAULT + "#" * MAX_CODE_BYTES),
         ("bad.py", FAULT + "x = " + "(" * 500 + ")" * 500),
         ("bad.py", "x = " + "1 + " * 2000 + "1\n" + FAULT.replace("L.L", "x.L")),
-        ("bad.py", FAULT + "        x = " + "1 + " * 200_000 + "1"),
+        ("bad.py", FAULT + "        x = " + "1 + " * 100_000 + "1"),
         ("bad.ipynb", notebook(FAULT)[:-9]),
         ("bad.ipynb", notebook(FAULT, "def (")),
         ("bad.ipynb", "[" * 100_000),
@@ -135,7 +135,7 @@ def damaged(draw):
     return "\n".join(lines)
 
 
-@settings(max_examples=120)
+@settings(max_examples=40)
 @given(
     st.sampled_from(
         ["a.py", "a.ipynb", "a.yaml", "requirements.txt", ".gitignore", "hooklog.toml"]

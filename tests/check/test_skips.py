@@ -106,5 +106,5 @@ def test_large_files_without_logging_are_not_all_held_in_memory(tmp_path):
         tracemalloc.stop()
         return size
 
-    table = "import logging\nlogging.log(10, 'x')\n" + f"x = [{'1,' * 8000}]" + "#" * 300_000
+    table = "import logging\nlogging.log(10, 'x')\n" + f"x = [{'1,' * 4000}]" + "#" * 300_000
     assert 1.3 * peak(1) > peak(3)

@@ -50,31 +50,28 @@ def discover(paths: Sequence[str]) -> dict[str, list[str]]:
     Those that belong to no project stand under "". Raises HookLogError if a path does not exist.
     """
     known: dict[str, str] = {}
-    files = sorted({file for path in paths for file in _files_in(path)}, key=os.path.islink)
+    found = set()
+    for given in paths:
+        path = os.path.abspath(given)
+        if os.path.isfile(path):
+            found.add(path)
+        elif os.path.isdir(path):
+            found.update(_walk(path))
+        else:
+            problem = f"there is no file or folder `{printable(given)}`."
+            raise HookLogError(f"{problem} Check its spelling.")
+    files = sorted(found, key=os.path.islink)
     roots = {file: _root_of(os.path.dirname(file), known) for file in files}
     asked = set(map(os.path.abspath, paths))
     for root in set(filter(None, roots.values())):
         others = () if is_under(root, asked) else _walk(root)
         roots |= {it: root for it in others if _root_of(os.path.dirname(it), known) == root}
     # Of several ways to one file, the first counts.
-    unique = {_target_of(file): file for file in reversed(roots)}
+    unique = {os.path.realpath(it) if os.path.islink(it) else it: it for it in reversed(roots)}
     projects = defaultdict(list)
     for file in sorted(unique.values()):
         projects[roots[file]].append(file)
     return projects
-
-
-def _target_of(path: str) -> str:
-    return os.path.realpath(path) if os.path.islink(path) else path
-
-
-def _files_in(given: str) -> Iterable[str]:
-    path = os.path.abspath(given)
-    if os.path.isfile(path):
-        return [path]
-    if os.path.isdir(path):
-        return _walk(path)
-    raise HookLogError(f"there is no file or folder `{printable(given)}`. Check its spelling.")
 
 
 def _root_of(folder: str, known: dict[str, str]) -> str:

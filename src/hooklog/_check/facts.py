@@ -1,4 +1,4 @@
-"""What the readers find and the codes judge. No fact holds a syntax tree."""
+"""What the readers find and the codes judge."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,9 +9,17 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from hooklog._check.evaluator.values import HOLE, UNKNOWN, LogbookValue, Value, is_constant
+from hooklog._check.evaluator.values import (
+    HOLE,
+    UNKNOWN,
+    Function,
+    LogbookValue,
+    Value,
+    is_constant,
+)
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import ClassKind, Framework, LogMethod
-from hooklog._check.place import Place, Step
+from hooklog._check.place import Link, Place
 from hooklog._core.errors import HookLogError
 from hooklog._core.levels import Levels
 from hooklog._core.monitors import Logged
@@ -46,7 +54,7 @@ class LogCall:
     validator: Validator | None  # None if the rules are unknown
     arguments: Mapping[str, Value]  # by name; a surplus positional one by its number, from "1"
     complete: bool  # no `*args` or `**options` hides further arguments
-    path: tuple[Step, ...]  # from the hook's `def` to the call
+    path: tuple[Link, ...]  # from the hook's `def` to the call
     branches: tuple[Branch, ...]
     hook: str | None = None  # None if unknown
     key: str = HOLE  # may have holes
@@ -72,6 +80,16 @@ class LogCall:
         """The strongest kind among its branches; None if it runs whenever its hook does."""
         return max((branch.kind for branch in self.branches), default=None)
 
+    @property
+    def may_raise(self) -> bool:
+        """Whether a fault of the call would surface, if its conditions hold."""
+        return self.condition is None or self.condition < BranchKind.IN_LOG
+
+    def finding(self, code: str, message: str, fix: str, certain: bool = True) -> CheckFinding:
+        """A finding at the call. It is certain only if no condition stands before the call."""
+        certain = certain and not self.branches
+        return CheckFinding(code, self.place, message, fix, self.hook, self.path, certain)
+
     @cached_property
     def verdicts(self) -> list[tuple[Levels, HookLogError | None]]:
         """The validator's verdict on each call that this may be; none if its hook is unknown."""
@@ -92,6 +110,11 @@ class LogCall:
         return faults[0] if faults and all(faults) else None
 
     @property
+    def is_allowed(self) -> bool:
+        """Whether its hook is known, and may let it log."""
+        return bool(self.verdicts) and not self.fault
+
+    @property
     def levels(self) -> Levels | None:
         """The levels at which it logs, if the validator lets it and they are known."""
         found = {levels for levels, fault in self.verdicts if fault is None}
@@ -102,7 +125,7 @@ class MetricRead(NamedTuple):
     """Code reads a key of the dict that monitors read."""
 
     key: str  # may have holes
-    path: tuple[Step, ...]
+    path: tuple[Link, ...]
 
 
 class MonitorCall(NamedTuple):
@@ -112,7 +135,7 @@ class MonitorCall(NamedTuple):
     key: Value
     stage: Value
     mode: Value
-    step: Step
+    link: Link
     branches: tuple[Branch, ...]
 
 
@@ -130,33 +153,6 @@ class Trace:
     cut_short: bool = False  # it went past one of the evaluator's limits
 
 
-class Signature(NamedTuple):
-    """The parameters of a method, without `self`."""
-
-    positional: list[str]
-    keyword_only: list[str]
-    optional: set[str]
-    args: str  # as in "*args", or empty
-    kwargs: str
-
-    def accepts(self, count: int, keywords: set[str]) -> bool:
-        """Whether it can be called with `count` positional arguments and these keywords."""
-        rest = {*self.positional[count:], *self.keyword_only}
-        if count > len(self.positional) and not self.args:
-            return False
-        takes_others = bool(self.kwargs) and keywords.isdisjoint(self.positional[:count])
-        return (keywords <= rest or takes_others) and rest - keywords <= self.optional
-
-
-class Method(NamedTuple):
-    """A method, as far as its `def` tells."""
-
-    step: Step
-    signature: Signature
-    is_wrapped: bool  # a decorator may change it, or register it
-    is_conditional: bool  # it stands under an `if`, as for some versions of the framework only
-
-
 @dataclass(eq=False)
 class ClassFacts:
     """A class whose hooks a framework calls."""
@@ -165,7 +161,7 @@ class ClassFacts:
     kind: ClassKind
     framework: Framework
     validator: Validator
-    methods: Mapping[str, Method]
+    methods: Mapping[str, Function]
     traces: Sequence[Trace]  # of its hooks
     has_unknown_base: bool = False
     has_subclass: bool = False
@@ -192,8 +188,3 @@ class Facts:
     def calls(self) -> list[LogCall]:
         """The calls of all traces."""
         return [call for trace in self.traces for call in trace.calls]
-
-    @cached_property
-    def legal_places(self) -> set[Place]:
-        """The calls that some hook reaches without a known fault."""
-        return {call.place for call in self.calls if call.verdicts and not call.fault}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from hooklog._check.place import Place, Step
+from hooklog._check.place import Link, Place
 from hooklog._core.errors import message_and_fix
 from hooklog._core.monitors import MonitorError
 
@@ -12,7 +12,7 @@ NO_PLACE = Place("", 0)  # for a fault that stands in no line of source
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckFinding:
     """A fault at `place`. A `certain` one raises whenever its hook runs."""
 
     code: str
@@ -20,20 +20,16 @@ class Finding:
     message: str
     fix: str
     hook: str | None = None
-    path: tuple[Step, ...] = field(default=(), compare=False)  # from the hook to the fault
+    path: tuple[Link, ...] = field(default=(), compare=False)  # from the hook to the fault
     certain: bool = field(default=False, compare=False)
 
     @classmethod
     def of_monitor(
-        cls, fault: MonitorError, path: tuple[Step, ...] = (), hook: str | None = None
-    ) -> "Finding":
+        cls, fault: MonitorError, path: tuple[Link, ...] = (), hook: str | None = None
+    ) -> "CheckFinding":
         """The finding for what the judge of monitors says. It stands where `path` ends."""
         place = path[-1].place if path else NO_PLACE
         return cls(fault.code, place, *message_and_fix(fault), hook, path, fault.certain)
-
-    def order(self) -> tuple[object, ...]:
-        """A key that sorts findings as the files are read."""
-        return *self.place.order(), self.code, self.message
 
 
 class Skip(NamedTuple):
@@ -47,7 +43,7 @@ class Skip(NamedTuple):
 class Result(NamedTuple):
     """The outcome of a check."""
 
-    findings: list[Finding]
+    findings: list[CheckFinding]
     skips: list[Skip]
     judged: set[tuple[str, Place]]  # each class, call and monitor that was looked at
     notes: list[str]  # which rules were used, and what kind of project it is

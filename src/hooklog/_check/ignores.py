@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._check.place import Place
 from hooklog._check.source import SourceFile
 
@@ -43,8 +43,8 @@ class Ignores:
                 codes = re.findall(r"\w+", (match[1] or "").upper()) if match else None
                 self._by_line[place.path, place.cell, place.line] = Ignore(place, codes)
 
-    def silences(self, finding: Finding) -> bool:
-        """Whether a comment on any step of the finding's path is for its code."""
+    def silences(self, finding: CheckFinding) -> bool:
+        """Whether a comment on any link of the finding's path is for its code."""
         is_silenced = False
         for _, place, last_line in finding.path:
             for line in range(place.line, last_line + 1):

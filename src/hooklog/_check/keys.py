@@ -9,11 +9,13 @@ from typing import NamedTuple
 from hooklog._check.evaluator.values import COUNTER, HOLE, UNKNOWN, MetricValue, matches
 from hooklog._check.facts import LogCall, Trace
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, Framework
-from hooklog._check.place import Step
+from hooklog._check.place import Link
 from hooklog._core.levels import Levels, key_names
 from hooklog._core.monitors import Level, Logged, Obstacle, Watch
 
-_LOADER_SUFFIX = re.compile(LIGHTNING.monitors.suffix)
+LOADER_SUFFIX = re.compile(r"/dataloader_idx_\d{1,9}$")
+BUILT_IN = re.compile(r"epoch|step|lr[-/].*|.*_per_sec")  # Lightning logs these by itself
+_COUNTER_NAME = re.compile(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)")
 _MAYBE_A_METRIC = Obstacle(
     "which is logged for each step only, unless its value is a metric object",
     "Log it with on_epoch=True.",
@@ -53,7 +55,7 @@ class LoggedKeys:
         self._partial: dict[str, list[Key]] = {}
         for trace in dict.fromkeys(traces):
             self.tracker_keys |= trace.tracker_keys
-            self.files.update(step.place.path for call in trace.calls for step in call.path)
+            self.files.update(link.place.path for call in trace.calls for link in call.path)
             self.add(*keys_of(trace, framework))
 
     def __iter__(self) -> Iterator[Key]:
@@ -62,11 +64,11 @@ class LoggedKeys:
 
     def add(self, *keys: Key) -> None:
         """Add keys, but for those that no monitor of the framework sees."""
-        rules = self.framework.monitors
+        is_lightning = self.framework is LIGHTNING
         for key in keys:
-            if key.stage in rules.unseen_stages:
+            if is_lightning and key.stage in ("test", "predict"):
                 continue
-            if key.level == "step" and key.stage in rules.unseen_step_stages:
+            if is_lightning and key.stage == "validate" and key.level == "step":
                 self.step_keys.add(key.pattern)
             elif HOLE in key.pattern:
                 self._partial.setdefault(key.pattern, []).append(key)
@@ -78,9 +80,15 @@ class LoggedKeys:
         """The keys that are fully known."""
         return sorted(self._exact)
 
+    def facts(self) -> list[Logged]:
+        """The ways in which the fully known keys are logged."""
+        return [key.logged_as(name) for name, keys in self._exact.items() for key in keys]
+
     def matching(self, monitor: str) -> list[Key]:
         """The keys that can be `monitor`, if there are as many loaders as it needs."""
-        names = {monitor, re.sub(self.framework.monitors.suffix, "", monitor)}
+        names = {monitor}
+        if self.framework is LIGHTNING:
+            names.add(LOADER_SUFFIX.sub("", monitor))
         found = [key for name in names for key in self._exact.get(name, ())]
         for pattern, keys in self._partial.items():
             if any(matches(pattern, name) for name in names):
@@ -93,7 +101,7 @@ class SourceMonitor:
     """A monitor in the source, with all that it is held against."""
 
     watch: Watch
-    step: Step
+    link: Link
     tentative: bool = False  # it is only named like a monitor, or may be overridden or turned off
     hook: str | None = None
     rivals: list[Watch] = field(default_factory=list)  # the earlier monitors of its run
@@ -109,7 +117,7 @@ class SourceMonitor:
     @property
     def is_built_in(self) -> bool:
         """Whether the framework logs the key by itself."""
-        return bool(re.fullmatch(self.keys.framework.monitors.built_in, self.key))
+        return self.keys.framework is LIGHTNING and bool(BUILT_IN.fullmatch(self.key))
 
     @property
     def is_logged(self) -> bool:
@@ -125,11 +133,11 @@ def hidden(
 
     `logger_keys` are given straight to a logger, and `step_keys` are of a validation step.
     """
-    stem = _LOADER_SUFFIX.sub("", key)
-    with_other_suffix = sorted(f"`{it}`" for it in names if _LOADER_SUFFIX.sub("", it) == stem)
+    stem = LOADER_SUFFIX.sub("", key)
+    with_other_suffix = sorted(f"`{it}`" for it in names if LOADER_SUFFIX.sub("", it) == stem)
     if key in names:
         return []
-    if any(_LOADER_SUFFIX.sub("", it) == stem for it in step_keys):
+    if any(LOADER_SUFFIX.sub("", it) == stem for it in step_keys):
         why = "which is a step value of the validation. Those reach the loggers only"
         epoch_key = key.replace(stem, stem.removesuffix("_step"))
         fix = f"Log it with on_epoch=True, and use `{epoch_key}`."
@@ -169,14 +177,10 @@ def _lightning_keys(call: LogCall) -> Iterator[Key]:
         yield from (Key(name, call, stage) for name in {call.key, epoch_key})
     if step_key:
         # A checkpoint may follow a counter on purpose, to keep the latest.
-        is_counter = COUNTER in (call.option("value"), call.value) or _names_a_counter(call.key)
+        is_counter = COUNTER in (call.option("value"), call.value)
+        is_counter |= bool(_COUNTER_NAME.fullmatch(call.key)) and "loss" not in call.key
         is_of_one_batch = call.levels and (stage == "validate" or not is_counter)
         yield Key(step_key, call, stage, "step" if is_of_one_batch else None)
-
-
-def _names_a_counter(key: str) -> bool:
-    named = re.fullmatch(r"(.*[_/])?(steps?|epochs?|iter\w*|samples|tokens)", key)
-    return named is not None and "loss" not in key
 
 
 def _logbook_keys(call: LogCall) -> Iterator[Key]:

@@ -18,8 +18,8 @@ class Place(NamedTuple):
         return self.path, self.cell or 0, self.line, self.column
 
 
-class Step(NamedTuple):
-    """One link from a hook to a log call: the hook's `def`, or a call of `name`."""
+class Link(NamedTuple):
+    """One link of the path from a hook to a log call: the hook's `def`, or a call of `name`."""
 
     name: str
     place: Place

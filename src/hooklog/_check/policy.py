@@ -29,8 +29,10 @@ class Policy:
 
     def __init__(self, folder: str, config: Path | None, options: Options) -> None:
         self.settings = settings = Settings.read(config)
-        chosen = {*settings.select} - {*settings.ignore}
-        self.codes = {*(chosen if options.select is None else options.select)} - {*options.ignore}
+        self.codes = set(settings.select) - set(settings.ignore)
+        if options.select is not None:
+            self.codes = set(options.select)
+        self.codes -= set(options.ignore)
         self._excludes = [Patterns(os.getcwd(), options.exclude)] if options.exclude else []
         if config:
             self._excludes.append(Patterns(os.path.abspath(config.parent), settings.exclude))
@@ -41,19 +43,16 @@ class Policy:
         self.own_rules = self.rules if options.preset else None
         self.note = f"using the preset {target.preset} ({target.why})"
         if config and not options.preset_alone:
-            self._read_rules(config, target, options.preset)
-
-    def _read_rules(self, config: Path, target: Target, asked: str | None) -> None:
-        name = display_path(str(config))
-        self.rules = load_registry(config, target.preset)
-        self.note = f"using {name} over the preset {target.preset} ({target.why})"
-        try:
-            self.own_rules = load_registry(config, asked) or None
-        except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
-            self.own_rules = self.rules
-        else:
-            if self.own_rules == self.rules and not asked:
-                self.note = f"using the rules of {name}"
+            name = display_path(str(config))
+            self.rules = load_registry(config, target.preset)
+            self.note = f"using {name} over the preset {target.preset} ({target.why})"
+            try:
+                self.own_rules = load_registry(config, options.preset) or None
+            except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
+                self.own_rules = self.rules
+            else:
+                if self.own_rules == self.rules and not options.preset:
+                    self.note = f"using the rules of {name}"
 
     def excludes(self, path: str) -> bool:
         """Whether the settings or the command line leave this file out."""

@@ -1,15 +1,15 @@
 """Checking one project: reading its files, judging the facts, and keeping what was asked for."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 
 from hooklog._check import codes
-from hooklog._check.codes import hl000_unreadable_file, hl011_bad_ignore
+from hooklog._check.codes import hl011_bad_ignore
+from hooklog._check.codes import monitors as monitor_codes
 from hooklog._check.discover import is_under
-from hooklog._check.facts import Facts
-from hooklog._check.finding import Finding, Result, Skip
+from hooklog._check.finding import CheckFinding, Result, Skip
 from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, MONITOR_WORDS
 from hooklog._check.ignores import Ignores
 from hooklog._check.keys import SourceMonitor
@@ -45,100 +45,89 @@ def check_project(
                 configs.append(ConfigFile(path, read_bytes(path)))
             else:
                 contents[path] = code_in(path)
-    prefilter = Prefilter(program, contents)
-    python = PythonReader(program, prefilter, policy, sorted(asked & contents.keys()))
-    return _Project(python, configs, policy, asked).check()
+    named = sorted(asked & contents.keys())
+    python = PythonReader(program, Prefilter(program, contents), policy, named)
+    facts = python.facts()
+    read = []
+    if policy.codes & {"HL006", "HL007", "HL013"}:
+        read = [_if_supported(it, policy) for it in MonitorReader(python, configs).read(facts)]
+    monitors = [it for it in read if isinstance(it, SourceMonitor)]
+    configs = [config for config in configs if _MAY_MONITOR.search(config.text)]
+
+    outcomes = list(codes.judge(facts))
+    for monitor in monitors:
+        outcomes += monitor_codes.check(monitor)
+    outcomes += python.skips
+    outcomes += [it for it in read if isinstance(it, Skip)]
+    # Templates are often not valid YAML, so that is a skip and no finding.
+    outcomes += [config.failure for config in configs if config.failure]
+    findings = [it for it in outcomes if isinstance(it, CheckFinding)]
+    # A call that one hook cannot judge counts as judged if it is faulty in another.
+    faulty = {finding.place for finding in findings}
+    skips = [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]
+
+    ignores = Ignores(file.source for file in program.files.values() if file)
+    for config in configs:
+        ignores.add(config.comments())
+    findings = [finding for finding in findings if not ignores.silences(finding)]
+    unjudged = {skip.place.path for skip in skips} | program.failures.keys()
+    findings += hl011_bad_ignore.check(ignores, unjudged, monitors)
+
+    is_asked = cache(lambda path: is_under(path, asked) and not policy.excludes(path))
+    findings = _asked_for(findings, is_asked, program, monitors, policy)
+    judged = {("class", cls.place) for cls in facts.classes}
+    judged |= {("call", call.place) for call in facts.calls}
+    judged |= {("monitor", monitor.link.place) for monitor in monitors}
+    notes = [policy.note]
+    if not any(cls.framework is LIGHTNING for cls in facts.classes):
+        notes += [
+            f"this project uses {framework.title}: only calls on a logbook are checked, "
+            "and not the framework's monitors (`hooklog dry-run` checks those)"
+            for framework in FRAMEWORKS
+            if framework.uses_logbook and python.imports(*framework.packages)
+        ]
+    return Result(
+        findings=[finding for finding in findings if finding.code in policy.codes],
+        skips=[skip for skip in skips if is_asked(skip.place.path)],
+        judged={(what, place) for what, place in judged if is_asked(place.path)},
+        notes=notes,
+        files=sum(map(is_asked, [*contents, *(config.path for config in configs)])),
+    )
 
 
-class _Project:
-    def __init__(
-        self, python: PythonReader, configs: list[ConfigFile], policy: Policy, asked: set[str]
-    ) -> None:
-        self._python, self._program, self._policy = python, python.program, policy
-        self._configs = [config for config in configs if _MAY_MONITOR.search(config.text)]
-        self._is_asked = cache(lambda path: is_under(path, asked) and not policy.excludes(path))
-        self._facts = python.facts()
-        self._read: list[SourceMonitor | Skip] = []
-        if policy.codes & {"HL006", "HL007", "HL013"}:
-            self._read += map(self._if_supported, MonitorReader(python, configs).read(self._facts))
-        self._monitors = [it for it in self._read if isinstance(it, SourceMonitor)]
-
-    def _if_supported(self, monitor: SourceMonitor | Skip) -> SourceMonitor | Skip:
-        oldest, first = self._policy.oldest_release, min(LIGHTNING.releases)
-        if oldest is None or oldest >= first:
-            return monitor
-        if isinstance(monitor, Skip) or monitor.keys.framework is not LIGHTNING:
-            return monitor
+def _if_supported(monitor: SourceMonitor | Skip, policy: Policy) -> SourceMonitor | Skip:
+    if isinstance(monitor, Skip) or monitor.keys.framework is not LIGHTNING:
+        return monitor
+    first = min(LIGHTNING.releases)
+    if policy.oldest_release and policy.oldest_release < first:
         reason = f"before Lightning {first}, a monitor also saw what a step returned"
-        return Skip("monitor", monitor.step.place, reason)
-
-    def check(self) -> Result:
-        findings, skips = self._judge()
-        findings = list(self._shown(self._unsilenced(findings, skips)))
-        files = [*self._python.prefilter.contents, *(config.path for config in self._configs)]
-        return Result(
-            [finding for finding in findings if finding.code in self._policy.codes],
-            [skip for skip in skips if self._is_asked(skip.place.path)],
-            {it for it in _subjects(self._facts, self._monitors) if self._is_asked(it[1].path)},
-            [self._policy.note, *self._notes()],
-            sum(map(self._is_asked, files)),
-        )
-
-    def _judge(self) -> tuple[list[Finding], list[Skip]]:
-        outcomes = [*codes.judge(self._facts, self._monitors), *self._python.skips, *self._read]
-        # Templates are often not valid YAML, so that is a skip and no finding.
-        outcomes += [config.failure for config in self._configs if config.failure]
-        findings = [it for it in outcomes if isinstance(it, Finding)]
-        # A call that one hook cannot judge counts as judged if it is faulty in another.
-        faulty = {finding.place for finding in findings}
-        return findings, [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]
-
-    def _unsilenced(self, findings: list[Finding], skips: list[Skip]) -> Iterator[Finding]:
-        """The findings that no comment silences, and the faults of the comments."""
-        ignores = Ignores(file.source for file in self._program.files.values() if file)
-        for config in self._configs:
-            ignores.add(config.comments())
-        yield from (finding for finding in findings if not ignores.silences(finding))
-        unjudged = {skip.place.path for skip in skips} | self._program.failures.keys()
-        monitored = {
-            (place.path, line)
-            for _, place, last_line in (monitor.step for monitor in self._monitors)
-            for line in range(place.line, last_line + 1)
-        }
-        for comment in ignores:
-            is_judged = comment.place.path not in unjudged
-            yield from hl011_bad_ignore.check(comment, is_judged, comment.place[:2] in monitored)
-
-    def _shown(self, findings: Iterable[Finding]) -> Iterator[Finding]:
-        """A fault in a file that was not asked for is shown where the checked code leads to it."""
-        failures, watched = self._program.failures, self._watched()
-        for finding in findings:
-            places = [step.place for step in finding.path] or [finding.place]
-            inside = [it for it in places if self._is_asked(it.path) and it.path not in failures]
-            if inside:
-                yield replace(finding, place=inside[-1])
-            elif (finding.code, finding.place) in watched:
-                yield finding
-        for path in filter(self._is_asked, failures):
-            yield hl000_unreadable_file.check(path, failures[path])
-
-    def _watched(self) -> set[tuple[str, Place]]:
-        """A monitor elsewhere is reported too, if its key may have been renamed here."""
-        places = [it.step.place for it in self._monitors if any(map(self._is_asked, it.keys.files))]
-        return {("HL006", place) for place in places if not self._policy.excludes(place.path)}
-
-    def _notes(self) -> Iterator[str]:
-        if any(cls.framework is LIGHTNING for cls in self._facts.classes):
-            return
-        for framework in FRAMEWORKS:
-            if framework.uses_logbook and self._python.imports(*framework.packages):
-                yield (
-                    f"this project uses {framework.title}: only calls on a logbook are checked, "
-                    "and not the framework's monitors (`hooklog dry-run` checks those)"
-                )
+        return Skip("monitor", monitor.link.place, reason)
+    return monitor
 
 
-def _subjects(facts: Facts, monitors: list[SourceMonitor]) -> Iterator[tuple[str, Place]]:
-    yield from (("class", cls.place) for cls in facts.classes)
-    yield from (("call", call.place) for call in facts.calls)
-    yield from (("monitor", monitor.step.place) for monitor in monitors)
+def _asked_for(
+    findings: list[CheckFinding],
+    is_asked: Callable[[str], bool],
+    program: Program,
+    monitors: list[SourceMonitor],
+    policy: Policy,
+) -> list[CheckFinding]:
+    """The findings that concern the files that were asked for, with HL000 for those unread."""
+    # A monitor elsewhere is reported too, if its key may have been renamed here.
+    watched = {it.link.place for it in monitors if any(map(is_asked, it.keys.files))}
+    shown = []
+    for finding in findings:
+        # A fault in another file is shown where the checked code leads to it.
+        places = [link.place for link in finding.path] or [finding.place]
+        inside = [it for it in places if is_asked(it.path) and it.path not in program.failures]
+        is_watched = finding.code == "HL006" and finding.place in watched
+        if inside:
+            shown.append(replace(finding, place=inside[-1]))
+        elif is_watched and not policy.excludes(finding.place.path):
+            shown.append(finding)
+    for path, error in program.failures.items():
+        if is_asked(path):
+            place = Place(path, error.line, cell=error.cell)
+            message = f"This file is not checked: {error.problem}."
+            shown.append(CheckFinding("HL000", place, message, error.fix))
+    return shown

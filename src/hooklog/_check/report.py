@@ -4,22 +4,22 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from hooklog._check.finding import Finding, Result
+from hooklog._check.finding import CheckFinding, Result
 from hooklog._check.place import Place, display_path
 from hooklog._core.text import printable
 
 _MAX_LINE = 200
 
 
-def finding_text(finding: Finding) -> str:
+def finding_text(finding: CheckFinding) -> str:
     """A finding for a terminal: its place and message, the line, the path and the fix."""
     place = finding.place
     lines = [f"{_where(place)}:{place.column}: {finding.code} {finding.message}"]
     if place.text:
         lines.append(f"  {place.line} | {place.text.strip()[:_MAX_LINE]}")
     if len(finding.path) > 1:
-        steps = [f"{step.name} ({_where(step.place, place.path)})" for step in finding.path]
-        lines.append(f"  path: {' -> '.join(steps)}")
+        links = [f"{link.name} ({_where(link.place, place.path)})" for link in finding.path]
+        lines.append(f"  path: {' -> '.join(links)}")
     lines.append(f"  fix: {finding.fix}")
     return "\n".join(map(inert, lines))
 
@@ -55,10 +55,10 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}es" if noun.endswith("s") else f"{number} {noun}s"
 
 
-def _full_message(finding: Finding) -> str:
+def _full_message(finding: CheckFinding) -> str:
     """For the formats that have no other place for the cell and the path."""
     cell = f"In cell {finding.place.cell}: " if finding.place.cell else ""
-    path = " -> ".join(step.name for step in finding.path)
+    path = " -> ".join(link.name for link in finding.path)
     return cell + finding.message + (f" Path: {path}." if len(finding.path) > 2 else "")
 
 
@@ -75,11 +75,11 @@ def inert(line: str) -> str:
     return f"./{line}" if line.lstrip().startswith("::") else line
 
 
-def _as_text(findings: Sequence[Finding]) -> str:
+def _as_text(findings: Sequence[CheckFinding]) -> str:
     return "\n\n".join(finding_text(finding) for finding in findings)
 
 
-def _as_json(findings: Sequence[Finding]) -> str:
+def _as_json(findings: Sequence[CheckFinding]) -> str:
     rows = [
         {
             "code": finding.code,
@@ -95,7 +95,7 @@ def _as_json(findings: Sequence[Finding]) -> str:
     return json.dumps(rows, indent=2).replace("##[", "##\\u005b")
 
 
-def _as_github(findings: Sequence[Finding]) -> str:
+def _as_github(findings: Sequence[CheckFinding]) -> str:
     def data(text: str) -> str:
         text = text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A")
         return printable(text).replace("##[", "##\\[")

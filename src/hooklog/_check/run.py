@@ -12,7 +12,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from hooklog._check.discover import discover
-from hooklog._check.finding import Finding, Result
+from hooklog._check.finding import Result
 from hooklog._check.policy import Options, Policy
 from hooklog._check.project import check_project
 
@@ -30,12 +30,23 @@ def check(
     """
     projects = sorted(discover(paths).items(), key=lambda item: -len(item[1]))
     files = [file for _, members in projects for file in members]
-    asked, elsewhere, jobs = set(map(os.path.abspath, paths)), _packages(files), []
+    asked = set(map(os.path.abspath, paths))
+    elsewhere = _packages(files)
+    jobs = []
     for root, members in projects:
         folder = root or os.path.commonpath(list(map(os.path.dirname, members)))
         make_policy = partial(Policy, folder, config_of(Path(folder)), options)
         jobs.append(partial(check_project, root, members, make_policy, elsewhere, asked))
-    return _merge(_run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM))
+    results = _run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM)
+    skips = {(skip.what, skip.place): skip for result in results for skip in result.skips}
+    findings = {finding for result in results for finding in result.findings}
+    return Result(
+        findings=sorted(findings, key=lambda it: (it.place.order(), it.code, it.message)),
+        skips=sorted(skips.values(), key=lambda skip: skip.place.order()),
+        judged={it for result in results for it in result.judged} - skips.keys(),
+        notes=list(dict.fromkeys(note for result in results for note in result.notes)),
+        files=sum(result.files for result in results),
+    )
 
 
 def _run_all(jobs: Sequence[Callable[[], Result]], pays_to_fork: bool) -> list[Result]:
@@ -47,17 +58,6 @@ def _run_all(jobs: Sequence[Callable[[], Result]], pays_to_fork: bool) -> list[R
         with suppress(OSError), ProcessPoolExecutor(workers, get_context("fork")) as pool:
             return [future.result() for future in list(map(pool.submit, jobs))]
     return [job() for job in jobs]
-
-
-def _merge(results: list[Result]) -> Result:
-    skips = {skip[:2]: skip for result in results for skip in result.skips}
-    return Result(
-        sorted({it for result in results for it in result.findings}, key=Finding.order),
-        sorted(skips.values(), key=lambda skip: skip.place.order()),
-        {it for result in results for it in result.judged} - skips.keys(),
-        list(dict.fromkeys(note for result in results for note in result.notes)),
-        sum(result.files for result in results),
-    )
 
 
 def _packages(files: list[str]) -> dict[str, set[str]]:

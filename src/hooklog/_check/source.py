@@ -17,7 +17,7 @@ from functools import cache, cached_property
 from importlib.util import decode_source
 from typing import NamedTuple
 
-from hooklog._check.place import Place, Step
+from hooklog._check.place import Link, Place
 from hooklog._check.syntax import Definition, bound_name, last_name, statements, targets
 from hooklog._core.errors import HookLogError
 
@@ -193,13 +193,13 @@ class SourceFile:
             line -= first - 1
         return Place(self.path, line, column, cell, text)
 
-    def step(self, name: str, node: ast.stmt | ast.expr) -> Step:
-        """The step that spans an expression, or the head of a definition."""
+    def link(self, name: str, node: ast.stmt | ast.expr) -> Link:
+        """The link that spans an expression, or the head of a definition."""
         last = node.end_lineno or node.lineno
         if isinstance(node, Definition):
             last = max(node.lineno, node.body[0].lineno - 1)
         place = self.place(node.lineno, node.col_offset)
-        return Step(name, place, place.line + last - node.lineno)
+        return Link(name, place, place.line + last - node.lineno)
 
     def comments(self) -> Iterator[tuple[Place, str]]:
         """Each comment with its place."""

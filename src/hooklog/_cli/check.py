@@ -42,7 +42,8 @@ def run(args: argparse.Namespace) -> int:
     """Print the findings. The exit status is 1 if there are any, or with --strict any skips."""
     from hooklog._check.report import FORMATS, inert, notes, summary
 
-    result, explains = _check(args), args.verbose or args.strict
+    result = _check(args)
+    explains = args.verbose or args.strict
     for note in notes(result, explains):
         print(inert(f"hooklog: {note}"), file=sys.stderr, flush=True)
     if output := FORMATS[args.format](result.findings):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog import HookLogError, Levels, Validator
+from hooklog._check.keys import hidden
 from hooklog._core.levels import key_names
 from hooklog._core.monitors import Logged, Moment, Obstacle, Watch
 from hooklog._dry_run.observer import NOT_SEEN, Observer, call_site
@@ -13,7 +14,7 @@ from hooklog._dry_run.patching import Function
 from hooklog._dry_run.results import SeenKey
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.keys import FitKeys
-from hooklog._preflight.lightning.monitors import Schedule, hidden, visible_keys
+from hooklog._preflight.lightning.monitors import Schedule, visible_keys
 from hooklog._preflight.lightning.reads import read_findings
 from hooklog._preflight.lightning.run import LightningRun
 from hooklog.adapters.lightning._preflight import rules_of

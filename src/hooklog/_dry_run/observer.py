@@ -13,7 +13,7 @@ from unittest import mock
 
 from typing_extensions import Self
 
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._core.errors import HookLogError, message_and_fix
 from hooklog._core.monitors import Logged, MonitorError, Obstacle, Watch, judge_monitor
 from hooklog._core.reporter import Reporter
@@ -113,7 +113,7 @@ class Observer:
         fault = Fault(code, message, fix, _severity(certain), place and self.shown(place))
         self._faults.setdefault((code, place or message, *re.findall("`.*?`", message)[:1]), fault)
 
-    def add_warnings(self, findings: Iterable[Finding]) -> None:
+    def add_warnings(self, findings: Iterable[CheckFinding]) -> None:
         """Note what the source shows, unless the run has shown that kind of fault on that line."""
         shown = {identity[:2] for identity in self._faults}
         for it in findings:

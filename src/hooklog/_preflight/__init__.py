@@ -1,16 +1,15 @@
 """Checks live objects before their run starts.
 
-`logbook` and `lightning` gather the facts about the monitors of a logbook and of a Lightning fit,
-for the judge of monitors.
+`live` shows the objects to the checker's evaluator, and `run` traces them. `logbook` and
+`lightning` gather the facts about the monitors of a logbook and of a Lightning fit.
 """
 
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import home_made
-from hooklog._check.readers.live_run import LiveRun
 from hooklog._check.report import finding_text
 from hooklog._core.errors import HookLogError, HookLogWarning, RuleError
 from hooklog._core.registry import Registry
@@ -18,6 +17,7 @@ from hooklog._core.text import printable
 from hooklog._core.validator import Validator
 from hooklog._logbook.book import Logbook
 from hooklog._preflight.logbook import monitor_findings
+from hooklog._preflight.run import LiveRun
 
 
 class PreflightError(HookLogError):
@@ -68,7 +68,7 @@ def preflight(
     report(findings)
 
 
-def report(findings: Iterable[Finding], *, warn: bool = True) -> None:
+def report(findings: Iterable[CheckFinding], *, warn: bool = True) -> None:
     """Raise one error for the findings that are certain, after a warning for each other one."""
     problems = []
     for finding in dict.fromkeys(findings):
@@ -82,7 +82,7 @@ def report(findings: Iterable[Finding], *, warn: bool = True) -> None:
         raise PreflightError(problems)
 
 
-def _text(finding: Finding) -> str:
+def _text(finding: CheckFinding) -> str:
     if finding.place.path:
         return finding_text(finding)
     return f"{finding.code} {printable(finding.message)}\n  fix: {printable(finding.fix)}"
@@ -98,13 +98,9 @@ def _check_arguments(rules: object, trainer: object, callbacks: object, log: str
     for given in (trainer, *listed):
         if isinstance(given, type):
             raise RuleError(f"preflight() takes objects, got the class `{given.__name__}`.")
-    if not _can_log(trainer, log, rules):
+    held = (rules, *getattr(trainer, "__dict__", {}).values())
+    uses_logbook = log == "log" and any(isinstance(it, Logbook) for it in held)
+    if not uses_logbook and not (isinstance(log, str) and hasattr(trainer, log)):
         problem = f"`{type(trainer).__name__}` has no method {log!r:.80}."
         raise RuleError(f"{problem} Pass the name of its logging method.", key="log")
     return listed
-
-
-def _can_log(trainer: object, log: object, rules: object) -> bool:
-    held = (rules, *getattr(trainer, "__dict__", {}).values())
-    uses_logbook = log == "log" and any(isinstance(it, Logbook) for it in held)
-    return uses_logbook or (isinstance(log, str) and hasattr(trainer, log))

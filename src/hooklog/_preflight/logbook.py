@@ -4,19 +4,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hooklog._check.evaluator.values import HOLE
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import LOGBOOK, home_made
 from hooklog._check.keys import Key, LoggedKeys, keys_of
-from hooklog._check.readers.live_run import LiveRun
 from hooklog._check.readers.logbooks import logbook_watch
 from hooklog._core.monitors import NOT_LOGGED, Logged, judge_monitor
 from hooklog._logbook.book import Logbook
-from hooklog._preflight.faults import SEEMS_NOT_LOGGED, findings_of
+from hooklog._preflight.run import SEEMS_NOT_LOGGED, LiveRun
 
 
 def monitor_findings(
     book: Logbook, trainer: object, callbacks: Sequence[object], log: str
-) -> Iterator[Finding]:
+) -> Iterator[CheckFinding]:
     """The faults of the monitors of `book`."""
     # The trainer's method may rename a key, so keys are followed through it to the logbook.
     framework = replace(home_made(log), log=LOGBOOK.log)
@@ -36,15 +35,11 @@ def monitor_findings(
     for watch in watches:
         matching = keys.matching(watch.key)
         logged = [replace(it.logged_as(watch.key), conditional=it.conditional) for it in matching]
-        logged += [it.logged_as(it.pattern) for it in keys if _is_other(it, watch.key)]
+        logged += [it for it in keys.facts() if it.key != watch.key]
         absent = NOT_LOGGED if is_complete else SEEMS_NOT_LOGGED
         verdict = judge_monitor(watch, logged, watches, absent)
-        for finding in run.unsilenced(findings_of(verdict, matching)):
+        for finding in run.monitor_findings(verdict, matching):
             yield replace(finding, certain=finding.certain and is_complete)
-
-
-def _is_other(key: Key, name: str) -> bool:
-    return key.pattern != name and HOLE not in key.pattern
 
 
 def _add_derived(keys: LoggedKeys, book: Logbook, stage: str | None) -> None:

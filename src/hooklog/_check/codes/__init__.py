@@ -1,34 +1,24 @@
-"""A file for each code, and one for those of monitors. Each judges facts, and reads no source."""
+"""A file for each code, or for a few that one judge gives. They judge facts, and read no source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from hooklog._check.codes import (
-    hl001_forbidden_hook,
-    hl002_wrong_level,
-    hl003_no_level,
     hl004_dead_hook,
     hl005_clashing_options,
     hl008_lone_sync,
     hl009_hook_signature,
     hl010_bad_arguments,
-    monitors,
+    levels,
 )
-from hooklog._check.codes.calls import unjudged
 from hooklog._check.facts import Facts
-from hooklog._check.finding import Finding, Skip
-from hooklog._check.keys import SourceMonitor
+from hooklog._check.finding import CheckFinding, Skip
 
 
-def judge(facts: Facts, watched: Sequence[SourceMonitor] = ()) -> Iterator[Finding | Skip]:
-    """The faults of classes, calls and monitors, and what could not be judged.
-
-    HL000 and HL011 are about files and comments, and are called on those.
-    """
-    of_methods = hl004_dead_hook, hl009_hook_signature
-    of_levels = hl001_forbidden_hook, hl002_wrong_level, hl003_no_level
-    of_options = hl005_clashing_options, hl008_lone_sync, hl010_bad_arguments
-    for code in (*of_methods, *of_levels, *of_options):
-        yield from code.check(facts)
-    yield from unjudged(facts)
-    for monitor in watched:
-        yield from monitors.check(monitor)
+def judge(facts: Facts) -> Iterator[CheckFinding | Skip]:
+    """The faults of classes and calls, and what could not be judged."""
+    yield from hl004_dead_hook.check(facts)
+    yield from hl009_hook_signature.check(facts)
+    yield from levels.check(facts)
+    yield from hl005_clashing_options.check(facts)
+    yield from hl008_lone_sync.check(facts)
+    yield from hl010_bad_arguments.check(facts)

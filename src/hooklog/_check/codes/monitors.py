@@ -4,24 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from hooklog._check.evaluator.values import HOLE
-from hooklog._check.finding import Finding, Skip
+from hooklog._check.finding import CheckFinding, Skip
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.keys import SourceMonitor, hidden
 from hooklog._core.monitors import Logged, judge_monitor
 
 
-def check(monitor: SourceMonitor) -> Iterator[Finding | Skip]:
+def check(monitor: SourceMonitor) -> Iterator[CheckFinding | Skip]:
     """The faults of a monitor, and the reason if it cannot be told whether it gets its key."""
-    step, doubt = monitor.step, _doubt(monitor)
+    link, doubt = monitor.link, _doubt(monitor)
     watch = replace(monitor.watch, each_epoch=monitor.watch.each_epoch and not doubt)
     for fault in judge_monitor(watch, _logged(monitor), monitor.rivals).faults:
         if fault.code == "HL006" and doubt and not monitor.meant:
-            yield Skip("monitor", step.place, doubt)
+            yield Skip("monitor", link.place, doubt)
         elif fault.code == "HL006" and not fault.certain:
             reason = f"`{monitor.key}` gets an epoch value only if it is a metric object"
-            yield Skip("monitor", step.place, reason)
+            yield Skip("monitor", link.place, reason)
         else:
-            yield Finding.of_monitor(fault, (step,), monitor.hook)
+            yield CheckFinding.of_monitor(fault, (link,), monitor.hook)
 
 
 def _logged(monitor: SourceMonitor) -> list[Logged]:
@@ -33,7 +33,7 @@ def _logged(monitor: SourceMonitor) -> list[Logged]:
         return [it.logged_as(key) for it in keys.matching(key) if HOLE not in it.pattern]
     if monitor.meant:
         return [Logged(name) for name in monitor.meant]
-    logged = [it.logged_as(it.pattern) for it in keys if HOLE not in it.pattern]
+    logged = keys.facts()
     if keys.framework is LIGHTNING:
         logged += hidden(key, (), keys.tracker_keys, keys.step_keys)
     return logged

@@ -78,7 +78,9 @@ def compare(left: Value, op: type[ast.cmpop], right: Value) -> Value:
         are_numbers = {type(left), type(right)} <= {int, float}
         return _ORDERS[op](left, right) if are_numbers else UNKNOWN
     found = contains(right, left) if op in (ast.In, ast.NotIn) else _equal(left, right)
-    return UNKNOWN if found is None else found is (op in (ast.Eq, ast.Is, ast.In))
+    if found is None:
+        return UNKNOWN
+    return found if op in (ast.Eq, ast.Is, ast.In) else not found
 
 
 def percent_format(text: str, given: Value) -> Value:
@@ -98,13 +100,14 @@ def _equal(a: Value, b: Value) -> bool | None:
     """`a == b`, or None if that is not known."""
     if is_constant(a) and is_constant(b):
         # A framework's enums, which stand here as strings, may compare in any letter case.
-        differ_in_case = type(a) is type(b) is str and a != b and a.lower() == b.lower()
-        return None if differ_in_case else bool(a == b)
-    if a is not None and b is not None:
-        return None
-    other = b if a is None else a
-    exists = type(other) in (Pattern, DictValue, tuple, values.Instance) or other == values.TRAINER
-    return False if exists else None
+        if type(a) is type(b) is str and a != b and a.lower() == b.lower():
+            return None
+        return bool(a == b)
+    if a is None or b is None:
+        other = b if a is None else a
+        if type(other) in (Pattern, DictValue, tuple, values.Instance) or other == values.TRAINER:
+            return False
+    return None
 
 
 def contains(whole: Value, part: Value) -> bool | None:
@@ -125,7 +128,7 @@ def call(name: str, args: list[Value], options: DictValue, new: DictValue) -> Va
 
     A function that returns a dict fills `new`.
     """
-    first, second, *_ = *args, UNKNOWN, UNKNOWN
+    first = args[0] if args else UNKNOWN
     match name:
         case "builtins.str":
             return text_of(pattern_of(first))
@@ -141,10 +144,10 @@ def call(name: str, args: list[Value], options: DictValue, new: DictValue) -> Va
             return values.Bound(first, tuple(args[1:]), options.items)
         case "builtins.enumerate" | "tqdm.tqdm" | "tqdm.auto.tqdm" if type(first) is EpochValue:
             return first
-        case "typing.cast":
-            return second
-    if prefix := getattr(framework_of(name), "key_prefixes", {}).get(name.rpartition(".")[2]):
-        return new.update(DictValue({Pattern(prefix + HOLE): UNKNOWN}, exact=False))
+        case "typing.cast" if len(args) == 2:
+            return args[1]
+    if name.endswith(".grad_norm") and framework_of(name):
+        return new.update(DictValue({Pattern(f"grad_{HOLE}"): UNKNOWN}, exact=False))
     return UNKNOWN if _HARMLESS.fullmatch(name) else MISSING
 
 

@@ -2,9 +2,8 @@
 
 import ast
 import re
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from enum import IntEnum
 from functools import partial
 
@@ -14,10 +13,12 @@ from hooklog._check.evaluator.values import (
     UNKNOWN,
     DictValue,
     Function,
+    Hook,
     LogbookValue,
     Names,
     Value,
     join,
+    known_text,
     truth,
 )
 from hooklog._check.facts import Branch, BranchKind
@@ -36,7 +37,7 @@ class Exit(IntEnum):
 Arm = Callable[[], Exit | None]
 
 
-class Flow(Evaluator, ABC):
+class Flow(Evaluator):
     """Runs statements on what is known of their values, and takes both arms of an unknown test."""
 
     def __init__(self, outer: Names) -> None:
@@ -50,18 +51,17 @@ class Flow(Evaluator, ABC):
                 return result
         return None
 
-    @abstractmethod
-    def manager(self, node: ast.expr) -> Value:
-        """The value of what stands after `with`."""
-
-    @abstractmethod
     def inside(self, heads: list[Value]) -> AbstractContextManager[None]:
         """The context for the body of a `for` or a `with` over these values."""
+        return nullcontext()
 
     def _either(self, arms: Sequence[tuple[list[Branch], Arm]]) -> Exit | None:
         """Run arms of which Python runs one. After an arm that exits, the rest is a branch."""
         mark, before = len(self.branches), self.locals
-        exits, onward, opened, nested = [], [], [], []
+        exits = []
+        onward = []  # the variables after each arm that does not exit
+        opened = []  # the conditions of those arms
+        nested = []  # the conditions that they leave open, by an exit further in
         for own, run in arms:
             self.locals = dict(before)
             self.branches += own
@@ -210,9 +210,8 @@ class Flow(Evaluator, ABC):
 
     def visit_Try(self, node: ast.Try) -> Exit | None:
         def attempt() -> Exit | None:
-            is_caught = any(map(_swallows, node.handlers))
-            result = self._guarded(node.body, [BranchKind.CAUGHT] if is_caught else [])
-            return result or self.block(node.orelse)
+            catcher = BranchKind.CAUGHT if any(map(_swallows, node.handlers)) else None
+            return self._guarded(node.body, catcher) or self.block(node.orelse)
 
         def handle(handler: ast.ExceptHandler) -> Exit | None:
             self._forget(node.body)
@@ -227,21 +226,27 @@ class Flow(Evaluator, ABC):
     def visit_With(self, node: ast.With) -> Exit | None:
         managers = []
         for item in node.items:
-            managers.append(manager := self.manager(item.context_expr))
+            manager = self.visit(item.context_expr)
+            match item.context_expr:
+                case ast.Call(ast.Attribute(_, "hook"), [hook, *_], keywords):
+                    stage = self.options(keywords).items.get("stage")
+                    manager = Hook(known_text(self.visit(hook)), known_text(stage), is_named=True)
+            managers.append(manager)
             if item.optional_vars:
                 is_logbook = type(manager) is LogbookValue
                 self.assign(item.optional_vars, manager if is_logbook else UNKNOWN)
         kinds = [_may_catch(item.context_expr) for item in node.items]
+        catcher = max((kind for kind in kinds if kind is not None), default=None)
         with self.inside(managers):
-            return self._guarded(node.body, [kind for kind in kinds if kind is not None])
+            return self._guarded(node.body, catcher)
 
     visit_AsyncWith = visit_With
 
-    def _guarded(self, body: list[ast.stmt], catchers: list[BranchKind]) -> Exit | None:
-        """Run code whose errors each of `catchers` handles, or may handle."""
-        if not catchers:
+    def _guarded(self, body: list[ast.stmt], catcher: BranchKind | None) -> Exit | None:
+        """Run code whose errors are handled, or may be, as `catcher` says."""
+        if catcher is None:
             return self.block(body)
-        self.branches.append(caught := Branch(max(catchers)))
+        self.branches.append(caught := Branch(catcher))
         result = self.block(body)
         self.branches.remove(caught)
         return None if result is Exit.RAISE else result

@@ -11,7 +11,7 @@ from hooklog._check import syntax
 from hooklog._check.evaluator import builtin, values
 from hooklog._check.evaluator.flow import Exit, Flow
 from hooklog._check.evaluator.log_calls import add_log_call, call_logbook
-from hooklog._check.evaluator.tracer import Context, Hook, Tracer
+from hooklog._check.evaluator.tracer import Context, Tracer
 from hooklog._check.evaluator.values import (
     ANY,
     MISSING,
@@ -23,6 +23,7 @@ from hooklog._check.evaluator.values import (
     EpochValue,
     External,
     Function,
+    Hook,
     Instance,
     LogbookValue,
     Value,
@@ -30,11 +31,11 @@ from hooklog._check.evaluator.values import (
     pattern_of,
 )
 from hooklog._check.facts import Branch, BranchKind, MetricRead
-from hooklog._check.frameworks import ClassKind, LogMethod
-from hooklog._check.place import Step
+from hooklog._check.frameworks import LIGHTNING, ClassKind, LogMethod
+from hooklog._check.place import Link
 
 MAX_DEPTH = 32  # helpers within helpers
-MAX_STEPS = 20_000  # statements and items, for each hook
+MAX_WORK = 20_000  # statements and items, for each hook
 
 TRACKER = re.compile(r"wandb|mlflow|logging|self\.logger|.*\.experiment|.*(trainer|module)\.logger")
 
@@ -54,7 +55,7 @@ def follow(
     options = DictValue({"logbook": LogbookValue()} if framework.uses_logbook else {})
     frame = Frame(tracer, function, BranchKind.IN_HOOK, result_matters=False)
     try:
-        frame.run([*args, MISSING], options, function.source.step(name, function.node))
+        frame.run([*args, MISSING], options, function.source.link(name, function.node))
     except RecursionError:
         tracer.give_up()
     # Each reader of a dict attribute gets a copy, and so misses the keys that another adds.
@@ -64,7 +65,11 @@ def follow(
 
 
 class Frame(Flow):
-    """One function on the way: its calls, and the attributes of the module and the trainer."""
+    """One call of a function that a hook leads to.
+
+    It adds to `Flow` what needs the hook: calls of helpers and of logging methods, and the
+    attributes of the module and the trainer.
+    """
 
     def __init__(
         self, tracer: Tracer, function: Function, kind: BranchKind, result_matters: bool
@@ -74,17 +79,17 @@ class Frame(Flow):
         self.tracer, self.function, self.framework = tracer, function, tracer.framework
         self.branches, self.branch_kind = tracer.branches, kind
 
-    def run(self, args: list[Value], options: DictValue, step: Step) -> Value:
-        """The result of calling the function at `step`."""
+    def run(self, args: list[Value], options: DictValue, link: Link) -> Value:
+        """The result of calling the function at `link`."""
         tracer, node, mark = self.tracer, self.function.node, len(self.branches)
         if sum(running is node for running, _ in tracer.stack) > 1:
             return tracer.allow_any_key()
-        if len(tracer.stack) > MAX_DEPTH or tracer.steps > MAX_STEPS:
+        if len(tracer.stack) > MAX_DEPTH or tracer.work > MAX_WORK:
             return tracer.give_up()
         self.locals = self._bind(args, options)
         self._apply_decorators(args)
         tracer.visited.add(node)
-        tracer.stack.append((node, step))
+        tracer.stack.append((node, link))
         result = self.block(syntax.body(node))
         del tracer.stack[-1], self.branches[mark:]
         returned = self.returned if result else [*self.returned, None]
@@ -94,7 +99,7 @@ class Frame(Flow):
         return reduce(values.join, returned)
 
     def identity(self, args: list[Value], options: DictValue) -> Hashable:
-        """What is the same for two calls only if they do the same."""
+        """A key that two calls share only if they log the same and return the same."""
         given = (*args, *options.items.values())
         if isinstance(self.function.names, Frame) or any(map(values.may_change, given)):
             return object()
@@ -117,7 +122,7 @@ class Frame(Flow):
             value = bound.get(name, rest.pop(name, MISSING))
             if value is MISSING:
                 value = self.visit(defaults[name]) if name in defaults else UNKNOWN
-            bound[name] = self._of_hook(name, annotation, value)
+            bound[name] = value if self.tracer.stack else self._of_hook(name, annotation, value)
         if spec.vararg:
             bound[spec.vararg.arg] = UNKNOWN if has_more else tuple(args[len(names) :])
         if spec.kwarg:
@@ -125,18 +130,13 @@ class Frame(Flow):
         return bound
 
     def _of_hook(self, name: str, annotation: ast.expr | None, given: Value) -> Value:
-        """An annotation tells what a hook is given, where the framework does not."""
-        if self.tracer.stack:
-            return given
-        if name == self.framework.counter_argument:
+        """A hook's parameter. Its annotation tells what it gets, where the framework does not."""
+        if name == "batch_idx":
             return values.COUNTER
         # The other arguments of a framework's hooks are data, and not worth parsing a file for.
         is_open = given is UNKNOWN and self.framework.is_home_made
         if annotation is None or not (is_open or given == Instance(ClassKind.MODULE)):
             return given
-        return self._annotated(annotation, given)
-
-    def _annotated(self, annotation: ast.expr, given: Value) -> Value:
         quoted = syntax.strings([annotation])
         cls = self.visit(ast.Name(quoted[0]) if quoted else annotation)
         if isinstance(cls, Class) and (given is UNKNOWN or cls.kind is ClassKind.MODULE):
@@ -145,7 +145,7 @@ class Frame(Flow):
 
     def _apply_decorators(self, args: list[Value]) -> None:
         function = self.function
-        if function.has_decorator(self.framework.rank_zero):
+        if function.has_decorator("rank_zero_only"):
             self.branches.append(Branch(BranchKind.IN_HOOK, some_ranks=True))
         if function.is_wrapped:
             self.branches.append(Branch(self.branch_kind))
@@ -156,10 +156,10 @@ class Frame(Flow):
             self.returned.append(UNKNOWN)
 
     def block(self, body: Sequence[ast.stmt]) -> Exit | None:
-        if self.tracer.steps > MAX_STEPS:
+        if self.tracer.work > MAX_WORK:
             self.returned.append(self.tracer.give_up())
             return Exit.RETURN
-        self.tracer.steps += len(body)
+        self.tracer.work += len(body)
         return super().block(body)
 
     def visit_Attribute(self, node: ast.Attribute) -> Value:
@@ -171,7 +171,7 @@ class Frame(Flow):
     def attribute(self, owner: Value, name: str, node: ast.expr) -> Value:
         self.tracer.note_lookup(owner, name)
         if type(owner) is External and owner.name.startswith(TRAINER.name):
-            if owner == TRAINER and name in self.framework.module_attributes:
+            if owner == TRAINER and name in ("lightning_module", "model"):
                 return self.tracer.module
             return self.tracer.state.get(f"{owner.name}.{name}", External(f"{owner.name}.{name}"))
         find = self._of_instance if type(owner) is Instance else super().attribute
@@ -188,42 +188,36 @@ class Frame(Flow):
                 tracer.dict_attributes.append((held, len(held.items)))
             return held
         member = cls.member(name, owner.after) if cls else MISSING
-        if member is MISSING:
-            return self._of_framework(owner, name, node)
-        return self._bound(member, Instance(owner.kind, cls), node)
-
-    def _of_framework(self, owner: Instance, name: str, node: ast.expr) -> Value:
-        """An attribute that the source of the instance's class does not have."""
+        this = Instance(owner.kind, cls)  # also where `owner` stands for `super()`
+        if type(member) is LogMethod:
+            return Bound(member, (this,))
+        if type(member) is Function and "staticmethod" not in member.decorators:
+            if "property" in member.decorators:
+                return self._enter(member, [this], DictValue(), node)
+            return Bound(member, (cls if "classmethod" in member.decorators else this,))
+        if member is not MISSING:
+            return member
         if name in self.framework.log:
-            if owner.kind is ClassKind.CALLBACK and self.framework.callbacks_get_log:
-                return self._of_instance(self.tracer.module, name, node)
-            if owner.kind is ClassKind.MODULE and owner.cls is None:
+            # Lightning gives each callback the module's logging methods.
+            if owner.kind is ClassKind.CALLBACK and self.framework is LIGHTNING:
+                return self._of_instance(tracer.module, name, node)
+            if owner.kind is ClassKind.MODULE and cls is None:
                 return Bound(self.framework.log[name], (owner,))
         return values.INHERITED if owner.after else UNKNOWN
 
-    def _bound(self, member: Value, owner: Instance, node: ast.expr) -> Value:
-        if type(member) is not Function or "staticmethod" in member.decorators:
-            return Bound(member, (owner,)) if type(member) is LogMethod else member
-        if "property" in member.decorators:
-            return self._enter(member, [owner], DictValue(), node)
-        return Bound(member, (owner.cls if "classmethod" in member.decorators else owner,))
-
-    def _is_metrics(self, value: Value) -> bool:
-        return type(value) is External and value.name.endswith(self.framework.metrics_attribute)
-
     def visit_Subscript(self, node: ast.Subscript) -> Value:
         owner, key = self.visit(node.value), self.visit(node.slice)
-        if self._is_metrics(owner):
+        if _is_metrics(owner):
             return self._read_metric(key, node)
         return builtin.item(owner, key)
 
     def _read_metric(self, key: Value, node: ast.expr) -> Value:
-        path = self.tracer.path_to(self.source.step(self.framework.metrics_attribute, node))
+        path = self.tracer.path_to(self.source.link("callback_metrics", node))
         self.tracer.trace.reads.append(MetricRead(pattern_of(key), path))
         return UNKNOWN
 
     def store(self, owner: Value, target: ast.Subscript | ast.Attribute, value: Value) -> None:
-        if self._is_metrics(owner) and isinstance(target, ast.Subscript):
+        if _is_metrics(owner) and isinstance(target, ast.Subscript):
             self.tracer.trace.other_keys.add(pattern_of(self.visit(target.slice)))
         elif type(owner) is not DictValue and not _is_known_logbook(owner, target):
             self._escape([value], target)
@@ -243,15 +237,6 @@ class Frame(Flow):
         yield
         tracer.hook, tracer.stage, tracer.outer_branches = outer
 
-    def manager(self, node: ast.expr) -> Value:
-        value = self.visit(node)
-        match node:
-            case ast.Call(ast.Attribute(_, "hook"), [hook, *_], keywords):
-                given = self.visit(hook), self.options(keywords).items.get("stage")
-                name, stage = (it if type(it) is str else None for it in given)
-                return Hook(name, stage, is_named=True)
-        return value
-
     def call(self, function: Value, args: list[Value], options: DictValue, node: ast.Call) -> Value:
         given = [*args, *options.items.values()]
         match function:
@@ -264,7 +249,10 @@ class Frame(Flow):
             case values.MetricValue():
                 return function.result()
             case LogMethod():
-                return self._log(function, args, options, node)
+                link = self.source.link("log_dict" if function.takes_dict else "log", node)
+                is_in_override = self.branch_kind is BranchKind.IN_LOG
+                add_log_call(self.tracer, function, args, options, link, node, is_in_override)
+                return None
             case Function():
                 return self._enter(function, args, options, node)
             case External():
@@ -277,8 +265,8 @@ class Frame(Flow):
     ) -> Value:
         owner, _, method = function.name.rpartition(".")
         if owner == values.LOGBOOK_CLASS.name and args and type(args[0]) is LogbookValue:
-            return call_logbook(self.tracer, args, options, self.source.step(method, node))
-        if owner.endswith(self.framework.metrics_attribute):
+            return call_logbook(self.tracer, args, options, self.source.link(method, node))
+        if owner.endswith("callback_metrics"):
             if method == "get" and args:
                 return self._read_metric(args[0], node)
             if method in ("update", "setdefault"):
@@ -302,7 +290,9 @@ class Frame(Flow):
         return self.tracer.allow_any_key() if can_log(this) else UNKNOWN
 
     def _call_unknown(self, given: list[Value], node: ast.Call) -> Value:
-        tracer, first = self.tracer, given[0] if given else UNKNOWN
+        """Note what a function that cannot be followed may do with the values that it is given."""
+        tracer = self.tracer
+        first = given[0] if given else UNKNOWN
         owner, _, name = syntax.dotted(node.func).rpartition(".")
         if name == "can_log":
             return self._can_log(first if node.args else tracer.hook.name)
@@ -310,15 +300,14 @@ class Frame(Flow):
             keys = first.items if type(first) is DictValue else [first]
             tracer.trace.tracker_keys.update(key for key in keys if type(key) is str)
             return UNKNOWN
-        self._note_unknown_method(owner, name, given)
-        return UNKNOWN if self._is_dispatch(node) else self._escape(given, node)
-
-    def _note_unknown_method(self, owner: str, name: str, given: list[Value]) -> None:
         if name in ("eval", "train") and type(self.locals.get(owner)) is Instance:
-            self.tracer.state["training"] = UNKNOWN
-        elif name in self.framework.log:  # its owner may be the module
-            keys = [ANY] if self.framework.log[name].takes_dict else given[:-1][:1]
-            self.tracer.trace.other_keys.update(map(pattern_of, keys))
+            tracer.state["training"] = UNKNOWN
+        elif method := self.framework.log.get(name):  # its owner may be the module
+            if method.takes_dict:
+                tracer.allow_any_key()
+            elif len(given) > 1:
+                tracer.trace.other_keys.add(pattern_of(first))
+        return UNKNOWN if self._is_dispatch(node) else self._escape(given, node)
 
     def _is_dispatch(self, node: ast.Call) -> bool:
         """Whether a home-made trainer calls a callback's hook here, which is followed as such."""
@@ -364,7 +353,7 @@ class Frame(Flow):
         kind = max(self.branch_kind, BranchKind.IN_HELPER)
         if is_method and name in self.framework.log:
             kind = BranchKind.IN_LOG
-        given = [*args[function.is_method :], *options.items.values()]
+        given = [*(args[1:] if function.is_method else args), *options.items.values()]
         if node not in self._wanted and not self._may_have_effect(function, given, node):
             return self._escape(given, node)
         frame = Frame(tracer, function, kind, node in self._wanted)
@@ -372,7 +361,7 @@ class Frame(Flow):
         results = tracer.results[frame.identity(args, options)]
         if len(results) >= 2:
             return values.fresh(results[-1])
-        result = frame.run(args, options, self.source.step(name, node))
+        result = frame.run(args, options, self.source.link(name, node))
         results.append(values.fresh(result))
         return result
 
@@ -393,12 +382,10 @@ class Frame(Flow):
             return any(name in self._wanted or name in parameters for name in names)
         return False
 
-    def _log(
-        self, method: LogMethod, args: list[Value], options: DictValue, node: ast.Call
-    ) -> None:
-        step = self.source.step("log_dict" if method.takes_dict else "log", node)
-        is_in_override = self.branch_kind is BranchKind.IN_LOG
-        add_log_call(self.tracer, method, args, options, step, node, is_in_override)
+
+def _is_metrics(value: Value) -> bool:
+    """Whether a value is the dict that Lightning's monitors read."""
+    return type(value) is External and value.name.endswith("callback_metrics")
 
 
 def _is_known_logbook(owner: Value, target: ast.Subscript | ast.Attribute) -> bool:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple
 
 from hooklog._check.evaluator import builtin
 from hooklog._check.evaluator.summary import Summaries
@@ -17,13 +16,14 @@ from hooklog._check.evaluator.values import (
     Class,
     DictValue,
     Function,
+    Hook,
     Instance,
     Value,
     is_alike,
 )
 from hooklog._check.facts import Branch, Trace
-from hooklog._check.frameworks import ClassKind, Framework
-from hooklog._check.place import Step
+from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework
+from hooklog._check.place import Link
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 
@@ -44,14 +44,6 @@ class Context:
         return self.validator is not None and str(hook) in self.validator.registry
 
 
-class Hook(NamedTuple):
-    """The hook in which code runs."""
-
-    name: str | None
-    stage: str | None = None
-    is_named: bool = False  # the code names it, as opposed to a method's being called after it
-
-
 class Tracer:
     """Fills the `trace` of one method of `cls`, which is called as `hook`."""
 
@@ -60,10 +52,11 @@ class Tracer:
         self.trace = Trace(hook)
         is_module = cls is not None and cls.kind is ClassKind.MODULE
         self.module = Instance(ClassKind.MODULE, cls if is_module else context.module)
-        self.state = {**_state_in(self.framework, hook), **context.known}
+        self.state = dict(_lightning_state(hook) if self.framework is LIGHTNING else {})
+        self.state.update(context.known)
 
         # Where the code stands.
-        self.stack: list[tuple[ast.AST, Step]] = []  # each running function, with its call
+        self.stack: list[tuple[ast.AST, Link]] = []  # each running function, with its call
         self.branches: list[Branch] = []
         self.hook = Hook(hook)
         self.stage: str | None = None  # of a logbook's innermost `epoch` or `steps`
@@ -71,7 +64,7 @@ class Tracer:
         self.loose_epochs = 0  # those that no `with` or `for` holds, so that their end is unknown
 
         # What it has done so far.
-        self.steps = 0
+        self.work = 0  # statements and logged items
         self.visited: set[ast.AST] = set()
         self.results: dict[Hashable, list[Value]] = defaultdict(list)  # of the calls of helpers
         self.taken: set[str] = set()  # patterns of the methods that were used as values
@@ -113,22 +106,22 @@ class Tracer:
         self.trace.cut_short = True
         return self.allow_any_key()
 
-    def path_to(self, step: Step) -> tuple[Step, ...]:
-        """The steps from the hook to `step`, which is in the running function."""
-        return *(call for _, call in self.stack), step
+    def path_to(self, link: Link) -> tuple[Link, ...]:
+        """The links from the hook to `link`, which is in the running function."""
+        return *(call for _, call in self.stack), link
 
 
 @cache
-def _state_in(framework: Framework, hook: str | None) -> dict[str, Value]:
+def _lightning_state(hook: str | None) -> dict[str, Value]:
     """The attributes of the module and of the trainer that are known while `hook` runs."""
-    known: dict[str, Value] = dict.fromkeys(framework.trainer_attributes, TRAINER)
-    known[framework.hook_attribute] = hook or UNKNOWN
-    for name, value in framework.state.get("always", {}).items():
+    known: dict[str, Value] = {"trainer": TRAINER, "_trainer": TRAINER}
+    known["_current_fx_name"] = hook or UNKNOWN
+    for name, value in LIGHTNING.state["always"].items():
         for owner in ("", f"{TRAINER.name}.", f"{TRAINER.name}.strategy."):
-            known[owner + name] = builtin.from_data(value, framework)
-    if hook and (stage := framework.stage_of(hook)):
-        state = {**framework.state["default"], **framework.state[stage]}
+            known[owner + name] = builtin.from_data(value, LIGHTNING)
+    if hook and (stage := LIGHTNING.stage_of(hook)):
+        state = {**LIGHTNING.state["default"], **LIGHTNING.state[stage]}
         known |= {f"{TRAINER.name}.{name}": value for name, value in state.items()}
-        if not re.search(framework.mode_unknown_in, hook):
+        if not re.search("dataloader|_model_|sanity", hook):  # these run in either mode
             known["training"] = state["training"]
     return known

@@ -12,6 +12,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from hooklog._check.frameworks import ClassKind, Framework, LogMethod
+from hooklog._check.place import Link
 from hooklog._check.source import SourceFile
 from hooklog._check.syntax import Def, dotted, statements
 from hooklog._core.registry import Registry
@@ -128,6 +129,15 @@ class LogbookValue:
 
 
 @dataclass(frozen=True)
+class Hook:
+    """The hook in which code runs."""
+
+    name: str | None
+    stage: str | None = None
+    is_named: bool = False  # the code names it, as opposed to a method's being called after it
+
+
+@dataclass(frozen=True)
 class EpochValue:
     """What a logbook's `epoch` or `steps` returns: a `with` or a `for` runs in that stage."""
 
@@ -196,6 +206,11 @@ class Function:
     def is_wrapped(self) -> bool:
         """Whether a decorator may change when it is called, or with which arguments."""
         return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))
+
+    @property
+    def head(self) -> Link:
+        """Where its `def` stands."""
+        return self.source.link(self.name, self.node)
 
     def has_decorator(self, name: str) -> bool:
         """Whether the name of one of its decorators ends in `name`."""
@@ -306,7 +321,9 @@ def is_alike(a: Value, b: Value) -> bool:
     """Whether code would do the same with either of two values of an attribute."""
     if type(a) is type(b) is DictValue:
         return (a.exact, list(a.items.items())) == (b.exact, list(b.items.items()))
-    return (type(a) is type(b) and a == b) or (a in (UNKNOWN, MISSING) and b in (UNKNOWN, MISSING))
+    if a in (UNKNOWN, MISSING):
+        return b in (UNKNOWN, MISSING)
+    return type(a) is type(b) and a == b
 
 
 def _is_same(a: Value, b: Value) -> bool:
@@ -320,6 +337,11 @@ def pattern_of(value: Value) -> str:
     if type(value) is Pattern:
         return value.text
     return str(value) if type(value) in (str, int) else HOLE
+
+
+def known_text(value: Value) -> str | None:
+    """`value`, if it is a string that is fully known."""
+    return value if type(value) is str else None
 
 
 def text_of(pattern: str) -> str | Pattern:

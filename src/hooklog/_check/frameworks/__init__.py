@@ -46,29 +46,6 @@ class Reductions:
         return self.aliases.get(given, given)
 
 
-@dataclass(frozen=True)
-class MonitorRules:
-    """The classes that monitor a key, and the keys that they can see."""
-
-    classes: Collection[str] = ()
-    signs: Collection[str] = ()  # an option of such a name makes a monitor, whatever takes it
-    option: str = "monitor"
-    key_comes_first: Collection[str] = ()  # these classes also take the key by position
-    step_options: Collection[str] = ()  # with one of these, a single batch's value is meant
-    step_values: Mapping[str, object] = field(default_factory=dict)  # and so it is with these
-    off_values: Mapping[str, object] = field(default_factory=dict)  # options that turn it off
-    strict_option: str = ""  # unless it is true, a missing key is allowed
-    within_epochs: str = ""  # the trainer's option that makes monitors decide in mid-epoch
-    scheduler_keys: Collection[str] = ()  # a dict with one of these describes a scheduler
-    manual_schedulers: str = ""  # the module's attribute that leaves schedulers to the user
-    added_words: Collection[str] = ()  # the framework may add them to a key
-    built_in: str = "(?!)"  # the keys that the framework logs by itself
-    suffix: str = "(?!)"  # what it may append to a key
-    unseen_stages: Collection[str] = ()  # their keys reach no monitor
-    unseen_step_stages: Collection[str] = ()  # their step values reach no monitor
-    opaque_classes: Collection[str] = ()  # the framework's own classes that may log any key
-
-
 @dataclass(eq=False)
 class Framework:
     """One framework. A field that maps kinds, or that is called a pattern, holds regexes."""
@@ -79,32 +56,15 @@ class Framework:
     bases: Mapping[str, str] = field(default_factory=dict)  # by kind: names within a package
     not_hooks: Mapping[str, str] = field(default_factory=dict)  # by kind: hooks that it lacks
     stages: Mapping[str, str] = field(default_factory=dict)  # patterns of hooks; the first counts
-    runs_once: Collection[str] = ()  # hooks of a stage that do not repeat
     successors: Mapping[str, str] = field(default_factory=dict)  # of the hooks that were removed
     refused_hooks: Collection[str] = ()  # removed hooks that a module may not even have
     signatures: Mapping[str, str] = field(default_factory=dict)  # by a pattern of hooks
-    signatures_since: str = ""  # the release that `signatures` and `log` describe
     callback_arguments: Collection[str] = ()  # what each hook of a callback is given first
-    callbacks_get_log: bool = False  # a callback's `self.log` is the module's
     log: Mapping[str, LogMethod] = field(default_factory=dict)  # the logging methods of a module
     reductions: Reductions = field(default_factory=Reductions)
-    compared_options: Mapping[str, object] = field(default_factory=dict)  # with their defaults
-    monitors: MonitorRules = field(default_factory=MonitorRules)
-    trainer: str = ""  # the class that calls the hooks
-    hookless_trainer: str = ""  # a class that runs a module without its rules
-    trainer_attributes: Collection[str] = ()  # of the module: they hold the trainer
-    module_attributes: Collection[str] = ()  # of the trainer: they hold the module
-    hook_attribute: str = ""  # of the module: it names the current hook
-    metrics_attribute: str = "<none>"  # of the trainer: the dict that monitors read
-    training_hook: str = ""  # every module that can be trained has it
-    callbacks_hook: str = ""  # a module adds callbacks there
-    counter_argument: str = ""  # of hooks: the number of the batch
-    rank_zero: str = "<none>"  # the decorator, and the option of `log`, for one rank's code
-    sync_option: str = ""  # of `log`: it waits for all ranks
-    suffix_option: str = ""  # of `log`: it keeps the keys of several loaders apart
-    key_prefixes: Mapping[str, str] = field(default_factory=dict)  # of the dicts of its functions
+    monitor_classes: Collection[str] = ()
+    monitor_options: Collection[str] = ()  # such an option makes a monitor, whatever takes it
     state: Mapping[str, Mapping[str, object]] = field(default_factory=dict)  # trainer, by stage
-    mode_unknown_in: str = ""  # a pattern of the hooks in which `module.training` may be anything
     constants: Mapping[str, object] = field(default_factory=dict)  # by a pattern of dotted names
 
     def __post_init__(self) -> None:
@@ -138,14 +98,6 @@ class Framework:
         releases = self.releases.items()
         return {hook: release for release, name in releases for hook in _preset_file(name).remove}
 
-    def is_current(self, hooks: Collection[str]) -> bool:
-        """Whether rules with these hooks are for a release that the signatures describe."""
-        return not any(hook in hooks for hook in self._removed_with_signatures)
-
-    @cached_property
-    def _removed_with_signatures(self) -> list[str]:
-        return [hook for hook, it in self.removed.items() if str(it) == self.signatures_since]
-
     def _has_hook(self, kind: ClassKind, hook: str) -> bool:
         """Whether a class of this kind gets the hook. A user's own hook is for all kinds."""
         if hook not in self.hooks and kind is not ClassKind.DATA_MODULE:
@@ -168,7 +120,6 @@ def _load(name: str) -> Framework:
     data = read_document(Path(__file__).with_name(f"{name}.toml"))
     data["log"] = {method: LogMethod(**table) for method, table in data.get("log", {}).items()}
     data["reductions"] = Reductions(**data.get("reductions", {}))
-    data["monitors"] = MonitorRules(**data.get("monitors", {}))
     return Framework(**data)
 
 
@@ -177,8 +128,13 @@ LIGHTNING, LOGBOOK = _load("lightning"), _load("logbook")
 FRAMEWORKS = (LIGHTNING, _load("keras"), _load("transformers"), _load("ignite"))
 PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]
 MONITOR_WORDS = sorted(
-    {word for it in FRAMEWORKS for word in (*it.monitors.classes, *it.monitors.signs)}
+    {word for it in FRAMEWORKS for word in (*it.monitor_classes, *it.monitor_options)}
 )
+
+
+def is_lightning_1(hooks: Collection[str]) -> bool:
+    """Whether rules with these hooks are for a release before the one that our data describes."""
+    return "training_epoch_end" in hooks
 
 
 @cache

@@ -40,8 +40,8 @@ class SourceClass(Class):
         self.mro = self._find_mro()
         self.lineage = [base for base in self.mro if isinstance(base, SourceClass)]  # with source
         self.sources = {base.source for base in self.lineage}
-        self._guard_call = self._find_guard_call()
-        self._guarded = next((base for base in self.lineage if base._guard_call), None)
+        self._guard = self._guard_arguments()
+        self._guarded = next((base for base in self.lineage if base._guard is not None), None)
         self._identify()
         self.has_unknown_base = not all(map(self._is_known, self.mro))
         self.has_mixin = self._logs_through_mixin()
@@ -67,7 +67,7 @@ class SourceClass(Class):
                 order += base.mro
             else:
                 order.append(base if isinstance(base, External) else UNKNOWN)
-        order = list(dict.fromkeys(reversed(order)))[::-1]
+        order = list(dict.fromkeys(reversed(order)))[::-1]  # a shared base keeps its last place
         if len(order) > MAX_BASES:
             order[MAX_BASES // 2 : -MAX_BASES // 2] = [UNKNOWN]
         return [self, *order]
@@ -77,16 +77,17 @@ class SourceClass(Class):
             return likeliest([self._base(node.body), self._base(node.orelse)])
         return self._head.visit(node)
 
-    def _find_guard_call(self) -> ast.Call | None:
-        calls = [it for it in self.node.decorator_list if isinstance(it, ast.Call)]
-        return next((it for it in calls if self._head.visit(it.func) == _GUARD), None)
+    def _guard_arguments(self) -> dict[str | None, ast.expr] | None:
+        """The arguments of the `@guard(...)` on this very class by name, if it has one."""
+        for call in self.node.decorator_list:
+            if isinstance(call, ast.Call) and self._head.visit(call.func) == _GUARD:
+                given = {word.arg: word.value for word in call.keywords}
+                return {"registry": call.args[0], **given} if call.args else given
+        return None
 
-    def _guard_argument(self, name: str, by_position: bool = False) -> Value:
-        call = self._guard_call
-        assert call is not None
-        given = [word.value for word in call.keywords if word.arg == name]
-        given += call.args if by_position else []
-        return self._head.visit(given[0]) if given else UNKNOWN
+    def _guard_argument(self, name: str) -> Value:
+        node = (self._guard or {}).get(name)
+        return self._head.visit(node) if node else UNKNOWN
 
     def _identify(self) -> None:
         """Set `kind` and `framework`."""
@@ -118,7 +119,7 @@ class SourceClass(Class):
     def registry(self) -> Value:
         """What `@guard(...)` or `hooklog_registry` names as its rules; MISSING if nothing does."""
         if self._guarded:
-            return self._guarded._guard_argument("registry", by_position=True)
+            return self._guarded._guard_argument("registry")
         held = self.attribute("hooklog_registry")
         return self.member("hooklog_registry") if held is MISSING else held
 

@@ -16,7 +16,7 @@ from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, framework_of
 from hooklog._check.keys import SourceMonitor
-from hooklog._check.place import Place, Step
+from hooklog._check.place import Link, Place
 from hooklog._check.readers.monitors import (
     SETTING,
     Signs,
@@ -71,7 +71,7 @@ class ConfigFile:
     @cached_property
     def _blocks(self) -> list[Block]:
         try:
-            documents = list(yaml.compose_all(self.text, _Composer))
+            documents = list(yaml.compose_all(self.text, _Composer))  # type: ignore[arg-type]
         except (yaml.YAMLError, RecursionError, ValueError) as error:
             reason = f"it is not valid YAML ({getattr(error, 'problem', type(error).__name__)})"
             line = getattr(getattr(error, "problem_mark", None), "line", 0) + 1
@@ -83,10 +83,15 @@ class ConfigFile:
         work = [(node, top, "") for node in documents]
         for node, keys, cls in work:  # grows while it is read
             if isinstance(node, yaml.CollectionNode) and id(node) not in blocks:
-                children = _children(node)
-                block = blocks[id(node)] = _block(keys, children, cls)
+                if isinstance(node, yaml.MappingNode):
+                    children = {key.value: it for key, it in node.value if key.id == "scalar"}
+                else:
+                    children = {str(index): it for index, it in enumerate(node.value)}
+                entries = {key: it for key, it in children.items() if it.id == "scalar"}
+                cls = next((entries[key].value for key in _CLASS_KEYS if key in entries), cls)
+                blocks[id(node)] = Block(keys, entries, cls)
                 for key, child in children.items():
-                    inherited = block.cls if key in _ARGUMENT_KEYS else ""
+                    inherited = cls if key in _ARGUMENT_KEYS else ""
                     work.append((child, (keys[-1], key), inherited))
         return list(blocks.values())
 
@@ -94,10 +99,10 @@ class ConfigFile:
     def _lines(self) -> list[str]:
         return re.split("\r\n|[\r\n\x85\u2028\u2029]", self.text)  # as YAML counts them
 
-    def _step(self, node: Any) -> Step:
+    def _link(self, node: Any) -> Link:
         start = node.start_mark
         place = Place(self.path, start.line + 1, start.column + 1, text=self._lines[start.line])
-        return Step("monitor", place, place.line)
+        return Link("monitor", place, place.line)
 
     def monitors(self, signs: Signs) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
         """The monitors, and the other settings that are named like one, each with its block."""
@@ -110,24 +115,24 @@ class ConfigFile:
         options: dict[Any, Value] = {key: _value(node) for key, node in entries.items()}
         for name, framework in signs.options.items():
             if options.get(name):
-                yield not_checked(framework, self._step(entries[name]))
+                yield not_checked(framework, self._link(entries[name]))
                 return
         # LightningCLI also takes the bare name of a class.
         cls = block.cls if "." in block.cls else f"lightning.{block.cls}"
         is_monitor = is_monitor_class(External(cls))
         if is_monitor and (owner := framework_of(cls)) and owner is not LIGHTNING:
             for key in entries.keys() & _CLASS_KEYS:
-                yield not_checked(owner, self._step(entries[key]))
+                yield not_checked(owner, self._link(entries[key]))
             return
         for key, node in entries.items():
             if key == "monitor" and is_monitor:
-                if monitor := monitor_of(cls, options, self._step(node)):
+                if monitor := monitor_of(cls, options, self._link(node)):
                     yield monitor
             elif signs.settings and key == "monitor" and options[key] is UNKNOWN:
-                yield unknown_key(self._step(node))
+                yield unknown_key(self._link(node))
             elif signs.settings and SETTING.fullmatch(key) and type(options[key]) is str:
                 mode = options.get("mode") if key == "monitor" else None
-                yield setting(node.value, self._step(node), mode)
+                yield setting(node.value, self._link(node), mode)
 
     def overrides(self, option: str) -> list[str]:
         """The keys under which it sets an option of a monitor whose class another file names."""
@@ -138,25 +143,13 @@ class ConfigFile:
         """The rest of the line of each setting that may be a monitor."""
         for block in self.blocks_with("hooklog"):
             for key in filter(SETTING.fullmatch, block.entries):
-                place = self._step(block.entries[key]).place
+                place = self._link(block.entries[key]).place
                 yield place._replace(column=place.text.find("#") + 1), place.text[place.column :]
 
     def classes(self) -> list[str]:
         """The dotted names of the classes that it gives as a model or as a callback."""
         blocks = [it for it in self.blocks_with("|".join(_CLASS_KEYS)) if "." in it.cls]
         return [it.cls for it in blocks if it.keys[-1] in _MODEL_KEYS or "callbacks" in it.keys]
-
-
-def _children(node: Any) -> dict[str, Any]:
-    if node.id == "mapping":
-        return {key.value: value for key, value in node.value if key.id == "scalar"}
-    return {str(index): value for index, value in enumerate(node.value)}
-
-
-def _block(keys: tuple[str, ...], children: dict[str, Any], outer_class: str) -> Block:
-    entries = {key: node for key, node in children.items() if node.id == "scalar"}
-    cls = next((entries[key].value for key in _CLASS_KEYS if key in entries), outer_class)
-    return Block(keys, entries, cls)
 
 
 def _value(node: Any) -> Value:

@@ -17,8 +17,14 @@ def logbook_monitors(
     python: PythonReader, facts: Facts, typos: Typos
 ) -> Iterator[SourceMonitor | Skip]:
     """Each call of a logbook's `monitor`, and each other call that looks like one."""
-    reached = {call.step.place for trace in facts.traces for call in trace.monitors}
-    yield from (skip for skip in _lookalikes(python) if skip.place not in reached)
+    reached = {call.link.place for trace in facts.traces for call in trace.monitors}
+    for file in python.files:
+        for node in file.source.calls("monitor"):
+            options = {word.arg for word in node.keywords}
+            is_lookalike = "stage" in options or (None in options and python.imports("hooklog"))
+            place = file.source.place(node.lineno, node.col_offset)
+            if is_lookalike and place not in reached:
+                yield Skip("monitor", place, "the logbook that it belongs to is not known")
     if not reached:
         return
     readers = filter(None, map(python.reader, python.classes))
@@ -28,10 +34,10 @@ def logbook_monitors(
         earlier: dict[str, list[tuple[MonitorCall, Watch]]] = defaultdict(list)  # by key
         for call in trace.monitors:
             if type(call.key) is not str or type(call.stage) is not str:
-                yield Skip("monitor", call.step.place, "its key or stage is only known at run time")
+                yield Skip("monitor", call.link.place, "its key or stage is only known at run time")
                 continue
             watch = logbook_watch(call.key, call.stage, call.mode)
-            monitor = SourceMonitor(watch, call.step, keys=keys)
+            monitor = SourceMonitor(watch, call.link, keys=keys)
             monitor.rivals = [it for other, it in earlier[call.key] if _run_together(call, other)]
             monitor.unseen_code = _unseen(call, keys, python)
             monitor.meant = [] if monitor.is_logged else typos.meant_by(monitor)
@@ -42,15 +48,6 @@ def logbook_monitors(
 def logbook_watch(key: str, stage: str, mode: object) -> Watch:
     """The fact of `Logbook.monitor(key, stage=stage, mode=mode)`."""
     return Watch(f"Stage `{stage}`", key, mode, stage, level="epoch")
-
-
-def _lookalikes(python: PythonReader) -> Iterator[Skip]:
-    for file in python.files:
-        for call in file.source.calls("monitor"):
-            options = {word.arg for word in call.keywords}
-            if "stage" in options or (None in options and python.imports("hooklog")):
-                place = file.source.place(call.lineno, call.col_offset)
-                yield Skip("monitor", place, "the logbook that it belongs to is not known")
 
 
 def _run_together(one: MonitorCall, other: MonitorCall) -> bool:
@@ -67,6 +64,6 @@ def _unseen(call: MonitorCall, keys: LoggedKeys, python: PythonReader) -> str:
     if python.program.failures:
         return f"{display_path(min(python.program.failures))}, which cannot be read,"
     for cls in python.classes:
-        if cls.has_library_base and (cls.kind or cls.source.path == call.step.place.path):
+        if cls.has_library_base and (cls.kind or cls.source.path == call.link.place.path):
             return f"a base of `{cls.name}` that cannot be read"
     return ""

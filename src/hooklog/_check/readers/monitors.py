@@ -10,7 +10,7 @@ from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework, framework_of
 from hooklog._check.keys import SourceMonitor
-from hooklog._check.place import Step
+from hooklog._check.place import Link
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.scope import Scope
 from hooklog._check.syntax import dotted, last_name, named_values, strings, targets
@@ -19,7 +19,13 @@ from hooklog._core.monitors import Watch
 # The name of a setting that probably ends up as a monitor's key.
 SETTING = re.compile(r"(.*[._ -])?monitor(ed)?([_-](metric|key|name|var))?", re.IGNORECASE)
 
-_RULES = LIGHTNING.monitors
+# With one of these options, a single batch's value is meant.
+_STEP_OPTIONS = {
+    "every_n_train_steps",
+    "train_time_interval",
+    "check_finite",
+    "divergence_threshold",
+}
 _Given = dict[str | None, ast.expr]  # None stands for further options, as after `**`
 
 
@@ -36,47 +42,50 @@ def is_monitor_class(cls: Value) -> bool:
     if isinstance(cls, SourceClass):
         return any(is_monitor_class(base) for base in cls.mro if type(base) is External)
     framework = framework_of(cls.name) if type(cls) is External else None
-    return framework is not None and cls.name.rpartition(".")[2] in framework.monitors.classes
+    return framework is not None and cls.name.rpartition(".")[2] in framework.monitor_classes
 
 
 def monitor_of(
-    cls: str, options: Mapping[str | None, Value], step: Step
+    cls: str, options: Mapping[str | None, Value], link: Link
 ) -> SourceMonitor | Skip | None:
     """The monitor that a class or a scheduler, by its name, makes with these options, if any."""
     framework = framework_of(cls) or LIGHTNING
     if framework is not LIGHTNING:
-        return not_checked(framework, step)
+        return not_checked(framework, link)
     may_be_more = None in options
-    key = options.get(_RULES.option, UNKNOWN if may_be_more else None)
+    key = options.get("monitor", UNKNOWN if may_be_more else None)
     if key is None:
         return None
     if type(key) is not str:
-        return unknown_key(step)
-    means_a_step = options.keys() & {None, *_RULES.step_options} or any(
-        options.get(name) in (value, UNKNOWN) for name, value in _RULES.step_values.items()
+        return unknown_key(link)
+    means_a_step = (
+        may_be_more
+        or not _STEP_OPTIONS.isdisjoint(options)
+        or options.get("save_top_k") in (-1, UNKNOWN)
+        or options.get("interval") in ("step", UNKNOWN)
     )
-    is_off = any(options.get(name) == value for name, value in _RULES.off_values.items())
+    is_off = options.get("save_top_k") == 0 or options.get("every_n_epochs") == 0
     mode = options.get("mode", UNKNOWN if may_be_more else "min")
     if is_off or options.get("save_top_k") == -1:  # it picks no best
         mode = None
     watch = Watch(cls.rpartition(".")[2], key, mode, each_epoch=not means_a_step)
-    is_lenient = options.get(_RULES.strict_option, True) is not True
-    return SourceMonitor(watch, step, tentative=is_off or is_lenient)
+    is_lenient = options.get("strict", True) is not True
+    return SourceMonitor(watch, link, tentative=is_off or is_lenient)
 
 
-def not_checked(framework: Framework, step: Step) -> Skip:
+def not_checked(framework: Framework, link: Link) -> Skip:
     """The skip for a monitor of another framework than Lightning."""
-    return Skip("monitor", step.place, f"the monitors of {framework.title} are not checked")
+    return Skip("monitor", link.place, f"the monitors of {framework.title} are not checked")
 
 
-def unknown_key(step: Step) -> Skip:
+def unknown_key(link: Link) -> Skip:
     """The skip for a monitor whose key the source does not tell."""
-    return Skip("monitor", step.place, "its key is only known at run time")
+    return Skip("monitor", link.place, "its key is only known at run time")
 
 
-def setting(key: str, step: Step, mode: Value = None) -> SourceMonitor:
+def setting(key: str, link: Link, mode: Value = None) -> SourceMonitor:
     """The monitor for a setting that is only named like one."""
-    return SourceMonitor(Watch("This setting", key, mode), step, tentative=True)
+    return SourceMonitor(Watch("This setting", key, mode), link, tentative=True)
 
 
 def monitors_in(file: Scope, signs: Signs) -> list[tuple[int, SourceMonitor | Skip]]:
@@ -98,7 +107,7 @@ def monitors_in(file: Scope, signs: Signs) -> list[tuple[int, SourceMonitor | Sk
         used = [name for name in signs.options if name in given and file.value(given[name])]
         monitor: SourceMonitor | Skip | None
         if used:
-            monitor = not_checked(signs.options[used[0]], source.step(used[0], node))
+            monitor = not_checked(signs.options[used[0]], source.link(used[0], node))
         elif _is_scheduler(node, given, file):
             monitor = _scheduler(node, given, file)
         elif isinstance(node, ast.Dict):
@@ -106,7 +115,7 @@ def monitors_in(file: Scope, signs: Signs) -> list[tuple[int, SourceMonitor | Sk
         elif cls := _monitor_class(node, given, names, file):
             monitor = _callback(cls, node, given, file)
         elif signs.settings and _hides_a_monitor(node, given, file):
-            monitor = unknown_key(source.step("monitor", node))
+            monitor = unknown_key(source.link("monitor", node))
         else:
             continue
         taken.update(given.values())
@@ -126,7 +135,7 @@ def _add_rivals(monitors: dict[ast.expr, SourceMonitor], nodes: list[ast.AST], f
     if len({monitor.watch.mode == "max" for monitor in monitors.values()}) < 2:
         return
     source = file.source
-    runs = Counter(source.around(call.lineno) for call in source.calls(LIGHTNING.trainer))
+    runs = Counter(source.around(call.lineno) for call in source.calls("Trainer"))
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     earlier: dict[object, list[tuple[Watch, dict[ast.AST, object]]]] = defaultdict(list)
     for node in sorted(monitors, key=lambda node: (node.lineno, node.col_offset)):
@@ -164,12 +173,12 @@ def _settings(
         for name, value in named_values(node):
             if value in taken or not SETTING.fullmatch(name):
                 continue
-            step = file.source.step(name, value)
+            link = file.source.link(name, value)
             key = "".join(strings([value]))
             if key and key not in keys:
-                yield value.lineno, setting(key, step)
+                yield value.lineno, setting(key, link)
             elif sets_an_item and name == "monitor" and not isinstance(value, ast.Constant):
-                yield value.lineno, unknown_key(step)
+                yield value.lineno, unknown_key(link)
 
 
 def _given(node: ast.Call | ast.Dict) -> _Given:
@@ -200,30 +209,30 @@ def _hides_a_monitor(node: ast.Call, given: _Given, file: Scope) -> bool:
 def _callback(
     cls: External | SourceClass, node: ast.Call, given: _Given, file: Scope
 ) -> SourceMonitor | Skip | None:
-    step = file.source.step(cls.name, node)
+    link = file.source.link(cls.name, node)
     if isinstance(cls, SourceClass):
-        key = file.value(given[_RULES.option]) if _RULES.option in given else UNKNOWN
+        key = file.value(given["monitor"]) if "monitor" in given else UNKNOWN
         if type(key) is str and cls.framework is LIGHTNING:
-            return setting(key, step)
-        return Skip("monitor", step.place, f"`{cls.name}` may find its key in a way of its own")
+            return setting(key, link)
+        return Skip("monitor", link.place, f"`{cls.name}` may find its key in a way of its own")
     options = {name: file.value(value) for name, value in given.items()}
-    if node.args and cls.name.endswith(tuple(_RULES.key_comes_first)):
-        options[_RULES.option] = file.value(node.args[0])
+    if node.args and cls.name.endswith("EarlyStopping"):
+        options["monitor"] = file.value(node.args[0])
     if len(node.args) > 1 or "mode" in file.source.stored_on_others:
         options["mode"] = UNKNOWN
-    if _RULES.option in file.source.stored_on_others:
-        options[_RULES.option] = UNKNOWN  # the file sets it afterwards
-    return monitor_of(cls.name, options, step)
+    if "monitor" in file.source.stored_on_others:
+        options["monitor"] = UNKNOWN  # the file sets it afterwards
+    return monitor_of(cls.name, options, link)
 
 
 def _is_scheduler(node: ast.expr, given: _Given, file: Scope) -> bool:
     is_dict = not isinstance(node, ast.Call) or dotted(node.func) == "dict"
-    if not (is_dict and _RULES.option in given and given.keys() & _RULES.scheduler_keys):
+    if not (is_dict and "monitor" in given and given.keys() & {"scheduler", "lr_scheduler"}):
         return False
     if module_around(file, node.lineno):
         return True
     # In another function, a literal key counts as a setting.
-    return bool(file.source.around(node.lineno)) and not strings([given[_RULES.option]])
+    return bool(file.source.around(node.lineno)) and not strings([given["monitor"]])
 
 
 def _scheduler(node: ast.expr, given: _Given, file: Scope) -> SourceMonitor | Skip | None:
@@ -234,12 +243,12 @@ def _scheduler(node: ast.expr, given: _Given, file: Scope) -> SourceMonitor | Sk
     if names and not is_plateau:
         return None
     owner = "The plateau scheduler" if is_plateau else "The scheduler"
-    step = file.source.step(owner, node)
-    if module and any(source.mentions(_RULES.manual_schedulers) for source in module.sources):
-        return Skip("monitor", step.place, "the module may step its schedulers by itself")
+    link = file.source.link(owner, node)
+    if module and any(source.mentions("automatic_optimization") for source in module.sources):
+        return Skip("monitor", link.place, "the module may step its schedulers by itself")
     options = {name: file.value(value) for name, value in given.items()}
     options["mode"] = _plateau_mode(function, file)
-    monitor = monitor_of(owner, options, step)
+    monitor = monitor_of(owner, options, link)
     if isinstance(monitor, SourceMonitor):
         monitor.tentative |= not is_plateau or None in given or module is None
     return monitor

@@ -34,14 +34,15 @@ class Origins:
     def callbacks(self) -> list[Value]:
         """The classes in the file's lists of callbacks, and in other lists that hold a monitor."""
         source = self._file.source
-        monitors = set(source.calls(*LIGHTNING.monitors.classes))
-        nodes = source.nodes_near(*LIGHTNING.monitors.classes)
+        monitors = set(source.calls(*LIGHTNING.monitor_classes))
+        nodes = source.nodes_near(*LIGHTNING.monitor_classes)
         lists = [it for it in nodes if isinstance(it, ast.List) and monitors & {*it.elts}]
         return self.classes([*lists, *_given_to("callbacks", self._file)])
 
     def classes(self, given: Sequence[Value]) -> list[Value]:
         """The classes of expressions of the file, or of the results of functions."""
-        found, seen = [], set()
+        found: list[Value] = []
+        seen = set()
         work = [(thing, self._file) for thing in given]
         for thing, home in work:  # grows while it is read
             if isinstance(thing, ast.expr):
@@ -50,9 +51,14 @@ class Origins:
                 seen.add(thing)
             elif type(thing) is Function and isinstance(thing.node, ast.FunctionDef):
                 home = self._program.load(thing.source.path) or home
-                work += [(it, home) for it in _results(thing.node)]
+                returns = [it for it in statements(thing.node.body) if isinstance(it, ast.Return)]
+                work += [(it.value, home) for it in returns if it.value] or [(UNKNOWN, home)]
+            elif type(thing) is values.Bound:  # a class method
+                found += thing.args[:1] or [UNKNOWN]
+            elif type(thing) is values.DictValue:
+                found += thing.items.values()
             else:
-                found += _contents(thing)
+                found.append(thing)
         return found
 
     def _fitted(self, call: ast.Call) -> list[Value]:
@@ -87,12 +93,15 @@ def _parts(node: ast.expr, file: Scope) -> list[Value]:
 
 
 def _bound_to(node: ast.Name, file: Scope) -> list[Value]:
+    """All that a variable or a parameter may be given anywhere in the file."""
     found: list[Value] = _given_to(node.id, file)
     for function in file.source.around(node.lineno):
         if isinstance(function, Def) and node.id in annotations(function.args):
             found += _arguments(function, node.id, file) or [UNKNOWN]
     value = file.value(node)
-    return [*found, value] if not found or isinstance(value, Class | External | Function) else found
+    if not found or isinstance(value, Class | External | Function):
+        found.append(value)
+    return found
 
 
 def _arguments(function: Def, name: str, file: Scope) -> list[Value]:
@@ -106,14 +115,3 @@ def _given_to(name: str, file: Scope) -> list[ast.expr]:
     """All that the file puts into any variable, attribute, option or list of this name."""
     nodes = file.source.nodes_near(re.escape(name))
     return [value for node in nodes for target, value in named_values(node) if target == name]
-
-
-def _results(function: ast.FunctionDef) -> list[Value]:
-    returns = [it for it in statements(function.body) if isinstance(it, ast.Return)]
-    return [it.value for it in returns if it.value] or [UNKNOWN]
-
-
-def _contents(value: Value) -> list[Value]:
-    if type(value) is values.Bound:  # a class method
-        return [*value.args[:1]] or [UNKNOWN]
-    return list(value.items.values()) if type(value) is values.DictValue else [value]

@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 from hooklog._check.evaluator.values import HOLE, External, Value
 from hooklog._check.facts import Facts, Trace
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, framework_of
+from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, Framework, framework_of
 from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
 from hooklog._check.place import display_path
 from hooklog._check.readers.classes import SourceClass
@@ -59,11 +59,11 @@ class MonitorReader:
     @cached_property
     def _signs(self) -> Signs:
         python = self._python
-        classes = {name for framework in FRAMEWORKS for name in framework.monitors.classes}
-        options = {}
+        classes = {name for framework in FRAMEWORKS for name in framework.monitor_classes}
+        options: dict[str, Framework] = {}
         for framework in FRAMEWORKS:
-            if framework.monitors.signs and python.imports(*framework.packages):
-                options |= dict.fromkeys(framework.monitors.signs, framework)
+            if framework.monitor_options and python.imports(*framework.packages):
+                options |= dict.fromkeys(framework.monitor_options, framework)
         uses_lightning = bool(self._models) or python.imports(*LIGHTNING.packages)
         return Signs(sorted(classes | self._own_monitors), options, settings=uses_lightning)
 
@@ -128,7 +128,7 @@ class MonitorReader:
 
     @cached_property
     def _validates_within_epochs(self) -> bool:
-        name = LIGHTNING.monitors.within_epochs
+        name = "val_check_interval"
         blocks = (it for config in self._configs for it in config.blocks_with(name))
         in_python = any(it.mentions(name) for it in self._python.prefilter.search(name))
         return in_python or any(name in block.entries for block in blocks)
@@ -150,10 +150,12 @@ class MonitorReader:
         return [self._program.resolve(config.path, name) for name in config.classes()]
 
     def _with_subclasses(self, models: _Models) -> list[SourceClass]:
+        """These models and their subclasses, or all models if none is given."""
         subclasses = [cls for model in models for cls in self._python.subclasses.get(model, ())]
         return [*models, *subclasses] or self._models
 
     def _find_keys(self, models: _Models, fully: bool) -> LoggedKeys:
+        """The keys of these models and all callbacks: of their hooks, or `fully` of all methods."""
         classes = [*self._with_subclasses(models), *self._callbacks]
         of_leaves = self._traces([it for it in classes if it not in self._python.subclasses], fully)
         keys = LoggedKeys(LIGHTNING, of_leaves)
@@ -175,24 +177,24 @@ class MonitorReader:
 
     def _find_unseen_in(self, models: _Models) -> str:
         classes = self._with_subclasses(models)
-        if not any(LIGHTNING.training_hook in cls.methods() for cls in classes):
+        if not any("training_step" in cls.methods() for cls in classes):
             return "a model outside the project"
         if skipped := [it for it in (*classes, *self._callbacks) if not self._python.reader(it)]:
             return f"`{skipped[0].name}`, which was skipped,"
-        added = [it for cls in classes for it in self._callbacks_of(cls)]
-        return ("" if models else self._unseen_anywhere()) or _first_unseen([*classes, *added])
-
-    def _unseen_anywhere(self) -> str:
-        if not any(key.call for key in self._keys(frozenset(), fully=True)):
-            return "a subclass outside the project"  # classes that log nothing are bases for others
-        if self._program.failures:
-            return f"{display_path(min(self._program.failures))}, which cannot be read,"
-        return _first_unseen(filter(_logs, filter(looks_like_a_module, self._python.classes)))
-
-    def _callbacks_of(self, cls: SourceClass) -> list[Value]:
-        hook = cls.methods().get(LIGHTNING.callbacks_hook)
-        file = self._program.load(cls.source.path)
-        return self._origins(file).classes([hook]) if hook and file else []
+        if not models:  # it may be any model of the project
+            if not any(key.call for key in self._keys(models, fully=True)):
+                return "a subclass outside the project"  # classes that log nothing are bases
+            if self._program.failures:
+                return f"{display_path(min(self._program.failures))}, which cannot be read,"
+            for cls in filter(looks_like_a_module, self._python.classes):
+                if any(last_name(node) in LIGHTNING.log for node in ast.walk(cls.node)):
+                    return _first_unseen([cls])
+        added = []
+        for cls in classes:
+            hook = cls.methods().get("configure_callbacks")
+            if hook and (file := self._program.load(cls.source.path)):
+                added += self._origins(file).classes([hook])
+        return _first_unseen([*classes, *added])
 
 
 def _first_unseen(classes: Iterable[Value]) -> str:
@@ -206,9 +208,5 @@ def _first_unseen(classes: Iterable[Value]) -> str:
 
 def _is_harmless(name: str) -> bool:
     if framework_of(name) is LIGHTNING:
-        return name.rpartition(".")[2] not in LIGHTNING.monitors.opaque_classes
+        return name.rpartition(".")[2] not in ("LambdaCallback", "BoringModel")
     return name.partition(".")[0] in _NEUTRAL
-
-
-def _logs(cls: SourceClass) -> bool:
-    return any(last_name(node) in LIGHTNING.log for node in ast.walk(cls.node))

@@ -46,17 +46,17 @@ class Prefilter:
         if any(b"hooklog" in data for data in self.contents.values()):
             signs.append(r"\.(?:register|derive|steps|timer)\(")
         regexes = [re.compile(sign.encode()) for sign in signs]
-        found = [path for path, data in self.contents.items() if _may_matter(data, regexes)]
+        found = []
+        for path, data in self.contents.items():
+            has_sign = len(data) > MAX_CODE_BYTES or any(it.search(data) for it in regexes)
+            if has_sign or (_BASES.search(data) and _IMPORT.search(data)):
+                found.append(path)
         named = (*settings.bases, *settings.callbacks)
         return found + self.subclassing(re.split("[.:]", name)[-1] for name in named)
 
     def subclassing(self, names: Iterable[str]) -> list[str]:
         """The files that may derive a class from one of these, each name's only once."""
         return [path for name in names for path in self._subclassing.pop(name.encode(), ())]
-
-    def importing(self, package: str) -> Iterator[SourceFile]:
-        """The files that may import a package."""
-        return self.search(package, rf"(?:from|import|,)\s*{package}\b")
 
     def search(self, *patterns: str) -> Iterator[SourceFile]:
         """The files whose text matches all of some regexes. Those already parsed come first."""
@@ -65,8 +65,3 @@ class Prefilter:
             matches = all(regex.search(self.contents[path]) for regex in regexes)
             if matches and (scope := self._program.load(path)):
                 yield scope.source
-
-
-def _may_matter(data: bytes, signs: list[re.Pattern[bytes]]) -> bool:
-    has_sign = len(data) > MAX_CODE_BYTES or any(sign.search(data) for sign in signs)
-    return has_sign or bool(_BASES.search(data) and _IMPORT.search(data))

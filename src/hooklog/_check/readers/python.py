@@ -47,7 +47,7 @@ class PythonReader:
         self.imports = cache(self._find_import)
         self._log_names = sorted({*LOGBOOK.log, *LIGHTNING.log, program.settings.log})
         self._validators: dict[int, Validator] = {}  # by the id of their registry
-        self._inherited = Inherited()
+        self._inherited: Inherited = {}
         self._preset = cache(Registry.preset)
         self._is_called_from_inside = cache(usage.is_called_from_inside)
         self._is_called_from_outside = cache(self._find_outside_call)
@@ -56,7 +56,8 @@ class PythonReader:
             if path not in seen:
                 seen.add(path)
                 with program.reading(path):
-                    paths += prefilter.subclassing(cls.name for cls in self._open(path) if cls.kind)
+                    classes = self._open(path)
+                    paths += prefilter.subclassing(cls.name for cls in classes if cls.kind)
         for base, subclasses in self.subclasses.items():
             # A base is taken to run only as one of its subclasses.
             base.has_mixin |= all(it.has_mixin for it in subclasses if it not in self.subclasses)
@@ -80,7 +81,10 @@ class PythonReader:
             gc.collect()
             return []
         self.files.append(file)
-        classes = _classes_in(file)
+        classes = []
+        for node, parents in file.source.definitions:
+            if type(node) is ast.ClassDef and (cls := file.inner(*parents, node).cls):
+                classes.append(cls)
         self.classes += classes
         for cls in classes:
             for base in cls.lineage[1:]:
@@ -108,8 +112,11 @@ class PythonReader:
 
     def _find_import(self, *packages: str) -> bool:
         """Whether the project imports one of these packages."""
-        sources = (it for name in packages for it in self.prefilter.importing(name))
-        return any(usage.imports(source, packages) for source in sources)
+        for name in packages:
+            sources = self.prefilter.search(name, rf"(?:from|import|,)\s*{name}\b")
+            if any(usage.imports(source, packages) for source in sources):
+                return True
+        return False
 
     def _class_facts(self, cls: SourceClass) -> Iterator[ClassFacts]:
         if reader := self.reader(cls):
@@ -128,10 +135,11 @@ class PythonReader:
 
     def _find_reader(self, cls: SourceClass) -> ClassReader | None:
         """The reader of a class; None if it has no kind, or its rules are unknown."""
-        rules = self._rules(cls) if cls.kind else None
+        if cls.kind is None:
+            return None
+        rules = self._rules(cls)
         if isinstance(rules, str):
             self._skip(cls, rules)
-        if not isinstance(rules, Registry):
             return None
         validator = self._validators.setdefault(id(rules), Validator(rules))
         module = self._own_trainer if cls.framework.is_home_made else None
@@ -153,29 +161,24 @@ class PythonReader:
     def _rules(self, cls: SourceClass) -> Registry | str:
         """The rules of a class, or the reason why there are none."""
         framework, policy = cls.framework, self._policy
-        if (own := cls.registry()) is not values.MISSING:
-            return self._own_rules(own, cls)
+        own = cls.registry()
+        if type(own) is values.RegistryValue and own.rules is not None:
+            return own.rules
+        if own is not values.MISSING:
+            if policy.own_rules is None:
+                return "its registry cannot be read from the source, and there is no rule file"
+            return policy.rules if framework is LIGHTNING else policy.own_rules
         if framework.uses_logbook:
-            return self._adapter_rules(cls)
+            if not self.imports("hooklog"):
+                return f"it is for {framework.title}, where only calls on a logbook are checked"
+            if self._makes_a_registry:
+                return policy.own_rules or "the project may give the adapter its own registry"
+            return self._preset(framework.preset)
         if framework.is_home_made:
             return policy.own_rules or policy.rules
-        if cls.source.calls(framework.hookless_trainer) and not cls.source.calls(framework.trainer):
-            return f"its file runs it with {framework.hookless_trainer}, which has no logging rules"
+        if cls.source.calls("Fabric") and not cls.source.calls("Trainer"):
+            return "its file runs it with Fabric, which has no logging rules"
         return policy.rules
-
-    def _own_rules(self, registry: values.Value, cls: SourceClass) -> Registry | str:
-        if type(registry) is values.RegistryValue and registry.rules is not None:
-            return registry.rules
-        if self._policy.own_rules is None:
-            return "its registry cannot be read from the source, and there is no rule file"
-        return self._policy.rules if cls.framework is LIGHTNING else self._policy.own_rules
-
-    def _adapter_rules(self, cls: SourceClass) -> Registry | str:
-        if not self.imports("hooklog"):
-            return f"it is for {cls.framework.title}, where only calls on a logbook are checked"
-        if self._makes_a_registry:
-            return self._policy.own_rules or "the project may give the adapter its own registry"
-        return self._preset(cls.framework.preset)
 
     @cached_property
     def _makes_a_registry(self) -> bool:
@@ -230,11 +233,6 @@ def looks_like_a_module(cls: SourceClass) -> bool:
     """Whether a class of no known kind may have one through a base that cannot be read."""
     has_hooks = any(map(LIGHTNING.stage_of, cls.scope.bindings))
     return cls.kind is None and cls.has_unknown_base and has_hooks
-
-
-def _classes_in(file: Scope) -> list[SourceClass]:
-    chains = [(*it, node) for node, it in file.source.definitions if type(node) is ast.ClassDef]
-    return [cls for chain in chains if isinstance(cls := file.inner(*chain).cls, SourceClass)]
 
 
 def _may_be_ours(call: ast.Call, file: Scope) -> bool:

@@ -6,7 +6,7 @@ import sys
 from bisect import bisect_left
 from collections import defaultdict
 from functools import cached_property, partial, reduce
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from hooklog._check import syntax
 from hooklog._check.evaluator import values
@@ -15,28 +15,19 @@ from hooklog._check.evaluator.values import MISSING, UNKNOWN, Class, External, V
 from hooklog._check.frameworks import framework_of
 from hooklog._check.source import SourceFile
 
-
-class Importer(Protocol):
-    """What a scope needs from the program around it."""
-
-    def imported(self, path: str, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
-        """The value that one name of an import statement gets, in the file at `path`."""
-
-    def starred(self, path: str, node: ast.ImportFrom, name: str) -> Value:
-        """The value that `from ... import *` gives `name`; else MISSING."""
-
-    def class_of(self, scope: "Scope") -> Class:
-        """The class whose body is `scope`."""
+if TYPE_CHECKING:
+    from hooklog._check.readers.classes import SourceClass
+    from hooklog._check.readers.program import Program
 
 
 class Scope:
     """One file, class body or function. `node` is its tree, and `outer` what holds it."""
 
     def __init__(
-        self, importer: Importer, source: SourceFile, node: Any, outer: "Scope | None" = None
+        self, program: "Program", source: SourceFile, node: Any, outer: "Scope | None" = None
     ) -> None:
-        self.importer, self.source, self.node, self.outer = importer, source, node, outer
-        self.imported = partial(importer.imported, source.path)
+        self.program, self.source, self.node, self.outer = program, source, node, outer
+        self.imported = partial(program.imported, source.path)
         self.parameters = syntax.annotations(node.args) if isinstance(node, syntax.Def) else {}
         self._unconditional = set(node.body)
         self._values: dict[tuple[str, int], Value] = {}
@@ -48,15 +39,15 @@ class Scope:
         scope = self
         for node in nodes:
             if node not in scope._inner:
-                scope._inner[node] = Scope(self.importer, self.source, node, scope)
+                scope._inner[node] = Scope(self.program, self.source, node, scope)
             scope = scope._inner[node]
         return scope
 
     @cached_property
-    def cls(self) -> Class | None:
+    def cls(self) -> "SourceClass | None":
         """The class, if this is the body of one."""
         self.cls = None  # until it is made, for bases that go round in a circle
-        return self.importer.class_of(self) if isinstance(self.node, ast.ClassDef) else None
+        return self.program.class_of(self) if isinstance(self.node, ast.ClassDef) else None
 
     @property
     def around(self) -> "Scope":
@@ -113,7 +104,10 @@ class Scope:
         end = bisect_left(nodes, before, key=lambda node: node.lineno)
         if not end:
             return self._starred(name)
-        last = next((at for at in reversed(range(end)) if nodes[at] in self._unconditional), 0)
+        # The last statement that is sure to run counts, and so may those after it.
+        last = end - 1
+        while last > 0 and nodes[last] not in self._unconditional:
+            last -= 1
         if end - last > 1:
             return likeliest([self._bound_by(node, name) for node in nodes[last:end]])
         return self._bound_by(nodes[last], name)
@@ -133,23 +127,23 @@ class Scope:
         if isinstance(node, syntax.Def):
             return self.function(node)
         if isinstance(node, ast.With) and len(self.bindings[name]) == 1:
-            managers = [it.context_expr for it in node.items if _sets(it, name)]
-            manager = self.evaluator(node).visit(managers[0]) if managers else UNKNOWN
-            return manager if type(manager) is values.LogbookValue else UNKNOWN
-        is_assignment = isinstance(node, ast.Assign | ast.AnnAssign)
-        return self._assigned(node, name) if is_assignment else UNKNOWN
+            for item in node.items:
+                if getattr(item.optional_vars, "id", None) == name:
+                    manager = self.evaluator(node).visit(item.context_expr)
+                    return manager if type(manager) is values.LogbookValue else UNKNOWN
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            return self._assigned(node, name)
+        return UNKNOWN
 
     def _assigned(self, node: Any, name: str) -> Value:
+        """The value that `node` assigns to a name, if it can be trusted to stay so."""
         evaluator = self.evaluator(node)
         # Worked out once, so that all who use a registry see what is registered with it.
         if node.value not in self._right_sides:
             self._right_sides[node.value] = evaluator.visit(node.value)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             evaluator.assign(target, self._right_sides[node.value])
-        return self._variable(name, evaluator.locals.get(name, UNKNOWN), node)
-
-    def _variable(self, name: str, value: Value, node: ast.stmt) -> Value:
-        """The value that `node` assigns to a name, if it can be trusted to stay so."""
+        value = evaluator.locals.get(name, UNKNOWN)
         if isinstance(value, Class | External):
             return value
         if name in self.source.rebound or node is not self.bindings[name][0]:
@@ -171,7 +165,7 @@ class Scope:
         if hasattr(builtins, name):
             return MISSING
         for node in reversed(self.bindings.get("*", ())):
-            if (found := self.importer.starred(self.source.path, node, name)) is not MISSING:
+            if (found := self.program.starred(self.source.path, node, name)) is not MISSING:
                 return found
         return MISSING
 
@@ -182,10 +176,6 @@ class _Above:
     def __init__(self, scope: Scope, line: int) -> None:
         self.source, self.imported = scope.source, scope.imported
         self.lookup = partial(scope.lookup, before=line)
-
-
-def _sets(item: ast.withitem, name: str) -> bool:
-    return isinstance(item.optional_vars, ast.Name) and item.optional_vars.id == name
 
 
 def unless_changed(value: Value, name: str, source: SourceFile) -> Value:

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, cached_property
 
 from hooklog._check.evaluator.values import HOLE
-from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.keys import SourceMonitor
+from hooklog._check.keys import LOADER_SUFFIX, SourceMonitor
 from hooklog._check.readers.configs import ConfigFile
 from hooklog._check.readers.prefilter import Prefilter
 from hooklog._check.source import SourceFile
@@ -21,7 +20,8 @@ _WORD = re.compile("[A-Za-z]+")
 _SHORTEST_WORD = 4  # among shorter ones, one letter off is another metric: `map`, `mae`, `max`
 # A setting of such a name repeats a monitor's key, and so is no sign that something logs it.
 _REPEATS_A_MONITOR = re.compile("monitor|filename", re.IGNORECASE)
-_TAKE_A_KEY_FIRST = (*LIGHTNING.monitors.key_comes_first, "monitor")
+_TAKE_A_KEY_FIRST = ("EarlyStopping", "monitor")
+_ADDED_BY_LIGHTNING = ("step", "epoch", "dataloader", "idx")
 
 
 class Typos:
@@ -42,14 +42,22 @@ class Typos:
             return []
         key = monitor.key
         near = [name for name in monitor.keys.names if _letters(name) == _letters(key)]
-        return [] if near and patterns and any(map(self._has_text, _pieces(key))) else near
+        if near and patterns:
+            # Code would put the key together from strings such as `val/` or `/loss`.
+            joints = [match.start() for match in re.finditer(r"[\W_]", key)]
+            pieces = [key, *(key[: at + 1] for at in joints), *(key[at:] for at in joints)]
+            if any(map(self._has_text, pieces)):
+                return []
+        return near
 
     def _one_letter_off(self, monitor: SourceMonitor, patterns: list[str]) -> list[str]:
         """The keys that it is one typo away from, in a word that the project never uses."""
         strange = [it for it in _WORD.finditer(monitor.key) if self._is_strange(it[0])]
-        if len(strange) != 1 or re.search(f"[A-Za-z]{HOLE}|{HOLE}[A-Za-z]", " ".join(patterns)):
+        computes_words = re.search(f"[A-Za-z]{HOLE}|{HOLE}[A-Za-z]", " ".join(patterns))
+        if len(strange) != 1 or computes_words:
             return []
-        word, (start, end) = strange[0][0], strange[0].span()
+        word = strange[0].group()
+        start, end = strange[0].span()
         before, after = monitor.key[:start], monitor.key[end:]
         near = _logged_near(monitor.keys.names, before, word, after)
         if not near and (patterns or monitor.unseen_code):
@@ -57,15 +65,19 @@ class Typos:
         return [before + it + after for it in near]
 
     def _is_strange(self, word: str) -> bool:
+        """Whether the project uses neither a word nor all its parts in camel case."""
         whole = word.lower()
-        if whole in LIGHTNING.monitors.added_words or self._has_word(whole, True):
+        if whole in _ADDED_BY_LIGHTNING or self._has_word(whole, in_names=True):
             return False
         parts = _words_of(word) - {whole}
-        return not parts or not all(self._has_word(part, True) for part in parts)
+        return not parts or not all(self._has_word(part, in_names=True) for part in parts)
 
     def _used_near(self, word: str) -> list[str]:
+        """The words in the project's strings that are one typo away from `word`."""
         near = sorted(it for it in self._raw_words if is_one_typo(it, word))
-        return [it for it in near if len(it) >= _SHORTEST_WORD and self._has_word(it, False)]
+        return [
+            it for it in near if len(it) >= _SHORTEST_WORD and self._has_word(it, in_names=False)
+        ]
 
     @cached_property
     def _raw_words(self) -> set[str]:
@@ -111,18 +123,12 @@ def _repeats(node: ast.AST) -> list[ast.expr]:
 
 def _logged_near(names: list[str], before: str, word: str, after: str) -> list[str]:
     """The words that make one of `names` between `before` and `after`, and are close to `word`."""
-    tail = re.sub(LIGHTNING.monitors.suffix, "", after)
+    tail = LOADER_SUFFIX.sub("", after)
     shape = re.compile(f"{re.escape(before)}([A-Za-z]+){re.escape(tail)}")
     near = [it[1] for it in map(shape.fullmatch, names) if it and is_one_typo(it[1], word)]
     if len(word) >= _SHORTEST_WORD:
         return near
     return [it for it in near if len(it) != len(word) or sorted(it) == sorted(word)]
-
-
-def _pieces(key: str) -> list[str]:
-    """The strings from which code would put the key together, as `val/` or `/loss`."""
-    joints = [match.start() for match in re.finditer(r"[\W_]", key)]
-    return [key, *(key[: at + 1] for at in joints), *(key[at:] for at in joints)]
 
 
 def _letters(key: str) -> str:

@@ -33,11 +33,7 @@ def is_called_from_inside(name: str, source: SourceFile) -> bool:
         is_named = name in (getattr(node, "id", None), *strings([node]))
         if is_named or _owner_of(name, node) not in (None, "super"):
             return True
-    return _is_put_together(name, source)
-
-
-def _is_put_together(name: str, source: SourceFile) -> bool:
-    """Whether a `getattr` may make the name, as with `f"{stage}_step"`."""
+    # A `getattr` may make the name, as with `f"{stage}_step"`.
     wanted = [it for call in source.calls("getattr") for arg in call.args for it in ast.walk(arg)]
     return any(text.startswith("_") and name.endswith(text) for text in strings(wanted))
 

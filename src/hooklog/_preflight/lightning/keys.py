@@ -1,19 +1,18 @@
 """The monitors of a Lightning fit, against the keys that its source may log."""
 
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from hooklog._check.evaluator.values import HOLE, matches
 from hooklog._check.facts import BranchKind
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.keys import Key, LoggedKeys, hidden
-from hooklog._check.readers.live import is_library
+from hooklog._check.keys import BUILT_IN, Key, LoggedKeys, hidden
 from hooklog._core.monitors import NOT_LOGGED, Logged, Moment, Verdict, Watch, judge_monitor
-from hooklog._preflight.faults import SEEMS_NOT_LOGGED, findings_of
 from hooklog._preflight.lightning.run import LightningRun
+from hooklog._preflight.live import is_library
+from hooklog._preflight.run import SEEMS_NOT_LOGGED
 
 # Code that sets one of these during the run may yet give a monitor its key.
 _SETTINGS = ("monitor", "limit_val_batches", "check_val_every_n_epoch", "val_check_batch")
@@ -39,7 +38,7 @@ class FitKeys:
         """Add keys that monitors can see from the start, whatever the source says."""
         self.keys.add(*map(Key, names))
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[CheckFinding]:
         """The faults of the fit's monitors."""
         watches = self.run.schedule.watches
         if any(map(self.run.live.may_change, _SETTINGS)):
@@ -47,8 +46,8 @@ class FitKeys:
         findings = []
         for watch in watches:
             found = self.matching(watch.key)
-            findings += findings_of(self.judge(watch, found, watches), found)
-        return self.run.unsilenced(findings)
+            findings += self.run.monitor_findings(self.judge(watch, found, watches), found)
+        return findings
 
     def judge(self, watch: Watch, found: list[Key], others: Sequence[Watch] = ()) -> Verdict:
         """The verdict on a monitor whose key can be any of `found`."""
@@ -76,7 +75,7 @@ class FitKeys:
     def is_built_in(self, name: str) -> bool:
         """Whether Lightning may log it. LearningRateMonitor uses the names of schedulers."""
         rates = tuple(it.name for it in self.run.trainer.lr_scheduler_configs if it.name)
-        return bool(re.fullmatch(LIGHTNING.monitors.built_in, name)) or name.startswith(rates)
+        return bool(BUILT_IN.fullmatch(name)) or name.startswith(rates)
 
     def matching(self, name: str) -> list[Key]:
         """The keys that can be `name`."""
@@ -118,8 +117,13 @@ class FitKeys:
         return numbers if is_of_batch and adds in (None, True) else ["", *numbers]
 
     def _names(self) -> set[str]:
-        known = [(key.pattern, self._suffixes(key)) for key in self.keys if HOLE not in key.pattern]
-        return {name + it for name, ends in known for it in ([""] if "" in ends else ends)}
+        """The fully known keys, as a monitor must name them."""
+        names = set()
+        for key in self.keys:
+            if HOLE not in key.pattern:
+                suffixes = self._suffixes(key)
+                names |= {key.pattern} if "" in suffixes else {key.pattern + it for it in suffixes}
+        return names
 
 
 def moment_of(key: Key) -> Moment:

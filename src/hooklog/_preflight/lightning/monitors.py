@@ -9,11 +9,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from hooklog._check.keys import hidden
-from hooklog._check.readers.live import is_library
 from hooklog._core.monitors import Level, Logged, Moment, Obstacle, Watch
-
-__all__ = ["Schedule", "hidden", "saves_on_a_schedule", "visible_keys"]
+from hooklog._preflight.live import is_library
 
 _COUNTERS = ("epoch", "step")  # a checkpoint callback supplies these itself
 _SOON = 1e-9  # a share of an epoch that is less than any batch

@@ -1,8 +1,8 @@
 """The user's own reads of `callback_metrics`: whether the key is there, fresh, and of the epoch."""
 
 from hooklog._check.evaluator.values import HOLE
-from hooklog._check.facts import LogCall, MetricRead, Trace
-from hooklog._check.finding import Finding
+from hooklog._check.facts import MetricRead, Trace
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import LIGHTNING
 from hooklog._check.keys import Key
 from hooklog._core.monitors import Logged, Moment, MonitorError, Obstacle, Watch, judge_monitor
@@ -25,10 +25,10 @@ _FIRST_HOOKS = {
 }
 
 
-def read_findings(keys: FitKeys) -> list[Finding]:
+def read_findings(keys: FitKeys) -> list[CheckFinding]:
     """A warning for each faulty read in the hooks of a fit."""
     findings = [
-        Finding.of_monitor(fault, read.path, trace.hook)
+        CheckFinding.of_monitor(fault, read.path, trace.hook)
         for trace in keys.run.traces
         if LIGHTNING.stage_of(trace.hook) in ("train", "validate")
         for read in trace.reads
@@ -63,14 +63,11 @@ def _too_early(run: LightningRun, trace: Trace, key: Key) -> Obstacle | None:
     fix = f"Read it in `{following if call.hook == first else first}`."
     if _HOOKS.index(hook) < _HOOKS.index(first):
         return Obstacle(f"which gets its epoch value later, {stale}", fix)
-    if hook == first == call.hook and _turn(run, trace) < _turn(run, _trace_of(run, call)):
+    logging = next(it for it in run.traces if call in it.calls)
+    if hook == first == call.hook and _turn(run, trace) < _turn(run, logging):
         order = "callbacks run in their order, and then the module"
         return Obstacle(f"which {key.source} logs later ({order}), {stale}", fix)
     return None
-
-
-def _trace_of(run: LightningRun, call: LogCall) -> Trace:
-    return next(trace for trace in run.traces if call in trace.calls)
 
 
 def _turn(run: LightningRun, trace: Trace) -> int:

@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.readers.live_run import LiveRun
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 from hooklog._preflight.lightning.monitors import Schedule
+from hooklog._preflight.run import LiveRun
 
 _IN_EVERY_RUN = r"setup|teardown|configure_model|on_\w+_batch_transfer|transfer_batch_to_device"
 _IN_EVERY_FIT = r"on_(fit|train)_\w*(start|end)|training_\w+|configure_optimizers"
@@ -34,7 +34,7 @@ class LightningRun(LiveRun):
         """The monitors and validations, if the run is a fit."""
         return Schedule(self.trainer, self.package)
 
-    def hook_findings(self) -> list[Finding]:
+    def hook_findings(self) -> list[CheckFinding]:
         """The faults of the run's own hooks. A fit also has those of the runs that may follow."""
         findings = self.findings(distributed=self.trainer.world_size > 1)
         if getattr(self.trainer, "barebones", False):  # which turns logging off
@@ -43,7 +43,7 @@ class LightningRun(LiveRun):
             findings = [it for it in findings if not it.hook or self._is_sure_to_run(it.hook)]
         return [replace(it, certain=self._is_certain(it)) for it in findings]
 
-    def _is_certain(self, finding: Finding) -> bool:
+    def _is_certain(self, finding: CheckFinding) -> bool:
         warns = getattr(self.module, "hooklog_on_violation", "raise") != "raise"
         raises = finding.certain and (finding.code in _OF_METHODS or not warns)
         return raises and self._is_sure_to_run(finding.hook or "")

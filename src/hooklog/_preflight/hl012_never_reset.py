@@ -4,10 +4,10 @@ import ast
 from collections.abc import Iterator, Sequence
 
 from hooklog._check.evaluator.values import Function
-from hooklog._check.finding import Finding
+from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.readers.live import LiveClass, has_base
 from hooklog._check.syntax import last_name
+from hooklog._preflight.live import LiveClass, has_base
 
 # These are often meant to span the whole run: the best value so far, or the tokens seen.
 _CUMULATIVE = ("MaxMetric", "MinMetric", "SumMetric", "MinMaxMetric", "Running", "MetricTracker")
@@ -16,7 +16,7 @@ _KEEP_THE_STATE = ("update", "forward", "compute", "to", "items", "keys")
 _Use = tuple[ast.Attribute, ast.AST, Function]  # an attribute, the node around it, and its method
 
 
-def never_reset(classes: Sequence[LiveClass]) -> Iterator[Finding]:
+def never_reset(classes: Sequence[LiveClass]) -> Iterator[CheckFinding]:
     """The metrics that the code of these classes does nothing with but update and compute."""
     metrics = {name for cls in classes for name, it in cls.attributes.items() if _is_metric(it)}
     uses = list(_attributes_in(classes)) if metrics else []
@@ -25,15 +25,15 @@ def never_reset(classes: Sequence[LiveClass]) -> Iterator[Finding]:
         yield from filter(None, (_judge(name, uses) for name in sorted(metrics)))
 
 
-def _judge(name: str, uses: list[_Use]) -> Finding | None:
+def _judge(name: str, uses: list[_Use]) -> CheckFinding | None:
     if not all(_keeps_the_state(*use) for use in uses if use[0].attr == name):
         return None
     for node, _, method in uses:
         if (last_name(node.value), node.attr) == (name, "compute") and _may_repeat(method.name):
-            step = method.source.step(method.name, node)
+            link = method.source.link(method.name, node)
             message = f"`{name}` is computed and never reset, so its values mix in earlier epochs."
             fix = f"Call `{name}.reset()` after `compute()`, or log the metric object itself."
-            return Finding("HL012", step.place, message, fix, step.name, (step,))
+            return CheckFinding("HL012", link.place, message, fix, link.name, (link,))
     return None
 
 

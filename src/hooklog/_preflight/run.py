@@ -11,16 +11,22 @@ from hooklog._check import codes
 from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.tracer import Context
 from hooklog._check.evaluator.values import UNKNOWN, Value
-from hooklog._check.facts import Facts, LogCall, Trace
-from hooklog._check.finding import NO_PLACE, Finding
+from hooklog._check.facts import Facts, Trace
+from hooklog._check.finding import NO_PLACE, CheckFinding
 from hooklog._check.frameworks import LOGBOOK, ClassKind, Framework
 from hooklog._check.ignores import Ignores
+from hooklog._check.keys import Key
 from hooklog._check.readers.hooks import ClassReader
-from hooklog._check.readers.live import Live, LiveClass, has_base, is_library
-from hooklog._check.readers.live_metrics import never_reset
 from hooklog._check.readers.usage import is_called_from_inside
 from hooklog._check.syntax import last_name
+from hooklog._core.monitors import NOT_LOGGED, Obstacle, Verdict
 from hooklog._core.validator import Validator
+from hooklog._preflight.hl012_never_reset import never_reset
+from hooklog._preflight.live import Live, LiveClass, has_base, is_library
+
+SEEMS_NOT_LOGGED = Obstacle(
+    "which nothing seems to log where a monitor can see it", NOT_LOGGED.fix, certain=False
+)
 
 
 class LiveRun:
@@ -47,7 +53,8 @@ class LiveRun:
         self.classes = [live.module, *others]
         # All source is read first, since any of it may change an attribute of the module.
         self.unread = [name for cls in self.classes for name in cls.unread()]
-        known = {} if is_training and not _sets_mode(live) else {"training": UNKNOWN}
+        sets_mode = any(re.search(r"(self|module)\.\w+$", it) for it in live.calls("eval", "train"))
+        known = {} if is_training and not sets_mode else {"training": UNKNOWN}
         summaries = Summaries(live.files, self.classes, {*framework.log, *LOGBOOK.log})
         context = Context(framework, validator, summaries, live.module, known, validator.registry)
         self.readers = [ClassReader(cls, context) for cls in self.classes]
@@ -57,24 +64,34 @@ class LiveRun:
         """The traces of all methods, hooks or not."""
         return [trace for reader in self.readers for trace in reader.all_traces]
 
-    @property
-    def calls(self) -> list[LogCall]:
-        """The logging calls of all traces."""
-        return [call for trace in self.traces for call in trace.calls]
-
-    def findings(self, *, distributed: bool = True) -> list[Finding]:
+    def findings(self, *, distributed: bool = True) -> list[CheckFinding]:
         """The faults of the hooks and of their calls."""
         classes = [reader.facts(NO_PLACE) for reader in self.readers]
         for facts in classes:
             facts.is_called = self._may_be_called
         # A home-made trainer also logs in its loop, inside `with book.hook(...)`.
-        loop = [] if self.framework.preset else [it for it in self.traces if it.hook is None]
+        loop = [it for it in self.traces if it.hook is None] if self.framework.is_home_made else []
         judged = codes.judge(Facts(classes, loop, distributed=distributed))
-        found = [*(it for it in judged if isinstance(it, Finding)), *never_reset(self.classes)]
+        found = [*(it for it in judged if isinstance(it, CheckFinding)), *never_reset(self.classes)]
         return [*self.unsilenced(found), *self._without_source()]
 
-    def unsilenced(self, findings: Sequence[Finding]) -> list[Finding]:
+    def monitor_findings(self, verdict: Verdict, keys: Sequence[Key]) -> list[CheckFinding]:
+        """The faults of a monitor whose key is one of `keys`.
+
+        A live monitor has no line. If its key does arrive, the fault stands at the call that logs
+        it, where a comment can silence it.
+        """
+        paths = [key.call.path for key in keys if key.call and verdict.fed_by]
+        findings = [
+            CheckFinding.of_monitor(fault, paths[0] if paths and fault.code != "HL013" else ())
+            for fault in verdict.faults
+        ]
+        return self.unsilenced(findings)
+
+    def unsilenced(self, findings: Sequence[CheckFinding]) -> list[CheckFinding]:
         """Those of `findings` that no `# hooklog: ignore` is for."""
+        if not findings:
+            return []
         ignores = Ignores(self.live.files)
         return [finding for finding in findings if not ignores.silences(finding)]
 
@@ -96,7 +113,9 @@ class LiveRun:
         if any(name not in rules or self.validator.can_log(name) for name in self.unread):
             return True
         parts = [it for cls in self.classes for it in cls.attributes.values()]
-        parts += [it for part in parts for it in _submodules(part)]
+        parts += [
+            it for part in parts if has_base(part, "torch", "Module") for it in part.modules()
+        ]
         unread = filter(self._is_unread, parts)
         return any(self._holds(part, it) for part in unread for it in (self.objects[0], owner))
 
@@ -109,6 +128,7 @@ class LiveRun:
         return not is_library(type(thing)) and all(thing is not it for it in self.objects)
 
     def _holds(self, part: object, target: object) -> bool:
+        """Whether `part` has `target`, or one of its methods, within reach."""
         held = list(getattr(part, "__dict__", {}).values())
         if has_base(target, "hooklog", "Logbook"):  # which is often a global
             for method in filter(isfunction, vars(type(part)).values()):
@@ -121,7 +141,7 @@ class LiveRun:
     def _may_be_called(self, name: str) -> bool:
         return any(is_called_from_inside(name, source) for source in self.live.files)
 
-    def _without_source(self) -> Iterator[Finding]:
+    def _without_source(self) -> Iterator[CheckFinding]:
         for cls in self.classes:
             names = [
                 f"`{name}`"
@@ -133,19 +153,11 @@ class LiveRun:
             if names:
                 message = f"`{cls.name}` has no source for {', '.join(names)}: that is not checked."
                 fix = "Define the class in a file or a notebook, or use `hooklog dry-run`."
-                yield Finding("HL000", NO_PLACE, message, fix)
+                yield CheckFinding("HL000", NO_PLACE, message, fix)
 
 
 def _names_in(function: Value) -> set[str]:
     return set(map(last_name, ast.walk(function.node)))
-
-
-def _sets_mode(live: Live) -> bool:
-    return any(re.search(r"(self|module)\.\w+$", call) for call in live.calls("eval", "train"))
-
-
-def _submodules(part: Any) -> list[object]:
-    return list(part.modules()) if has_base(part, "torch", "Module") else []
 
 
 def _items(thing: object) -> list[object]:

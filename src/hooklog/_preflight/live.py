@@ -73,7 +73,8 @@ class Live:
         self._definitions: dict[str, dict[tuple[str, int], tuple[Def, SourceFile]]] = {}
         self.function = cache(self._function)
         self.cls = cache(lambda python_type: LiveClass(self, python_type))
-        self._module, self.module = module, LiveClass(self, type(module), module, ClassKind.MODULE)
+        self._module = module
+        self.module = LiveClass(self, type(module), module, ClassKind.MODULE)
 
     def value(self, thing: Any, depth: int = 0) -> Value:
         """What the evaluator can know of a live object, which lies `depth` containers deep."""
@@ -138,7 +139,8 @@ class Live:
         return function
 
     def _read(self, path: str, names: dict[str, Any]) -> None:
-        text, self._definitions[path] = "".join(linecache.getlines(path, names)), {}
+        self._definitions[path] = {}
+        text = "".join(linecache.getlines(path, names))
         with suppress(SourceError):
             check_size(len(text), MAX_CODE_BYTES)
             source = self._parsed[path] = self._parsed.get(path) or SourceFile(path, text)
@@ -193,11 +195,12 @@ class LiveClass(Class):
         self, live: Live, python_type: type, instance: object = None, kind: ClassKind | None = None
     ) -> None:
         self.live, self.python_type, self.name = live, python_type, python_type.__name__
-        self.kind, self.framework = kind, live.framework if kind else home_made()
+        self.kind = kind
+        self.framework = live.framework if kind else home_made()
         # Lightning gives each callback the module's logging methods, in place of its own.
-        is_given = kind is ClassKind.CALLBACK and self.framework.callbacks_get_log
+        is_given = kind is ClassKind.CALLBACK and self.framework is LIGHTNING
         self._given = self.framework.log if is_given else {}
-        self._is_trainer = kind is ClassKind.MODULE and not self.framework.preset
+        self._is_trainer = kind is ClassKind.MODULE and self.framework.is_home_made
         self._own_log = self.framework.log if self._is_trainer and not live.follows_log else {}
         self.attributes = _attributes_of(instance)
         for name in self._given:
@@ -213,11 +216,16 @@ class LiveClass(Class):
             bases = bases[bases.index(after.python_type) + 1 :]
         base = next((base for base in bases if name in vars(base)), None)
         if base is None or name in self._given:
-            return MISSING if after else self._of_logbook(name)
+            # A hook that calls a logging method which its trainer lacks was given the logbook.
+            if self._is_trainer and name in LOGBOOK.log and not after:
+                return Bound(LOGBOOK.log[name], (LogbookValue(),))
+            return MISSING
         if is_library(base):
             return self.framework.log.get(name, MISSING)
         member = self._defined_in(base, name)
-        return _as_log_method(member) if name in self._own_log else member
+        if name in self._own_log:  # which is judged where it is called, and not followed
+            return LogMethod(positional(member.node.args)[1:] if type(member) is Function else [])
+        return member
 
     def attribute(self, name: str) -> Value:
         held = self.attributes.get("_hparams" if name == "hparams" else name, MISSING)
@@ -257,19 +265,15 @@ class LiveClass(Class):
         members = {it: self.member(it) for it in self.callables if it not in self.attributes}
         return {name: member for name, member in members.items() if type(member) is Function}
 
-    def _of_logbook(self, name: str) -> Value:
-        """A hook that calls a logging method which its trainer lacks was given the logbook."""
-        is_log = self._is_trainer and name in LOGBOOK.log
-        return Bound(LOGBOOK.log[name], (LogbookValue(),)) if is_log else MISSING
-
     def _defined_in(self, base: type, name: str) -> Value:
         raw = vars(base)[name]
         function = _function_of(raw)
         if not isinstance(function, FunctionType):
             return UNKNOWN if self.live.may_change(name) else self.live.value(raw)
         found = self.live.function(function, self.live.cls(base))
-        # `x = property(get_x)` does not show in the source of `get_x`.
-        return found if found is UNKNOWN or raw is function or found.decorators else UNKNOWN
+        if found is not UNKNOWN and raw is not function and not found.decorators:
+            return UNKNOWN  # `x = property(get_x)` does not show in the source of `get_x`
+        return found
 
 
 def _metric(thing: Any) -> Value:
@@ -279,11 +283,6 @@ def _metric(thing: Any) -> Value:
         return MetricValue(tuple(thing.keys()), gives_numbers=plain)
     is_metric = hasattr(type(thing), "compute") and hasattr(type(thing), "reset")
     return MetricValue() if is_metric else UNKNOWN
-
-
-def _as_log_method(member: Value) -> LogMethod:
-    """A home-made trainer's logging method is judged where it is called, and not followed."""
-    return LogMethod(positional(member.node.args)[1:] if type(member) is Function else [])
 
 
 def _attributes_of(instance: Any) -> dict[str, Any]:
