@@ -178,6 +178,19 @@ def test_ranks_that_number_their_steps_differently_are_told(rank):
     assert ["same number on every rank" in it for it in messages] == on_first(rank, [True])
 
 
+@on_ranks()
+def test_a_value_that_one_rank_logs_after_the_loop_moves_the_next_step_on_all(rank):
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        for epoch in range(2):
+            with book.epoch():
+                book.log(["a", "n"][epoch], 1, reduce="sum")
+                book.end_step()
+                if (rank, epoch) == (1, 0):
+                    book.log("n", 1, reduce="sum")
+    assert curve(records) == on_first(rank, [(0, {"a": 2}), (1, {"n": 1}), (2, {"n": 2})])
+
+
 def join(rank, window, wanted):
     model, records = DistributedDataParallel(torch.nn.Linear(2, 1)), []
     with Logbook(sinks=[records.append], window=window) as book:

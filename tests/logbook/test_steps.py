@@ -423,6 +423,7 @@ def test_a_misspelt_hook_is_told_long_before_a_long_epoch_ends():
     [
         ("x. x | x.", [(0, "x"), (1, "x"), (2, "x")]),  # a batch that is left over is a step
         ("x. y | x. x. y", [(0, "x"), (1, "y"), (1, "x"), (2, "x"), (3, "y")]),  # this is none
+        ("x. y x. y | x.", [(0, "x"), (1, "x", "y"), (2, "y"), (2, "x")]),  # nor is this
         ("x. y | y.", [(0, "x"), (1, "y"), (2, "y")]),
         ("x | x | x.", [(0, "x"), (1, "x"), (2, "x")]),
         ("x5 x | x6", [(5, "x"), (6, "x")]),
@@ -441,7 +442,7 @@ def test_a_series_never_has_two_values_at_one_step(records, window, program, wan
                 if end:
                     book.end_step(None if end == ["."] else int(end[0]))
     book.close()
-    assert [(record.step, *record.values) for record in records] == wanted
+    assert [(record.step, *sorted(record.values)) for record in records] == wanted
 
 
 def test_a_derived_key_combines_the_batches_with_the_end_hook_but_not_with_another_epoch(records):

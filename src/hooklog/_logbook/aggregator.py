@@ -9,7 +9,7 @@ from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
 from hooklog._core.stage import Loop
 from hooklog._core.text import plain, printable
-from hooklog._logbook import process, slips
+from hooklog._logbook import closing, process, slips, unfinished
 from hooklog._logbook.accumulator import Held
 from hooklog._logbook.courier import Courier
 from hooklog._logbook.delivery import Delivery
@@ -17,7 +17,7 @@ from hooklog._logbook.epoch import Epoch, Series
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.exact import Part, result
 from hooklog._logbook.keys import Spec
-from hooklog._logbook.meetings import NoFirstRank, Visit
+from hooklog._logbook.meetings import Visit
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.record import Record
 from hooklog._logbook.reduction import Boundary, Reduced, Reducer
@@ -93,8 +93,8 @@ class Aggregator:
         seconds = epoch.clock.end_step()
         if self.drivers and (driver := self.drivers.get((threading.get_ident(), epoch.stage))):
             driver.on_step_end(epoch, seconds)
-        if timeline.steps.is_taken and number is None:
-            self._skip_taken_number(epoch)
+        if epoch.first_keys is None:
+            unfinished.before_first_step(timeline, epoch, number is not None)
         if courier.window:
             epoch.fill_window()
             timeline.end_step(epoch, number)
@@ -171,47 +171,16 @@ class Aggregator:
         step.is_numbered = not step.is_window and self.timeline.is_training(epoch)
         return step
 
-    def _end_unfinished_step(self, epoch: Epoch, sync: bool, *, may_go_on: bool) -> None:
-        """Send off the step values that no step has ended, under the number of the step under way.
-
-        If they are those of a batch, they count as a step. Others, such as a learning rate after
-        the loop, leave the number to the next step.
-        """
-        timeline, holding = self.timeline, epoch.holding("step")
+    def end_unfinished_step(self, epoch: Epoch, sync: bool, *, may_go_on: bool) -> None:
+        """Send off a partial window, or the step values that no step has ended."""
         if self.courier.window and epoch.window_steps:
             self.end_window(epoch, sync)
-            return
-        if not holding:
-            return
-        if may_go_on and any(series.step.count > 2 for series in holding):
-            self.tell_if_steps_never_end(epoch)
-        is_training, is_batch = timeline.is_training(epoch), self._repeats_last_step(epoch)
-        has_no_number = epoch.is_numbered and timeline.steps.following > timeline.steps.now
-        if is_training and is_batch and has_no_number and may_go_on:
-            return  # only the user knows its number, so it goes on in the next epoch
-        self._skip_taken_number(epoch)
-        if is_batch or not is_training:
-            timeline.end_step(epoch, None)
-        else:
-            timeline.enter_step(epoch)
-            timeline.steps.is_taken = True
-        self.end_window(epoch, sync, is_afterthought=is_training and not is_batch)
-
-    def _repeats_last_step(self, epoch: Epoch) -> bool:
-        """Return whether a key of the step under way has a value at the last step too."""
-        self.courier.release()
-        keys = [str(series.step_key) for series in epoch.holding("step")]
-        readings = [self.delivery.readings.find(key, epoch.stage) for key in keys]
-        return any(it is not None and it.step == self.timeline.steps.now for it in readings)
-
-    def _skip_taken_number(self, epoch: Epoch) -> None:
-        """A series has one value at a step, also if an unfinished step has given it one."""
-        timeline = self.timeline
-        if timeline.steps.is_taken and timeline.is_training(epoch):
-            if self._repeats_last_step(epoch):
-                timeline.steps.count()
-                timeline.stages[epoch.stage].steps.count()
-            timeline.steps.is_taken = False
+        elif holding := epoch.holding("step"):
+            if may_go_on and any(series.step.count > 2 for series in holding):
+                self.tell_if_steps_never_end(epoch)
+            steps_before = epoch.steps
+            if unfinished.number_leftovers(self.timeline, epoch, may_go_on):
+                self.end_window(epoch, sync, is_afterthought=epoch.steps == steps_before)
 
     def tell_if_steps_never_end(self, epoch: Epoch) -> None:
         if not self.timeline.stages[epoch.stage].steps.following:
@@ -238,7 +207,7 @@ class Aggregator:
 
     def drain(self, epoch: Epoch, sync: bool) -> None:
         """Deliver all that `epoch` holds. It stays open."""
-        self._end_unfinished_step(epoch, sync, may_go_on=not self.closing)
+        self.end_unfinished_step(epoch, sync, may_go_on=not self.closing)
         self._deliver(epoch, self._reduce(epoch, "end", sync), sync, self._is_complete(epoch))
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
@@ -249,7 +218,7 @@ class Aggregator:
         else:
             self.courier.follow_group()
         if not keep_step:
-            self._end_unfinished_step(epoch, epoch.sync, may_go_on=not (abandon or self.closing))
+            self.end_unfinished_step(epoch, epoch.sync, may_go_on=not (abandon or self.closing))
         if abandon and epoch.sync and self.courier.exchange is not None:
             self.courier.release()
             with suppress(LogbookStateError):  # it would hide the error that ends the epoch
@@ -410,57 +379,10 @@ class Aggregator:
         self.stop_quick_path()
         self.drop_drivers(-1)
         self.left_loops.waiting.clear()
-        timeline = self.timeline
-        # The callbacks run from the last to the first, and each runs even if one raises.
-        with ExitStack() as then:
-            then.callback(setattr, self, "closing", False)
-            if warn:
-                then.callback(self._warn_of_unused)
-            then.callback(self.delivery.finish)
-            then.callback(self._deliver_own_share, warn)
-            then.callback(self._disconnect, error)
-            holds_shared = any(it.sync and it.waiting_names() for it in timeline.all_epochs())
-            if self.courier.exchange is None and self.has_run_alone and not holds_shared:
-                self.ranks.give_turn_back()
-            elif self.courier.connect() and error is None:
-                self._close_together()
-
-    def _close_together(self) -> None:
         try:
-            for epoch in self.timeline.open[::-1]:
-                self.end_epoch(epoch)
-            self.drain(self.timeline.implicit, sync=True)
-        except NoFirstRank:
-            self.reporter.warn(slips.no_first_rank(self.ranks.position()[0]))
-
-    def _disconnect(self, error: BaseException | None) -> None:
-        """Send this rank's last steps, and tell the others why it stops."""
-        if self.courier.exchange is None:
-            self.courier.release()
-            return
-        for epoch in self.timeline.all_epochs():
-            if epoch.sync and not self.reducer.has_met_at_close:
-                self._end_unfinished_step(epoch, True, may_go_on=False)
-        cause = process.cause_of(error or sys.exc_info()[1])
-        with suppress(LogbookStateError) if cause else ExitStack():
-            self.courier.disconnect(cause, has_met=self.reducer.has_met_at_close)
-
-    def _deliver_own_share(self, warn: bool) -> None:
-        """Deliver what has not been reduced over the ranks."""
-        rank, ranks = self.ranks.position()
-        messages = list(slips.unreduced_at_close(self.timeline, rank)) if ranks > 1 else []
-        with ExitStack() as then:
-            for message in messages if warn else ():
-                then.callback(self.reporter.warn, message)
-            for epoch in reversed(list(self.timeline.all_epochs())):
-                then.callback(self.drain, epoch, sync=False)
-            for epoch in self.timeline.all_open():
-                epoch.sync = False
-            self.abandon(self.timeline.all_open())
-
-    def _warn_of_unused(self) -> None:
-        for message in slips.never_used(self.timeline, self.delivery):
-            self.reporter.warn(message)
+            closing.deliver_the_rest(self, error, warn)
+        finally:
+            self.closing = False
 
     def after_fork(self) -> None:
         # The thread that held the lock does not exist in the child.
@@ -474,16 +396,8 @@ class Aggregator:
 
     def end_unclosed(self, error: BaseException | None = None) -> None:
         """At the exit, or when it is dropped: deliver the ended steps, and warn of the rest."""
-        if self.closed:
-            return
-        with suppress(LogbookStateError):
-            self.courier.disconnect(process.cause_of(error))
-        self.delivery.finish()
-        if self.has_own_values and self.delivery.sinks:
-            self.has_own_values = False
-            names = [name for epoch in self.timeline.all_epochs() for name in epoch.waiting_names()]
-            if names:
-                self.reporter.warn(slips.never_closed(names))
+        if not self.closed:
+            closing.deliver_ended_steps(self, error)
 
     __del__ = end_unclosed
 

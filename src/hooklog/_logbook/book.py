@@ -66,12 +66,12 @@ class Logbook:
         window: int | None = None,
     ) -> None:
         if isinstance(rules, Validator):
-            self.validator = rules
+            self._validator = rules
         else:
             registry = Registry() if rules is None else rules
-            self.validator = Validator(registry, on_violation=on_violation or "raise")
-        reporter = shared = self.validator.reporter
-        if on_violation is not None and rules is self.validator:
+            self._validator = Validator(registry, on_violation=on_violation or "raise")
+        reporter = shared = self._validator.reporter
+        if on_violation is not None and rules is self._validator:
             reporter = Reporter(
                 on_violation, stacklevel=shared.stacklevel, packages=shared.packages
             )
@@ -79,8 +79,13 @@ class Logbook:
             window = arguments.integer("window", window, least=1)
         delivery = Delivery(sinks, reporter)
         self._aggregator = Aggregator(self._loop(), delivery, self._ranks(group), window)
-        self._intake = Intake(self.validator, self._aggregator, has_rules=rules is not None)
+        self._intake = Intake(self._validator, self._aggregator, has_rules=rules is not None)
         self._connect()
+
+    @property
+    def validator(self) -> Validator:
+        """The validator that judges its calls. Its `registry` and `on_violation` may be set."""
+        return self._validator
 
     def hook(self, name: Hook, *, stage: str | None = None) -> AbstractContextManager[None, None]:
         """Return a context in which `name` is the current hook.
@@ -94,7 +99,7 @@ class Logbook:
         Raises:
             RuleError: `stage` is not a stage of the rules, or not one that shares this hook.
         """
-        return self.validator.hook(name, stage=stage)
+        return self._validator.hook(name, stage=stage)
 
     def log(
         self,
@@ -600,9 +605,9 @@ class Logbook:
                 error = failure
                 raise
             finally:
-                trackers, own = self.validator.trackers, self._intake.tracker
-                self.validator.trackers = tuple(it for it in trackers if it is not own)
-                self.validator.logbooks -= 1
+                trackers, own = self._validator.trackers, self._intake.tracker
+                self._validator.trackers = tuple(it for it in trackers if it is not own)
+                self._validator.logbooks -= 1
                 aggregator.close(error, warn=warn)
 
     @contextmanager
@@ -621,21 +626,21 @@ class Logbook:
             self._aggregator.left_loops.end()
 
     def _ranks(self, group: Any) -> Ranks:
-        ranks = Ranks(group, self.validator.reporter.user_frame()[0])
+        ranks = Ranks(group, self._validator.reporter.user_frame()[0])
         ranks.take_turn()  # now, since the ranks may begin to use their logbooks in any order
         return ranks
 
     def _loop(self) -> Loop:
-        return self.validator.registry.loop
+        return self._validator.registry.loop
 
     def _connect(self, end_step: Callable[[], None] | None = None) -> None:
         """Take what the quick path needs, and follow the validator's hooks through the stages."""
-        self._running, self._rules = self.validator.running, self._intake.rules
-        self.validator.logbooks += not self._aggregator.closed
+        self._running, self._rules = self._validator.running, self._intake.rules
+        self._validator.logbooks += not self._aggregator.closed
         self._may_be_compiling, self._backward_pass, self._tensor = probes()
         if self._aggregator.timeline.loop and not self._aggregator.closed:
             self._intake.tracker = LogbookTracker(self._aggregator, end_step)
-            self.validator.trackers += (self._intake.tracker,)
+            self._validator.trackers += (self._intake.tracker,)
 
     def _admit(self, items: Items, call: CallOptions) -> None:
         if self._tensor is None and not is_compiling():  # torch may have been imported since
@@ -650,7 +655,7 @@ class Logbook:
         if aggregator.left_loops.waiting:
             aggregator.left_loops.end()
         if self._intake.tracker is not None:
-            self._intake.tracker.catch_up(self.validator.current)
+            self._intake.tracker.catch_up(self._validator.current)
         return True
 
     def _end_epoch(self, keep_step: bool = False) -> None:

@@ -66,6 +66,7 @@ class Epoch(OpenEpoch):
         self.clock = Clock()
         # The steps since each level was last delivered. They tell which rank's value is `last`.
         self.steps = self.window_steps = 0
+        self.first_keys: frozenset[str] | None = None  # the step keys of its first step
         self.is_numbered = False  # end_step() was given the number of its last step
         self.series: dict[str, Series] = {}
         self.metrics = Metrics()

@@ -94,6 +94,7 @@ class Reducer:
             "boundary": boundary,
             "window": window,
             "steps": [steps.now, steps.following],
+            "taken_by": sorted(steps.taken_by),
             "stage_steps": [stage_steps.now, stage_steps.following],
             "seconds": epoch.clock.seconds("epoch"),
             "parts": encode_parts(epoch.parts("epoch")),
@@ -126,7 +127,8 @@ class Reducer:
         common = answer["boundary"]
         # All steps have been delivered, so the ranks go on from the one that took the most.
         timeline.stages[epoch.stage].steps = Axis(*answer["stage_steps"])
-        timeline.steps.now, timeline.steps.following = answer["steps"]
+        timeline.steps = Axis(*answer["steps"])
+        timeline.steps.taken_by = frozenset(answer["taken_by"])
         if not timeline.open and len(answer["flushed_at"]) > 1:
             message = slips.flushed_at_different_steps(answer["flushed_at"])
             self._delivery.postpone_warning(message, "different steps")
@@ -196,9 +198,12 @@ def _combine(stage: str, of_each_rank: list[Any]) -> dict[str, Any]:
         )
     flushing = [content for content in present if content["boundary"] == "flush"]
     flushed_at = {now for now, following in (it["steps"] for it in flushing) if following}
+    steps = max(each("steps"))
+    furthest = [content for content in present if content["steps"][1] == steps[1]]
     return {
         "boundary": common,
-        "steps": max(each("steps")),
+        "steps": steps,
+        "taken_by": sorted({key for content in furthest for key in content["taken_by"]}),
         "stage_steps": max(each("stage_steps")),
         "flushed_at": sorted(flushed_at),
         "seconds": max(each("seconds")),

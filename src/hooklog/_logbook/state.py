@@ -29,7 +29,7 @@ def save(aggregator: Aggregator) -> dict[str, Any]:
         "format": state_format.FORMAT,
         "rank": list(aggregator.ranks.position()),
         "steps": [timeline.steps.now, timeline.steps.following],
-        "step_is_taken": timeline.steps.is_taken,
+        "step_is_taken_by": sorted(timeline.steps.taken_by),
         "epochs": [timeline.epochs.now, timeline.epochs.following],
         "stages": {name: _save_stage(it, aggregator) for name, it in timeline.stages.items()},
         "readings": [[key, repr(value), *at] for key, (value, *at) in delivery.readings.all()],
@@ -87,6 +87,7 @@ def _save_epoch(epoch: Epoch, timeline: Timeline, is_timed: bool) -> dict[str, A
         "weightless": {name: repr(float(it[0])) for name, it in alone.items() if not float(it[1])},
         "metrics": epoch.metrics.save(),
         "hooks": None if epoch.last_hook is None else hooks,
+        "first_keys": None if epoch.first_keys is None else sorted(epoch.first_keys),
         "delivered": _as_texts(epoch.delivered),
         "seconds": epoch.clock.save() if has_rates or is_timed else {},
     }
@@ -158,7 +159,7 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Any]
 def _load_timeline(state: Any, aggregator: Aggregator) -> Timeline:
     timeline = Timeline(aggregator.timeline.loop, aggregator.timeline.has_window)
     timeline.steps = Axis(*state["steps"])
-    timeline.steps.is_taken = state["step_is_taken"]
+    timeline.steps.taken_by = frozenset(state["step_is_taken_by"])
     timeline.epochs = Axis(*state["epochs"])
     owner, ranks = state["rank"] or (0, 1)
     for name, saved_stage in state["stages"].items():
@@ -191,6 +192,7 @@ def _tell_what_it_lacks(state: Any, aggregator: Aggregator) -> None:
 
 def _load_values(epoch: Epoch, saved: Any, is_whole: bool, has_window: bool) -> None:
     epoch.steps, epoch.window_steps = saved["steps"], saved["window_steps"] if has_window else 0
+    epoch.first_keys = None if saved["first_keys"] is None else frozenset(saved["first_keys"])
     epoch.metrics.awaited = dict(saved["metrics"])
     epoch.delivered, epoch.just_delivered = dict(saved["delivered"]), dict(saved["delivered"])
     for level in ("step", "epoch"):

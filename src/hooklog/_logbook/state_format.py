@@ -59,6 +59,7 @@ class _SavedEpoch(BaseModel, defer_build=True):
     weightless: dict[str, float] = {}
     metrics: dict[str, NonNegativeInt] = {}
     hooks: _SavedHooks | None = None
+    first_keys: list[str] | None = None
     delivered: dict[str, float] = {}
     seconds: dict[str, NonNegativeFloat] = {}
 
@@ -88,7 +89,7 @@ class _SavedState(BaseModel, defer_build=True):
     monitors: list[tuple[str, str, Mode, float | None, bool, NonNegativeInt, bool]] = []
     # For each of those: min_delta, the places of the best and the last value, and the last value.
     monitor_details: list[tuple[float, _Counter | None, _Counter | None, float | None]] = []
-    step_is_taken: bool = False
+    step_is_taken_by: list[str] = []
     undelivered: NonNegativeInt | None = None  # the first step that still awaited other ranks
 
 

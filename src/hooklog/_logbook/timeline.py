@@ -9,6 +9,8 @@ from hooklog._logbook.epoch import Epoch
 from hooklog._logbook.keys import KeyTable
 from hooklog._logbook.record import Level, Record, new_record
 
+_NO_KEYS: frozenset[str] = frozenset()
+
 
 class Axis:
     """Counts steps or epochs from 0. What is delivered between two carries the earlier one."""
@@ -16,12 +18,12 @@ class Axis:
     def __init__(self, now: int = 0, following: int = 0) -> None:
         self.now = now
         self.following = following
-        self.is_taken = False  # values have been delivered under `following` already
+        self.taken_by: frozenset[str] = _NO_KEYS  # they have a value under `following` already
 
     def count(self) -> None:
         self.now = self.following
         self.following += 1
-        self.is_taken = False
+        self.taken_by = _NO_KEYS
 
 
 class StageState:
@@ -129,7 +131,7 @@ class Timeline:
             self.epochs.following = max(self.epochs.following, self.epochs.now + 1)
         epoch.sync = True
         epoch.restored_names = set()
-        epoch.is_numbered = False
+        epoch.is_numbered, epoch.first_keys = False, None
         epoch.shares, epoch.latest = 0, {}
         self._restart_clock(epoch)
         epoch.forget_hooks()
