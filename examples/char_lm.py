@@ -80,8 +80,8 @@ def evaluate():
         book.log("loss", model(batch), weight=count_tokens(batch))
 
 
-def save():
-    state = {"book": book.state_dict(sync=True)}
+def save(next_step):
+    state = {"next_step": next_step, "book": book.state_dict(sync=True)}
     if rank == 0:
         state |= {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         torch.save(state, unfinished := checkpoint.with_suffix(".tmp"))
@@ -93,6 +93,7 @@ def resume():
     model.load_state_dict(state["model"])
     optimizer.load_state_dict(state["optimizer"])
     book.load_state_dict(state["book"])
+    return state["next_step"]
 
 
 torch.manual_seed(0)
@@ -107,16 +108,15 @@ checkpoint = args.folder / "checkpoint.pt"
 with Logbook(sinks=[ConsoleSink(), JsonlSink(args.folder / "records.jsonl")]) as book:
     book.derive("perplexity", math.exp, "loss")
     val_loss = book.monitor("loss", stage="val", patience=args.patience)
-    if checkpoint.exists():
-        resume()
-    for step in book.steps(range(book.step, args.steps)):
+    first_step = resume() if checkpoint.exists() else 0
+    for step in book.steps(range(first_step, args.steps)):
         train_step(step)
         if (step + 1) % args.eval_every == 0:
             evaluate()
             if val_loss.should_stop:
                 break
         if (step + 1) % args.save_every == 0:
-            save()
+            save(step + 1)
     if val_loss.best is not None:
         book.summary("best_val_loss", val_loss.best)
 

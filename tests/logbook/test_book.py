@@ -243,6 +243,7 @@ def test_a_copy_goes_on_by_itself(book, clone):
     assert (book.read("x").value, twin.read("x").value) == (1, 2)
 
 
+@pytest.mark.filterwarnings("ignore:No step of stage")  # a thread may end its first step late
 def test_threads_lose_nothing(book, records):
     def work(_):
         for _ in range(1500):

@@ -160,7 +160,7 @@ def test_records_keep_the_order_of_their_steps_around_evaluations_and_summaries(
 @on_ranks()
 def test_steps_meet_by_their_numbers_and_go_on_after_a_rollback(rank):
     records = []
-    with Logbook(sinks=[records.append]) as book:
+    with told(), Logbook(sinks=[records.append]) as book:
         for step in (10, 20, 30, 30, 20, 30):
             if (rank, step) != (0, 10):
                 book.log("n", 1, reduce="sum")
@@ -421,6 +421,21 @@ def test_should_stop_is_refused_after_an_epoch_of_one_rank_and_best_is_not(rank)
             assert best.improved
             with pytest.raises(LogbookStateError, match="without sync=False"):
                 _ = best.should_stop
+            book.load_state_dict(book.state_dict())
+            with pytest.raises(LogbookStateError, match="without sync=False"):
+                _ = best.should_stop
+
+
+@on_ranks()
+def test_a_batch_in_which_only_the_last_rank_has_logged_is_saved_as_done(rank):
+    with Logbook() as first:
+        for _ in first.steps(range(2), timing=False):
+            if rank:
+                first.log("loss", 1)
+            state = first.state_dict(sync=True)
+    with Logbook() as book:
+        book.load_state_dict(state)
+        assert book.step == 2
 
 
 def save_in_mid_epoch(rank, folder):

@@ -151,11 +151,86 @@ def test_a_step_that_the_loop_numbers_itself_is_not_ended_twice(book, records):
 def test_an_iterator_that_is_kept_ends_with_the_next_loop_and_cannot_go_on(book, records):
     kept = iter(book.steps([1, 2], "val", timing=False))
     book.log("error", next(kept))
-    for x in book.steps([5], "val", timing=False):
-        book.log("error", x)
+    with pytest.warns(HookLogWarning, match="ends only now"):
+        for x in book.steps([5], "val", timing=False):
+            book.log("error", x)
     assert values(records) == [{"error": 1}, {"error": 5}]
     with pytest.raises(LogbookStateError, match="one loop of a stage at a time"):
         next(kept)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_training_ends_an_evaluation_whose_iterator_is_kept(book, records, is_nested):
+    def evaluate():
+        kept.append(enumerate(book.steps([7], "val", timing=False)))
+        book.log("error", next(kept[-1])[1])
+
+    kept = []
+    if not is_nested:
+        evaluate()
+    with contextlib.nullcontext() if is_nested else pytest.warns(HookLogWarning, match="only now"):
+        for x in book.steps([1], timing=False):
+            book.log("loss", x)
+            if is_nested:
+                evaluate()
+    assert [(it.stage, it.values) for it in records] == [
+        ("val", {"error": 7}),
+        ("train", {"loss": 1}),
+    ]
+
+
+def test_a_training_loop_directly_inside_another_stages_epoch_is_told(book):
+    with book.epoch("val"), pytest.warns(HookLogWarning, match=r"steps\(batches, 'val'\)"):
+        list(book.steps([0]))
+
+
+def test_a_handler_that_reads_and_saves_ends_no_epoch(records):
+    with pytest.raises(KeyboardInterrupt), Logbook() as first:
+        best = first.monitor("error", stage="val")
+        try:
+            for x in first.steps([1, 2, 6], timing=False):
+                first.log("x", x, **EPOCH)
+                for _ in first.steps([0, 0] * (x - 1), "val") if x == 2 else ():
+                    raise KeyboardInterrupt
+        finally:
+            assert (first.step, best.best, first.peek("x")) == (2, None, 1.5)
+            state = first.state_dict()
+    with Logbook(sinks=[records.append]) as book:
+        book.load_state_dict(state)
+        for x in book.steps([6], timing=False):
+            book.log("x", x, **EPOCH)
+    assert rows(records) == [("epoch", "train", 2, 0, {"x": 3})]
+
+
+def test_the_time_after_a_break_is_the_outer_loops(now, book, records):
+    for _ in book.steps(itertools.count()):
+        for _ in book.steps(itertools.count(), "val"):
+            now.seconds += 1
+            book.log("n", 5, reduce="rate")
+            break
+        now.seconds += 2
+        book.log("n", 8, on_epoch=True, reduce="rate")
+        break
+    now.seconds += 100
+    assert book.results("train") == {"n_epoch": 4}
+    assert [(it["time/step"], it.get("n")) for it in values(records[:2])] == [(1, 5), (2, None)]
+
+
+def test_a_timer_above_a_checkpoint_does_not_make_the_batch_done(book):
+    for _ in book.steps([0]):
+        with book.timer("evaluation"):
+            book.state_dict()
+        state = book.state_dict()
+    with Logbook() as resumed:
+        resumed.load_state_dict(state)
+        assert resumed.step == 0
+
+
+def test_a_number_that_is_given_twice_is_told(book):
+    with pytest.warns(HookLogWarning, match=r"end_step\(0\) repeats.*`loss`"):
+        for batch in range(2):
+            book.log("loss", 1)
+            book.end_step(batch // 2)
 
 
 def test_times_and_rates_leave_out_a_nested_evaluation(now, records):
@@ -217,10 +292,12 @@ def test_a_timer_logs_at_the_stages_level_in_any_hook_and_nothing_after_an_error
     ]
 
 
-def test_a_time_of_the_users_own_conflicts_with_the_loops(book):
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_time_of_the_users_own_conflicts_with_the_loops(book, is_timed):
     with pytest.raises(KeyConflictError, match=r"steps\(timing=True\)"):
         for _ in book.steps([0]):
-            book.log("time/step", 1)
+            with book.timer("data") if is_timed else contextlib.nullcontext():
+                book.log("loss" if is_timed else "time/step", 1)
 
 
 def train(now, state=None, start=0, save_at=None, place="below"):
@@ -233,12 +310,12 @@ def train(now, state=None, start=0, save_at=None, place="below"):
         batches = range(max(start, 5 * epoch), 5 * epoch + 5)
         for x in book.steps(batches, accumulate=2):
             if (x, place) == (save_at, "above"):
-                return records, json.dumps(book.state_dict())
-            now.seconds += x
+                return records.copy(), json.dumps(book.state_dict())
+            now.seconds += x + 1
             book.log("x", x, on_epoch=True)
             book.log("n", 7, on_epoch=True, reduce="rate")
             if (x, place) == (save_at, "below"):
-                return records, json.dumps(book.state_dict())
+                return records.copy(), json.dumps(book.state_dict())
         for x in book.steps([epoch], "val"):
             book.log("error", x)
     book.close()

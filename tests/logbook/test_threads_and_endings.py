@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import subprocess
 import sys
@@ -141,6 +142,7 @@ def test_a_flush_does_no_work_for_the_keys_of_earlier_flushes():
             sys.settrace(None)
         return len(lines)
 
+    gc.collect()  # the logbooks of other tests would be traced too
     book = Logbook()
     counts = [lines_run_by_a_flush(book, f"episode{number}") for number in range(50)]
     assert counts[-1] == counts[1]

@@ -264,6 +264,17 @@ def test_a_sampler_that_repeats_samples_is_told_before_an_evaluations_first_batc
         assert next(iter(Logbook().steps(loader, stage))) is not None
 
 
+def test_compiled_code_logs_into_the_outer_epoch_after_a_nested_loop_is_left(records):
+    with Logbook(sinks=[records.append]) as book:
+        log = torch.compile(lambda x: book.log("loss", x), fullgraph=True, backend="eager")
+        for _ in book.steps([0], timing=False):
+            for _ in book.steps([0, 0], "val", timing=False):
+                book.log("loss", 100)
+                break
+            log(torch.tensor(1.0))
+    assert [(it.stage, it.values["loss"]) for it in records] == [("val", 100), ("train", 1)]
+
+
 def test_nanmean_leaves_out_nan_in_compiled_code(book):
     log = torch.compile(
         lambda x: book.log("x", x, reduce="nanmean"), fullgraph=True, backend="eager"

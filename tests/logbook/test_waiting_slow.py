@@ -1,19 +1,28 @@
 """Ranks that are late, elsewhere, absent or dead."""
 
 import contextlib
+import json
 import os
 import signal as signals
 import subprocess
 import sys
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
-from hooklog import Logbook, LogbookStateError
+from hooklog import Logbook, LogbookStateError, Registry
+from hooklog.integration import AdapterLogbook
+from hooklog.sinks import JsonlSink
 from tests.logbook.ranks import curve, hurry, launch, on_ranks, signal, told, wait_for
+
+
+class OnDevice(torch.Tensor):
+    """The logbook holds a subclass as it does a tensor on a GPU."""
 
 
 def steps(book, count):
@@ -244,6 +253,121 @@ def test_a_rank_with_nothing_to_read_does_not_wait_in_close(rank):
                 book.flush()
     signal("closed")
     assert curve(records) == ([] if rank else [(0, {"n": 2}), (1, {"n": 1}), (2, {"n": 1})])
+
+
+@on_ranks()
+def test_the_first_rank_alone_may_read_after_a_break_or_a_resume(rank):
+    with Logbook() as book:
+        best = book.monitor("n", stage="val")
+        for _ in book.steps(range(2)):
+            book.log("n", 1, on_step=False, on_epoch=True, reduce="sum")
+            state = book.state_dict(sync=True)
+        for _ in book.steps(range(9)):
+            for _ in book.steps(range(9), "val"):
+                book.log("n", 1, reduce="sum")
+                break
+            break
+        if rank == 0:
+            assert (best.best, book.results("train")) == (2, {})
+        dist.barrier()
+    with Logbook() as book:
+        book.load_state_dict(state)
+        assert book.step == 2
+        if rank == 0:
+            assert book.results("train") == {"n": 4}
+        dist.barrier()
+
+
+@on_ranks()
+def test_an_exception_in_a_loop_over_steps_is_not_taken_for_a_break(rank):
+    hurry(IDLE=5)
+    raises = pytest.raises(LogbookStateError, match="MemoryError")
+    with told(), pytest.raises(MemoryError) if rank else raises, Logbook() as book:
+        best = book.monitor("n", stage="val")
+        for _ in book.steps(range(2), "val"):
+            book.log("n", 1)
+            if rank:
+                raise MemoryError
+    assert best.best is None
+
+
+def end_early(rank, how):
+    records = []
+    with contextlib.suppress(SystemExit), Logbook(sinks=[records.append]) as book:
+        for _ in book.steps(range(4), timing=False):
+            book.log("n", 1, on_step=False, on_epoch=True, reduce="sum")
+            break
+        dist.destroy_process_group() if how == "destroy" else sys.exit(0)
+    assert curve(records, "epoch") == ([] if rank else [(0, {"n": 2})])
+
+
+@pytest.mark.parametrize("how", ["destroy", "exit"])
+def test_a_left_loop_is_reduced_after_the_group_has_gone_and_at_a_plain_exit(how):
+    assert launch(end_early, how, size=2, tcp=True) == [0, 0]
+
+
+@on_ranks()
+def test_steps_on_a_device_are_not_given_up_while_the_first_rank_evaluates_alone(rank):
+    hurry(SILENCE=0.3, HELD=0.1 if rank == 0 else 99)
+    records = []
+    with Logbook(sinks=[records.append]) as book:
+        book.log("n", torch.ones(()).as_subclass(OnDevice), reduce="sum")
+        book.end_step()
+        if rank == 0:
+            with book.epoch("val", sync=False):
+                for _ in book.steps(range(20), "val"):
+                    time.sleep(0.05)
+        dist.barrier()
+    assert curve(records) == ([] if rank else [(0, {"n": 2})])
+
+
+@on_ranks()
+def test_after_an_interrupt_only_the_first_rank_writes_the_file(rank):
+    with contextlib.suppress(KeyboardInterrupt), Logbook(sinks=[JsonlSink("run.jsonl")]) as book:
+        for _ in book.steps([0], "val", timing=False):
+            book.log("x", rank)
+            raise KeyboardInterrupt
+    dist.barrier()
+    (path,) = Path().glob("run*")
+    assert json.loads(path.read_text())["values"] == {"x": 0}
+
+
+@on_ranks()
+def test_a_logbook_does_not_keep_a_destroyed_groups_store_or_give_its_turn_to_a_fork(rank):
+    def make():
+        return Logbook()
+
+    if rank == 0 and not (child := os.fork()):
+        make().close()
+        os._exit(0)
+    assert rank or os.waitpid(child, 0)[1] == 0
+    with make() as closed:
+        closed.log("n", 1, on_epoch=True, reduce="sum")
+    assert closed.read("n_epoch").value == 2
+    assert closed.state_dict(sync=True)["rank"] is None
+    unclosed = AdapterLogbook(Registry({}), publish=len)
+    with unclosed.epoch():
+        unclosed.end_step()
+    store = weakref.ref(dist.distributed_c10d._get_process_group_store(dist.group.WORLD))
+    dist.barrier()
+    dist.destroy_process_group()
+    assert store() is None
+    unclosed.summary("best", 1)
+    unclosed.close()
+
+
+@on_ranks()
+def test_a_sink_may_call_the_logbook(rank):
+    def sink(record):
+        records.append(record)
+        if record.level == "step":
+            book.summary("last", record.step)
+
+    records = []
+    with Logbook(sinks=[sink]) as book:
+        steps(book, 3)
+        book.flush()
+    assert [it.level for it in records] == ([] if rank else ["step"] * 3 + ["summary"] * 3)
 
 
 RESTARTED = """

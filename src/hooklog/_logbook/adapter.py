@@ -13,12 +13,12 @@ from hooklog._core.validator import Validator
 from hooklog._logbook import arguments, samplers, state, state_format
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.delivery import check_sinks
+from hooklog._logbook.driver import StepDriver
 from hooklog._logbook.epoch import results
 from hooklog._logbook.monitor import Monitors
 from hooklog._logbook.ranks import Ranks, process_group
 from hooklog._logbook.readings import Readings
 from hooklog._logbook.record import Level, Record, Sink
-from hooklog._logbook.steps import StepDriver
 from hooklog._logbook.timeline import Timeline
 
 
@@ -224,6 +224,7 @@ class AdapterLogbook(Logbook):
     def abandon(self, depth: int = 0) -> None:
         """After an exception: end the epochs beyond `depth` on this rank alone."""
         with self._aggregator.lock:
+            self._aggregator.drop_drivers(depth)
             self._aggregator.abandon(self._aggregator.timeline.open[depth:])
             if self._intake.tracker is not None:
                 self._intake.tracker.start_over()
@@ -359,7 +360,9 @@ class AdapterLogbook(Logbook):
         """It takes its turn when it is first used, since a rank may make one that it never uses."""
         reporter = self.validator.reporter
         reporter.packages.update(self._packages)
-        return Ranks(group, reporter.user_frame()[0], self._alone)
+        ranks = Ranks(group, reporter.user_frame()[0], self._alone)
+        ranks.outlives_group = True
+        return ranks
 
     def _loop(self) -> Loop:
         return super()._loop() if self._stages is None else Loop(self._stages)

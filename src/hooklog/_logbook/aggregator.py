@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from hooklog._core.errors import HookLogError
@@ -26,7 +26,7 @@ from hooklog._logbook.timeline import Timeline
 from hooklog._logbook.values import as_number
 
 if TYPE_CHECKING:
-    from hooklog._logbook.steps import StepDriver
+    from hooklog._logbook.driver import StepDriver
 
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
 _IN_WORKER = (
@@ -182,6 +182,17 @@ class Aggregator:
             if unfinished.number_leftovers(self.timeline, epoch, may_go_on):
                 self.end_window(epoch, sync, is_afterthought=epoch.steps == steps_before)
 
+    def tell_of_repeated_number(self, number: int) -> None:
+        """Warn if the user gives a step the number of the last one, and a key gets two values."""
+        epoch, last = self.timeline.current, self.delivery.last_own
+        is_same_place = last is not None and (last.stage, last.step) == (epoch.stage, number)
+        if last and is_same_place and self.timeline.is_training(epoch) and not self.courier.window:
+            keys = [
+                series.name for series in epoch.holding("step") if series.step_key in last.values
+            ]
+            if keys:
+                self.delivery.postpone_warning(slips.same_number(keys, number), "same number")
+
     def tell_if_steps_never_end(self, epoch: Epoch) -> None:
         if not self.timeline.stages[epoch.stage].steps.following:
             self.delivery.postpone_warning(slips.steps_never_end(self.timeline.loop, epoch.stage))
@@ -190,33 +201,48 @@ class Aggregator:
 
     def begin_epoch(self, stage: str, *, sync: bool = True, counts: bool = True) -> Epoch:
         self.stop_quick_path()
-        self.courier.follow_group()
+        if not self.timeline.all_open():
+            self.courier.follow_group()
         outer = self.timeline.current
         driver = self.drivers.get((threading.get_ident(), outer.stage))
         if driver is not None and driver.batch_has_run():
             self.timeline.enter_step(outer)  # an evaluation in a batch carries that batch's step
         epoch = self.timeline.begin(stage, sync=sync, counts=counts)
         self.has_run_alone |= not epoch.sync
-        if epoch.sync and (exchange := self.courier.connect()):
-            exchange.meetings.tell(open=[it.stage for it in self.timeline.shared if it.sync])
+        if epoch.sync and self.courier.connect():
+            self._tell_ranks()
         return epoch
 
+    def announce_end(self, epoch: Epoch) -> None:
+        """Get ready to end `epoch`, so that the first rank need not await this one's next call."""
+        if epoch.sync and not epoch.metrics.logged and self.courier.connect():
+            self.end_unfinished_step(epoch, sync=True, may_go_on=True)
+            self.courier.release()
+            self.reducer.announce_end(self.timeline, epoch)
+
+    def _tell_ranks(self) -> None:
+        """Let those that wait for this rank see where it stands."""
+        if self.courier.exchange is not None and not self.closing:
+            stages = [epoch.stage for epoch in self.timeline.all_open() if epoch.sync]
+            with suppress(LogbookStateError):  # the next meeting says that the store has gone
+                self.courier.exchange.meetings.tell(open=stages)
+
     def flush(self, epoch: Epoch, boundary: Boundary = "flush") -> None:
-        self.courier.follow_group()
+        if self.ranks.are_several():  # with no group at all, the old store still serves
+            self.courier.follow_group()
         self._deliver(epoch, self._reduce(epoch, boundary, epoch.sync), epoch.sync, True)
 
     def drain(self, epoch: Epoch, sync: bool) -> None:
         """Deliver all that `epoch` holds. It stays open."""
         self.end_unfinished_step(epoch, sync, may_go_on=not self.closing)
-        self._deliver(epoch, self._reduce(epoch, "end", sync), sync, self._is_complete(epoch))
+        reduced = self._reduce(epoch, "end", sync)
+        self._tell_ranks()
+        self._deliver(epoch, reduced, sync, self._is_complete(epoch))
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
         """Deliver all that `epoch` holds, and close it. Abandoning it waits for no other epoch."""
-        sync, complete = epoch.sync and not abandon, self._is_complete(epoch) and not abandon
-        if self.closing:
-            complete = False
-        else:
-            self.courier.follow_group()
+        sync = epoch.sync and not abandon
+        complete = self._is_complete(epoch) and not abandon and not self.closing
         if not keep_step:
             self.end_unfinished_step(epoch, epoch.sync, may_go_on=not (abandon or self.closing))
         if abandon and epoch.sync and self.courier.exchange is not None:
@@ -232,16 +258,19 @@ class Aggregator:
                 self.delivery.check_monitors, epoch.stage, epoch.counts and complete
             )
         self.stop_quick_path()
+        is_share = epoch.sync and not sync
         self.timeline.end(epoch)
+        self._tell_ranks()
         try:
-            self._deliver(epoch, reduced, sync, complete)
+            with (
+                self.delivery.own_share() if is_share and not self.ranks.is_first else nullcontext()
+            ):
+                self._deliver(epoch, reduced, sync, complete)
         finally:
             epoch.delivered, epoch.just_delivered, epoch.is_aside = {}, {}, False
 
     def abandon(self, epochs: list[Epoch]) -> None:
         """End `epochs`, innermost first, with this rank's values: the others may never come."""
-        if epochs:
-            self.drop_drivers(len(self.timeline.open) - len(epochs))
         with ExitStack() as then:
             for epoch in epochs:
                 then.callback(self.end_epoch, epoch, abandon=True)
@@ -266,13 +295,16 @@ class Aggregator:
         everyone = exchange.meet(Visit(kind, "", doing, own, list, patience=patience))
         if patience is None:  # all steps have been delivered
             steps.now, steps.following = max(theirs for theirs, _ in everyone)
-        self.delivery.finish()
+        if self.closed:
+            self.courier.disconnect(None)
+            self.ranks.forget_store()
+        self._finish()
         everyone = everyone or [own if it == rank else None for it in range(ranks)]
         return [theirs and theirs[1] for theirs in everyone]
 
     def drop_drivers(self, depth: int) -> None:
         """Forget this thread's loops over `steps` that began deeper than `depth`."""
-        for (thread, _), driver in list(self.drivers.items()):
+        for (thread, _), driver in list(self.drivers.items()):  # outermost first
             if thread == threading.get_ident() and driver.depth > depth:
                 driver.drop()
 
@@ -303,6 +335,11 @@ class Aggregator:
     ) -> None:
         for record, reduced in due:
             self._send(epoch, record, reduced, sync=sync, complete=complete)
+        self._finish()
+
+    def _finish(self) -> None:
+        if not self.timeline.all_open():
+            self.courier.rest()
         self.delivery.finish()
 
     def _send(
@@ -357,7 +394,7 @@ class Aggregator:
             self.courier.release()
             self.delivery.note(record)
             self.courier.send(record, to_sinks=self.ranks.writes(epoch.sync))
-            self.delivery.finish()
+            self._finish()
 
     def refuse(self, error: HookLogError, name: Any, value: object) -> dict[str, float]:
         """Raise `error`. In warn mode, return what can be saved of the call, for the summary."""
@@ -383,6 +420,7 @@ class Aggregator:
             closing.deliver_the_rest(self, error, warn)
         finally:
             self.closing = False
+            self.ranks.forget_store()
 
     def after_fork(self) -> None:
         # The thread that held the lock does not exist in the child.

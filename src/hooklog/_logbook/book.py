@@ -15,18 +15,20 @@ from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._core.text import did_you_mean, printable
 from hooklog._core.validator import Validator
-from hooklog._logbook import arguments, state, state_format, waits
+from hooklog._logbook import arguments, process, state, state_format, waits
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.delivery import Delivery
+from hooklog._logbook.driver import log_time, resume_loops
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.exact import Reduce
 from hooklog._logbook.intake import CallOptions, Intake, Items
+from hooklog._logbook.keys import TIMER
 from hooklog._logbook.metrics import Metric
 from hooklog._logbook.monitor import Mode, Monitor
 from hooklog._logbook.peek import Peek
 from hooklog._logbook.ranks import Ranks
 from hooklog._logbook.record import Reading, Sink
-from hooklog._logbook.steps import Batch, Steps, log_time, resume_loops
+from hooklog._logbook.steps import Batch, Steps
 from hooklog._logbook.timeline import Axis
 from hooklog._logbook.torch_state import is_compiling, probes
 from hooklog._logbook.tracker import LogbookTracker
@@ -203,7 +205,7 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            self._end_left_loops_unless_failing()
+            aggregator.left_loops.end_for_reader()
             try:
                 if not aggregator.closing and (refusal := aggregator.refusal()):
                     raise refusal
@@ -327,8 +329,10 @@ class Logbook:
     @property
     def step(self) -> int:
         """The number of the training step under way, for images and text that go to a tracker."""
-        self._aggregator.left_loops.end()
-        return self._aggregator.timeline.steps.following
+        aggregator = self._aggregator
+        if aggregator.left_loops.waiting:  # one rank may ask alone, so this waits for no other
+            aggregator.left_loops.end_for_reader(epochs_too=not aggregator.ranks.are_several())
+        return aggregator.timeline.steps.following
 
     def results(self, stage: str) -> dict[str, float]:
         """Return the epoch values of the last epoch of `stage` that has ended.
@@ -339,7 +343,7 @@ class Logbook:
         """
         stage, aggregator = arguments.stage_name(stage), self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end()
+            aggregator.left_loops.end_for_reader()
             ended = {name: it.results for name, it in aggregator.timeline.stages.items()}
             if (results := ended.get(stage)) is not None:
                 return dict(results)
@@ -369,6 +373,8 @@ class Logbook:
                 number = None if step is None else self._counter("step", step)
                 if self._intake.tracker is not None:
                     self._intake.tracker.note_manual_step()
+                if number is not None:
+                    aggregator.tell_of_repeated_number(number)
                 aggregator.end_step(aggregator.timeline.current, number)
 
     def move_to(
@@ -455,6 +461,7 @@ class Logbook:
                 self.end_epoch()
         finally:
             with aggregator.lock:
+                aggregator.drop_drivers(depth)
                 aggregator.abandon([] if aggregator.origin.is_worker() else left_open())
 
     def flush(self) -> None:
@@ -485,7 +492,7 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end()
+            aggregator.left_loops.end_for_reader()
             delivery, timeline = aggregator.delivery, aggregator.timeline
             _, sources = delivery.derived.find(key) or (None, [])
             if not delivery.readings.has_epoch_value(key, stage):
@@ -509,7 +516,7 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end()
+            aggregator.left_loops.end_for_reader()
             aggregator.read_steps([])
             peek = Peek(aggregator.timeline, aggregator.delivery.readings, aggregator.ranks, stage)
             return peek.value(key, aggregator.delivery.derived)
@@ -529,7 +536,7 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            self._end_left_loops_unless_failing()
+            aggregator.left_loops.end_for_reader()
             # A resumed run starts after these steps, so they have to reach the sinks now.
             aggregator.courier.wait_for_steps(0 if sync else waits.HELD)
             if sync:
@@ -594,6 +601,8 @@ class Logbook:
 
     def _close(self, error: BaseException | None, *, warn: bool) -> None:
         aggregator = self._aggregator
+        if process.cause_of(error) is None:  # sys.exit(0) is a normal end
+            error = None
         with aggregator.lock:
             if aggregator.closed or aggregator.origin.is_worker():
                 return
@@ -617,13 +626,8 @@ class Logbook:
         seconds, aggregator = perf_counter() - started, self._aggregator
         with aggregator.lock:
             if self._is_ready():
-                log_time(aggregator, aggregator.timeline.current, key, seconds)
+                log_time(aggregator, aggregator.timeline.current, key, seconds, TIMER)
                 aggregator.delivery.finish()
-
-    def _end_left_loops_unless_failing(self) -> None:
-        """A handler that saves or summarises does not show that the run goes on."""
-        if sys.exc_info()[1] is None:
-            self._aggregator.left_loops.end()
 
     def _ranks(self, group: Any) -> Ranks:
         ranks = Ranks(group, self._validator.reporter.user_frame()[0])

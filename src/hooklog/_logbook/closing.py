@@ -1,11 +1,12 @@
 """The end of a run: a `close()`, an exception, or a logbook that is never closed."""
 
 import sys
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from hooklog._logbook import process, slips
 from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.mailbox import StoreError
 from hooklog._logbook.meetings import NoFirstRank
 
 if TYPE_CHECKING:
@@ -48,6 +49,10 @@ def _close_together(aggregator: "Aggregator") -> None:
         aggregator.drain(aggregator.timeline.implicit, sync=True)
     except NoFirstRank:
         aggregator.reporter.warn(slips.no_first_rank(aggregator.ranks.position()[0]))
+    except StoreError:
+        # With no epoch values, there is nothing to be wrong. The first rank has said what it lacks.
+        if any(epoch.waiting_names() for epoch in aggregator.timeline.all_epochs()):
+            raise
 
 
 def _disconnect(aggregator: "Aggregator", error: BaseException | None) -> None:
@@ -58,7 +63,7 @@ def _disconnect(aggregator: "Aggregator", error: BaseException | None) -> None:
             if epoch.sync:
                 aggregator.end_unfinished_step(epoch, sync=True, may_go_on=False)
     cause = process.cause_of(error or sys.exc_info()[1])
-    with suppress(LogbookStateError) if cause else nullcontext():  # it would hide the cause
+    with suppress(StoreError):  # it has been raised already, or would hide the cause
         aggregator.courier.disconnect(cause, has_met=has_met)
 
 
@@ -66,6 +71,8 @@ def _deliver_own_share(aggregator: "Aggregator", warn: bool) -> None:
     """Deliver what has not been reduced over the ranks."""
     timeline, (rank, ranks) = aggregator.timeline, aggregator.ranks.position()
     with ExitStack() as then:
+        if rank:
+            then.enter_context(aggregator.delivery.own_share())
         if warn and ranks > 1:
             for message in slips.unreduced_at_close(timeline, rank):
                 then.callback(aggregator.reporter.warn, message)

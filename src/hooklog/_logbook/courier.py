@@ -1,10 +1,12 @@
 """The way of an ended step to the sinks: at once, after a copy from a device, or over ranks."""
 
 import time
+from contextlib import suppress
 
 from hooklog._logbook import waits
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.exchange import Exchange
+from hooklog._logbook.mailbox import StoreError
 from hooklog._logbook.ranks import Ranks, distributed
 from hooklog._logbook.record import Record
 from hooklog._logbook.step import Step
@@ -27,14 +29,23 @@ class Courier:
 
     def connect(self) -> Exchange | None:
         """Return the exchange with the other ranks, if there are any."""
+        if self.exchange is not None and self.exchange.mailbox.find_store() is None:
+            self.exchange = None  # it was at rest
         if self.exchange is None and self.ranks.are_several():
             self.exchange = Exchange(self.ranks.open_mailbox(), self.delivery, bool(self.window))
         return self.exchange
 
     def follow_group(self) -> None:
         """Leave the exchange if its process group has been destroyed."""
-        if self.exchange is not None and self.exchange.mailbox.store is not self.ranks.store():
-            self.disconnect(None)
+        store = self.exchange and self.exchange.mailbox.find_store()
+        if self.exchange is not None and (store is None or store is not self.ranks.store()):
+            with suppress(StoreError):
+                self.disconnect(None)
+
+    def rest(self) -> None:
+        """Between epochs. A store that outlives its group would break the next one on its port."""
+        if self.ranks.outlives_group and self.exchange is not None and self.exchange.is_idle():
+            self.exchange.mailbox.let_go()
 
     def disconnect(self, cause: str | None, *, has_met: bool = False) -> None:
         self.release()
@@ -75,7 +86,7 @@ class Courier:
     def wait_for_steps(self, seconds: float = waits.HELD) -> None:
         """Get this rank's steps to the sinks, if the other ranks' come within `seconds`."""
         self.release()
-        if self.exchange is not None:
+        if self.exchange is not None and not self.exchange.is_idle():
             self.exchange.wait_for_steps(seconds)
 
     def send(self, record: Record, *, to_sinks: bool) -> None:
@@ -85,7 +96,7 @@ class Courier:
             self.to_sinks(record)
 
     def to_sinks(self, record: Record) -> None:
-        if self.exchange is not None and self.exchange.merger is not None:
+        if self.exchange is not None and self.exchange.merger and not self.exchange.is_idle():
             self.exchange.add_record(record)
         else:
             self.delivery.to_sinks(record, self.delivery.muted)
@@ -102,8 +113,8 @@ class Courier:
                 self.send(record, to_sinks=self.ranks.writes(step.is_shared))
         if exchange is not None:
             exchange.add(step)
-        elif self.exchange is not None:
-            self.exchange.keep_up()
+        elif self.exchange is not None and not self.exchange.is_idle():
+            self.exchange.keep_up(patiently=True)  # the others may be waiting for this rank
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "held": [], "exchange": None}  # the original delivers those

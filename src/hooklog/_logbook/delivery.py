@@ -1,7 +1,8 @@
 """Handing records to the monitors and the sinks."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 from hooklog._core.errors import HookLogError
@@ -63,6 +64,19 @@ class Delivery:
     def to_sinks(self, record: Record, muted: bool) -> None:
         if not muted:
             self.give(record, self.sinks)
+
+    @contextmanager
+    def own_share(self) -> Iterator[None]:
+        """Return a context for what a rank other than the first could not get reduced.
+
+        A sink whose file is the same on all ranks is left to the first.
+        """
+        sinks = self.sinks
+        self.sinks = [sink for sink in sinks if not hasattr(type(sink), "_has_one_writer")]
+        try:
+            yield
+        finally:
+            self.sinks = sinks
 
     def announce(self, step: int) -> None:
         """Say that a step has ended whose record may come late. RunRecorder dates snapshots so."""

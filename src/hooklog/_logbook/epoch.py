@@ -9,7 +9,7 @@ from hooklog._logbook.accumulator import BUFFER_SIZE, Accumulator, Entry, Held
 from hooklog._logbook.clock import Clock
 from hooklog._logbook.device import has_double, to_double
 from hooklog._logbook.exact import Part, part_of, result
-from hooklog._logbook.keys import KeyTable, Spec
+from hooklog._logbook.keys import TIMES, KeyTable, Spec
 from hooklog._logbook.metrics import Metrics
 from hooklog._logbook.record import Record
 from hooklog._logbook.step import reduce_alone
@@ -297,7 +297,7 @@ class Epoch(OpenEpoch):
             series.epoch.add_on_device(value, weight, epoch)
 
     def _mark(self, series: Series) -> None:
-        self.has_news = True
+        self.has_news |= series.spec.hook not in TIMES
         if series.step_key is not None:
             self.waiting["step"][series.name] = series
         if series.epoch_key is not None:

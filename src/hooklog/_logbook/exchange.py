@@ -37,7 +37,9 @@ class Exchange:
         self._opened_at = self._posted_at = time.monotonic()
         self._progress: Any = None
         self._has_posted_values = False
-        self._lock = threading.Lock()  # of `_post`
+        self._announced: list[Visit] = []
+        self._lock = threading.RLock()  # of those and `_post`
+        self._is_adding = False  # a signal handler that saves may come in the midst of it
         self._closed = threading.Event()
         self._thread = None
         if self.merger is None:
@@ -56,7 +58,11 @@ class Exchange:
         stage = step.record.stage
         self._marks[stage] = mark = self._mark_of(step)
         with self._lock:
-            self._post.add(step, mark)
+            self._is_adding = True
+            try:
+                self._post.add(step, mark)
+            finally:
+                self._is_adding = False
         self._steps += 1
         # Ranks that post at the same steps send the same header, which is quickest to merge.
         if self._steps % waits.HELD_STEPS == 0 or len(self._post.values) > _HELD_VALUES:
@@ -67,17 +73,21 @@ class Exchange:
     def has_had_values(self) -> bool:
         return self._has_posted_values or bool(self._post.values)
 
-    def keep_up(self) -> None:
-        if time.monotonic() - self._posted_at >= waits.HELD:
-            self.post()
+    def is_idle(self) -> bool:
+        """Return whether none of this rank's steps is still on its way."""
+        return not self._post.runs and not (self.merger and self.merger.is_behind())
 
-    def post(self) -> None:
+    def keep_up(self, *, patiently: bool = False) -> None:
+        if time.monotonic() - self._posted_at >= waits.HELD:
+            self.post(patiently=patiently)
+
+    def post(self, *, patiently: bool = False) -> None:
         """Send the held steps. The first rank then delivers what is complete."""
         self._send(None)
         self._posted_at = time.monotonic()
         if self.merger is not None:
             self._listen()
-            self.merger.deliver()
+            self.merger.deliver(patiently=patiently)
             self._publish_progress()
         else:
             self._read_progress()
@@ -88,7 +98,7 @@ class Exchange:
     def wait_for_steps(self, seconds: float) -> None:
         """Post. The first rank waits up to `seconds` for the others to pass its own steps."""
         for waited in waits.pauses(self.mailbox.size):
-            self.post()
+            self.post(patiently=True)
             if self.merger is None or not self.merger.is_behind() or waited >= seconds:
                 return
 
@@ -114,7 +124,9 @@ class Exchange:
 
     def _send(self, arrival: Any) -> None:
         with self._lock:
-            post, self._post = self._post, Post()
+            post = Post()
+            if not self._is_adding:
+                post, self._post = self._post, post
             if not post.runs and arrival is None:
                 return
             self._has_posted_values |= bool(post.values)
@@ -174,12 +186,25 @@ class Exchange:
 
     # Meetings
 
+    def announce(self, visit: Visit) -> None:
+        """Arrive at a meeting in a moment, unless an exception leaves its epoch before that."""
+        if self.merger is None:
+            with self._lock:
+                self._announced.append(visit)
+            self._steps += 1  # so that the thread waits its full time
+
+    def _arrive(self, visit: Visit) -> None:
+        with self._lock:
+            self._announced = [it for it in self._announced if it.stage != visit.stage]
+            if visit.is_end:
+                self._finish_steps(visit.stage)
+                self.meetings.status["shares"] = self.shares(visit.stage).last_number()
+            self.meetings.arrive(visit, self._send)
+
     def meet(self, visit: Visit) -> Any:
         """Return the meeting's answer, or None. The steps before it have then been delivered."""
-        if visit.is_end:
-            self._finish_steps(visit.stage)
-            self.meetings.status["shares"] = self.shares(visit.stage).last_number()
-        answer = self.meetings.attend(visit, self._send, self._listen_while_waiting)
+        self._arrive(visit)
+        answer = self.meetings.attend(visit, self._listen_while_waiting)
         if self.merger is not None and visit.patience is None:
             self.merger.deliver_all()
         return answer
@@ -192,6 +217,8 @@ class Exchange:
 
     def leave_epoch(self, stage: str, cause: str | None) -> None:
         """Leave an epoch without its meeting, and say so to whoever waits there."""
+        with self._lock:
+            self._announced = []
         if self.merger is None:  # the first rank only needs the others to pass its own steps
             self._finish_steps(stage)
         self._send(None)
@@ -246,7 +273,10 @@ def _post_when_idle(reference: "weakref.ref[Exchange]", closed: threading.Event)
     steps = -1
     while not closed.wait(waits.IDLE) and (exchange := reference()) is not None:
         if exchange._steps == steps:
-            with suppress(LogbookStateError):  # the training thread will meet the same error
+            # The training thread will meet the same error.
+            with suppress(LogbookStateError), exchange._lock:
+                for visit in exchange._announced:
+                    exchange._arrive(visit)
                 exchange._send(None)
         steps = exchange._steps
         del exchange

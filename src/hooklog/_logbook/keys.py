@@ -7,6 +7,9 @@ from hooklog._core.text import printable
 from hooklog._logbook.errors import KeyConflictError
 from hooklog._logbook.exact import Reduce
 
+# What stands for the hook of the keys that hooklog times itself.
+TIMES = TIMER, STEPS_TIMING = "timer()", "steps(timing=True)"
+
 
 class Spec(NamedTuple):
     """What every call that logs one name in one stage has to agree on."""

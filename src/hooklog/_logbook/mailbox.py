@@ -9,6 +9,7 @@ reply/...     the first rank's answer to a meeting, which `taken/...` counts the
 
 import json
 import os
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,6 +22,10 @@ _LARGEST = 8 * 2**20 - 4096  # a TCP store drops a connection that sends more at
 _ABSENT = b"-"
 
 
+class StoreError(LogbookStateError):
+    """The store cannot be reached."""
+
+
 class Mailbox:
     """The store as one rank of one logbook sees it.
 
@@ -29,11 +34,24 @@ class Mailbox:
     """
 
     def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout: float) -> None:
-        self.store, self.rank, self.size, self.timeout = store, rank, size, timeout
+        self.rank, self.size, self.timeout = rank, size, timeout
+        # It holds on to the store, so that the last values arrive after the group has gone.
+        self._held, self.find_store = store, weakref.ref(store)
         self._prefix = prefix
         self._sent: deque[int] = deque()  # the posts that this rank has yet to delete
         self._seen = 0  # the highest number of a post that the first rank knows of
         self._awaited: list[int] = []  # posts that have a number, and are still being written
+
+    @property
+    def store(self) -> Any:
+        self._held = self.find_store()
+        if self._held is None:
+            raise RuntimeError("the process group has been destroyed")
+        return self._held
+
+    def let_go(self) -> None:
+        """Let the store end with its group, unless it is used again before that."""
+        self._held = None
 
     def put(self, key: str, content: Any) -> None:
         self._set(key, json.dumps(content).encode())
@@ -104,7 +122,7 @@ class Mailbox:
         try:
             yield
         except RuntimeError as error:
-            raise LogbookStateError(
+            raise StoreError(
                 f"Rank {self.rank} cannot reach torch's store, so the process that holds it has "
                 "ended or died.\nLook at the first rank's output for the first error."
             ) from error

@@ -76,7 +76,7 @@ class Meetings:
     Attributes:
         ended: How many epochs of each stage are over, since the ranks first met. So it does not
             matter which of them have loaded a state.
-        count: How many meetings all ranks have come to. No step from before one is held after it.
+        count: It grows with each meeting. No step from before one is held after it.
         status: What the other ranks see of this one.
     """
 
@@ -85,7 +85,7 @@ class Meetings:
         self.ended: Counter[str] = Counter()
         self.count = 0
         self._turns: Counter[tuple[str, str]] = Counter()
-        self._arrived_at: Meeting | None = None
+        self._arrived_at: dict[tuple[str, str], Meeting] = {}
         self.status: dict[str, Any] = {"process": this_process(), "ended": self.ended}
         self.tell(open=[], meeting=None, is_closed=False, cause=None)
         # The rest is the first rank's alone.
@@ -104,6 +104,7 @@ class Meetings:
     def end_epoch(self, stage: str) -> None:
         self.ended[stage] += 1
         self._turns[EPOCH, stage] = 0
+        self.count = self.ended.total() << 32  # alike also on a rank that has missed the answer
         self._arrivals = {it: each for it, each in self._arrivals.items() if not self._is_over(it)}
 
     def receive(self, rank: int, arrival: Any, key: str) -> None:
@@ -115,23 +116,26 @@ class Meetings:
             self._gone[rank] = meeting
             self._to_delete += [*arrival["leaves"], key]
 
-    def attend(self, visit: Visit, send: Callable[[Any], None], listen: Callable[[], bool]) -> Any:
-        """Return the answer, or None if this rank goes on without it.
+    def arrive(self, visit: Visit, send: Callable[[Any], None]) -> None:
+        """Come to the meeting, once. `send` sends an arrival, after all steps before it."""
+        meeting = self._next(visit.kind, visit.stage)
+        if self._arrived_at.get(meeting[:2]) != meeting:
+            self._arrived_at[meeting[:2]] = meeting
+            self.tell(meeting=meeting, doing=visit.doing, is_end=visit.is_end)
+            leaves = self._mailbox.undeleted() if visit.leaves else None
+            send({"meeting": meeting, "content": visit.content, "leaves": leaves})
+
+    def attend(self, visit: Visit, listen: Callable[[], bool]) -> Any:
+        """After `arrive`: return the answer, or None if this rank goes on without it.
 
         Args:
             visit: What this rank wants.
-            send: Sends an arrival, after all steps before it.
             listen: Takes in what has been sent to the first rank. Returns whether there was any.
 
         Raises:
             LogbookStateError: A rank has died, has left or is at another meeting.
         """
         meeting = self._next(visit.kind, visit.stage)
-        if self._arrived_at != meeting:
-            self._arrived_at = meeting
-            self.tell(meeting=meeting, doing=visit.doing, is_end=visit.is_end)
-            leaves = self._mailbox.undeleted() if visit.leaves else None
-            send({"meeting": meeting, "content": visit.content, "leaves": leaves})
         is_put_off = False
         try:
             if self._mailbox.rank == 0:
@@ -300,16 +304,19 @@ class Meetings:
         """Say which ranks have not come; or nothing, if they are only slow and that is no news."""
         elsewhere: list[int] = []
         slow: list[int] = []
+        has_none = False
         for rank in range(self._mailbox.size):
             status = self.status_of(rank)
             if status and status["meeting"] == list(meeting):
                 continue
+            has_none |= status is None
             is_in_epoch = status and status["ended"].get(meeting.stage, 0) == meeting.ended
             is_in_epoch = is_in_epoch and meeting.stage in status["open"]
             (slow if is_in_epoch else elsewhere).append(rank)
         start = printable(f"Rank {self._mailbox.rank} has waited {waited:.0f} s to {visit.doing}")
         if elsewhere:
-            return f"{start}, for {slips.ranks(elsewhere)}, not yet there.\n{slips.SAME_EPOCHS}"
+            fix = f"{slips.SAME_EPOCHS} {slips.SAME_FUNCTION}" if has_none else slips.SAME_EPOCHS
+            return f"{start}, for {slips.ranks(elsewhere)}, not yet there.\n{fix}"
         if not slow_too:
             return ""
         return (

@@ -54,6 +54,7 @@ class Merger:
         self._conflicts = Conflicts(self._tell_of_conflict)
         self._clock, self._looked_at = 0.0, time.monotonic()
         self._heard = [0.0] * size
+        self._is_delivering = self._waits_for_none = False
 
     def is_behind(self) -> bool:
         return bool(self._queue)
@@ -92,13 +93,22 @@ class Merger:
         if not patiently:
             self._clock += min(now - self._looked_at, _LONGEST_PAUSE)
         self._looked_at = now
+        if self._is_delivering:  # a sink has called the logbook
+            return
+        self._is_delivering = True
+        try:
+            self._deliver_in_order()
+        finally:
+            self._is_delivering = False
+
+    def _deliver_in_order(self) -> None:
         while self._queue:
             entry = self._queue[0]
             if entry.record is not None:
                 self._delivery.to_sinks(entry.record, entry.is_muted)
             else:
                 stage = self._stage(entry.stage)
-                behind = self._behind(stage, entry.mark)
+                behind = [] if self._waits_for_none else self._behind(stage, entry.mark)
                 silent = {it for it in behind if self._silence(it, entry) >= waits.SILENCE}
                 stage.given_up |= silent
                 marks = [stage.reached[rank] for rank in behind if rank not in silent]
@@ -109,14 +119,13 @@ class Merger:
 
     def deliver_all(self) -> None:
         """Deliver all that has come, and wait for no rank."""
-        while self._queue:
-            entry = self._queue.popleft()
-            if entry.record is None:
-                self._deliver_up_to(self._stage(entry.stage), entry.mark, entry.is_muted)
-            else:
-                self._delivery.to_sinks(entry.record, entry.is_muted)
-        for stage in self._stages.values():
-            self._deliver_up_to(stage, max(stage.reached), self._delivery.muted)
+        for name, stage in self._stages.items():
+            self._queue.append(_Next(name, max(stage.reached), None, self._delivery.muted, 0.0))
+        self._waits_for_none = True
+        try:
+            self.deliver(patiently=True)
+        finally:
+            self._waits_for_none = False
 
     def missing(self) -> list[int]:
         """Return the ranks that have sent steps, but not all that the first rank has values for."""

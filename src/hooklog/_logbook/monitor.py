@@ -59,7 +59,7 @@ class Monitor:
 
     @property
     def _progress(self) -> Progress:
-        self._monitors.left_loops.end()
+        self._monitors.left_loops.end_for_reader()
         return self._monitors.progress[self._target]
 
     @property

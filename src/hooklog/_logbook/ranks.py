@@ -3,6 +3,7 @@
 import copy
 import os
 import sys
+import weakref
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,26 @@ from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.mailbox import Mailbox
 
 _NO_MEMBER = -100  # what new_group() returns to a rank that is not in the group
+
+
+class _Inherited:
+    """The process group that a fork has from its parent. Its rank is the parent's, not its own."""
+
+    def __init__(self) -> None:
+        self._group: object = None
+
+    def note(self) -> None:
+        dist = distributed()
+        self._group = dist and dist.group.WORLD
+
+    def holds_the_group(self) -> bool:
+        dist = distributed()
+        return dist is not None and dist.group.WORLD is self._group
+
+
+_INHERITED = _Inherited()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_INHERITED.note)
 
 
 class Ranks:
@@ -28,11 +49,12 @@ class Ranks:
     def __init__(self, group: Any, frame: FrameType, alone: bool = False) -> None:
         self.group = process_group(group)
         self.is_outside = False  # of the group
+        self.outlives_group = False  # the logbook is a framework's, and may never be closed
         self.is_first = True  # as of the last look at the group
         code = frame.f_code
         self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
         self._line = frame.f_lineno
-        self._alone = alone or in_data_worker()
+        self._alone = alone or in_data_worker() or _INHERITED.holds_the_group()
         self._position = (0, 1)
         # A store, and this logbook's numbers in it: among those of its function, and of its line.
         self._turn: tuple[Any, list[int]] | None = None
@@ -69,21 +91,21 @@ class Ranks:
     def take_turn(self) -> None:
         """Number this logbook among those of its function, unless that has been done."""
         store = self.store()
-        if store is not None and (self._turn is None or self._turn[0] is not store):
-            self._turn = store, [store.add(counter, 1) for counter in self._counters()]
+        if store is not None and (self._turn is None or self._turn[0]() is not store):
+            self._turn = weakref.ref(store), [store.add(counter, 1) for counter in self._counters()]
 
     def give_turn_back(self) -> None:
         """Leave the number to the next logbook: this one never met the other ranks."""
-        if self._turn is not None and self._turn[0] is self.store():
-            store, numbers = self._turn
-            for counter, number in zip(self._counters(), numbers, strict=True):
+        store = self.store()
+        if store is not None and self._turn is not None and self._turn[0]() is store:
+            for counter, number in zip(self._counters(), self._turn[1], strict=True):
                 store.compare_set(counter, str(number), str(number - 1))
 
     def open_mailbox(self) -> Mailbox:
         """Return this logbook's part of the store. There must be several ranks."""
         self.take_turn()
         assert self._turn is not None
-        (store, (turn, at_line)), (rank, size) = self._turn, self._position
+        store, (turn, at_line), (rank, size) = self.store(), self._turn[1], self._position
         key = f"{self._prefix()}/turn of/{self._line}/{at_line}"
         if int(store.compare_set(key, "", str(turn))) != turn:
             raise LogbookStateError(
@@ -94,7 +116,7 @@ class Ranks:
         return Mailbox(store, f"{self._prefix()}/{turn}/", rank, size, self._timeout())
 
     def forget_store(self) -> None:
-        """For a copy of the logbook, which takes a turn of its own."""
+        """Take a new turn at the next use, as a copy of the logbook must."""
         self._turn = None
 
     def _counters(self) -> list[str]:

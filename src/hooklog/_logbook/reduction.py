@@ -81,6 +81,11 @@ class Reducer:
             if common == boundary:
                 return
 
+    def announce_end(self, timeline: Timeline, epoch: Epoch) -> None:
+        exchange = self._courier.connect()
+        assert exchange is not None
+        exchange.announce(self._visit(exchange, timeline, epoch, "end"))
+
     def _is_last(self, timeline: Timeline, epoch: Epoch) -> bool:
         return self.is_closing and epoch is timeline.implicit and not timeline.open
 
@@ -99,7 +104,7 @@ class Reducer:
             "seconds": epoch.clock.seconds("epoch"),
             "parts": encode_parts(epoch.parts("epoch")),
             "metrics": metrics,
-            "summaries": self.summaries,
+            "summaries": dict(self.summaries),
             "windows": list(exchange.shares(epoch.stage).latest.values()) if window else [],
         }
         doing = f"{_DOING[boundary]} stage `{epoch.stage}`"
@@ -111,7 +116,9 @@ class Reducer:
             # With nothing to read, a rank only stays to learn whether its values reach anyone.
             has_values = exchange.has_had_values() or self.summaries
             stays = content["parts"] or metrics or content["windows"]
-            stays = stays or (has_values and exchange.meetings.status_of(0) is None)
+            if has_values and not stays and exchange.merger is None:
+                first = exchange.meetings.status_of(0)
+                stays = first is None or first["is_closed"]
             visit.leaves = exchange.merger is None and not stays
         return visit
 

@@ -11,6 +11,10 @@ SAME_EPOCHS = (
     "Run the same epochs and flushes on every rank. For an epoch that only some ranks run, pass "
     "sync=False."
 )
+SAME_FUNCTION = (
+    "Make the logbook in the same function on every rank, or pass the `group` of the ranks that "
+    "have one."
+)
 # Stages whose names say that they are not meant to train. It only spares them a warning.
 _EVALUATIONS = ("val", "eval", "test", "dev", "sanity", "predict")
 
@@ -35,6 +39,29 @@ def steps_never_end(loop: Loop, stage: str) -> str:
     return (
         f"No step of stage `{printable(stage)}` has ended, so its step values pile up into one."
         f"\n{fix}"
+    )
+
+
+def same_number(names: list[str], step: int) -> str:
+    return (
+        f"end_step({step}) repeats the last step's number, so {_listed(names)} has two values at "
+        "it.\nUnder gradient accumulation, call end_step() only after the optimizer's step: the "
+        "batches before it are reduced."
+    )
+
+
+def training_inside(stage: str, outer: str) -> str:
+    return (
+        f"This loop is of stage `{printable(stage)}`, inside an epoch of `{printable(outer)}`.\n"
+        f"If it belongs to that epoch, pass its stage: steps(batches, {outer!r})."
+    )
+
+
+def loop_ended_late(stage: str) -> str:
+    return (
+        f"A loop over stage `{printable(stage)}` was left, but ends only now, so its results and "
+        "monitors were out of date until here.\nKeep no variable that holds its iterator, such as "
+        "an enumerate() or a tqdm(), or put `with book.epoch(...):` around the loop."
     )
 
 
@@ -91,10 +118,10 @@ def closed_without(rank: int) -> str:
 
 
 def no_first_rank(rank: int) -> str:
-    return (
-        f"The values of rank {rank} reach no sink: the first rank has no such logbook open.\n"
-        "Make it in the same function on every rank, or pass the `group` of those that have one."
+    problem = (
+        f"The last values of rank {rank} reach no sink: the first rank has no such logbook open."
     )
+    return f"{problem}\n{SAME_FUNCTION}"
 
 
 def numbered_differently(stage: str) -> str:

@@ -41,6 +41,7 @@ def save(aggregator: Aggregator) -> dict[str, Any]:
             [target[3], it.best_at, it.last_at, _as_text(it.last)]
             for target, it in progress.items()
         ],
+        "monitors_of_this_rank": sorted(delivery.monitors.of_this_rank),
         "undelivered": merger.first_undelivered_step() if merger else None,
     }
 
@@ -110,7 +111,10 @@ def combine(states: list[Any], aggregator: Aggregator) -> dict[str, Any]:
         first = next(stage for stage in theirs if stage["epochs"])
         rows = zip_longest(*(it["epochs"] for it in theirs), fillvalue=state_format.EMPTY_EPOCH)
         epochs = [_combine_epoch(name, row, aggregator) for row in rows]
-        whole["stages"][name] = {**first, "epochs": epochs}
+        # A batch has run if it has logged on any rank.
+        loops = [stage["loop"] for stage in theirs if stage.get("loop")]
+        loop = max(loops, key=lambda it: (it["step_is_over"], it["batches"]), default=None)
+        whole["stages"][name] = {**first, "epochs": epochs, "loop": loop}
     return whole
 
 
@@ -152,6 +156,8 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Any]
     aggregator.stop_quick_path()
     aggregator.timeline, aggregator.has_own_values = timeline, True
     _load_results(state, timeline, aggregator.delivery)
+    is_own = state["rank"] == aggregator.ranks.position() and aggregator.ranks.are_several()
+    aggregator.delivery.monitors.of_this_rank = set(state["monitors_of_this_rank"] * is_own)
     _tell_what_it_lacks(state, aggregator)
     return {name: stage["loop"] for name, stage in state["stages"].items() if stage["loop"]}
 

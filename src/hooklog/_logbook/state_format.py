@@ -89,6 +89,7 @@ class _SavedState(BaseModel, defer_build=True):
     monitors: list[tuple[str, str, Mode, float | None, bool, NonNegativeInt, bool]] = []
     # For each of those: min_delta, the places of the best and the last value, and the last value.
     monitor_details: list[tuple[float, _Counter | None, _Counter | None, float | None]] = []
+    monitors_of_this_rank: list[tuple[str, str, Mode, float]] = []
     step_is_taken_by: list[str] = []
     undelivered: NonNegativeInt | None = None  # the first step that still awaited other ranks
 

@@ -70,6 +70,7 @@ class Timeline:
         self.epochs = Axis()
         self.shared: list[Epoch] = []
         self.background: dict[int, list[Epoch]] = {}  # by thread
+        self.parked: list[Epoch] = []  # of loops that have been left, until the next call
         self._own = _OwnEpochs()
         self._training_thread = threading.get_ident()
         # The implicit stage is the training epoch to come, so what `on_train_start` logs is
@@ -124,8 +125,9 @@ class Timeline:
         for track in (self.shared, *self.background.values()):
             if epoch in track:
                 track.remove(epoch)
-                if track or track is self.shared:
-                    (track[-1] if track else self.implicit).clock.resume()
+                outer = track[-1] if track else self.implicit
+                if (track or track is self.shared) and outer not in self.parked:
+                    outer.clock.resume()
         self.background = {thread: track for thread, track in self.background.items() if track}
         if epoch.counts and self.is_training(epoch):
             self.epochs.following = max(self.epochs.following, self.epochs.now + 1)
@@ -155,8 +157,21 @@ class Timeline:
         if stage.is_training:
             self.steps.now = self.steps.following
 
+    def park(self, epoch: Epoch) -> None:
+        """Take the innermost epoch out of the way. It still counts as open in a saved state."""
+        self.parked.append(self.shared.pop())
+        epoch.clock.pause()
+        if self.current is not epoch:
+            self.current.clock.resume()
+
+    def unpark(self, epoch: Epoch) -> None:
+        if epoch in self.parked:  # not if a state has been loaded since
+            self.parked.remove(epoch)
+            self.shared.append(epoch)
+
     def all_open(self) -> list[Epoch]:
-        return [epoch for track in (self.shared, *self.background.values()) for epoch in track]
+        tracks = self.shared, self.parked, *self.background.values()
+        return [epoch for track in tracks for epoch in track]
 
     def is_between_epochs(self) -> bool:
         """Return whether a training epoch has ended, and nothing says which one is meant now."""
@@ -194,7 +209,7 @@ class Timeline:
         return self._own.open
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "background": {}, "_own": None}
+        return {**vars(self), "background": {}, "parked": [], "_own": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _own=_OwnEpochs(), _training_thread=threading.get_ident())

@@ -25,6 +25,8 @@ class FileSink(ABC):
 
     _file: FileIO | None = None
 
+    _has_one_writer = True  # tells the logbook that several ranks would overwrite each other
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         found = local_path(path)
         if found is None or not can_be_folder(found.parent) or _is_special(found):

@@ -30,6 +30,8 @@ class TensorBoardSink(TrackerSink):
         MissingExtraError: The `tensorboard` extra is not installed.
     """
 
+    _has_one_writer = True  # tells the logbook that several ranks would hide each other's points
+
     def __init__(self, log_dir: str | os.PathLike[str]) -> None:
         require("tensorboard", "tensorboard")
         super().__init__(self._write)
