@@ -49,12 +49,12 @@ class StepDriver:
             stage = timeline.stage(self.stage)
             self._end_forgotten_loops(stage.is_training)
             is_open = bool(timeline.open) and timeline.current.stage == self.stage
-            self._owns_epoch = self._drives and not is_open
-            if self._owns_epoch:
+            if self._drives and not is_open:
                 if stage.is_training and timeline.open and timeline.current.by_hand:
                     warning = slips.training_inside(self.stage, timeline.current.stage)
                     aggregator.reporter.warn_once(warning)
                 self._book.begin_epoch(self.stage)
+                self._owns_epoch = True
             elif is_open and not timeline.current.holding("step"):
                 timeline.current.clock.restart("step")
             self.batches, stage.batches = stage.batches, 0
