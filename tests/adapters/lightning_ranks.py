@@ -74,7 +74,7 @@ def fit(folder, hook, body, val_batches=((2, 2),), **attributes):
     model.a, model.b = torchmetrics.SumMetric(), torchmetrics.SumMetric()
     model.hooklog_sinks = [records.append]
     callbacks = [Reader(), Monitor("watched", check_on_train_epoch_end=True)]
-    options = TWO | {kit.OWN_SAMPLER: False, "num_sanity_val_steps": 0}
+    options = TWO | {kit.OWN_SAMPLER: False, "num_sanity_val_steps": 0, "limit_val_batches": 9}
     run = kit.trainer(folder, callbacks=callbacks, **options)
     validation = [DataLoader(Stream(counts[rank])) for counts in val_batches]
     run.fit(model, DataLoader(torch.ones(2)), validation)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torchmetrics
 from lightning.fabric import Fabric
 from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -90,15 +91,18 @@ def test_lightnings_options_become_the_logbooks():
 def test_an_epochs_mean_in_a_batch_asks_for_the_size_that_the_trainer_would_infer():
     fabric = make_fabric()
     book, module = attach(fabric), fabric.setup(CheckedNet())
+    metric = torchmetrics.MeanMetric()
     with book.epoch("val"):
         with module.hook("validation_step"):
             with pytest.raises(InvalidLogError, match=r"(?s)`x`.*Pass batch_size="):
                 module.log("x", 1.5)
             for batch in torch.arange(5.0).split(4):
                 module.log("x", batch.mean(), batch_size=len(batch))
+                metric.update(batch)
+                module.log("metric", metric)
         with module.hook("on_validation_epoch_end"):
             module.log("once", 1.0)
-    assert fabric.logger.rows == [("val/x", 0, 2.0), ("val/once", 0, 1.0)]
+    assert book.results("val") == {"x": 2.0, "metric": 2.0, "once": 1.0}
 
 
 def test_a_window_gives_one_row_for_its_steps():

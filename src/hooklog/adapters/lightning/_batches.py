@@ -69,8 +69,12 @@ def declared_size(loaders: list[Any], index: int | None) -> int | None:
     if index is None and len(loaders) != 1:
         return None
     loader = loaders[index or 0]
-    has_length = isinstance(getattr(loader, "dataset", None), Sized)
-    return getattr(loader, "batch_size", None) if has_length and len(loader) > 1 else None
+    return getattr(loader, "batch_size", None) if has_length(loader) and len(loader) > 1 else None
+
+
+def has_length(loader: Any) -> bool:
+    """A DataLoader always has `__len__`, which fails for a stream."""
+    return isinstance(getattr(loader, "dataset", None), Sized) and isinstance(loader, Sized)
 
 
 def _flattened(loaders: Any) -> Iterator[Any]:

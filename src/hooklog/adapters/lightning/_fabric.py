@@ -5,7 +5,7 @@ from typing import Any
 from hooklog import InvalidLogError, Logbook, LogbookStateError
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._batches import given_size
-from hooklog.adapters.lightning._call import Call
+from hooklog.adapters.lightning._call import Call, is_metric
 
 
 def logbook_of(module: Any) -> Logbook | None:
@@ -30,7 +30,8 @@ def relay(book: Logbook, call: Call) -> None:
         book.validator.resolve_current(on_step, on_epoch)
         return
     size, validator = given_size(call), book.validator
-    if size is None and call.reduction == "mean":
+    numbers = [name for name, value in call.items if not is_metric(value)]
+    if numbers and size is None and call.reduction == "mean":
         is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
         is_in_batch = validator.judge(validator.current, True, None).fault is None
         if is_for_epoch and is_in_batch:
@@ -38,7 +39,7 @@ def relay(book: Logbook, call: Call) -> None:
                 "its mean over the epoch needs the batch's size, which Fabric does not know.\n"
                 "Pass batch_size= to self.log()."
             )
-            error = InvalidLogError(call.items[0][0], "batch_size", problem)
+            error = InvalidLogError(numbers[0], "batch_size", problem)
             validator.reporter.report(error, "All batches get the same weight.")
     book.log_dict(
         dict(call.items),

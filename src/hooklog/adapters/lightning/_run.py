@@ -240,11 +240,10 @@ class Run:
             self.batch_counts[str(self.loader)] = step + 1
 
     def _tell_of_repeats(self) -> None:
-        limits = self._evaluation_lengths()
-        loaders = _batches.loaders_of(self.trainer, self.stage)
-        for loader, limit in zip(loaders, limits, strict=False):
+        loaders = _batches.loaders_of(self.trainer, self.stage) if self.is_distributed else []
+        for loader, limit in zip(loaders, self._evaluation_lengths(), strict=False):
             # The repeats come last, so a shortened evaluation has none.
-            if self.is_distributed and limit < math.inf and limit >= len(loader):
+            if _batches.has_length(loader) and limit >= len(loader):
                 self.book.tell_of_repeats(loader)
 
     def _evaluation_lengths(self) -> list[float]:
