@@ -143,23 +143,23 @@ def _follow(loader: Any, book: _FabricLogbook) -> None:
     """Python looks `__iter__` up on the class, so the loader needs a subclass of its own."""
     from torch.utils.data import BatchSampler
 
-    base = type(loader)
+    base, left = type(loader), book.batches_left
 
     def iterate(self: Any) -> Iterator[Any]:
         if not book.is_training():
             book.tell_of_repeats(self)
-        iteration, length = object(), None
+        iteration, length = object(), 0
         # Another batch sampler may shuffle when it is asked for its length, and a stream has none.
         if type(getattr(self, "batch_sampler", None)) is BatchSampler:
             with suppress(TypeError, NotImplementedError):
                 length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
-                if length and book.depth and book.is_training():
-                    book.batches_left[iteration] = length - count
+                if iteration in left or (length and book.depth and book.is_training()):
+                    left[iteration] = length - count
                 yield batch
         finally:
-            book.batches_left.pop(iteration, None)
+            left.pop(iteration, None)
 
     def pickle_as_base(self: Any) -> tuple[Any, ...]:
         return object.__new__, (base,), vars(self)
