@@ -5,6 +5,7 @@
 It times the whole folder, each package by itself, and ten copies of the folder.
 """
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -14,6 +15,8 @@ import time
 from pathlib import Path
 
 from check_corpus import HELD_OUT, fetch
+
+import hooklog
 
 RUFF, OURS = ("ruff", "check", "--no-cache"), ("hooklog", "check")
 
@@ -53,6 +56,7 @@ def report_packages(folder):
 
 
 def main(folder, *options):
+    compileall.compile_dir(hooklog.__path__[0], quiet=1)  # as pip does when it installs
     folder = fetch(Path(folder).absolute(), HELD_OUT.split() if "--held-out" in options else ())
     (ruff, _), (ours, memory) = best(folder)
     files = sum(1 for _ in folder.rglob("*.py"))

@@ -155,6 +155,41 @@ def test_a_condition_around_a_whole_epoch_is_none_for_its_keys():
     assert check(trainer) == ([], [])
 
 
+class Limited(Trainer):
+    def fit(self, rows):
+        with self.book.hook("eval_batch"):
+            for index, row in enumerate(rows):
+                if row is None:
+                    continue
+                if index > 100:
+                    break
+                self.book.log("score", row)
+
+
+class ByHand(Trainer):
+    def fit(self, epoch, rows):
+        if epoch % 10 == 0:
+            self.book.begin_epoch("val")
+            self.book.log("score", 1.0)
+            if rows:
+                self.book.log("best", 1.0)
+            self.book.end_epoch()
+
+
+def test_leaving_out_some_batches_is_no_condition():
+    trainer = Limited()
+    trainer.book.monitor("score", stage="val")
+    assert check(trainer) == ([], [])
+
+
+def test_a_condition_within_an_epoch_that_is_begun_by_hand_is_one():
+    trainer = ByHand()
+    trainer.book.monitor("score", stage="val")
+    trainer.book.monitor("best", stage="val")
+    errors, (said,) = check(trainer)
+    assert (errors, "`best`, which ByHand.fit logs only under a condition" in said) == ([], True)
+
+
 def test_a_key_is_followed_through_a_logging_method_that_renames_it():
     class Prefixing(Trainer):
         def log(self, name, value, on_step=None, on_epoch=None):

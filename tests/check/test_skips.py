@@ -38,6 +38,7 @@ NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):
         ("from lightning.callbacks import EarlyStopping as Stop\nStop(key)", "monitor", "run time"),
         (HEAD + "functools.partial(L.callbacks.EarlyStopping, patience=3)", "monitor", "run time"),
         (HEAD + "import library\nlibrary.Best(monitor=config.key)", "monitor", "run time"),
+        (HEAD + "def stop(kind, key): return kind(monitor=key)", "monitor", "run time"),
         (HEAD + "scheduler['monitor'] = config.key", "monitor", "run time"),
         ("import transformers\ntransformers.EarlyStoppingCallback(3)", "monitor", "Transformers"),
         (

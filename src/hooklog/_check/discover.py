@@ -30,7 +30,8 @@ class Patterns:
         for line in lines:
             with suppress(ValueError, re.error):  # git passes over a bad pattern too
                 valid += GitIgnoreSpec.from_lines([line]).patterns
-        self._folder, self._spec = os.path.join(folder, ""), GitIgnoreSpec(valid)
+        self._folder = os.path.join(folder, "")
+        self._spec = GitIgnoreSpec(valid)
 
     def verdict(self, path: str) -> bool | None:
         """Whether `path` is left out; None if no pattern speaks of it. A folder ends in `/`."""

@@ -38,7 +38,8 @@ def check_project(
     """
     policy = make_policy()
     program = Program(root, policy.settings, elsewhere)
-    configs, contents = [], {}
+    configs = []
+    contents = {}
     for path in files:
         with program.reading(path):
             if path.lower().endswith((".yaml", ".yml")):

@@ -18,7 +18,14 @@ from importlib.util import decode_source
 from typing import NamedTuple
 
 from hooklog._check.place import Link, Place
-from hooklog._check.syntax import Definition, bound_name, last_name, statements, targets
+from hooklog._check.syntax import (
+    Definition,
+    bound_name,
+    last_name,
+    named_values,
+    statements,
+    targets,
+)
 from hooklog._core.errors import HookLogError
 
 MAX_CODE_BYTES = 2 * 2**20
@@ -109,6 +116,7 @@ class SourceFile:
         self._subscripted: set[str] = set()
         self._nodes: dict[tuple[str, ...], list[ast.AST]] = {}
         self.calls = cache(self._find_calls)
+        self.given_to = cache(self._find_given_to)
         self._index(self.tree.body, ())
 
     def _index(self, body: list[ast.stmt], parents: _Parents) -> None:
@@ -147,9 +155,12 @@ class SourceFile:
         This is a short cut for `ast.walk`. The caller still has to look at each node.
         """
         if patterns not in self._nodes:
-            rows, row, offset = [], 1, 0
+            rows = []
+            row = 1
+            offset = 0
             for start in sorted(it.start() for p in patterns for it in re.finditer(p, self.text)):
-                row, offset = row + self.text.count("\n", offset, start), start
+                row = row + self.text.count("\n", offset, start)
+                offset = start
                 rows.append(row)
             self._nodes[patterns] = _nodes_on(self.tree, rows) if rows else []
         return self._nodes[patterns]
@@ -158,6 +169,11 @@ class SourceFile:
         """The calls of a function, class or method with one of these names."""
         nodes = self.nodes_near(*(rf"{re.escape(name)}\b" for name in names))
         return [it for it in nodes if isinstance(it, ast.Call) and last_name(it.func) in names]
+
+    def _find_given_to(self, name: str) -> list[ast.expr]:
+        """All that the file puts into any variable, attribute, option or list of this name."""
+        nodes = self.nodes_near(re.escape(name))
+        return [value for node in nodes for target, value in named_values(node) if target == name]
 
     def mentions(self, name: str) -> bool:
         """Whether the code has this identifier, or this very string."""
@@ -176,7 +192,8 @@ class SourceFile:
     def text_of(self, nodes: Sequence[ast.stmt | ast.expr]) -> str:
         """The text from the first of some nodes to the last."""
         lines = self.lines[nodes[0].lineno - 1 : nodes[-1].end_lineno]
-        start, end = nodes[0].col_offset, nodes[-1].end_col_offset
+        start = nodes[0].col_offset
+        end = nodes[-1].end_col_offset
         if len(lines) == 1:
             return _between_bytes(lines[0], start, end)
         first, *middle, last = lines
@@ -186,7 +203,8 @@ class SourceFile:
 
     def place(self, line: int, byte_offset: int = 0) -> Place:
         """The place that the syntax tree gives as `lineno` and `col_offset`."""
-        text, cell = self.lines[line - 1], None
+        text = self.lines[line - 1]
+        cell = None
         column = len(_between_bytes(text, 0, byte_offset)) + 1
         if self.cells:
             first, cell = self.cells[bisect_right(self.cells, line, key=lambda c: c[0]) - 1]
@@ -224,7 +242,8 @@ def _nodes_on(tree: ast.AST, rows: Sequence[int]) -> list[ast.AST]:
             continue
         for child in ast.iter_child_nodes(node):
             start = (getattr(child, "decorator_list", None) or [child])[0]
-            first, last = getattr(start, "lineno", 1), getattr(child, "end_lineno", math.inf)
+            first = getattr(start, "lineno", 1)
+            last = getattr(child, "end_lineno", math.inf)
             if child._fields and bisect_left(rows, first) < bisect_right(rows, last):
                 nodes.append(child)
     return nodes

@@ -19,7 +19,8 @@ _ADDERS = ("append", "extend", "insert", "update")
 
 def statements(body: Sequence[ast.AST]) -> list[Any]:
     """The statements and clauses of one scope in order, with those of its nested blocks."""
-    found, stack = [], [*reversed(body)]
+    found = []
+    stack = [*reversed(body)]
     while stack:
         found.append(node := stack.pop())
         for field in reversed(_BLOCKS.get(type(node), ())):

@@ -47,7 +47,9 @@ class LiveRun:
         follows_log: bool = False,
         parsed: dict[str, Any] | None = None,
     ) -> None:
-        self.framework, self.validator, self.objects = framework, validator, [module, *callbacks]
+        self.framework = framework
+        self.validator = validator
+        self.objects = [module, *callbacks]
         self.live = live = Live(framework, module, follows_log, {} if parsed is None else parsed)
         others = [LiveClass(live, type(it), it, ClassKind.CALLBACK) for it in callbacks]
         self.classes = [live.module, *others]

@@ -28,7 +28,8 @@ def check(facts: Facts) -> Iterator[CheckFinding]:
             if removed_in and (is_module or framework.has_hook(cls.kind, name)):
                 if facts.oldest_release and facts.oldest_release < removed_in and not is_refused:
                     continue
-                title, successor = framework.title, framework.successors.get(name)
+                title = framework.title
+                successor = framework.successors.get(name)
                 effect = (
                     f"{title} refuses a module that has it" if is_refused else "it is never called"
                 )

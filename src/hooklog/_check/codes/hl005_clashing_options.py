@@ -68,7 +68,8 @@ def _clash(
 ) -> list[CheckFinding]:
     for rival, theirs in rivals:
         differ = [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
-        a, b = set(call.branches), set(rival.branches)
+        a = set(call.branches)
+        b = set(rival.branches)
         if differ and (a <= b or b <= a):
             here = ", ".join(f"{name}={mine[name]!r}" for name in differ)
             there = ", ".join(f"{name}={theirs[name]!r}" for name in differ)

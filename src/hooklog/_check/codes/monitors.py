@@ -12,7 +12,8 @@ from hooklog._core.monitors import Logged, judge_monitor
 
 def check(monitor: SourceMonitor) -> Iterator[CheckFinding | Skip]:
     """The faults of a monitor, and the reason if it cannot be told whether it gets its key."""
-    link, doubt = monitor.link, _doubt(monitor)
+    link = monitor.link
+    doubt = _doubt(monitor)
     watch = replace(monitor.watch, each_epoch=monitor.watch.each_epoch and not doubt)
     for fault in judge_monitor(watch, _logged(monitor), monitor.rivals).faults:
         if fault.code == "HL006" and doubt and not monitor.meant:

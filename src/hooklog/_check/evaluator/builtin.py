@@ -185,5 +185,6 @@ def dict_method(owner: DictValue, name: str, args: list[Value], options: DictVal
         case "setdefault":
             owner.put(key, owner.items.get(key, default))
         case _:
-            owner.items, owner.exact = dict.fromkeys(owner.items, UNKNOWN), False
+            owner.items = dict.fromkeys(owner.items, UNKNOWN)
+            owner.exact = False
     return UNKNOWN

@@ -68,7 +68,8 @@ class Evaluator:
         yield
         for key in before | table.items:
             if before.get(key, MISSING) is not table.items.get(key, MISSING):
-                table.items[key], table.exact = UNKNOWN, False
+                table.items[key] = UNKNOWN
+                table.exact = False
 
     def assign(self, target: ast.expr, value: Value) -> None:
         """Do `target = value`."""
@@ -193,7 +194,8 @@ class Evaluator:
 
     def _comprehend(self, loops: list[ast.comprehension], run: Callable[[], Value]) -> bool:
         """Whether `run` was called exactly as often as Python would call it."""
-        outside, self.locals = self.locals, dict(self.locals)
+        outside = self.locals
+        self.locals = dict(self.locals)
         for loop in loops:
             items = builtin.sequence(self.visit(loop.iter))
             self.assign(loop.target, UNKNOWN)
@@ -239,7 +241,8 @@ class Evaluator:
         return UNKNOWN if truth(value) is None else not truth(value)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Value:
-        goes_on, first = isinstance(node.op, ast.And), self.visit(node.values[0])
+        goes_on = isinstance(node.op, ast.And)
+        first = self.visit(node.values[0])
         if len(node.values) == 1 or truth(first) is (not goes_on):
             return first
         others = ast.BoolOp(node.op, node.values[1:])
@@ -274,7 +277,8 @@ class Evaluator:
         owner = self.visit(func.value) if isinstance(func, ast.Attribute) else None
         # The class in a type test is not worth parsing a file for.
         given = node.args[:1] if getattr(func, "id", "") == "isinstance" else node.args
-        args, options = self._sequence(given), self.options(node.keywords)
+        args = self._sequence(given)
+        options = self.options(node.keywords)
         if isinstance(func, ast.Attribute):
             if type(owner) in (str, values.Pattern, DictValue, tuple, values.RegistryValue):
                 return self.call_method(owner, func, args, options)

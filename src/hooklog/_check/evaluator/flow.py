@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from enum import IntEnum
 from functools import partial
 
@@ -57,7 +58,8 @@ class Flow(Evaluator):
 
     def _either(self, arms: Sequence[tuple[list[Branch], Arm]]) -> Exit | None:
         """Run arms of which Python runs one. After an arm that exits, the rest is a branch."""
-        mark, before = len(self.branches), self.locals
+        mark = len(self.branches)
+        before = self.locals
         exits = []
         onward = []  # the variables after each arm that does not exit
         opened = []  # the conditions of those arms
@@ -76,7 +78,9 @@ class Flow(Evaluator):
             return max(exits)
         self.locals = _merge(onward)
         if set(exits) - {Exit.RAISE}:
-            self.branches += opened[:1] or [Branch(self.branch_kind)]
+            rest = opened[0] if opened else Branch(self.branch_kind)
+            # A `break` or a `continue` is taken to leave some rounds of its loop.
+            self.branches.append(rest if Exit.RETURN in exits else replace(rest, is_test=False))
         if nested:
             some_ranks = any(it.some_ranks for it in nested)
             is_test = any(it.is_test for it in nested)
@@ -112,7 +116,8 @@ class Flow(Evaluator):
             self.assign(node.target, self.visit(node.value))
 
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
-        old, change = self.visit(node.target), self.visit(node.value)
+        old = self.visit(node.target)
+        change = self.visit(node.value)
         if type(old) is DictValue:
             with self.changing(old):
                 old.update(change)
@@ -122,7 +127,8 @@ class Flow(Evaluator):
     def visit_Delete(self, node: ast.Delete) -> None:
         for target in node.targets:
             if isinstance(target, ast.Subscript):
-                owner, key = self.visit(target.value), self.visit(target.slice)
+                owner = self.visit(target.value)
+                key = self.visit(target.slice)
                 self.call_method(owner, ast.Attribute(target.value, "pop"), [key], DictValue())
 
     def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
@@ -197,7 +203,8 @@ class Flow(Evaluator):
 
     def _repeat(self, kind: BranchKind, node: ast.For | ast.While) -> None:
         """Run the body of a loop that may go round any number of times."""
-        returns, mark = len(self.returned), len(self.branches)
+        returns = len(self.returned)
+        mark = len(self.branches)
         self._forget(node.body)
         self.branches.append(Branch(kind))
         self.block(node.body)

@@ -44,7 +44,8 @@ def follow(
     context: Context, cls: Class | None, function: Function, name: str, hook: str | None
 ) -> Tracer:
     """Trace a function, or a method of `cls`. The path of each call then starts with `name`."""
-    tracer, framework = Tracer(context, cls, hook), context.framework
+    tracer = Tracer(context, cls, hook)
+    framework = context.framework
     args: list[Value] = []
     if cls and "staticmethod" not in function.decorators:
         args.append(Instance(cls.kind, cls))
@@ -81,7 +82,9 @@ class Frame(Flow):
 
     def run(self, args: list[Value], options: DictValue, link: Link) -> Value:
         """The result of calling the function at `link`."""
-        tracer, node, mark = self.tracer, self.function.node, len(self.branches)
+        tracer = self.tracer
+        node = self.function.node
+        mark = len(self.branches)
         if sum(running is node for running, _ in tracer.stack) > 1:
             return tracer.allow_any_key()
         if len(tracer.stack) > MAX_DEPTH or tracer.work > MAX_WORK:
@@ -110,7 +113,8 @@ class Frame(Flow):
         return self.function.node, self.result_matters, arguments, surroundings
 
     def _bind(self, args: list[Value], options: DictValue) -> dict[str, Value]:
-        spec, rest = self.function.node.args, dict(options.items)
+        spec = self.function.node.args
+        rest = dict(options.items)
         has_more = MISSING in args[-1:]
         if has_more:
             args = args[:-1]
@@ -206,7 +210,8 @@ class Frame(Flow):
         return values.INHERITED if owner.after else UNKNOWN
 
     def visit_Subscript(self, node: ast.Subscript) -> Value:
-        owner, key = self.visit(node.value), self.visit(node.slice)
+        owner = self.visit(node.value)
+        key = self.visit(node.slice)
         if _is_metrics(owner):
             return self._read_metric(key, node)
         return builtin.item(owner, key)
@@ -229,10 +234,12 @@ class Frame(Flow):
         outer = tracer.hook, tracer.stage, tracer.outer_branches
         for head in heads:
             if type(head) is Hook:
-                tracer.hook, tracer.outer_branches = head, len(self.branches)
+                tracer.hook = head
+                tracer.outer_branches = len(self.branches)
             # A generator's epoch is still open in its caller's code.
             elif type(head) is EpochValue and not self.function.is_generator:
-                tracer.stage, tracer.outer_branches = head.stage, len(self.branches)
+                tracer.stage = head.stage
+                tracer.outer_branches = len(self.branches)
                 tracer.loose_epochs -= 1
         yield
         tracer.hook, tracer.stage, tracer.outer_branches = outer
@@ -282,7 +289,8 @@ class Frame(Flow):
 
     def _super(self, args: list[Value]) -> Value:
         params = syntax.positional(self.function.node.args)
-        after, this = self.function.owner, self.lookup(params[0]) if params else None
+        after = self.function.owner
+        this = self.lookup(params[0]) if params else None
         if len(args) > 1:
             after, this = args[:2]
         if type(this) is Instance and isinstance(after, Class):
@@ -334,7 +342,8 @@ class Frame(Flow):
                     tracer.allow_any_key()
                 value.put(ANY, UNKNOWN)
             elif type(value) is Function and isinstance(value.names, Frame):
-                outer, tracer.hook = tracer.hook, Hook(None)
+                outer = tracer.hook
+                tracer.hook = Hook(None)
                 self._enter(value, [MISSING], DictValue(), node)
                 tracer.hook = outer
             elif can_log(value):

@@ -87,7 +87,7 @@ def _new_call(
     # Where the rules have stages, any hook may begin an epoch.
     if validator and not validator.registry.loop.places and not tracer.loose_epochs:
         call.stage = call.stage or tracer.stage
-    if call.hook or call.stage:
+    if call.hook or call.stage or tracer.has_begun_epoch:
         inner = branches[tracer.outer_branches :]
         call.is_under_a_test = any(it.is_test and it.kind < BranchKind.IN_LOG for it in inner)
     if type(owner) is Instance:
@@ -99,7 +99,9 @@ def _new_call(
 
 def call_logbook(tracer: Tracer, args: list[Value], options: DictValue, link: Link) -> Value:
     """The result of the logbook's method that `link` names. `args` begins with the logbook."""
-    trace, method, book = tracer.trace, link.name, args[0]
+    trace = tracer.trace
+    method = link.name
+    book = args[0]
 
     def argument(index: int | None, name: str, default: Value = UNKNOWN) -> Value:
         if MISSING in args:
@@ -123,6 +125,9 @@ def call_logbook(tracer: Tracer, args: list[Value], options: DictValue, link: Li
         if method == "steps" and argument(None, "timing") is not False:
             level: Level = "step" if stage == "train" else "epoch"
             trace.logbook_keys += [Logged(it, stage, level) for it in ("time/step", "time/data")]
+        if method == "begin_epoch":
+            tracer.has_begun_epoch = True
+            tracer.outer_branches = len(tracer.branches)
         tracer.loose_epochs += 1  # until a `for` or a `with` takes it
         return EpochValue(stage)
     return UNKNOWN

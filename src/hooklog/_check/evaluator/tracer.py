@@ -62,6 +62,7 @@ class Tracer:
         self.stage: str | None = None  # of a logbook's innermost `epoch` or `steps`
         self.outer_branches = 0  # how many were open when the innermost hook or epoch began
         self.loose_epochs = 0  # those that no `with` or `for` holds, so that their end is unknown
+        self.has_begun_epoch = False  # by `begin_epoch`
 
         # What it has done so far.
         self.work = 0  # statements and logged items

@@ -76,7 +76,8 @@ class Lazy:
 
     def follow(self) -> Value:
         """Work the value out, once."""
-        follow, self._follow = self._follow, None
+        follow = self._follow
+        self._follow = None
         if follow is not None:
             self._value = force(follow())
         return fresh(self._value)

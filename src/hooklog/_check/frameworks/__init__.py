@@ -68,7 +68,8 @@ class Framework:
     constants: Mapping[str, object] = field(default_factory=dict)  # by a pattern of dotted names
 
     def __post_init__(self) -> None:
-        self.stage_of, self.has_hook = cache(self._stage_of), cache(self._has_hook)
+        self.stage_of = cache(self._stage_of)
+        self.has_hook = cache(self._has_hook)
 
     @property
     def is_home_made(self) -> bool:
@@ -123,7 +124,8 @@ def _load(name: str) -> Framework:
     return Framework(**data)
 
 
-LIGHTNING, LOGBOOK = _load("lightning"), _load("logbook")
+LIGHTNING = _load("lightning")
+LOGBOOK = _load("logbook")
 # A class with bases of several frameworks belongs to the first.
 FRAMEWORKS = (LIGHTNING, _load("keras"), _load("transformers"), _load("ignite"))
 PACKAGES = [package for framework in FRAMEWORKS for package in framework.packages]

@@ -36,7 +36,8 @@ class SourceClass(Class):
         self.name, self._settings = self.node.name, settings
         self._head = scope.outer.evaluator(self.node)
         self._stores = self.source.stores_in[self.node]
-        self._member, self._attribute = cache(self._find_member), cache(self._find_attribute)
+        self._member = cache(self._find_member)
+        self._attribute = cache(self._find_attribute)
         self.mro = self._find_mro()
         self.lineage = [base for base in self.mro if isinstance(base, SourceClass)]  # with source
         self.sources = {base.source for base in self.lineage}
@@ -183,7 +184,8 @@ class SourceClass(Class):
 
     def _initial_value(self, name: str, store: Store) -> Value:
         """The value of an attribute that is set once, if that is done plainly in `__init__`."""
-        node, method = store.statement, store.parents[-1]
+        node = store.statement
+        method = store.parents[-1]
         match node:
             case ast.Assign([ast.Attribute(), *_], value) | ast.AnnAssign(_, _, value) if value:
                 if method.name == "__init__" and node in method.body:

@@ -106,17 +106,17 @@ class ConfigFile:
 
     def monitors(self, signs: Signs) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
         """The monitors, and the other settings that are named like one, each with its block."""
-        for block in self.blocks_with("|".join(["(?i)monitor", *signs.options, *signs.classes])):
+        for block in self.blocks_with("|".join(["(?i)monitor", *signs.words])):
             for monitor in self._monitors_in(block, signs):
                 yield block, monitor
 
     def _monitors_in(self, block: Block, signs: Signs) -> Iterator[SourceMonitor | Skip]:
         entries = block.entries
         options: dict[Any, Value] = {key: _value(node) for key, node in entries.items()}
-        for name, framework in signs.options.items():
-            if options.get(name):
-                yield not_checked(framework, self._link(entries[name]))
-                return
+        option, other = signs.other_framework(key for key in options if options[key])
+        if other:
+            yield not_checked(other, self._link(entries[option]))
+            return
         # LightningCLI also takes the bare name of a class.
         cls = block.cls if "." in block.cls else f"lightning.{block.cls}"
         is_monitor = is_monitor_class(External(cls))

@@ -48,7 +48,8 @@ class ClassReader:
     def _hook_tracers(self) -> list[Tracer]:
         # Other hooks get the object that logs as an argument, under any name.
         logs_with_self = self.cls.kind is not ClassKind.CALLBACK and self.cls.framework is LIGHTNING
-        methods, summaries = self.cls.methods(), self.context.summaries
+        methods = self.cls.methods()
+        summaries = self.context.summaries
         hooks = [it for it in self.hooks if not logs_with_self or summaries.may_log(methods[it])]
         return [self._follow(name, name) for name in hooks]
 
@@ -68,7 +69,8 @@ class ClassReader:
         return [tracer.trace for tracer in tracers]
 
     def _find_tracer(self, name: str, hook: str | None) -> Tracer:
-        cls, method = self.cls, self.cls.methods()[name]
+        cls = self.cls
+        method = self.cls.methods()[name]
         traits = cls.kind, cls.framework, cls.has_unknown_base, cls.has_mixin
         key = method.node, hook, self.context.validator, traits
         earlier = self._inherited.setdefault(key, deque(maxlen=_VARIANTS))

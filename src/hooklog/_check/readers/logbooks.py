@@ -51,7 +51,8 @@ def logbook_watch(key: str, stage: str, mode: object) -> Watch:
 
 
 def _run_together(one: MonitorCall, other: MonitorCall) -> bool:
-    a, b = set(one.branches), set(other.branches)
+    a = set(one.branches)
+    b = set(other.branches)
     return one.book is other.book and (a <= b or b <= a)
 
 

@@ -3,12 +3,18 @@
 import ast
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeGuard
 
-from hooklog._check.evaluator.values import UNKNOWN, External, Value
+from hooklog._check.evaluator.values import UNKNOWN, External, Function, Value
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework, framework_of
+from hooklog._check.frameworks import (
+    FRAMEWORKS,
+    LIGHTNING,
+    ClassKind,
+    Framework,
+    framework_of,
+)
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.place import Link
 from hooklog._check.readers.classes import SourceClass
@@ -32,9 +38,17 @@ _Given = dict[str | None, ast.expr]  # None stands for further options, as after
 class Signs(NamedTuple):
     """By what the monitors of one project are known."""
 
-    classes: list[str]  # the frameworks' monitors, and the project's subclasses of them
-    options: Mapping[str, Framework]  # these make a monitor of another framework than Lightning
+    words: list[str]  # the frameworks' monitor classes and options, and the project's subclasses
     settings: bool  # whether a setting that is named like a monitor counts
+    imports: Callable[..., bool]  # whether the project imports one of some packages
+
+    def other_framework(self, options: Iterable[Any]) -> tuple[str, Framework | None]:
+        """The one of these options that makes a monitor of another framework than Lightning."""
+        for option in options:
+            for framework in FRAMEWORKS:
+                if option in framework.monitor_options and self.imports(*framework.packages):
+                    return option, framework
+        return "", None
 
 
 def is_monitor_class(cls: Value) -> bool:
@@ -91,12 +105,11 @@ def setting(key: str, link: Link, mode: Value = None) -> SourceMonitor:
 def monitors_in(file: Scope, signs: Signs) -> list[tuple[int, SourceMonitor | Skip]]:
     """The monitors of a file with their lines, and then the other settings named like one."""
     source = file.source
-    names = list(signs.classes)
-    words = ["onitor", "ONITOR", *signs.options]
-    for node in source.nodes_near(*words, *names):
-        if isinstance(node, ast.alias) and node.asname and node.name in signs.classes:
+    names = list(signs.words)
+    for node in source.nodes_near("onitor", "ONITOR", *names):
+        if isinstance(node, ast.alias) and node.asname and node.name in signs.words:
             names.append(node.asname)
-    nodes = source.nodes_near(*words, *names)
+    nodes = source.nodes_near("onitor", "ONITOR", *names)
 
     found: dict[ast.expr, SourceMonitor | Skip] = {}
     taken: set[ast.expr] = set()  # the options of these, which are no further settings
@@ -104,10 +117,10 @@ def monitors_in(file: Scope, signs: Signs) -> list[tuple[int, SourceMonitor | Sk
         if not isinstance(node, ast.Call | ast.Dict):
             continue
         given = _given(node)
-        used = [name for name in signs.options if name in given and file.value(given[name])]
+        option, other = signs.other_framework(given)
         monitor: SourceMonitor | Skip | None
-        if used:
-            monitor = not_checked(signs.options[used[0]], source.link(used[0], node))
+        if other and file.value(given[option]):
+            monitor = not_checked(other, source.link(option, node))
         elif _is_scheduler(node, given, file):
             monitor = _scheduler(node, given, file)
         elif isinstance(node, ast.Dict):
@@ -139,7 +152,9 @@ def _add_rivals(monitors: dict[ast.expr, SourceMonitor], nodes: list[ast.AST], f
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     earlier: dict[object, list[tuple[Watch, dict[ast.AST, object]]]] = defaultdict(list)
     for node in sorted(monitors, key=lambda node: (node.lineno, node.col_offset)):
-        monitor, function, arms = monitors[node], source.around(node.lineno), _arms(node, parents)
+        monitor = monitors[node]
+        function = source.around(node.lineno)
+        arms = _arms(node, parents)
         if runs[function] > 1:
             continue
         for other, other_arms in earlier[function, monitor.key]:
@@ -199,8 +214,12 @@ def _monitor_class(node: ast.Call, given: _Given, names: list[str], file: Scope)
 def _hides_a_monitor(node: ast.Call, given: _Given, file: Scope) -> bool:
     """Whether a call leaves it to a library, or to `partial`, to make a monitor of unknown key."""
     if "monitor" in given:
-        is_literal = isinstance(given["monitor"], ast.Constant)
-        return not is_literal and type(file.value(node.func)) is External
+        # A literal is judged as a setting, and the project's own code where it makes the monitor.
+        if isinstance(given["monitor"], ast.Constant) or dotted(node.func).startswith(
+            ("self.", ".")
+        ):
+            return False
+        return not isinstance(file.value(node.func), Function | SourceClass)
     if last_name(node.func) == "partial" and node.args:
         return is_monitor_class(file.value(node.args[0]))
     return False
@@ -237,7 +256,8 @@ def _is_scheduler(node: ast.expr, given: _Given, file: Scope) -> bool:
 
 def _scheduler(node: ast.expr, given: _Given, file: Scope) -> SourceMonitor | Skip | None:
     """The dict that a module gives with its optimizers. Only a plateau scheduler reads its key."""
-    function, module = file.source.around(node.lineno)[-1], module_around(file, node.lineno)
+    function = file.source.around(node.lineno)[-1]
+    module = module_around(file, node.lineno)
     names = _torch_schedulers(function, file)
     is_plateau = "ReduceLROnPlateau" in names
     if names and not is_plateau:

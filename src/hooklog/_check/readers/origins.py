@@ -4,7 +4,6 @@ A class, an object of it and a list of those are all one here, and order does no
 """
 
 import ast
-import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -13,7 +12,7 @@ from hooklog._check.evaluator.values import UNKNOWN, Class, External, Function, 
 from hooklog._check.frameworks import LIGHTNING, framework_of
 from hooklog._check.readers.program import Program
 from hooklog._check.readers.scope import Scope
-from hooklog._check.syntax import Def, annotations, dotted, named_values, positional, statements
+from hooklog._check.syntax import Def, annotations, dotted, positional, statements
 
 _SAME_OBJECT = ("to", "cuda", "cpu", "double", "float", "half", "load_from_checkpoint")
 
@@ -37,7 +36,7 @@ class Origins:
         monitors = set(source.calls(*LIGHTNING.monitor_classes))
         nodes = source.nodes_near(*LIGHTNING.monitor_classes)
         lists = [it for it in nodes if isinstance(it, ast.List) and monitors & {*it.elts}]
-        return self.classes([*lists, *_given_to("callbacks", self._file)])
+        return self.classes([*lists, *source.given_to("callbacks")])
 
     def classes(self, given: Sequence[Value]) -> list[Value]:
         """The classes of expressions of the file, or of the results of functions."""
@@ -47,8 +46,8 @@ class Origins:
         for thing, home in work:  # grows while it is read
             if isinstance(thing, ast.expr):
                 if thing not in seen:
-                    work += [(it, home) for it in _parts(thing, home)]
-                seen.add(thing)
+                    seen.add(thing)
+                    work += [(part, home) for part in _parts(thing, home)]
             elif type(thing) is Function and isinstance(thing.node, ast.FunctionDef):
                 home = self._program.load(thing.source.path) or home
                 returns = [it for it in statements(thing.node.body) if isinstance(it, ast.Return)]
@@ -88,13 +87,13 @@ def _parts(node: ast.expr, file: Scope) -> list[Value]:
         case ast.Name():
             return _bound_to(node, file)
         case ast.Attribute(ast.Name("self"), name):
-            return _given_to(name, file) or [UNKNOWN]
+            return file.source.given_to(name) or [UNKNOWN]
     return [file.value(node)]
 
 
 def _bound_to(node: ast.Name, file: Scope) -> list[Value]:
     """All that a variable or a parameter may be given anywhere in the file."""
-    found: list[Value] = _given_to(node.id, file)
+    found: list[Value] = [*file.source.given_to(node.id)]
     for function in file.source.around(node.lineno):
         if isinstance(function, Def) and node.id in annotations(function.args):
             found += _arguments(function, node.id, file) or [UNKNOWN]
@@ -109,9 +108,3 @@ def _arguments(function: Def, name: str, file: Scope) -> list[Value]:
     calls = [it for it in file.source.calls(function.name) if isinstance(it.func, ast.Name)]
     given = [dict(zip(positional(function.args), it.args, strict=False)) for it in calls]
     return [arguments.get(name, UNKNOWN) for arguments in given]
-
-
-def _given_to(name: str, file: Scope) -> list[ast.expr]:
-    """All that the file puts into any variable, attribute, option or list of this name."""
-    nodes = file.source.nodes_near(re.escape(name))
-    return [value for node in nodes for target, value in named_values(node) if target == name]

@@ -9,7 +9,12 @@ from functools import cache, cached_property, partial
 from hooklog._check.evaluator.values import HOLE, External, Value
 from hooklog._check.facts import Facts, Trace
 from hooklog._check.finding import Skip
-from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, Framework, framework_of
+from hooklog._check.frameworks import (
+    LIGHTNING,
+    MONITOR_WORDS,
+    ClassKind,
+    framework_of,
+)
 from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
 from hooklog._check.place import display_path
 from hooklog._check.readers.classes import SourceClass
@@ -42,8 +47,10 @@ class MonitorReader:
     def __init__(self, python: PythonReader, configs: Sequence[ConfigFile]) -> None:
         self._python, self._program, self._configs = python, python.program, configs
         self._typos = Typos(python.prefilter, configs)
-        self._keys, self._unseen_in = cache(self._find_keys), cache(self._find_unseen_in)
+        self._keys = cache(self._find_keys)
+        self._unseen_in = cache(self._find_unseen_in)
         self._origins = cache(partial(Origins, python.program))
+        self._run_of_script = cache(self._find_run_of_script)
         self._named_in = cache(self._find_named_in)
         self._own_monitors = {cls.name for cls in python.classes if is_monitor_class(cls)}
         ours = [cls for cls in python.classes if cls.framework is LIGHTNING]
@@ -58,14 +65,9 @@ class MonitorReader:
 
     @cached_property
     def _signs(self) -> Signs:
-        python = self._python
-        classes = {name for framework in FRAMEWORKS for name in framework.monitor_classes}
-        options: dict[str, Framework] = {}
-        for framework in FRAMEWORKS:
-            if framework.monitor_options and python.imports(*framework.packages):
-                options |= dict.fromkeys(framework.monitor_options, framework)
-        uses_lightning = bool(self._models) or python.imports(*LIGHTNING.packages)
-        return Signs(sorted(classes | self._own_monitors), options, settings=uses_lightning)
+        uses_lightning = bool(self._models) or self._python.imports(*LIGHTNING.packages)
+        words = [*MONITOR_WORDS, *sorted(self._own_monitors)]
+        return Signs(words, settings=uses_lightning, imports=self._python.imports)
 
     def _files(self) -> list[Scope]:
         """The files that were read, and those that name one of the project's monitor classes."""
@@ -133,7 +135,7 @@ class MonitorReader:
         in_python = any(it.mentions(name) for it in self._python.prefilter.search(name))
         return in_python or any(name in block.entries for block in blocks)
 
-    def _run_of_script(self, file: Scope, owner: SourceClass | None) -> _Run:
+    def _find_run_of_script(self, file: Scope, owner: SourceClass | None) -> _Run:
         origins = self._origins(file)
         if owner:  # a model's own monitor holds for every run of it
             return frozenset([owner]), lambda: origins.callbacks

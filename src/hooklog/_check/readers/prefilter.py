@@ -13,7 +13,11 @@ from hooklog._check.readers.notebook import code_cells
 from hooklog._check.readers.program import Program
 from hooklog._check.source import MAX_CODE_BYTES, SourceFile, read_bytes
 
-_IMPORT = re.compile(rf"(?:from|import|,) +(?:{'|'.join(PACKAGES)})\b".encode())
+_PACKAGE = rf"(?:{'|'.join(PACKAGES)})\b".encode()
+_IMPORTS = (
+    re.compile(rb"from +" + _PACKAGE),
+    re.compile(rb"import +(?:[\w., ]{0,500}, *)?" + _PACKAGE),
+)
 _BASES = re.compile(rb"class +\w+ *(?:\[[^\]]{0,500}\])? *\(([^)]{1,2000})")
 # Searched one by one, since `re` is fast only after a literal start. A NUL hides what a file holds.
 _SIGNS = (r"def +(?:on_|\w+_step\b)", r"""onitor[\w-]*["'\] ]*[=:,]""", "ONITOR", "hooklog", r"\0")
@@ -49,7 +53,7 @@ class Prefilter:
         found = []
         for path, data in self.contents.items():
             has_sign = len(data) > MAX_CODE_BYTES or any(it.search(data) for it in regexes)
-            if has_sign or (_BASES.search(data) and _IMPORT.search(data)):
+            if has_sign or (_BASES.search(data) and any(it.search(data) for it in _IMPORTS)):
                 found.append(path)
         named = (*settings.bases, *settings.callbacks)
         return found + self.subclassing(re.split("[.:]", name)[-1] for name in named)

@@ -28,7 +28,8 @@ class Program:
         self.root, self.settings, self._elsewhere = root, settings, elsewhere
         self.files: dict[str, Scope | None] = {}
         self.failures: dict[str, SourceError] = {}
-        self._roots, self._top = cache(self._find_roots), cache(self._find_top)
+        self._roots = cache(self._find_roots)
+        self._top = cache(self._find_top)
         self.module = cache(self._find_module)
 
     @contextmanager
@@ -80,7 +81,8 @@ class Program:
         return force(module.lookup(last)) if isinstance(module, Module) else External(name)
 
     def _import(self, path: str, name: str | None, level: int = 0) -> Value:
-        parts, folder = name.split(".") if name else [], os.path.dirname(path)
+        parts = name.split(".") if name else []
+        folder = os.path.dirname(path)
         if level:
             module = self.module(os.path.normpath(folder + "/.." * (level - 1)))
         else:

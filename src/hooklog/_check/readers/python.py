@@ -51,7 +51,8 @@ class PythonReader:
         self._preset = cache(Registry.preset)
         self._is_called_from_inside = cache(usage.is_called_from_inside)
         self._is_called_from_outside = cache(self._find_outside_call)
-        paths, seen = [*named, *prefilter.first_round()], set()
+        paths = [*named, *prefilter.first_round()]
+        seen = set()
         for path in paths:  # grows while it is read
             if path not in seen:
                 seen.add(path)
@@ -197,7 +198,8 @@ class PythonReader:
         yield follow(plain, None, values.Function(top, source, file), top.name, None).trace
         for node, parents in (it for it in source.definitions if isinstance(it[0], Def)):
             scope = file.inner(*parents)
-            cls, function = scope.cls, scope.function(node)
+            cls = scope.cls
+            function = scope.function(node)
             name = f"{cls.name}.{node.name}" if cls else node.name
             if cls is None or cls.kind is None:
                 # A function that is named like a hook of a logbook's rules is taken for that hook.

@@ -60,7 +60,8 @@ def detect_preset(root: str) -> Target:
 
 
 def _target(newest: Version, oldest: Version, path: str, text: str) -> Target:
-    presets, why = LIGHTNING.releases, f"for `{text}` in {display_path(path)}"
+    presets = LIGHTNING.releases
+    why = f"for `{text}` in {display_path(path)}"
     if newest not in presets:
         return Target(presets[min(presets)], f"the oldest, {why}", newest)
     # A floor far below the ceiling is seldom kept up to date.

@@ -29,7 +29,8 @@ class Typos:
 
     def __init__(self, prefilter: Prefilter, configs: Sequence[ConfigFile]) -> None:
         self._prefilter, self._configs = prefilter, configs
-        self._has_word, self._has_text = cache(self._find_word), cache(self._find_text)
+        self._has_word = cache(self._find_word)
+        self._has_text = cache(self._find_text)
 
     def meant_by(self, monitor: SourceMonitor) -> list[str]:
         """The keys that the monitor may be a misspelling of."""
@@ -58,7 +59,8 @@ class Typos:
             return []
         word = strange[0].group()
         start, end = strange[0].span()
-        before, after = monitor.key[:start], monitor.key[end:]
+        before = monitor.key[:start]
+        after = monitor.key[end:]
         near = _logged_near(monitor.keys.names, before, word, after)
         if not near and (patterns or monitor.unseen_code):
             near = self._used_near(word.lower())

@@ -54,7 +54,8 @@ def _faults(keys: FitKeys, trace: Trace, read: MetricRead) -> list[MonitorError]
 
 
 def _too_early(run: LightningRun, trace: Trace, key: Key) -> Obstacle | None:
-    call, hook = key.call, str(trace.hook)
+    call = key.call
+    hook = str(trace.hook)
     # In a training batch, a read can only mean the last validation.
     if not (call and call.hook) or (hook == "on_train_batch_end" and key.stage == "validate"):
         return None
@@ -73,7 +74,8 @@ def _too_early(run: LightningRun, trace: Trace, key: Key) -> Obstacle | None:
 def _turn(run: LightningRun, trace: Trace) -> int:
     """A number that sorts the methods for one hook in the order in which Lightning calls them."""
     index = next(index for index, it in enumerate(run.readers) if trace in it.all_traces)
-    callbacks, count = run.package.callbacks, len(run.objects)
+    callbacks = run.package.callbacks
+    count = len(run.objects)
     is_monitor = isinstance(run.objects[index], callbacks.EarlyStopping | callbacks.Checkpoint)
     if is_monitor and trace.hook == "on_train_epoch_end" and run.package.__version__ >= "2":
         return count + index
