@@ -13,7 +13,7 @@ from hooklog import HookLogError, Record, Registry, Stage
 from hooklog.adapters._event import summary_keys
 from hooklog.adapters.ignite import _internals
 from hooklog.adapters.ignite._checkpoints import EngineLogbook
-from hooklog.adapters.ignite._completed import Completed, wanted_by, write_alone
+from hooklog.adapters.ignite._completed import Completed, only_writes, wanted_by, write_alone
 from hooklog.adapters.ignite._internals import Handler, handlers_of, target_of
 from hooklog.integration import hook_name
 
@@ -92,7 +92,7 @@ class Adapter:
         if not listed and id(event) in _BEFORE_A_STEP:
             self._ignite_fire(event, *args, **kwargs)
             return
-        if event is _ITERATION_COMPLETED and all(map(self._step_end.is_logger, listed)):
+        if event is _ITERATION_COMPLETED and all(map(only_writes, listed)):
             self._end_step_for_loggers(listed)
             return
         if (hook := self._hooks.get(event)) is None:
@@ -190,26 +190,19 @@ class Adapter:
             finally:
                 self._unwritten.clear()
                 event.hide()
-        self._end_step_again()
+        if not self.book.has_window and self.book.pending("step"):
+            self.book.end_step(self.book.step_number)  # a logger's `output_transform` has logged
 
     def _end_step_for_loggers(self, listed: list[Handler]) -> None:
-        """With only loggers, it is quicker to end the step first and let Ignite call them."""
-        event = self._step_end
+        """With no handler that can log, it is quicker to end the step and let Ignite call them."""
         self.book.end_step(self._trainer.state.iteration)
         try:
             if listed:  # or else the values can stay on their device
-                event.show_ended_step()
-            with self.book.hook("iteration_completed"):
-                self._ignite_fire(_ITERATION_COMPLETED)
+                self._step_end.show_ended_step()
+            self._ignite_fire(_ITERATION_COMPLETED)
         finally:
             self._unwritten.clear()
-            event.hide()
-        self._end_step_again()
-
-    def _end_step_again(self) -> None:
-        """Keep what a logger's `output_transform` has logged out of the next step."""
-        if not self.book.has_window and self.book.pending("step"):
-            self.book.end_step(self.book.step_number)
+            self._step_end.hide()
 
     def _epoch_completed(self, hook: str, listed: list[Handler]) -> None:
         event = self._epoch_end

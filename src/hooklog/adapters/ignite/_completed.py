@@ -107,6 +107,12 @@ class _Awaited(ChainMap[str, Any]):
         return self.wait_for(key)
 
 
+def only_writes(handler: Handler) -> bool:
+    """Return whether it is one of Ignite's loggers, with no transform that may log."""
+    output = target_of(handler)
+    return _is_ignites(output, BaseOutputHandler) and output.output_transform is None
+
+
 def wanted_by(handlers: Iterable[Handler], keys: Iterable[str]) -> list[str]:
     """Return those of `keys` that a logger among `handlers` writes. A progress bar is none."""
     lists = [
