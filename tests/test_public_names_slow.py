@@ -1,4 +1,4 @@
-"""What is exported is promised for good, so a change here has to be on purpose."""
+"""Users rely on what is exported, so a change here has to be on purpose."""
 
 import importlib
 import pkgutil
@@ -25,14 +25,15 @@ PUBLIC = {
     "hooklog.adapters.lightning": "HookLogMixin MixinError Preflight",
     "hooklog.adapters.transformers": "HookLogMixin MonitorError",
     "hooklog.integration": """
-        AdapterLogbook Hook MonitorError OnViolation Reporter SeriesNames check_value hook_name
-        key_names printable require""",
+        AdapterLogbook Carrier Hook Logged Moment MonitorError Obstacle OnViolation Reporter
+        SeriesNames Verdict Watch check_value hook_name judge_monitor key_names printable
+        require""",
     "hooklog.runs": """
         Comparison Difference Finding OptimizerError OptimizerTable RunError RunRecorder
         audit_optimizers compare_runs describe_optimizers state_shape""",
     "hooklog.sinks": """
         ConsoleSink CsvSink JsonlSink MlflowSink TensorBoardSink TrackerSink WandbSink""",
-    "hooklog.testing": "Probe assert_conforms assert_covers",
+    "hooklog.testing": "Probe Trial assert_conforms assert_covers",
 }
 MEMBERS = {
     "Logbook": """
