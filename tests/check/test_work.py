@@ -37,12 +37,34 @@ def test_helpers_that_lead_to_no_key_are_not_entered(entered, tmp_path):
     assert (said.findings, said.skips, entered) == ([], [], ["training_step"])
 
 
-@pytest.mark.parametrize("last", ["return self(x)", "self.log('x', x, on_step=False)"])
+@pytest.mark.parametrize("last", ["return self(x) or 'key'", "self.log('x', x, on_step=False)"])
 def test_a_helper_that_matters_is_entered_twice_at_most(last, entered, tmp_path):
     code = BASE + "self.log('loss', self.f0(batch))" + helpers(25, last)
     said = result(tmp_path, {"net.py": code})
     assert ([it.code for it in said.findings], said.skips) == (["HL003"] * ("log" in last), [])
     assert max(map(entered.count, entered)) == 2
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        "return {'a': x}",
+        "return dict(a=x)",
+        "return {self.key('a'): x}\n    def key(self, name): return name",
+        "scores = {}; scores['a'] = x.sum(); return scores",
+    ],
+)
+def test_keys_come_through_helpers_that_only_pass_them_on(last, tmp_path):
+    code = (
+        BASE
+        + f"""self.log_dict(self.outer(batch), on_epoch=True)
+    def outer(self, x): found = self.inner(x); return found
+    def inner(self, x): {last}
+L.callbacks.EarlyStopping("a")
+"""
+    )
+    said = result(tmp_path, {"net.py": code})
+    assert (said.findings, said.skips) == ([], [])
 
 
 def test_subclasses_share_the_traces_that_they_do_not_change(entered, tmp_path):

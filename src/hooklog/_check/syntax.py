@@ -28,11 +28,6 @@ def statements(body: Sequence[ast.AST]) -> list[Any]:
     return found
 
 
-def blocks(node: ast.AST) -> list[list[ast.AST]]:
-    """The blocks of a statement or a clause that belong to its own scope."""
-    return [getattr(node, field) for field in _BLOCKS.get(type(node), ())]
-
-
 def body(function: Def | ast.Lambda) -> list[ast.stmt]:
     """The statements of a function, without a docstring before them."""
     if isinstance(function, ast.Lambda):

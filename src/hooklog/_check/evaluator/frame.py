@@ -5,7 +5,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import reduce
 
 from hooklog._check import syntax
 from hooklog._check.evaluator import builtin, values
@@ -54,7 +54,7 @@ def follow(
             TRAINER if it == "trainer" else tracer.module for it in framework.callback_arguments
         ]
     options = DictValue({"logbook": LogbookValue()} if framework.uses_logbook else {})
-    frame = Frame(tracer, function, BranchKind.IN_HOOK, result_matters=False)
+    frame = Frame(tracer, function, BranchKind.IN_HOOK)
     try:
         frame.run([*args, MISSING], options, function.source.link(name, function.node))
     except RecursionError:
@@ -72,11 +72,8 @@ class Frame(Flow):
     attributes of the module and the trainer.
     """
 
-    def __init__(
-        self, tracer: Tracer, function: Function, kind: BranchKind, result_matters: bool
-    ) -> None:
+    def __init__(self, tracer: Tracer, function: Function, kind: BranchKind) -> None:
         super().__init__(function.names)
-        self.result_matters = result_matters
         self.tracer, self.function, self.framework = tracer, function, tracer.framework
         self.branches, self.branch_kind = tracer.branches, kind
 
@@ -110,7 +107,7 @@ class Frame(Flow):
         conditions = frozenset((it.kind, it.some_ranks, it.is_test) for it in self.branches)
         surroundings = tracer.hook, tracer.stage, tracer.state.get("training"), conditions
         arguments = given, tuple(options.items), options.exact
-        return self.function.node, self.result_matters, arguments, surroundings
+        return self.function.node, arguments, surroundings
 
     def _bind(self, args: list[Value], options: DictValue) -> dict[str, Value]:
         spec = self.function.node.args
@@ -363,9 +360,12 @@ class Frame(Flow):
         if is_method and name in self.framework.log:
             kind = BranchKind.IN_LOG
         given = [*(args[1:] if function.is_method else args), *options.items.values()]
-        if node not in self._wanted and not self._may_have_effect(function, given, node):
-            return self._escape(given, node)
-        frame = Frame(tracer, function, kind, node in self._wanted)
+        # A closure, or a function that is given one of these, may log or change a dict.
+        is_closure = isinstance(function.names, Frame)
+        gets_more = any(can_log(it) or type(it) in (Function, Bound, DictValue) for it in given)
+        if not (is_closure or gets_more or tracer.context.summaries.is_worth_following(function)):
+            return UNKNOWN
+        frame = Frame(tracer, function, kind)
         # The second of two equal calls may be in the other arm of a test. A third adds nothing.
         results = tracer.results[frame.identity(args, options)]
         if len(results) >= 2:
@@ -373,23 +373,6 @@ class Frame(Flow):
         result = frame.run(args, options, self.source.link(name, node))
         results.append(values.fresh(result))
         return result
-
-    @cached_property
-    def _wanted(self) -> set[ast.AST | str]:
-        return self.tracer.context.summaries.wanted(self.function, self.result_matters)
-
-    def _may_have_effect(self, function: Function, given: list[Value], node: ast.expr) -> bool:
-        """Whether a call can log, or change a dict that matters."""
-        if isinstance(function.names, Frame) or self.tracer.context.summaries.may_log(function):
-            return True
-        if any(can_log(it) or type(it) in (Function, Bound) for it in given):
-            return True
-        if isinstance(node, ast.Call) and any(type(it) is DictValue for it in given):
-            parameters = syntax.annotations(self.function.node.args)  # the caller's dicts
-            parts = (*node.args, *(word.value for word in node.keywords))
-            names = [part.id for part in parts if isinstance(part, ast.Name)]
-            return any(name in self._wanted or name in parameters for name in names)
-        return False
 
 
 def _is_metrics(value: Value) -> bool:

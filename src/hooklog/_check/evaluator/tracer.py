@@ -95,7 +95,7 @@ class Tracer:
             return False
         if mine.node in self.visited or mine.decorators != theirs.decorators:
             return False
-        return not self.context.summaries.may_log(theirs)
+        return not self.context.summaries.is_worth_following(theirs)
 
     def allow_any_key(self) -> Value:
         """Note that code which is not followed may log anything. Returns UNKNOWN."""
