@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from hooklog._check.discover import Patterns
@@ -11,6 +12,8 @@ from hooklog._check.readers.requirement import Target, detect_preset
 from hooklog._check.settings import Settings
 from hooklog._core.errors import RuleError
 from hooklog._core.registry import Registry, load_registry
+
+preset_rules = cache(Registry.preset)  # the checker changes none of them
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Policy:
 
         target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
         self.oldest_release = target.oldest
-        self.rules = Registry.preset(target.preset)
+        self.rules = preset_rules(target.preset)
         self.own_rules = self.rules if options.preset else None
         self.note = f"using the preset {target.preset} ({target.why})"
         if config and not options.preset_alone:

@@ -196,10 +196,9 @@ class SourceFile:
         end = nodes[-1].end_col_offset
         if len(lines) == 1:
             return _between_bytes(lines[0], start, end)
-        first, *middle, last = lines
-        return "\n".join(
-            [_between_bytes(first, start, None), *middle, _between_bytes(last, 0, end)]
-        )
+        lines[0] = _between_bytes(lines[0], start, None)
+        lines[-1] = _between_bytes(lines[-1], 0, end)
+        return "\n".join(lines)
 
     def place(self, line: int, byte_offset: int = 0) -> Place:
         """The place that the syntax tree gives as `lineno` and `col_offset`."""

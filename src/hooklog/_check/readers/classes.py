@@ -198,7 +198,8 @@ class SourceClass(Class):
 
     @cached_property
     def _methods(self) -> dict[str, Function]:
-        members = {name: self.member(name) for base in self.lineage for name in base.scope.bindings}
+        names = dict.fromkeys(name for base in self.lineage for name in base.scope.bindings)
+        members = {name: self._member(name, None) for name in names}
         return {name: member for name, member in members.items() if type(member) is Function}
 
 

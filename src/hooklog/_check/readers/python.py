@@ -15,7 +15,7 @@ from hooklog._check.facts import ClassFacts, Facts, Trace
 from hooklog._check.finding import Skip
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, MONITOR_WORDS, ClassKind, home_made
 from hooklog._check.place import Place
-from hooklog._check.policy import Policy
+from hooklog._check.policy import Policy, preset_rules
 from hooklog._check.readers import usage
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.hooks import ClassReader, Inherited
@@ -48,7 +48,6 @@ class PythonReader:
         self._log_names = sorted({*LOGBOOK.log, *LIGHTNING.log, program.settings.log})
         self._validators: dict[int, Validator] = {}  # by the id of their registry
         self._inherited: Inherited = {}
-        self._preset = cache(Registry.preset)
         self._is_called_from_inside = cache(usage.is_called_from_inside)
         self._is_called_from_outside = cache(self._find_outside_call)
         paths = [*named, *prefilter.first_round()]
@@ -174,7 +173,7 @@ class PythonReader:
                 return f"it is for {framework.title}, where only calls on a logbook are checked"
             if self._makes_a_registry:
                 return policy.own_rules or "the project may give the adapter its own registry"
-            return self._preset(framework.preset)
+            return preset_rules(framework.preset)
         if framework.is_home_made:
             return policy.own_rules or policy.rules
         if cls.source.calls("Fabric") and not cls.source.calls("Trainer"):

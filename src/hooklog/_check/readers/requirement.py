@@ -1,5 +1,6 @@
 """The Lightning preset that fits a project's declared requirement."""
 
+import fnmatch
 import json
 import os
 import re
@@ -70,7 +71,12 @@ def _target(newest: Version, oldest: Version, path: str, text: str) -> Target:
 
 def _requirements(folder: str) -> Iterator[tuple[Version, Version, str, str]]:
     """The newest and the oldest release that each admits, its file and its text."""
-    paths = [it for name in _FILES for it in sorted(glob(os.path.join(escape(folder), name)))]
+    names = os.listdir(folder) if os.access(folder, os.R_OK) else []
+    paths = []
+    for pattern in _FILES:
+        first, *rest = pattern.split("/")
+        for name in fnmatch.filter(names, first):  # `glob` would list the folder for each pattern
+            paths += glob(os.path.join(escape(folder), escape(name), *rest))
     for path in filter(os.path.isfile, paths):
         for match in (match for line in _lines(path) for match in _REQUIREMENT.finditer(line)):
             admitted = _admitted(re.findall(_CLAUSE, match[1]))
