@@ -19,8 +19,10 @@ class Mark:
         self._epoch = epoch = timeline.current
         self._stage = stage = timeline.stages[epoch.stage]
         self._counts = epoch.steps, epoch.window_steps
-        self._axes = [[axis.now, axis.following] for axis in (timeline.steps, stage.steps)]
-        epoch.drain_buffers()
+        run, own = timeline.steps, stage.steps
+        self._axes = [run.now, run.following], [own.now, own.following]
+        if epoch.buffered:
+            epoch.drain_buffers()
         self._held: dict[str, list[tuple[Any, ...]]] = {}
         for level, waiting in epoch.waiting.items():
             self._held[level] = held = []

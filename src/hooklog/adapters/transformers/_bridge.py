@@ -20,13 +20,6 @@ from hooklog.integration import AdapterLogbook, Carrier, MonitorError
 
 _PACKAGES = ("transformers", "accelerate", "torch")
 _UNTIL_THE_TRAINERS_ROW = sys.maxsize
-_IN_A_BATCH = {
-    "on_step_begin",
-    "on_substep_end",
-    "on_pre_optimizer_step",
-    "on_optimizer_step",
-    "on_prediction_step",
-}
 
 
 class Bridge:
@@ -158,20 +151,15 @@ class Bridge:
         """Stand in for `CallbackHandler.call_event`."""
         trainer, book = self._trainer, self.book
         trainer.control = control
-        if event == "on_step_begin":
-            self._mark()
-            book.move_to(step=state.global_step + 1)
-        if event in _IN_A_BATCH and _events.nobody_listens(trainer, event):  # so it needs no hook
-            handler = trainer.callback_handler
-            return type(handler).call_event(handler, event, args, state, control, **kwargs)
+        if event in _events.SILENT_METHODS:
+            self._in_batch(event, args, state, kwargs)
+            return trainer.control
         fire = partial(_events.fire, trainer, book, event, args, state, kwargs)
         match event:
             case "on_train_begin":
                 self._begin_training(fire)
             case "on_epoch_begin":
                 self._begin_epoch(fire)
-            case "on_step_end":
-                self._end_step(fire)
             case "on_epoch_end":
                 self._end_epoch(fire)
             case "on_log":
@@ -215,13 +203,18 @@ class Bridge:
         with self.book.hook("on_epoch_begin"), self._carrier.counted_once("on_epoch_begin"):
             fire()
 
-    def _end_step(self, fire: Method) -> None:
-        self._checkpoints.step = "over"
-        in_hook(self.book, "on_step_end", fire)
-        self.book.end_step(self._trainer.state.global_step)
-        self._checkpoints.step = "open"
-        if is_row_due(self._trainer):
-            self._rows.end_window()
+    def _in_batch(self, event: str, args: Any, state: Any, keywords: dict[str, Any]) -> None:
+        if event == "on_step_begin":
+            self._mark()
+            self.book.move_to(step=state.global_step + 1)
+        elif event == "on_step_end":
+            self._checkpoints.step = "over"
+        _events.fire_in_batch(self._trainer, self.book, event, args, state, keywords)
+        if event == "on_step_end":
+            self.book.end_step(state.global_step)
+            self._checkpoints.step = "open"
+            if is_row_due(self._trainer):
+                self._rows.end_window()
 
     def _end_epoch(self, fire: Method) -> None:
         # A run that resumes in an epoch which was cut short fires this event at its real end.
@@ -260,7 +253,7 @@ class Bridge:
             self._best.offer(metrics, prefix)
 
         if book.validator.current in ("evaluate", "predict"):
-            book.flush()
+            book.flush()  # what an override of that method has logged
         with self._evaluation(prefix), book.hook(event):
             for callback in self._trainer.callback_handler.callbacks:
                 catch_up()
@@ -271,7 +264,8 @@ class Bridge:
                     fire([callback])
         self._rows.add_to(metrics)
         self._best.stoppers_saw_key |= self._best.key in metrics
-        in_hook(book, event, fire, waiting)
+        if waiting:
+            in_hook(book, event, fire, waiting)
 
     @contextmanager
     def _explaining_early_reads(self, callback: Any, prefix: str) -> Iterator[None]:

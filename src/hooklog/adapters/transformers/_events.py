@@ -5,20 +5,36 @@ from copy import copy
 from functools import lru_cache
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import DefaultFlowCallback, ProgressCallback, TrainerCallback
 
 from hooklog import Logbook
 
-_EMPTY_METHODS = dict(vars(TrainerCallback))
+# The events of each batch, with those of Transformers' own methods for them that log nothing.
+SILENT_METHODS = {
+    event: {getattr(cls, event) for cls in (TrainerCallback, DefaultFlowCallback, ProgressCallback)}
+    for event in (
+        "on_step_begin",
+        "on_substep_end",
+        "on_pre_optimizer_step",
+        "on_optimizer_step",
+        "on_step_end",
+        "on_prediction_step",
+    )
+}
 
 
-def nobody_listens(trainer: Any, event: str) -> bool:
-    """Return whether all callbacks have the base class's method for `event`, which does nothing."""
-    empty = _EMPTY_METHODS[event]
-    for callback in trainer.callback_handler.callbacks:
-        if getattr(getattr(callback, event), "__func__", None) is not empty:
-            return False
-    return True
+def fire_in_batch(
+    trainer: Any, book: Logbook, event: str, args: Any, state: Any, keywords: dict[str, Any]
+) -> None:
+    """Fire an event of each batch, which needs its hook only if a callback may log in it."""
+    handler, silent = trainer.callback_handler, SILENT_METHODS[event]
+    for callback in handler.callbacks:
+        if getattr(getattr(callback, event), "__func__", None) not in silent:
+            with book.hook(event):
+                fire(trainer, book, event, args, state, keywords)
+            return
+    call_event = type(handler).call_event
+    trainer.control = call_event(handler, event, args, state, trainer.control, **keywords)
 
 
 def fire(
