@@ -12,7 +12,7 @@ from hooklog._dry_run.observer import catch_refusals
 from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.monitors import saves_on_a_schedule
-from hooklog.adapters.lightning import HookLogMixin, Preflight
+from hooklog.adapters.lightning import HookLogMixin, Preflight, _mixin
 from hooklog.adapters.lightning._installed import OLDEST
 
 # A prediction is not cut, since its caller needs a row for each sample.
@@ -80,8 +80,8 @@ def _switch_off_servers(session: Session, package: Any) -> None:
 def _patch_adapter(session: Session) -> None:
     # The mixin's `log` need not pass a value on to Lightning's.
     LightningObserver.intercept(session, HookLogMixin, "log")
-    # Lightning's own `log_dict` calls `log` for each key, and so shows each of their faults.
-    del HookLogMixin.log_dict
+    # `log_dict` then calls `log` for each key, and so shows each of their faults.
+    wrap(_mixin, "_overrides_logging")(lambda *_: True)
     # A `Preflight` in the script would stop it at the first step.
     wrap(Preflight, "_check")(lambda *_, **__: None)
 
