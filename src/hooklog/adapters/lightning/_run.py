@@ -231,7 +231,9 @@ class Run:
         step = _private.logger_step(self.trainer)
         if is_due:
             self.rows.note_due(step)
-        self.book.end_step(step)
+        # Not end_step(step), which warns of a number that comes again, as after a finder's trials.
+        self.book.move_to(step=step)
+        self.book.end_step()
 
     def _end_evaluation_step(self) -> None:
         step = self.batch_counts.get(str(self.loader), 0)
@@ -284,7 +286,7 @@ class Run:
         stage = self.stage
         self._reduce(stage)
         if self.book.pending("step"):  # Lightning never finished that step, so no row is due
-            self.book.end_step(_private.logger_step(self.trainer))
+            self.end_training_step(is_due=False)
         self.book.end_epoch()
         if stage == "train":
             self.rows.write_due(math.inf)
