@@ -38,7 +38,8 @@ PUBLIC = {
 MEMBERS = {
     "Logbook": """
         begin_epoch close derive derived end_epoch end_step epoch flush hook load_state_dict log
-        log_dict monitor monitors move_to peek read results state_dict step steps summary timer validator""",
+        log_dict monitor monitors move_to peek read results state_dict step steps summary timer
+        validator""",
     "Registry": "from_stages load preset register stages",
     "Validator": "can_log current hook judge on_violation registry resolve resolve_current",
 }
