@@ -1,16 +1,30 @@
 """Runs `hooklog dry-run` as a user would."""
 
 import ctypes
+import errno
 import json
 import os
 import shutil
 import stat
+import struct
 import subprocess
 import sys
 from pathlib import Path
 
 HERE = Path(__file__).parent
 _LIBC = ctypes.CDLL(None)
+_EACH = """
+import multiprocessing, runpy, sys
+import {imports}
+
+for name in sys.argv[1:]:
+    fork = multiprocessing.get_context("fork").Process(
+        target=runpy.run_path, args=(name, None, "__main__")
+    )
+    fork.start()
+    fork.join()
+    print(name, "has status", fork.exitcode)
+"""
 
 
 class Result:
@@ -23,6 +37,9 @@ class Result:
         found = [it for it in runs if it["model"] == model and call in (None, it["call"])]
         assert found, self.errors[-4000:]
         return found[0]
+
+    def has_status(self, script, status=0):
+        return f"{script} has status {status}\n" in self.errors
 
     def faults(self, model, call=None):
         """Each fault as one line of text."""
@@ -63,7 +80,20 @@ def give_up_privileges():
             _LIBC.prctl(drop_capability, capability, 0, 0, 0)
 
 
-def dry_run(folder, *words, project=None, path=None, **variables):
+def lose_landlock():
+    """From now on, this process and its children get an older kernel's answer: ENOSYS."""
+    give_up_privileges()
+    if sys.platform == "linux":
+        load_call, if_equal, answer, create_ruleset = 0x20, 0x15, 0x06, 444
+        steps = [(load_call, 0, 0, 0), (if_equal, 0, 1, create_ruleset)]
+        steps += [(answer, 0, 0, 0x50000 | errno.ENOSYS), (answer, 0, 0, 0x7FFF0000)]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *it) for it in steps))
+        no_new_privileges, seccomp, by_filter = 38, 22, 2
+        _LIBC.prctl(no_new_privileges, 1, 0, 0, 0)
+        _LIBC.prctl(seccomp, by_filter, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
+
+
+def dry_run(folder, *words, project=None, path=None, prepare=give_up_privileges, **variables):
     """Run the command in `folder`, after copying a file or folder of the tests there."""
     if project:
         source = HERE / project
@@ -81,9 +111,17 @@ def dry_run(folder, *words, project=None, path=None, **variables):
         capture_output=True,
         text=True,
         timeout=900,
-        preexec_fn=give_up_privileges,
+        preexec_fn=prepare,
     )
     return Result(done, folder, before)
+
+
+def dry_run_each(folder, scripts, imports):
+    """One dry run of many scripts, which are forks of a process that has made the `imports`."""
+    write(folder, {"each.py": _EACH.format(imports=imports), **scripts})
+    result = dry_run(folder, "--format", "json", "each.py", *scripts)
+    assert result.changed == []
+    return result
 
 
 def assert_faults(faults, *wanted):

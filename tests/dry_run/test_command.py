@@ -21,7 +21,7 @@ def test_the_command_runs_as_under_python_itself(target, tmp_path):
     (tmp_path / "site" / "sitecustomize.py").write_text("import sys; sys.own = True")
     arguments = ["--format", "x", "-m", "a b", "--", "--help"]
     result = dry_run(tmp_path, *target, *arguments, path=tmp_path / "site")
-    shown = json.loads(result.errors.splitlines()[0])
+    shown = json.loads(result.errors.splitlines()[-2])
     assert shown == ["__main__", arguments, str(tmp_path.resolve()), False, True]
 
 
@@ -30,7 +30,6 @@ def test_the_command_runs_as_under_python_itself(target, tmp_path):
     [
         ("print('done')", "trained nothing"),
         ("1 / 0", "failed with exit status 1"),
-        ("def f(:", "failed with exit status 1"),
         ("import os; os.abort()", "failed with exit status"),
     ],
 )

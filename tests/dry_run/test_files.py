@@ -1,18 +1,17 @@
 """Whoever writes, the files stay as they were, and the script sees what it would really see."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 
-from tests.dry_run.kit import HERE, dry_run, files, give_up_privileges, write
+from tests.dry_run.kit import HERE, dry_run, files, give_up_privileges, lose_landlock, write
 
 
-def run(folder, code, **variables):
+def run(folder, code, **options):
     """Dry-run `code`, which has to succeed and to change nothing."""
     (folder / "script.py").write_text(f"{code}\nprint('came to the end')")
-    result = dry_run(folder, "script.py", **variables)
+    result = dry_run(folder, "script.py", **options)
     assert "came to the end" in result.errors, result.errors
     assert result.changed == []
     return result
@@ -84,24 +83,51 @@ sqlite3.connect(":memory:").execute("create table t(x)")
     run(tmp_path, code)
 
 
-@pytest.mark.parametrize(
-    "write_best",
-    [
-        "io.FileIO('best.pt', 'w')",
-        "posix.unlink('best.pt')",
-        "sqlite3.Connection('best.pt')",
-        "open('locked/new.txt', 'w')",
-        "open('locked/old.txt', 'w')",
-    ],
-)
-def test_what_cannot_be_redirected_or_would_really_fail_is_refused(write_best, tmp_path):
+def test_even_without_landlock_what_cannot_be_redirected_or_would_really_fail_is_refused(tmp_path):
     write(tmp_path, {"best.pt": "a week's work", "locked/old.txt": ""})
     (tmp_path / "locked" / "old.txt").chmod(0o444)
     (tmp_path / "locked").chmod(0o555)
-    (tmp_path / "script.py").write_text(f"import io, posix, sqlite3\n{write_best}")
-    result = dry_run(tmp_path, "script.py")
-    assert (result.status, result.changed) == (2, [])
-    assert "PermissionError" in result.errors and "hooklog-" not in result.errors.splitlines()[-2]
+    code = """
+import io, posix, sqlite3, unittest
+for write in (
+    lambda: io.FileIO("best.pt", "w"),
+    lambda: posix.unlink("best.pt"),
+    lambda: sqlite3.Connection("best.pt"),
+    lambda: open("locked/new.txt", "w"),
+    lambda: open("locked/old.txt", "w"),
+):
+    with unittest.TestCase().assertRaisesRegex(PermissionError, ": '(best.pt|locked/...\\.txt)'"):
+        write()
+"""
+    assert "without Linux's Landlock" in run(tmp_path, code, prepare=lose_landlock).errors
+
+
+def test_children_stay_in_the_dry_run_when_the_script_sets_their_python_path(tmp_path):
+    write(tmp_path, {"log.txt": "old", "lib/rank.py": "open('log.txt', 'a').write(' new')"})
+    code = """
+import os, subprocess, sys
+subprocess.run([sys.executable, "-m", "rank"], env={**os.environ, "PYTHONPATH": "lib"})
+os.environ["PYTHONPATH"] = "lib"
+os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-m", "rank"])
+assert open("log.txt").read() == "old new new"
+"""
+    run(tmp_path, code, prepare=lose_landlock)
+
+
+def test_git_finds_its_repository_from_a_new_folder(tmp_path):
+    write(tmp_path, {"outputs/old/log.txt": ""})
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    code = """
+import os, subprocess
+project = os.getcwd()
+os.makedirs("outputs/new/job")
+os.chdir("outputs/new/job")
+assert subprocess.getoutput("git rev-parse --show-toplevel") == project
+assert b"script.py" in subprocess.check_output(["git", "status"])
+subprocess.run(["git", "clean", "-fd"])
+subprocess.run("git status; git clean -fd", shell=True)
+"""
+    run(tmp_path, code, prepare=lose_landlock)
 
 
 def test_the_kernel_keeps_other_programs_from_writing(tmp_path):
@@ -120,8 +146,9 @@ assert os.system("cat out/best.pt > /dev/null && echo > $TMPDIR/scratch") == 0
 
 
 def test_code_that_the_script_has_fetched_can_be_imported(tmp_path):
+    write(tmp_path, {"package/__init__.py": "", "package/old.py": ""})
     code = """
-import os, pathlib, sys, importlib.machinery
+import os, pathlib, runpy, sys, importlib.machinery
 os.makedirs("hub/models")
 pathlib.Path("hub/models/net.py").write_text("WIDTH = 8")
 pathlib.Path("hub/hubconf.py").write_text("from models.net import WIDTH")
@@ -129,6 +156,10 @@ sys.path.insert(0, "hub")
 names = {}
 exec(importlib.machinery.SourceFileLoader("hubconf", "hub/hubconf.py").get_code("hubconf"), names)
 assert names["WIDTH"] == 8
+
+pathlib.Path("package/new.py").write_text("from package.old import __file__ as OLD")
+from package.new import OLD
+assert OLD == os.path.abspath("package/old.py") == runpy.run_path("package/new.py")["OLD"]
 """
     run(tmp_path, code)
 
@@ -147,8 +178,18 @@ assert pickle.loads(pickle.dumps([os.remove, open])) == [os.remove, open]
     run(tmp_path, code)
 
 
-def test_the_temporary_folder_goes_and_takes_nothing_with_it(tmp_path_factory):
+def test_the_temporary_folder_shows_the_users_and_goes_and_takes_nothing_along(tmp_path_factory):
     project, scratch = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("scratch")
     write(project, {"out/best.pt": "a week's work"})
-    run(project, "import os; os.chmod('out', 0o500)", TMPDIR=str(scratch))
-    assert os.listdir(scratch) == []
+    write(scratch, {"data/rows.txt": "old"})
+    before = files(scratch)
+    code = """
+import os, shutil
+os.chmod("out", 0o500)
+data = os.path.expandvars("$TMPDIR/data")
+open(f"{data}/rows.txt", "a").write(" new")
+assert open(f"{data}/rows.txt").read() == "old new"
+shutil.rmtree(data)
+"""
+    run(project, code, TMPDIR=str(scratch))
+    assert files(scratch) == before

@@ -1,6 +1,7 @@
+import runpy
 import socket
-import subprocess
 import sys
+import warnings
 
 import pytest
 
@@ -34,9 +35,13 @@ print("came to the end")
 """
 
 
-def test_compiled_libraries_read_back_what_they_save_and_change_nothing(tmp_path):
+def test_compiled_libraries_read_back_what_they_save_and_change_nothing(tmp_path, monkeypatch):
     script = str(HERE / "scripts" / "library_writes.py")
-    subprocess.run([sys.executable, script, "1"], cwd=tmp_path, check=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [script, "1"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        runpy.run_path(script)
     result = dry_run(tmp_path, script, "2")
     assert "came to the end" in result.errors, result.errors[-4000:]
     assert result.changed == []

@@ -1,10 +1,11 @@
 """Loops around a logbook that need no framework."""
 
 import json
+import re
 
 import pytest
 
-from tests.dry_run.kit import assert_faults, dry_run, write
+from tests.dry_run.kit import assert_faults, dry_run, dry_run_each, write
 
 PLAIN = """
 import itertools, math
@@ -80,46 +81,68 @@ def test_a_loop_with_hooks_is_ended_and_what_it_never_reached_is_named(tmp_path)
     assert "Never reached, and so not checked: test, after_run." in result.output
 
 
-@pytest.mark.parametrize(
-    ("script", "old", "new", "wanted"),
-    [
-        (PLAIN, '"loss", stage', '"los", stage', ("error HL006", "Did you mean `loss`")),
-        (PLAIN, 'stage="val"', 'stage="vals"', ("warning HL006", "Did you mean `val`")),
-        (PLAIN, '"loss", 1.0)', '"loss", 1.0) if epoch else 0', ("error HL006", "`loss`")),
-        (PLAIN, "1.0, on_epoch", "'text', on_epoch", ("error HL010", "`loss`")),
-        (
-            PLAIN,
-            "    book.derive",
-            "    book.monitor('loss', stage='val', mode='max')\n    book.derive",
-            ("warning HL013", "mode='max'"),
-        ),
-        (HOOKS, 'monitor("error"', 'monitor("eror"', ("error HL006", "Did you mean `error`")),
-        (HOOKS, 'monitor("error"', 'monitor("loss"', ("error HL006", "in stage `train`")),
-        (HOOKS, '"error", stage="val"', '"loss", stage="train"', ("error HL006", "each step only")),
-        (HOOKS, 'stage="val"', 'stage="test"', ("warning HL006", "never reached that stage")),
-        (HOOKS, '"after_batch": "loss"', '"before_run": "x"', ("error HL001", "`before_run`")),
-    ],
-)
-def test_a_fault_is_found_once(script, old, new, wanted, tmp_path):
-    result = run(tmp_path, script, old, new)
-    assert_faults(result.faults("loop.py"), wanted)
-    assert result.status == wanted[0].startswith("error")
+WARNS = PLAIN.replace("Logbook(", "Logbook(on_violation='warn', ")
+OPPOSITE = "    book.monitor('loss', stage='val', mode='max')\n    book.derive"
+FAULTS = [
+    (PLAIN, '"loss", stage', '"los", stage', ("error HL006", "Did you mean `loss`")),
+    (PLAIN, 'stage="val"', 'stage="vals"', ("warning HL006", "Did you mean `val`")),
+    (PLAIN, '"loss", 1.0)', '"loss", 1.0) if epoch else 0', ("error HL006", "`loss`")),
+    (PLAIN, "1.0, on_epoch", "'text', on_epoch", ("error HL010", "`loss`")),
+    (WARNS, "1.0, on_epoch", "'text', on_epoch", ("warning HL010", "`loss`")),
+    (PLAIN, "    book.derive", OPPOSITE, ("warning HL013", "mode='max'")),
+    (HOOKS, 'monitor("error"', 'monitor("eror"', ("error HL006", "Did you mean `error`")),
+    (HOOKS, 'monitor("error"', 'monitor("loss"', ("error HL006", "in stage `train`")),
+    (HOOKS, '"error", stage="val"', '"loss", stage="train"', ("error HL006", "each step only")),
+    (HOOKS, 'stage="val"', 'stage="test"', ("warning HL006", "never reached that stage")),
+    (HOOKS, '"after_batch": "loss"', '"before_run": "x"', ("error HL001", "`before_run`")),
+]
+NO_END = """
+from hooklog import Logbook
+
+book = Logbook()
+book.monitor("loss", stage="train")
+while True:
+    book.log("loss", 1.0, on_epoch=True)
+    book.end_step()
+"""
 
 
-def test_in_warn_mode_a_refused_call_is_a_warning(tmp_path):
-    script = PLAIN.replace("Logbook(", "Logbook(on_violation='warn', ")
-    result = run(tmp_path, script, "1.0, on_epoch", "'text', on_epoch")
-    assert_faults(result.faults("loop.py"), ("warning HL010", "`loss`"))
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    scripts = {f"{n}.py": text.replace(old, new, 1) for n, (text, old, new, _) in enumerate(FAULTS)}
+    scripts["left.py"] = re.sub(r"( +)book\.log.*\n", r"\g<0>\1break\n", PLAIN)
+    scripts["uncut.py"] = HOOKS.replace(', "after_epoch")\ncall', ")\ncall")
+    scripts["no_end.py"] = NO_END
+    scripts["two.py"] = PLAIN + PLAIN.replace("loss", "error")
+    return dry_run_each(tmp_path_factory.mktemp("loops"), scripts, "hooklog._logbook.book")
 
 
-def test_an_epoch_that_cannot_be_cut_is_ended_after_100_steps(tmp_path):
-    result = run(tmp_path, HOOKS, ', "after_epoch")\ncall', ")\ncall")
-    assert (result.status, result.run("loop.py")["steps"]) == (0, 100)
+@pytest.mark.parametrize("number", range(len(FAULTS)))
+def test_a_fault_is_found_once(result, number):
+    assert_faults(result.faults(f"{number}.py"), FAULTS[number][-1])
+    assert result.has_status(f"{number}.py") and result.status == 1
 
 
-def test_logbooks_that_follow_each_other_are_runs_of_their_own(tmp_path):
-    result = run(tmp_path, PLAIN + PLAIN.replace("loss", "error"))
-    assert [it["steps"] for it in json.loads(result.output)["runs"]] == [6, 6]
+def test_loops_that_are_left_early_count_and_feed_their_monitor(result):
+    found = result.run("left.py")
+    assert (found["steps"], found["epochs"], found["stopped_at"]) == (2, 2, None)
+    assert result.monitors("left.py") == {("The monitor in `val`", "loss", "loss")}
+    assert result.faults("left.py") == []
+
+
+def test_an_epoch_that_cannot_be_cut_is_ended_after_100_steps(result):
+    assert result.has_status("uncut.py") and result.faults("uncut.py") == []
+    assert result.run("uncut.py")["steps"] == 100
+
+
+def test_a_monitor_is_not_called_fed_if_no_epoch_has_ended(result):
+    assert result.monitors("no_end.py") == {("The monitor in `train`", "loss", None)}
+    assert result.faults("no_end.py") == []
+
+
+def test_logbooks_that_follow_each_other_are_runs_of_their_own(result):
+    runs = json.loads(result.output)["runs"]
+    assert [it["steps"] for it in runs if it["model"] == "two.py"] == [6, 6]
 
 
 def test_a_loop_that_crashes_is_no_pass(tmp_path):

@@ -2,44 +2,65 @@ import json
 
 import pytest
 
-from tests.dry_run.kit import assert_faults, dry_run
+from tests.dry_run.kit import HERE, assert_faults, dry_run, dry_run_each, write
 
-SCRIPT = "own_loops.py"
-TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-TWO_RANKS += ["--nproc-per-node=2"]
+KINDS = ["fabric", "accelerate", "ignite", "by_next", "by_slices", "with_workers"]
+KINDS += ["without_steps", "without_logbook"]
 
 
-def run(folder, kind, launcher=()):
-    (folder / "best.pt").write_text("a week's work")
-    words = "--format", "json", *launcher, SCRIPT, kind
-    result = dry_run(folder, *words, project=f"scripts/{SCRIPT}")
-    assert result.changed == []
-    return result
+@pytest.fixture(scope="module")
+def result(tmp_path_factory):
+    folder, loops = tmp_path_factory.mktemp("loops"), HERE / "scripts" / "own_loops.py"
+    write(folder, {"best.pt": "a week's work", loops.name: loops.read_text()})
+    scripts = {f"run_{kind}": f"import own_loops; own_loops.{kind}()" for kind in KINDS}
+    return dry_run_each(folder, scripts, "torch._dynamo")
+
+
+def assert_cut_and_judged(result, script, steps, unreached):
+    assert result.status == 1, result.errors[-4000:]
+    found = result.run(script)
+    assert (found["steps"], found["epochs"], found["unreached"]) == (steps, 2, unreached)
+    keys = {(key, stage, level) for key, _, stage, level in result.keys(script)}
+    assert keys >= {("loss", "train", "step"), ("error", "val", "epoch")}
+    assert_faults(result.faults(script), ("error HL006", "Did you mean `error`"))
+
+
+def test_the_ranks_of_torchrun_are_cut_and_give_one_report(tmp_path):
+    (tmp_path / "best.pt").write_text("a week's work")
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    words = "--format", "json", *torchrun, "--nproc-per-node=2", "own_loops.py"
+    result = dry_run(tmp_path, *words, project="scripts/own_loops.py")
+    assert_cut_and_judged(result, "own_loops.py", 6, [])
+    assert (len(json.loads(result.output)["runs"]), result.changed) == (1, [])
 
 
 @pytest.mark.parametrize(
-    ("kind", "launcher", "steps", "unreached"),
-    [
-        ("plain", TWO_RANKS, 6, []),
-        ("fabric", [], 6, []),
-        ("accelerate", [], 2, []),
-        ("ignite", [], 6, ["test"]),
-    ],
+    ("kind", "steps", "unreached"),
+    [("fabric", 6, []), ("accelerate", 2, []), ("ignite", 6, ["test"])],
 )
-def test_the_loop_is_cut_and_its_monitor_judged(kind, launcher, steps, unreached, tmp_path):
-    result = run(tmp_path, kind, launcher)
-    assert result.status == 1, result.errors[-4000:]
-    (found,) = json.loads(result.output)["runs"]
-    assert (found["steps"], found["epochs"], found["unreached"]) == (steps, 2, unreached)
-    keys = {(key, stage, level) for key, _, stage, level in result.keys(SCRIPT)}
-    assert keys >= {("loss", "train", "step"), ("error", "val", "epoch")}
-    assert_faults(result.faults(SCRIPT), ("error HL006", "Did you mean `error`"))
-    assert ("came to the end" in result.errors) == (kind == "ignite")
+def test_an_adapters_loop_is_cut_and_its_monitor_judged(result, kind, steps, unreached):
+    assert result.has_status(f"run_{kind}"), result.errors[-4000:]
+    assert_cut_and_judged(result, f"run_{kind}", steps, unreached)
+    assert (result.run(f"run_{kind}")["stopped_at"] is None) == (kind == "ignite")
 
 
-@pytest.mark.parametrize(("kind", "place"), [("by_next", "a next()"), ("without_steps", SCRIPT)])
-def test_a_loop_with_no_epochs_is_ended_and_passes(kind, place, tmp_path):
-    result = run(tmp_path, kind)
-    assert result.status == 0, result.errors[-4000:]
-    assert result.run(SCRIPT)["stopped_at"].startswith(place)
-    assert [key for key, *_ in result.keys(SCRIPT)] == ["loss"]
+def test_the_code_after_ignites_engine_runs(result):
+    assert "came to the end" in result.errors
+
+
+@pytest.mark.parametrize("kind", ["by_next", "by_slices", "with_workers"])
+def test_an_iterator_that_outlasts_an_epoch_serves_each(result, kind):
+    assert result.has_status(f"run_{kind}"), result.errors[-4000:]
+    found = result.run(f"run_{kind}")
+    assert (found["steps"], found["epochs"], found["faults"]) == (6, 2, [])
+
+
+def test_a_loop_that_ends_no_step_is_ended_and_passes(result):
+    assert result.has_status("run_without_steps") and result.faults("run_without_steps") == []
+    assert result.run("run_without_steps")["stopped_at"].startswith("own_loops.py")
+    assert [key for key, *_ in result.keys("run_without_steps")] == ["loss"]
+
+
+def test_a_torch_loop_without_a_logbook_is_stopped_and_fails(result):
+    assert result.has_status("run_without_logbook", 1)
+    assert "stopped the script after 100 optimizer steps" in result.errors

@@ -35,15 +35,3 @@ def test_a_lightning_cli_module_on_two_ranks_passes_and_writes_nothing(tmp_path)
         ("EarlyStopping", "val_err", "val_err"),
         ("The plateau scheduler", "val_err", "val_err"),
     }
-
-
-def test_a_torch_loop_is_stopped_and_is_no_pass(tmp_path):
-    (tmp_path / "loop.py").write_text(
-        "import torch\n"
-        "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
-        "for _ in range(10**9):\n"
-        "    optimizer.step()\n"
-    )
-    result = dry_run(tmp_path, "loop.py")
-    assert result.status == 2
-    assert "stopped the script after 100 optimizer steps" in result.errors

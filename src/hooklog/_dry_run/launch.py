@@ -6,12 +6,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
 import hooklog
 from hooklog._dry_run import warden
+from hooklog._dry_run.files.overlay import make_stubs
 from hooklog._dry_run.results import Run
 
 _RUN = TypeAdapter(Run)
@@ -54,7 +56,7 @@ _TRACKERS_OFF = {
     "SWANLAB_MODE": "disabled",
 }
 # Compilers and other programs write to these, and cannot be led through the overlay.
-_SCRATCH_FOLDERS = ("TMPDIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "WANDB_CACHE_DIR")
+_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "WANDB_CACHE_DIR")
 
 
 def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int, list[Run]]:
@@ -63,7 +65,7 @@ def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int,
     try:
         site = folder / "site"
         site.mkdir()
-        (folder / "tmp").mkdir()
+        _make_scratch_folders(folder)
         code = _SITECUSTOMIZE.format(
             site=str(site),
             prefix=sys.prefix,
@@ -78,6 +80,16 @@ def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int,
         return status, [_RUN.validate_python(json.loads(file.read_bytes())) for file in files]
     finally:
         warden.remove(str(folder))
+
+
+def _make_scratch_folders(folder: Path) -> None:
+    """The script's TMPDIR starts with the entries of the user's, where clusters keep their data."""
+    (folder / "cache").mkdir()
+    (folder / "tmp").mkdir()
+    if os.environ.get("TMPDIR"):
+        with suppress(PermissionError):
+            make_stubs(str(folder.parent), str(folder / "tmp"))
+            (folder / "tmp" / folder.name).unlink()
 
 
 def _run_with_warden(command: list[str], folder: Path, environment: dict[str, str]) -> int:
@@ -99,10 +111,12 @@ def _environment(folder: Path, site: Path) -> dict[str, str]:
     return {
         **os.environ,
         **_TRACKERS_OFF,
-        **dict.fromkeys(_SCRATCH_FOLDERS, str(folder / "tmp")),
+        **dict.fromkeys(_CACHES, str(folder / "cache")),
+        "TMPDIR": str(folder / "tmp"),
         "HOOKLOG_DRY_RUN": str(folder),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
         "PYTHONDONTWRITEBYTECODE": "1",
+        "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write its index
         "HF_HUB_DISABLE_XET": "1",  # so that Python writes a download
         "TORCHDYNAMO_DISABLE": "1",  # compiling would take longer than the whole run
     }

@@ -1,24 +1,35 @@
 """Cuts the passes over the data in a loop with a logbook."""
 
+import dis
+import sys
 from collections import Counter
 from typing import Any
 
 from hooklog._dry_run.patching import Function, wrap
 from hooklog._dry_run.session import Session
 
-
-class CutShort(StopIteration):
-    """The early end of a DataLoader."""
+_BETWEEN = {"hooklog", "torch", "accelerate", "lightning", "lightning_fabric", "tqdm"}
 
 
 def patch_torch(session: Session, module: Any) -> None:
-    """End each pass over a DataLoader early. Its length stays, for schedulers."""
+    """End each loop over a DataLoader early. Its length stays, for schedulers."""
 
     @wrap(module._BaseDataLoaderIter, "__next__")
     def next_batch(original: Function, iterator: Any) -> Any:
-        if iterator._num_yielded >= session.batches and session.is_in_own_loop():
-            raise CutShort
+        # One iterator may serve many epochs, and with persistent workers many passes.
+        session.draws[id(iterator)] += 1
+        given = min(iterator._num_yielded, session.draws[id(iterator)] - 1)
+        if given >= session.batches and session.is_in_own_loop() and not _is_asked_by_call():
+            raise StopIteration
         return original(iterator)
+
+
+def _is_asked_by_call() -> bool:
+    """A `for` can take an early end. The script's `next(batches)` or `list(loader)` cannot."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _BETWEEN:
+        frame = frame.f_back
+    return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
 def patch_ignite(session: Session, module: Any) -> None:

@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from hooklog._core.monitors import Level, Logged, Obstacle, Watch
 from hooklog._core.text import did_you_mean
-from hooklog._dry_run.loaders import CutShort
 from hooklog._dry_run.observer import NOT_SEEN, Observer, Stop, call_site
 from hooklog._dry_run.patching import FirstBatches, Function, rewrite, wrap
 from hooklog._dry_run.results import SeenKey
@@ -79,8 +78,6 @@ class LoopObserver(Observer):
         self._optimizer_steps = 0
         # Unlike `atexit`, this also runs in a forked rank.
         self._finish = Finalize(None, self._judge_and_end, exitpriority=0)
-        self._show_error = sys.excepthook
-        self.override(sys, excepthook=self._on_uncaught)
 
     def is_over(self) -> bool:
         """Whether a training stage has had its epochs."""
@@ -102,13 +99,15 @@ class LoopObserver(Observer):
         self._reached.add(epoch.stage)
         self._optimizer_steps = 0
         self._steps[epoch.stage] += 1
-        if self._steps[epoch.stage] == max(MAX_UNCUT_STEPS, self.session.batches + 1):
+        if self._steps[epoch.stage] >= max(MAX_UNCUT_STEPS, self.session.batches + 1):
             self._stop()
 
     def end_epoch(self, original: Function, aggregator: Any, epoch: Any, **options: Any) -> None:
         counts = epoch.counts and not epoch.is_aside and not options.get("abandon")
         original(aggregator, epoch, **options)
         self._epochs[epoch.stage] += counts
+        if counts and epoch.stage in self._training:
+            self.session.draws.clear()
         self._optimizer_steps = 0
 
     def summarise(self, original: Function, aggregator: Any, values: dict[str, float]) -> None:
@@ -130,13 +129,6 @@ class LoopObserver(Observer):
 
     def _stop(self) -> None:
         self.run.stopped_at = self.run.stopped_at or self.shown(call_site())
-        raise Stop
-
-    def _on_uncaught(self, kind: Any, error: BaseException, trace: Any) -> None:
-        if not isinstance(error, CutShort):
-            self._show_error(kind, error, trace)
-            return
-        self.run.stopped_at = "a next() that asked for more batches than a dry run gives"
         raise Stop
 
     def _judge_and_end(self) -> None:
@@ -166,13 +158,13 @@ class LoopObserver(Observer):
         ]
         for watch in watches:
             stage = str(watch.stage)
-            seen = keys.get((stage, watch.key))
-            fed_by = seen if seen and seen.level == "epoch" else None
             if self._epochs[stage]:
+                seen = keys.get((stage, watch.key))
+                fed_by = seen if seen and seen.level == "epoch" else None
                 self.add_monitor(watch, logged, watches, fed_by)
             else:
                 in_stage = [it for it in logged if it.stage == stage]
-                self.add_monitor(watch, in_stage, watches, fed_by, self._why_unknown(stage))
+                self.add_monitor(watch, in_stage, watches, None, self._why_unknown(stage))
 
         loop = book._aggregator.timeline.loop
         stages = [*loop.stages, *(it.stage for it in book.monitors)]

@@ -1,6 +1,7 @@
 """The dry run, as one of the user's processes sees it."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ class Session:
     observer: Any = None  # of the innermost run in progress
     has_run: bool = False
     books: list[Any] = field(default_factory=list)  # the logbooks that no framework's run has made
+    draws: Counter[int] = field(default_factory=Counter)  # from each iterator, in this epoch
     begin_loop: Callable[[], object] = object  # starts the run of `books`
 
     def is_in_own_loop(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
-from hooklog._dry_run.files import libraries
+from hooklog._dry_run.files import libraries, programs
 from hooklog._dry_run.files.overlay import Overlay
 from hooklog._dry_run.patching import AfterImport, Function, wrap
 from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
@@ -38,7 +38,9 @@ def install(overlay: Overlay, batches: int, epochs: int) -> None:
     def patch(name: str, module: object) -> None:
         resolve_name(f"{__package__}.{name}")(session, module)
 
+    programs.keep_python_path(overlay)
     finder = AfterImport()
+    finder.add("subprocess", partial(programs.patch_subprocess, overlay))
     for module, redirect in libraries.patches(overlay):
         finder.add(module, redirect)
     for module, name in _PATCHES.items():

@@ -1,6 +1,6 @@
-"""A loop of a million epochs, of the kind that the first argument names."""
+"""Loops of a million epochs. As a script, it runs the one for torchrun."""
 
-import sys
+import itertools
 
 import torch
 from torch.utils.data import DataLoader
@@ -16,7 +16,7 @@ def parts():
     return model, torch.optim.SGD(model.parameters(), lr=0.01), DataLoader(DATA, batch_size=2)
 
 
-def plain():
+def on_ranks():
     model, optimizer, loader = parts()
     torch.distributed.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(model)
@@ -35,10 +35,36 @@ def plain():
 
 
 def by_next():
-    batches, book = iter(parts()[2]), Logbook()
+    batches = iter(parts()[2])
+    with Logbook() as book:
+        for _ in range(EPOCHS):
+            for _ in book.steps(range(1000)):
+                book.log("loss", sum(next(batches).mean() for _ in range(8)))
+
+
+def by_slices():
+    batches = iter(parts()[2])
+    with Logbook() as book:
+        book.monitor("loss", stage="train")
+        for _ in range(EPOCHS):
+            with book.epoch():
+                for batch in itertools.islice(batches, 1000):
+                    book.log("loss", batch.mean(), on_epoch=True)
+                    book.end_step()
+
+
+def with_workers():
+    loader, book = DataLoader(DATA, num_workers=1, persistent_workers=True), Logbook()
+    mean = torch.compile(torch.mean)
+    for _ in range(EPOCHS):
+        for batch in book.steps(loader):
+            book.log("loss", mean(batch))
+
+
+def without_logbook():
+    optimizer = parts()[1]
     while True:
-        book.log("loss", next(batches).mean())
-        book.end_step()
+        optimizer.step()
 
 
 def without_steps():
@@ -108,9 +134,10 @@ def ignite():
     attach(Engine(lambda *_: None), trainer=trainer, stage="test")
     scores.monitor("eror", stage="val")
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(loader))
-    trainer.add_event_handler(Events.EPOCH_COMPLETED, ModelCheckpoint("state"), {"model": model})
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, ModelCheckpoint("saved"), {"model": model})
     trainer.run(loader, max_epochs=EPOCHS)
     print("came to the end")
 
 
-globals()[sys.argv[1]]()
+if __name__ == "__main__":
+    on_ranks()

@@ -67,6 +67,7 @@ CHANGES = {
     "symlink": lambda a, b: os.symlink(os.path.abspath(a), b),
     "link": lambda a, b: os.path.islink(a) or os.path.isdir(a) or os.link(a, b),
     "glob": lambda a, b: sorted(it.name for it in Path(a).glob("*")),
+    "realpath": lambda a, b: os.path.relpath(os.path.realpath(a)),
     "chdir": lambda a, b: visit(a),
 }
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
@@ -13,12 +14,9 @@ from hooklog._dry_run.patching import Function, wrap
 # For each module: its functions, with the position and name of the path, and the method of `Paths`
 # that stands for what they do with it. A function that a version lacks is left out.
 _FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
-    "subprocess": [("Popen.__init__", 10, "cwd", "read")],
-    # For code that is downloaded and then imported, as by torch.hub.
-    "importlib.machinery": [
-        ("SourceFileLoader.get_data", 1, "path", "read"),
-        ("PathFinder._path_importer_cache", 1, "path", "read"),
-    ],
+    # For code that the script has written or downloaded.
+    "importlib.machinery": [("SourceFileLoader.get_data", 1, "path", "code")],
+    "io": [("open_code", 0, "path", "code")],
     "_sqlite3": [("connect", 0, "database", "database")],
     "torch.serialization": [("load", 0, "f", "read")],
     "torch.jit._serialization": [("load", 0, "f", "read")],
@@ -84,6 +82,7 @@ def patches(overlay: Overlay) -> list[tuple[str, Callable[[Any], None]]]:
     """Each module's name, with what to do once it is imported."""
     paths = Paths(overlay)
     found = [(name, partial(_redirect, paths, rows)) for name, rows in _FUNCTIONS.items()]
+    found.append(("importlib.machinery", partial(_redirect_imports, overlay)))
     return [*found, ("fsspec.spec", partial(_redirect_fsspec, paths))]
 
 
@@ -98,6 +97,10 @@ class Paths:
             return self.read_url(path)
         place = self._overlay.find(path)
         return place.path if place.moved else path
+
+    def code(self, path: str, mode: object = None) -> str:
+        """A dry run writes no bytecode, and reads thousands of such files."""
+        return path if path.endswith(".pyc") else self.read(path)
 
     def replace(self, path: str, mode: object = None) -> str:
         return self._overlay.writable(self._overlay.find(self.url(path)), keep=False)
@@ -174,6 +177,23 @@ def _call(
         if changed != os.fsdecode(path):
             holder[key] = changed  # type: ignore[index]
     return original(*args, **kwargs)
+
+
+def _redirect_imports(overlay: Overlay, machinery: Any) -> None:
+    """Look in a folder's shadow too, but second, so that the real modules keep their paths."""
+
+    @wrap(machinery.PathFinder, "find_spec")
+    def find_spec(
+        original: Function, cls: type, fullname: str, path: Any = None, target: Any = None
+    ) -> Any:
+        folders = []
+        for folder in sys.path if path is None else path:
+            if isinstance(folder, str):
+                place = overlay.find(folder or ".")
+                folders.append(place.path if place.moved else folder)
+                if (shadow := overlay.listing(place.path)) != place.path:
+                    folders.append(shadow)
+        return original(cls, fullname, folders, target)
 
 
 def _redirect_fsspec(paths: Paths, spec: Any) -> None:

@@ -92,12 +92,10 @@ class Overlay:
         """The folder's shadow, which is made if need be. The dry run's own folders need none."""
         if self.owns(listing := self.listing(folder)):
             return listing
-        names = posix.listdir(folder)
-        folder = folder.rstrip("/")
         draft = self._new_name()
         _make_folders(f"{draft}/entries")
-        for name in names:
-            posix.symlink(f"{_STUB}{folder}/{name}", f"{draft}/entries/{name}")
+        make_stubs(folder, f"{draft}/entries")
+        folder = folder.rstrip("/")
         _make_folders(f"{self._shadows}{folder}")
         shadow = f"{self._shadows}{folder}{_SHADOW}"
         try:
@@ -155,6 +153,12 @@ class Overlay:
 
     def _new_name(self) -> str:
         return f"{self.root}/draft-{os.urandom(8).hex()}"
+
+
+def make_stubs(folder: str, shadow: str) -> None:
+    """Give `shadow` a stub for each entry of the real `folder`."""
+    for name in posix.listdir(folder):
+        posix.symlink(f"{_STUB}{folder.rstrip('/')}/{name}", f"{shadow}/{name}")
 
 
 def failure(number: int) -> OSError:

@@ -9,6 +9,7 @@ import posix
 import stat
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -40,6 +41,7 @@ def install(overlay: Overlay) -> None:
         **{it: getattr(files, it) for it in ("listdir", "scandir")},
     }
     stand_ins = [_StandIn("io", open, _open)]
+    stand_ins.append(_StandIn("posixpath", os.path.realpath, files.realpath))
     for name in functions.keys() & dir(os):
         stand_ins.append(_StandIn("os", getattr(os, name), functions[name]))
     by_original = {id(it.original): it for it in stand_ins}
@@ -185,6 +187,15 @@ class _Files:
         elif kind_of(target.path) == stat.S_IFDIR:
             raise failure(errno.EISDIR)
         original(self.overlay.entry(source), self.overlay.entry(target))
+
+    def realpath(self, original: Function, filename: Any, **options: Any) -> Any:
+        """The original has each part of the path looked up anew, which slows down imports."""
+        if isinstance(filename, str) and not any(options.values()):
+            with suppress(OSError):
+                place = self.find(filename)
+                if not place.moved and not self.overlay.owns(place.path):
+                    return place.path
+        return original(filename, **options)
 
     def getcwd(self, original: Function) -> Any:
         folder = original()
