@@ -18,6 +18,7 @@ _IMPORTS = (
     re.compile(rb"from +" + _PACKAGE),
     re.compile(rb"import +(?:[\w., ]{0,500}, *)?" + _PACKAGE),
 )
+_BASE_WORDS = b"LightningModule", b"LightningDataModule", b"BoringModel", b"allback", b"Trainer"
 _BASES = re.compile(rb"class +\w+ *(?:\[[^\]]{0,500}\])? *\(([^)]{1,2000})")
 # Searched one by one, since `re` is fast only after a literal start. A NUL hides what a file holds.
 _SIGNS = (r"def +(?:on_|\w+_step\b)", r"""onitor[\w-]*["'\] ]*[=:,]""", "ONITOR", "hooklog", r"\0")
@@ -53,7 +54,7 @@ class Prefilter:
         found = []
         for path, data in self.contents.items():
             has_sign = len(data) > MAX_CODE_BYTES or any(it.search(data) for it in regexes)
-            if has_sign or (_BASES.search(data) and any(it.search(data) for it in _IMPORTS)):
+            if has_sign or _may_subclass_a_framework(data):
                 found.append(path)
         named = (*settings.bases, *settings.callbacks)
         return found + self.subclassing(re.split("[.:]", name)[-1] for name in named)
@@ -69,3 +70,9 @@ class Prefilter:
             matches = all(regex.search(self.contents[path]) for regex in regexes)
             if matches and (scope := self._program.load(path)):
                 yield scope.source
+
+
+def _may_subclass_a_framework(data: bytes) -> bool:
+    if not _BASES.search(data) or not any(word in data for word in _BASE_WORDS):
+        return False
+    return any(pattern.search(data) for pattern in _IMPORTS)
