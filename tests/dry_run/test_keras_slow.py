@@ -25,10 +25,9 @@ def test_a_million_epochs_are_cut(result):
     assert [result.run(model)["steps"] for model in ("Sequential", "Stream")] == [6, 6]
 
 
-def test_a_prediction_on_arrays_is_cut_and_each_prediction_has_all_its_rows(result):
+def test_a_prediction_has_all_its_rows(result):
     said = [line for line in result.errors.splitlines() if line.startswith("predicted")]
-    shapes = ["(20000, 1) in 3", "(40, 1) in 2", "(20, 1) in 10"]
-    assert said == [f"predicted {shape}" for shape in shapes]
+    assert said == ["predicted (400, 1)", "predicted (20, 1)"]
 
 
 def test_a_sound_run_shows_its_keys_and_monitors(result):

@@ -145,6 +145,12 @@ def test_logbooks_that_follow_each_other_are_runs_of_their_own(result):
     assert [it["steps"] for it in runs if it["model"] == "two.py"] == [6, 6]
 
 
+def test_a_crash_that_the_script_catches_is_no_pass(tmp_path):
+    script = PLAIN.replace("with Logbook", "with contextlib.suppress(ZeroDivisionError), Logbook")
+    result = run(tmp_path, f"import contextlib{script}", '"loss", 1.0)', '"loss", 1 / 0)')
+    assert (result.status, result.run("loop.py")["finished"]) == (2, False)
+
+
 def test_a_loop_that_crashes_is_no_pass(tmp_path):
     result = run(tmp_path, HOOKS, "range(10**9)", "(1 / it for it in (1, 0))")
     assert (result.status, result.run("loop.py")["steps"]) == (2, 2)

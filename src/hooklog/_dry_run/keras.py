@@ -17,7 +17,7 @@ _LEVELS = {"on_train_batch_end": "step", "on_epoch_end": "epoch"}
 
 
 def patch(session: Session, keras: Any) -> None:
-    """Cut `fit`, `evaluate` and `predict`, and observe `fit`."""
+    """Cut `fit` and `evaluate`, and observe `fit`."""
     if refuse_if_older(keras, "3.11", keras.Model):
         return
     for name in ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"):
@@ -32,15 +32,10 @@ def patch(session: Session, keras: Any) -> None:
         return islice(original(self), self.max_batches)
 
     @wrap(keras.Model, "predict")
-    def predict(original: Function, model: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """Callers need a row for each sample, so the first rows are repeated."""
-        first = keras.tree.flatten(x)[0]
-        if getattr(first, "ndim", 0) and not kwargs.get("steps"):
-            rows, outputs = range(first.shape[0]), original(model, x, *args, **kwargs)
-            return keras.tree.map_structure(lambda it: it.take(rows, axis=0, mode="wrap"), outputs)
-        # Only a whole pass tells how many rows a dataset has.
+    def predict(original: Function, *args: Any, **kwargs: Any) -> Any:
+        """Its caller needs a row for each sample."""
         with mock.patch.object(iterator, "max_batches", None):
-            return original(model, x, *args, **kwargs)
+            return original(*args, **kwargs)
 
     @wrap(keras.Model, "fit")
     def fit(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:

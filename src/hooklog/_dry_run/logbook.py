@@ -76,6 +76,7 @@ class LoopObserver(Observer):
         self._training: set[str] = set()
         self._reached: set[str] = set()
         self._optimizer_steps = 0
+        self._crash: Exception | None = None
         # Unlike `atexit`, this also runs in a forked rank.
         self._finish = Finalize(None, self._judge_and_end, exitpriority=0)
 
@@ -115,9 +116,10 @@ class LoopObserver(Observer):
             self.add_keys(values, "summary()", aggregator.timeline.current.stage, "summary")
         original(aggregator, values)
 
-    def close(self, original: Function, aggregator: Any, *args: Any, **options: Any) -> None:
-        original(aggregator, *args, **options)
+    def close(self, original: Function, aggregator: Any, error: Any, **options: Any) -> None:
+        original(aggregator, error, **options)
         if all(book._aggregator.closed for book in self.session.books):
+            self._crash = error if isinstance(error, Exception) else None
             self._finish()
 
     def count_optimizer_step(self) -> None:
@@ -139,7 +141,7 @@ class LoopObserver(Observer):
             self._judge(book)
         self.run.keys += summaries
         self.run.unreached = [*dict.fromkeys(self.run.unreached)]
-        self.__exit__(None, None)
+        self.__exit__(None, self._crash)
 
     def _judge(self, book: Logbook) -> None:
         keys = {(it.stage, it.key): it for it in _keys_of(book)}

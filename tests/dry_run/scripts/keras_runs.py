@@ -38,11 +38,8 @@ keras.saving.load_model("best.keras")
 model.load_weights("steps/last.weights.h5")
 model.save("final.keras")
 model.evaluate(((X[:2], X[:2]) for _ in itertools.count()), verbose=0)
-for x in (X, X[:40], ((X[:2],) for _ in range(10))):
-    batches = []
-    counter = cb.LambdaCallback(on_predict_batch_end=lambda at, logs, seen=batches: seen.append(at))
-    rows = model.predict(x, verbose=0, callbacks=[counter])
-    print("predicted", rows.shape, "in", len(batches))
+for x in (X[:400], ((X[:2],) for _ in range(10))):
+    print("predicted", model.predict(x, verbose=0).shape)
 
 fit(
     "Faulty",

@@ -15,8 +15,8 @@ from hooklog._dry_run.patching import Function, wrap
 # that stands for what they do with it. A function that a version lacks is left out.
 _FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
     # For code that the script has written or downloaded.
-    "importlib.machinery": [("SourceFileLoader.get_data", 1, "path", "code")],
-    "io": [("open_code", 0, "path", "code")],
+    "importlib.machinery": [("SourceFileLoader.get_data", 1, "path", "read")],
+    "io": [("open_code", 0, "path", "read")],
     "_sqlite3": [("connect", 0, "database", "database")],
     "torch.serialization": [("load", 0, "f", "read")],
     "torch.jit._serialization": [("load", 0, "f", "read")],
@@ -97,10 +97,6 @@ class Paths:
             return self.read_url(path)
         place = self._overlay.find(path)
         return place.path if place.moved else path
-
-    def code(self, path: str, mode: object = None) -> str:
-        """A dry run writes no bytecode, and reads thousands of such files."""
-        return path if path.endswith(".pyc") else self.read(path)
 
     def replace(self, path: str, mode: object = None) -> str:
         return self._overlay.writable(self._overlay.find(self.url(path)), keep=False)
