@@ -109,7 +109,9 @@ import os, subprocess, sys
 subprocess.run([sys.executable, "-m", "rank"], env={**os.environ, "PYTHONPATH": "lib"})
 os.environ["PYTHONPATH"] = "lib"
 os.spawnv(os.P_WAIT, sys.executable, [sys.executable, "-m", "rank"])
-assert open("log.txt").read() == "old new new"
+del os.environ["PYTHONPATH"]
+subprocess.run([sys.executable, "lib/rank.py"])
+assert open("log.txt").read() == "old new new new"
 """
     run(tmp_path, code, prepare=lose_landlock)
 

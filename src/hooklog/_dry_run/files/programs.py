@@ -19,6 +19,12 @@ def keep_python_path(overlay: Overlay) -> None:
         is_path = os.fsdecode(name) == "PYTHONPATH"
         original(name, _python_path(overlay, value) if is_path else value)
 
+    @wrap(os, "unsetenv")
+    def unsetenv(original: Function, name: Any) -> None:
+        original(name)
+        if os.fsdecode(name) == "PYTHONPATH":
+            os.putenv(name, "")
+
 
 def patch_subprocess(overlay: Overlay, subprocess: Any) -> None:
     """Mend the `cwd` and the `env` of each child."""
