@@ -13,7 +13,9 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
@@ -22,7 +24,7 @@ from torch.utils.data import DataLoader
 
 from hooklog import HookLogError, HookLogWarning, Rule
 from hooklog.adapters.fabric import attach
-from hooklog.adapters.lightning import _resume
+from hooklog.adapters.lightning import _early, _resume
 from tests.adapters import fabric_kit
 from tests.adapters import lightning_kit as kit
 from tests.adapters import lightning_resuming as resuming
@@ -47,7 +49,7 @@ def body_of(hook):
     return register
 
 
-def fit(folder, hook, body, val_batches=((2, 2),), **attributes):
+def fit(folder, hook, body, val_batches=((2, 2),), options=(), **attributes):
     """Train on two batches, and validate on `val_batches[loader][rank]`."""
 
     def method(self, *args):
@@ -74,8 +76,8 @@ def fit(folder, hook, body, val_batches=((2, 2),), **attributes):
     model.a, model.b = torchmetrics.SumMetric(), torchmetrics.SumMetric()
     model.hooklog_sinks = [records.append]
     callbacks = [Reader(), Monitor("watched", check_on_train_epoch_end=True)]
-    options = TWO | {kit.OWN_SAMPLER: False, "num_sanity_val_steps": 0, "limit_val_batches": 9}
-    run = kit.trainer(folder, callbacks=callbacks, **options)
+    short = {kit.OWN_SAMPLER: False, "num_sanity_val_steps": 0, "limit_val_batches": 9}
+    run = kit.trainer(folder, callbacks=callbacks, **TWO, **short, **dict(options))
     validation = [DataLoader(Stream(counts[rank])) for counts in val_batches]
     run.fit(model, DataLoader(torch.ones(2)), validation)
     return {
@@ -278,11 +280,48 @@ def delivered_at_once(folder):
     def body(self, rank):
         self.log("ranks", rank + 1.0, reduce_fx="sum", sync_dist=True)
         self.log("watched", rank + 1.0)
+        self.log("weighted", 3.0 * rank, batch_size=2 - rank, sync_dist=True)
         if rank == 0:
-            self.log("first", 7.0)
+            with pytest.warns(HookLogWarning, match="the loggers get the first rank's"):
+                self.log("first", 7.0)
 
     rules = kit.rules(on_train_end=Rule.epoch_only())
     return fit(folder, "on_train_end", body, hooklog_registry=rules)["rows"]
+
+
+@scenario
+def read_at_once(folder):
+    """Reads in the hook that has logged the key, by the first rank alone before a collective."""
+
+    def body(self, rank, *index):
+        for name, how in {"mean": "mean", "sum": "sum", "max": "max"}.items():
+            self.log(name, 3.0 * rank, reduce_fx=how, batch_size=2 - rank, sync_dist=True)
+        self.log("watched", rank + sum(index))
+        if rank == 0:
+            seen.append({key: float(it) for key, it in self.trainer.callback_metrics.items()})
+        dist.barrier()
+
+    def metric(self, rank):
+        self.a.update(1.0)
+        self.log("a", self.a)
+        assert "a" not in self.trainer.callback_metrics  # rather than the last epoch's
+
+    def alone(self, rank):
+        if rank == 0:
+            self.log("rare", 4.0, sync_dist=True)
+            with pytest.warns(HookLogWarning, match="another rank has not"):
+                seen.append(float(self.trainer.callback_metrics["rare"]))
+        dist.barrier()
+
+    seen = []
+    for hook in ("on_train_batch_end", "on_validation_epoch_end", "on_train_epoch_end"):
+        fit(folder, hook, body)
+    fit(folder, "training_step", body, automatic_optimization=False)
+    fit(folder, "on_train_batch_end", body, options={"accumulate_grad_batches": 2})
+    fit(folder, "on_train_epoch_end", metric, options={"max_epochs": 2})
+    with mock.patch.object(_early, "_PATIENCE_SECONDS", 0.01):
+        fit(folder, "on_validation_epoch_end", alone)
+    return seen
 
 
 @scenario

@@ -200,7 +200,15 @@ def test_a_call_with_a_group_of_its_own_is_left_to_lightning_after_one_notice(ra
 
 
 def test_a_value_delivered_at_once_is_reduced_if_it_is_synced_or_monitored(ranks):
-    assert ranks("delivered_at_once")[0] == [["first", 2, 7], ["ranks", 2, 3], ["watched", 2, 1.5]]
+    rows = [["first", 2, 7], ["ranks", 2, 3], ["watched", 2, 1.5], ["weighted", 2, 1]]
+    assert ranks("delivered_at_once")[0] == rows
+
+
+def test_a_synced_value_is_reduced_for_a_reader_in_the_hook_that_logs_it(ranks):
+    *seen, alone = ranks("read_at_once")[0]
+    assert [(it["mean"], it["sum"], it["max"]) for it in seen] == [(1, 3, 3)] * 7 + [(1, 6, 3)]
+    assert [it["watched"] for it in seen[:2] + seen[4:]] == [0.5, 1.5, 0.5, 1.5, 0.5, 1]
+    assert alone == 4
 
 
 def test_two_ranks_resume_to_the_uninterrupted_epoch_also_from_format_2(ranks):

@@ -277,6 +277,20 @@ class AdapterLogbook(Logbook):
         with self._aggregator.lock:
             return self._aggregator.gather("gather an adapter's values", content, patience)
 
+    def post(self, name: str, content: Any) -> None:
+        """Leave `content` for `posted`, in place of this rank's last of that name. Nobody waits."""
+        with self._aggregator.lock:
+            if exchange := self._aggregator.courier.connect():
+                exchange.mailbox.put(f"named/{exchange.mailbox.rank}/{name}", content)
+
+    def posted(self, name: str) -> list[Any]:
+        """Return what each rank has last given `post`, or None. One process gets an empty list."""
+        with self._aggregator.lock:
+            if (exchange := self._aggregator.courier.connect()) is None:
+                return []
+            mailbox = exchange.mailbox
+            return [mailbox.get(f"named/{rank}/{name}") for rank in range(mailbox.size)]
+
     @contextmanager
     def without_sinks(self) -> Iterator[None]:
         """Return a context whose records reach no sink, for steps that the sinks have had."""

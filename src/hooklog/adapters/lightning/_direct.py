@@ -3,6 +3,7 @@
 from typing import Any
 
 from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning._batches import given_size
 from hooklog.adapters.lightning._call import Call, is_metric
 from hooklog.adapters.lightning._rows import Level, Rows
 from hooklog.adapters.lightning._shown import as_tensor, monitors_of
@@ -10,6 +11,10 @@ from hooklog.integration import check_value
 
 # These run during the sanity check, but real validation does not repeat them.
 _AROUND_THE_SANITY_CHECK = ("on_sanity_check_start", "on_sanity_check_end", "val_dataloader")
+_NOT_REDUCED = (
+    "Lightning collects no such value in this hook, so the loggers get the first rank's at once."
+    "\nPass sync_dist=True on all ranks to reduce it, or sync_dist=False to keep the first rank's."
+)
 
 
 def deliver(module: Any, call: Call, level: Level) -> None:
@@ -23,7 +28,7 @@ def deliver(module: Any, call: Call, level: Level) -> None:
         return
     if level != "summary" and trainer.world_size > 1:  # a refused call may be on one rank alone
         for name, value in call.items:
-            if not is_metric(value):  # which syncs itself
+            if not is_metric(value) or level == "step":  # compute() syncs by itself
                 row[name] = _reduced(module, call, name, row[name])
     monitored, on_bar, logged = _private.shown_metrics(trainer)
     tensors = {name: as_tensor(value) for name, value in row.items()}
@@ -51,11 +56,21 @@ def _reduced(module: Any, call: Call, name: str, value: float) -> float:
     """Only `sync_dist=True`, or a monitor of the key, says that all ranks make this call."""
     trainer = _private.trainer_of(module)
     is_monitored = any(it.monitor == name for it in monitors_of(trainer))
+    if call.sync_dist is None and not is_monitored and (run := _private.run_of(trainer)):
+        run.reporter.warn(_NOT_REDUCED)
     if call.option("rank_zero_only") or not (call.sync_dist or is_monitored):
         return value
     strategy = trainer.strategy
     if call.sync_dist is False:
         return float(strategy.broadcast(value))
-    tensor = as_tensor(value, is_double=True).to(strategy.root_device)
     group = call.option("sync_dist_group") or module.hooklog_group
-    return float(strategy.reduce(tensor, group, call.reduction))
+
+    def reduce(number: float, how: str) -> float:
+        tensor = as_tensor(number, is_double=True).to(strategy.root_device)
+        return float(strategy.reduce(tensor, group, how))
+
+    size = given_size(call)
+    if size is None or call.reduction != "mean":
+        return reduce(value, call.reduction)
+    total, weight = reduce(value * size if size else 0, "sum"), reduce(size, "sum")
+    return total / weight if weight else float("nan")

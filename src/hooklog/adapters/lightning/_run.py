@@ -118,7 +118,7 @@ class Run:
             hook=hook,
             sync=series.sync_dist is not False,
         )
-        self.shown.note(series, step_key)
+        self.shown.note(series, step_key, value, weight)
         return True
 
     def log(self, call: Call, hook: str, levels: Levels) -> None:
@@ -139,15 +139,16 @@ class Run:
         for series, value in pairs:
             self._has_new_key |= self.table.add(stage, series)
             step_key, epoch_key = series.keys
+            number = value
             if series.metric_attribute:
                 epoch.metrics[series.name, series.loader] = value
-                if step_key and (of_batch := _private.batch_value(value)) is not None:
-                    self.add(series._replace(on_epoch=False), {step_key: of_batch}, weight)
+                if step_key and (number := _private.batch_value(value)) is not None:
+                    self.add(series._replace(on_epoch=False), {step_key: number}, weight)
                 else:
                     step_key = None
             if epoch_key:
                 epoch.unreduced[series.loader][epoch_key] = series
-            self.shown.note(series, step_key)
+            self.shown.note(series, step_key, number, weight)
             if self.batch and not series.metric_attribute and series.name != "step":
                 options = levels, type(value), _options_of(call)
                 self._accepted[hook, series.name] = options, series, step_key
@@ -181,6 +182,7 @@ class Run:
         self.shown.update_steps()
         self.monitored = {it.monitor for it in monitors_of(self.trainer)}
         self._accepted = {}
+        self.shown.early.forget()
         book.begin_epoch(name, training=stage == "train")
 
     # Batches
@@ -211,6 +213,7 @@ class Run:
             declared = _batches.declared_size(_batches.loaders_of(self.trainer, stage), loader)
             epoch.is_partial &= bool(loader)
         epoch.is_in_batches = True
+        self.shown.early.forget()
         if stage == "train" and self.resume:
             self.resume.start_batch()
         self.batch, self.is_batch_ending = _batches.Batch(content, declared), False
@@ -339,6 +342,7 @@ class Run:
         """Reduce the epoch so far over the ranks, and show it. All ranks come here."""
         self.enter(stage)
         self.shown.update_steps()
+        self.shown.early.end_round()
         epoch = self.epochs[stage]
         series, self._accepted = epoch.unreduced.pop(self.loader, {}), {}
         for theirs in self.book.gather(series) if self.is_distributed else ():

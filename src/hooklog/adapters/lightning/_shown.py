@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning._call import is_tensor
+from hooklog.adapters.lightning._early import EarlyValues
 from hooklog.adapters.lightning._series import Series, place_of
 
 if TYPE_CHECKING:
@@ -19,29 +21,44 @@ class Shown:
 
     def __init__(self, run: "Run") -> None:
         self._run = run
+        self.early = EarlyValues(run.book)
         self._new_steps: set[str] = set()
         self._to_share: set[str] = set()
         self._has_unread_share = False
         self._has_bar = False
         self._bar_is_shared = False
 
-    def note(self, series: Series, step_key: str | None) -> None:
+    def note(self, series: Series, step_key: str | None, value: Any, weight: float) -> None:
         """Note a new value. A training step's is shared if it is synced or monitored."""
         run = self._run
         self._has_bar |= series.prog_bar
         if step_key is None:
+            if run.is_distributed and not run.is_in_batches:
+                self._note_epoch_value(series, value, weight)
             return
         self._new_steps.add(step_key)
         is_wanted = series.sync_dist or series.name in run.monitored or step_key in run.monitored
         if is_wanted and run.is_distributed and run.book.stage == "train":
             self._to_share.add(step_key)
             self._bar_is_shared |= series.prog_bar
+            # A post for each call is slow, so only where checkpoints and users' schedulers decide.
+            may_decide = run.is_batch_ending or not run.module.automatic_optimization
+            if may_decide and series.sync_dist is not False:
+                step = _private.logger_step(run.trainer)
+                self.early.post(step_key, series, _number(value), weight, step)
+
+    def _note_epoch_value(self, series: Series, value: Any, weight: float) -> None:
+        if series.metric_attribute:  # computing it takes all ranks, and its last value is stale
+            _private.shown_metrics(self._run.trainer)[0].pop(series.name + series.suffix, None)
+        elif series.sync_dist:
+            self.early.post(series.keys[1], series, _number(value), weight, step=None)
 
     def share(self) -> None:
         """Post the new shared values. All ranks do, since one alone may have logged a key."""
         if not self._run.is_distributed:
             return
         self._run.book.share_step(self._to_share)
+        self.early.end_round()
         self._new_steps -= self._to_share
         self._to_share, self._has_unread_share = set(), True
 
@@ -50,12 +67,16 @@ class Shown:
 
     def update_progress_bar(self) -> None:
         if self._has_bar:
-            self.update(wait=self._bar_is_shared)
+            self.update_steps(wait=self._bar_is_shared)
+            self.show("epoch", self._run.own_epoch_values())
 
-    def update(self, *, wait: bool = True) -> None:
+    def update(self) -> None:
         """Show all new values, for somebody who reads them."""
-        self.update_steps(wait=wait)
+        self.update_steps()
         self.show("epoch", self._run.own_epoch_values())
+        if self._run.is_distributed and not self._run.trainer.interrupted:
+            for level in ("step", "epoch"):
+                self.show(level, self.early.reduced(level))
 
     def update_steps(self, *, wait: bool = True) -> None:
         """Show the shared step values as reduced, and the others as this rank has them."""
@@ -87,6 +108,10 @@ class Shown:
                 on_bar[key] = value
             if series.logger:
                 logged[key] = tensor
+
+
+def _number(value: Any) -> float:
+    return float(value.detach() if is_tensor(value) else value)
 
 
 def monitors_of(trainer: Any) -> list[Any]:
