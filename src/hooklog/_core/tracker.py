@@ -52,6 +52,9 @@ class StageTracker:
         self.loop = loop
         self._reporter = reporter
         self._thread = _ThreadState()
+        self._endings = {
+            name: {loop.step_ends[name], *stage.end[-1:]} for name, stage in loop.stages.items()
+        }
 
     def open_epochs(self) -> list[OpenEpoch]:
         """Return the open epochs, innermost last."""
@@ -81,6 +84,8 @@ class StageTracker:
         `stage` is the one that the trainer has named, if it has.
         """
         epochs = self.open_epochs()
+        if epochs and self._go_on_with_steps(hook, stage, epochs[-1]):
+            return epochs[-1]
         if epochs and epochs[-1].interrupted:
             is_retry = self._may_be_retry(hook, stage, epochs[-1])
             self.catch_up(hook if is_retry else None)
@@ -93,23 +98,31 @@ class StageTracker:
                 self._close_epochs_left_for(None)
             return None
 
-        # A shortcut for nearly every call: from one step hook to the next, no epoch begins or ends.
-        if epochs and self._continues_steps(hook, stage, epochs[-1]):
-            epoch = epochs[-1]
-            self._warn_if_entered_twice(hook, epoch.stage, epoch)
-            self._advance(epoch, hook)
-        else:
-            self._warn_if_stage_is_unclear(hook, stage)
-            epoch = self._enter_stage(hook, self.stage_of(hook, stage))
+        self._warn_if_stage_is_unclear(hook, stage)
+        epoch = self._enter_stage(hook, self.stage_of(hook, stage))
         epoch.running.append(hook)
         return epoch
 
-    def _continues_steps(self, hook: str, stage: str | None, epoch: OpenEpoch) -> bool:
-        """Return whether `hook` is a step hook of `epoch` that follows another one."""
+    def _go_on_with_steps(self, hook: str, stage: str | None, epoch: OpenEpoch) -> bool:
+        """Enter `hook` if it is a step hook of `epoch` that follows another, and say if it is.
+
+        This is a shortcut for nearly every call, since no epoch begins or ends between the two.
+        """
         if epoch.resumed or epoch.interrupted or stage not in (None, epoch.stage):
             return False
         hooks = self.loop.stages.get(epoch.stage)
-        return hooks is not None and hook in hooks.step and epoch.last_hook in hooks.step
+        if hooks is None or hook not in hooks.step or epoch.last_hook not in hooks.step:
+            return False
+        if hook in epoch.running:
+            return False
+        if hook == self.loop.step_ends[epoch.stage]:
+            self._warn_if_entered_twice(hook, epoch.stage, epoch)
+        else:
+            self._thread.just_left = None
+            epoch.steps_have_a_start = True
+        epoch.last_hook, epoch.cut_short = hook, False
+        epoch.running.append(hook)
+        return True
 
     def _enter_stage(self, hook: str, stage: str) -> OpenEpoch:
         """Close the epochs that `hook` shows to be over, and return its own, opened if need be."""
@@ -168,8 +181,9 @@ class StageTracker:
             epoch.interrupted.append(hook)
             epoch.cut_short = True
             return
-        self._thread.just_left = None  # while sinks run, and if one raises
-        self._finish(hook, epoch)
+        if hook in self._endings[epoch.stage]:
+            self._thread.just_left = None  # while sinks run, and if one raises
+            self._finish(hook, epoch)
         self._thread.just_left = (hook, epoch.stage)
 
     def _finish(self, hook: str, epoch: OpenEpoch) -> None:

@@ -41,8 +41,9 @@ class LogbookTracker(StageTracker):
     def enter(self, hook: str, stage: str | None) -> OpenEpoch | None:
         if is_compiling() and self._changes_nothing(hook, stage):
             return self.find(self.stage_of(hook, stage)) if hook in self.loop.places else None
-        with self._aggregator.lock:
-            if self._aggregator.refusal() is not None:
+        aggregator = self._aggregator
+        with aggregator.lock:
+            if (aggregator.closed or aggregator.origin.is_copy) and aggregator.refusal():
                 return None
             # An `after` hook in a `finally` may be this rank's alone: close() delivers the rest.
             if hook in self.loop.after and sys.exc_info()[1] is not None:
@@ -61,11 +62,12 @@ class LogbookTracker(StageTracker):
     def note_manual_step(self) -> None:
         """`end_step()` was called. Inside the hook that ends the step, it stands in for that."""
         epoch = self._aggregator.timeline.current
-        ending = [hook for hook in epoch.running if self.loop.ends_step(hook, epoch.stage)]
-        hook, stage = self._thread.just_left or ("", None)
-        if ending:
-            epoch.running = [other for other in epoch.running if other not in ending]
-        elif stage == epoch.stage and self.loop.ends_step(hook, epoch.stage):
+        hook = self.loop.step_ends.get(epoch.stage)
+        if hook is None:
+            return
+        if hook in epoch.running:
+            epoch.running = [other for other in epoch.running if other != hook]
+        elif self._thread.just_left == (hook, epoch.stage):
             self._reporter.warn_once(
                 f"end_step() follows `{printable(hook)}`, which has ended the step already, so "
                 "each step counts twice.\nRemove the call, move it into that hook, or give the "
