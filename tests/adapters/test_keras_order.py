@@ -188,3 +188,35 @@ def test_a_subclass_that_only_sets_a_monitor_up_counts_as_keras_own():
             super().__init__("score", mode="min")
 
     assert fit(HookLog([Stopper(), Score()]), epochs=9)["score"] == [0, 1]
+
+
+def test_a_monitor_attribute_is_no_fault_in_a_callback_that_does_not_read_the_epochs_logs():
+    class Report(keras.callbacks.Callback):
+        monitor = "score"
+
+        def on_train_end(self, logs=None):
+            self.best = min(self.model.history.history[self.monitor])
+
+    fit([HookLog([report := Report(), Score()])])
+    assert report.best == 0
+
+
+def test_a_loggers_subclass_keeps_its_place_in_the_older_batch_hook():
+    class Counting(keras.callbacks.History):
+        def on_batch_end(self, batch, logs=None):
+            calls.append("first")
+
+    calls = []
+    second = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: calls.append("second"))
+    fit([HookLog([Counting(), second])], epochs=1)
+    assert calls == ["first", "second"] * 4
+
+
+def test_a_hook_that_a_callback_gains_during_the_fit_is_called():
+    class Late(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.on_batch_begin = self.on_train_batch_end = lambda batch, logs: calls.append(batch)
+
+    calls = []
+    fit([HookLog(Late())])
+    assert calls == [0, 0, 1, 1, 2, 2, 3, 3]

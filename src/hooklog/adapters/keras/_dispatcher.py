@@ -10,7 +10,7 @@ from keras.callbacks import Callback
 from hooklog import Record, Registry, Stage
 from hooklog.adapters._event import EventLogbook, summary_keys
 from hooklog.adapters.keras._backup import Backup
-from hooklog.adapters.keras._end_event import EndEvent, Logs
+from hooklog.adapters.keras._end_event import EndEvent, Logs, listeners
 from hooklog.adapters.keras._internals import batches_trained
 from hooklog.adapters.keras._monitors import MonitorCheck
 from hooklog.integration import SeriesNames
@@ -209,7 +209,9 @@ class Dispatcher(Callback):  # type: ignore[misc]
                 getattr(callback, hook)(*args, **kwargs)
 
     def _begin_batch(self, mode: str, batch: int, logs: Logs) -> None:
-        self._call(f"on_{mode}_batch_begin", batch, logs=logs)
+        begin = f"on_{mode}_batch_begin"
+        if list(listeners(self.callbacks, begin)):
+            self._call(begin, batch, logs=logs)
         hook = "traced_step" if _is_traced(self._net) else f"{mode}_step"
         self._runs.step.enter_context(self._scope(hook))
 

@@ -1,6 +1,7 @@
 """The end of a batch, an evaluation or an epoch, where callbacks read and write `logs`."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 from keras import callbacks as stock
@@ -19,6 +20,19 @@ _LOGGERS = (
     stock.RemoteMonitor,
     stock.TensorBoard,
 )
+# Keras's own hook calls the older one.
+_ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+
+
+def listeners(callbacks: list[Callback], hook: str) -> Iterator[Callback]:
+    """Yield the callbacks that do anything in `hook`."""
+    alias = _ALIASES.get(hook, hook)
+    empty = getattr(Callback, hook), getattr(Callback, alias)
+    for callback in callbacks:
+        for name in (hook, alias):
+            if getattr(getattr(callback, name), "__func__", None) not in empty:
+                yield callback
+                break
 
 
 class EndEvent(Event[Callback]):
@@ -44,7 +58,7 @@ class EndEvent(Event[Callback]):
         self._waiting: list[Callback] = []
         self._missed: list[Callback] = []  # monitors of the user's own that lacked their key
         try:
-            self.run(self._callbacks)
+            self.run(listeners(self._callbacks, self._hook))
         finally:
             delivered.clear()
         for monitor in self._missed:
@@ -99,4 +113,5 @@ class EndEvent(Event[Callback]):
         return logs
 
     def _runs_keras_code(self, callback: Callback) -> bool:
-        return is_stock(getattr(type(callback), self._hook))
+        names = self._hook, _ALIASES.get(self._hook, self._hook)
+        return all(is_stock(getattr(type(callback), name)) for name in names)
