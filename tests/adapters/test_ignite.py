@@ -31,6 +31,7 @@ from hooklog import (
     Validator,
 )
 from hooklog.adapters.ignite import attach
+from hooklog.adapters.ignite._internals import has_users_filter, target_of
 from tests.adapters.drivers.ignite import scalars
 
 
@@ -446,3 +447,8 @@ def test_ignite_has_the_private_names_that_the_adapter_uses():
     assert engine._process_function is print
     assert Events.STARTED in engine._allowed_events
     assert callable(Engine._fire_event)
+    engine.add_event_handler(Events.COMPLETED(every=2), handler, "extra")
+    engine.add_event_handler(Events.COMPLETED(event_filter=lambda *_: True), handler, "extra")
+    filtered = engine._event_handlers[Events.COMPLETED]
+    assert [target_of(it) for it in filtered] == [handler, handler]
+    assert [has_users_filter(it) for it in filtered] == [False, True]

@@ -213,3 +213,16 @@ def test_a_key_error_that_no_later_handler_can_explain_is_left_as_it_is():
     engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: {}["other"])
     with pytest.raises(KeyError, match=r"^'other'$"):
         engine.run([0])
+
+
+def test_windows_begin_anew_with_the_epoch_after_one_that_was_cut_short(tmp_path):
+    def step(engine, batch):
+        book.log("n", engine.state.iteration)
+        if engine.state.iteration == 1:
+            engine.terminate_epoch()
+
+    engine, board = Engine(step), Board(tmp_path)
+    book = attach(engine, window=2)
+    board.watch(engine, Events.ITERATION_COMPLETED)
+    engine.run(range(4), max_epochs=2)
+    assert board.points() == {"iteration/n": [(1, 1), (3, 2.5), (5, 4.5)]}

@@ -6,7 +6,7 @@ import ignite.distributed as idist
 import pytest
 import torch.distributed as dist
 from ignite.engine import Engine, Events
-from ignite.handlers import EarlyStopping
+from ignite.handlers import Checkpoint, EarlyStopping
 
 from hooklog.adapters.ignite import attach
 from tests.adapters.test_ignite_harmless import Points
@@ -75,3 +75,69 @@ def test_readers_get_the_value_of_all_ranks_or_an_error_and_never_their_own_shar
     assert log_windows(rank) == ([] if rank else [(2, 5.5), (4, 7.5), (5, 9)])
     with pytest.raises(KeyError, match=r"(?s)reduced over the ranks.*Call flush"):
         read(rank, has_reader=True)
+
+
+def save_on_the_first_rank(rank, way):
+    """All ranks attach one Checkpoint, or more, and only the first saves. Return its steps."""
+
+    def step(engine, batch):
+        book.log("n", batch + 10 * rank, on_epoch=True)
+
+    engine, steps, event = Engine(step), [], Events.ITERATION_COMPLETED
+    book = attach(engine)
+    save = Checkpoint({"book": book}, lambda *_: steps.append(engine.state.iteration))
+    if way == "decorator":
+        engine.add_event_handler(event, idist.one_rank_only()(save))
+    elif way == "filter":
+        engine.add_event_handler(event(event_filter=lambda *_: rank == 0), save)
+    elif rank == 0:
+        engine.add_event_handler(
+            Events.EPOCH_STARTED, lambda: engine.add_event_handler(event, save)
+        )
+    # As with DDP, no rank gets past a batch without the other.
+    engine.add_event_handler(Events.ITERATION_STARTED, lambda: dist.barrier())
+    assert engine.run(range(3)).metrics == {"n_epoch": 6}
+    return steps
+
+
+@on_ranks(2, timeout=20)
+def test_a_checkpoint_that_one_rank_saves_waits_for_no_other(rank):
+    idist.sync()
+    for way in ("decorator", "filter", "attached later"):
+        assert save_on_the_first_rank(rank, way) == ([] if rank else [1, 2, 3]), way
+
+
+@on_ranks(2, timeout=20)
+def test_a_checkpoint_holds_all_ranks_values_though_one_rank_removes_another_handler(rank):
+    def make():
+        engine = Engine(lambda engine, batch: book.log("n", batch + 10 * rank, on_epoch=True))
+        book = attach(engine)
+        return engine, {"engine": engine, "book": book}
+
+    idist.sync()
+    (engine, parts), files, event = make(), [], Events.ITERATION_COMPLETED
+    engine.add_event_handler(event(once=2), Checkpoint(parts, lambda file, *_: files.append(file)))
+    if rank == 0:
+        handle = engine.add_event_handler(event, lambda: None)
+        engine.add_event_handler(Events.EPOCH_STARTED, handle.remove)
+    engine.run(range(3))
+    dist.broadcast_object_list(files)
+    engine, parts = make()
+    Checkpoint.load_objects(parts, files[0])
+    assert engine.run([2] * 3).metrics == {"n_epoch": 6}
+
+
+@on_ranks(2, timeout=20)
+def test_a_rank_without_handlers_ends_the_last_window_when_the_others_do(rank):
+    def step(engine, batch):
+        book.log("n", batch + 10 * rank)
+        if batch == 2:
+            engine.terminate()
+
+    engine, logger = Engine(step), Points()
+    book = attach(engine, window=5)
+    if rank == 0:
+        logger.attach_output_handler(engine, Events.ITERATION_COMPLETED, "tag", "all")
+    engine.add_event_handler(Events.TERMINATE, lambda: dist.barrier())
+    engine.run(range(5))
+    assert [(step, value) for _, value, step in logger.points] == ([] if rank else [(3, 6)])

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from ignite.engine import Engine, Events, State
@@ -125,6 +124,7 @@ class Adapter:
                 with self.book.hook(hook):
                     if hook == "epoch_started":
                         self._epoch_end.hide()
+                        self._step_end.begin_epoch()
                         self._follow_trainer()
                     for handler in listed:
                         self.book.call(handler, *event_arguments)
@@ -142,6 +142,7 @@ class Adapter:
         self._finish(self._abandon)  # an interrupted run that was not resumed
         self._epoch_end.hide()
         self._running = True
+        self._step_end.epoch_start = None
         if self._stage != "train":
             self.book.tell_of_repeats(self._engine.state.dataloader)
         rest = iter(listed)
@@ -149,7 +150,7 @@ class Adapter:
             self._follow_trainer()
             self._call_starters(rest)
         if self._engine is self._trainer:
-            self.book.compare_ranks(chain(*handlers_of(self._engine).values()))
+            self.book.compare_ranks(handlers_of(self._engine))
 
     def _call_starters(self, rest: Iterator[Handler]) -> None:
         """One of them may load a checkpoint, after which the others log as in a resumed run."""
@@ -197,7 +198,7 @@ class Adapter:
         """With no handler that can log, it is quicker to end the step and let Ignite call them."""
         self.book.end_step(self._trainer.state.iteration)
         try:
-            if listed:  # or else the values can stay on their device
+            if listed or self.book.has_window:  # or else the values can stay on their device
                 self._step_end.show_ended_step()
             self._ignite_fire(_ITERATION_COMPLETED)
         finally:

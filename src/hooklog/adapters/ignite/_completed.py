@@ -17,7 +17,11 @@ from hooklog.adapters.ignite._internals import Handler, call, target_of
 
 
 class Completed(Event[Handler]):
-    """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED, of one engine."""
+    """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED, of one engine.
+
+    Attributes:
+        epoch_start: The iteration after which the epoch began, or None before a run's first.
+    """
 
     book: EngineLogbook
     place = "`engine.state.metrics`"
@@ -27,6 +31,7 @@ class Completed(Event[Handler]):
     ) -> None:
         super().__init__(book, level, delivered)
         self._engine = engine
+        self.epoch_start: int | None = None
         # Monitors that have had to wait always do: in their place, the value that Ignite keeps
         # from the last event would pass for the new one.
         self._late: dict[int, Any] = {}
@@ -54,9 +59,16 @@ class Completed(Event[Handler]):
             return True
         return id(target) in self._late
 
+    def begin_epoch(self) -> None:
+        """Count as Ignite does: only a run's first epoch can go on from the middle."""
+        state = self._engine.state
+        is_first = self.epoch_start is None
+        done = state.iteration % state.epoch_length if is_first and state.epoch_length else 0
+        self.epoch_start = state.iteration - done
+
     def ends_epoch(self) -> bool:
-        engine, length = self._engine, self._engine.state.epoch_length
-        is_last = length is not None and engine.state.iteration % length == 0
+        engine = self._engine
+        is_last = engine.state.iteration - (self.epoch_start or 0) == engine.state.epoch_length
         return is_last or bool(engine.should_terminate or engine.should_terminate_single_epoch)
 
     def call(self, handler: Handler) -> None:

@@ -45,9 +45,29 @@ def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any]
         function(*args, *own, **{**own_kwargs, **kwargs})
 
 
+def is_same(one: Handler, other: Handler) -> bool:
+    """Ignite makes its entries anew when it removes one, but each keeps its own keywords."""
+    return one[2] is other[2]
+
+
 def target_of(handler: Handler) -> Any:
-    """Return what was attached, without the wrapper of an event's filter."""
+    """Return what was attached, without the wrappers of Ignite's filters and profiler."""
     function = handler[0]
-    while isinstance(function, FunctionType) and hasattr(function, "__wrapped__"):
+    while _is_ignites_wrapper(function):
         function = function.__wrapped__
     return function
+
+
+def has_users_filter(handler: Handler) -> bool:
+    """Return whether an `event_filter` decides when it runs, and not `every`, `once` or such."""
+    function = getattr(handler[0], "_profiler_original", handler[0])
+    if not _is_ignites_wrapper(function):
+        return False
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    event_filter = cells["event_filter"].cell_contents
+    return not str(getattr(event_filter, "__module__", "")).startswith("ignite.")
+
+
+def _is_ignites_wrapper(function: Any) -> bool:
+    is_function = isinstance(function, FunctionType)
+    return is_function and ("_parent" in vars(function) or "_profiler_original" in vars(function))
