@@ -226,3 +226,48 @@ def test_windows_begin_anew_with_the_epoch_after_one_that_was_cut_short(tmp_path
     board.watch(engine, Events.ITERATION_COMPLETED)
     engine.run(range(4), max_epochs=2)
     assert board.points() == {"iteration/n": [(1, 1), (3, 2.5), (5, 4.5)]}
+
+
+@ENDS
+@pytest.mark.parametrize("part", ["sgd", "stopper"])
+def test_a_checkpoint_saves_the_work_of_a_waiting_monitor_that_stands_before_it(event, part):
+    def save(file, *_):
+        state = file[part]
+        saved.append(state["param_groups"][0]["lr"] if part == "sgd" else state["best_score"])
+
+    saved, engine = [], Engine(lambda *_: None)
+    book, sgd = attach(engine), torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
+    plateau = ReduceLROnPlateauScheduler(sgd, "score", patience=0, factor=0.5)
+    stopper = EarlyStopping(9, lambda engine: engine.state.metrics["score"], engine)
+    engine.add_event_handler(event, plateau if part == "sgd" else stopper)
+    engine.add_event_handler(event, log_epoch, book)
+    parts = {"book": book, part: sgd if part == "sgd" else stopper}
+    engine.add_event_handler(event, Checkpoint(parts, save))
+    engine.run([0], max_epochs=3)
+    assert saved == ([1, 0.5, 0.25] if part == "sgd" else [1, 2, 3])
+
+
+def test_a_score_function_with_a_fallback_cannot_swallow_the_error_of_another_handler():
+    def score(engine):
+        try:
+            return engine.state.metrics["score"]
+        except KeyError:
+            return 0
+
+    engine = Engine(lambda *_: None)
+    attach(engine)
+    engine.add_event_handler(Events.EPOCH_COMPLETED, stopper := EarlyStopping(1, score, engine))
+    engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: {}["other"])
+    with pytest.raises(KeyError, match="other"):
+        engine.run([0])
+    assert stopper.best_score is None
+
+
+def test_a_handler_that_fires_an_epochs_end_skips_no_logger_of_its_own_event(tmp_path):
+    engine, board = Engine(lambda *_: None), Board(tmp_path)
+    board.watch(engine, Events.COMPLETED)
+    engine.add_event_handler(Events.COMPLETED, lambda: engine.fire_event(Events.EPOCH_COMPLETED))
+    engine.add_event_handler(Events.COMPLETED, log_epoch, attach(engine))
+    with pytest.warns(match="entered twice"):
+        engine.run([0])
+    assert board.points() == {"completed/score": [(1, 1)]}

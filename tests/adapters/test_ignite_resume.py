@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from ignite.engine import Engine, Events
-from ignite.handlers import Checkpoint, FastaiLRFinder
+from ignite.handlers import Checkpoint, EarlyStopping, FastaiLRFinder
 
 from hooklog import HookLogWarning
 from hooklog.adapters.ignite import attach
@@ -21,7 +21,9 @@ POINTS = [
 ]
 
 
-def train(event=None, *, first=False, saved=None, load_when_started=False, rank=0, **options):
+def train(
+    event=None, *, first=False, waits=False, saved=None, load_when_started=False, rank=0, **options
+):
     """Return the records, and the checkpoint that `event` saved."""
     records, files = [], []
 
@@ -40,6 +42,9 @@ def train(event=None, *, first=False, saved=None, load_when_started=False, rank=
         (Events.EPOCH_STARTED, lambda: book.log("starts", 1, reduce="sum")),
         (Events.ITERATION_COMPLETED, lambda e: book.log("late", e.state.iteration, on_epoch=True)),
     ]
+    if waits:
+        parts["stopper"] = EarlyStopping(9, lambda e: e.state.metrics["late_step"], engine)
+        handlers.insert(0, (Events.ITERATION_COMPLETED, parts["stopper"]))
     if event is not None:
         handlers.insert(0 if first else len(handlers), (event, Checkpoint(parts, save)))
     if load_when_started:
@@ -69,6 +74,12 @@ def test_any_checkpoint_resumes_to_the_same_records(name, at, window):
         for late in (False, True):
             resumed, _ = train(saved=saved, load_when_started=late, window=window)
             assert resumed == after(whole, name, at)
+
+
+@pytest.mark.parametrize("at", [1, BATCHES, BATCHES + 1])
+def test_so_does_one_that_has_waited_for_a_monitor(at):
+    whole, saved = train(Events.ITERATION_COMPLETED(once=at), waits=True)
+    assert train(saved=saved, waits=True)[0] == after(whole, "ITERATION_COMPLETED", at)
 
 
 def test_resuming_warns_if_a_handler_after_the_checkpoint_logs_an_epoch_value():

@@ -5,6 +5,7 @@ import os
 import keras
 import pytest
 from keras.callbacks import (
+    BackupAndRestore,
     Callback,
     CSVLogger,
     EarlyStopping,
@@ -191,7 +192,7 @@ def test_a_subclass_that_only_sets_a_monitor_up_counts_as_keras_own():
 
 
 def test_a_monitor_attribute_is_no_fault_in_a_callback_that_does_not_read_the_epochs_logs():
-    class Report(keras.callbacks.Callback):
+    class Report(Callback):
         monitor = "score"
 
         def on_train_end(self, logs=None):
@@ -202,21 +203,28 @@ def test_a_monitor_attribute_is_no_fault_in_a_callback_that_does_not_read_the_ep
 
 
 def test_a_loggers_subclass_keeps_its_place_in_the_older_batch_hook():
-    class Counting(keras.callbacks.History):
+    class Counting(History):
         def on_batch_end(self, batch, logs=None):
             calls.append("first")
 
     calls = []
-    second = keras.callbacks.LambdaCallback(on_batch_end=lambda *_, **__: calls.append("second"))
+    second = LambdaCallback(on_batch_end=lambda *_, **__: calls.append("second"))
     fit([HookLog([Counting(), second])], epochs=1)
     assert calls == ["first", "second"] * 4
 
 
 def test_a_hook_that_a_callback_gains_during_the_fit_is_called():
-    class Late(keras.callbacks.Callback):
+    class Late(Callback):
         def on_epoch_end(self, epoch, logs=None):
             self.on_batch_begin = self.on_train_batch_end = lambda batch, logs: calls.append(batch)
 
     calls = []
     fit([HookLog(Late())])
     assert calls == [0, 0, 1, 1, 2, 2, 3, 3]
+
+
+def test_a_backup_has_the_learning_rate_that_a_waiting_plateau_before_it_has_set(tmp_path):
+    plateau = ReduceLROnPlateau("score", mode="min", patience=0, factor=0.5)
+    fit([HookLog([plateau, Score(), BackupAndRestore(tmp_path, delete_checkpoint=False)])])
+    fit([HookLog(BackupAndRestore(tmp_path))], restored := model())
+    assert float(restored.optimizer.learning_rate) == pytest.approx(0.005)

@@ -19,11 +19,13 @@ class EventLogbook(AdapterLogbook):
 
     Attributes:
         event: The event whose values are yet to be delivered, if there is one.
+        step_has_ended: Whether that of a step has delivered them, and calls the handlers that wait.
     """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
         self.event: Event[Any] | None = None
+        self.step_has_ended = False
         self.carrier = Carrier(self)
         self.has_window = options.get("window") is not None
 
@@ -40,6 +42,8 @@ class EventLogbook(AdapterLogbook):
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """As `Logbook.state_dict`, without the values that the event under way delivers anyway."""
+        if self.step_has_ended:
+            return self.carrier.save(sync=sync, step="ended")
         level = None if self.event is None else self.event.level
         if level == "epoch" and (sync or not self.distributed):
             self.flush()
@@ -54,7 +58,8 @@ class Event(ABC, Generic[Handler]):
     """The end of a step or an epoch. It calls each handler once.
 
     Users' handlers run in their order, each with the values logged before it. The framework's
-    loggers run last, and so do its monitors if their key is missing in their place.
+    loggers run last, and so do its monitors if their key is missing in their place. A checkpoint
+    that saves such a monitor's work stays behind it.
 
     Attributes:
         shared: The dictionary that the handlers share.
@@ -62,6 +67,7 @@ class Event(ABC, Generic[Handler]):
         shown: The logbook's values in it.
         pending: This rank's values that the event is yet to deliver.
         rest: The handlers whose place has not come yet.
+        waiting: The monitors and checkpoints that have left their place.
     """
 
     shared: dict[str, Any]
@@ -73,6 +79,8 @@ class Event(ABC, Generic[Handler]):
         self.shown: dict[str, float] = {}
         self.pending: dict[str, float] = {}
         self.rest: Iterator[Handler] = iter(())
+        self.waiting: list[Handler] = []
+        self._loggers: list[Handler] = []
 
     @abstractmethod
     def call(self, handler: Handler) -> None:
@@ -88,7 +96,7 @@ class Event(ABC, Generic[Handler]):
 
     @abstractmethod
     def must_wait(self, handler: Handler) -> bool:
-        """Return whether `handler` is one of the framework's own monitors, and lacks its key."""
+        """Return whether `handler` is a monitor or checkpoint of the framework that must wait."""
 
     @abstractmethod
     def ends_epoch(self) -> bool:
@@ -101,23 +109,24 @@ class Event(ABC, Generic[Handler]):
 
     def run(self, handlers: Iterable[Handler]) -> None:
         """Call `handlers`, and deliver what they log."""
-        self.rest = iter(handlers)
-        self._monitors: list[Handler] = []
-        self._loggers: list[Handler] = []
+        before = self.rest, self.waiting, self._loggers
+        self.rest, self.waiting, self._loggers = iter(handlers), [], []
         outer, self.book.event = self.book.event, self
         try:
             self.call_the_rest()
-            for monitor in self._monitors:
+            for monitor in self.waiting:
                 self.call(monitor)
         except BaseException:
             if self.level == "step" and self.book.event is self:
                 self.book.end_step(self.book.step_number)
             raise
         finally:
-            self.book.event, self.pending = outer, {}
+            self.book.event, self.book.step_has_ended, self.pending = outer, False, {}
             # Also after an exception, since they would have written before it in their place.
             for logger in self._loggers:
                 self.call(logger)
+            if outer is self:  # one of its handlers has fired it again
+                self.rest, self.waiting, self._loggers = before
 
     def call_the_rest(self) -> None:
         """Go through the handlers whose place has not come yet, and then deliver."""
@@ -128,7 +137,7 @@ class Event(ABC, Generic[Handler]):
             self.pending = self.book.pending(self.level)
             self.show(self.delivered if self.awaits_ranks else self.delivered | self.pending)
             if self.must_wait(handler):
-                self._monitors.append(handler)
+                self.waiting.append(handler)
                 continue
             try:
                 self.call(handler)
@@ -169,6 +178,7 @@ class Event(ABC, Generic[Handler]):
             self.show(self.delivered)
             return
         self.book.end_step(self.book.step_number)
+        self.book.step_has_ended = True
         self.hide()  # with a window, loggers do not get each step's values
         self.show_ended_step()
 

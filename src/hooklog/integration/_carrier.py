@@ -63,7 +63,7 @@ class Carrier:
         self,
         *,
         sync: bool,
-        step: Literal["open", "over", "repeated"] = "open",
+        step: Literal["open", "over", "ended", "repeated"] = "open",
         notes: Mapping[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Return the state as plain data, with the keys of `Logbook.state_dict`.
@@ -72,7 +72,8 @@ class Carrier:
             sync: Whether all ranks are here. If not, the state has this rank's values alone.
             step: What a resumed run does with the step under way. It goes on with an `"open"` one,
                 if there is any. One that is `"over"` is counted, and its record is left to this
-                run. A `"repeated"` batch runs again, so all since `mark` is left out.
+                run. A `"repeated"` batch runs again, so all since `mark` is left out. An
+                `"ended"` one has been delivered, and its hook has nothing more to log.
             notes: The adapter's own data, which JSON must be able to hold.
         """
         book = self._book
@@ -87,7 +88,7 @@ class Carrier:
         else:
             state = state_format.unpack(Logbook.state_dict(book, sync=sync))
         extras = _Extras(notes=dict(notes or {}), logged=self._logged_just_now(state))
-        if step != "repeated" and book.is_training():
+        if step in ("open", "over") and book.is_training():
             extras.hook = book.validator.current
         for stage in state["stages"].values():
             if loop := stage["loop"]:  # over `steps`, whose step and epoch the carrier ends instead

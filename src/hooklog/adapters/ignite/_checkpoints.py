@@ -44,10 +44,16 @@ class EngineLogbook(EventLogbook):
         target = target_of(handler)
         if not isinstance(target, Checkpoint) or target.score_function or has_users_filter(handler):
             return False
-        # A ModelCheckpoint has no parts until it is called.
-        return not target.to_save or self._is_in(target.to_save)
+        return has_part(handler, self)
 
-    def _is_in(self, parts: object) -> bool:
-        if isinstance(parts, Mapping):
-            parts = list(parts.values())
-        return any(map(self._is_in, parts)) if isinstance(parts, list) else parts is self
+
+def has_part(checkpoint: Handler, part: object) -> bool:
+    """Return whether `part` is in the `to_save` of a Checkpoint. A ModelCheckpoint is passed it."""
+    _, args, kwargs = checkpoint
+    return _is_in([target_of(checkpoint).to_save, *args, kwargs], part)
+
+
+def _is_in(parts: object, part: object) -> bool:
+    if isinstance(parts, Mapping):
+        parts = list(parts.values())
+    return any(_is_in(it, part) for it in parts) if isinstance(parts, list) else parts is part

@@ -12,7 +12,7 @@ from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPl
 from ignite.handlers.base_logger import BaseLogger, BaseOutputHandler
 
 from hooklog.adapters._event import Event, Level
-from hooklog.adapters.ignite._checkpoints import EngineLogbook
+from hooklog.adapters.ignite._checkpoints import EngineLogbook, has_part
 from hooklog.adapters.ignite._internals import Handler, call, target_of
 
 
@@ -52,11 +52,11 @@ class Completed(Event[Handler]):
 
     def must_wait(self, handler: Handler) -> bool:
         target = target_of(handler)
-        if (
-            _is_ignites(target, ReduceLROnPlateauScheduler)
-            and target.metric_name not in self.shared
-        ):
-            return True
+        if self.waiting and _is_ignites(target, Checkpoint):
+            monitors = [target_of(it) for it in self.waiting]
+            optimizers = [it.optimizer for it in monitors if hasattr(it, "optimizer")]
+            if any(has_part(handler, part) for part in monitors + optimizers):
+                return True
         return id(target) in self._late
 
     def begin_epoch(self) -> None:
@@ -74,49 +74,66 @@ class Completed(Event[Handler]):
     def call(self, handler: Handler) -> None:
         target = target_of(handler)
         if _is_ignites(target, (Checkpoint, EarlyStopping)) and target.score_function is not None:
-            score = partial(self._score, target, target.score_function)
+            score = partial(self._patiently, handler, target.score_function)
             with _replaced(target, score_function=score):
                 call(handler)
-        elif _is_ignites(target, ReduceLROnPlateauScheduler) and self.book.event is not self:
-            calls = target.event_index
-            call(handler)
-            if target.event_index != calls:  # no filter kept it out
-                self._late[id(target)] = target
+        elif _is_ignites(target, ReduceLROnPlateauScheduler):
+            self._patiently(handler, lambda _: call(handler), self._engine)
         else:
             self.book.call(handler)
 
-    def _score(self, monitor: Any, function: Callable[[Engine], Any], engine: Engine) -> Any:
-        """Call a monitor's score function, which alone knows the monitor's key.
+    def _patiently(self, monitor: Handler, read: Callable[[Engine], Any], engine: Engine) -> Any:
+        """Call `read` for a monitor. A look-up of a missing key waits for the other handlers.
 
-        If it looks up a key that is missing, the look-up waits: the other handlers run first.
+        Only the look-up shows the key of a score function, and that no filter keeps a monitor out.
         """
-        state, metrics = engine.state, engine.state.metrics
+        state, metrics, target = engine.state, engine.state.metrics, target_of(monitor)
+        failures: list[BaseException] = []
 
-        def wait_for(key: str) -> Any:
+        def wait() -> None:
             state.metrics = metrics
-            self._late[id(monitor)] = monitor
-            self.call_the_rest()
-            return state.metrics[key]
+            self._late[id(target)] = target
+            if self.book.event is not self:
+                return
+            self.waiting.append(monitor)
+            try:
+                self.call_the_rest()
+            except BaseException as error:
+                failures.append(error)
+                raise
+            finally:
+                self.waiting.remove(monitor)
 
         view: Any = _Awaited(metrics)
-        view.wait_for = wait_for
+        view.wait, view.required = wait, getattr(target, "metric_name", None)
         state.metrics = view
         try:
-            return function(engine)
+            return read(engine)
         finally:
             if state.metrics is view:
                 state.metrics = metrics
+            if failures:  # another handler's, which is not a score function's to catch
+                raise failures[0]
 
 
 class _Awaited(ChainMap[str, Any]):
-    """A view of `state.metrics` that gets a missing key from `wait_for`."""
+    """A view of `state.metrics` that calls `wait` before it gives up on a key.
 
-    wait_for: Callable[[str], Any] | None = None
+    A mere test for a key waits only for the `required` one.
+    """
+
+    wait: Callable[[], None] | None = None  # a copy has none
+    required: str | None = None
 
     def __missing__(self, key: str) -> Any:
-        if self.wait_for is None:  # a copy
-            raise KeyError(key)
-        return self.wait_for(key)
+        if self.wait is not None:
+            self.wait()
+        return self.maps[0][key]
+
+    def __contains__(self, key: object) -> bool:
+        if key == self.required and key not in self.maps[0] and self.wait is not None:
+            self.wait()
+        return super().__contains__(key)
 
 
 def only_writes(handler: Handler) -> bool:

@@ -52,7 +52,7 @@ def is_same(one: Handler, other: Handler) -> bool:
 
 def target_of(handler: Handler) -> Any:
     """Return what was attached, without the wrappers of Ignite's filters and profiler."""
-    function = handler[0]
+    function: Any = handler[0]
     while _is_ignites_wrapper(function):
         function = function.__wrapped__
     return function

@@ -55,7 +55,6 @@ class EndEvent(Event[Callback]):
         """Call each callback's hook with `args` and `logs`, and use up `delivered`."""
         self._args, self.shared, self.delivered, self._is_last = args, logs, delivered, is_last
         self.shown, self.called = {}, []
-        self._waiting: list[Callback] = []
         self._missed: list[Callback] = []  # monitors of the user's own that lacked their key
         try:
             self.run(listeners(self._callbacks, self._hook))
@@ -75,19 +74,21 @@ class EndEvent(Event[Callback]):
         return isinstance(handler, _LOGGERS) and self._runs_keras_code(handler)
 
     def must_wait(self, handler: Callback) -> bool:
+        if isinstance(handler, stock.BackupAndRestore) and self._runs_keras_code(handler):
+            # Or a restored fit would go on with the learning rate from before the reduction.
+            return any(isinstance(it, stock.ReduceLROnPlateau) for it in self.waiting)
         if all(key in self.shared for key in keys_needed(handler, self._hook)):
             return False
         if isinstance(handler, stock.ReduceLROnPlateau):
             # In its place it would also have added the learning rate, just as this method does.
             stock.LearningRateScheduler.on_epoch_end(handler, *self._args, self.shared)
-        self._waiting.append(handler)
         return True
 
     def ends_epoch(self) -> bool:
         return self._is_last
 
     def call(self, handler: Callback) -> None:
-        logs = self._logs_of_waiting(handler) if handler in self._waiting else self.shared
+        logs = self._logs_of_waiting(handler) if handler in self.waiting else self.shared
         if isinstance(handler, stock.ModelCheckpoint) and self._runs_keras_code(handler):
             # Logged values with these names would take the place of the counters in a file's name.
             counters = self.shown.keys() & {"epoch", "batch"}
@@ -106,7 +107,8 @@ class EndEvent(Event[Callback]):
     def _logs_of_waiting(self, monitor: Callback) -> Logs:
         logs = dict(self.shared)  # or a plateau would overwrite a later callback's `learning_rate`
         if monitor not in self._served_late:
-            self._served_late += [monitor] if monitor.monitor in logs else []
+            if getattr(monitor, "monitor", None) in logs:
+                self._served_late.append(monitor)
         elif getattr(monitor, "save_best_only", False) and monitor.best is not None:
             # Without its key it would overwrite the best file. NaN is no improvement.
             logs.setdefault(monitor.monitor, math.nan)
