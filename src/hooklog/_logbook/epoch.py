@@ -8,7 +8,7 @@ from hooklog._core.tracker import OpenEpoch
 from hooklog._logbook.accumulator import BUFFER_SIZE, Accumulator, Entry, Held
 from hooklog._logbook.clock import Clock
 from hooklog._logbook.device import has_double, to_double
-from hooklog._logbook.exact import Part, part_of, result
+from hooklog._logbook.exact import Part, part_of, result, result_of
 from hooklog._logbook.keys import TIMES, KeyTable, Spec
 from hooklog._logbook.metrics import Metrics
 from hooklog._logbook.record import Record
@@ -110,14 +110,23 @@ class Epoch(OpenEpoch):
             self._drain_buffer(self.buffered.pop(name))
 
     def take_step(self, weights: list[float] | None) -> dict[str, float]:
-        """Return this step's single floats, and forget them. Their weights go to `weights`."""
+        """Return this step's single floats, and forget them. Their weights go to `weights`.
+
+        If nobody needs the weights, a key's several floats are reduced and returned too.
+        """
         values, buffered, at = {}, self.buffered, self.steps
         stepping = self.waiting["step"]
         for name in list(buffered):
             series = buffered.pop(name)
             buffer = series.buffer
-            if len(buffer) != 1 or not series.is_plain or (stepping and name in stepping):
+            if not series.is_plain or (stepping and name in stepping):
                 self._drain_buffer(series)
+                continue
+            if len(buffer) != 1:
+                if weights is None and buffer and series.step_key and not series.on_device:
+                    values[series.step_key] = self._take_batches(series)
+                else:
+                    self._drain_buffer(series)
                 continue
             # The usual case, written out for speed: the step's only value for this key.
             entry = buffer.pop()
@@ -244,6 +253,16 @@ class Epoch(OpenEpoch):
         read_all(number for accumulator in full for number in accumulator.lazy_scalars())
         for accumulator in full:
             accumulator.fold()
+
+    def _take_batches(self, series: Series) -> float:
+        """Return the step value of accumulated batches, which then count for the epoch alone."""
+        entries = series.buffer.copy()
+        del series.buffer[: len(entries)]
+        if series.epoch_key is not None:
+            series.epoch.add(entries, self.steps)
+            self.waiting["epoch"][series.name] = series
+        values, weights = map(list, zip(*entries, strict=True))
+        return result_of(series.spec.reduce, values, weights, 0.0)
 
     def _drain_buffer(self, series: Series) -> None:
         # Another thread may append meanwhile, so only what was copied is deleted.

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from transformers import DefaultFlowCallback, ProgressCallback, TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from hooklog import Logbook
 
@@ -21,20 +22,28 @@ SILENT_METHODS = {
         "on_prediction_step",
     )
 }
+_EMPTY_METHODS = {event: getattr(TrainerCallback, event) for event in SILENT_METHODS}
+_CALL_EVENT = CallbackHandler.call_event
 
 
 def fire_in_batch(
     trainer: Any, book: Logbook, event: str, args: Any, state: Any, keywords: dict[str, Any]
 ) -> None:
     """Fire an event of each batch, which needs its hook only if a callback may log in it."""
-    handler, silent = trainer.callback_handler, SILENT_METHODS[event]
+    handler, empty = trainer.callback_handler, _EMPTY_METHODS[event]
+    call_event = type(handler).call_event
+    has_work = call_event is not _CALL_EVENT
     for callback in handler.callbacks:
-        if getattr(getattr(callback, event), "__func__", None) not in silent:
+        method = getattr(getattr(callback, event), "__func__", None)
+        if method is empty:
+            continue
+        if method not in SILENT_METHODS[event]:
             with book.hook(event):
                 fire(trainer, book, event, args, state, keywords)
             return
-    call_event = type(handler).call_event
-    trainer.control = call_event(handler, event, args, state, trainer.control, **keywords)
+        has_work = True
+    if has_work:
+        trainer.control = call_event(handler, event, args, state, trainer.control, **keywords)
 
 
 def fire(
