@@ -18,6 +18,7 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
+from transformers.trainer_callback import CallbackHandler
 
 import hooklog.adapters.transformers
 from hooklog import HookLogWarning, LoggingForbiddenError, NoActiveHookError, Registry, Rule
@@ -346,6 +347,47 @@ def test_the_end_of_an_epoch_that_a_resumed_trainer_skips_is_told_of_once(tmp_pa
     assert series(trainer, "on_epoch_end") == [(8, 1), (12, 1)]
 
 
+def test_the_on_save_that_a_resumed_trainer_skips_is_told_of(tmp_path):
+    options = {"save_strategy": "steps", "save_steps": 3, "callbacks": [kit.counter("on_save")]}
+    build(tmp_path, **options).train()
+    trainer = build(tmp_path, **options)
+    with pytest.warns(HookLogWarning, match="before `on_save` could log"):
+        trainer.train(str(tmp_path / "checkpoint-3"))
+    assert series(trainer, "on_save") == [(6, 1), (8, 1)]
+
+
+@pytest.mark.parametrize(
+    ("before", "step", "after", "means"),
+    [
+        (1, 2, 2, [(2, 0, 1.5), (4, 1, 3.5)]),
+        (1, 3, 2, [(3, 0, 2.5), (4, 1, 5.5)]),
+        (2, 2, 1, [(4, 0, 50 / 12), (8, 1, 3.5)]),
+    ],
+)
+def test_a_resume_with_other_steps_in_an_epoch_follows_the_trainers_epochs(
+    tmp_path, before, step, after, means
+):
+    options = {"save_strategy": "steps", "save_steps": step}
+    build(tmp_path, Logging, gradient_accumulation_steps=before, **options).train()
+    trainer, records = build(tmp_path, Logging, gradient_accumulation_steps=after), []
+    trainer.hooklog_sinks = [records.append]
+    trainer.train(str(tmp_path / f"checkpoint-{step}"))
+    epochs = [it for it in records if it.level == "epoch"]
+    assert [(it.step, it.epoch, it.values["x_epoch"]) for it in epochs] == means
+
+
+def test_a_handler_of_the_users_hears_the_events_that_no_callback_takes(tmp_path):
+    class Listening(CallbackHandler):
+        def call_event(self, event, *args, **kwargs):
+            events.append(event)
+            return super().call_event(event, *args, **kwargs)
+
+    trainer, events = build(tmp_path), []
+    trainer.callback_handler.__class__ = Listening
+    trainer.train()
+    assert events.count("on_optimizer_step") == 8
+
+
 @pytest.mark.parametrize("event", ["by_the_trainer", "on_step_end", "on_pre_optimizer_step"])
 def test_a_row_that_a_checkpoint_interrupts_has_all_its_steps_once(tmp_path, event):
     for resumed, uninterrupted in kit.resume_from(event, tmp_path, [2, 3, 4], logging_steps=3):
@@ -472,6 +514,13 @@ def test_an_attempt_of_auto_find_batch_size_leaves_no_values_behind(hungry, fail
     trainer.train()
     assert [it[2:3] + it[4:] for it in records] == [it[2:3] + it[4:] for it in wanted]
     assert series(trainer, "x_epoch") == [(4, 3.5), (8, 3.5)]
+
+
+def test_steps_that_auto_find_batch_size_gives_the_sinks_twice_are_told_of(hungry):
+    trainer, records = hungry(1, **FINDING)
+    with pytest.warns(HookLogWarning, match="steps twice"):
+        trainer.train()
+    assert [it.step for it in records[:2]] == [1, 1]
 
 
 def test_checkpoints_hold_nothing_that_needs_hooklog(tmp_path):

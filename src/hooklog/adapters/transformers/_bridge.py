@@ -45,7 +45,7 @@ class Bridge:
         self._checkpoints = Checkpoints(trainer, book, self._carrier)
         self._epoch = self._next_epoch = 0
         self._first_attempt: dict[str, Any] | None = None
-        self._is_training = False
+        self._is_training = self._has_delivered = False
         self._prefix = "eval"
         wrappers: dict[str, Method] = {
             "train": self._train,
@@ -72,6 +72,7 @@ class Bridge:
         )
 
     def _publish(self, record: Record) -> None:
+        self._has_delivered = True
         self._rows.publish(record)
 
     # The Trainer's methods. Each wrapper takes the method first.
@@ -180,14 +181,20 @@ class Bridge:
     def _begin_training(self, fire: Method) -> None:
         trainer, book = self._trainer, self.book
         if self._first_attempt is not None:  # auto_find_batch_size starts again
+            if self._has_delivered and trainer.hooklog_sinks:
+                book.warn(
+                    "auto_find_batch_size starts the training again, so the sinks get its first "
+                    "steps twice.\nFor a clean record, set the batch size that it has found."
+                )
             book.load_state_dict(self._first_attempt, discard=True)
             book.abandon()
         elif trainer.args.auto_find_batch_size:
             self._first_attempt = book.state_dict()
         self._is_training, self._checkpoints.step = True, "open"
+        self._has_delivered = False
         self._rows.begin_run()
         records = self._checkpoints.resume()
-        self._epoch = self._next_epoch = int(trainer.state.epoch or 0)
+        self._epoch = self._next_epoch = int(self._checkpoints.epochs_done())
         self._follow()
         with book.hook("on_train_begin"), self._carrier.counted_once("on_train_begin"):
             fire()

@@ -31,8 +31,17 @@ class Checkpoints:
         self._entry: Any = None
         self.step: Literal["open", "over", "repeated"] = "open"
         self.resumes_from: str | None = None
+        self._steps_in_epoch: int | None = None
+        wrap(trainer, "set_initial_training_values", self._note_steps_in_epoch)
         wrap(trainer, "_save_checkpoint", self._save)
         wrap(trainer, "_load_callback_state", self._take_entry)
+
+    def epochs_done(self) -> float:
+        """Return where the Trainer begins. On other ranks, that is not the epoch that it saved."""
+        state = self._trainer.state
+        if self._steps_in_epoch is None:  # a subclass with a loop of its own
+            return float(state.epoch or 0)
+        return float(state.global_step / self._steps_in_epoch)
 
     def resume(self) -> list[Record]:
         """Go on from the loaded checkpoint, if any, and return the records that it still held.
@@ -48,11 +57,15 @@ class Checkpoints:
         if notes.get("row_was_due"):  # the run that saved it has written that row
             with book.without_sinks():
                 book.end_window()
-        starts_epoch = trainer.args.ignore_data_skip or _is_between_epochs(trainer)
+        epoch, part = divmod(self.epochs_done(), 1)
+        starts_epoch = trainer.args.ignore_data_skip or not part or epoch != book.epoch_number
+        skipped = ["on_epoch_end"] if starts_epoch and carrier.was_in_epoch else []
+        if notes.get("before_on_save"):
+            skipped.append("on_save")
         carrier.resume(
             epoch_is_over=starts_epoch,
             keep_step=True,
-            skipped=["on_epoch_end"] if starts_epoch and carrier.was_in_epoch else [],
+            skipped=skipped,
             repeated=["on_train_begin"] if starts_epoch else ["on_train_begin", "on_epoch_begin"],
         )
         return records
@@ -72,13 +85,22 @@ class Checkpoints:
                 book.forward(record)
         return records
 
+    def _note_steps_in_epoch(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        values = method(*args, **kwargs)
+        self._steps_in_epoch = values[1]
+        return values
+
     def _save(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
-        ends_epoch = trainer.args.logging_strategy == "epoch" and _is_between_epochs(trainer)
+        is_between_epochs = float(trainer.state.epoch or 0).is_integer()
+        ends_epoch = trainer.args.logging_strategy == "epoch" and is_between_epochs
         state = self._carrier.save(
             sync=trainer.is_in_train,  # all ranks are here: the method has a collective of its own
             step=self.step,
-            notes={"row_was_due": ends_epoch or (self.step == "over" and is_row_due(trainer))},
+            notes={
+                "row_was_due": ends_epoch or (self.step == "over" and is_row_due(trainer)),
+                "before_on_save": self._book.validator.current is None,  # no callback is saving
+            },
         )
         trainer.state.stateful_callbacks[_ENTRY] = state | {_STEP: trainer.state.global_step}
         try:
@@ -94,7 +116,3 @@ class Checkpoints:
         is_stale = isinstance(entry, dict) and entry.get(_STEP, step) != step
         self._entry = entry if step and not is_stale else None
         load_callback_state()
-
-
-def _is_between_epochs(trainer: Any) -> bool:
-    return float(trainer.state.epoch or 0).is_integer()
