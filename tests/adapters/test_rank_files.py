@@ -29,6 +29,14 @@ def test_a_folder_that_is_saved_again_on_fewer_ranks_resumes_from_the_newer_stat
     assert saved.logbook == logbook().merge_states([newer])
 
 
+def test_files_are_not_merged_into_a_state_that_looks_whole_if_one_is_missing(tmp_path):
+    states = {index: logbook(step=index).state_dict() for index in (1, 2)}
+    for index, state in states.items():
+        write_for_rank(tmp_path, rank(index, of=3), state)
+
+    assert read_for_rank(tmp_path, rank(0, of=3), logbook()).logbook == states[1]
+
+
 @pytest.mark.parametrize(
     ("text", "advice"), [('{"format": 2}', "Upgrade hooklog"), ("{", "Restore it")]
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from hooklog import HookLogWarning
 from hooklog.adapters.accelerate import attach
 from tests.adapters import accelerate_kit, transformers_kit
 
@@ -100,6 +101,14 @@ def test_accelerates_checkpoint_of_two_ranks_resumes_on_one(folder):
         rest = accelerator.skip_first_batches(accelerate_kit.loader(accelerator), 2)
         accelerate_kit.train(accelerator, book, rest)
     assert book.read("x_epoch").value == 3.5
+
+
+def test_a_checkpoint_that_the_first_rank_saved_alone_warns_of_the_missing_sums(folder):
+    with accelerate_kit.fresh_state():
+        accelerator, _ = accelerate_kit.start()
+        attach(accelerator)
+        with pytest.warns(HookLogWarning, match="Rank 0 of 2 saved this state alone"):
+            accelerator.load_state(folder / "accelerate" / "first")
 
 
 def test_the_trainers_checkpoint_of_two_ranks_resumes_on_one(folder, tmp_path):

@@ -38,9 +38,12 @@ def read_for_rank(folder: str | Path, accelerator: Any, book: AdapterLogbook) ->
     own = _own_file(folder, accelerator)
     if own.exists():
         return read(own)
-    ranks = [read(path) for path in sorted(Path(folder).glob(_FILES))]
-    if not ranks:
+    paths = sorted(Path(folder).glob(_FILES))
+    if not paths:
         return None
+    if not paths[0].stem.endswith(f"_of_{len(paths)}"):  # a rank did not save, and loading warns
+        return read(paths[0])
+    ranks = [read(path) for path in paths]
     return ranks[0]._replace(logbook=book.merge_states([saved.logbook for saved in ranks]))
 
 
