@@ -131,12 +131,6 @@ def _combine_epoch(stage: str, epochs: tuple[Any, ...], aggregator: Aggregator) 
     return whole
 
 
-def drop_step_values(state: dict[str, Any]) -> None:
-    for stage in state["stages"].values():
-        for epoch in stage["epochs"]:
-            epoch["step"] = []
-
-
 def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Any]:
     """Replace the aggregator's state. A state that is refused changes nothing.
 
