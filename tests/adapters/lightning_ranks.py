@@ -12,6 +12,7 @@ import runpy
 import sys
 import warnings
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from unittest import mock
 
@@ -451,12 +452,16 @@ def spawn(folder):
     model = Travelling()
     model.hooklog_registry = kit.rules(on_train_end=Rule.epoch_only())
     model.hooklog_sinks = [FileSink(folder / "spawned.jsonl")]
-    resuming.run(model, folder, strategy="ddp_spawn", devices=2, limit_val_batches=0)
+    # As ddp_spawn, but the two ranks share one import of Lightning.
+    torch.multiprocessing.set_forkserver_preload(["tests.adapters.lightning_resuming"])
+    strategy = kit.pl.strategies.DDPStrategy(start_method="forkserver")
+    resuming.run(model, folder, strategy=strategy, devices=2, limit_val_batches=0)
 
 
 def main(folder, chosen):
     logging.disable(logging.INFO)
     resuming.run(resuming.Net(), folder)  # so that each fork need not import what a fit does
+    import_module("sklearn.datasets")  # the example's
     gc.freeze()
     for name in chosen:
         (folder / name).mkdir()

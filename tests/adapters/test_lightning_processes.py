@@ -32,65 +32,37 @@ def python(*arguments, path=(), cwd=ROOT, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    ("path", "chosen"),
-    [
-        ([], "legal_calls or lightning_has_each"),
-        ([OLD_LIGHTNING], "lightning and not (compiled or two_ranks)"),
-    ],
-    ids=["newest", "1.9"],
-)
-def test_the_adapter_serves_pytorch_lightning_without_importing_the_other_package(
-    path, chosen, tmp_path
-):
-    program = """if True:
-        import sys, pytest, pytorch_lightning
-        status = pytest.main(sys.argv[1:])
-        print(pytorch_lightning.__version__, "lightning" in sys.modules)
-        sys.exit(status)
-    """
+def on_pytorch_lightning(chosen, folder, path=()):
+    """What lightning_other.py finds in a process that runs the `chosen` tests."""
     files = [f"lightning{it}" for it in ("", "_values", "_differential", "_resume", "_private")]
     tests = [f"tests/adapters/test_{name}.py" for name in (*files, "conformance")]
-    options = ["-k", chosen, "-p", "no:cacheprovider", "--basetemp", tmp_path]
-    output = python(
-        "-c", program, *tests, *options, path=path, LIGHTNING_PACKAGE="pytorch_lightning"
-    )
-    version, other_is_imported = output.split()[-2:]
-    assert (version == "1.9.5", other_is_imported) == (bool(path), "False")
+    options = ["-k", chosen, "-p", "no:cacheprovider", "--basetemp", folder]
+    program = "-m", "tests.adapters.lightning_other"
+    output = python(*program, *tests, *options, path=path, LIGHTNING_PACKAGE="pytorch_lightning")
+    return json.loads(output.splitlines()[-1])
 
 
-def test_a_missing_or_old_pytorch_lightning_names_the_extra_or_the_version():
-    program = """if True:
-        import sys, types
-        from hooklog import HookLogError
+@pytest.fixture(scope="module")
+def oldest(tmp_path_factory):
+    chosen = "lightning and not (compiled or two_ranks)"
+    return on_pytorch_lightning(chosen, tmp_path_factory.mktemp("oldest"), [OLD_LIGHTNING])
 
-        def attempt(action):
-            try:
-                action()
-            except HookLogError as error:
-                print(type(error).__name__, str(error).splitlines()[0])
 
-        sys.modules.update(dict.fromkeys(["lightning", "pytorch_lightning", "lightning_fabric"]))
-        attempt(lambda: __import__("hooklog.adapters.lightning"))
-        attempt(lambda: __import__("hooklog.adapters.fabric"))
+def test_the_adapter_serves_the_newest_pytorch_lightning_without_the_other_package(tmp_path):
+    found = on_pytorch_lightning("legal_calls or lightning_has_each", tmp_path)
+    assert found["version"] != "1.9.5"
+    assert not found["imports lightning"]
 
-        for name in ("pytorch_lightning", "lightning_fabric"):
-            del sys.modules[name]
-        import lightning_fabric, pytorch_lightning
-        from hooklog.adapters.fabric import attach
-        from hooklog.adapters.lightning import HookLogMixin
 
-        attempt(lambda: attach(lightning_fabric.Fabric()))
-        pytorch_lightning.__version__ = "1.8.6"
-        attempt(lambda: type("Net", (HookLogMixin, pytorch_lightning.LightningModule), {}))
-    """
-    no_lightning, no_fabric, old_fabric, old_lightning = python(
-        "-c", program, path=[OLD_LIGHTNING]
-    ).splitlines()
-    assert "hooklog[lightning] needs" in no_lightning
-    assert "hooklog[fabric] needs" in no_fabric
-    assert "2.1.4 or newer, and found 1.9.5" in old_fabric
-    assert "1.9.5 or newer, and found 1.8.6" in old_lightning
+def test_the_adapter_serves_the_oldest_pytorch_lightning_without_the_other_package(oldest):
+    assert (oldest["version"], oldest["imports lightning"]) == ("1.9.5", False)
+
+
+def test_a_missing_or_old_pytorch_lightning_names_the_extra_or_the_version(oldest):
+    assert "hooklog[lightning] needs" in oldest["no lightning"]
+    assert "hooklog[fabric] needs" in oldest["no fabric"]
+    assert "2.1.4 or newer, and found 1.9.5" in oldest["old fabric"]
+    assert "1.9.5 or newer, and found 1.8.6" in oldest["old lightning"]
 
 
 def test_the_example_learns_the_digits(tmp_path, monkeypatch):
