@@ -241,3 +241,19 @@ def test_a_state_that_cannot_be_read_names_the_way_out(tmp_path):
             resumed(with_state(path, text))
     with pytest.raises(LogbookStateError, match="Upgrade hooklog"):
         resumed(with_state(path, '{"format": 4}'))
+
+
+def test_a_validation_that_was_over_counts_once_for_a_monitor_and_gives_no_warning(
+    tmp_path, recwarn
+):
+    """Lightning 2.1 runs its last batch and its last hooks again."""
+    options = {"val_check_interval": 2, "max_epochs": 2}
+
+    def waits(*callbacks, checkpoint=None):
+        stopping = pl.callbacks.EarlyStopping("val", patience=9)
+        run(Net(), tmp_path, stopping, *callbacks, checkpoint=checkpoint, **options)
+        return stopping.wait_count, stopping.strict
+
+    saver = Saver("on_validation_end", 1, tmp_path)
+    assert waits(saver) == waits(checkpoint=saver.path) == (3, True)
+    assert [it for it in recwarn if it.category is HookLogWarning] == []

@@ -57,26 +57,40 @@ class Resume:
         self._stopped_epoch: SavedEpoch | None = None
         self._steps_before_validation: dict[str, int] = {}
         self._is_validated = False
+        # What monitors have decided on before the checkpoint, while Lightning calls them again.
+        self._hidden: dict[str, Any] = {}
 
     # Following the run
 
     def start_batch(self) -> None:
         """A training batch begins."""
         self._carrier.mark()
+        self._show_hidden()
         self.metrics.start_batch()
         self._stopped_epoch, self._is_validated = None, False
         self._steps_before_validation = dict(self._run.batch_counts)
 
     def end_validation(self) -> None:
-        epoch, self._is_validated = self._run.epochs["val"], True
+        epoch, is_repeat, self._is_validated = self._run.epochs["val"], self._is_validated, True
         if not epoch.is_partial:
             self._restore_monitors()
-        elif epoch.results:
+        elif is_repeat:
+            shown = _private.shown_metrics(self._trainer)[0]
+            self._hidden = {key: shown.pop(key) for key in self._run.monitored & shown.keys()}
             self._excuse_monitors()
+        elif epoch.results:
+            self._run.reporter.warn_once(_LACKS_VALIDATION)
+            self._excuse_monitors()
+
+    def _show_hidden(self) -> None:
+        if self._hidden:
+            _private.shown_metrics(self._trainer)[0].update(self._hidden)
+            self._hidden = {}
 
     def end_batches(self) -> None:
         """The last training batch of an epoch is over."""
         run, trainer = self._run, self._trainer
+        self._show_hidden()
         is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
         if is_stopping and not _private.is_last_batch(trainer):
             self._stopped_epoch = self._open_epoch(_PATIENCE_SECONDS)
@@ -95,7 +109,6 @@ class Resume:
 
     def _excuse_monitors(self) -> None:
         """Let monitors pass over their missing key, until a whole validation has run."""
-        self._run.reporter.warn_once(_LACKS_VALIDATION)
         _private.forget_validation(self._trainer)
         for monitor in monitors_of(self._trainer):
             if getattr(monitor, "strict", False):
@@ -151,7 +164,7 @@ class Resume:
         run.shown.update_steps(wait=False)
         monitored = {
             key: (value.item(), value.element_size() == 8)
-            for key, value in _private.shown_metrics(trainer)[0].items()
+            for key, value in (self._hidden | _private.shown_metrics(trainer)[0]).items()
             if is_tensor(value) and value.numel() == 1
         }
         return SavedEpoch(
@@ -210,7 +223,10 @@ class Resume:
         if not epoch.in_validation:
             monitored = _private.shown_metrics(trainer)[0]
             monitored.update({key: as_tensor(*it) for key, it in epoch.monitored.items()})
+            # Lightning 2.1 runs the end of a validation that was over again.
+            self._is_validated = trainer.validating and epoch.batch is None
         elif not trainer.validating and (epoch.has_values or epoch.monitored):
+            run.reporter.warn_once(_LACKS_VALIDATION)
             self._excuse_monitors()
         if is_over:  # Lightning has moved on to the next epoch, without ending this one
             self._complete_epoch()
