@@ -33,7 +33,9 @@ class Exchange:
         self.merger = Merger(mailbox.size, delivery, is_window) if mailbox.rank == 0 else None
         self._marks: dict[str, Mark] = {}  # of each stage's last step
         self._shares: dict[str, Shares] = {}
-        self._post, self._steps = Post(), 0
+        self._post = Post()
+        self._steps = 0  # since the last meeting
+        self._is_busy = False  # a step has ended since the thread last looked
         self._opened_at = self._posted_at = time.monotonic()
         self._progress: Any = None
         self._has_posted_values = False
@@ -44,9 +46,7 @@ class Exchange:
         self._thread = None
         if self.merger is None:
             arguments = weakref.ref(self), self._closed
-            self._thread = threading.Thread(
-                None, _post_when_idle, "hooklog", arguments, daemon=True
-            )
+            self._thread = threading.Thread(target=_watch, args=arguments, daemon=True)
             self._thread.start()
 
     # Steps
@@ -63,7 +63,7 @@ class Exchange:
                 self._post.add(step, mark)
             finally:
                 self._is_adding = False
-        self._steps += 1
+        self._steps, self._is_busy = self._steps + 1, True
         # Ranks that post at the same steps send the same header, which is quickest to merge.
         if self._steps % waits.HELD_STEPS == 0 or len(self._post.values) > _HELD_VALUES:
             self.post()
@@ -94,6 +94,18 @@ class Exchange:
         for stage, shares in self._shares.items():
             if self._progress and stage in self._progress["passed"]:
                 shares.delete(tuple(self._progress["passed"][stage]))
+
+    def post_if_idle(self) -> None:
+        """For the thread: post for a rank that has stopped taking steps, as in a collective.
+
+        Its steps are on the host already. Reading a device from here could disturb the training.
+        """
+        with suppress(LogbookStateError), self._lock:  # the training thread will get that error too
+            was_busy, self._is_busy = self._is_busy, False
+            if not was_busy:
+                for visit in self._announced:
+                    self._arrive(visit)
+                self._send(None)
 
     def wait_for_steps(self, seconds: float) -> None:
         """Post. The first rank waits up to `seconds` for the others to pass its own steps."""
@@ -191,7 +203,7 @@ class Exchange:
         if self.merger is None:
             with self._lock:
                 self._announced.append(visit)
-            self._steps += 1  # so that the thread waits its full time
+                self._is_busy = True
 
     def _arrive(self, visit: Visit) -> None:
         with self._lock:
@@ -204,6 +216,7 @@ class Exchange:
     def meet(self, visit: Visit) -> Any:
         """Return the meeting's answer, or None. The steps before it have then been delivered."""
         self._arrive(visit)
+        self._steps = 0
         answer = self.meetings.attend(visit, self._listen_while_waiting)
         if self.merger is not None and visit.patience is None:
             self.merger.deliver_all()
@@ -224,24 +237,26 @@ class Exchange:
         self._send(None)
         self.end_epoch(stage)
         self.meetings.tell(cause=cause)
-        self._deliver_what_comes(waits.GRACE if cause else waits.DROPPED)
+        self._deliver_what_comes(cause)
 
     def close(self, cause: str | None, *, has_met: bool) -> None:
         """Take no more part. `has_met` says that this rank has been at the last meeting."""
         self._closed.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
-        if not has_met:
-            for stage in self._marks if self.merger is None else ():
-                self._finish_steps(stage)
-            self._send(None)
-        if self.merger is not None and has_met and self.meetings.have_all_come():
+        if self.merger is None:
+            if not has_met:
+                for stage in self._marks:
+                    self._finish_steps(stage)
+                self._send(None)
+                self.meetings.tell(is_closed=True, cause=cause)
+        elif has_met and self.meetings.have_all_come():
             self.meetings.clean_up()
-        elif self.merger is not None or not has_met:
+        else:
             self.meetings.tell(is_closed=True, cause=cause)
-            self._deliver_what_comes(0 if has_met else waits.GRACE if cause else waits.DROPPED)
-            if self.merger is not None:
-                self._publish_progress(is_closed=True)
+            if not has_met:
+                self._deliver_what_comes(cause)
+            self._publish_progress(is_closed=True)
 
     def _finish_steps(self, stage: str) -> None:
         with self._lock:
@@ -254,29 +269,18 @@ class Exchange:
             self._publish_progress()
         return has_news
 
-    def _deliver_what_comes(self, seconds: float) -> None:
+    def _deliver_what_comes(self, cause: str | None) -> None:
         if self.merger is None:
             return
         try:
-            self.wait_for_steps(seconds)
+            self.wait_for_steps(waits.GRACE if cause else waits.DROPPED)
         finally:
             if missing := self.merger.missing():
                 self._delivery.postpone_warning(slips.last_steps_lack(missing))
             self.merger.deliver_all()
 
 
-def _post_when_idle(reference: "weakref.ref[Exchange]", closed: threading.Event) -> None:
-    """Post the steps of a rank that has stopped taking any, as in a collective or under `Join`.
-
-    They are on the host already. Reading a device from here could disturb the training.
-    """
-    steps = -1
+def _watch(reference: "weakref.ref[Exchange]", closed: threading.Event) -> None:
     while not closed.wait(waits.IDLE) and (exchange := reference()) is not None:
-        if exchange._steps == steps:
-            # The training thread will meet the same error.
-            with suppress(LogbookStateError), exchange._lock:
-                for visit in exchange._announced:
-                    exchange._arrive(visit)
-                exchange._send(None)
-        steps = exchange._steps
-        del exchange
+        exchange.post_if_idle()
+        del exchange  # it must not keep a dropped logbook alive

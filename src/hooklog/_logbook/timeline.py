@@ -142,12 +142,12 @@ class Timeline:
         stage = self.stages[epoch.stage]
         epoch.count_step()
         stage.steps.count()
-        if epoch is self.implicit and not self.shared:  # a loop with no epochs
+        if not self.shared and epoch is self.implicit:  # a loop with no epochs
             self._training_thread = threading.get_ident()
         epoch.is_numbered = step is not None
         if step is not None:
             self.steps.following = step
-        if step is not None or stage.is_training:
+        if stage.is_training or step is not None:
             self.steps.count()
 
     def enter_step(self, epoch: Epoch) -> None:
