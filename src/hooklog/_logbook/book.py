@@ -139,8 +139,9 @@ class Logbook:
         # outside a backward pass. It is written out, since each function call would show.
         number: Any = value
         series = None
+        may_be_compiling, backward_pass = self._may_be_compiling, self._backward_pass
         try:
-            if not self._may_be_compiling() and self._backward_pass() < 0:
+            if not may_be_compiling() and backward_pass() < 0:
                 found = self._aggregator.quick[name]
                 key = self._running.stack[-1].key if hook is None else hook
                 if type(number) is not float and type(number) is self._tensor and number.is_cpu:
