@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -n 2 --dist loadfile
 # The tests start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test quick lint test-core test-lowest test-tensorflow
+.PHONY: demo test quick lint overlays test-core test-lowest test-tensorflow
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/train.py
@@ -15,7 +15,7 @@ test: lint .venv/lightning-1.9
 	$(PYTEST)
 
 quick: .venv/ready
-	$(BIN)/pytest -q --ignore-glob='*_slow.py' --ignore=tests/adapters
+	$(PYTEST) -q --ignore-glob='*_slow.py' --ignore=tests/adapters
 
 lint: .venv/ready
 	$(BIN)/ruff check .
@@ -27,7 +27,8 @@ lint: .venv/ready
 # The tests that need no framework, on the interpreter that PYTHON names.
 CORE := .venv-core-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 test-core: $(CORE)/ready
-	$(CORE)/bin/pytest -q --ignore-glob='*_slow.py' tests/core tests/cli tests/logbook tests/check
+	$(CORE)/bin/pytest -q --ignore-glob='*_slow.py' \
+		tests/core tests/cli tests/logbook tests/check tests/dry_run
 
 # Tests with these words in their names start an environment of their own, in `make test`.
 SKIP_NESTED := not on_jax and not pytorch_lightning
@@ -54,6 +55,7 @@ test-tensorflow: .venv/tensorflow .venv/lowest-frameworks
 
 # An overlay is a folder of packages that hide those of .venv when it is on PYTHONPATH, so that
 # torch is installed only once.
+overlays: $(patsubst .ci/%.txt,.venv/%,$(wildcard .ci/*.txt))
 .venv/%: .ci/%.txt | .venv/ready
 	rm -rf $@
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<

@@ -41,7 +41,8 @@ MEMBERS = {
         log_dict monitor monitors move_to peek read results state_dict step steps summary timer
         validator""",
     "Registry": "from_stages load preset register stages",
-    "Validator": "can_log current hook judge on_violation registry resolve resolve_current",
+    "Validator": """
+        can_log current hook judge on_violation registry reporter resolve resolve_current""",
 }
 
 

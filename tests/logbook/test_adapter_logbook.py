@@ -77,6 +77,20 @@ def test_pending_values_can_be_seen_and_are_still_delivered():
     assert rows(delivered)[1:] == [(1, {"x_step": 2}), (1, {"x_epoch": 1.5})]
 
 
+@pytest.mark.parametrize("sync", [False, True])
+def test_a_portable_state_has_the_epoch_values_and_no_step_values(sync):
+    book, _, _ = make()
+    book.begin_epoch()
+    book.log("x", 1.0, on_epoch=True, hook="batch")
+    state = book.portable_state(sync=sync)
+    book.close()
+    resumed, _, delivered = make()
+    resumed.load_state_dict(state)
+    batch(resumed, 3.0)
+    end(resumed)
+    assert rows(delivered) == [(0, {"x_step": 3}), (0, {"x_epoch": 2})]
+
+
 def test_a_damaged_state_is_not_merged():
     book, _, _ = make()
     with pytest.raises(LogbookStateError, match="damaged"):

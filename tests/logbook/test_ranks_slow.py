@@ -515,6 +515,7 @@ def test_the_store_stays_flat_and_is_all_but_empty_after_the_close(rank):
     assert max(sizes[:60]) < 40 and max(sizes[60:]) < 3 * 300
     left = [key for key in store.list_keys() if "hooklog" in key and "/made by/" not in key]
     assert len(left) == 2, left  # each logbook's turn
+    dist.barrier()  # the store ends with the first rank
 
 
 @on_ranks(3)

@@ -152,3 +152,19 @@ def test_a_state_of_format_2_opens_whole(records):
         ("epoch", "train", 1, 1, 0, {"loss_epoch": 3.0}),
     ]
     assert (best.best, best.should_stop) == (5.0, True)
+
+
+def test_a_state_of_format_3_opens_whole(records):
+    with Logbook(sinks=[records.append]) as book:
+        best = book.monitor("error", stage="val", min_delta=0.5)
+        book.load_state_dict(
+            json.loads(Path(__file__).with_name("state-format-3.json").read_text())
+        )
+        assert (best.best, best.best_step, book.results("val")) == (3, 0, {"error": 3})
+        for loss in book.steps([5.0, 9.0], accumulate=2, timing=False):  # 1.0 began the step
+            book.log("loss", loss, on_epoch=True)
+    assert records == [
+        ("step", "train", 1, 1, 1, {"loss_step": 3}),
+        ("step", "train", 2, 2, 1, {"loss_step": 9}),
+        ("epoch", "train", 2, 2, 1, {"loss_epoch": 5}),
+    ]

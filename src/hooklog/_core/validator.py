@@ -20,7 +20,7 @@ from hooklog._core.scope import HookScope, RunningHooks, StageScope, VerdictKey
 from hooklog._core.tracker import StageTracker
 
 
-class Verdict(NamedTuple):
+class Ruling(NamedTuple):
     """The levels to go on with, and the call's first fault if it has one."""
 
     levels: Levels
@@ -39,8 +39,6 @@ class Validator:
         RuleError: An argument is not of the kind described.
     """
 
-    is_guarded = False  # whether @guard enters its hooks
-
     def __init__(
         self, registry: Registry, *, on_violation: OnViolation = "raise", stacklevel: int = 1
     ) -> None:
@@ -54,6 +52,7 @@ class Validator:
         self.verdicts = self._registry.verdicts
         self.running = RunningHooks([])
         self.trackers: tuple[StageTracker, ...] = ()
+        self.is_guarded: bool = vars(self).get("is_guarded", False)  # @guard enters its hooks
         self.logbooks = 0  # how many open ones share this validator
         self._own_tracker = StageTracker(self._registry.loop, self._reporter)
         self._has_stages = bool(self._registry.loop)
@@ -141,7 +140,7 @@ class Validator:
         on_epoch: object = None,
         *,
         stage: str | None = None,
-    ) -> Verdict:
+    ) -> Ruling:
         """Give the verdict of `resolve`, but never raise or warn.
 
         Args:
@@ -155,21 +154,21 @@ class Validator:
             or None. The levels are `(False, False)` if nothing may be logged.
         """
         try:
-            return Verdict(self.verdicts[hook][on_step][on_epoch], None)  # type: ignore[index]
+            return Ruling(self.verdicts[hook][on_step][on_epoch], None)  # type: ignore[index]
         except (KeyError, TypeError):
             pass
         if hook is None:
-            return Verdict(NOWHERE, NoActiveHookError())
+            return Ruling(NOWHERE, NoActiveHookError())
         name = hook_name(hook)
         if not isinstance(name, str) or name not in self.registry:
-            return Verdict(NOWHERE, UnknownHookError(name, self.registry))
+            return Ruling(NOWHERE, UnknownHookError(name, self.registry))
         rule = self.registry[name]
         if not rule.allowed_on_step:
-            return Verdict(NOWHERE, LoggingForbiddenError(name, rule.reason, rule.instead))
+            return Ruling(NOWHERE, LoggingForbiddenError(name, rule.reason, rule.instead))
         table = self.verdicts[self._key_of(name, stage)]
         step, step_fault = _check_option(name, "on_step", on_step, table)
         epoch, epoch_fault = _check_option(name, "on_epoch", on_epoch, table[None])
-        return Verdict(table[step][epoch], step_fault or epoch_fault)
+        return Ruling(table[step][epoch], step_fault or epoch_fault)
 
     def hook(self, name: Hook, *, stage: str | None = None) -> AbstractContextManager[None, None]:
         """Return a context in which `name` is the current hook. Contexts nest.
@@ -214,7 +213,7 @@ class Validator:
             stage = trackers[-1].stage_of(hook, None)
         return hook, stage
 
-    def _enforce(self, verdict: Verdict) -> Levels:
+    def _enforce(self, verdict: Ruling) -> Levels:
         levels, fault = verdict
         if fault is not None:
             outcome = f"Going on with on_step={levels.on_step}, on_epoch={levels.on_epoch}."

@@ -348,6 +348,17 @@ class AdapterLogbook(Logbook):
             state_format.validate(saved)
         return state_format.pack(state.combine(plain, self._aggregator))
 
+    def portable_state(self, *, sync: bool) -> dict[str, Any]:
+        """Return a state with no step values, for a framework that resumes between steps.
+
+        Without `sync` it waits for no rank, and holds this rank's values alone.
+        """
+        whole = state.combine([state_format.unpack(self.state_dict(sync=sync))], self._aggregator)
+        for stage in whole["stages"].values():
+            for epoch in stage["epochs"]:
+                epoch["step"] = []
+        return state_format.pack(whole)
+
     def _driver(self) -> StepDriver | None:
         return self._aggregator.drivers.get((threading.get_ident(), self.stage))
 

@@ -9,7 +9,7 @@ from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.registry import Registry, Verdicts
 from hooklog._core.rule import Hook, Rule, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
-from hooklog._core.validator import Validator, Verdict
+from hooklog._core.validator import Ruling, Validator
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.epoch import Epoch, Series
 from hooklog._logbook.errors import InvalidLogError, between_epochs, both_levels_off
@@ -190,7 +190,7 @@ class Intake:
             epoch.keys.check(spec, site)
         return spec, site, value, weight
 
-    def _levels_of(self, verdict: Verdict) -> Levels:
+    def _levels_of(self, verdict: Ruling) -> Levels:
         levels, fault = verdict
         if fault is not None:
             if levels == NOWHERE:

@@ -11,7 +11,7 @@ from hooklog._core.text import printable
 from hooklog._logbook import slips, waits
 from hooklog._logbook.delivery import Delivery
 from hooklog._logbook.errors import KeyConflictError
-from hooklog._logbook.posts import Conflicts, Mark, Received, Row, Table, merge_rows
+from hooklog._logbook.posts import Conflicts, Mark, PostedStep, Received, Table, merge_rows
 from hooklog._logbook.record import Record
 
 # A pause of the first rank's own, as for a checkpoint, counts as this many seconds at most. The
@@ -25,7 +25,7 @@ class _Stage:
     def __init__(self, size: int) -> None:
         self.reached: list[Mark] = [()] * size
         self.given_up: set[int] = set()  # the ranks that have been silent for too long
-        self.rows: dict[Mark, list[Row]] = {}
+        self.rows: dict[Mark, list[PostedStep]] = {}
         self.marks: list[Mark] = []  # those of `rows`, as a heap
         self.delivered: Mark = ()  # the last step that had values
         self.passed: Mark = ()  # by all ranks
@@ -175,7 +175,7 @@ class Merger:
             if record.values:
                 self._delivery.send_merged(record, is_muted)
 
-    def _check_numbering(self, stage: _Stage, rows: list[Row], record: Record) -> None:
+    def _check_numbering(self, stage: _Stage, rows: list[PostedStep], record: Record) -> None:
         """Warn if the ranks log the same keys, but never at the same step."""
         if sum(len(row.table.ranks) for row in rows) == self._size:
             stage.taking_turns = 0
@@ -187,7 +187,7 @@ class Merger:
         if stage.taking_turns == 3:
             self._delivery.postpone_warning(slips.numbered_differently(record.stage))
 
-    def _tell_of_late(self, row: Row, rank: int) -> None:
+    def _tell_of_late(self, row: PostedStep, rank: int) -> None:
         specs = [*row.specs, *(spec for spec, _ in row.parts)]
         names = [spec.name for spec in specs if spec is not None]
         message = slips.came_late(names, rank, row.place[0])

@@ -112,7 +112,7 @@ def open_post(post: bytes) -> Received:
     return Received(rank, arrival, post[note:header], post[header:values], post[values:])
 
 
-class Row(NamedTuple):
+class PostedStep(NamedTuple):
     """One step of a table. A spec that conflicts with another rank's is None."""
 
     table: "Table"
@@ -139,7 +139,7 @@ class Table:
     def add(self, post: Received) -> None:
         self._posts.append(post)
 
-    def rows(self, is_sound: Callable[[str, Spec], bool]) -> list[Row]:
+    def rows(self, is_sound: Callable[[str, Spec], bool]) -> list[PostedStep]:
         """Return its steps, with the specs that `is_sound` accepts for their stage."""
         layouts: dict[int, list[Spec | None]] = {}
         rows, start = [], 0
@@ -148,7 +148,9 @@ class Table:
                 specs = [Spec(*fields) for fields in self._layouts[layout]]
                 layouts[layout] = [spec if is_sound(stage, spec) else None for spec in specs]
             parts = [it for it in decode_parts(encoded) if is_sound(stage, it[0])]
-            rows.append(Row(self, stage, tuple(mark), tuple(place), layouts[layout], parts, start))
+            rows.append(
+                PostedStep(self, stage, tuple(mark), tuple(place), layouts[layout], parts, start)
+            )
             start += 1 + len(layouts[layout])
         self._layouts = self._rows = None
         return rows
@@ -175,14 +177,14 @@ class Table:
         return self._weights[column :: self._width].tolist()
 
 
-def merge_rows(rows: list[Row], is_window: bool) -> Record:
+def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
     """Return the one record of the ranks' rows for a step."""
     for row in rows:
         row.table.close()
     rows.sort(key=lambda row: row.table.ranks[0])
     numbers: dict[Spec, tuple[list[float], list[float]]] = {}
     parts: dict[Spec, list[Part]] = {}
-    lowest: dict[Spec, Row] = {}  # for the keys of which one rank's value stands
+    lowest: dict[Spec, PostedStep] = {}  # for the keys of which one rank's value stands
     for row in rows:
         table = row.table
         for column, spec in enumerate(row.specs, row.start + 1):

@@ -78,7 +78,7 @@ class Call(NamedTuple):
             if not isinstance(name, str) or not name.strip():
                 problem = f"A logged name must be a non-empty string, got {name!r:.60}."
                 raise InvalidLogError(None, "name", printable(problem))
-            if (is_tensor(value) and value.numel() == 1) or is_metric(value):
+            if (is_tensor(value) and value.numel() == 1) or is_torchmetric(value):
                 continue
             check_value(name, value)
             if not isinstance(value, Number):
@@ -112,7 +112,7 @@ def flattened(items: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return flat
 
 
-def is_metric(value: object) -> bool:
+def is_torchmetric(value: object) -> bool:
     return isinstance(value, sys.modules["torchmetrics"].Metric)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._batches import given_size
-from hooklog.adapters.lightning._call import Call, is_metric
+from hooklog.adapters.lightning._call import Call, is_torchmetric
 from hooklog.adapters.lightning._rows import Level, Rows
 from hooklog.adapters.lightning._shown import as_tensor, monitors_of
 from hooklog.integration import check_value
@@ -28,7 +28,7 @@ def deliver(module: Any, call: Call, level: Level) -> None:
         return
     if level != "summary" and trainer.world_size > 1:  # a refused call may be on one rank alone
         for name, value in call.items:
-            if not is_metric(value) or level == "step":  # compute() syncs by itself
+            if not is_torchmetric(value) or level == "step":  # compute() syncs by itself
                 row[name] = _reduced(module, call, name, row[name])
     monitored, on_bar, logged = _private.shown_metrics(trainer)
     tensors = {name: as_tensor(value) for name, value in row.items()}
@@ -46,7 +46,7 @@ def deliver(module: Any, call: Call, level: Level) -> None:
 
 
 def _number_of(name: str, value: Any, level: Level) -> float:
-    if is_metric(value):
+    if is_torchmetric(value):
         of_batch = _private.batch_value(value) if level == "step" else None
         value = value.compute() if of_batch is None else of_batch
     return float(check_value(name, value))

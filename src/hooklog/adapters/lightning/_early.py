@@ -4,7 +4,7 @@ import time
 from collections import defaultdict, deque
 from typing import NamedTuple
 
-from hooklog.adapters.lightning._series import Series
+from hooklog.adapters.lightning._series import LoggedKey
 from hooklog.integration import AdapterLogbook
 
 _PATIENCE_SECONDS = 20
@@ -28,7 +28,7 @@ class EarlyValues:
         self._book = book
         self._round = 0
         self._posts: defaultdict[str, deque[_Post]] = defaultdict(lambda: deque(maxlen=_KEPT))
-        self._open: dict[tuple[str, str], Series] = {}
+        self._open: dict[tuple[str, str], LoggedKey] = {}
         self._given_up: set[str] = set()
 
     def end_round(self) -> None:
@@ -40,7 +40,9 @@ class EarlyValues:
         """Show none of the posted values any more, since a batch or another stage begins."""
         self._open = {}
 
-    def post(self, key: str, series: Series, value: float, weight: float, step: int | None) -> None:
+    def post(
+        self, key: str, series: LoggedKey, value: float, weight: float, step: int | None
+    ) -> None:
         """Post what `key` has had in this training `step` or, for an epoch value, in this round."""
         posts = self._posts[key]
         post = _Post(self._round, 0, step, value, weight)
@@ -84,7 +86,7 @@ class EarlyValues:
         return []
 
 
-def _reduce(series: Series, posts: list[_Post]) -> float:
+def _reduce(series: LoggedKey, posts: list[_Post]) -> float:
     values = [it.value for it in posts]
     if series.reduce_fx == "mean":
         weight = sum(it.weight for it in posts)

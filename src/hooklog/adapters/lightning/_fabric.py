@@ -5,7 +5,7 @@ from typing import Any
 from hooklog import InvalidLogError, Logbook, LogbookStateError
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._batches import given_size
-from hooklog.adapters.lightning._call import Call, is_metric
+from hooklog.adapters.lightning._call import Call, is_torchmetric
 
 
 def logbook_of(module: Any) -> Logbook | None:
@@ -30,7 +30,7 @@ def relay(book: Logbook, call: Call) -> None:
         book.validator.resolve_current(on_step, on_epoch)
         return
     size, validator = given_size(call), book.validator
-    numbers = [name for name, value in call.items if not is_metric(value)]
+    numbers = [name for name, value in call.items if not is_torchmetric(value)]
     if numbers and size is None and call.reduction == "mean":
         is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
         is_in_batch = validator.judge(validator.current, True, None).fault is None

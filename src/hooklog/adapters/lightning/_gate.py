@@ -10,7 +10,7 @@ from typing import Any
 import hooklog
 from hooklog import HookLogError, InvalidLogError, Levels, NoActiveHookError, Registry, Validator
 from hooklog.adapters.lightning import _direct, _private
-from hooklog.adapters.lightning._call import Call, flattened, is_metric
+from hooklog.adapters.lightning._call import Call, flattened, is_torchmetric
 from hooklog.adapters.lightning._errors import also_instance_of
 from hooklog.adapters.lightning._installed import ROOTS, preset_of
 from hooklog.adapters.lightning._run import Run
@@ -194,7 +194,9 @@ class Gate:
 
     def _salvage(self, module: Any, call: Call, error: HookLogError) -> None:
         """Warn of `error`, and deliver the numbers of the refused call as a summary."""
-        computed = [(str(name), it.compute() if is_metric(it) else it) for name, it in call.items]
+        computed = [
+            (str(name), it.compute() if is_torchmetric(it) else it) for name, it in call.items
+        ]
         numbers = []
         for name, value in flattened(computed):
             with suppress(InvalidLogError):

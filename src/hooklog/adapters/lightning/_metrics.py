@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._call import is_metric, is_tensor
+from hooklog.adapters.lightning._call import is_tensor, is_torchmetric
 
 # A larger state would slow down every batch, or every checkpoint.
 _MOST_NUMBERS = 1_000_000
@@ -15,7 +15,9 @@ class MetricStates:
     """Follows the Metrics of a module that its training batches update, logged or not."""
 
     def __init__(self, module: Any) -> None:
-        self._metrics = {path: part for path, part in module.named_modules() if is_metric(part)}
+        self._metrics = {
+            path: part for path, part in module.named_modules() if is_torchmetric(part)
+        }
         self._trained: set[str] = set()
         self.start_batch()
 

@@ -10,7 +10,7 @@ from hooklog.adapters.lightning import _batches, _private
 from hooklog.adapters.lightning._call import Call, is_tensor
 from hooklog.adapters.lightning._resume import Resume
 from hooklog.adapters.lightning._rows import Rows, new_logbook
-from hooklog.adapters.lightning._series import Series, SeriesTable, place_of
+from hooklog.adapters.lightning._series import LoggedKey, SeriesTable, place_of
 from hooklog.adapters.lightning._shown import Shown, monitors_of
 from hooklog.integration import Reporter
 
@@ -36,7 +36,7 @@ class Epoch:
         self.is_in_batches = False
         self.is_partial = False
         self.ended_loaders = 0
-        self.unreduced: defaultdict[int | None, dict[str, Series]] = defaultdict(dict)
+        self.unreduced: defaultdict[int | None, dict[str, LoggedKey]] = defaultdict(dict)
         self.metrics: dict[tuple[str, int | None], Any] = {}
         self.results: dict[int | None, Mapping[str, float]] = {}
         self.written: set[str] = set()
@@ -83,7 +83,7 @@ class Run:
         self.is_batch_ending = False
         self._has_new_key = False
         # The calls since the logbook's epoch was last opened or reduced.
-        self._accepted: dict[tuple[str | None, str], tuple[object, Series, str | None]] = {}
+        self._accepted: dict[tuple[str | None, str], tuple[object, LoggedKey, str | None]] = {}
 
     @property
     def stage(self) -> str:
@@ -153,7 +153,7 @@ class Run:
                 options = levels, type(value), _options_of(call)
                 self._accepted[hook, series.name] = options, series, step_key
 
-    def add(self, series: Series, values: dict[str, Any], weight: float = 1) -> None:
+    def add(self, series: LoggedKey, values: dict[str, Any], weight: float = 1) -> None:
         """Give the logbook `values`, with the options of `series`."""
         # Lightning takes the key `step` as the position on the loggers' axis.
         if "step" in values and series.reduce_fx != "last" and not series.on_epoch:
@@ -347,14 +347,14 @@ class Run:
         series, self._accepted = epoch.unreduced.pop(self.loader, {}), {}
         for theirs in self.book.gather(series) if self.is_distributed else ():
             for key, fields in theirs.items():
-                self.table.learn(stage, series.setdefault(key, Series(*fields)))
+                self.table.learn(stage, series.setdefault(key, LoggedKey(*fields)))
         # Lightning never computes what the sanity check logged for one of several loaders.
         if series and not (self.trainer.sanity_checking and self.loader is not None):
             self._compute(epoch, series)
             self.book.flush(keep=True)
             self.shown.show("epoch", epoch.results.get(self.loader, {}))
 
-    def _compute(self, epoch: Epoch, series: dict[str, Series]) -> None:
+    def _compute(self, epoch: Epoch, series: dict[str, LoggedKey]) -> None:
         """A Metric syncs itself, so each rank computes those of all ranks, in one order."""
         for key, it in sorted(series.items()):
             if not it.metric_attribute:

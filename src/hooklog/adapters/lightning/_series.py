@@ -4,11 +4,11 @@ import sys
 from typing import Any, NamedTuple
 
 from hooklog import InvalidLogError, KeyConflictError, Levels
-from hooklog.adapters.lightning._call import Call, is_metric
+from hooklog.adapters.lightning._call import Call, is_torchmetric
 from hooklog.integration import Reporter, key_names, printable
 
 
-class Series(NamedTuple):
+class LoggedKey(NamedTuple):
     """One name in one stage, with what all its calls must agree on. `is_double` may differ."""
 
     name: str
@@ -41,22 +41,22 @@ class SeriesTable:
 
     def __init__(self, module: Any, reporter: Reporter, is_distributed: bool) -> None:
         self._module, self._reporter, self._is_distributed = module, reporter, is_distributed
-        self._by_name: dict[tuple[str, str], Series] = {}
-        self._by_key: dict[tuple[str, int | None, str], Series] = {}
-        self._by_metric: dict[str | None, tuple[str, Series]] = {}
+        self._by_name: dict[tuple[str, str], LoggedKey] = {}
+        self._by_key: dict[tuple[str, int | None, str], LoggedKey] = {}
+        self._by_metric: dict[str | None, tuple[str, LoggedKey]] = {}
         self._attributes: dict[int, str] = {}
 
-    def find(self, stage: str, loader: int | None, key: str) -> Series:
+    def find(self, stage: str, loader: int | None, key: str) -> LoggedKey:
         """A step key that only another rank has logged gets Lightning's defaults."""
         found = self._by_key.get((stage, loader, key))
-        return found or Series(key, "", True, False, loader=loader)
+        return found or LoggedKey(key, "", True, False, loader=loader)
 
-    def learn(self, stage: str, series: Series) -> None:
+    def learn(self, stage: str, series: LoggedKey) -> None:
         """Note a series that another rank has logged, or the run before a resume."""
         for key in series.keys:
             self._by_key.setdefault((stage, series.loader, key), series)
 
-    def add(self, stage: str, series: Series) -> bool:
+    def add(self, stage: str, series: LoggedKey) -> bool:
         """Note a series that this rank has logged, and return whether it is new."""
         if self._by_name.setdefault((stage, series.name + series.suffix), series) is not series:
             return False
@@ -66,7 +66,7 @@ class SeriesTable:
 
     def series_of(
         self, call: Call, stage: str, hook: str, loader: int | None, levels: Levels
-    ) -> list[Series]:
+    ) -> list[LoggedKey]:
         """Return the series of each of the call's values, or raise. Nothing is noted."""
         torch, found = sys.modules["torch"], []
         options = (
@@ -79,11 +79,11 @@ class SeriesTable:
             bool(call.option("add_dataloader_idx")),
         )
         for name, value in call.items:
-            attribute = self._attribute_of(name, value, call) if is_metric(value) else None
+            attribute = self._attribute_of(name, value, call) if is_torchmetric(value) else None
             dtypes = getattr(value, "dtype", None), torch.get_default_dtype()
             is_double = dtypes[0] is torch.float64 or dtypes[1] is torch.float64
             name = str.__str__(name)  # a member of a string enum would format as its name
-            series = Series(name, hook, *options, loader, attribute, is_double)
+            series = LoggedKey(name, hook, *options, loader, attribute, is_double)
             known = self._by_name.get((stage, name + series.suffix))
             if known is None:
                 self._check_new(stage, series)
@@ -92,7 +92,7 @@ class SeriesTable:
             found.append(series)
         return found
 
-    def _check_new(self, stage: str, series: Series) -> None:
+    def _check_new(self, stage: str, series: LoggedKey) -> None:
         if series.add_dataloader_idx and "/dataloader_idx_" in series.name:
             problem = "Lightning adds `/dataloader_idx_N` itself.\nLeave it out of the name."
             raise InvalidLogError(series.name, "name", problem)
@@ -132,8 +132,8 @@ def place_of(name: str) -> tuple[str, int | None]:
     return stage, int(loader) if loader else None
 
 
-def _conflict(old: Series, new: Series) -> KeyConflictError:
-    option = next(it for it in Series._fields if getattr(old, it) != getattr(new, it))
+def _conflict(old: LoggedKey, new: LoggedKey) -> KeyConflictError:
+    option = next(it for it in LoggedKey._fields if getattr(old, it) != getattr(new, it))
     places = f"`{old.hook}`", f"`{new.hook}`"
     if option == "hook":
         problem, fix = f"in both {places[0]} and {places[1]}", "Give one of them another name."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import is_tensor
 from hooklog.adapters.lightning._early import EarlyValues
-from hooklog.adapters.lightning._series import Series, place_of
+from hooklog.adapters.lightning._series import LoggedKey, place_of
 
 if TYPE_CHECKING:
     from hooklog.adapters.lightning._run import Run
@@ -28,7 +28,7 @@ class Shown:
         self._has_bar = False
         self._bar_is_shared = False
 
-    def note(self, series: Series, step_key: str | None, value: Any, weight: float) -> None:
+    def note(self, series: LoggedKey, step_key: str | None, value: Any, weight: float) -> None:
         """Note a new value. A training step's is shared if it is synced or monitored."""
         run = self._run
         self._has_bar |= series.prog_bar
@@ -47,7 +47,7 @@ class Shown:
                 step = _private.logger_step(run.trainer)
                 self.early.post(step_key, series, _number(value), weight, step)
 
-    def _note_epoch_value(self, series: Series, value: Any, weight: float) -> None:
+    def _note_epoch_value(self, series: LoggedKey, value: Any, weight: float) -> None:
         if series.metric_attribute:  # computing it takes all ranks, and its last value is stale
             _private.shown_metrics(self._run.trainer)[0].pop(series.name + series.suffix, None)
         elif series.sync_dist:

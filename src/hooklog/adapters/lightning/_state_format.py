@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from hooklog import LogbookStateError
 from hooklog.adapters.lightning._private import STATE_KEY
-from hooklog.adapters.lightning._series import Series
+from hooklog.adapters.lightning._series import LoggedKey
 
 FORMAT = 3
 
@@ -32,7 +32,7 @@ class SavedRank(BaseModel, defer_build=True):
     Whether a resumed run repeats that batch depends on Lightning's version and on the hook.
     """
 
-    series: list[Series]
+    series: list[LoggedKey]
     values: Values
     before_batch: Values | None
 
@@ -152,8 +152,8 @@ def _upgraded_rank(rank: dict[str, Any], running: int | None) -> SavedRank:
     )
 
 
-def _upgraded_series(fields: list[Any]) -> Series:
+def _upgraded_series(fields: list[Any]) -> LoggedKey:
     hook, _, name, _, _, settings, is_double = fields
     *shared, _, rank_zero_only, _, add_index, attribute = settings
     sync_dist = False if rank_zero_only else None
-    return Series(name, hook, *shared, sync_dist, add_index, None, attribute, is_double)  # type: ignore[call-arg]
+    return LoggedKey(name, hook, *shared, sync_dist, add_index, None, attribute, is_double)  # type: ignore[call-arg]
