@@ -14,9 +14,9 @@ import torch.distributed as dist
 from timing import best_times
 
 from hooklog import Logbook
-from hooklog._logbook import waits
-from hooklog._logbook.exchange import Exchange
-from hooklog._logbook.mailbox import Mailbox
+from hooklog._logbook.combine import waits
+from hooklog._logbook.combine.exchange import Exchange
+from hooklog._logbook.combine.mailbox import Mailbox
 
 KEYS = list("abcdefghij")
 

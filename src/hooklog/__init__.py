@@ -50,14 +50,14 @@ if _typing.TYPE_CHECKING:
     from hooklog._core.stage import Stage
     from hooklog._core.validator import Validator
     from hooklog._logbook.book import Logbook
+    from hooklog._logbook.deliver.monitor import Monitor
     from hooklog._logbook.errors import (
         InvalidLogError,
         KeyConflictError,
         LogbookStateError,
         UnknownKeyError,
     )
-    from hooklog._logbook.exact import Reduce
-    from hooklog._logbook.monitor import Monitor
+    from hooklog._logbook.hold.exact import Reduce
     from hooklog._logbook.record import Reading, Record, Sink
     from hooklog._preflight import PreflightError, preflight
 else:
@@ -78,8 +78,8 @@ else:
             "LogbookStateError",
             "UnknownKeyError",
         ],
-        "_logbook.exact": ["Reduce"],
-        "_logbook.monitor": ["Monitor"],
+        "_logbook.hold.exact": ["Reduce"],
+        "_logbook.deliver.monitor": ["Monitor"],
         "_logbook.record": ["Reading", "Record", "Sink"],
         "_preflight": ["PreflightError", "preflight"],
     }

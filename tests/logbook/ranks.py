@@ -14,7 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from hooklog import HookLogWarning
-from hooklog._logbook import waits
+from hooklog._logbook.combine import waits
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch._dynamo", "torchmetrics", "pytest", "hooklog._logbook.book"])

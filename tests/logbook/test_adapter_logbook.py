@@ -99,7 +99,7 @@ def test_a_damaged_state_is_not_merged():
 
 def test_a_window_that_is_kept_over_an_epochs_end_keeps_its_seconds(monkeypatch):
     records, now = [], [0.0]
-    monkeypatch.setattr("hooklog._logbook.clock.perf_counter", lambda: now[0])
+    monkeypatch.setattr("hooklog._logbook.hold.clock.perf_counter", lambda: now[0])
     rules = Registry({"batch": "step-default"})
     book = AdapterLogbook(rules, publish=records.append, window=3)
     for _ in range(3):

@@ -19,7 +19,8 @@ from hooklog import (
     Registry,
     Stage,
 )
-from hooklog._logbook import clock, steps
+from hooklog._logbook.hold import clock
+from hooklog._logbook.take_in import steps
 
 EPOCH = {"on_step": False, "on_epoch": True}
 STAGES = {"train": Stage(step="batch", end="done"), "val": Stage(step="val_batch", end="val_done")}

@@ -25,9 +25,9 @@ from hooklog import (
     Registry,
     Stage,
 )
-from hooklog._logbook import waits
-from hooklog._logbook.epoch import MOST_UNREAD
-from hooklog._logbook.values import LazyScalar
+from hooklog._logbook.combine import waits
+from hooklog._logbook.hold.epoch import MOST_UNREAD
+from hooklog._logbook.take_in.values import LazyScalar
 
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
 
@@ -234,7 +234,7 @@ def test_a_held_step_is_read_when_asked_for_and_keeps_its_place_before_a_summary
 
 
 def test_a_loop_that_ends_no_step_holds_a_bounded_number_of_tensors_and_never_waits(monkeypatch):
-    monkeypatch.setattr("hooklog._logbook.epoch.MOST_UNREAD", 20)
+    monkeypatch.setattr("hooklog._logbook.hold.epoch.MOST_UNREAD", 20)
     book, value = Logbook(), torch.ones((), device="meta")
     book.begin_epoch("val")
     before = sum(type(it) is LazyScalar for it in gc.get_objects())

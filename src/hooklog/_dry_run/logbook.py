@@ -15,7 +15,7 @@ from hooklog._dry_run.results import SeenKey
 from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.book import Logbook
-from hooklog._logbook.monitor import Monitor
+from hooklog._logbook.deliver.monitor import Monitor
 
 _LEVELS: tuple[Level, ...] = ("step", "epoch")
 

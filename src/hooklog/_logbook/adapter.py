@@ -10,16 +10,17 @@ from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation
 from hooklog._core.stage import Loop, Stage
 from hooklog._core.validator import Validator
-from hooklog._logbook import arguments, samplers, state, state_format
 from hooklog._logbook.book import Logbook
-from hooklog._logbook.delivery import check_sinks
-from hooklog._logbook.driver import StepDriver
-from hooklog._logbook.epoch import results
-from hooklog._logbook.monitor import Monitors
-from hooklog._logbook.ranks import Ranks, process_group
-from hooklog._logbook.readings import Readings
+from hooklog._logbook.combine.ranks import Ranks, process_group
+from hooklog._logbook.deliver.delivery import check_sinks
+from hooklog._logbook.deliver.monitor import Monitors
+from hooklog._logbook.deliver.readings import Readings
+from hooklog._logbook.hold.epoch import results
+from hooklog._logbook.hold.timeline import Timeline
 from hooklog._logbook.record import Level, Record, Sink
-from hooklog._logbook.timeline import Timeline
+from hooklog._logbook.save import state, state_format
+from hooklog._logbook.take_in import arguments, samplers
+from hooklog._logbook.take_in.driver import StepDriver
 
 
 class AdapterLogbook(Logbook):

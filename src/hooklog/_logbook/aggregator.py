@@ -9,24 +9,25 @@ from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
 from hooklog._core.stage import Loop
 from hooklog._core.text import plain, printable
-from hooklog._logbook import closing, process, slips, unfinished
-from hooklog._logbook.accumulator import Held
-from hooklog._logbook.courier import Courier
-from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.epoch import Epoch, Series
+from hooklog._logbook import closing, process, slips
+from hooklog._logbook.combine.meetings import Visit
+from hooklog._logbook.combine.ranks import Ranks
+from hooklog._logbook.combine.reduction import Boundary, Reduced, Reducer
+from hooklog._logbook.deliver.courier import Courier
+from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
-from hooklog._logbook.exact import Part, result
-from hooklog._logbook.keys import Spec
-from hooklog._logbook.meetings import Visit
-from hooklog._logbook.ranks import Ranks
+from hooklog._logbook.hold import unfinished
+from hooklog._logbook.hold.accumulator import Held
+from hooklog._logbook.hold.epoch import Epoch, Series
+from hooklog._logbook.hold.exact import Part, result
+from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.hold.step import Step
+from hooklog._logbook.hold.timeline import Timeline
 from hooklog._logbook.record import Record
-from hooklog._logbook.reduction import Boundary, Reduced, Reducer
-from hooklog._logbook.step import Step
-from hooklog._logbook.timeline import Timeline
-from hooklog._logbook.values import as_number
+from hooklog._logbook.take_in.values import as_number
 
 if TYPE_CHECKING:
-    from hooklog._logbook.driver import StepDriver
+    from hooklog._logbook.take_in.driver import StepDriver
 
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
 _IN_WORKER = (

@@ -15,24 +15,27 @@ from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._core.text import did_you_mean, printable
 from hooklog._core.validator import Validator
-from hooklog._logbook import arguments, process, state, state_format, waits
+from hooklog._logbook import process
 from hooklog._logbook.aggregator import Aggregator
-from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.driver import log_time, resume_loops
+from hooklog._logbook.combine import waits
+from hooklog._logbook.combine.ranks import Ranks
+from hooklog._logbook.deliver.delivery import Delivery
+from hooklog._logbook.deliver.monitor import Mode, Monitor
+from hooklog._logbook.deliver.peek import Peek
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
-from hooklog._logbook.exact import Reduce
-from hooklog._logbook.intake import CallOptions, Intake, Items
-from hooklog._logbook.keys import TIMER
-from hooklog._logbook.metrics import Metric
-from hooklog._logbook.monitor import Mode, Monitor
-from hooklog._logbook.peek import Peek
-from hooklog._logbook.ranks import Ranks
+from hooklog._logbook.hold.exact import Reduce
+from hooklog._logbook.hold.keys import TIMER
+from hooklog._logbook.hold.metrics import Metric
+from hooklog._logbook.hold.timeline import Axis
 from hooklog._logbook.record import Reading, Sink
-from hooklog._logbook.steps import Batch, Steps
-from hooklog._logbook.timeline import Axis
-from hooklog._logbook.torch_state import is_compiling, probes
-from hooklog._logbook.tracker import LogbookTracker
-from hooklog._logbook.values import check_name, check_value
+from hooklog._logbook.save import state, state_format
+from hooklog._logbook.take_in import arguments
+from hooklog._logbook.take_in.driver import log_time, resume_loops
+from hooklog._logbook.take_in.hooks import LogbookTracker
+from hooklog._logbook.take_in.intake import CallOptions, Intake, Items
+from hooklog._logbook.take_in.steps import Batch, Steps
+from hooklog._logbook.take_in.torch_state import is_compiling, probes
+from hooklog._logbook.take_in.values import check_name, check_value
 
 _SMALL = 2**30 - 1  # Python compares integers up to this one most quickly
 

@@ -5,9 +5,9 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from hooklog._logbook import process, slips
+from hooklog._logbook.combine.mailbox import StoreError
+from hooklog._logbook.combine.meetings import NoFirstRank
 from hooklog._logbook.errors import LogbookStateError
-from hooklog._logbook.mailbox import StoreError
-from hooklog._logbook.meetings import NoFirstRank
 
 if TYPE_CHECKING:
     from hooklog._logbook.aggregator import Aggregator

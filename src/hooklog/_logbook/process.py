@@ -7,7 +7,7 @@ import traceback
 import weakref
 from typing import Any, Protocol
 
-from hooklog._logbook.ranks import distributed, in_data_worker
+from hooklog._logbook.combine.ranks import distributed, in_data_worker
 
 
 class Origin:

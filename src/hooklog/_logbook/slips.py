@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from hooklog._core.stage import Loop
 from hooklog._core.text import printable
-from hooklog._logbook.delivery import Delivery
-from hooklog._logbook.timeline import StageState, Timeline
+from hooklog._logbook.deliver.delivery import Delivery
+from hooklog._logbook.hold.timeline import StageState, Timeline
 
 SAME_EPOCHS = (
     "Run the same epochs and flushes on every rank. For an epoch that only some ranks run, pass "

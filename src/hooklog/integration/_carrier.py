@@ -7,11 +7,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from hooklog._core.text import printable
-from hooklog._logbook import state_format
 from hooklog._logbook.adapter import AdapterLogbook
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Record
-from hooklog._logbook.state import combine
+from hooklog._logbook.save import state_format
+from hooklog._logbook.save.state import combine
 from hooklog.integration._mark import Mark
 
 _KEY = "adapter"

@@ -3,9 +3,9 @@
 from copy import copy
 from typing import Any
 
-from hooklog._logbook.epoch import parts_of
-from hooklog._logbook.merging import encode_parts
-from hooklog._logbook.timeline import Timeline
+from hooklog._logbook.combine.parts import encode_parts
+from hooklog._logbook.hold.epoch import parts_of
+from hooklog._logbook.hold.timeline import Timeline
 
 
 class Mark:

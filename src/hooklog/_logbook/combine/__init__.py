@@ -1,0 +1,1 @@
+"""Combining values over the ranks, through torch's store."""

@@ -1,0 +1,73 @@
+"""Merging the partial results of several ranks by name, and their form in JSON."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hooklog._logbook.errors import KeyConflictError
+from hooklog._logbook.hold.epoch import Parts
+from hooklog._logbook.hold.exact import BITS, Part, merge
+from hooklog._logbook.hold.keys import KeyTable, Spec
+
+OnConflict = Callable[[KeyConflictError, Spec, Part], None]
+
+
+def merge_alike(parts: Parts) -> Parts:
+    """Return one part for each spec. `parts` has those of the lowest rank first."""
+    found: dict[Spec, list[Part]] = {}
+    for spec, part in parts:
+        found.setdefault(spec, []).append(part)
+    return [
+        (spec, merge(spec.reduce, alike if spec.sync else alike[:1]) or Part())
+        for spec, alike in found.items()
+    ]
+
+
+def combine_ranks(of_each_rank: list[Any]) -> list[Any]:
+    """Merge each rank's encoded parts, or None. Return each with the lowest rank that had it."""
+    parts: Parts = []
+    lowest: dict[Spec, int] = {}
+    for rank, encoded in enumerate(of_each_rank):
+        for spec, part in decode_parts(encoded or []):
+            parts.append((spec, part))
+            lowest.setdefault(spec, rank)
+    return list(zip(lowest.values(), encode_parts(merge_alike(parts)), strict=True))
+
+
+def without_conflicts(stage: str, combined: list[Any], on_conflict: OnConflict) -> Parts:
+    """Decode what `combine_ranks` gave. A part that conflicts goes to `on_conflict`."""
+    keys, parts = KeyTable(stage), []
+    for rank, encoded in combined:
+        ((spec, part),) = decode_parts([encoded])
+        try:
+            keys.check(spec, f"rank {rank}")
+        except KeyConflictError as error:
+            on_conflict(error, spec, part)
+        else:
+            keys.add(spec, f"rank {rank}")
+            parts.append((spec, part))
+    return parts
+
+
+def encode_parts(parts: Parts) -> list[Any]:
+    """Return JSON that loses nothing: sums in the notation of float.hex, but of any length."""
+    return [
+        [list(spec), [_encode_sum(total), _encode_sum(weight), repr(other), at]]
+        for spec, (total, weight, other, at) in parts
+    ]
+
+
+def decode_parts(encoded: list[Any]) -> Parts:
+    return [
+        (Spec(*spec), Part(_decode_sum(total), _decode_sum(weight), float(other), at))
+        for spec, (total, weight, other, at) in encoded
+    ]
+
+
+def _encode_sum(units: int) -> str:
+    zeros = (units & -units).bit_length() - 1 if units else BITS
+    return f"{units >> zeros:#x}p{zeros - BITS}"
+
+
+def _decode_sum(text: str) -> int:
+    digits, exponent = text.split("p")
+    return int(digits, 16) << BITS + int(exponent)

@@ -1,0 +1,240 @@
+"""The form in which a rank's steps travel to the first rank, and how they are merged there.
+
+A post has a header in JSON, which names the steps and their keys, and the numbers as doubles.
+Ranks that do the same send the same header. Their posts make one table, so the first rank spends
+no Python on a single rank's value.
+"""
+
+import json
+import struct
+import zlib
+from array import array
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from hooklog._logbook.combine.parts import decode_parts, encode_parts
+from hooklog._logbook.errors import KeyConflictError
+from hooklog._logbook.hold.accumulator import Held
+from hooklog._logbook.hold.exact import Part, merge, part_of, result, result_of
+from hooklog._logbook.hold.keys import KeyTable, Spec
+from hooklog._logbook.hold.step import Step, stands_as_it_is
+from hooklog._logbook.record import Record
+
+# Where a step stands in its stage, alike on all ranks. Marks only grow. They count the ended
+# epochs, the meetings, the rollbacks, the steps and the repeats of one step number. A mark with the
+# first count alone comes before all steps of its epoch.
+Mark = tuple[int, ...]
+
+_SIZES = struct.Struct("<4I")  # the rank, and the lengths of all sections but the last
+
+
+class Post:
+    """The steps that a rank has not sent yet.
+
+    Attributes:
+        runs: For each run of steps in one stage, the stage and the last mark.
+    """
+
+    def __init__(self) -> None:
+        self.runs: list[tuple[str, Mark]] = []
+        self.values, self.weights = array("d"), array("d")
+        self._layouts: dict[tuple[str, ...], int] = {}
+        self._specs: list[list[Spec]] = []
+        self._rows: list[Any] = []
+
+    def reach(self, stage: str, mark: Mark) -> None:
+        if self.runs and self.runs[-1][0] == stage:
+            self.runs.pop()
+        self.runs.append((stage, mark))
+
+    def add(self, step: Step, mark: Mark) -> None:
+        """Add a step whose values have been read from their devices."""
+        _, stage, number, stage_step, epoch, singles = step.record
+        self.reach(stage, mark)
+        if not singles and not step.others:
+            return
+        keys, values, weights = list(singles), list(singles.values()), step.weights
+        parts = []
+        if step.others:
+            columns = list(zip(keys, values, weights, strict=True))
+            for spec, held in step.others:
+                if numbers := _as_doubles(held, step.is_window):
+                    columns += [(str(spec.key("step")), *entry) for entry in numbers]
+                elif (part := held.part()) is not None:
+                    parts.append((spec, part))
+            columns.sort(key=lambda column: step.keys.order[column[0]])
+            keys, values = [it[0] for it in columns], [it[1] for it in columns]
+            weights = [it[2] for it in columns]
+        self.values.fromlist([step.seconds, *values])
+        self.weights.fromlist([0, *weights])
+        layout = self._layouts.setdefault((stage, *keys), len(self._specs))
+        if layout == len(self._specs):
+            self._specs.append([step.keys.by_key[key][0] for key in keys])
+        self._rows.append((stage, mark, (number, stage_step, epoch), layout, encode_parts(parts)))
+
+    def to_bytes(self, rank: int, arrival: Any) -> bytes:
+        """`arrival` is what the rank brings to a meeting, or None."""
+        note = b"" if arrival is None else json.dumps(arrival).encode()
+        # The header and the weights repeat themselves, and are mostly unpacked once for all ranks.
+        header = zlib.compress(json.dumps([self.runs, self._specs, self._rows]).encode(), 1)
+        values = self.values.tobytes()
+        sizes = _SIZES.pack(rank, len(note), len(header), len(values))
+        return b"".join([sizes, note, header, values, zlib.compress(self.weights, 1)])
+
+
+def _as_doubles(held: Held, is_window: bool) -> list[tuple[float, float]]:
+    """Return each value with its weight, or nothing if they have to travel as a part."""
+    if held.reduce == "last":  # in a window, its step decides between the ranks
+        part = None if is_window else held.part()
+        return [] if part is None else [(part.other, 1)]
+    if held.parts or held.totals or not held.entries:
+        return []
+    values, weights = held.numbers()
+    return [] if int in map(type, values) else list(zip(values, weights, strict=True))
+
+
+class Received(NamedTuple):
+    """A post, split into its sections."""
+
+    rank: int
+    arrival: Any
+    header: bytes
+    values: bytes
+    weights: bytes
+
+
+def open_post(post: bytes) -> Received:
+    rank, note, header, values = _SIZES.unpack_from(post)
+    note += _SIZES.size
+    header += note
+    values += header
+    arrival = json.loads(post[_SIZES.size : note]) if note > _SIZES.size else None
+    return Received(rank, arrival, post[note:header], post[header:values], post[values:])
+
+
+class PostedStep(NamedTuple):
+    """One step of a table. A spec that conflicts with another rank's is None."""
+
+    table: "Table"
+    stage: str
+    mark: Mark
+    place: tuple[int, int, int]
+    specs: list[Spec | None]
+    parts: list[tuple[Spec, Part]]
+    start: int  # of its numbers, in each rank's post
+
+
+class Table:
+    """The posts that have one header. It takes no more once a row has been merged."""
+
+    def __init__(self, header: bytes) -> None:
+        self.header = header
+        runs, self._layouts, self._rows = json.loads(zlib.decompress(header))
+        self.runs: list[tuple[str, Mark]] = [(stage, tuple(mark)) for stage, mark in runs]
+        self.ranks: list[int] = []
+        self._posts: list[Received] = []
+        self._values = self._weights = array("d")
+        self._width = 0
+
+    def add(self, post: Received) -> None:
+        self._posts.append(post)
+
+    def rows(self, is_sound: Callable[[str, Spec], bool]) -> list[PostedStep]:
+        """Return its steps, with the specs that `is_sound` accepts for their stage."""
+        layouts: dict[int, list[Spec | None]] = {}
+        rows, start = [], 0
+        for stage, mark, place, layout, encoded in self._rows:
+            if layout not in layouts:
+                specs = [Spec(*fields) for fields in self._layouts[layout]]
+                layouts[layout] = [spec if is_sound(stage, spec) else None for spec in specs]
+            parts = [it for it in decode_parts(encoded) if is_sound(stage, it[0])]
+            rows.append(
+                PostedStep(self, stage, tuple(mark), tuple(place), layouts[layout], parts, start)
+            )
+            start += 1 + len(layouts[layout])
+        self._layouts = self._rows = None
+        return rows
+
+    def close(self) -> None:
+        """Join the posts, lowest rank first."""
+        if self.ranks:
+            return
+        posts, self._posts = sorted(self._posts, key=lambda post: post.rank), []
+        self.ranks = [post.rank for post in posts]
+        self._values = array("d", b"".join([post.values for post in posts]))
+        self._width = len(self._values) // len(posts)
+        weights = [post.weights for post in posts]
+        if weights.count(weights[0]) == len(weights):
+            del weights[1:]
+        self._weights = array("d", b"".join(map(zlib.decompress, weights)))
+
+    def values(self, column: int) -> list[float]:
+        return self._values[column :: self._width].tolist()
+
+    def weights(self, column: int) -> list[float]:
+        if len(self._weights) == self._width:
+            return [self._weights[column]] * len(self.ranks)
+        return self._weights[column :: self._width].tolist()
+
+
+def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
+    """Return the one record of the ranks' rows for a step."""
+    for row in rows:
+        row.table.close()
+    rows.sort(key=lambda row: row.table.ranks[0])
+    numbers: dict[Spec, tuple[list[float], list[float]]] = {}
+    parts: dict[Spec, list[Part]] = {}
+    lowest: dict[Spec, PostedStep] = {}  # for the keys of which one rank's value stands
+    for row in rows:
+        table = row.table
+        for column, spec in enumerate(row.specs, row.start + 1):
+            if spec is None:
+                continue
+            values, weights = table.values(column), table.weights(column)
+            if not spec.sync or spec.reduce == "last":
+                if lowest.setdefault(spec, row) is not row:
+                    continue
+                values, weights = values[:1], weights[:1]
+            if spec in numbers:
+                numbers[spec][0].extend(values)
+                numbers[spec][1].extend(weights)
+            else:
+                numbers[spec] = values, weights
+        for spec, part in row.parts:
+            if spec.sync or lowest.setdefault(spec, row) is row:
+                parts.setdefault(spec, []).extend([part] * (len(table.ranks) if spec.sync else 1))
+
+    merged, seconds = {}, 0.0
+    if any(spec.reduce == "rate" for spec in (*numbers, *parts)):
+        seconds = max(max(row.table.values(row.start)) for row in rows)
+    for spec, (values, weights) in numbers.items():
+        key = f"{spec.name}_step" if spec.on_epoch else spec.name
+        if spec in parts:
+            parts[spec].append(part_of(spec.reduce, values, weights, 0))
+        elif len(values) == 1 and not is_window and stands_as_it_is(spec.reduce, weights):
+            merged[key] = values[0]
+        else:
+            merged[key] = result_of(spec.reduce, values, weights, seconds)
+    for spec, found in parts.items():
+        whole = merge(spec.reduce, found) or Part()
+        merged[str(spec.key("step"))] = result(spec.reduce, whole, seconds)
+    return Record("step", rows[0].stage, *max(row.place for row in rows), merged)
+
+
+class Conflicts:
+    """Finds the keys that ranks log in different ways."""
+
+    def __init__(self, tell: Callable[[KeyConflictError], None]) -> None:
+        self._stages: dict[str, KeyTable] = {}
+        self._tell = tell
+
+    def is_sound(self, rank: int, stage: str, spec: Spec) -> bool:
+        if stage not in self._stages:
+            self._stages[stage] = KeyTable(stage)
+        try:
+            self._stages[stage].check(spec, f"rank {rank}")
+        except KeyConflictError as error:
+            self._tell(error)
+            return False
+        self._stages[stage].add(spec, f"rank {rank}")
+        return True

@@ -1,0 +1,173 @@
+"""A logbook's place among the ranks of torch.distributed, if the program has started that."""
+
+import copy
+import os
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+from hooklog._core.text import printable
+from hooklog._logbook.combine.mailbox import Mailbox
+from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+
+_NO_MEMBER = -100  # what new_group() returns to a rank that is not in the group
+
+
+class _Inherited:
+    """The process group that a fork has from its parent. Its rank is the parent's, not its own."""
+
+    def __init__(self) -> None:
+        self._group: object = None
+
+    def note(self) -> None:
+        dist = distributed()
+        self._group = dist and dist.group.WORLD
+
+    def holds_the_group(self) -> bool:
+        dist = distributed()
+        return dist is not None and dist.group.WORLD is self._group
+
+
+_INHERITED = _Inherited()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_INHERITED.note)
+
+
+class Ranks:
+    """A process group. It is looked up when needed, since it may start after the logbook.
+
+    The n-th logbook that a function makes pairs up with the n-th that it makes on the other ranks.
+    It cannot be by their line, since the first rank often makes its own in another branch.
+
+    Args:
+        group: A process group, a one-dimensional `DeviceMesh`, or None for all ranks.
+        frame: Where the user's code makes the logbook.
+        alone: Whether to ignore the process group.
+    """
+
+    def __init__(self, group: Any, frame: FrameType, alone: bool = False) -> None:
+        self.group = process_group(group)
+        self.is_outside = False  # of the group
+        self.outlives_group = False  # the logbook is a framework's, and may never be closed
+        self.is_first = True  # as of the last look at the group
+        code = frame.f_code
+        self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
+        self._line = frame.f_lineno
+        self._alone = alone or in_data_worker() or _INHERITED.holds_the_group()
+        self._position = (0, 1)
+        # A store, and this logbook's numbers in it: among those of its function, and of its line.
+        self._turn: tuple[Any, list[int]] | None = None
+
+    def position(self) -> tuple[int, int]:
+        """Return this rank and the number of ranks. Both outlast the group, for a late summary."""
+        dist = distributed()
+        if dist is not None and not self._alone:
+            rank = dist.get_rank(self.group)
+            self.is_first, self.is_outside = rank == 0, rank < 0
+            self._position = (0, 1) if rank < 0 else (rank, dist.get_world_size(self.group))
+        return self._position
+
+    def are_several(self) -> bool:
+        return distributed() is not None and self.position()[1] > 1
+
+    def writes(self, is_shared: bool) -> bool:
+        """Return whether this rank's sinks get a record. Those of all ranks go to the first."""
+        self.position()
+        return self.is_first or not (is_shared or self.is_outside)
+
+    def stands_for(self, rank: int) -> bool:
+        """Return whether this rank counts the sums that `rank` of an earlier run has saved."""
+        own, ranks = self.position()
+        return rank % ranks == own
+
+    def store(self) -> Any:
+        """Return the group's own store, or None if there are no other ranks."""
+        if not self.are_several():
+            return None
+        dist = distributed()
+        return dist.distributed_c10d._get_process_group_store(self.group or dist.group.WORLD)
+
+    def take_turn(self) -> None:
+        """Number this logbook among those of its function, unless that has been done."""
+        store = self.store()
+        if store is not None and (self._turn is None or self._turn[0]() is not store):
+            self._turn = weakref.ref(store), [store.add(counter, 1) for counter in self._counters()]
+
+    def give_turn_back(self) -> None:
+        """Leave the number to the next logbook: this one never met the other ranks."""
+        store = self.store()
+        if store is not None and self._turn is not None and self._turn[0]() is store:
+            for counter, number in zip(self._counters(), self._turn[1], strict=True):
+                store.compare_set(counter, str(number), str(number - 1))
+
+    def open_mailbox(self) -> Mailbox:
+        """Return this logbook's part of the store. There must be several ranks."""
+        self.take_turn()
+        assert self._turn is not None
+        store, (turn, at_line), (rank, size) = self.store(), self._turn[1], self._position
+        key = f"{self._prefix()}/turn of/{self._line}/{at_line}"
+        if int(store.compare_set(key, "", str(turn))) != turn:
+            raise LogbookStateError(
+                f"Some ranks made more logbooks than others in {printable(self._made_in)} before "
+                f"line {self._line}, so the wrong ones would be reduced together.\nMake a logbook "
+                "that only some ranks use in a function of its own, or give it their group."
+            )
+        return Mailbox(store, f"{self._prefix()}/{turn}/", rank, size, self._timeout())
+
+    def forget_store(self) -> None:
+        """Take a new turn at the next use, as a copy of the logbook must."""
+        self._turn = None
+
+    def _counters(self) -> list[str]:
+        own = f"{self._prefix()}/made by/{self._position[0]}"
+        return [own, f"{own}/{self._line}"]
+
+    def _prefix(self) -> str:
+        # torchrun keeps its store over a restart. On several nodes their counts of restarts can
+        # differ, and the turns, which go on counting, keep the attempts apart.
+        is_one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if is_one_node else ""
+        return f"hooklog/{self._position[1]}/{attempt}/{self._made_in!a}"
+
+    def _timeout(self) -> float:
+        dist = distributed()
+        group = self.group or dist.group.WORLD
+        for device in group._device_types:
+            options = getattr(group._get_backend(device), "options", None)
+            if options is not None:
+                return float(options._timeout.total_seconds())
+        return float(self.store().timeout.total_seconds())
+
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return copy.copy(self)  # a process group cannot be copied
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_turn": None}
+
+
+def process_group(group: Any) -> Any:
+    """Return the process group that the user means, or raise InvalidLogError."""
+    if hasattr(group, "get_coordinate"):  # a DeviceMesh
+        if group.ndim == 1:
+            return _NO_MEMBER if group.get_coordinate() is None else group.get_group()
+        problem = f"`group` is a mesh of {group.ndim} dimensions."
+        fix = 'Pass the dimension over which the data differ, such as mesh["dp"].'
+        raise InvalidLogError(None, "group", f"{problem}\n{fix}")
+    kind = getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())
+    if group is None or isinstance(group, kind) or (type(group) is int and group == _NO_MEMBER):
+        return group
+    problem = printable(f"`group` must be a process group or a DeviceMesh, got {group!r:.60}.")
+    raise InvalidLogError(None, "group", f"{problem}\nPass torch.distributed.new_group(ranks).")
+
+
+def distributed() -> Any:
+    """Return torch.distributed if the program has started it, else None."""
+    dist = sys.modules.get("torch.distributed")
+    # A build without torch.distributed has the module, but not this function.
+    return dist if dist is not None and getattr(dist, "is_initialized", bool)() else None
+
+
+def in_data_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None

@@ -1,0 +1,1 @@
+"""Delivering records: to `read`, the monitors and the sinks."""

@@ -1,0 +1,167 @@
+"""Watching an epoch value, for checkpoints and early stopping."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from hooklog._core.text import printable
+from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.record import Record
+from hooklog._logbook.take_in.left_loops import LeftLoops
+
+Mode = Literal["min", "max"]
+Target = tuple[str, str, Mode, float]  # a monitor's stage, key, mode and min_delta
+Place = tuple[int, int]  # a step and an epoch
+
+
+@dataclass
+class Progress:
+    """What is saved of a monitor."""
+
+    best: float | None = None
+    improved: bool = False
+    waited: int = 0  # epoch values in a row with no improvement
+    seen: bool = False  # in the epoch under way
+    best_at: Place | None = None
+    last_at: Place | None = None
+    last: float | None = None
+
+    def update(self, value: float, place: Place, mode: Mode, min_delta: float) -> None:
+        if self.best is None:
+            self.improved = not math.isnan(value)
+        else:
+            gain = self.best - value if mode == "min" else value - self.best
+            self.improved = gain > min_delta
+        if self.improved:
+            self.best, self.best_at = value, place
+        self.waited = 0 if self.improved else self.waited + 1
+        # A loop that counts no steps stays at the start, so there only a first value can repeat.
+        stands_still = place == (0, 0) and self.last is not None
+        self.last, self.last_at = value, None if stands_still else place
+
+    def has_had(self, value: float, place: Place) -> bool:
+        """Return whether this is the last evaluation again, with no training in between."""
+        return place == self.last_at and (place != (0, 0) or value == self.last)
+
+
+class Monitor:
+    """Follows the epoch values of one key. `Logbook.monitor` makes it.
+
+    Attributes:
+        key: The key.
+        stage: The stage whose epoch values it follows.
+        mode: Whether less (`"min"`) or more (`"max"`) is better.
+    """
+
+    def __init__(self, monitors: "Monitors", target: Target, patience: int | None) -> None:
+        self.stage, self.key, self.mode, _ = target
+        self._monitors, self._target, self._patience = monitors, target, patience
+
+    @property
+    def _progress(self) -> Progress:
+        self._monitors.left_loops.end_for_reader()
+        return self._monitors.progress[self._target]
+
+    @property
+    def best(self) -> float | None:
+        """The best value so far, or None before the first. NaN is never the best."""
+        return self._progress.best
+
+    @property
+    def best_step(self) -> int | None:
+        """The step of the record that had the best value, or None."""
+        place = self._progress.best_at
+        return None if place is None else place[0]
+
+    @property
+    def best_epoch(self) -> int | None:
+        """The training epoch of the record that had the best value, or None."""
+        place = self._progress.best_at
+        return None if place is None else place[1]
+
+    @property
+    def improved(self) -> bool:
+        """Whether the latest value beat the best before it, by more than `min_delta`."""
+        return self._progress.improved
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether the last `patience` values have all brought no improvement.
+
+        Raises:
+            LogbookStateError: The other ranks have not had this rank's values, and would go on.
+        """
+        waited = self._progress.waited
+        if self._patience is None:
+            return False
+        if self._target in self._monitors.of_this_rank:
+            raise LogbookStateError(
+                f"The monitor of `{printable(self.key)}` has values that other ranks lack, so "
+                "`should_stop` would stop only some, and the rest would hang.\nRun stage "
+                f"`{printable(self.stage)}` on every rank of the group without sync=False. A rank "
+                "may log nothing in it."
+            )
+        return waited >= max(self._patience, 1)
+
+    def __repr__(self) -> str:
+        best = self._monitors.progress[self._target].best
+        return f"<Monitor of {self.key!r} in {self.stage!r}: best={best}>"
+
+
+class Monitors:
+    """A logbook's monitors. Those with the same target share their progress."""
+
+    def __init__(self) -> None:
+        self.all: list[Monitor] = []
+        self._targets: dict[Target, None] = {}
+        # It also has those of a loaded state, which `add` may be asked for later.
+        self.progress: dict[Target, Progress] = {}
+        self.of_this_rank: set[Target] = set()  # they have had a value that others have not
+        self.left_loops = LeftLoops()
+        self._just_loaded: set[Target] = set()
+
+    def add(self, target: Target, patience: int | None) -> Monitor:
+        self._targets[target] = None
+        if target not in self.progress:
+            # A resumed run may have another min_delta, and goes on from the saved best.
+            saved = [self.progress[it] for it in self._just_loaded if it[:3] == target[:3]]
+            self.progress[target] = Progress(**vars(saved[0])) if saved else Progress()
+            if saved:
+                self._just_loaded.add(target)
+        self.all.append(Monitor(self, target, patience))
+        return self.all[-1]
+
+    def load(self, progress: dict[Target, Progress]) -> None:
+        saved = {target[:3]: it for target, it in progress.items()}
+        self.progress = dict(progress)
+        for target in self._targets.keys() - progress.keys():
+            self.progress[target] = Progress(**vars(saved.get(target[:3], Progress())))
+        self._just_loaded = set(self.progress)
+
+    def update(self, record: Record, is_of_this_rank: bool) -> None:
+        """Take in the values of an epoch record."""
+        place = record.step, record.epoch
+        for target in self._targets:
+            stage, key, mode, min_delta = target
+            value = record.values.get(key, record.values.get(f"{key}_epoch"))
+            if stage != record.stage or value is None:
+                continue
+            progress = self.progress[target]
+            if not (target in self._just_loaded and progress.has_had(value, place)):
+                progress.update(value, place, mode, min_delta)
+            progress.seen = True
+            self._just_loaded.discard(target)
+            if is_of_this_rank:
+                self.of_this_rank.add(target)
+
+    def end_epoch(self, stage: str) -> list[str]:
+        """Return the monitored keys of `stage` that had no value in the epoch that has ended."""
+        missing = []
+        for target in self._targets:
+            if target[0] == stage:
+                progress = self.progress[target]
+                if not progress.seen:
+                    missing.append(target[1])
+                    progress.improved = False
+                progress.seen = False
+        return missing

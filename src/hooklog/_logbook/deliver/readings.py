@@ -1,0 +1,104 @@
+"""The last delivered value of each key."""
+
+from collections.abc import Mapping, Sequence
+
+from hooklog._core.text import printable
+from hooklog._logbook.errors import LogbookStateError, UnknownKeyError
+from hooklog._logbook.hold.timeline import StageState
+from hooklog._logbook.record import Level, Reading, Record
+
+
+class Readings:
+    """Remembers the record in which each key was last delivered."""
+
+    def __init__(self) -> None:
+        # Each key's last record, by stage. Summaries are the whole run's, and stand under None.
+        self._last: dict[str | None, dict[str, Record]] = {}
+
+    def note(self, record: Record) -> None:
+        stage = None if record.level == "summary" else record.stage
+        if stage not in self._last:
+            self._last[stage] = {}
+        last = self._last[stage]
+        for key in record.values:
+            last[key] = record
+
+    def all(self) -> list[tuple[str, Reading]]:
+        return [
+            (key, _reading(key, it)) for last in self._last.values() for key, it in last.items()
+        ]
+
+    def keys_of(self, stage: str, level: Level) -> list[str]:
+        return [key for key, record in self._last.get(stage, {}).items() if record.level == level]
+
+    def find(self, key: str, stage: str | None) -> Reading | None:
+        record = self._last.get(stage, {}).get(key)
+        return None if record is None else _reading(key, record)
+
+    def has_epoch_value(self, key: str, stage: str | None) -> bool:
+        """Return whether `key` is known in `stage`, or in any, and nowhere as a step value."""
+        stages = [
+            last for name, last in self._last.items() if stage is None or name in (stage, None)
+        ]
+        levels = {last[key].level for last in stages if key in last}
+        return bool(levels) and "step" not in levels
+
+    def read(
+        self,
+        key: str,
+        stage: str | None,
+        stale_ok: bool,
+        stages: Mapping[str, StageState],
+        sources: Sequence[str] = (),
+    ) -> Reading:
+        """Return the last value of `key`. A derived key is judged by its `sources`."""
+        logged = sources or [key]
+        asked = {name: it for name, it in stages.items() if stage in (None, name)}
+        # A stage has a key from the first call on, or it would get another stage's value until
+        # its own arrives.
+        owner = only_stage(key, [n for n, it in asked.items() if self._has(it, key, logged)])
+        if owner and not stale_ok:
+            _refuse_stale(key, logged, stages[owner])
+        if reading := self.find(key, owner) or self.find(key, None):
+            return reading
+        raise UnknownKeyError(key, self._keys_in([*asked, None]), stage)
+
+    def _keys_in(self, stages: list[str | None]) -> list[str]:
+        return [key for stage in stages for key in self._last.get(stage, ())]
+
+    def _has(self, stage: StageState, key: str, logged: Sequence[str]) -> bool:
+        return bool(self.find(key, stage.name)) or all(it in stage.keys.by_key for it in logged)
+
+
+def only_stage(key: str, owners: list[str]) -> str | None:
+    """Return the stage that has `key`, or None if none has. Several are refused."""
+    if len(owners) > 1:
+        choices = " or ".join(f"stage={owner!r}" for owner in owners)
+        raise LogbookStateError(f"Several stages have `{printable(key)}`.\nPass {choices}.")
+    return owners[0] if owners else None
+
+
+def _reading(key: str, record: Record) -> Reading:
+    return Reading(record.values[key], record.level, record.stage, record.step, record.epoch)
+
+
+def _refuse_stale(key: str, sources: Sequence[str], stage: StageState) -> None:
+    if any(_is_stale(source, stage) for source in sources):
+        raise LogbookStateError(
+            f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
+            "Call flush() or end the epoch first, or pass stale_ok=True for the previous value. "
+            "peek() gives the running one."
+        )
+
+
+def _is_stale(key: str, stage: StageState) -> bool:
+    if key not in stage.keys.by_key:
+        return False
+    spec, _ = stage.keys.by_key[key]
+    if spec.key("epoch") != key:
+        return False
+    for epoch in stage.epochs:
+        series = epoch.series.get(spec.name)
+        if spec.name in epoch.metrics.logged or (series and (series.buffer or series.epoch)):
+            return True
+    return False

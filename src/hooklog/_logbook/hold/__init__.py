@@ -1,0 +1,1 @@
+"""Holding values until their step, window or epoch ends."""

@@ -1,0 +1,215 @@
+"""Where a run stands: its stages, its open epochs and its counters."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from hooklog._core.stage import TRAIN, Loop
+from hooklog._logbook.hold.epoch import Epoch
+from hooklog._logbook.hold.keys import KeyTable
+from hooklog._logbook.record import Level, Record, new_record
+
+_NO_KEYS: frozenset[str] = frozenset()
+
+
+class Axis:
+    """Counts steps or epochs from 0. What is delivered between two carries the earlier one."""
+
+    def __init__(self, now: int = 0, following: int = 0) -> None:
+        self.now = now
+        self.following = following
+        self.taken_by: frozenset[str] = _NO_KEYS  # they have a value under `following` already
+
+    def count(self) -> None:
+        self.now = self.following
+        self.following += 1
+        self.taken_by = _NO_KEYS
+
+
+class StageState:
+    """What lasts from one epoch of a stage to the next."""
+
+    def __init__(self, name: str, loop: Loop) -> None:
+        self.name = name
+        self.is_declared = name in loop.stages and loop.stages[name].training is not None
+        self.is_training = loop.is_training(name)
+        self.keys = KeyTable(name)
+        self.steps = Axis()
+        self.epochs = [Epoch(name, self.keys)]  # as many as have been open at once
+        self.results: dict[str, float] | None = None  # of the last that has ended
+        # After a resume, for the next loop over `steps`: the batches of the step under way, and
+        # whether the saved epoch has been ended for it.
+        self.batches = 0
+        self.may_repeat_epoch = False
+
+    def declare(self, training: bool) -> None:
+        self.is_training, self.is_declared = training, True
+
+    def epoch(self, number: int) -> Epoch:
+        while len(self.epochs) <= number:
+            self.epochs.append(Epoch(self.name, self.keys))
+        return self.epochs[number]
+
+    def free_epoch(self, taken: list[Epoch]) -> Epoch:
+        free = [epoch for epoch in self.epochs if epoch not in taken]
+        return free[0] if free else self.epoch(len(self.epochs))
+
+
+class _OwnEpochs(threading.local):
+    def __init__(self) -> None:
+        self.open: list[Epoch] = []
+
+
+class Timeline:
+    """All threads share the training thread's open epochs, except one that evaluates beside it."""
+
+    def __init__(self, loop: Loop, has_window: bool) -> None:
+        self.loop, self.has_window = loop, has_window
+        self.stages: dict[str, StageState] = {}
+        self.steps = Axis()
+        self.epochs = Axis()
+        self.shared: list[Epoch] = []
+        self.background: dict[int, list[Epoch]] = {}  # by thread
+        self.parked: list[Epoch] = []  # of loops that have been left, until the next call
+        self._own = _OwnEpochs()
+        self._training_thread = threading.get_ident()
+        # The implicit stage is the training epoch to come, so what `on_train_start` logs is
+        # delivered with the first epoch, as in Lightning.
+        self.implicit = self.stage([*loop.training_stages(), TRAIN][0]).epoch(0)
+
+    @property
+    def open(self) -> list[Epoch]:
+        """This thread's open epochs, innermost last."""
+        return self._own.open or self.shared
+
+    @property
+    def current(self) -> Epoch:
+        epochs = self._own.open or self.shared
+        return epochs[-1] if epochs else self.implicit
+
+    def current_for(self, thread: int | None) -> Epoch:
+        """Return the current epoch of a thread that runs a hook of the thread `thread`."""
+        if thread in self.background and not self._own.open:
+            return self.background[thread][-1]
+        return self.current
+
+    def stage(self, name: str) -> StageState:
+        if name not in self.stages:
+            self.stages[name] = StageState(name, self.loop)
+        return self.stages[name]
+
+    def is_training(self, epoch: Epoch) -> bool:
+        return self.stages[epoch.stage].is_training
+
+    def begin(self, name: str, *, sync: bool = True, counts: bool = True) -> Epoch:
+        """Open an epoch of the stage `name`, or go on with one that a loaded state left open."""
+        stage, all_open = self.stage(name), self.all_open()
+        epoch = stage.free_epoch(all_open)
+        epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
+        track = self._track_for(stage)
+        if track or track is self.shared:  # a background thread's evaluation stops no training
+            (track[-1] if track else self.implicit).clock.pause()
+        epoch.clock.resume()
+        if not epoch.resumed:
+            self._restart_clock(epoch)
+            epoch.counts, epoch.depth = counts, len(track)
+            if counts and stage.is_training and not any(map(self.is_training, all_open)):
+                self.epochs.count()
+        # An epoch that goes on after a resume takes its old place, around those restored already.
+        restored = all(other.resumed for other in track[epoch.depth :])
+        track.insert(epoch.depth if restored else len(track), epoch)
+        epoch.resumed = False
+        return epoch
+
+    def end(self, epoch: Epoch) -> None:
+        for track in (self.shared, *self.background.values()):
+            if epoch in track:
+                track.remove(epoch)
+                outer = track[-1] if track else self.implicit
+                if (track or track is self.shared) and outer not in self.parked:
+                    outer.clock.resume()
+        self.background = {thread: track for thread, track in self.background.items() if track}
+        if epoch.counts and self.is_training(epoch):
+            self.epochs.following = max(self.epochs.following, self.epochs.now + 1)
+        epoch.sync = True
+        epoch.restored_names = set()
+        epoch.is_numbered, epoch.first_keys = False, None
+        epoch.shares, epoch.latest = 0, {}
+        self._restart_clock(epoch)
+        epoch.forget_hooks()
+
+    def end_step(self, epoch: Epoch, step: int | None) -> None:
+        stage = self.stages[epoch.stage]
+        epoch.count_step()
+        stage.steps.count()
+        if not self.shared and epoch is self.implicit:  # a loop with no epochs
+            self._training_thread = threading.get_ident()
+        epoch.is_numbered = step is not None
+        if step is not None:
+            self.steps.following = step
+        if stage.is_training or step is not None:
+            self.steps.count()
+
+    def enter_step(self, epoch: Epoch) -> None:
+        """Stand on the step under way without counting it, for values that cannot wait."""
+        stage = self.stages[epoch.stage]
+        stage.steps.now = stage.steps.following
+        if stage.is_training:
+            self.steps.now = self.steps.following
+
+    def park(self, epoch: Epoch) -> None:
+        """Take the innermost epoch out of the way. It still counts as open in a saved state."""
+        self.parked.append(self.shared.pop())
+        epoch.clock.pause()
+        if self.current is not epoch:
+            self.current.clock.resume()
+
+    def unpark(self, epoch: Epoch) -> None:
+        if epoch in self.parked:  # not if a state has been loaded since
+            self.parked.remove(epoch)
+            self.shared.append(epoch)
+
+    def all_open(self) -> list[Epoch]:
+        tracks = self.shared, self.parked, *self.background.values()
+        return [epoch for track in tracks for epoch in track]
+
+    def is_between_epochs(self) -> bool:
+        """Return whether a training epoch has ended, and nothing says which one is meant now."""
+        has_ended = self.epochs.following > self.epochs.now
+        return has_ended and not self.open and not self.implicit.resumed
+
+    def has_begun(self) -> bool:
+        return bool(self.all_open() or self.steps.following)
+
+    def all_epochs(self) -> Iterator[Epoch]:
+        return (epoch for stage in self.stages.values() for epoch in stage.epochs)
+
+    def seconds(self, epoch: Epoch, level: str) -> float:
+        """Return the time over which `epoch` has collected what it holds at `level`."""
+        return epoch.clock.seconds("window" if level == "step" and self.has_window else level)
+
+    def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
+        stage_step = self.stages[epoch.stage].steps.now
+        return new_record((level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values))
+
+    def _restart_clock(self, epoch: Epoch) -> None:
+        """A window that an adapter keeps open over an epoch's end keeps its seconds too."""
+        if self.has_window and epoch.window_steps:
+            epoch.clock.restart("step", "epoch")
+        else:
+            epoch.clock.restart()
+
+    def _track_for(self, stage: StageState) -> list[Epoch]:
+        thread = threading.get_ident()
+        if stage.is_training and not self._own.open:
+            self._training_thread = thread
+        if thread == self._training_thread and not self._own.open:
+            return self.shared
+        self.background[thread] = self._own.open
+        return self._own.open
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "background": {}, "parked": [], "_own": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _own=_OwnEpochs(), _training_thread=threading.get_ident())

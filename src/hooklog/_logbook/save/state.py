@@ -1,0 +1,254 @@
+"""Saving and loading a logbook's state."""
+
+import threading
+from collections.abc import Mapping
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+from hooklog._core.text import printable
+from hooklog._logbook import slips
+from hooklog._logbook.aggregator import Aggregator
+from hooklog._logbook.combine.parts import (
+    combine_ranks,
+    decode_parts,
+    encode_parts,
+    without_conflicts,
+)
+from hooklog._logbook.deliver.delivery import Delivery
+from hooklog._logbook.deliver.monitor import Progress
+from hooklog._logbook.deliver.readings import Readings
+from hooklog._logbook.errors import LogbookStateError
+from hooklog._logbook.hold.epoch import Epoch
+from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.hold.timeline import Axis, StageState, Timeline
+from hooklog._logbook.record import Record
+from hooklog._logbook.save import state_format
+
+
+def save(aggregator: Aggregator) -> dict[str, Any]:
+    """Return this rank's state as plain data."""
+    timeline, delivery = aggregator.timeline, aggregator.delivery
+    merger = aggregator.courier.exchange and aggregator.courier.exchange.merger
+    progress = delivery.monitors.progress
+    return {
+        "format": state_format.FORMAT,
+        "rank": list(aggregator.ranks.position()),
+        "steps": [timeline.steps.now, timeline.steps.following],
+        "step_is_taken_by": sorted(timeline.steps.taken_by),
+        "epochs": [timeline.epochs.now, timeline.epochs.following],
+        "stages": {name: _save_stage(it, aggregator) for name, it in timeline.stages.items()},
+        "readings": [[key, repr(value), *at] for key, (value, *at) in delivery.readings.all()],
+        "monitors": [
+            [*target[:3], _as_text(it.best), it.improved, it.waited, it.seen]
+            for target, it in progress.items()
+        ],
+        "monitor_details": [
+            [target[3], it.best_at, it.last_at, _as_text(it.last)]
+            for target, it in progress.items()
+        ],
+        "monitors_of_this_rank": sorted(delivery.monitors.of_this_rank),
+        "undelivered": merger.first_undelivered_step() if merger else None,
+    }
+
+
+def _save_stage(stage: StageState, aggregator: Aggregator) -> dict[str, Any]:
+    driver = aggregator.drivers.get((threading.get_ident(), stage.name))
+    loop = driver.save() if driver else None
+    if loop is None and stage.batches:  # the resumed loop has not begun yet
+        loop = {
+            "batches": stage.batches,
+            "wait": None,
+            "step_is_over": False,
+            "epoch_is_over": False,
+        }
+    is_timed = loop is not None and loop["wait"] is not None
+    return {
+        "steps": [stage.steps.now, stage.steps.following],
+        "training": stage.is_training if stage.is_declared else None,
+        "epochs": [_save_epoch(it, aggregator.timeline, is_timed) for it in stage.epochs],
+        "results": None if stage.results is None else _as_texts(stage.results),
+        "loop": loop,
+    }
+
+
+def _save_epoch(epoch: Epoch, timeline: Timeline, is_timed: bool) -> dict[str, Any]:
+    step_parts, epoch_parts = epoch.parts("step"), epoch.parts("epoch")
+    alone = {spec.name: entry for spec, held in epoch.held("step") if (entry := held.only_entry())}
+    has_rates = any(spec.reduce == "rate" for spec, _ in step_parts + epoch_parts)
+    hooks = {
+        "opened_it": epoch in timeline.shared and not epoch.by_hand,
+        "last": epoch.last_hook,
+        "interrupted": [*epoch.interrupted, *dict.fromkeys(reversed(epoch.running))],
+        "steps_have_a_start": epoch.steps_have_a_start,
+    }
+    return {
+        "open": epoch.resumed or epoch in timeline.all_open(),
+        "depth": epoch.depth,
+        "counts": epoch.counts,
+        "steps": epoch.steps,
+        "window_steps": epoch.window_steps,
+        "step": encode_parts(step_parts),
+        "epoch": encode_parts(epoch_parts),
+        # A part leaves these out, but a step's only value is delivered whatever its weight.
+        "weightless": {name: repr(float(it[0])) for name, it in alone.items() if not float(it[1])},
+        "metrics": epoch.metrics.save(),
+        "hooks": None if epoch.last_hook is None else hooks,
+        "first_keys": None if epoch.first_keys is None else sorted(epoch.first_keys),
+        "delivered": _as_texts(epoch.delivered),
+        "seconds": epoch.clock.save() if has_rates or is_timed else {},
+    }
+
+
+def _as_text(value: float | None) -> str | None:
+    return None if value is None else repr(value)  # JSON has no NaN and no infinity
+
+
+def _as_texts(values: Mapping[str, float]) -> dict[str, str]:
+    return {key: repr(value) for key, value in values.items()}
+
+
+def combine(states: list[Any], aggregator: Aggregator) -> dict[str, Any]:
+    """Return the first rank's state, with the values of all ranks."""
+    whole: dict[str, Any] = {**states[0], "rank": None, "stages": {}}
+    whole["steps"] = max(state["steps"] for state in states)
+    for name in dict.fromkeys(name for state in states for name in state["stages"]):
+        theirs = [state["stages"].get(name, {"epochs": []}) for state in states]
+        first = next(stage for stage in theirs if stage["epochs"])
+        rows = zip_longest(*(it["epochs"] for it in theirs), fillvalue=state_format.EMPTY_EPOCH)
+        epochs = [_combine_epoch(name, row, aggregator) for row in rows]
+        # A batch has run if it has logged on any rank.
+        loops = [stage["loop"] for stage in theirs if stage.get("loop")]
+        loop = max(loops, key=lambda it: (it["step_is_over"], it["batches"]), default=None)
+        whole["stages"][name] = {**first, "epochs": epochs, "loop": loop}
+    return whole
+
+
+def _combine_epoch(stage: str, epochs: tuple[Any, ...], aggregator: Aggregator) -> dict[str, Any]:
+    whole = dict(epochs[0])
+    for level in ("epoch", "step"):
+        combined = combine_ranks([epoch[level] for epoch in epochs])
+        whole[level] = encode_parts(without_conflicts(stage, combined, aggregator.on_rank_conflict))
+    if any(epoch["step"] for epoch in epochs[1:]):
+        whole["weightless"] = {}
+    clocks = [epoch.get("seconds", {}) for epoch in epochs]
+    spans = {span for clock in clocks for span in clock}
+    whole["seconds"] = {span: max(it.get(span, 0) for it in clocks) for span in sorted(spans)}
+    return whole
+
+
+def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Any]:
+    """Replace the aggregator's state. A state that is refused changes nothing.
+
+    Returns:
+        For each stage that was saved in a loop over `steps`, where that stood.
+    """
+    state, old = state_format.validate(state_format.unpack(saved)), aggregator.timeline
+    timeline = _load_timeline(state, aggregator)
+    waiting = [name for epoch in old.all_epochs() for name in epoch.waiting_names()]
+    if waiting and not discard:
+        raise LogbookStateError(
+            f"Loading a state would drop undelivered values of `{printable(waiting[0])}`.\n"
+            "Load it before logging. To roll back and drop them, pass discard=True."
+        )
+    aggregator.courier.release()
+    _keep_open_epochs(old, timeline)
+    aggregator.stop_quick_path()
+    aggregator.timeline, aggregator.has_own_values = timeline, True
+    _load_results(state, timeline, aggregator.delivery)
+    is_own = state["rank"] == aggregator.ranks.position() and aggregator.ranks.are_several()
+    aggregator.delivery.monitors.of_this_rank = set(state["monitors_of_this_rank"] * is_own)
+    _tell_what_it_lacks(state, aggregator)
+    return {name: stage["loop"] for name, stage in state["stages"].items() if stage["loop"]}
+
+
+def _load_timeline(state: Any, aggregator: Aggregator) -> Timeline:
+    timeline = Timeline(aggregator.timeline.loop, aggregator.timeline.has_window)
+    timeline.steps = Axis(*state["steps"])
+    timeline.steps.taken_by = frozenset(state["step_is_taken_by"])
+    timeline.epochs = Axis(*state["epochs"])
+    owner, ranks = state["rank"] or (0, 1)
+    for name, saved_stage in state["stages"].items():
+        stage = timeline.stage(name)
+        stage.steps, stage.results = Axis(*saved_stage["steps"]), saved_stage["results"]
+        if saved_stage["training"] is not None and not stage.is_declared:
+            stage.declare(saved_stage["training"])
+        for number, saved in enumerate(saved_stage["epochs"]):
+            epoch = stage.epoch(number)
+            epoch.counts_restored = partial(aggregator.ranks.stands_for, owner)
+            _load_values(epoch, saved, ranks == 1, timeline.has_window)
+            _load_position(epoch, saved, timeline)
+            epoch.clock.load(saved["seconds"])
+            if epoch.resumed and epoch not in timeline.shared:
+                epoch.clock.pause()
+    timeline.shared.sort(key=lambda epoch: epoch.depth)
+    return timeline
+
+
+def _tell_what_it_lacks(state: Any, aggregator: Aggregator) -> None:
+    owner, position = state["rank"] or (0, 1), aggregator.ranks.position()
+    epochs = [epoch for stage in state["stages"].values() for epoch in stage["epochs"]]
+    specs = [Spec(*spec) for epoch in epochs for spec, _ in epoch["step"] + epoch["epoch"]]
+    # A rank that loads its own state cannot see what the others load. They can.
+    has_sums = owner[1] > 1 and owner != position and any(spec.sync for spec in specs)
+    step = state["undelivered"] if position[0] == 0 else None
+    if has_sums or step is not None:
+        aggregator.delivery.postpone_warning(slips.lacks_other_ranks(owner, has_sums, step))
+
+
+def _load_values(epoch: Epoch, saved: Any, is_whole: bool, has_window: bool) -> None:
+    epoch.steps, epoch.window_steps = saved["steps"], saved["window_steps"] if has_window else 0
+    epoch.first_keys = None if saved["first_keys"] is None else frozenset(saved["first_keys"])
+    epoch.metrics.awaited = dict(saved["metrics"])
+    epoch.delivered, epoch.just_delivered = dict(saved["delivered"]), dict(saved["delivered"])
+    for level in ("step", "epoch"):
+        for spec, part in decode_parts(saved[level]):
+            if spec.key(level) is None:
+                raise state_format.damaged(f"`{spec.name}` has {level} values, but not on_{level}")
+            epoch.keys.check(spec, "the saved state")
+            series = epoch.waiting[level][spec.name] = epoch.declare(spec, "the saved state")
+            epoch.restored_names.add(spec.name)
+            if level == "step" and spec.name in saved["weightless"] and not has_window:
+                series.step.add([(saved["weightless"][spec.name], 0)], 0)
+            else:  # the ranks of a whole state may have stood at different steps
+                series.accumulator(level).restored = part._replace(at=-1) if is_whole else part
+
+
+def _load_position(epoch: Epoch, saved: Any, timeline: Timeline) -> None:
+    epoch.resumed, epoch.depth, epoch.counts = saved["open"], saved["depth"], saved["counts"]
+    hooks, loop = saved["hooks"], timeline.loop
+    known = loop.hooks_of(epoch.stage) if epoch.stage in loop.stages else ()
+    # Under other stages than those that saved it, the epoch goes on when it is next opened.
+    if hooks is None or not epoch.resumed or not {hooks["last"], *hooks["interrupted"]} <= {*known}:
+        return
+    epoch.last_hook, epoch.interrupted = hooks["last"], list(hooks["interrupted"])
+    epoch.steps_have_a_start = hooks["steps_have_a_start"]
+    if hooks["opened_it"]:
+        timeline.shared.append(epoch)
+
+
+def _keep_open_epochs(old: Timeline, new: Timeline) -> None:
+    """Carry over the epochs that the caller opened by hand, and will end."""
+    for name, stage in old.stages.items():
+        if stage.is_declared:
+            new.stage(name).declare(stage.is_training)
+    for epoch in old.open:
+        if epoch.by_hand:
+            new.begin(epoch.stage, sync=epoch.sync).by_hand = True
+    for name, stage in old.stages.items():
+        for number, epoch in enumerate(stage.epochs):
+            epoch.forget_hooks()
+            epoch.metrics.hand_over(new.stage(name).epoch(number).metrics)
+
+
+def _load_results(state: Any, timeline: Timeline, delivery: Delivery) -> None:
+    delivery.readings = Readings()
+    for key, value, level, stage, step, epoch in state["readings"]:
+        timeline.stage(stage)
+        delivery.readings.note(Record(level, stage, step, 0, epoch, {key: value}))
+    details = state["monitor_details"] or [(0.0, None, None, None)] * len(state["monitors"])
+    progress = {
+        (*basics[:3], more[0]): Progress(*basics[3:], *more[1:])
+        for basics, more in zip(state["monitors"], details, strict=False)
+    }
+    delivery.monitors.load(progress)

@@ -1,0 +1,1 @@
+"""Taking a call in: from `log`, a hook or a loop over `steps`."""

@@ -1,0 +1,300 @@
+"""Ending the steps and the epoch of one pass over batches."""
+
+import sys
+import threading
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from hooklog._core.text import printable
+from hooklog._logbook import slips
+from hooklog._logbook.aggregator import Aggregator
+from hooklog._logbook.combine import waits
+from hooklog._logbook.combine.meetings import PutOff
+from hooklog._logbook.errors import KeyConflictError, LogbookStateError
+from hooklog._logbook.hold.epoch import Epoch
+from hooklog._logbook.hold.keys import STEPS_TIMING, TIMES, Spec
+from hooklog._logbook.take_in.left_loops import LeftLoop
+
+if TYPE_CHECKING:
+    from hooklog._logbook.book import Logbook
+
+
+class StepDriver:
+    """Follows one pass, and acts through the logbook's own methods.
+
+    Attributes:
+        depth: How many epochs are open in its batches.
+        batches: Those of the step under way that are over.
+        wait: The seconds for which the step under way has waited for batches.
+        in_batch: Whether the user's code has a batch, and has not ended its step.
+        is_last_batch: Whether that is the last, as far as a length tells.
+    """
+
+    def __init__(
+        self, book: "Logbook", aggregator: Aggregator, stage: str, accumulate: int, timing: bool
+    ) -> None:
+        self._book, self._aggregator = book, aggregator
+        self.stage, self._accumulate, self._timing = stage, accumulate, timing
+        self._thread, self._handling = threading.get_ident(), sys.exc_info()[1]
+        self._drives = not aggregator.timeline.loop.stages  # or the hooks do
+        self._owns_epoch = self._was_rolled_back = False
+        self._parked: Epoch | None = None
+        self.depth = self.batches = 0
+        self.wait = self._wait_before_epoch = 0.0
+        self.in_batch = self.is_last_batch = self.is_over = False
+
+    def begin(self) -> None:
+        aggregator = self._aggregator
+        with aggregator.lock:
+            timeline = aggregator.timeline
+            stage = timeline.stage(self.stage)
+            self._end_forgotten_loops(stage.is_training)
+            is_open = bool(timeline.open) and timeline.current.stage == self.stage
+            if self._drives and not is_open:
+                if stage.is_training and timeline.open and timeline.current.by_hand:
+                    warning = slips.training_inside(self.stage, timeline.current.stage)
+                    aggregator.reporter.warn_once(warning)
+                self._book.begin_epoch(self.stage)
+                self._owns_epoch = True
+            elif is_open and not timeline.current.holding("step"):
+                timeline.current.clock.restart("step")
+            self.batches, stage.batches = stage.batches, 0
+            self.depth = len(timeline.open)
+            aggregator.drivers[self._thread, self.stage] = self
+
+    def _end_forgotten_loops(self, is_training: bool) -> None:
+        """End those that must have been left, while a variable keeps their iterators alive."""
+        aggregator = self._aggregator
+        for (thread, stage), other in reversed(list(aggregator.drivers.items())):
+            is_evaluation = not aggregator.timeline.stage(stage).is_training
+            if thread == self._thread and (stage == self.stage or (is_training and is_evaluation)):
+                aggregator.end_loops(other.depth - 1)
+                aggregator.reporter.warn_once(slips.loop_ended_late(stage))
+
+    def begin_batch(self, wait: float) -> None:
+        self.wait += wait
+        self.in_batch = True
+        epoch = self._aggregator.timeline.current
+        if not self._drives:
+            if epoch.stage != self.stage or not self._aggregator.timeline.open:
+                self._wait_before_epoch += wait  # a hook has yet to start the epoch's clock
+        elif epoch.buffered:
+            with self._aggregator.lock:
+                epoch.drain_buffers()
+        epoch.has_news = False
+
+    def end_batch(self) -> None:
+        if self._was_rolled_back:  # the batch's values have gone, unless it has logged since
+            self._aggregator.left_loops.end()
+            self.in_batch, self._was_rolled_back = self.batch_has_run(), False
+        if self.in_batch and self._drives:
+            self.batches += 1
+            if self.batches >= self._accumulate:
+                self._end_step()
+        self.in_batch = False
+
+    def roll_back(self, saved: Any) -> None:
+        """A state has been loaded in a batch. `saved` is where its loop stood, or None."""
+        self.batches = saved["batches"] if saved and not saved["step_is_over"] else 0
+        self.wait, self._was_rolled_back = 0.0, True
+
+    def on_step_end(self, epoch: Epoch, seconds: float) -> None:
+        """A step ends, whoever ends it."""
+        if self._timing:
+            _log_step_times(self._aggregator, epoch, seconds + self._wait_before_epoch, self.wait)
+        self.batches, self.in_batch = 0, False
+        self.wait = self._wait_before_epoch = 0.0
+
+    def batch_has_run(self) -> bool:
+        """A `break` or a checkpoint may stand above the batch's work or below. Its values tell."""
+        epochs = self._aggregator.timeline.open
+        if not (self.in_batch and self._drives and 0 < self.depth <= len(epochs)):
+            return False
+        epoch = epochs[self.depth - 1]
+        has_buffered = any(it.spec.hook not in TIMES for it in list(epoch.buffered.values()))
+        return bool(has_buffered or epoch.has_news or epoch.compiled)
+
+    def leave(self) -> None:
+        """After a `break` or an exception: end the last step. The next call ends the epoch."""
+        aggregator = self._aggregator
+        if self.is_over:
+            return
+        # The garbage collector may close an iterator anywhere, also in the midst of our own work.
+        if threading.get_ident() != self._thread or aggregator.lock._is_owned():  # type: ignore[attr-defined]
+            self._await_next_call()
+            return
+        with aggregator.lock, aggregator.left_loops.paused():
+            try:
+                self._end_last_step()
+            except Exception as error:  # Python ignores what a closing generator raises
+                aggregator.delivery.postpone_error(error, "The loop has ended.")
+            if self._owns_epoch:
+                self.park()
+            else:
+                self.drop()
+
+    def park(self) -> None:
+        """Set the epoch aside until the next call, so that the outer one goes on."""
+        aggregator, timeline = self._aggregator, self._aggregator.timeline
+        self._await_next_call()
+        if timeline.open is timeline.shared and len(timeline.open) == self.depth:
+            epoch = timeline.current
+            try:
+                aggregator.announce_end(epoch)
+            except Exception as error:
+                aggregator.delivery.postpone_error(error, "The loop has ended.")
+            timeline.park(epoch)
+            self._parked = epoch
+
+    def end_in_time(self) -> None:
+        """After the last batch. Under `Join`, other ranks need this one's help to finish theirs."""
+        aggregator = self._aggregator
+        with aggregator.lock:
+            aggregator.left_loops.end()
+            is_training = aggregator.timeline.stage(self.stage).is_training
+            aggregator.reducer.put_off_after = waits.HELD if is_training else None
+            try:
+                self.end()
+            except PutOff:
+                self.is_last_batch = True
+                self.park()
+            finally:
+                aggregator.reducer.put_off_after = None
+
+    def end(self) -> None:
+        """End the last step, and the epoch."""
+        aggregator = self._aggregator
+        with aggregator.lock, aggregator.left_loops.paused():
+            if self.is_over:
+                return
+            # A parked outer epoch comes back later, so this one may stand lower than it did.
+            depth = len(aggregator.timeline.open) + 1 if self._parked else self.depth
+            self._unpark()
+            try:
+                self._end_last_step()
+                while self._owns_epoch and len(aggregator.timeline.open) >= depth > 0:
+                    self._book.end_epoch()
+            except PutOff:
+                raise
+            except BaseException:
+                self.drop()
+                if self._owns_epoch:
+                    aggregator.abandon(aggregator.timeline.open[depth - 1 :])
+                raise
+            self.drop()
+
+    def drop(self) -> None:
+        """Take no more part. The epoch, if it is still open, is someone else's to end."""
+        self._unpark()
+        self.is_over = True
+        if self._aggregator.drivers.get((self._thread, self.stage)) is self:
+            del self._aggregator.drivers[self._thread, self.stage]
+
+    def save(self) -> dict[str, Any] | None:
+        """Return where the pass stands. A batch that has run counts as over, as a hook does."""
+        if not self._drives:
+            return None
+        has_run = self.batch_has_run()
+        is_done = self.is_last_batch and (has_run or not self.in_batch)
+        return {
+            "batches": self.batches + has_run,
+            "wait": self.wait if self._timing else None,
+            "step_is_over": has_run and (is_done or self.batches + 1 >= self._accumulate),
+            "epoch_is_over": is_done and self._owns_epoch,
+        }
+
+    def _await_next_call(self) -> None:
+        loop = LeftLoop(self._thread, self.end, True, self._handling)
+        self._aggregator.left_loops.waiting.append(loop)
+        self._aggregator.stop_quick_path()
+
+    def _unpark(self) -> None:
+        if self._parked is not None:
+            self._aggregator.timeline.unpark(self._parked)
+            self._parked = None
+
+    def _end_last_step(self) -> None:
+        has_run = self.batch_has_run()
+        self.is_last_batch &= has_run or not self.in_batch
+        self.in_batch = False
+        if has_run or self.batches:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        aggregator, timeline = self._aggregator, self._aggregator.timeline
+        if len(aggregator.drivers) > 1 or aggregator.left_loops.waiting:
+            aggregator.left_loops.end()
+            if len(timeline.open) > self.depth:
+                aggregator.end_loops(self.depth)
+        if len(timeline.open) > self.depth:
+            raise LogbookStateError(
+                f"A step of stage `{printable(self.stage)}` ends while an epoch of stage "
+                f"`{printable(timeline.current.stage)}` is open in it.\nEnd that epoch first."
+            )
+        self._book.end_step()
+        self.batches = 0  # under an adapter, the step may go on
+
+
+def resume_loops(book: "Logbook", aggregator: Aggregator, saved: dict[str, Any]) -> None:
+    """Go on from where each stage's loop stood in a state that has been loaded."""
+    for driver in aggregator.drivers.values():
+        driver.roll_back(saved.get(driver.stage))
+    for stage in reversed(saved):
+        finish = partial(_finish_saved_batch, book, aggregator, stage, saved[stage])
+        aggregator.left_loops.waiting.append(LeftLoop(threading.get_ident(), finish, False))
+    # Without a process group this waits for the next call, since one may yet start.
+    if aggregator.ranks.are_several():
+        aggregator.left_loops.end_for_reader(epochs_too=False)
+
+
+def _finish_saved_batch(book: "Logbook", aggregator: Aggregator, name: str, saved: Any) -> None:
+    """Do what the loop would have done next."""
+    timeline, stage = aggregator.timeline, aggregator.timeline.stage(name)
+    epoch = next((it for it in stage.epochs if it.resumed or it in timeline.open), None)
+    is_running = (threading.get_ident(), name) in aggregator.drivers
+    if not saved["step_is_over"] and not is_running:
+        stage.batches = saved["batches"]
+    if epoch is None:
+        return
+    with aggregator.lock:
+        if saved["step_is_over"]:
+            if saved["wait"] is not None:
+                _log_step_times(aggregator, epoch, epoch.clock.seconds("step"), saved["wait"])
+            running, aggregator.drivers = aggregator.drivers, {}  # they took no part in this step
+            try:
+                aggregator.end_step(epoch)
+            finally:
+                aggregator.drivers, epoch.has_news = running, False
+        if epoch.resumed:
+            epoch.clock.pause()
+            if saved["epoch_is_over"]:
+                driver = StepDriver(book, aggregator, name, 1, False)
+                driver.begin()
+                driver.is_last_batch = stage.may_repeat_epoch = True
+                driver.park()
+
+
+def _log_step_times(aggregator: Aggregator, epoch: Epoch, seconds: float, wait: float) -> None:
+    log_time(aggregator, epoch, "time/step", seconds, STEPS_TIMING)
+    log_time(aggregator, epoch, "time/data", wait, STEPS_TIMING)
+
+
+def log_time(aggregator: Aggregator, epoch: Epoch, key: str, seconds: float, source: str) -> None:
+    """Log seconds at the stage's default level. `source` stands for a hook, and no rule applies."""
+    series = epoch.series.get(key)
+    if series is None or series.spec.hook != source:
+        is_training = aggregator.timeline.is_training(epoch)
+        spec = Spec(key, source, is_training, not is_training, "mean")
+        site = aggregator.reporter.call_site()[0]
+        try:
+            epoch.keys.check(spec, site)
+        except KeyConflictError as error:
+            aggregator.delivery.postpone_error(error, "The time is not logged.")
+            return
+        series = epoch.declare(spec, site)
+        aggregator.has_own_values = True
+    if len(series.buffer) < series.capacity:
+        series.buffer.append((seconds, 1))
+        epoch.buffered[key] = series
+    else:
+        epoch.add(series, seconds, 1)

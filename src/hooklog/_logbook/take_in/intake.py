@@ -1,0 +1,281 @@
+"""Judging a call to `log()` in full. The logbook's quick path skips this for a repeated call."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, cast
+
+from hooklog._core.errors import HookLogError
+from hooklog._core.levels import NOWHERE, Levels
+from hooklog._core.registry import Registry, Verdicts
+from hooklog._core.rule import Hook, Rule, hook_name
+from hooklog._core.text import did_you_mean, plain, printable
+from hooklog._core.validator import Ruling, Validator
+from hooklog._logbook.aggregator import Aggregator
+from hooklog._logbook.errors import InvalidLogError, between_epochs, both_levels_off
+from hooklog._logbook.hold.epoch import Epoch, Series
+from hooklog._logbook.hold.exact import REDUCTIONS, Reduce
+from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.hold.metrics import is_metric, waits_for_ranks
+from hooklog._logbook.take_in.hooks import LogbookTracker
+from hooklog._logbook.take_in.torch_state import is_compiling, is_recomputing
+from hooklog._logbook.take_in.values import (
+    LazyScalar,
+    Number,
+    as_number,
+    check_name,
+    check_value,
+    check_weight,
+)
+
+Items = Iterable[tuple[str, Any]]
+# What stands for the hook in a logbook with no rules, by whether the open stage trains.
+_NO_HOOK = {True: "training", False: "evaluation"}
+_STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "epoch-default"})
+_METRIC_DEFAULTS = Rule.epoch_default()
+_MOST_IN_A_STEP = 4096  # values of one key: more than any gradient accumulation
+
+
+class CallOptions(NamedTuple):
+    """The options of one call."""
+
+    hook: Hook | None
+    on_step: bool | None
+    on_epoch: bool | None
+    reduce: Reduce
+    weight: Any
+    sync: bool
+
+
+class Intake:
+    """Checks the calls to `log` and `log_dict`, and adds their values to the right epoch."""
+
+    def __init__(self, validator: Validator, aggregator: Aggregator, has_rules: bool) -> None:
+        self.validator = validator
+        self.aggregator = aggregator
+        self.tracker: LogbookTracker | None = None
+        self.same_hook: Mapping[str, str] = {}
+        self._defaults = None if has_rules else Validator(_STAGE_DEFAULTS)
+        # The quick path finds the legal calls in `rules.verdicts`. With no rules, they are here.
+        self.verdicts: dict[object, Verdicts] = {}
+        self._logged_in_forward: set[str] = set()
+
+    @property
+    def rules(self) -> "Validator | Intake":
+        return self.validator if self._defaults is None else self
+
+    def admit(self, items: Items, call: CallOptions) -> None:
+        """Log all of `items`, or raise. In warn mode, the numbers refused go to the summary."""
+        aggregator = self.aggregator
+        if is_compiling() and not aggregator.closed:  # it cannot trace a lock
+            scope = self.validator.running.stack[-1]
+            hook = scope.name if call.hook is None else call.hook
+            self._add(aggregator.timeline.current, items, call._replace(hook=hook), scope.key)
+            return
+        with aggregator.lock:
+            if (refusal := aggregator.refusal()) is not None:
+                for name, value in items:
+                    aggregator.summarise(aggregator.refuse(refusal, name, value))
+            else:
+                aggregator.left_loops.end()
+                self._admit(items, call)
+
+    def repeat(self, series: Series, value: object, weight: object) -> bool:
+        """Log a call whose options `series` has accepted before, if its numbers are sound."""
+        number, share = as_number(value), _sound_weight(weight)
+        if number is None or share is None:
+            return False
+        self._append(series, number, share)
+        return True
+
+    def repeat_all(self, values: Mapping[str, object], call: CallOptions) -> bool:
+        """Log all of `values` if each repeats an accepted call, else none."""
+        key = self.validator.running.stack[-1].key if call.hook is None else call.hook
+        try:
+            known = [self.aggregator.quick[name] for name in values]
+            verdicts = self.rules.verdicts[key]
+            for it in known:
+                has_levels = it.on_step is call.on_step and it.on_epoch is call.on_epoch
+                has_options = it.sync is call.sync and it.reduce == call.reduce
+                if not (has_levels and has_options and it.hook == key and it.verdicts is verdicts):
+                    return False
+        except (KeyError, TypeError, ValueError):
+            return False
+        numbers, share = list(map(as_number, values.values())), _sound_weight(call.weight)
+        if share is None or any(number is None for number in numbers):
+            return False
+        for series, number in zip(known, numbers, strict=True):
+            self._append(series, number, share)
+        return True
+
+    def _append(self, series: Series, number: Number, weight: Number) -> None:
+        if type(number) is type(weight) is float and len(series.buffer) < series.capacity:
+            series.buffer.append((number, weight))
+            series.buffered[series.name] = series
+            return
+        aggregator = self.aggregator
+        with aggregator.lock:
+            series.owner.add(series, number, weight)
+            if series.step.count > _MOST_IN_A_STEP:
+                aggregator.tell_if_steps_never_end(series.owner)
+                aggregator.delivery.finish()
+
+    def _admit(self, items: Items, call: CallOptions) -> None:
+        scope, thread = self.validator.running.in_force()
+        hook = scope.name if call.hook is None else hook_name(call.hook)
+        epoch = None
+        if self.tracker is not None and isinstance(hook, str | None):
+            epoch = self.tracker.epoch_of(hook, scope)
+        epoch = epoch or self.aggregator.timeline.current_for(thread)
+        items = self._without_repeats(items, epoch, hook)
+        key = scope.key if call.hook is None else hook
+        self.aggregator.summarise(self._add(epoch, items, call._replace(hook=hook), key))
+        if self.tracker is not None:
+            self.tracker.catch_up(scope.name)
+
+    def _without_repeats(self, items: Items, epoch: Epoch, hook: str | None) -> Items:
+        """Leave out the values of code that runs for the second time."""
+        if is_recomputing():
+            logged = self._logged_in_forward
+        else:
+            self._logged_in_forward.update(name for name, _ in items if isinstance(name, str))
+            if hook is None or hook != epoch.repeated_hook:
+                return items
+            logged = epoch.restored_names
+        return [item for item in items if not (isinstance(item[0], str) and item[0] in logged)]
+
+    def _add(self, epoch: Epoch, items: Items, call: CallOptions, key: object) -> dict[str, float]:
+        """Add `items` to `epoch`, and return those that were refused in warn mode."""
+        validator = self.validator
+        if self._defaults is not None and call.hook is None:
+            validator = self._defaults
+            call = call._replace(hook=_NO_HOOK[self.aggregator.timeline.is_training(epoch)])
+            if not is_compiling():
+                self.verdicts[None] = validator.registry.verdicts[call.hook]
+        accepted = []
+        refused: dict[str, float] = {}
+        for name, value in items:
+            try:
+                accepted.append(self._check(validator, epoch, name, value, call))
+            except HookLogError as error:
+                refused |= self.aggregator.refuse(error, name, value)
+        for spec, site, value, weight in accepted:
+            series = self._store(epoch, spec, site, value, weight)
+            if series is not None:
+                self._accept_repeats(series, call, key)
+        return refused
+
+    def _check(
+        self, validator: Validator, epoch: Epoch, name: str, value: Any, call: CallOptions
+    ) -> tuple[Spec, str, Any, Any]:
+        """Return how the value is logged, the user's line, the value and its weight; or raise."""
+        metric = is_metric(value)
+        on_step, on_epoch = call.on_step, call.on_epoch
+        if metric:
+            on_step, on_epoch = _METRIC_DEFAULTS.fill(on_step, on_epoch)
+        if self._defaults is not None and not validator.registry:
+            problem = "this logbook has no rules for hooks.\nOpen no hook, or give it a Registry."
+            raise InvalidLogError(name, "hook", problem)
+        verdict = validator.judge(call.hook, on_step, on_epoch, stage=epoch.stage)
+        spec = self._spec_of(name, self._levels_of(verdict), call, metric)
+        is_in_no_hook = validator is self._defaults and not is_compiling()
+        if spec.on_epoch and is_in_no_hook and self.aggregator.timeline.is_between_epochs():
+            raise between_epochs(spec.name)
+        if metric:
+            self._check_metric(epoch, spec, value)
+        else:
+            value = check_value(name, value)
+        weight, site = check_weight(name, call.weight), ""
+        if spec.name not in epoch.series or epoch.series[spec.name].spec != spec:
+            site = "compiled code" if is_compiling() else self.aggregator.reporter.call_site()[0]
+            epoch.keys.check(spec, site)
+        return spec, site, value, weight
+
+    def _levels_of(self, verdict: Ruling) -> Levels:
+        levels, fault = verdict
+        if fault is not None:
+            if levels == NOWHERE:
+                raise fault
+            outcome = f"It is logged with on_step={levels[0]}, on_epoch={levels[1]}."
+            self.aggregator.reporter.report(fault, outcome)
+        return levels
+
+    def _spec_of(self, name: str, levels: Levels, call: CallOptions, metric: bool) -> Spec:
+        name, reduce = check_name(name), call.reduce
+        hook = plain(hook_name(cast(Hook, call.hook)))
+        if levels == NOWHERE:
+            raise both_levels_off(name, hook)
+        if not isinstance(reduce, str) or reduce not in REDUCTIONS:
+            problem = f"reduce={reduce!r:.60} is unknown.{did_you_mean(str(reduce), REDUCTIONS)}"
+            fix = f"Pass one of {', '.join(REDUCTIONS)}, or log a metric object."
+            raise InvalidLogError(name, "reduce", f"{printable(problem)}\n{fix}")
+        if not isinstance(call.sync, bool):
+            raise InvalidLogError(name, "sync", "sync must be True or False.")
+        hook = self.same_hook.get(hook, hook)
+        return Spec(name, hook, *levels, cast(Reduce, plain(reduce)), call.sync, metric)
+
+    def _check_metric(self, epoch: Epoch, spec: Spec, metric: Any) -> None:
+        holders = [it for it in self.aggregator.timeline.all_epochs() if it.metrics.holds(metric)]
+        if spec.on_step:
+            problem = (
+                "a metric object has only an epoch value.\nLeave on_step out. For a step value, "
+                "log what the metric returns for the batch, under another name."
+            )
+        elif hasattr(metric, "items"):
+            problem = "it is a collection of metrics.\nLog them all: log_dict(dict(it.items()))."
+        elif holders and holders != [epoch]:
+            problem = (
+                f"the same metric object is in use in stage `{printable(holders[0].stage)}`, whose "
+                "batches it would mix in.\nMake one object for each stage."
+            )
+        elif epoch.metrics.logged.get(spec.name, (spec, metric))[1] is not metric:
+            problem = "another metric object has this name in this epoch.\nMake the metric once."
+        elif not epoch.sync and waits_for_ranks(metric, self.aggregator.ranks):
+            problem = (
+                "this epoch has sync=False, but the metric's compute() would wait for the other "
+                "ranks.\nMake the metric with sync_on_compute=False."
+            )
+        else:
+            return
+        raise InvalidLogError(spec.name, "value", problem)
+
+    def _store(self, epoch: Epoch, spec: Spec, site: str, value: Any, weight: Any) -> Series | None:
+        """Add the value. Return its series if a call like it may take the quick path."""
+        series = epoch.declare(spec, site)
+        if spec.is_metric:
+            if epoch.metrics.add(spec, value):
+                self.aggregator.reporter.warn(
+                    f"The metric `{printable(spec.name)}` has lost the updates from before the "
+                    "resume, so this epoch's value covers only the later batches.\nSave the metric "
+                    "with your checkpoint; for torchmetrics, call its persistent(True)."
+                )
+        elif is_compiling():
+            epoch.add_compiled(series, value, weight)
+        else:
+            epoch.add(series, value, weight)
+            if spec.reduce == "finitemean":  # its steps are meant to have gaps
+                self.aggregator.delivery.not_finite.add((epoch.stage, spec.name))
+            if epoch.sync:
+                self.aggregator.courier.connect()
+            return series
+        return None
+
+    def _accept_repeats(self, series: Series, call: CallOptions, key: object) -> None:
+        self.aggregator.has_own_values = True
+        try:
+            verdicts = self.rules.verdicts[key]
+            verdicts[call.on_step][call.on_epoch]  # in warn mode, the call may have a fault
+        except (KeyError, TypeError):
+            return
+        series.on_step, series.on_epoch = call.on_step, call.on_epoch
+        series.hook, series.verdicts = key, verdicts
+        self.aggregator.allow_quick_path(series.owner, series)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "tracker": None, "verdicts": {}}
+
+
+def _sound_weight(weight: object) -> Number | None:
+    """Return `weight` if it is a sound number, or on a device, where that cannot be checked."""
+    number = as_number(weight)
+    is_sound = type(number) is float and 0 <= number < math.inf
+    return number if is_sound or isinstance(number, LazyScalar) else None
