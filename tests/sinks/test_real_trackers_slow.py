@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
-from hooklog import HookLogWarning, InvalidLogError, Record
+from hooklog import HookLogWarning, InvalidLogError, Logbook, Record
 from hooklog.sinks import TensorBoardSink, TrackerSink
 from tests.sinks.loops import SERIES, TWO_COUNTERS, logbook, reinforce, train
 
@@ -73,6 +73,15 @@ def test_tensorboard_shows_a_new_run_beside_the_old(tmp_path, loop, series, same
         loop(sink if same_sink else TensorBoardSink(tmp_path))
     for folder in (".", "rerun-1", "rerun-2"):
         assert read_events(tmp_path / folder) == series
+
+
+def test_tensorboard_spares_the_old_run_also_if_the_new_one_has_a_larger_window(tmp_path):
+    for window in (2, 4):
+        with Logbook(sinks=[TensorBoardSink(tmp_path)], window=window) as book:
+            for _ in book.steps(range(4), timing=False):
+                book.log("x", window)
+    assert read_events(tmp_path) == {"x": [(1, 2), (3, 2)]}
+    assert read_events(tmp_path / "rerun-1") == {"x": [(3, 4)]}
 
 
 def test_tensorboard_tells_new_runs_from_resumes_by_where_they_begin(tmp_path):

@@ -95,6 +95,8 @@ class Aggregator:
         if self.drivers and (driver := self.drivers.get((threading.get_ident(), epoch.stage))):
             driver.on_step_end(epoch, seconds)
         if epoch.first_keys is None:
+            if timeline.is_training(epoch) and not (timeline.steps.following or number):
+                self.delivery.announce_start()
             unfinished.before_first_step(timeline, epoch, number is not None)
         if courier.window:
             epoch.fill_window()

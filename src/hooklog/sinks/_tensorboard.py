@@ -37,6 +37,7 @@ class TensorBoardSink(TrackerSink):
         super().__init__(self._write)
         self._log_dir = _local_folder(log_dir)
         self._names = SeriesNames(clean=_as_utf8)
+        self._starts_over = False
         self._begin_attempt()
 
     def __call__(self, record: Record) -> None:
@@ -57,6 +58,9 @@ class TensorBoardSink(TrackerSink):
             self._spare_earlier_run(self._names.of(record), record.step)
         super().__call__(record)
 
+    def _note_start(self) -> None:
+        self._starts_over = True
+
     def _axis_of(self, record: Record) -> str | None:
         return None if record.level == "summary" else record.stage
 
@@ -75,7 +79,8 @@ class TensorBoardSink(TrackerSink):
         if self._earlier_run is None:
             folder = self._path.parent if self._path else self._folder()
             files = sorted(path for path in folder.glob("*tfevents*") if path != self._path)
-            self._earlier_run = _series_at_risk(files, names, step)
+            self._earlier_run = _series_at_risk(files, names, 0 if self._starts_over else step)
+        self._starts_over = False
         if any(step <= self._earlier_run.get(name, -1) for name in names):
             folder = self._log_dir / f"rerun-{self._reruns() + 1}"
             folder.mkdir()

@@ -84,6 +84,12 @@ class Delivery:
             if hasattr(type(sink), "_note_ended_step") and not self.muted:
                 sink._note_ended_step(step)  # type: ignore[attr-defined]
 
+    def announce_start(self) -> None:
+        """Say that training begins at step 0. A sink cannot tell so from a window's record."""
+        for sink in self.sinks:
+            if hasattr(type(sink), "_note_start") and not self.muted:
+                sink._note_start()  # type: ignore[attr-defined]
+
     def send_step(self, record: Record, to_sinks: bool) -> None:
         """Deliver the step of a single process. This is the quick way to do all of it."""
         if self.derived.by_name or not math.isfinite(sum(record.values.values())):
