@@ -96,7 +96,7 @@ for write in (
     lambda: open("locked/new.txt", "w"),
     lambda: open("locked/old.txt", "w"),
 ):
-    with unittest.TestCase().assertRaisesRegex(PermissionError, ": '(best.pt|locked/...\\.txt)'"):
+    with unittest.TestCase().assertRaisesRegex(PermissionError, ": b?'(best.pt|locked/...\\.txt)'"):
         write()
 """
     assert "without Linux's Landlock" in run(tmp_path, code, prepare=lose_landlock).errors

@@ -55,7 +55,8 @@ class TensorBoardSink(TrackerSink):
             self._begin_attempt()
         self._last[kind] = record
         if record.level != "summary":  # a script may log one before it loads its checkpoint
-            self._spare_earlier_run(self._names.of(record), record.step)
+            self._spare_earlier_run(self._names.of(record), 0 if self._starts_over else record.step)
+            self._starts_over = False
         super().__call__(record)
 
     def _note_start(self) -> None:
@@ -79,8 +80,7 @@ class TensorBoardSink(TrackerSink):
         if self._earlier_run is None:
             folder = self._path.parent if self._path else self._folder()
             files = sorted(path for path in folder.glob("*tfevents*") if path != self._path)
-            self._earlier_run = _series_at_risk(files, names, 0 if self._starts_over else step)
-        self._starts_over = False
+            self._earlier_run = _series_at_risk(files, names, step)
         if any(step <= self._earlier_run.get(name, -1) for name in names):
             folder = self._log_dir / f"rerun-{self._reruns() + 1}"
             folder.mkdir()
