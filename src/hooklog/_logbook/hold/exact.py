@@ -8,6 +8,7 @@ import math
 import operator
 from array import array
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Literal, NamedTuple, get_args
 
 Reduce = Literal["mean", "nanmean", "finitemean", "sum", "rate", "min", "max", "last"]
@@ -76,17 +77,15 @@ def _exact_sum(numbers: Sequence[float]) -> int:
 
 def _few_terms(values: Sequence[float]) -> Sequence[float]:
     """Return a few floats, usually one or two, with exactly the sum of `values`."""
-    rest = list(values)
     terms: list[float] = []
     try:
-        while math.isfinite(term := math.fsum(rest)):
-            if not term:
-                return terms
+        term = math.fsum(values)
+        while term and math.isfinite(term):
             terms.append(term)
-            rest.append(-term)
+            term = math.fsum(chain(values, [-it for it in terms]))
     except (ValueError, OverflowError):
-        pass
-    return values
+        return values
+    return values if term else terms
 
 
 def _weighted_sum(values: Sequence[float], weights: Sequence[float]) -> Part:
