@@ -52,7 +52,7 @@ class Validator:
         self.verdicts = self._registry.verdicts
         self.running = RunningHooks([])
         self.trackers: tuple[StageTracker, ...] = ()
-        self.is_guarded: bool = vars(self).get("is_guarded", False)  # @guard enters its hooks
+        self.is_guarded: bool = getattr(self, "is_guarded", False)  # @guard enters its hooks
         self.logbooks = 0  # how many open ones share this validator
         self._own_tracker = StageTracker(self._registry.loop, self._reporter)
         self._has_stages = bool(self._registry.loop)
