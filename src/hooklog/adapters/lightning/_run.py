@@ -104,10 +104,7 @@ class Run:
         if known is None or known[0] != (levels, type(value), _options_of(call)):
             return False
         _, series, step_key = known
-        weight = _batches.given_size(call)
-        if weight is None:
-            is_mean = series.on_epoch and series.reduce_fx == "mean"
-            weight = self.batch.size(name, self.reporter) if is_mean else 1
+        weight = self._weight(call, series)
         self.book.log(
             name,
             value,
@@ -127,10 +124,7 @@ class Run:
         found = self.table.series_of(call, stage, hook, self.loader, levels)
         pairs = [(series, value) for series, (_, value) in zip(found, call.items, strict=True)]
         numbers = {series.name: value for series, value in pairs if not series.metric_attribute}
-        weight = _batches.given_size(call)
-        if weight is None:
-            is_mean = numbers and levels.on_epoch and found[0].reduce_fx == "mean"
-            weight = self.batch.size(found[0].name, self.reporter) if is_mean and self.batch else 1
+        weight = self._weight(call, found[0] if numbers else None)
         if self.batch is None:
             self.enter(stage)
         if numbers:
@@ -152,6 +146,15 @@ class Run:
             if self.batch and not series.metric_attribute and series.name != "step":
                 options = levels, type(value), _options_of(call)
                 self._accepted[hook, series.name] = options, series, step_key
+
+    def _weight(self, call: Call, series: LoggedKey | None) -> float:
+        """The given batch size, or the batch's own for an epoch mean. Metrics pass no series."""
+        given = _batches.given_size(call)
+        if given is not None:
+            return given
+        if self.batch and series and series.on_epoch and series.reduce_fx == "mean":
+            return self.batch.size(series.name, self.reporter)
+        return 1
 
     def add(self, series: LoggedKey, values: dict[str, Any], weight: float = 1) -> None:
         """Give the logbook `values`, with the options of `series`."""
