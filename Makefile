@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile
+# The tests import a small part of what is installed, so Python compiles it on first use.
+INSTALL := pip install --quiet --no-compile
 
 # The tests start many processes, each of which would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -58,7 +60,7 @@ test-tensorflow: .venv/tensorflow .venv/lowest-frameworks
 overlays: $(patsubst .ci/%.txt,.venv/%,$(wildcard .ci/*.txt))
 .venv/%: .ci/%.txt | .venv/ready
 	rm -rf $@
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ --requirement $<
+	$(BIN)/python -m $(INSTALL) --no-deps --target $@ --requirement $<
 
 .venv/ready: GROUP := dev
 .venv-demo/ready: GROUP := demo
@@ -66,5 +68,5 @@ $(CORE)/ready: GROUP := core-test
 %/ready: pyproject.toml
 	$(PYTHON) -m venv $*
 	$*/bin/python -m pip install --quiet 'pip>=25.1'
-	$*/bin/python -m pip install --quiet --editable . --group $(GROUP)
+	$*/bin/python -m $(INSTALL) --editable . --group $(GROUP)
 	touch $@
