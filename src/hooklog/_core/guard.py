@@ -12,10 +12,10 @@ from hooklog._core import suspend
 from hooklog._core.errors import RuleError
 from hooklog._core.registry import Registry
 from hooklog._core.reporter import OnViolation
+from hooklog._core.suspend import Method
 from hooklog._core.validator import Validator
 
 Class = TypeVar("Class", bound=type)
-Method = Callable[..., Any]
 _KEYWORD_ONLY = sys.maxsize  # a position that no argument reaches
 _NAME_IS_TAKEN = "@guard needs the attribute `validator` for itself. Rename yours."
 
@@ -127,9 +127,8 @@ def _replace_method(
     functools.update_wrapper(wrapper, method)
     vars(wrapper)["_guarded"] = wrapper
     vars(wrapper)["__signature__"] = inspect.signature(method)  # getfullargspec ignores __wrapped__
-    wrapper.__code__ = (
-        wrapper.__code__.replace()
-    )  # torch.compile limits compilations by code object
+    # torch.compile limits the compilations of each code object, so each wrapper gets its own.
+    wrapper.__code__ = wrapper.__code__.replace()
     setattr(cls, name, wrapper)
 
 

@@ -52,9 +52,6 @@ class StageTracker:
         self.loop = loop
         self._reporter = reporter
         self._thread = _ThreadState()
-        self._endings = {
-            name: {loop.step_ends[name], *stage.end[-1:]} for name, stage in loop.stages.items()
-        }
 
     def open_epochs(self) -> list[OpenEpoch]:
         """Return the open epochs, innermost last."""
@@ -181,9 +178,8 @@ class StageTracker:
             epoch.interrupted.append(hook)
             epoch.cut_short = True
             return
-        if hook in self._endings[epoch.stage]:
-            self._thread.just_left = None  # while sinks run, and if one raises
-            self._finish(hook, epoch)
+        self._thread.just_left = None  # while sinks run, and if one raises
+        self._finish(hook, epoch)
         self._thread.just_left = (hook, epoch.stage)
 
     def _finish(self, hook: str, epoch: OpenEpoch) -> None:
