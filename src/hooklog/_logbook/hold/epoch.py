@@ -243,6 +243,12 @@ class Epoch(OpenEpoch):
         else:
             self.steps = 0
 
+    def keys_of_this_step(self, level: str) -> list[str]:
+        """Return the keys at `level` that have got a value in the step under way."""
+        now = self.window_steps if level == "step" else self.steps
+        holding = [it for it in self.holding(level) if it.accumulator(level).at in (None, now)]
+        return [str(series.spec.key(level)) for series in holding]
+
     def waiting_names(self) -> list[str]:
         holding = (*self.holding("step"), *self.holding("epoch"))
         return list(dict.fromkeys([*(series.name for series in holding), *self.metrics.logged]))
