@@ -110,3 +110,14 @@ def test_only_a_logbooks_time_keys_are_left_out_and_they_alone_do_not_pass():
     found = [(each.section, each.key) for each in compare_runs("a", "b").mismatched]
     assert found == [("step", "lifetime/x"), ("dump", "time/x")]
     assert str(compare_runs("times-a", "times-b")).startswith("Nothing was compared")
+
+
+def test_a_rate_is_left_out_in_its_own_stage_alone():
+    for name, x in (("a", 1), ("b", 2)):
+        with RunRecorder(name, overwrite=True) as recorder:
+            recorder._note_timed("train", "x")
+            recorder(step(0, x=x))
+            recorder(step(0, stage="val", x=x))
+    result = compare_runs("a", "b")
+    assert result.left_out == ["time/rate/x"]
+    assert [each.key for each in result.mismatched] == ["val/x"]

@@ -41,7 +41,7 @@ def compare_runs(
     """Compare two recorded runs, and find the first step and key at which they differ.
 
     Floats are equal if |a - b| <= atol + rtol * max(|a|, |b|). All else must be the same.
-    A logbook's keys that start with `time/` are left out.
+    A logbook's `time/` keys and its rates are left out, since they depend on the clock.
 
     Args:
         a: The folder of one run.

@@ -55,6 +55,7 @@ class RunRecorder:
         self._step: int | None = None  # the step at which a snapshot is taken
         self._ended_step = -math.inf
         self._labels: Counter[str] = Counter()
+        self._stored_as: dict[tuple[str, str], str] = {}  # by stage and key
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if overwrite:
@@ -77,6 +78,8 @@ class RunRecorder:
         try:
             if level not in LEVELS or not isinstance(stage, str):
                 raise ValueError(f"its level is {level!r} and its stage {stage!r}")
+            if self._stored_as:
+                values = {self._stored_as.get((stage, key), key): it for key, it in values.items()}
             step = _as_step(step)
             line = {
                 "level": level,
@@ -161,6 +164,11 @@ class RunRecorder:
     def _note_ended_step(self, step: int) -> None:
         """A logbook calls this, since steps on a device or on several ranks are delivered late."""
         self._step = self._ended_step = step
+
+    def _note_timed(self, stage: str, key: str) -> None:
+        """A logbook calls this for a rate. Under `time/`, comparisons leave it out."""
+        if not key.startswith("time/"):
+            self._stored_as[stage, key] = f"time/rate/{key}"
 
     def _store(self, head: dict[str, Any], sections: dict[str, Any]) -> None:
         """Store all or nothing. Arrays go first, so that a line never names an incomplete file."""
