@@ -1,6 +1,8 @@
 import pickle
 import random
+import re
 import shutil
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,10 +12,12 @@ import pytest
 import torch
 import wandb
 from accelerate import Accelerator, skip_first_batches
+from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import GradientAccumulationPlugin
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from hooklog import HookLogWarning, InvalidLogError, LogbookStateError, Registry, Stage
+from hooklog.adapters._padding import tell_of_repeats
 from hooklog.adapters.accelerate import attach
 from tests.adapters.accelerate_kit import (
     Tracker,
@@ -374,6 +378,41 @@ def test_a_part_of_an_evaluation_is_left_out_with_a_warning(tmp_path):
     with book.epoch("eval"):
         book.log("x", 3, hook="eval_step")
     assert tracker.series("eval/x") == [(0, 3)]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, size):
+        self.size = size
+
+    def __iter__(self):
+        return iter(range(self.size))
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return self.size
+
+
+@pytest.mark.parametrize("dataset", [range, SizedStream, Stream])
+@pytest.mark.parametrize("split_batches", [False, True])
+@pytest.mark.parametrize(("size", "drop_last"), [(9, False), (16, False), (9, True)])
+def test_the_warning_counts_the_samples_that_the_ranks_repeat(
+    dataset, split_batches, size, drop_last
+):
+    accelerator, _ = start()
+    plain = torch.utils.data.DataLoader(dataset(size), batch_size=4, drop_last=drop_last)
+    shards = [
+        prepare_data_loader(plain, None, 2, rank, split_batches=split_batches) for rank in (0, 1)
+    ]
+    samples = [int(sample) for shard in shards for batch in shard for sample in batch]
+    count = len(samples) - len(set(samples))
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        tell_of_repeats(attach(accelerator), shards[0])
+    wanted = [f"repeats {count} samples"] if count else []
+    if dataset is Stream and not drop_last:
+        wanted = [f"may repeat up to {3 if split_batches else 7} samples"]
+    assert [re.search("loader (.*) to even", str(it.message))[1] for it in told] == wanted
 
 
 def test_a_prepared_loader_pickles_without_hooklog():

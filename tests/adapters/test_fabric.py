@@ -5,6 +5,7 @@ import pickle
 import random
 from enum import Enum
 from functools import partial
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,7 @@ def make_fabric(**options):
 
 
 def csv_rows(logger):
-    logger.save()
+    """Closing the logbook has the logger write its last rows."""
     with open(logger.experiment.metrics_file_path, newline="") as file:
         return [{key: float(it) for key, it in row.items() if it} for row in csv.DictReader(file)]
 
@@ -72,6 +73,7 @@ def test_a_modules_own_log_honours_its_options_and_its_hook(tmp_path, model_clas
     train(fabric, book)
     with pytest.raises(LoggingForbiddenError, match="on_train_end"):
         fabric.call("on_train_end")
+    book.close()
     assert csv_rows(fabric.logger) == [{"mean": 3.5, "step": 3}]
 
 
@@ -316,6 +318,52 @@ def test_only_a_state_from_after_the_last_training_batch_ends_its_epoch():
         states.append(book.state_dict())
     kept.close()
     assert [delivers_on_loading(state) for state in states] == [False] * 4 + [True]
+
+
+def cycled(loader):
+    while True:
+        yield from loader
+
+
+@pytest.mark.parametrize(
+    ("size", "reads_ahead", "done"),
+    [(3, False, 4), (3, False, 6), (10, False, 8), (10, False, 10), (4, True, 7)],
+)
+def test_a_loader_that_is_cycled_or_read_ahead_ends_no_epoch(size, reads_ahead, done):
+    def run(first):
+        book = attach(fabric := make_fabric())
+        loader = fabric.setup_dataloaders(data())
+        endless = cycled(loader)
+        if first:
+            book.load_state_dict(states[first])
+            book.move_to(epoch=first // size)
+        for epoch in range(first // size, 3):
+            batches = pairwise(chain(loader, [None])) if reads_ahead else islice(endless, size)
+            with book.epoch("train"):
+                for count, _ in enumerate(batches, epoch * size + 1):
+                    if count > first:
+                        book.log("x", count, on_step=False, on_epoch=True, hook="training_step")
+                        book.end_step()
+                        states[count] = book.state_dict()
+        return fabric.logger.rows
+
+    states = {}
+    whole = run(0)
+    assert run(done) == [row for row in whole if row[1] >= done - 1]
+
+
+def test_with_stages_a_state_from_an_epochs_start_does_not_end_that_epoch():
+    book = attach(fabric := make_fabric(), registry=Registry.from_stages(STAGES))
+    loader = fabric.setup_dataloaders(data())
+    for _ in range(2):
+        with book.hook("start"):
+            book.log("lr", 1.0)
+            state = book.state_dict()
+        for batch in loader:
+            fabric.call("training_step", batch)
+        fabric.call("finish")
+    attach(fabric := make_fabric(), registry=Registry.from_stages(STAGES)).load_state_dict(state)
+    assert fabric.logger.rows == []
 
 
 def test_a_loader_gives_the_same_batches_and_pickles_without_hooklog():

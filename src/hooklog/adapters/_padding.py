@@ -1,29 +1,50 @@
 """The samples that Accelerate repeats, so that all ranks have a full last batch."""
 
-from collections.abc import Sized
 from typing import Any
 
-from accelerate.data_loader import BatchSamplerShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, IterableDatasetShard
+from torch.utils.data import IterableDataset
 
 from hooklog.integration import AdapterLogbook
 
 
 def tell_of_repeats(book: AdapterLogbook, loader: Any) -> None:
-    """Warn once if an evaluation's loader repeats samples."""
-    shards = (getattr(loader, name, None) for name in ("batch_sampler", "sampler"))
-    shard = next((it for it in shards if isinstance(it, BatchSamplerShard)), None)
-    if shard is None:
-        book.tell_of_repeats(loader)
+    """Warn once if an evaluation's loader repeats samples, or may do so."""
+    samples, multiple = _padding_of(loader)
+    if multiple == 1:
+        book.tell_of_repeats(loader)  # the user's own sampler may repeat some
         return
-    sampler = getattr(shard.batch_sampler, "sampler", None)
-    pads = shard.even_batches and shard.batch_size and not shard.drop_last
-    if not pads or not isinstance(sampler, Sized):
-        return
-    size = shard.batch_size * (1 if shard.split_batches else shard.num_processes)
-    if count := -len(sampler) % size:
-        samples = "1 sample" if count == 1 else f"{count} samples"
+    try:
+        count = -len(samples) % multiple
+    except (TypeError, NotImplementedError):  # a stream need not have a length
+        count, repeats = multiple - 1, "may repeat up to"
+    else:
+        repeats = "repeats"
+    if count:
         book.warn(
-            f"This evaluation's loader repeats {samples} to even out the ranks, which biases "
-            "values that are logged from its batches.\nLog what accelerator.gather_for_metrics() "
-            f"returns, on the first rank, or evaluate on a multiple of {size} samples."
+            f"This evaluation's loader {repeats} {count} sample{'s' * (count > 1)} to even out the "
+            "ranks, which biases values that are logged from its batches.\nLog what "
+            "accelerator.gather_for_metrics() returns, on the first rank, or evaluate on a "
+            f"multiple of {multiple} samples."
         )
+
+
+def _padding_of(loader: Any) -> tuple[Any, int]:
+    """Return what holds the samples, and to a multiple of what number Accelerate fills them up."""
+    dataset, batches = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
+    if isinstance(loader, DataLoaderDispatcher):
+        if getattr(batches, "drop_last", False):
+            return None, 1
+        if isinstance(dataset, IterableDataset) and batches is not None:
+            return dataset, loader.state.num_processes
+        return getattr(batches, "sampler", None), loader.state.num_processes
+    for shard in (dataset, batches, getattr(loader, "sampler", None)):
+        if isinstance(shard, IterableDatasetShard):
+            samples = shard.dataset
+        elif isinstance(shard, BatchSamplerShard) and shard.even_batches:
+            samples = getattr(shard.batch_sampler, "sampler", None)
+        else:
+            continue
+        if shard.batch_size and not shard.drop_last:
+            return samples, shard.batch_size * (1 if shard.split_batches else shard.num_processes)
+    return None, 1

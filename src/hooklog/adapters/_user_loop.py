@@ -7,25 +7,40 @@ from hooklog import Record, Registry
 from hooklog.integration import AdapterLogbook, Carrier, printable
 
 _EPOCH_IS_OVER = "epoch_is_over"
+_IS_ONE_PASS = "epoch_is_one_pass"
 
 
 class LoopLogbook(AdapterLogbook):
     """Follows a loop that the user writes and resumes.
 
-    A subclass tells what its framework sees, through `is_last_batch` and `is_accumulating`.
+    Its state says whether the epoch was over, since a resumed loop may never enter that one again.
+    A subclass tells what its framework sees, through `loader_is_at_end` and `is_accumulating`.
+
+    Attributes:
+        epoch_is_one_pass: False once the loop has been seen to cycle its loader, or to read ahead.
+            From then on the loader does not tell where an epoch ends.
     """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
         self._carrier = Carrier(self)
-        self._epoch_is_over: bool | None = False  # None: no loader tells
+        self.epoch_is_one_pass = True
+        # The epoch of the latest batch, with whether that was its last. None: nothing tells.
+        self._is_over: dict[int, bool | None] = {}
         self._step_stays_open = False
         # An epoch that was saved on its last batch. The loop may enter it again, to skip them all.
         self._finished_epoch: int | None = None
 
+    def loader_is_at_end(self) -> bool | None:
+        """Return whether the framework's loader has given its last batch; None with no loader."""
+        raise NotImplementedError
+
     def is_accumulating(self) -> bool:
         """Return whether the latest batch has left the optimizer's step open."""
         return False
+
+    def after_close(self) -> None:
+        """Finish with the framework's loggers. It runs at each `close()` and end of a `with`."""
 
     def awaits_end_step(self) -> bool:
         """Return whether a training batch has run since the last `end_step()`."""
@@ -52,7 +67,7 @@ class LoopLogbook(AdapterLogbook):
             self._carrier.resume()
             keep_step |= self._step_stays_open
             aside |= self._finished_epoch is not None
-            self._epoch_is_over, self._finished_epoch = False, None
+            self._is_over, self._finished_epoch = {}, None
         super().end_epoch(keep_step=keep_step, aside=aside)
 
     def move_to(
@@ -67,17 +82,19 @@ class LoopLogbook(AdapterLogbook):
         in_batch = self.is_training() and self.awaits_end_step()
         if in_batch:
             self._note_batch()
+        is_over = self._is_over.get(self.epoch_number, False) if self.depth else False
         return self._carrier.save(
             sync=sync,
             step="over" if in_batch and not self.is_accumulating() else "open",
-            notes={_EPOCH_IS_OVER: self._epoch_is_over if self.depth else False},
+            notes={_EPOCH_IS_OVER: is_over, _IS_ONE_PASS: self.epoch_is_one_pass},
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         notes = self._carrier.load(state_dict, discard=discard)
         # Releases up to 0.2.0 kept the flag beside the state.
         is_over = notes.get(_EPOCH_IS_OVER, state_dict.get(_EPOCH_IS_OVER, False))
-        self._epoch_is_over, self._finished_epoch = False, None
+        self.epoch_is_one_pass = notes.get(_IS_ONE_PASS, True)
+        self._is_over, self._finished_epoch = {}, None
         self._step_stays_open = self.step_has_values()
         for stage in self._carrier.dropped_stages:
             self.warn(
@@ -91,7 +108,20 @@ class LoopLogbook(AdapterLogbook):
                 super().move_to(epoch=number)
                 self._finished_epoch = number
 
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self.after_close()
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            super().__exit__(*exception)
+        finally:
+            self.after_close()
+
     def _note_batch(self) -> None:
+        """A training batch has run. Settle what a resume left open, and see if it is the last."""
         if self._carrier.is_loaded:
             self._carrier.resume()
             self.warn(
@@ -101,5 +131,9 @@ class LoopLogbook(AdapterLogbook):
             )
         if self._finished_epoch is not None:
             self.move_to(epoch=self._finished_epoch + 1)
-        is_last = self.is_last_batch()
-        self._epoch_is_over = super().is_last_batch() if is_last is None else is_last
+        epoch, is_last = self.epoch_number, self.loader_is_at_end()
+        if self._is_over.get(epoch) and not is_last:
+            self.epoch_is_one_pass = False
+        if is_last is None or not self.epoch_is_one_pass:
+            is_last = self.is_last_batch()  # of `steps`
+        self._is_over = {epoch: is_last}

@@ -17,8 +17,6 @@ _accelerate = require("accelerate", "accelerate", "1.1")
 
 from hooklog.adapters._padding import tell_of_repeats  # noqa: E402
 
-_WANDB = _accelerate.tracking.WandBTracker
-
 
 def attach(
     accelerator: Any,
@@ -57,60 +55,27 @@ def attach(
             "This Accelerator has a logbook already.\nUse the one that the first attach() returned."
         )
     rules = Registry.preset("accelerate") if registry is None else registry
-    book = _AttachedLogbook(
+    book = _AcceleratorLogbook(
         accelerator, rules, on_violation=on_violation, sinks=sinks, group=group, window=window
     )
     accelerator._hooklog = book
     return book
 
 
-class _Trackers:
-    """Gives records to an Accelerator's trackers, and holds them until those have started."""
-
-    def __init__(self, accelerator: Any, book: LoopLogbook) -> None:
-        self._accelerator, self._book = accelerator, book
-        self._is_main_process = accelerator.is_main_process
-        self._names = SeriesNames()
-        self._wandb_sinks: dict[object, WandbSink] = {}
-        self.held: list[Record] = []
-
-    def __call__(self, record: Record) -> None:
-        accelerator = self._accelerator
-        if not self._is_main_process:
-            return
-        if accelerator.log_with and not accelerator.trackers:
-            self.held.append(record)
-            return
-        values, step = self._names.of(record), self._book.step_of(record)
-        if not any(isinstance(tracker, _WANDB) for tracker in accelerator.trackers):
-            accelerator.log(values, step)  # a subclass may override it
-            return
-        for tracker in accelerator.trackers:
-            if not isinstance(tracker, _WANDB):
-                tracker.log(values, step=step)
-                continue
-            # W&B drops a row whose step is behind its counter, which the script may move too.
-            if tracker not in self._wandb_sinks:
-                self._wandb_sinks[tracker] = WandbSink(tracker.run)
-            self._wandb_sinks[tracker](record)
-
-    def start(self, method: Method, /, *args: Any, **kwargs: Any) -> None:
-        method(*args, **kwargs)
-        held, self.held = self.held, []
-        for record in held:
-            self(record)
-
-
-class _AttachedLogbook(LoopLogbook):
+class _AcceleratorLogbook(LoopLogbook):
     """Follows one Accelerator, and wraps a few of its methods. It can be pickled."""
 
     def __init__(self, accelerator: Any, rules: Registry, **options: Any) -> None:
-        self._accelerator, self._trackers = accelerator, _Trackers(accelerator, self)
-        super().__init__(rules, publish=self._trackers, packages=["accelerate"], **options)
+        super().__init__(rules, publish=self._publish, packages=["accelerate"], **options)
         self.is_attached = True
+        self._accelerator = accelerator
+        self._is_main_process = accelerator.is_main_process
+        self._names = SeriesNames()
+        self._held: list[Record] = []  # until the trackers have started
+        self._wandb_sinks: dict[object, WandbSink] = {}  # by tracker
         self._has_trained = False
-        self._accumulated = accelerator.step
-        wrap(accelerator, "init_trackers", self._trackers.start)
+        self._last_ended_batch = accelerator.step  # which counts the batches of an accumulation
+        wrap(accelerator, "init_trackers", self._init_trackers)
         wrap(accelerator, "end_training", self._end_training)
         wrap(accelerator, "save_state", self._save_state)
         wrap(accelerator, "load_state", partial(in_hook, self, "load_state_pre_hook"))
@@ -118,8 +83,9 @@ class _AttachedLogbook(LoopLogbook):
         accelerator.register_load_state_pre_hook(self._restore)
         for loader in accelerator._dataloaders:  # the only private name of Accelerate's in use
             self._watch(loader)
+        self._find_wandb()
 
-    def is_last_batch(self) -> bool | None:
+    def loader_is_at_end(self) -> bool | None:
         loader = self._accelerator.gradient_state.active_dataloader
         return None if loader is None else loader.end_of_dataloader
 
@@ -128,20 +94,17 @@ class _AttachedLogbook(LoopLogbook):
 
     def awaits_end_step(self) -> bool:
         if self.is_accumulating():
-            return bool(self._accelerator.step != self._accumulated)
+            return bool(self._accelerator.step != self._last_ended_batch)
         return super().awaits_end_step()
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
         if self.is_training():
-            self._has_trained, self._accumulated = True, self._accelerator.step
+            self._has_trained, self._last_ended_batch = True, self._accelerator.step
         super().end_step(step)
 
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            self.is_attached = False
-        held, self._trackers.held = self._trackers.held, []
+    def after_close(self) -> None:
+        self.is_attached = False
+        held, self._held = self._held, []
         if held:
             key = printable(next(iter(held[0].values)))
             self.warn(
@@ -149,9 +112,35 @@ class _AttachedLogbook(LoopLogbook):
                 "\nCall accelerator.init_trackers(name)."
             )
 
-    def __exit__(self, *exception: object) -> None:
-        super().__exit__(*exception)
-        self.close()
+    def _publish(self, record: Record) -> None:
+        accelerator = self._accelerator
+        if not self._is_main_process:
+            return
+        if accelerator.log_with and not accelerator.trackers:
+            self._held.append(record)
+            return
+        values, step = self._names.of(record), self.step_of(record)
+        if not self._wandb_sinks:
+            accelerator.log(values, step)  # a subclass may override it
+            return
+        for tracker in accelerator.trackers:
+            if tracker in self._wandb_sinks:
+                self._wandb_sinks[tracker](record)
+            else:
+                tracker.log(values, step=step)
+
+    def _find_wandb(self) -> None:
+        """W&B drops a row whose step is behind its counter, so its tracker needs a `WandbSink`."""
+        for tracker in self._accelerator.trackers if self._is_main_process else ():
+            if isinstance(tracker, _accelerate.tracking.WandBTracker):
+                self._wandb_sinks[tracker] = WandbSink(tracker.run)
+
+    def _init_trackers(self, method: Method, /, *args: Any, **kwargs: Any) -> None:
+        method(*args, **kwargs)
+        self._find_wandb()
+        held, self._held = self._held, []
+        for record in held:
+            self._publish(record)
 
     def _end_training(self, method: Method) -> None:
         try:
@@ -181,13 +170,13 @@ class _AttachedLogbook(LoopLogbook):
         if saved is None:
             return
         state = saved.logbook
-        if saved.step_is_over and not self.validator.registry.stages:  # or its hook ends it
+        # Releases up to 0.2.0 saved a step that was over without counting it.
+        must_count = saved.step_is_over and not self.validator.registry.stages  # or its hook does
+        if must_count:
             Logbook.load_state_dict(self, state)
             Logbook.end_step(self)
             state = Logbook.state_dict(self)
-        self.load_state_dict(
-            state | {"epoch_is_over": saved.epoch_is_over}, discard=state is not saved.logbook
-        )
+        self.load_state_dict(state | {"epoch_is_over": saved.epoch_is_over}, discard=must_count)
 
 
 class _Begin:

@@ -66,31 +66,43 @@ def attach(
             f"An optimizer is set up already, so hooklog would miss its `{_AFTER_STEP}`."
             "\nCall attach(fabric) before fabric.setup()."
         )
-    fabric._hooklog = _Attachment(
-        fabric, registry, on_violation=on_violation, sinks=sinks, group=group, window=window
+    rules = Registry.preset("fabric") if registry is None else registry
+    book = _FabricLogbook(
+        fabric, rules, on_violation=on_violation, sinks=sinks, group=group, window=window
     )
-    book: Logbook = fabric._hooklog.book
+    fabric._hooklog = _Attachment(fabric, book)
     return book
 
 
 class _FabricLogbook(LoopLogbook):
-    def __init__(self, rules: Registry, **options: Any) -> None:
-        super().__init__(rules, **options)
+    """Delivers to the loggers of one Fabric."""
+
+    def __init__(self, fabric: Any, rules: Registry, **options: Any) -> None:
+        packages = (*_PACKAGES, "pytorch_lightning", "torch")
+        super().__init__(rules, publish=self._publish, packages=packages, **options)
+        self._fabric = fabric
+        self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
+        self._has_published = False
         self.batches_left: dict[object, int] = {}  # for each iteration over a training loader
 
-    def is_last_batch(self) -> bool | None:
+    def loader_is_at_end(self) -> bool | None:
         return not any(self.batches_left.values()) if self.batches_left else None
+
+    def after_close(self) -> None:
+        """Fabric's loggers buffer, and nothing of Fabric's has them write their last rows."""
+        for logger in self._fabric.loggers if self._has_published else ():
+            logger.save()
+
+    def _publish(self, record: Record) -> None:
+        self._has_published = True
+        self._fabric.log_dict(self._names.of(record), self.step_of(record))
 
 
 class _Attachment:
     """Wraps a few methods of one Fabric. It can be pickled, for a spawned process."""
 
-    def __init__(self, fabric: Any, registry: Registry | None, **options: Any) -> None:
-        self._fabric = fabric
-        self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
-        rules = Registry.preset("fabric") if registry is None else registry
-        packages = (*_PACKAGES, "pytorch_lightning", "torch")
-        self.book = _FabricLogbook(rules, publish=self._publish, packages=packages, **options)
+    def __init__(self, fabric: Any, book: _FabricLogbook) -> None:
+        self._fabric, self.book = fabric, book
         self._adopt_modules()
         wrap(fabric, "call", self._call)
         wrap(fabric, "save", self._save)
@@ -101,9 +113,6 @@ class _Attachment:
     def __deepcopy__(self, memo: object) -> Self:
         """A copy of a LightningModule takes its Fabric along, and must not copy the sinks."""
         return self
-
-    def _publish(self, record: Record) -> None:
-        self._fabric.log_dict(self._names.of(record), self.book.step_of(record))
 
     def _call(self, method: Method, /, hook_name: Hook, *args: Any, **kwargs: Any) -> Any:
         name = hook_name if type(hook_name) is str else name_of(hook_name)
@@ -140,7 +149,10 @@ class _Attachment:
 
 
 def _follow(loader: Any, book: _FabricLogbook) -> None:
-    """Python looks `__iter__` up on the class, so the loader needs a subclass of its own."""
+    """Count the batches that `loader` has left, and tell of its repeated samples.
+
+    Python looks `__iter__` up on the class, so the loader needs a subclass of its own.
+    """
     from torch.utils.data import BatchSampler
 
     base, left = type(loader), book.batches_left
@@ -148,14 +160,17 @@ def _follow(loader: Any, book: _FabricLogbook) -> None:
     def iterate(self: Any) -> Iterator[Any]:
         if not book.is_training():
             book.tell_of_repeats(self)
-        iteration, length = object(), 0
+        iteration, length, epochs = object(), 0, set()
         # Another batch sampler may shuffle when it is asked for its length, and a stream has none.
         if type(getattr(self, "batch_sampler", None)) is BatchSampler:
             with suppress(TypeError, NotImplementedError):
                 length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
-                if iteration in left or (length and book.depth and book.is_training()):
+                if book.depth and book.is_training():
+                    epochs.add(book.epoch_number)
+                    book.epoch_is_one_pass &= len(epochs) == 1
+                if length and epochs:
                     left[iteration] = length - count
                 yield batch
         finally:
