@@ -4,8 +4,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 
-from hooklog._core.errors import HookLogWarning
-from hooklog._core.registry import Registry
+from hooklog import HookLogWarning, Registry
 from hooklog.testing._probe import Probe, Row
 from hooklog.testing._trial import Train, Trial, faults_of_trials
 
@@ -96,11 +95,10 @@ def _faults_of_probing(
     wrong_calls = probe._find_faults(run(probe))
     missed = set(registry) - probe._hooks
     inexcusable = excused - {hook for hook in missed if not registry[hook].allowed_on_step}
-    faults = _listed(
-        "The run never probed these hooks", missed - excused, "Call the probe in each."
-    )
+    faults = _listed("The run never probed these hooks", missed - excused, "Probe each.")
     problem = "These hooks were reached, allow logging, or have no rule"
-    faults += _listed(problem, inexcusable, "Take them out of `unreachable`.") + wrong_calls
+    faults += _listed(problem, inexcusable, "Take them out of `unreachable`.")
+    faults += wrong_calls
     if not probe._expected:
         faults.append("No call was accepted, so no row was checked.")
     return faults

@@ -8,11 +8,8 @@ from collections.abc import Callable, Hashable, Iterable
 from statistics import fmean
 from typing import SupportsFloat
 
-from hooklog._core.errors import HookLogError, LoggingForbiddenError
-from hooklog._core.registry import Registry
-from hooklog._core.rule import Rule
+from hooklog import HookLogError, LoggingForbiddenError, Registry
 
-_OPTIONS = list(itertools.product([None, False, True], [None, False, True]))
 _Place = tuple[Hashable, int]
 Row = tuple[str, int, SupportsFloat]
 
@@ -28,8 +25,8 @@ class Probe:
         self.registry = registry
         self._hooks: set[str] = set()
         self._names: dict[tuple[str, str | None], str] = {}  # by call and stage
-        self._expected: dict[str, dict[_Place, list[float]]] = defaultdict(dict)
-        self._faults: list[tuple[str, str]] = []  # each with its key
+        self._expected: dict[str, dict[_Place, list[float]]] = defaultdict(dict)  # by key
+        self._faults: list[str] = []
         self._count = itertools.count(1)
 
     def __call__(
@@ -56,61 +53,60 @@ class Probe:
             TypeError: The hook allows a level whose place was left out.
         """
         self._hooks.add(hook)
-        rule = _rule_of(self.registry, hook, stage)
-        for on_step, on_epoch in _OPTIONS:
+        registry, rule = self.registry, self.registry[hook]
+        if stage is not None and hook in registry.loop.places and hook not in registry.overrides:
+            rule = registry.loop.rule(hook, stage)
+        for on_step, on_epoch in itertools.product([None, False, True], repeat=2):
             call = f"In `{hook}`, log(on_step={on_step}, on_epoch={on_epoch})"
             name = self._names.setdefault((call, stage), f"probe{len(self._names)}")
             value = float(next(self._count) ** 2 % 251)  # irregular, so that a wrong mean shows
-            levels = rule.fill(on_step, on_epoch)
-            is_allowed = levels[0] in rule.allowed_on_step and levels[1] in rule.allowed_on_epoch
-            is_legal = is_allowed and any(levels)
+            for_step, for_epoch = rule.fill(on_step, on_epoch)
+            is_allowed = for_step in rule.allowed_on_step and for_epoch in rule.allowed_on_epoch
+            is_legal = is_allowed and bool(for_step or for_epoch)
             try:
                 log(name, value, on_step=on_step, on_epoch=on_epoch)
             except HookLogError as error:
-                self._check_refusal(name, hook, is_legal, error)
+                if fault := _fault_of_refusal(error, hook, is_legal):
+                    self._faults.append(f"{call} was refused{fault}")
                 continue
             if not is_legal:
-                self._faults.append((name, "was accepted, though the rule refuses it"))
-            elif all(levels):
-                self._expect(f"{name}_step", value, hook, "step", step)
-                self._expect(f"{name}_epoch", value, hook, "epoch", epoch)
-            else:
-                self._expect(
-                    name, value, hook, *(("epoch", epoch) if levels[1] else ("step", step))
-                )
+                self._faults.append(f"{call} was accepted, though the rule refuses it")
+                continue
+            if for_step:
+                self._expect(f"{name}_step" if for_epoch else name, value, hook, "step", step)
+            if for_epoch:
+                self._expect(f"{name}_epoch" if for_step else name, value, hook, "epoch", epoch)
 
     def _expect(self, key: str, value: float, hook: str, level: str, place: _Place | None) -> None:
         if place is None:
             raise TypeError(f"`{hook}` allows {level} values. Pass {level}=(group, position).")
         self._expected[key].setdefault(place, []).append(value)
 
-    def _check_refusal(self, name: str, hook: str, is_legal: bool, error: HookLogError) -> None:
-        if is_legal:
-            self._faults.append((name, f"was refused, though the rule allows it: {error}"))
-        elif hook not in str(error):
-            self._faults.append((name, f"was refused without naming the hook: {error}"))
-        elif isinstance(error, LoggingForbiddenError) and not error.reason:
-            self._faults.append((name, "was refused without a reason"))
-
     def _find_faults(self, rows: Iterable[Row]) -> list[str]:
+        """Return the faults of the calls, and those of the `rows` that the logger got."""
         arrived = defaultdict(list)
         for key, position, value in rows:
             if found := re.search(r"probe\d+(_step|_epoch)?", key):
                 arrived[found[0]].append((position, float(value)))
-        for key in dict.fromkeys([*self._expected, *arrived]):
+        faults = list(dict.fromkeys(self._faults))
+        calls = {name: call for (call, _), name in self._names.items()}
+        for key in {**self._expected, **arrived}:
             groups = self._expected.get(key, {}).items()
             wanted = sorted((position, fmean(values)) for (_, position), values in groups)
             if not are_close(sorted(arrived[key]), wanted):
-                fault = f"gave the rows {arrived[key]} for `{key}` instead of {wanted}"
-                self._faults.append((key.partition("_")[0], fault))
-        calls = {name: call for (call, _), name in self._names.items()}
-        return [f"{calls[name]} {fault}" for name, fault in dict.fromkeys(self._faults)]
+                call, got = calls[key.partition("_")[0]], arrived[key]
+                faults.append(f"{call} gave the rows {got} for `{key}` instead of {wanted}")
+        return faults
 
 
-def _rule_of(registry: Registry, hook: str, stage: str | None) -> Rule:
-    if stage is not None and hook in registry.loop.places and hook not in registry.overrides:
-        return registry.loop.rule(hook, stage)
-    return registry[hook]
+def _fault_of_refusal(error: HookLogError, hook: str, is_legal: bool) -> str | None:
+    if is_legal:
+        return f", though the rule allows it: {error}"
+    if hook not in str(error):
+        return f" without naming the hook: {error}"
+    if isinstance(error, LoggingForbiddenError) and not error.reason:
+        return " without a reason"
+    return None
 
 
 def are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -> bool:

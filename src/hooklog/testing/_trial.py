@@ -3,20 +3,17 @@
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, SupportsFloat
 
-from hooklog._logbook.record import Record
+from hooklog import Record
 from hooklog.testing._probe import are_close
 
 _BATCH_SIZE = 2  # of all ranks together
 _STEPS_IN_EPOCH = 4
-
-_Rows = list[tuple[int, float]]
 
 
 @dataclass
@@ -46,6 +43,7 @@ class Trial:
     resumes: bool = False
     _records: list[Record] = field(default_factory=list, init=False, repr=False)
     _events: list[str] = field(default_factory=list, init=False, repr=False)
+    _weights: list[float] = field(default_factory=list, init=False, repr=False)
 
     def sink(self, record: Record) -> None:
         """Take a record. Pass this method as the adapter's sink."""
@@ -59,7 +57,7 @@ class Trial:
         """Note a call of a user's callback. Call it in each, with the adapter and without."""
         self._events.append(event)
 
-    def _rows(self, level: str) -> _Rows:
+    def _rows(self, level: str) -> list[tuple[int, float]]:
         key = f"trial_{level}"
         return [(it.step, it.values[key]) for it in self._records if key in it.values]
 
@@ -67,46 +65,44 @@ class Trial:
 Train = Callable[[Trial], Iterable[SupportsFloat]]
 
 
-def faults_of_trials(train: Train) -> list[str]:
+def faults_of_trials(train: Train) -> Iterator[str]:
     """Run all trials. They are judged only then, so that no rank leaves the other waiting."""
-    group = _process_group()
-    ranks = group.get_world_size() if group else 1
+    distributed: Any = sys.modules.get("torch.distributed")
+    has_group = distributed and distributed.is_available() and distributed.is_initialized()
+    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if has_group else (0, 1)
     if ranks > _BATCH_SIZE:
         raise ValueError(f"assert_conforms() trains on one rank or two, and there are {ranks}.")
-    size = _BATCH_SIZE // ranks
-    with _shared_folder(group) as root:
-        plain = Trial(root / "plain", size, uses_hooklog=False)
-        whole = Trial(root / "whole", size)
-        resumes = [
-            (
-                Trial(root / str(step), size, save_at=step),
-                Trial(root / str(step), size, resumes=True),
-            )
-            for step in (_STEPS_IN_EPOCH - 1, _STEPS_IN_EPOCH)
-        ]
-        weights = []
-        for trial in (plain, whole, *resumes[0], *resumes[1]):
-            trial.folder.mkdir(exist_ok=True)
-            weights.append([float(weight) for weight in train(trial)])
-            if group:
-                group.barrier()  # the first rank may still be writing the checkpoint
 
-    faults = list(_changed_calls(plain._events, whole._events))
-    if not weights[0]:
-        faults.append("`train` returned no weights.")
-    elif weights[0] != weights[1]:
-        faults.append(f"The weights are {weights[1]} with the adapter, and {weights[0]} without.")
-    if not group or group.get_rank() == 0:  # only its sinks get records
-        faults += _wrong_values(whole)
-        for saving, resumed in resumes:
-            faults += _wrong_resume(whole, saving, resumed)
-    return faults
+    def run(name: str, **options: Any) -> Trial:
+        trial = Trial(Path(roots[0], name), _BATCH_SIZE // ranks, **options)
+        trial.folder.mkdir(exist_ok=True)
+        trial._weights = [float(weight) for weight in train(trial)]
+        if has_group:
+            distributed.barrier()  # the first rank may still be writing the checkpoint
+        return trial
+
+    with tempfile.TemporaryDirectory() as own_root:
+        roots = [own_root]
+        if has_group:
+            distributed.broadcast_object_list(roots)
+        plain, whole = run("plain", uses_hooklog=False), run("whole")
+        saved_at = _STEPS_IN_EPOCH - 1, _STEPS_IN_EPOCH
+        pairs = [(run(str(step), save_at=step), run(str(step), resumes=True)) for step in saved_at]
+    yield from _changes(plain, whole)
+    if rank == 0:  # only its sinks get records
+        yield from _wrong_values(whole)
+        for saving, resumed in pairs:
+            yield from _wrong_resume(whole, saving, resumed)
 
 
-def _changed_calls(plain: list[str], adapted: list[str]) -> Iterator[str]:
-    if not plain:
+def _changes(plain: Trial, whole: Trial) -> Iterator[str]:
+    if not plain._weights:
+        yield "`train` returned no weights."
+    elif plain._weights != whole._weights:
+        yield f"The weights are {whole._weights} with the adapter, and {plain._weights} without."
+    if not plain._events:
         yield "No callback called trial.saw()."
-    for number, (wanted, got) in enumerate(zip_longest(plain, adapted), 1):
+    for number, (wanted, got) in enumerate(zip_longest(plain._events, whole._events), 1):
         if wanted != got:
             yield f"Callback call {number} is {got!r} with the adapter, and {wanted!r} without."
             return
@@ -138,19 +134,3 @@ def _wrong_resume(whole: Trial, saving: Trial, resumed: Trial) -> Iterator[str]:
     for level, rows in wanted.items():
         if not are_close(got := resumed._rows(level), rows):
             yield f"Resumed after step {done}, the {level} rows are {got} instead of {rows}."
-
-
-def _process_group() -> Any:
-    """Return `torch.distributed`, if it has been started."""
-    distributed = sys.modules.get("torch.distributed")
-    is_started = distributed and distributed.is_available() and distributed.is_initialized()
-    return distributed if is_started else None
-
-
-@contextmanager
-def _shared_folder(group: Any) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as own:
-        folders = [own]
-        if group:
-            group.broadcast_object_list(folders)
-        yield Path(folders[0])
