@@ -13,17 +13,28 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 _LIBC = ctypes.CDLL(None)
+# Runs each argument as a command of `python`, in a fork. Imports take most of a test's time, and
+# collecting garbage or shutting down takes much of theirs.
 _EACH = """
-import multiprocessing, runpy, sys
+import gc, multiprocessing, os, runpy, sys
+
+gc.disable()
 import {imports}
 
-for name in sys.argv[1:]:
-    fork = multiprocessing.get_context("fork").Process(
-        target=runpy.run_path, args=(name, None, "__main__")
-    )
+def run(*words):
+    is_module = words[0] == "-m"
+    sys.argv = list(words[is_module:])
+    if is_module:
+        runpy.run_module(words[1], None, "__main__", alter_sys=True)
+    else:
+        runpy.run_path(words[0], None, "__main__")
+
+for command in sys.argv[1:]:
+    fork = multiprocessing.get_context("fork").Process(target=run, args=command.split())
     fork.start()
     fork.join()
-    print(name, "has status", fork.exitcode)
+    print(command, "has status", fork.exitcode, flush=True)
+os._exit(0)
 """
 
 
@@ -32,14 +43,18 @@ class Result:
         self.status, self.output, self.errors = done.returncode, done.stdout, done.stderr
         self.changed = sorted({name for name, _ in files(folder).items() ^ files_before.items()})
 
+    @property
+    def report(self):
+        return json.loads(self.output)
+
     def run(self, model, call=None):
-        runs = json.loads(self.output)["runs"]
+        runs = self.report["runs"]
         found = [it for it in runs if it["model"] == model and call in (None, it["call"])]
         assert found, self.errors[-4000:]
         return found[0]
 
-    def has_status(self, script, status=0):
-        return f"{script} has status {status}\n" in self.errors
+    def has_status(self, command, status=0):
+        return f"{command} has status {status}\n" in self.errors
 
     def faults(self, model, call=None):
         """Each fault as one line of text."""
@@ -93,19 +108,22 @@ def lose_landlock():
         _LIBC.prctl(seccomp, by_filter, struct.pack("HP", len(steps), ctypes.addressof(code)), 0, 0)
 
 
-def dry_run(folder, *words, project=None, path=None, prepare=give_up_privileges, **variables):
-    """Run the command in `folder`, after copying a file or folder of the tests there."""
-    if project:
-        source = HERE / project
+def copy(folder, *names):
+    """Copy some of the tests' scripts, or the content of their projects, to `folder`."""
+    for source in (HERE / name for name in names):
         if source.is_dir():
             shutil.copytree(source, folder, dirs_exist_ok=True)
         else:
             shutil.copy(source, folder)
+
+
+def dry_run(folder, *words, path=None, prepare=give_up_privileges, **variables):
+    """Run the command in `folder`, with `path` on PYTHONPATH."""
     paths = [str(it) for it in (path, os.environ.get("PYTHONPATH")) if it]
     variables |= {"PYTHONPATH": os.pathsep.join(paths)}
     before = files(folder)
     done = subprocess.run(
-        [sys.executable, "-m", "hooklog", "dry-run", *words],
+        [sys.executable, "-m", "hooklog", "dry-run", "--allow-unguarded", *words],
         cwd=folder,
         env=os.environ | variables,
         capture_output=True,
@@ -116,10 +134,10 @@ def dry_run(folder, *words, project=None, path=None, prepare=give_up_privileges,
     return Result(done, folder, before)
 
 
-def dry_run_each(folder, scripts, imports):
-    """One dry run of many scripts, which are forks of a process that has made the `imports`."""
-    write(folder, {"each.py": _EACH.format(imports=imports), **scripts})
-    result = dry_run(folder, "--format", "json", "each.py", *scripts)
+def dry_run_each(folder, commands, imports="sys", **options):
+    """One dry run of many commands, after the `imports` that they share. No file may change."""
+    write(folder, {"each.py": _EACH.format(imports=imports)})
+    result = dry_run(folder, "--format", "json", "--", "each.py", *commands, **options)
     assert result.changed == []
     return result
 

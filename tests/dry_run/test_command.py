@@ -1,9 +1,10 @@
 import json
+from dataclasses import asdict
 
 import pytest
 
 from hooklog._cli.main import main
-from hooklog._dry_run.report import Outcome
+from hooklog._dry_run.report import as_text, make_report
 from hooklog._dry_run.results import Fault, Run, SeenKey
 from tests.dry_run.kit import dry_run
 
@@ -36,7 +37,7 @@ def test_the_command_runs_as_under_python_itself(target, tmp_path):
 def test_a_script_that_crashes_or_trains_nothing_is_never_a_pass(code, words, tmp_path):
     (tmp_path / "train.py").write_text(code)
     result = dry_run(tmp_path, "--format", "json", "train.py")
-    report = json.loads(result.output)
+    report = result.report
     assert (result.status, report["status"], report["runs"]) == (2, 2, [])
     assert words in report["failure"] and words in result.errors
 
@@ -67,11 +68,11 @@ def test_no_batches_at_all_are_refused(capsys):
 )
 def test_the_status_of_a_script_that_exits_with_0(run, status):
     run = Run("Keras", "fit", "Net", **{"finished": True, "steps": 1, **run})
-    assert Outcome(0, [run]).status == status
+    assert make_report(0, [asdict(run)])["status"] == status
 
 
 def test_a_key_stays_text_in_a_terminal():
     run = Run(
         "Keras", "fit", "Net", keys=[SeenKey("a\x1b[2J\n::error::b", "hook", "train", "step")]
     )
-    assert r"a\x1b[2J\n::error::b  hook" in Outcome(0, [run]).as_text()
+    assert r"a\x1b[2J\n::error::b  hook" in as_text(make_report(0, [asdict(run)]))

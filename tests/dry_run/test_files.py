@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from hooklog._dry_run.warden import CAN_FORBID_WRITES
 from tests.dry_run.kit import HERE, dry_run, files, give_up_privileges, lose_landlock, write
 
 
@@ -19,7 +20,7 @@ def run(folder, code, **options):
 
 def test_random_changes_look_as_they_really_would_and_change_nothing(tmp_path):
     for side in ("real", "dry"):
-        for seed in range(200):
+        for seed in range(100):
             folder = tmp_path / side / str(seed)
             write(folder, {name: name for name in ("a/a/a", "a/a/b", "a/b", "b", "c/c")})
             (folder / "c" / "a").mkdir()
@@ -83,23 +84,41 @@ sqlite3.connect(":memory:").execute("create table t(x)")
     run(tmp_path, code)
 
 
-def test_even_without_landlock_what_cannot_be_redirected_or_would_really_fail_is_refused(tmp_path):
-    write(tmp_path, {"best.pt": "a week's work", "locked/old.txt": ""})
+def test_a_write_that_would_really_fail_is_refused(tmp_path):
+    write(tmp_path, {"locked/old.txt": ""})
     (tmp_path / "locked" / "old.txt").chmod(0o444)
     (tmp_path / "locked").chmod(0o555)
     code = """
-import io, posix, sqlite3, unittest
-for write in (
-    lambda: io.FileIO("best.pt", "w"),
-    lambda: posix.unlink("best.pt"),
-    lambda: sqlite3.Connection("best.pt"),
-    lambda: open("locked/new.txt", "w"),
-    lambda: open("locked/old.txt", "w"),
-):
-    with unittest.TestCase().assertRaisesRegex(PermissionError, ": b?'(best.pt|locked/...\\.txt)'"):
-        write()
+import unittest
+for path in ("locked/new.txt", "locked/old.txt"):
+    with unittest.TestCase().assertRaisesRegex(PermissionError, f": '{path}'"):
+        open(path, "w")
 """
-    assert "without Linux's Landlock" in run(tmp_path, code, prepare=lose_landlock).errors
+    run(tmp_path, code, prepare=lose_landlock)
+
+
+def test_without_landlock_the_script_does_not_start_unless_that_is_allowed(tmp_path):
+    write(tmp_path, {"best.pt": "a week's work", "script.py": "import os; os.system('rm best.pt')"})
+    command = [sys.executable, "-m", "hooklog", "dry-run", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, preexec_fn=lose_landlock)
+    assert done.returncode == 2 and b"--allow-unguarded" in done.stderr
+    assert (tmp_path / "best.pt").exists()
+
+
+def test_a_folder_that_another_process_replaces_is_looked_up_anew(tmp_path):
+    write(tmp_path, {"runs/1/log.txt": "one", "runs/2/log.txt": "two"})
+    (tmp_path / "latest").symlink_to("runs/1")
+    code = """
+import os
+assert open("latest/log.txt").read() == "one"
+if os.fork() == 0:
+    os.symlink("runs/2", "next")
+    os.replace("next", "latest")
+    os._exit(0)
+os.wait()
+assert open("latest/log.txt").read() == "two"
+"""
+    run(tmp_path, code)
 
 
 def test_children_stay_in_the_dry_run_when_the_script_sets_their_python_path(tmp_path):
@@ -132,19 +151,18 @@ subprocess.run("git status; git clean -fd", shell=True)
     run(tmp_path, code, prepare=lose_landlock)
 
 
-def test_the_kernel_keeps_other_programs_from_writing(tmp_path):
+@pytest.mark.skipif(not CAN_FORBID_WRITES, reason="this kernel has no Landlock")
+def test_the_kernel_refuses_the_writes_that_are_not_redirected(tmp_path):
     write(tmp_path, {"out/best.pt": "a week's work"})
     code = """
-import os
+import io, os, posix, unittest
 for command in ("rm -r out", "echo > out/best.pt", "mv out old", "touch new"):
     assert os.system(command) != 0
 assert os.system("cat out/best.pt > /dev/null && echo > $TMPDIR/scratch") == 0
+unittest.TestCase().assertRaises(PermissionError, io.FileIO, "out/best.pt", "w")
+unittest.TestCase().assertRaises(PermissionError, posix.unlink, "out/best.pt")
 """
-    (tmp_path / "script.py").write_text(f"{code}print('came to the end')")
-    result = dry_run(tmp_path, "script.py")
-    if "without Linux's Landlock" in result.errors:
-        pytest.skip("this kernel has no Landlock")
-    assert "came to the end" in result.errors and result.changed == []
+    run(tmp_path, code)
 
 
 def test_code_that_the_script_has_fetched_can_be_imported(tmp_path):

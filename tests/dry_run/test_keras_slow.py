@@ -1,24 +1,21 @@
-import json
 import os
 
 import pytest
 
-from tests.dry_run.kit import assert_faults, dry_run, write
+from tests.dry_run.kit import assert_faults, copy, dry_run, dry_run_each, write
 
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
     (folder / "best.keras").write_text("the real run's")
-    return dry_run(folder, "--format", "json", "keras_runs.py", project="scripts/keras_runs.py")
+    copy(folder, "scripts/keras_runs.py")
+    return dry_run_each(folder, ["keras_runs.py"])
 
 
-def test_faults_are_exit_status_1(result):
-    assert (result.status, json.loads(result.output)["failure"]) == (1, None), result.errors[-4000:]
-
-
-def test_loggers_and_checkpoints_write_nothing(result):
-    assert result.changed == []
+def test_faults_are_exit_status_1_and_the_script_does_not_fail(result):
+    assert result.has_status("keras_runs.py"), result.errors[-4000:]
+    assert (result.status, result.report["failure"]) == (1, None)
 
 
 def test_a_million_epochs_are_cut(result):

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from tests.dry_run.kit import HERE, dry_run
+from tests.dry_run.kit import HERE, dry_run, dry_run_each
 
 MLFLOW = """
 import os, mlflow
@@ -42,9 +42,8 @@ def test_compiled_libraries_read_back_what_they_save_and_change_nothing(tmp_path
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         runpy.run_path(script)
-    result = dry_run(tmp_path, script, "2")
+    result = dry_run_each(tmp_path, [f"{script} 2"])
     assert "came to the end" in result.errors, result.errors[-4000:]
-    assert result.changed == []
 
 
 def test_trackers_work_and_call_no_server(tmp_path):
@@ -52,9 +51,20 @@ def test_trackers_work_and_call_no_server(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
         quick = {"MLFLOW_HTTP_REQUEST_TIMEOUT": "1", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0"}
-        result = dry_run(tmp_path, "train.py", SERVER=url, WANDB_BASE_URL=url, **quick)
+        result = dry_run_each(tmp_path, ["train.py"], SERVER=url, WANDB_BASE_URL=url, **quick)
         server.setblocking(False)
         with pytest.raises(BlockingIOError):
             server.accept()
     assert "came to the end" in result.errors, result.errors[-4000:]
+
+
+@pytest.mark.parametrize(("where", "found"), [("runs/new", False), (".", True)])
+def test_a_hydra_job_works_in_its_own_folder(where, found, tmp_path):
+    (tmp_path / "input.txt").touch()
+    (tmp_path / "job.py").write_text(
+        "import hydra, os\n"
+        "hydra.main(version_base=None)(lambda _: print(os.getcwd(), os.path.exists('input.txt')))()"
+    )
+    result = dry_run(tmp_path, "job.py", "hydra.job.chdir=True", f"hydra.run.dir={where}")
+    assert f"{(tmp_path / where).resolve()} {found}" in result.errors
     assert result.changed == []

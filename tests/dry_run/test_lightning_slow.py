@@ -1,37 +1,57 @@
-import json
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.dry_run.kit import assert_faults, dry_run
+from tests.dry_run.kit import assert_faults, copy, dry_run_each
 
-PACKAGES = {
-    "lightning": ("lightning.pytorch", None),
-    "pytorch_lightning-1.9": ("pytorch_lightning", Path(sys.prefix, "lightning-1.9")),
-}
+SWEEP = "train.py --multirun monitor=val/mae,val_mse"
+ON_RANKS = "-m main fit --config config.yaml --trainer.strategy=ddp --trainer.devices=2"
 
 
-@pytest.fixture(scope="module", params=PACKAGES)
-def result(request, tmp_path_factory):
-    package, path = PACKAGES[request.param]
-    folder = tmp_path_factory.mktemp("runs")
+def run(folder, package, *commands, **options):
     (folder / "final.ckpt").write_text("the real run's")
-    words = "--format", "json", "lightning_runs.py"
-    script = "scripts/lightning_runs.py"
-    return dry_run(folder, *words, project=script, path=path, LIGHTNING_PACKAGE=package)
+    copy(folder, "scripts/lightning_runs.py", "hydra_project", "cli_project")
+    commands = ["lightning_runs.py", *commands]
+    return dry_run_each(folder, commands, package, LIGHTNING_PACKAGE=package, **options)
 
 
-def test_faults_are_exit_status_1(result):
-    assert (result.status, json.loads(result.output)["failure"]) == (1, None), result.errors[-4000:]
+@pytest.fixture(scope="module")
+def newest(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("runs"), "lightning.pytorch", SWEEP, ON_RANKS)
+
+
+@pytest.fixture(scope="module", params=["lightning", "pytorch_lightning-1.9"])
+def result(request, tmp_path_factory):
+    if request.param == "lightning":
+        return request.getfixturevalue("newest")
+    path = Path(sys.prefix, "lightning-1.9")
+    return run(tmp_path_factory.mktemp("runs"), "pytorch_lightning", path=path)
+
+
+def test_a_hydra_sweep_shows_the_misspelt_monitor_of_one_job(newest):
+    sound, faulty = [it for it in newest.report["runs"] if it["model"] == "Regressor"]
+    assert sound["monitors"][0]["fed_by"]["hook"] == "validation_step" and not sound["faults"]
+    assert faulty["monitors"] == [{"watcher": "ModelCheckpoint", "key": "val_mse", "fed_by": None}]
+    assert "Did you mean `val/mse`" in faulty["faults"][0]["message"]
+
+
+def test_a_lightning_cli_module_on_two_ranks_passes(newest):
+    assert newest.has_status(ON_RANKS), newest.errors[-4000:]
+    assert newest.run("FromYaml")["steps"] == 6 and newest.faults("FromYaml") == []
+    assert newest.monitors("FromYaml") == {
+        ("EarlyStopping", "val_err", "val_err"),
+        ("The plateau scheduler", "val_err", "val_err"),
+    }
+
+
+def test_faults_are_exit_status_1_and_the_script_does_not_fail(result):
+    assert result.has_status("lightning_runs.py"), result.errors[-4000:]
+    assert (result.status, result.report["failure"]) == (1, None)
 
 
 def test_the_mixins_logbook_is_no_loop_of_its_own(result):
-    assert {run["framework"] for run in json.loads(result.output)["runs"]} == {"Lightning"}
-
-
-def test_loggers_and_checkpoints_write_nothing(result):
-    assert result.changed == []
+    assert {run["framework"] for run in result.report["runs"]} == {"Lightning"}
 
 
 def test_a_million_epochs_are_cut_and_schedulers_still_plan_for_them(result):

@@ -1,6 +1,5 @@
 """Loops around a logbook that need no framework."""
 
-import json
 import re
 
 import pytest
@@ -114,7 +113,8 @@ def result(tmp_path_factory):
     scripts["uncut.py"] = HOOKS.replace(', "after_epoch")\ncall', ")\ncall")
     scripts["no_end.py"] = NO_END
     scripts["two.py"] = PLAIN + PLAIN.replace("loss", "error")
-    return dry_run_each(tmp_path_factory.mktemp("loops"), scripts, "hooklog._logbook.book")
+    write(folder := tmp_path_factory.mktemp("loops"), scripts)
+    return dry_run_each(folder, scripts, "hooklog._logbook.book")
 
 
 @pytest.mark.parametrize("number", range(len(FAULTS)))
@@ -141,7 +141,7 @@ def test_a_monitor_is_not_called_fed_if_no_epoch_has_ended(result):
 
 
 def test_logbooks_that_follow_each_other_are_runs_of_their_own(result):
-    runs = json.loads(result.output)["runs"]
+    runs = result.report["runs"]
     assert [it["steps"] for it in runs if it["model"] == "two.py"] == [6, 6]
 
 

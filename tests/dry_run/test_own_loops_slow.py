@@ -1,19 +1,18 @@
-import json
-
 import pytest
 
-from tests.dry_run.kit import HERE, assert_faults, dry_run, dry_run_each, write
+from tests.dry_run.kit import assert_faults, copy, dry_run_each, write
 
 KINDS = ["fabric", "accelerate", "ignite", "by_next", "by_slices", "with_workers"]
 KINDS += ["without_steps", "without_logbook"]
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
 
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
-    folder, loops = tmp_path_factory.mktemp("loops"), HERE / "scripts" / "own_loops.py"
-    write(folder, {"best.pt": "a week's work", loops.name: loops.read_text()})
+    copy(folder := tmp_path_factory.mktemp("loops"), "scripts/own_loops.py")
     scripts = {f"run_{kind}": f"import own_loops; own_loops.{kind}()" for kind in KINDS}
-    return dry_run_each(folder, scripts, "torch._dynamo")
+    write(folder, {"best.pt": "a week's work", **scripts})
+    return dry_run_each(folder, [*scripts, f"{TORCHRUN} own_loops.py"], "torch._dynamo")
 
 
 def assert_cut_and_judged(result, script, steps, unreached):
@@ -25,13 +24,10 @@ def assert_cut_and_judged(result, script, steps, unreached):
     assert_faults(result.faults(script), ("error HL006", "Did you mean `error`"))
 
 
-def test_the_ranks_of_torchrun_are_cut_and_give_one_report(tmp_path):
-    (tmp_path / "best.pt").write_text("a week's work")
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    words = "--format", "json", *torchrun, "--nproc-per-node=2", "own_loops.py"
-    result = dry_run(tmp_path, *words, project="scripts/own_loops.py")
+def test_the_ranks_of_torchrun_are_cut_and_give_one_report(result):
+    assert result.has_status(f"{TORCHRUN} own_loops.py"), result.errors[-4000:]
     assert_cut_and_judged(result, "own_loops.py", 6, [])
-    assert (len(json.loads(result.output)["runs"]), result.changed) == (1, [])
+    assert [it["model"] for it in result.report["runs"]].count("own_loops.py") == 1
 
 
 @pytest.mark.parametrize(

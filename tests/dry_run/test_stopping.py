@@ -29,7 +29,7 @@ def test_a_stopped_dry_run_leaves_no_process_and_no_trace(send, number, tmp_path
     write(project, {"train.py": SCRIPT, "best.pt": "a week's work"})
     before = files(project)
     process = subprocess.Popen(
-        [sys.executable, "-m", "hooklog", "dry-run", "train.py"],
+        [sys.executable, "-m", "hooklog", "dry-run", "--allow-unguarded", "train.py"],
         cwd=project,
         env=os.environ | {"TMPDIR": str(scratch)},
         stderr=subprocess.PIPE,

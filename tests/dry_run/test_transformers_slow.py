@@ -1,28 +1,31 @@
-import json
-
 import pytest
 
-from tests.dry_run.kit import assert_faults, dry_run
+from tests.dry_run.kit import assert_faults, copy, dry_run_each
 
 
 @pytest.fixture(scope="module")
 def result(tmp_path_factory):
-    words = "--format", "json", "transformers_runs.py"
-    return dry_run(tmp_path_factory.mktemp("runs"), *words, project="scripts/transformers_runs.py")
+    copy(folder := tmp_path_factory.mktemp("runs"), "scripts/transformers_runs.py")
+    return dry_run_each(folder, ["transformers_runs.py"])
 
 
-def test_faults_are_exit_status_1(result):
-    assert (result.status, json.loads(result.output)["failure"]) == (1, None), result.errors[-4000:]
-
-
-def test_trackers_and_checkpoints_write_nothing(result):
-    assert result.changed == []
+def test_faults_are_exit_status_1_and_the_script_does_not_fail(result):
+    assert result.has_status("transformers_runs.py"), result.errors[-4000:]
+    assert (result.status, result.report["failure"]) == (1, None)
 
 
 def test_a_million_epochs_and_each_evaluation_are_cut(result):
     run = result.run("Sound")
     assert (run["epochs"], run["steps"]) == (2, 6)
     assert "evaluated rows: 24" in result.errors
+
+
+def test_a_trainer_with_a_loop_of_its_own_is_cut_too(result):
+    assert result.run("OwnLoop")["steps"] == 6
+
+
+def test_a_batch_size_that_is_tried_and_too_large_is_no_failure(result):
+    assert result.faults("TooLarge") == []
 
 
 def test_a_prediction_has_all_its_rows(result):

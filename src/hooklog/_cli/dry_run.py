@@ -11,28 +11,16 @@ from hooklog._core.text import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's options to `parser`."""
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS...]"
-    parser.add_argument("--format", choices=("text", "json"), default="text")
-    parser.add_argument(
-        "--batches",
-        type=_at_least_one,
-        default=3,
-        metavar="N",
-        help="batches of each loop (default: 3)",
-    )
-    parser.add_argument(
-        "--epochs",
-        type=_at_least_one,
-        default=2,
-        metavar="N",
-        help="epochs of training (default: 2)",
-    )
-    parser.add_argument("-m", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument(
-        "words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments"
-    )
+    add = parser.add_argument
+    add("--format", choices=("text", "json"), default="text")
+    add("--batches", type=_count, default=3, metavar="N", help="batches of each loop (default: 3)")
+    add("--epochs", type=_count, default=2, metavar="N", help="epochs of training (default: 2)")
+    add("--allow-unguarded", action="store_true", help="run also where Landlock is missing")
+    add("-m", action="store_true", help="run a module, as `python -m` does")
+    add("words", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the script and its arguments")
 
 
-def _at_least_one(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
     return int(text)
@@ -42,8 +30,7 @@ def run(args: argparse.Namespace) -> int:
     """Make the dry run, print its report, and return the exit status."""
     if os.name != "posix":
         raise HookLogError("the dry run cannot protect your files on Windows. Run it under WSL.")
-    from hooklog._dry_run.launch import launch
-    from hooklog._dry_run.report import Outcome
+    from hooklog._dry_run import launch, report, warden
 
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words or not (args.m or os.path.exists(words[0])):
@@ -51,9 +38,16 @@ def run(args: argparse.Namespace) -> int:
         raise HookLogError(
             f"{problem}. Write what you would write after `python`: hooklog dry-run train.py ARGS"
         )
+    if not (warden.CAN_FORBID_WRITES or args.allow_unguarded):
+        raise HookLogError(
+            "this system lacks Landlock (Linux 5.19 or newer), so a program such as `rm`, or "
+            "compiled code that the dry run does not know, could change your files.\n"
+            "If your script writes in neither way, pass --allow-unguarded. What it writes through "
+            "Python and the common libraries is still redirected."
+        )
     arguments = ["-m" if args.m else "--", *words]
-    outcome = Outcome(*launch(arguments, batches=args.batches, epochs=args.epochs))
-    if output := outcome.as_json() if args.format == "json" else outcome.as_text():
+    found = report.make_report(*launch.launch(arguments, batches=args.batches, epochs=args.epochs))
+    if output := report.as_json(found) if args.format == "json" else report.as_text(found):
         print(output, flush=True)
-    print(f"hooklog: {outcome.summary()}", file=sys.stderr)
-    return outcome.status
+    print(f"hooklog: {report.summary(found)}", file=sys.stderr)
+    return int(found["status"])

@@ -9,8 +9,8 @@ from typing import Any
 from unittest import mock
 
 from hooklog._core.monitors import Logged, Obstacle, Watch
-from hooklog._dry_run.observer import NOT_SEEN, Observer, catch_refusals
-from hooklog._dry_run.patching import Function, refuse_if_older, wrap
+from hooklog._dry_run.observer import NOT_SEEN, Observer, catch_refusals, refuse_if_older
+from hooklog._dry_run.patching import Function, wrap
 from hooklog._dry_run.session import Session
 
 _LEVELS = {"on_train_batch_end": "step", "on_epoch_end": "epoch"}

@@ -2,21 +2,17 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-
-from pydantic import TypeAdapter
+from typing import Any
 
 import hooklog
 from hooklog._dry_run import warden
 from hooklog._dry_run.files.overlay import make_stubs
-from hooklog._dry_run.results import Run
-
-_RUN = TypeAdapter(Run)
+from hooklog._dry_run.files.programs import python_path
 
 # Python imports `sitecustomize` at its start. So the command itself stays as the user typed it,
 # and the processes that it starts, such as other ranks, are cut short too. This one
@@ -24,7 +20,7 @@ _RUN = TypeAdapter(Run)
 _SITECUSTOMIZE = """\
 import importlib.machinery, importlib.util, os, sys
 
-sys.path.remove({site!a})
+sys.path.remove({folder!a} + "/site")
 hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
 try:
     if hidden:
@@ -59,62 +55,35 @@ _TRACKERS_OFF = {
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "WANDB_CACHE_DIR")
 
 
-def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int, list[Run]]:
-    """Run Python with `arguments`. Return its exit status, and its runs in order."""
+def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int, list[Any]]:
+    """Run Python with `arguments`. Return its exit status, and each `Run` as a dict."""
     folder = Path(tempfile.mkdtemp(prefix="hooklog-")).resolve()
     try:
-        site = folder / "site"
-        site.mkdir()
-        _make_scratch_folders(folder)
+        for name in ("site", "cache", "tmp"):
+            (folder / name).mkdir()
+        if os.environ.get("TMPDIR"):  # clusters keep data there, which the script must still see
+            with suppress(PermissionError):
+                make_stubs(str(folder.parent), f"{folder}/tmp")
+                (folder / "tmp" / folder.name).unlink()
+        home = str(Path(hooklog.__file__).parent.parent)
         code = _SITECUSTOMIZE.format(
-            site=str(site),
-            prefix=sys.prefix,
-            home=str(Path(hooklog.__file__).parent.parent),
-            folder=str(folder),
-            batches=batches,
-            epochs=epochs,
+            folder=str(folder), prefix=sys.prefix, home=home, batches=batches, epochs=epochs
         )
-        (site / "sitecustomize.py").write_text(code, encoding="ascii")
-        status = _run_with_warden([sys.executable, *arguments], folder, _environment(folder, site))
-        files = sorted(folder.glob("run-*.json"))
-        return status, [_RUN.validate_python(json.loads(file.read_bytes())) for file in files]
+        (folder / "site" / "sitecustomize.py").write_text(code, encoding="ascii")
+        status = warden.run([sys.executable, *arguments], str(folder), _environment(folder))
+        return status, [json.loads(it.read_bytes()) for it in sorted(folder.glob("run-*.json"))]
     finally:
         warden.remove(str(folder))
 
 
-def _make_scratch_folders(folder: Path) -> None:
-    """The script's TMPDIR starts with the entries of the user's, where clusters keep their data."""
-    (folder / "cache").mkdir()
-    (folder / "tmp").mkdir()
-    if os.environ.get("TMPDIR"):
-        with suppress(PermissionError):
-            make_stubs(str(folder.parent), str(folder / "tmp"))
-            (folder / "tmp" / folder.name).unlink()
-
-
-def _run_with_warden(command: list[str], folder: Path, environment: dict[str, str]) -> int:
-    lifeline, our_end = os.pipe()
-    words = [sys.executable, "-I", "-S", "-B", warden.__file__, str(lifeline), str(folder)]
-    # The script's output goes to standard error, which leaves standard output to the report.
-    process = subprocess.Popen(
-        words + command, env=environment, stdout=sys.__stderr__, pass_fds=[lifeline]
-    )
-    try:
-        return process.wait()
-    finally:
-        os.close(lifeline)
-        os.close(our_end)
-        process.wait()
-
-
-def _environment(folder: Path, site: Path) -> dict[str, str]:
+def _environment(folder: Path) -> dict[str, str]:
     return {
         **os.environ,
         **_TRACKERS_OFF,
-        **dict.fromkeys(_CACHES, str(folder / "cache")),
-        "TMPDIR": str(folder / "tmp"),
+        **dict.fromkeys(_CACHES, f"{folder}/cache"),
+        "TMPDIR": f"{folder}/tmp",
         "HOOKLOG_DRY_RUN": str(folder),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": python_path(str(folder), os.environ.get("PYTHONPATH")),
         "PYTHONDONTWRITEBYTECODE": "1",
         "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write its index
         "HF_HUB_DISABLE_XET": "1",  # so that Python writes a download

@@ -8,8 +8,8 @@ from unittest import mock
 
 from hooklog._core.monitors import Moment
 from hooklog._dry_run.lightning_observer import LightningObserver
-from hooklog._dry_run.observer import catch_refusals
-from hooklog._dry_run.patching import Function, refuse_if_older, rewrite, wrap
+from hooklog._dry_run.observer import catch_refusals, refuse_if_older
+from hooklog._dry_run.patching import Function, rewrite, wrap
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.monitors import saves_on_a_schedule
 from hooklog.adapters.lightning import HookLogMixin, Preflight, _mixin

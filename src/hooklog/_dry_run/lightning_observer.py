@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog import HookLogError, Levels, Validator
+from hooklog._check.finding import CheckFinding
 from hooklog._check.keys import hidden
 from hooklog._core.levels import key_names
 from hooklog._core.monitors import Logged, Moment, Obstacle, Watch
@@ -91,7 +92,15 @@ class LightningObserver(Observer):
             absent = self._why_absent(watch, schedule, source)
             facts = [self._if_late(watch, it) for it in logged]
             self.add_monitor(watch, facts + unseen, schedule.watches, seen, absent)
-        self.add_warnings(source.run.hook_findings() + read_findings(source))
+        self._add_warnings(source.run.hook_findings() + read_findings(source))
+
+    def _add_warnings(self, findings: list[CheckFinding]) -> None:
+        """Note what the source shows, unless the run has shown that kind of fault on that line."""
+        shown = {identity[:2] for identity in self._faults}
+        for it in findings:
+            place = f"{it.place.path}:{it.place.line}" if it.place.path else None
+            if (it.code, place) not in shown:
+                self.add_fault(it.code, it.message, it.fix, False, place)
 
     def _add_call(self, hook: str, given: Mapping[str, Any]) -> None:
         self._first_options.setdefault((hook, given["name"]), dict(given, value=None))

@@ -1,12 +1,12 @@
-"""Cuts the passes over the data in a loop with a logbook."""
+"""Cuts the script's own loops over torch's loaders and Ignite's engines."""
 
 import dis
+import itertools
 import sys
-from collections import Counter
 from typing import Any
 
 from hooklog._dry_run.patching import Function, wrap
-from hooklog._dry_run.session import Session
+from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
 
 _BETWEEN = {"hooklog", "torch", "accelerate", "lightning", "lightning_fabric", "tqdm"}
 
@@ -32,27 +32,44 @@ def _is_asked_by_call() -> bool:
     return "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
 
 
+def stop_unknown_loops(session: Session, optimizers: Any) -> None:
+    """A torch loop with no logbook cannot be cut short, and must not train in full."""
+    steps = itertools.count(1)
+
+    def count(*_: object) -> None:
+        if session.is_in_own_loop():
+            session.current().count_optimizer_step()
+        elif not session.has_run and next(steps) > MAX_UNCUT_STEPS:
+            raise SystemExit(
+                f"hooklog: stopped the script after {MAX_UNCUT_STEPS} optimizer steps in a loop "
+                "that the dry run cannot follow. Give the loop a hooklog.Logbook."
+            )
+
+    optimizers.register_optimizer_step_post_hook(count)
+
+
 def patch_ignite(session: Session, module: Any) -> None:
     """Ignite starts a loader anew until an epoch has its length, so the engine is told too."""
-    events = module.Events
 
     @wrap(module.Engine, "run")
     def run(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
-        done = Counter[str]()
+        batches = epochs = 0
 
         def end_iteration() -> None:
-            done["batches"] += 1
-            if done["batches"] >= session.batches and session.is_in_own_loop():
+            nonlocal batches
+            batches += 1
+            if batches >= session.batches and session.is_in_own_loop():
                 engine.terminate_epoch()
 
         def end_epoch() -> None:
-            done["batches"], done["epochs"] = 0, done["epochs"] + 1
+            nonlocal batches, epochs
+            batches, epochs = 0, epochs + 1
             has_more = engine.state.epoch < engine.state.max_epochs
-            if done["epochs"] >= session.epochs and has_more and session.is_in_own_loop():
+            if epochs >= session.epochs and has_more and session.is_in_own_loop():
                 engine.terminate()
 
         with (
-            engine.add_event_handler(events.ITERATION_COMPLETED, end_iteration),
-            engine.add_event_handler(events.EPOCH_COMPLETED, end_epoch),
+            engine.add_event_handler(module.Events.ITERATION_COMPLETED, end_iteration),
+            engine.add_event_handler(module.Events.EPOCH_COMPLETED, end_epoch),
         ):
             return original(engine, *args, **kwargs)

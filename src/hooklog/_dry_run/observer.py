@@ -11,9 +11,9 @@ from dataclasses import asdict
 from typing import Any
 from unittest import mock
 
+from packaging.version import Version
 from typing_extensions import Self
 
-from hooklog._check.finding import CheckFinding
 from hooklog._core.errors import HookLogError, message_and_fix
 from hooklog._core.monitors import Logged, MonitorError, Obstacle, Watch, judge_monitor
 from hooklog._core.reporter import Reporter
@@ -53,8 +53,7 @@ class Observer:
         self.keys: dict[str, SeenKey] = {}  # the latest of each name
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
         self._faults: dict[tuple[str, ...], Fault] = {}
-        self._missed: dict[str, Fault] = {}  # what hooklog says at run time of a monitor's key
-        self._judged_missing: set[str] = set()
+        self._missed: dict[str, Fault] = {}  # by key, until the judge says the same better
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -104,7 +103,7 @@ class Observer:
         for fault in judge_monitor(watch, logged, others, absent).faults:
             self.add_fault(fault.code, *message_and_fix(fault), fault.certain)
             if fault.code == "HL006":
-                self._judged_missing.add(watch.key)
+                self._missed.pop(watch.key, None)
 
     def add_fault(
         self, code: str, message: str, fix: str, certain: bool = True, place: str | None = None
@@ -112,14 +111,6 @@ class Observer:
         """Keep the first fault of a kind, place and key: its text may show a changing value."""
         fault = Fault(code, message, fix, _severity(certain), place and self.shown(place))
         self._faults.setdefault((code, place or message, *re.findall("`.*?`", message)[:1]), fault)
-
-    def add_warnings(self, findings: Iterable[CheckFinding]) -> None:
-        """Note what the source shows, unless the run has shown that kind of fault on that line."""
-        shown = {identity[:2] for identity in self._faults}
-        for it in findings:
-            place = f"{it.place.path}:{it.place.line}" if it.place.path else None
-            if (it.code, place) not in shown:
-                self.add_fault(it.code, it.message, it.fix, False, place)
 
     def add_error(self, error: HookLogError, certain: bool = True) -> None:
         """Note one of hooklog's errors, raised by the line that the user's code is at."""
@@ -132,7 +123,7 @@ class Observer:
 
     def add_refusal(self, error: BaseException) -> bool:
         """Note `error` and return True, if it is the framework refusing a monitor's settings."""
-        if not is_refusal(error):
+        if not _is_refusal(error):
             return False
         text = " ".join(str(error).split())
         message = f"{self.run.framework} refuses a monitor's settings: {text}"
@@ -145,8 +136,7 @@ class Observer:
         return place.removeprefix(f"{self.session.start}{os.sep}")
 
     def _save(self) -> None:
-        unjudged = [it for key, it in self._missed.items() if key not in self._judged_missing]
-        self.run.faults = [*self._faults.values(), *unjudged]
+        self.run.faults = [*self._faults.values(), *self._missed.values()]
         self.run.keys = [*dict.fromkeys(self.run.keys)]
         draft = self._file.with_suffix(".draft")  # a rank may be killed at any time
         draft.write_text(json.dumps(asdict(self.run)), encoding="utf-8")
@@ -157,7 +147,7 @@ class Stop(SystemExit):
     """Ends the script without a failure, once the dry run has seen all that it can."""
 
 
-def is_refusal(error: BaseException) -> bool:
+def _is_refusal(error: BaseException) -> bool:
     """Whether a framework's own `raise` or `assert` objects to a monitor's settings."""
     if type(error).__name__ not in ("ValueError", "AssertionError", "MisconfigurationException"):
         return False
@@ -174,10 +164,23 @@ def catch_refusals(session: Session, framework: str, owner: type, name: str = "_
         try:
             return original(made, *args, **kwargs)
         except Exception as error:
-            if not is_refusal(error):
+            if not _is_refusal(error):
                 raise
             with Observer(session, framework, "setup", type(made).__name__):
                 raise
+
+
+def refuse_if_older(package: Any, oldest: str, owner: object) -> bool:
+    """Whether `package` is too old to be cut short. Then `owner.fit` stops the script."""
+    if Version(package.__version__) >= Version(oldest):
+        return False
+
+    @wrap(owner, "fit")
+    def fit(*_: object, **__: object) -> None:
+        needed = f"{package.__name__} {oldest} or newer"
+        raise SystemExit(f"hooklog: the dry run needs {needed}, but found {package.__version__}.")
+
+    return True
 
 
 def _severity(certain: bool) -> str:

@@ -10,8 +10,6 @@ from itertools import islice
 from types import ModuleType
 from typing import Any
 
-from packaging.version import Version
-
 Function = Callable[..., Any]
 
 
@@ -99,16 +97,3 @@ def rewrite(owner: object, name: str, /, **changes: Callable[[Any], Any]) -> Non
                 given = bound.arguments.get(parameter.name, parameter.default)
                 bound.arguments[parameter.name] = changes[parameter.name](given)
         return original(*bound.args, **bound.kwargs)
-
-
-def refuse_if_older(package: Any, oldest: str, owner: object) -> bool:
-    """Whether `package` is too old to be cut short. Then `owner.fit` stops the script."""
-    if Version(package.__version__) >= Version(oldest):
-        return False
-
-    @wrap(owner, "fit")
-    def fit(*_: object, **__: object) -> None:
-        needed = f"{package.__name__} {oldest} or newer"
-        raise SystemExit(f"hooklog: the dry run needs {needed}, but found {package.__version__}.")
-
-    return True

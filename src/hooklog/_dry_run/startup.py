@@ -1,18 +1,16 @@
 """Runs first in each Python process of the user's command, and imports no framework."""
 
-import itertools
 import sys
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
 from hooklog._dry_run.files import libraries, programs
 from hooklog._dry_run.files.overlay import Overlay
 from hooklog._dry_run.patching import AfterImport, Function, wrap
-from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
+from hooklog._dry_run.session import Session
 
 # Each patch is loaded only with its module, so that a process without a framework starts quickly.
 _PATCHES = {
@@ -23,26 +21,28 @@ _PATCHES = {
     "tf_keras": "keras:patch",  # Keras 2, which is refused
     "hooklog._logbook.book": "logbook:patch",
     "torch.utils.data.dataloader": "loaders:patch_torch",
+    "torch.optim.optimizer": "loaders:stop_unknown_loops",
     "ignite.engine.engine": "loaders:patch_ignite",
     "wandb": "trackers:disable_wandb",
     "mlflow.tracking.registry": "trackers:replace_mlflow_servers",
     "mlflow.store.artifact.artifact_repository_registry": "trackers:keep_mlflow_artifacts",
-    "torch.optim.optimizer": "startup:stop_unknown_loops",
 }
 
 
 def install(overlay: Overlay, batches: int, epochs: int) -> None:
-    """Arrange for each framework to be cut short and observed, if the script imports it."""
+    """Arrange for each library to be redirected, and each framework to be cut and observed."""
     session = Session(Path(overlay.root), batches, epochs)
 
     def patch(name: str, module: object) -> None:
         resolve_name(f"{__package__}.{name}")(session, module)
 
-    programs.keep_python_path(overlay)
     finder = AfterImport()
+    finder.add("os", partial(programs.patch_os, overlay))
     finder.add("subprocess", partial(programs.patch_subprocess, overlay))
-    for module, redirect in libraries.patches(overlay):
-        finder.add(module, redirect)
+    finder.add("importlib.machinery", partial(libraries.patch_imports, overlay))
+    finder.add("fsspec.spec", partial(libraries.patch_fsspec, overlay))
+    for module, rows in libraries.FUNCTIONS.items():
+        finder.add(module, partial(libraries.patch_functions, overlay, rows))
     for module, name in _PATCHES.items():
         finder.add(module, partial(patch, name))
     sys.meta_path.insert(0, finder)
@@ -54,19 +54,3 @@ def install(overlay: Overlay, batches: int, epochs: int) -> None:
             original(reporter, error, outcome)
         else:
             session.observer.add_error(error, certain=reporter.on_violation == "raise")
-
-
-def stop_unknown_loops(session: Session, optimizers: Any) -> None:
-    """A hand-written torch loop cannot be cut short, and must not train in full."""
-    steps = itertools.count(1)
-
-    def count(*_: object) -> None:
-        if session.is_in_own_loop():
-            session.current().count_optimizer_step()
-        elif not session.has_run and next(steps) > MAX_UNCUT_STEPS:
-            raise SystemExit(
-                f"hooklog: stopped the script after {MAX_UNCUT_STEPS} optimizer steps in a loop "
-                "that the dry run cannot follow. Give the loop a hooklog.Logbook."
-            )
-
-    optimizers.register_optimizer_step_post_hook(count)

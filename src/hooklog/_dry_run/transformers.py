@@ -25,7 +25,7 @@ def patch(session: Session, module: Any) -> None:
     _TrainerObserver.intercept(session, module.Trainer, "log")
     _TrainerObserver.intercept(session, module.Trainer, "_report_to_hp_search")
 
-    @wrap(module.Trainer, "_inner_training_loop")
+    @wrap(module.Trainer, "train")
     def train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         with _TrainerObserver(session, trainer, "train") as observer:
             result = original(trainer, *args, **kwargs)

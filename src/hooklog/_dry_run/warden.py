@@ -2,8 +2,9 @@
 
 Usage: warden.py LIFELINE FOLDER COMMAND...
 
-LIFELINE is a pipe that closes when hooklog ends, even by SIGKILL. The warden then kills every
-process that the command started, and removes FOLDER. It imports the standard library alone.
+It has the kernel refuse the command's writes outside FOLDER. LIFELINE is a pipe that closes when
+hooklog ends, even by SIGKILL. The warden then kills every process that the command started, and
+removes FOLDER. It imports the standard library alone.
 """
 
 import ctypes
@@ -27,45 +28,23 @@ _SET_PDEATHSIG, _SET_CHILD_SUBREAPER, _SET_NO_NEW_PRIVS = 1, 36, 38
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 _CHANGE_FOLDER = sum(1 << bit for bit in (4, 5, 6, 7, 8, 10, 11, 12, 13))  # all but making sockets
+_LANDLOCK = _LIBC.syscall(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+
+CAN_FORBID_WRITES = _LANDLOCK >= 2  # the first version forbids all renaming between folders
 
 
-def main(lifeline: int, folder: str, command: list[str]) -> int:
-    """Run `command`, and return its exit status."""
-    # The command stays in the terminal's group, for input and Ctrl-C. What kills that spares us.
-    group = os.getpgrp()
-    os.setpgid(0, 0)
-    if sys.platform == "linux":
-        _LIBC.prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become our children
-
-    def prepare() -> None:
-        os.setpgid(0, group)
-        if sys.platform == "linux":
-            _LIBC.prctl(_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)  # if we are killed too
-        if not _forbid_writes(folder):
-            print(
-                "hooklog: without Linux's Landlock, other programs and compiled code that the "
-                "dry run does not know can still write to your files.",
-                file=sys.stderr,
-            )
-
-    def is_stopped() -> bool:
-        return bool(select.select([lifeline], [], [], 0.02)[0])
-
-    script = subprocess.Popen(command, preexec_fn=prepare)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # as when a scheduler ends all of a job
-        signal.signal(number, lambda *_: script.kill())
-    while script.poll() is None and not is_stopped():
-        pass
-    deadline = time.monotonic() + _GRACE_SECONDS * (script.returncode == 0)
-    while _has_children() and time.monotonic() < deadline and not is_stopped():
-        pass
-    script.kill()
-    while _has_children():
-        _kill_children()
-        time.sleep(0.02)
-    if is_stopped():
-        remove(folder)
-    return script.returncode if script.returncode is not None else 1
+def run(command: list[str], folder: str, environment: dict[str, str]) -> int:
+    """Run `command` under a warden, and return its exit status."""
+    lifeline, our_end = os.pipe()
+    words = [sys.executable, "-I", "-S", "-B", __file__, str(lifeline), folder, *command]
+    # The script's output goes to standard error, which leaves standard output to the report.
+    warden = subprocess.Popen(words, env=environment, stdout=sys.__stderr__, pass_fds=[lifeline])
+    try:
+        return warden.wait()
+    finally:
+        os.close(lifeline)
+        os.close(our_end)
+        warden.wait()
 
 
 def remove(folder: str) -> None:
@@ -77,12 +56,44 @@ def remove(folder: str) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _forbid_writes(folder: str) -> bool:
-    """Have the kernel refuse each write outside `folder`. Return whether it can."""
-    version = _LIBC.syscall(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
-    if version < 2:  # the first version forbids all renaming between folders
-        return False
-    write = _WRITE_FILE | (_TRUNCATE if version > 2 else 0)
+def _watch(lifeline: int, folder: str, command: list[str]) -> int:
+    # The command stays in the terminal's group, for input and Ctrl-C. What kills that spares us.
+    group = os.getpgrp()
+    os.setpgid(0, 0)
+    _set_option(_SET_CHILD_SUBREAPER, 1)  # orphans become our children
+
+    def prepare() -> None:
+        os.setpgid(0, group)
+        _set_option(_SET_PDEATHSIG, signal.SIGKILL)  # if we are killed too
+        if CAN_FORBID_WRITES:
+            _forbid_writes(folder)
+
+    def wait_for_stop() -> bool:
+        """Wait a moment, and return whether hooklog has ended."""
+        return bool(select.select([lifeline], [], [], 0.02)[0])
+
+    script = subprocess.Popen(command, preexec_fn=prepare)
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as when a scheduler ends all of a job
+        signal.signal(number, lambda *_: script.kill())
+    while script.poll() is None and not wait_for_stop():
+        pass
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while script.returncode == 0 and _has_children() and time.monotonic() < deadline:
+        if wait_for_stop():
+            break
+    script.kill()
+    status = script.wait()
+    while _has_children():
+        _kill_children()
+        time.sleep(0.02)
+    if wait_for_stop():
+        remove(folder)
+    return status if status >= 0 else 128 - status
+
+
+def _forbid_writes(folder: str) -> None:
+    """Have Landlock refuse each write outside `folder`, by this process and its children."""
+    write = _WRITE_FILE | (_TRUNCATE if _LANDLOCK > 2 else 0)
     everything = write | _CHANGE_FOLDER
     ruleset = _call(_CREATE_RULESET, struct.pack("Q", everything), ctypes.c_size_t(8), 0)
     allowed = {folder: everything, "/dev": everything, "/proc": write}
@@ -90,9 +101,13 @@ def _forbid_writes(folder: str) -> bool:
         allowed["/proc/self/fd/2"] = write  # for a script that opens /dev/stdout
     for path, rights in allowed.items():
         _call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, os.open(path, os.O_PATH)), 0)
-    _LIBC.prctl(_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _set_option(_SET_NO_NEW_PRIVS, 1)
     _call(_RESTRICT_SELF, ruleset, 0)
-    return True
+
+
+def _set_option(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        _LIBC.prctl(option, int(value), 0, 0, 0)
 
 
 def _call(number: int, *args: object) -> int:
@@ -121,5 +136,4 @@ def _kill_children() -> None:
 
 
 if __name__ == "__main__":
-    status = main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
-    sys.exit(status if status >= 0 else 128 - status)
+    sys.exit(_watch(int(sys.argv[1]), sys.argv[2], sys.argv[3:]))

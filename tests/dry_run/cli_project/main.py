@@ -3,7 +3,7 @@ import torch
 from lightning.pytorch.cli import LightningCLI
 
 
-class Regressor(L.LightningModule):
+class FromYaml(L.LightningModule):
     def __init__(self, name: str = "loss"):
         super().__init__()
         self.save_hyperparameters()
@@ -24,4 +24,4 @@ class Data(L.LightningDataModule):
 
 
 if __name__ == "__main__":
-    LightningCLI(Regressor, Data)
+    LightningCLI(FromYaml, Data)

@@ -8,7 +8,7 @@ from keras import callbacks as cb
 
 from hooklog.adapters.keras import HookLog
 
-X = np.ones((20_000, 1), "float32")
+X = np.ones((400, 1), "float32")
 
 
 def fit(name, *callbacks, x=X, y=X, **options):
@@ -38,7 +38,7 @@ keras.saving.load_model("best.keras")
 model.load_weights("steps/last.weights.h5")
 model.save("final.keras")
 model.evaluate(((X[:2], X[:2]) for _ in itertools.count()), verbose=0)
-for x in (X[:400], ((X[:2],) for _ in range(10))):
+for x in (X, ((X[:2],) for _ in range(10))):
     print("predicted", model.predict(x, verbose=0).shape)
 
 fit(

@@ -1,5 +1,6 @@
 """Many runs in one process. Each has a class of its own, by which the tests find it."""
 
+import inspect
 from contextlib import suppress
 
 import torch
@@ -101,6 +102,20 @@ evaluated = build("Evaluated", LogsSteps(), cls=Mixed)
 evaluated.evaluate()
 print("predicted rows:", len(evaluated.predict(ROWS[:50]).predictions))
 
+
+class OwnLoop(Trainer):
+    _inner_training_loop = inspect.unwrap(Trainer._inner_training_loop)  # as if copied
+
+
+class TooLarge(Trainer):
+    def training_step(self, model, inputs, *args):
+        if len(inputs["x"]) == 8:
+            raise RuntimeError("CUDA out of memory.")
+        return super().training_step(model, inputs, *args)
+
+
+build("OwnLoop", cls=OwnLoop).train()
+build("TooLarge", cls=TooLarge, auto_find_batch_size=True).train()
 build("Opposite", metric_for_best_model="rows", lr_scheduler_type="reduce_lr_on_plateau").train()
 with suppress(SystemExit):
     build("NoMetric", EarlyStoppingCallback()).train()

@@ -3,7 +3,6 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 from urllib.parse import quote, unquote
@@ -11,9 +10,12 @@ from urllib.parse import quote, unquote
 from hooklog._dry_run.files.overlay import Overlay
 from hooklog._dry_run.patching import Function, wrap
 
-# For each module: its functions, with the position and name of the path, and the method of `Paths`
-# that stands for what they do with it. A function that a version lacks is left out.
-_FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
+_Row = tuple[str, int, str, str]
+
+# For each module: its functions, with the position and name of the path, and the method of `_Paths`
+# that stands for what they do with it. With "by_mode", the next argument tells. A function that a
+# version lacks is left out.
+FUNCTIONS: dict[str, list[_Row]] = {
     # For code that the script has written or downloaded.
     "importlib.machinery": [("SourceFileLoader.get_data", 1, "path", "read")],
     "io": [("open_code", 0, "path", "read")],
@@ -73,109 +75,106 @@ _FUNCTIONS: dict[str, list[tuple[str, int, str, str]]] = {
         ("OrbaxCheckpoint.__init__", 1, "directory", "folder"),
     ],
 }
+_BY_MODE = {None: "read", "r": "read", "rb": "read", "w": "replace", "wb": "replace"}
 _NOT_REMOTE = {"file", "local", "memory", "abstract", "zip", "tar", "dir"}
 _REMOTE_CHANGES = ["mkdir", "makedirs", "mkdirs", "rmdir", "rm", "rm_file", "mv", "copy", "cp_file"]
 _REMOTE_CHANGES += ["put", "put_file", "touch"]
 
 
-def patches(overlay: Overlay) -> list[tuple[str, Callable[[Any], None]]]:
-    """Each module's name, with what to do once it is imported."""
-    paths = Paths(overlay)
-    found = [(name, partial(_redirect, paths, rows)) for name, rows in _FUNCTIONS.items()]
-    found.append(("importlib.machinery", partial(_redirect_imports, overlay)))
-    return [*found, ("fsspec.spec", partial(_redirect_fsspec, paths))]
-
-
-class Paths:
-    """Each method gives the path to use in place of the script's. `mode` is the next argument."""
+class _Paths:
+    """Each method gives the path to use in place of the script's."""
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
 
-    def read(self, path: str, mode: object = None) -> str:
+    def read(self, path: str) -> str:
         if "://" in path:
             return self.read_url(path)
         place = self._overlay.find(path)
         return place.path if place.moved else path
 
-    def replace(self, path: str, mode: object = None) -> str:
+    def replace(self, path: str) -> str:
         return self._overlay.writable(self._overlay.find(self.url(path)), keep=False)
 
-    def update(self, path: str, mode: object = None) -> str:
+    def update(self, path: str) -> str:
         return self._overlay.writable(self._overlay.find(self.url(path)))
 
-    def by_mode(self, path: str, mode: object = None) -> str:
-        if mode in (None, "r", "rb"):
-            return self.read(path)
-        return self.replace(path) if mode in ("w", "wb") else self.update(path)
-
-    def folder(self, path: str, mode: object = None) -> str:
+    def folder(self, path: str) -> str:
         os.makedirs(self.url(path), exist_ok=True)
         return self.update(path)
 
-    def empty_folder(self, path: str, mode: object = None) -> str:
+    def empty_folder(self, path: str) -> str:
         """For a library that writes a folder's files anew, and would write through their stubs."""
-        shutil.rmtree(os.path.realpath(self.url(path)), ignore_errors=True)
-        return self.folder(os.path.realpath(self.url(path)))
+        path = os.path.realpath(self.url(path))
+        shutil.rmtree(path, ignore_errors=True)
+        return self.folder(path)
 
-    def vocabulary(self, path: str, mode: object = None) -> str:
+    def vocabulary(self, path: str) -> str:
         for name in os.listdir(path):
             if name.endswith(("vocab.json", "vocab.txt", "merges.txt", "unigram.json")):
                 self.update(os.path.join(path, name))
         return self.update(path)
 
-    def database(self, path: str, mode: object = None) -> str:
+    def database(self, path: str) -> str:
         """SQLite takes URIs too, and keeps its latest changes in files beside the database."""
-        is_uri = path.startswith("file:")
-        name, _, query = unquote(path.removeprefix("file:")).partition("?")
-        name = name.removeprefix("//localhost") if is_uri else path
-        if name in ("", ":memory:") or "mode=memory" in query:
+        if path.startswith("file:"):
+            name, _, query = path.removeprefix("file:").removeprefix("//localhost").partition("?")
+            if "mode=memory" in query:
+                return path
+            return f"file:{quote(self.database(unquote(name)), '/:')}?{query}"
+        if path in ("", ":memory:"):
             return path
-        name = os.path.realpath(name)
-        beside = [it for it in ("-journal", "-wal", "-shm") if os.path.exists(name + it)]
-        for suffix in beside:
-            self.update(name + suffix)
-        return f"file:{quote(self.update(name))}?{query}" if is_uri else self.update(name)
+        path = os.path.realpath(path)
+        for beside in filter(os.path.exists, (f"{path}-journal", f"{path}-wal", f"{path}-shm")):
+            self.update(beside)
+        return self.update(path)
 
-    def url(self, path: str, mode: object = None) -> str:
+    def url(self, path: str) -> str:
         """A local file stands in for one on a server."""
         if "://" not in path or path.startswith("file://"):
             return path.removeprefix("file://")
-        local = self._for_url(path)
-        os.makedirs(os.path.dirname(local), exist_ok=True)
-        return local
+        os.makedirs(os.path.dirname(self.stand_in(path)), exist_ok=True)
+        return self.stand_in(path)
 
-    def read_url(self, path: str, mode: object = None) -> str:
-        local = self._for_url(path)
-        return local if "://" in path and os.path.isfile(local) else path
+    def read_url(self, path: str) -> str:
+        """The stand-in if the script has written it, and else the path as it is."""
+        was_written = "://" in path and os.path.isfile(self.stand_in(path))
+        return self.stand_in(path) if was_written else path
 
-    def _for_url(self, url: str) -> str:
+    def stand_in(self, url: str) -> str:
         return f"{self._overlay.root}/remote/{url.partition('://')[2].replace('..', '__')}"
 
 
-def _redirect(paths: Paths, rows: list[tuple[str, int, str, str]], module: Any) -> None:
-    for dotted, position, keyword, use in rows:
-        *parents, name = dotted.split(".")
+def patch_functions(overlay: Overlay, rows: list[_Row], module: Any) -> None:
+    """Redirect the functions that `FUNCTIONS` lists for a module."""
+    for row in rows:
+        *parents, name = row[0].split(".")
         owner = reduce(lambda it, part: getattr(it, part, None), parents, module)
         if owner is not None and hasattr(owner, name):
-            wrap(owner, name)(partial(_call, position, keyword, getattr(paths, use)))
+            wrap(owner, name)(partial(_call, _Paths(overlay), row))
 
 
-def _call(
-    position: int, keyword: str, change: Function, original: Function, /, *given: Any, **kwargs: Any
-) -> Any:
+def _call(paths: _Paths, row: _Row, original: Function, /, *given: Any, **kwargs: Any) -> Any:
+    _, position, keyword, use = row
     args = list(given)
-    mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode")
-    holder, key = (args, position) if len(args) > position else (kwargs, keyword)
-    path = args[position] if holder is args else kwargs.get(keyword)
-    if path and isinstance(path, str | bytes | os.PathLike):
-        changed = change(os.fsdecode(path), mode)
-        if changed != os.fsdecode(path):
-            holder[key] = changed  # type: ignore[index]
+    if use == "by_mode":
+        mode = args[position + 1] if len(args) > position + 1 else kwargs.get("mode")
+        use = _BY_MODE.get(mode, "update")
+
+    def change(path: Any) -> Any:
+        if not path or not isinstance(path, str | bytes | os.PathLike):
+            return path
+        changed = getattr(paths, use)(os.fsdecode(path))
+        return path if changed == os.fsdecode(path) else changed
+
+    if len(args) > position:
+        args[position] = change(args[position])
+    elif keyword in kwargs:
+        kwargs[keyword] = change(kwargs[keyword])
     return original(*args, **kwargs)
 
 
-def _redirect_imports(overlay: Overlay, machinery: Any) -> None:
+def patch_imports(overlay: Overlay, machinery: Any) -> None:
     """Look in a folder's shadow too, but second, so that the real modules keep their paths."""
 
     @wrap(machinery.PathFinder, "find_spec")
@@ -192,31 +191,30 @@ def _redirect_imports(overlay: Overlay, machinery: Any) -> None:
         return original(cls, fullname, folders, target)
 
 
-def _redirect_fsspec(paths: Paths, spec: Any) -> None:
+def patch_fsspec(overlay: Overlay, spec: Any) -> None:
     """Lightning reaches buckets through fsspec. They are read, and what is written stays here."""
 
     @wrap(type(spec.AbstractFileSystem), "__call__")
     def make(original: Function, *args: Any, **kwargs: Any) -> Any:
         system = original(*args, **kwargs)
         protocols = {system.protocol} if isinstance(system.protocol, str) else {*system.protocol}
-        if not protocols & _NOT_REMOTE and not hasattr(system, "_hooklog_paths"):
-            system._hooklog_paths = paths
-            _keep_local(paths, system)
+        if not protocols & _NOT_REMOTE and "open" not in vars(system):  # fsspec reuses instances
+            _keep_local(_Paths(overlay), system)
         return system
 
 
-def _keep_local(paths: Paths, system: Any) -> None:
+def _keep_local(paths: _Paths, system: Any) -> None:
     def url(path: object) -> str:
         return f"remote://{system._strip_protocol(path)}"
 
     @wrap(system, "open")
     def open_file(original: Function, path: Any, mode: str = "rb", *args: Any, **kw: Any) -> Any:
-        if mode in ("r", "rb", "rt") and not os.path.isfile(paths.read_url(url(path))):
+        if mode in ("r", "rb", "rt") and not os.path.isfile(paths.stand_in(url(path))):
             return original(path, mode, *args, **kw)
         return open(paths.url(url(path)), mode, encoding=kw.get("encoding"))
 
     def exists(original: Function, path: Any, **kwargs: Any) -> Any:
-        return os.path.isfile(paths.read_url(url(path))) or original(path, **kwargs)
+        return os.path.isfile(paths.stand_in(url(path))) or original(path, **kwargs)
 
     def pipe(path: Any, value: Any = None, **_: object) -> None:
         for name, content in (path if isinstance(path, dict) else {path: value}).items():

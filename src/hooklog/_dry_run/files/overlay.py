@@ -5,8 +5,8 @@ with a *stub* for each entry: a symbolic link to the real one. From then on the 
 the folder. So deleting or renaming an entry only touches its stub, and writing to a file first
 puts a copy in the stub's place.
 
-The shadows are all the state there is. Each comes into being in one atomic step, so processes need
-no lock. This module calls `posix`, whose functions stay as they are while those of `os` lead here.
+Each shadow comes into being in one atomic step, so processes need no lock. This module calls
+`posix`, whose functions stay as they are while those of `os` lead here.
 """
 
 import errno
@@ -15,7 +15,7 @@ import os
 import posix
 import stat
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _STUB = "/././."  # the start of a stub's target, which tells it from the script's own links
 _SHADOW = "/.hooklog-shadow/entries"
@@ -37,45 +37,66 @@ class Overlay:
     def __init__(self, root: str) -> None:
         self.root = root
         self._shadows = f"{root}/folders"
+        # Paths to folders are resolved once, and again after any process has removed something.
+        self._folders: dict[tuple[str, str], tuple[int, Place]] = {}
+        self._removals = f"{root}/removals"  # grows by a byte for each
+        self.note_removal()
+
+    def note_removal(self) -> None:
+        """Tell all processes that an entry was deleted or renamed."""
+        with io.FileIO(self._removals, "a") as file:
+            file.write(b".")
 
     def owns(self, path: str) -> bool:
         """Whether a `Place.path` is in the temporary folder, or is a device or the like."""
         return f"{path}/".startswith(f"{self.root}/") or _is_system(path)
 
-    def find(self, path: str, dir_fd: int | None = None, *, follow: bool = True) -> Place:
-        """Resolve `path` as the system would, name by name, but through the shadows."""
-        if not path:
+    def find(self, given: Any, dir_fd: int | None = None, *, follow: bool = True) -> Place:
+        """Resolve a path or a descriptor as the system would, but through the shadows."""
+        if isinstance(given, int):
+            return self.find(".", given)
+        if not (path := os.fsdecode(given)):
             raise failure(errno.ENOENT)
-        here = "" if path.startswith("/") else path_of(dir_fd).rstrip("/")
-        folder, name, moved, links = here, ".", False, 0
-        names = path.split("/")[::-1]
+        start = "/" if path.startswith("/") else path_of(dir_fd)
+        head, _, name = path.rpartition("/")
+        removals = posix.stat(self._removals).st_size
+        found_at, folder = self._folders.get((start, head), (None, None))
+        if folder is None or found_at != removals:
+            folder = self._walk(Place(start, ".", start, False), head.split("/"))
+            if posix.access(folder.path, os.F_OK):
+                self._folders[start, head] = removals, folder
+        return self._walk(folder, [name], follow)
+
+    def _walk(self, place: Place, names: list[str], follow: bool = True) -> Place:
+        links = 0
         while names:
-            part = names.pop()
-            if part in ("", "."):
+            name = names.pop(0)
+            if name in ("", "."):
                 continue
-            if part == "..":
-                parent = here.rpartition("/")[0]
-                here = self.as_seen(parent) if parent.endswith(_SHADOW) else parent
-                folder, name, moved = here, ".", moved or here != parent
-                continue
-            entry = f"{self.listing(here)}/{part}"
-            if _is_system(entry):
-                return Place(here, part, "/".join([entry, *reversed(names)]), moved)
-            target = _link_target(entry)
-            if target.startswith(_STUB):
-                entry = target.removeprefix(_STUB)
-                target = _link_target(entry)
-            moved |= entry != f"{here}/{part}"
-            if target and (follow or names):
+            after = self._step(place, name)
+            is_followed = (follow or names) and not _is_system(after.path)
+            if is_followed and (target := _link_target(after.path)):
                 links += 1
                 if links > _MAX_LINKS:
                     raise failure(errno.ELOOP)
-                names += reversed(target.split("/"))
-                here = "" if target.startswith("/") else here
-                folder, name = here, "."
-            else:
-                folder, name, here = here, part, entry
-        return Place(folder or "/", name, here or "/", moved)
+                names[:0] = target.split("/")
+                start = "/" if target.startswith("/") else place.path
+                after = Place(start, ".", start, after.moved)
+            place = after
+        return place
+
+    def _step(self, place: Place, name: str) -> Place:
+        """The entry `name` of the folder at `place`. A stub gives the real entry."""
+        if name == ".." and not _is_system(place.path):
+            parent = os.path.dirname(place.path)
+            seen = self.as_seen(parent) if parent.endswith(_SHADOW) else parent
+            return Place(seen, ".", seen, place.moved or seen != parent)
+        listing = self.listing(place.path)
+        entry = f"{listing.rstrip('/')}/{name}"
+        if self.owns(listing) and (target := _link_target(entry)).startswith(_STUB):
+            entry = target.removeprefix(_STUB)
+        is_elsewhere = entry != f"{place.path.rstrip('/')}/{name}"
+        return Place(place.path, name, entry, place.moved or is_elsewhere)
 
     def as_seen(self, path: str) -> str:
         """The name by which the script knows a file or folder in a shadow."""
@@ -85,31 +106,14 @@ class Overlay:
 
     def listing(self, folder: str) -> str:
         """The folder's shadow, or the folder itself if it has none."""
-        shadow = f"{self._shadows}{folder.rstrip('/')}{_SHADOW}"
+        shadow = self._shadow_path(folder)
         return shadow if posix.access(shadow, os.F_OK) else folder
-
-    def shadow(self, folder: str) -> str:
-        """The folder's shadow, which is made if need be. The dry run's own folders need none."""
-        if self.owns(listing := self.listing(folder)):
-            return listing
-        draft = self._new_name()
-        _make_folders(f"{draft}/entries")
-        make_stubs(folder, f"{draft}/entries")
-        folder = folder.rstrip("/")
-        _make_folders(f"{self._shadows}{folder}")
-        shadow = f"{self._shadows}{folder}{_SHADOW}"
-        try:
-            posix.rename(draft, os.path.dirname(shadow))
-        except OSError as error:
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another process was quicker
-                raise
-        return shadow
 
     def entry(self, place: Place) -> str:
         """The name to create, delete or rename for `place`. It may be a stub."""
         if _is_system(place.path):
             return place.path
-        shadow = self.shadow(place.folder)
+        shadow = self._make_shadow(place.folder)
         if shadow != place.folder and not posix.access(place.folder, os.W_OK):
             raise failure(errno.EACCES)
         return f"{shadow}/{place.name}"
@@ -122,16 +126,34 @@ class Overlay:
         if kind is None:
             return self.entry(place)
         if kind == stat.S_IFDIR:
-            return self.shadow(place.path)
+            return self._make_shadow(place.path)
         if kind not in (stat.S_IFREG, stat.S_IFLNK):
             return place.path  # a pipe or a socket holds nothing
-        entry, draft = f"{self.shadow(place.folder)}/{place.name}", self._new_name()
+        entry, draft = f"{self._make_shadow(place.folder)}/{place.name}", self._new_name()
         if kind == stat.S_IFLNK:
             posix.symlink(posix.readlink(place.path), draft)
         else:
             posix.link(self._copy(place.path, keep), draft)
         posix.rename(draft, entry)
         return entry
+
+    def _shadow_path(self, folder: str) -> str:
+        return f"{self._shadows}{folder.rstrip('/')}{_SHADOW}"
+
+    def _make_shadow(self, folder: str) -> str:
+        """The folder's shadow, which is made if need be. The dry run's own folders need none."""
+        if self.owns(listing := self.listing(folder)):
+            return listing
+        draft, shadow = self._new_name(), self._shadow_path(folder)
+        _make_folders(f"{draft}/entries")
+        make_stubs(folder, f"{draft}/entries")
+        _make_folders(shadow.removesuffix(_SHADOW))
+        try:
+            posix.rename(draft, os.path.dirname(shadow))
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):  # another process was quicker
+                raise
+        return shadow
 
     def _copy(self, path: str, keep: bool) -> str:
         """The one copy of a real file. Ranks that ask at the same time get the same."""

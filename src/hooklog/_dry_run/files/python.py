@@ -1,4 +1,4 @@
-"""Leads `open` and the functions of `os` through the overlay, and refuses what goes around them.
+"""Leads `open` and the functions of `os` through the overlay.
 
 `pathlib`, `shutil`, NumPy and most other libraries are built on these.
 """
@@ -8,7 +8,7 @@ import os
 import posix
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
@@ -18,20 +18,17 @@ from hooklog._dry_run.files.overlay import Overlay, Place, failure, kind_of, pat
 Function = Callable[..., Any]
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_READ = ("stat", "access", "statvfs", "pathconf", "getxattr", "listxattr", "chdir")
-_CHANGE = ["chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr"]
-_CHANGE += ["fchmod", "fchown"]
-_GUARDED = {f"os.{name}" for name in (*_CHANGE, "mkdir", "remove", "rmdir")}
-_GUARDED |= {"os.rename", "os.link", "os.symlink", "open", "sqlite3.connect"}
+_READS = ("stat", "access", "statvfs", "pathconf", "getxattr", "listxattr", "chdir")
+_CHANGES = ("chmod", "chown", "chflags", "utime", "truncate", "setxattr", "removexattr")
 
 
 def install(overlay: Overlay) -> None:
     """Replace the functions, also where a module has taken hold of them already."""
     files = _Files(overlay)
     functions: dict[str, Function] = {
-        **dict.fromkeys(_READ, files.read),
+        **dict.fromkeys(_READS, files.read),
         **dict.fromkeys(("lstat", "readlink"), partial(files.read, follow=False)),
-        **dict.fromkeys(_CHANGE, files.change),
+        **dict.fromkeys((*_CHANGES, "fchmod", "fchown"), files.change),
         **dict.fromkeys(("lchmod", "lchown", "lchflags"), partial(files.change, follow=False)),
         **dict.fromkeys(("mkdir", "mkfifo", "mknod"), files.create),
         **dict.fromkeys(("remove", "unlink"), files.remove),
@@ -40,28 +37,25 @@ def install(overlay: Overlay) -> None:
         **{it: getattr(files, it) for it in ("open", "rmdir", "link", "symlink")},
         **{it: getattr(files, it) for it in ("listdir", "scandir")},
     }
-    stand_ins = [_StandIn("io", open, _open)]
-    stand_ins.append(_StandIn("posixpath", os.path.realpath, files.realpath))
+    stand_ins = [_StandIn("io", open, _open), _StandIn("os.path", os.path.realpath, files.realpath)]
     for name in functions.keys() & dir(os):
         stand_ins.append(_StandIn("os", getattr(os, name), functions[name]))
-    by_original = {id(it.original): it for it in stand_ins}
-
-    modules = [it for name, it in sys.modules.items() if name not in ("posix", "_io")]
-    # `pathlib` and `glob` keep some in classes, in some versions of Python.
-    classes = [
-        value
-        for name in {"pathlib", "glob"} & sys.modules.keys()
-        for value in vars(sys.modules[name]).values()
-        if isinstance(value, type)
-    ]
-    for owner in (*modules, *classes):
-        for name, value in list(getattr(owner, "__dict__", {}).items()):
-            original = value.__func__ if type(value) is staticmethod else value
-            if id(original) in by_original:
-                setattr(owner, name, by_original[id(original)])
     for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
         able.update([it for it in stand_ins if it.original in able])
-    sys.addaudithook(files.guard)
+    by_original = {id(it.original): it for it in stand_ins}
+    for name, module in list(sys.modules.items()):
+        if name not in ("posix", "_io"):
+            # These two keep some in classes, in some versions of Python.
+            _replace(module, by_original, in_classes=name in ("pathlib", "glob"))
+
+
+def _replace(owner: object, stand_ins: dict[int, Any], in_classes: bool = False) -> None:
+    for name, value in list(getattr(owner, "__dict__", {}).items()):
+        original = value.__func__ if type(value) is staticmethod else value
+        if id(original) in stand_ins:
+            setattr(owner, name, stand_ins[id(original)])
+        elif in_classes and isinstance(value, type):
+            _replace(value, stand_ins)
 
 
 class _StandIn:
@@ -85,39 +79,24 @@ class _StandIn:
         return self.original.__name__
 
 
-def _open(
-    original: Function,
-    file: Any,
-    mode: str = "r",
-    buffering: int = -1,
-    encoding: str | None = None,
-    errors: str | None = None,
-    newline: str | None = None,
-    closefd: bool = True,
-    opener: Function | None = None,
-) -> Any:
+def _open(original: Function, *args: Any, opener: Function | None = None, **options: Any) -> Any:
     """With an opener, the file keeps the name that the script gave."""
-    opener = opener or partial(os.open, mode=0o666)
-    return original(file, mode, buffering, encoding, errors, newline, closefd, opener)
+    opener = next(iter(args[7:]), opener)  # it is the eighth parameter
+    return original(*args[:7], opener=opener or partial(os.open, mode=0o666), **options)
 
 
 class _Files:
     """Each method takes a function of `os`, and then that function's arguments."""
 
     def __init__(self, overlay: Overlay) -> None:
-        self.overlay = overlay
-
-    def find(self, path: Any, dir_fd: int | None = None, follow: bool = True) -> Place:
-        if isinstance(path, int):
-            return self.overlay.find(".", path)
-        return self.overlay.find(os.fsdecode(path), dir_fd, follow=follow)
+        self.overlay, self.find = overlay, overlay.find
 
     def read(
         self, original: Function, path: Any, *args: Any, follow: bool = True, **options: Any
     ) -> Any:
         if not isinstance(path, int) and os.fspath(path):
             follow = options.get("follow_symlinks", follow)
-            place = self.find(path, options.get("dir_fd"), follow)
+            place = self.find(path, options.get("dir_fd"), follow=follow)
             path = _typed_like(path, place.path) if place.moved else path
         return original(path, *args, **options)
 
@@ -128,7 +107,8 @@ class _Files:
             # A real file is open only for reading. A new mode or time for it is left out.
             is_real = path_of(path).startswith("/") and not self.overlay.owns(path_of(path))
             return None if is_real else original(path, *args, **options)
-        place = self.find(path, options.get("dir_fd"), options.get("follow_symlinks", follow))
+        follow = options.get("follow_symlinks", follow)
+        place = self.find(path, options.get("dir_fd"), follow=follow)
         return original(self.overlay.writable(place), *args, **options)
 
     def open(
@@ -137,7 +117,7 @@ class _Files:
         follow = not flags & (os.O_NOFOLLOW | os.O_EXCL)
         if not flags & _WRITES:
             return self.read(original, path, flags, mode, follow=follow, dir_fd=dir_fd)
-        place = self.find(path, dir_fd, follow)
+        place = self.find(path, dir_fd, follow=follow)
         if kind_of(place.path) == stat.S_IFREG:
             if flags & os.O_EXCL:
                 raise failure(errno.EEXIST)
@@ -148,27 +128,21 @@ class _Files:
     def create(self, original: Function, path: Any, *args: Any, **options: Any) -> None:
         original(self._new_entry(path, options.get("dir_fd")), *args, **options)
 
-    def symlink(
-        self,
-        original: Function,
-        src: Any,
-        dst: Any,
-        target_is_directory: bool = False,
-        *,
-        dir_fd: int | None = None,
-    ) -> None:
-        original(src, self._new_entry(dst, dir_fd))
+    def symlink(self, original: Function, src: Any, dst: Any, *_: bool, **options: Any) -> None:
+        original(src, self._new_entry(dst, options.get("dir_fd")))
 
     def link(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
-        source = self.find(src, options.get("src_dir_fd"), options.get("follow_symlinks", True))
+        follow = options.get("follow_symlinks", True)
+        source = self.find(src, options.get("src_dir_fd"), follow=follow)
         entry = self._new_entry(dst, options.get("dst_dir_fd"))
         original(self.overlay.writable(source), entry, **options)
 
     def remove(self, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
         place = self.find(path, dir_fd, follow=False)
-        if stat.S_ISDIR(posix.lstat(place.path).st_mode):
+        if _is_folder(place):
             raise failure(errno.EISDIR)
         original(self.overlay.entry(place))
+        self.overlay.note_removal()
 
     def rmdir(self, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
         self._remove_folder(self.find(path, dir_fd, follow=False))
@@ -176,17 +150,18 @@ class _Files:
     def rename(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
         source = self.find(os.fsdecode(src).rstrip("/"), options.get("src_dir_fd"), follow=False)
         target = self.find(os.fsdecode(dst).rstrip("/"), options.get("dst_dir_fd"), follow=False)
-        is_folder = stat.S_ISDIR(posix.lstat(source.path).st_mode)
+        is_folder = _is_folder(source)
         if source.path == target.path:
             return
+        # A stub is a link whatever it stands for, so the system cannot check these.
         if self.overlay.as_seen(target.path).startswith(f"{self.overlay.as_seen(source.path)}/"):
             raise failure(errno.EINVAL)
-        # A stub is a link whatever it stands for, so the system cannot check these.
         if is_folder and kind_of(target.path):
             self._remove_folder(target)
         elif kind_of(target.path) == stat.S_IFDIR:
             raise failure(errno.EISDIR)
         original(self.overlay.entry(source), self.overlay.entry(target))
+        self.overlay.note_removal()
 
     def realpath(self, original: Function, filename: Any, **options: Any) -> Any:
         """The original has each part of the path looked up anew, which slows down imports."""
@@ -210,21 +185,7 @@ class _Files:
         place = self.find(given)
         if not place.moved and self.overlay.listing(place.path) == place.path:
             return original(path)
-        return _Scan([_Entry(given, name) for name in os.listdir(given)])
-
-    def guard(self, event: str, args: tuple[Any, ...]) -> None:
-        """An audit hook. It refuses a change that comes another way, as from `io.FileIO`."""
-        if event not in _GUARDED or (event == "open" and not args[2] & _WRITES):
-            return
-        if sys._getframe(1).f_globals.get("__package__") == __package__:
-            return
-        paths = {"os.rename": args[:2], "os.link": args[:2], "os.symlink": args[1:2]}
-        for path in paths.get(event, args[:1]):
-            if isinstance(path, int) or path in (None, "", ":memory:"):
-                continue
-            place = self.find(path)
-            if place.moved or not self.overlay.owns(place.path):
-                raise PermissionError(errno.EACCES, "A dry run cannot redirect this write", path)
+        return _Scan(partial(_Entry, given), os.listdir(given))
 
     def _new_entry(self, path: Any, dir_fd: int | None) -> str:
         place = self.find(path, dir_fd, follow=False)
@@ -233,12 +194,18 @@ class _Files:
         return self.overlay.entry(place)
 
     def _remove_folder(self, place: Place) -> None:
-        if not stat.S_ISDIR(posix.lstat(place.path).st_mode):
+        if not _is_folder(place):
             raise failure(errno.ENOTDIR)
         if posix.listdir(self.overlay.listing(place.path)):
             raise failure(errno.ENOTEMPTY)
         remove = posix.rmdir if self.overlay.owns(place.path) else posix.unlink
         remove(self.overlay.entry(place))
+        self.overlay.note_removal()
+
+
+def _is_folder(place: Place) -> bool:
+    """Raises if there is nothing at `place`."""
+    return stat.S_ISDIR(posix.lstat(place.path).st_mode)
 
 
 def _typed_like(given: Any, path: str) -> str | bytes:
@@ -251,54 +218,36 @@ class _Entry:
     """Like `os.DirEntry`, which would show a stub as the link that it is."""
 
     def __init__(self, folder: Any, name: Any) -> None:
-        self._dir_fd = folder if isinstance(folder, int) else None
         self.name = name
         self.path = name if isinstance(folder, int) else os.path.join(folder, name)
+        self.stat = partial(os.stat, self.path, dir_fd=folder if isinstance(folder, int) else None)
+        self.is_dir = partial(self._is, stat.S_IFDIR)
+        self.is_file = partial(self._is, stat.S_IFREG)
+        self.is_symlink = partial(self._is, stat.S_IFLNK, follow_symlinks=False)
 
     def __fspath__(self) -> Any:
         return self.path
 
-    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path, dir_fd=self._dir_fd, follow_symlinks=follow_symlinks)
-
     def inode(self) -> int:
         return self.stat(follow_symlinks=False).st_ino
-
-    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_IFDIR, follow_symlinks)
-
-    def is_file(self, *, follow_symlinks: bool = True) -> bool:
-        return self._is(stat.S_IFREG, follow_symlinks)
-
-    def is_symlink(self) -> bool:
-        return self._is(stat.S_IFLNK, follow=False)
 
     def is_junction(self) -> bool:
         return False
 
-    def _is(self, kind: int, follow: bool) -> bool:
+    def _is(self, kind: int, *, follow_symlinks: bool = True) -> bool:
         try:
-            return stat.S_IFMT(self.stat(follow_symlinks=follow).st_mode) == kind
+            return stat.S_IFMT(self.stat(follow_symlinks=follow_symlinks).st_mode) == kind
         except FileNotFoundError:
             return False
 
 
-class _Scan:
+class _Scan(map):  # type: ignore[type-arg]
     """What `os.scandir` returns: an iterator that is also a context."""
-
-    def __init__(self, entries: list[_Entry]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Iterator[_Entry]:
-        return self._entries
-
-    def __next__(self) -> _Entry:
-        return next(self._entries)
 
     def __enter__(self) -> "_Scan":
         return self
 
     def close(self, *_: object) -> None:
-        pass
+        """It holds nothing open."""
 
     __exit__ = close
