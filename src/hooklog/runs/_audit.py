@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from statistics import multimode
 from typing import Any, Literal, get_args
 
 from hooklog._core.text import did_you_mean, printable
 from hooklog.runs._errors import OptimizerError
 from hooklog.runs._models import Parameter, parameters_of
-from hooklog.runs._optimizers import OptimizerView, view_optimizers
+from hooklog.runs._optimizers import Group, OptimizerView, view_optimizers
 from hooklog.runs._patterns import ByPattern, by_pattern, find_pattern
 from hooklog.runs._table import OptimizerTable, Slot, table_or_default
 from hooklog.runs._values import instance_of, local_shard
@@ -85,19 +85,10 @@ def audit_optimizers(
     rates = {} if lr is None else by_pattern("lr", lr, OptimizerError)
     views, left_out, copier = _inspect(model, optimizers)
 
-    findings = list(_in_two_optimizers(views))
-    if copier:
-        text = (
-            f"{copier.name} seems to train copies of the model's parameters, as DeepSpeed's "
-            "ZeRO does. Which parameters it trains, and how, is unchecked."
-        )
-        findings.append(Finding("unchecked", None, text))
-    else:
-        text = "is trainable, but in no optimizer. Add it to one, or freeze it."
-        findings += [_about("no_optimizer", parameter, text) for parameter in left_out]
+    findings = [*_in_two_optimizers(views), *_in_no_optimizer(left_out, copier)]
     for view in views:
-        findings += _slots(view, table.get(view.name))
-        findings += _step_counts(view, table.get(view.name, {}), steps)
+        findings += _slots(view, table)
+        findings += _step_counts(view, table, steps)
         findings += _decay(view, decay)
     if not copier or list(rates) == ["*"]:  # a copy has no name by which to pick a pattern
         findings += _rates(views, rates)
@@ -137,28 +128,24 @@ def _listed(parameter: Parameter) -> str:
     return f"    {parameter.name} {_shape(parameter.value)}{frozen}"
 
 
-def _inspect(
-    model: Any, optimizers: Any
-) -> tuple[list[OptimizerView], list[Parameter], OptimizerView | None]:
-    """Return the optimizers, the trainable parameters in none, and one that trains their copies."""
+def _inspect(model: Any, optimizers: Any) -> tuple[list[OptimizerView], list[Parameter], str]:
+    """Return the optimizers, the trainable parameters in none, and the name of one with copies."""
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
-    names = {parameter.name for view in views for parameter, _ in view.members()}
-    left_out = [each for each in known.values() if each.trainable and each.name not in names]
-    if not left_out:
-        return views, left_out, None
-    for view in views:
-        held = [parameter for parameter, _ in view.members()]
-        copies = list(filter(_may_be_a_copy, held))
-        if not held:  # between steps, DeepSpeed's ZeRO-3 holds nothing; it marks what it has taken
-            trains_copies = hasattr(left_out[0].value, "ds_id")
-        elif len(copies) == len(held):  # a rank's shard, unless it is one number, as a temperature
-            trains_copies = _size(copies) >= 2
-        else:  # beside real parameters, the copies must be enough to stand for all that is left out
-            trains_copies = _size(copies) >= max(_size(left_out), 2)
-        if trains_copies:
-            return views, left_out, view
-    return views, left_out, None
+    held = {parameter.name for view in views for parameter in view.parameters}
+    left_out = [each for each in known.values() if each.trainable and each.name not in held]
+    copiers = (view.name for view in views if left_out and _trains_copies(view, left_out))
+    return views, left_out, next(copiers, "")
+
+
+def _trains_copies(view: OptimizerView, left_out: list[Parameter]) -> bool:
+    """Whether the optimizer seems to hold copies of the parameters that are `left_out`."""
+    if not view.parameters:  # as DeepSpeed's ZeRO-3 between steps; it marks what it has taken
+        return hasattr(left_out[0].value, "ds_id")
+    copies = list(filter(_may_be_a_copy, view.parameters))
+    # Copies alone may be one rank's shard. Beside real parameters, they must stand for all.
+    needed = 0 if len(copies) == len(view.parameters) else _size(left_out)
+    return _size(copies) >= max(needed, 2)  # one number is rather a temperature or the like
 
 
 def _may_be_a_copy(parameter: Parameter) -> bool:
@@ -186,26 +173,31 @@ def _about(kind: Kind, parameter: Parameter, text: str) -> Finding:
     return Finding(kind, parameter.name, f"`{printable(parameter.name)}` {text}")
 
 
+def _in_no_optimizer(left_out: list[Parameter], copier: str) -> list[Finding]:
+    if copier:
+        text = f"{copier} seems to train copies of the parameters, as DeepSpeed's ZeRO does."
+        return [Finding("unchecked", None, f"{text} Which it trains, and how, is unchecked.")]
+    text = "is trainable, but in no optimizer. Add it to one, or freeze it."
+    return [_about("no_optimizer", parameter, text) for parameter in left_out]
+
+
 def _in_two_optimizers(views: list[OptimizerView]) -> Iterator[Finding]:
-    owners: dict[str, list[OptimizerView]] = {}
+    holders: dict[str, OptimizerView] = {}
     for view in views:
-        for parameter, _ in view.members():
-            if parameter.trainable:
-                owners.setdefault(parameter.name, []).append(view)
-    for name, holders in owners.items():
-        if len(holders) == 1:
-            continue
-        if all(view.built for view in holders):
-            names = " and by ".join(view.name for view in holders)
-            text = f"`{printable(name)}` is updated by {names}. Keep it in one."
-            yield Finding("two_optimizers", name, text)
-        else:
-            text = "Of several Keras optimizers, one is not built, so its variables are unknown."
-            yield Finding("unchecked", None, f"{text} Call its build(variables) first.")
+        for parameter in view.parameters:
+            other = holders.get(parameter.name)
+            if other is None or not parameter.trainable:
+                holders[parameter.name] = view
+            elif other.built and view.built:
+                text = f"is updated by {other.name} and by {view.name}. Keep it in one."
+                yield _about("two_optimizers", parameter, text)
+            else:
+                text = "Of several Keras optimizers, one is not built, so its variables are unknown"
+                yield Finding("unchecked", None, f"{text}. Call its build(variables) first.")
 
 
-def _slots(view: OptimizerView, slots: Mapping[str, Slot] | None) -> Iterator[Finding]:
-    if slots is None:
+def _slots(view: OptimizerView, table: OptimizerTable) -> Iterator[Finding]:
+    if view.name not in table:
         text = f"{view.name} is not in the table, so its slots are unchecked."
         yield Finding("unchecked", None, f"{text} Register it in an OptimizerTable.")
         return
@@ -213,36 +205,47 @@ def _slots(view: OptimizerView, slots: Mapping[str, Slot] | None) -> Iterator[Fi
     if not (view.built and (view.state or view.shared)):
         return
     present = set(view.shared).union(*view.state.values())
-    for name, slot in slots.items():
-        if slot.shared and name not in present and slot.required(view.defaults):
+    own_slots = {}
+    for name, slot in table[view.name].items():
+        if not slot.shared:
+            own_slots[name] = slot
+        elif name not in present and slot.required(view.defaults):
             text = f"{view.name} has no `{name}`. Load its state again."
             yield Finding("missing_slot", None, text)
 
     # torch rightly makes no state for a parameter that the loss does not reach. That shows only
     # while the others hold gradients.
-    members = view.members()
-    reached = {each.name for each, _ in members if getattr(each.value, "grad", None) is not None}
-    own_slots = {name: slot for name, slot in slots.items() if not slot.shared}
-    for parameter, group in members:
-        state = view.state.get(parameter.name, {})
-        if reached and not state and parameter.name not in reached:
-            continue
-        missing = []
-        for name, slot in own_slots.items():
-            if state.get(name) is None:
-                if slot.kept_for(_shape(parameter.value)) and slot.required(group.options):
-                    missing.append(f"`{name}`")
-            elif wrong := _wrong_shape(slot, state[name], parameter.value):
-                text = f"has `{name}` of {wrong}, in {view.name}."
-                fix = "Was its state saved for other parameters, another order or another sharding?"
-                yield _about("misshapen_slot", parameter, f"{text} {fix}")
-        if missing and parameter.trainable:
-            why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
-            text = f"has no {', '.join(missing)} in {view.name}. {why}"
-            yield _about("missing_slot", parameter, text)
+    no_gradients = not any(map(_has_gradient, view.parameters))
+    for parameter, group in view.members:
+        if no_gradients or parameter.name in view.state or _has_gradient(parameter):
+            yield from _slots_of(parameter, group, view, own_slots)
+
+
+def _has_gradient(parameter: Parameter) -> bool:
+    return getattr(parameter.value, "grad", None) is not None
+
+
+def _slots_of(
+    parameter: Parameter, group: Group, view: OptimizerView, slots: dict[str, Slot]
+) -> Iterator[Finding]:
+    state = view.state.get(parameter.name, {})
+    missing = []
+    for name, slot in slots.items():
+        if state.get(name) is None:
+            if slot.kept_for(_shape(parameter.value)) and slot.required(group.options):
+                missing.append(f"`{name}`")
+        elif wrong := _wrong_shape(slot, state[name], parameter.value):
+            text = f"has `{name}` of {wrong}, in {view.name}."
+            fix = "Was its state saved for other parameters, another order or another sharding?"
+            yield _about("misshapen_slot", parameter, f"{text} {fix}")
+    if missing and parameter.trainable:
+        why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
+        text = f"has no {', '.join(missing)} in {view.name}. {why}"
+        yield _about("missing_slot", parameter, text)
 
 
 def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
+    """Say how the shape of the slot's `value`, or of its shard, does not fit `parameter`."""
     shard, parameter_shard = local_shard(value), local_shard(parameter)
     pairs = []
     if shard is not value or parameter_shard is parameter:
@@ -260,56 +263,60 @@ def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
 
 
 def _step_counts(
-    view: OptimizerView, slots: Mapping[str, Slot], expected: int | None
+    view: OptimizerView, table: OptimizerTable, expected: int | None
 ) -> Iterator[Finding]:
-    counts = []
-    for parameter, _ in view.members():
-        count = view.state.get(parameter.name, {}).get("step")
-        if type(count) is int and (parameter.trainable or _may_be_a_copy(parameter)):
-            counts.append((parameter, count))
-    votes = Counter(count for _, count in counts)
-    usual = max(votes, key=lambda count: (votes[count], count), default=view.steps)
+    counts = list(_counts(view))
+    usual = max(multimode(count for _, count in counts), default=view.steps)
     for parameter, count in counts:
         if count != usual:
             text = f"is at step {count} in {view.name}, and the others are at {usual}."
             yield _about("step_count", parameter, f"{text} Did it miss gradients, or join late?")
-    if expected is None or not view.groups:
+    if not view.state and "step" in table.get(view.name, ()):  # it has yet to make its counts
+        usual = usual or 0
+    if expected in (None, usual) or not view.groups:
         return
-    if usual is None and "step" in slots and not view.state:
-        usual = 0
     if usual is None:
         text = f"{view.name} shows no step count, so `steps` is unchecked."
         yield Finding("unchecked", None, text)
-    elif usual != expected:
+    else:
         text = f"{view.name} is at step {usual}, not {expected}. Was its state restored?"
         yield Finding("expected_steps", None, text)
 
 
+def _counts(view: OptimizerView) -> Iterator[tuple[Parameter, int]]:
+    """Yield each trained parameter that has a step count of its own, with that count."""
+    for parameter in view.parameters:
+        count = view.state.get(parameter.name, {}).get("step")
+        if type(count) is int and (parameter.trainable or _may_be_a_copy(parameter)):
+            yield parameter, count
+
+
 def _decay(view: OptimizerView, expected: bool) -> Iterator[Finding]:
-    for parameter, group in view.members():
-        if not parameter.trainable:
-            continue
-        classes = [cls.__name__ for cls in type(parameter.layer).__mro__]
-        # A class such as WeightNormLinear has matrices, and is not a normalisation layer.
-        is_norm = any(map(_NORM.search, classes)) and (
-            _is_flat(parameter) or "LayerNorm" in classes
-        )
-        if is_norm or _BIAS.search(parameter.name):
-            if group.decay:
-                what = "part of a normalisation layer" if is_norm else "a bias"
-                text = f"is {what}, and {view.name} decays it by {group.decay:g}."
-                yield _about("weight_decay", parameter, f"{text} Exclude it from weight decay.")
-        elif expected and not group.decay:
-            # Recipes differ on embeddings, and on lone vectors such as a layer's scale. FSDP
-            # flattens a weight, though, and then only its name tells.
-            is_weight = len(_shape(parameter.value)) > 1 or parameter.name.endswith("weight")
-            if is_weight and not any("Embedding" in name for name in classes):
-                text = f"is a weight, and {view.name} does not decay it. Set its `weight_decay`."
-                yield _about("expected_decay", parameter, text)
+    for parameter, group in view.members:
+        role = _role(parameter) if parameter.trainable else None
+        if group.decay and role in ("a bias", "part of a normalisation layer"):
+            text = f"is {role}, and {view.name} decays it by {group.decay:g}."
+            yield _about("weight_decay", parameter, f"{text} Exclude it from weight decay.")
+        elif expected and not group.decay and role == "a weight":
+            text = f"is a weight, and {view.name} does not decay it. Set its `weight_decay`."
+            yield _about("expected_decay", parameter, text)
+
+
+def _role(parameter: Parameter) -> str | None:
+    """Say what a parameter is. Recipes differ on embeddings and lone vectors, which get None."""
+    classes = [cls.__name__ for cls in type(parameter.layer).__mro__]
+    # A class such as WeightNormLinear has matrices, and is not a normalisation layer.
+    if any(map(_NORM.search, classes)) and (_is_flat(parameter) or "LayerNorm" in classes):
+        return "part of a normalisation layer"
+    if _BIAS.search(parameter.name):
+        return "a bias"
+    # FSDP flattens a weight, and then only its name tells.
+    is_weight = len(_shape(parameter.value)) > 1 or parameter.name.endswith("weight")
+    return "a weight" if is_weight and "Embedding" not in " ".join(classes) else None
 
 
 def _rates(views: list[OptimizerView], expected: dict[str, float]) -> Iterator[Finding]:
-    members = [member for view in views for member in view.members()]
+    members = [member for view in views for member in view.members]
     for parameter, group in members:
         pattern = find_pattern(expected, parameter.name)
         lr = group.lr or 0

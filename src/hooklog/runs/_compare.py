@@ -234,7 +234,12 @@ def _compare_column(
     if a.can_be_drawn() or b.can_be_drawn():
         curves = thinned(a.at, a.numbers, points), thinned(b.at, b.numbers, points)
         gap = thinned(a.at[in_a], sizes, points)
-        result._charts.append(Chart(column, a.has_arrays or b.has_arrays, found, *curves, gap))
+        about = column.section
+        if a.has_arrays or b.has_arrays:
+            about += ", root mean square"
+        if column.rank:
+            about += f", rank {column.rank}"
+        result._charts.append(Chart(column.key, about, found, *curves, gap))
 
 
 def _pair(a: Array, b: Array) -> tuple[Array, Array]:

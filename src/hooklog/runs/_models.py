@@ -64,10 +64,8 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
         trainable = getattr(model, "trainable", getattr(model, "requires_grad", False))
         yield Parameter(prefix[:-1], model, trainable)
     else:
-        raise OptimizerError(
-            "model must be a torch module, a Keras model, or a dict of modules and parameters by "
-            f"name, got {type(model).__name__}."
-        )
+        wanted = "a torch module, a Keras model, or a dict of modules and parameters by name"
+        raise OptimizerError(f"model must be {wanted}, got {type(model).__name__}.")
 
 
 def _fsdp_shards(module: Any) -> Iterator[tuple[int, Any]]:
@@ -85,8 +83,8 @@ def _fsdp_shards(module: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _walk_keras(model: Any, prefix: str, renumber: bool) -> Iterator[Parameter]:
-    layers = model._flatten_layers()
-    owners = {id(value): layer for layer in layers for value in layer._trainable_variables}
+    layers = model._flatten_layers()  # each before its sublayers, so the innermost owner stands
+    owners = {id(value): layer for layer in layers for value in layer.trainable_weights}
     trainable = set(map(id, model.trainable_weights))
     seeds = [value for value in model.variables if value.name == "seed_generator_state"]
     variables = [*model.weights, *seeds]

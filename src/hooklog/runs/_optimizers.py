@@ -21,9 +21,9 @@ class Group(NamedTuple):
 
 @dataclass
 class OptimizerView:
-    """`state` holds each parameter's slots by its name, and `shared` the slots of them all."""
+    """A torch or Keras optimizer. `state` has each parameter's slots, and `shared` those of all."""
 
-    cls: type
+    name: str
     defaults: dict[str, Any]
     groups: list[Group] = field(default_factory=list)
     state: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -32,9 +32,10 @@ class OptimizerView:
     built: bool = True
 
     @property
-    def name(self) -> str:
-        return class_name(self.cls)
+    def parameters(self) -> list[Parameter]:
+        return [parameter for group in self.groups for parameter in group.parameters]
 
+    @property
     def members(self) -> list[tuple[Parameter, Group]]:
         return [(parameter, group) for group in self.groups for parameter in group.parameters]
 
@@ -77,7 +78,7 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
         state = optimizer.optim.state
     # Loading a state adds this default where it is missing, and a resume is no difference.
     defaults = {"differentiable": False, **getattr(optimizer, "defaults", {})}
-    view = OptimizerView(type(optimizer), defaults)
+    view = OptimizerView(class_name(type(optimizer)), defaults)
     for group in optimizer.param_groups:
         parameters = [_named(value, known) for value in group["params"]]
         # Loading a state overwrites `param_names`, so they cannot be trusted.
@@ -103,7 +104,7 @@ def _view_keras(
     variables = optimizer._trainable_variables if optimizer.built else planned
     hidden = ("name", "inner_optimizer", "optimizer_map")
     config = {k: v for k, v in optimizer.get_config().items() if k not in hidden}
-    view = OptimizerView(type(optimizer), config, built=optimizer.built)
+    view = OptimizerView(class_name(type(optimizer)), config, built=optimizer.built)
     parameters = [_named(value, known) for value in variables]
     _add_keras_slots(view, optimizer, parameters)
     yield view

@@ -13,17 +13,16 @@ import numpy as np
 
 from hooklog._core.text import printable
 from hooklog.runs._format import Array
-from hooklog.runs._reader import Column
 
 if TYPE_CHECKING:
     from hooklog.runs._result import Comparison, Difference
 
-_OPEN_ROWS = 300  # a longer table starts folded
-_MAX_ITEMS = 1000  # charts on the page, and rows in a table; a browser is slow with many more
+_MAX_ITEMS = 1000  # charts on the page, and lines in a list; a browser is slow with many more
 
+# The pixels of a drawing, in which the two curves lie above their distance.
 _LEFT, _RIGHT = 70, 508
-_TOP, _BOTTOM = 18, 168  # the two curves
-_GAP_TOP, _GAP_BOTTOM = 184, 216  # their distance
+_TOP, _BOTTOM = 18, 168
+_GAP_TOP, _GAP_BOTTOM = 184, 216
 
 
 class Curve(NamedTuple):
@@ -32,10 +31,10 @@ class Curve(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """`arrays` says that the curves are root mean squares. `gap` is the distance of each pair."""
+    """The curves of one key, with a few words `about` them. `gap` is the distance of each pair."""
 
-    column: Column
-    arrays: bool
+    key: str
+    about: str
     differences: list["Difference"]
     a: Curve
     b: Curve
@@ -49,22 +48,17 @@ def thinned(steps: Array, values: Array, points: int) -> Curve:
         width = math.ceil(2 * len(steps) / points)
         grid = np.pad(values, (0, -len(steps) % width), mode="edge").reshape(-1, width)
         finite = np.isfinite(grid)
-        picks = (
-            np.where(finite, grid, np.inf).argmin(1),
-            np.where(finite, grid, -np.inf).argmax(1),
-            np.where(finite.all(1), grid.argmin(1), finite.argmin(1)),
-        )
-        inner = (np.stack(picks) + keep[::width]).ravel()
-        keep = np.unique(np.concatenate([keep[[0, -1]], inner]))
+        lowest = np.where(finite, grid, np.inf).argmin(1)
+        highest = np.where(finite, grid, -np.inf).argmax(1)
+        not_finite = np.where(finite.all(1), lowest, finite.argmin(1))
+        keep = np.union1d(keep[[0, -1]], keep[::width] + np.stack([lowest, highest, not_finite]))
     return Curve(steps[keep], values[keep])
 
 
 def render(result: "Comparison") -> str:
     """Return the page. Of long lists of charts and differences, it shows the first."""
     verdict, *notes = result._headlines()
-    if first := result.first_divergence:
-        verdict = f"First divergence at {first._place}: {first._subject}"
-        notes.insert(0, first.detail)
+    first = result.first_divergence
     differing = [chart for chart in result._charts if chart.differences]
     differing.sort(key=lambda chart: (first not in chart.differences, chart.differences[0].step))
     charts = differing + [chart for chart in result._charts if not chart.differences]
@@ -83,7 +77,7 @@ def render(result: "Comparison") -> str:
         b=_escape(result.b),
         tally=result._tally(),
         charts="\n".join(map(_figure, charts[:_MAX_ITEMS])),
-        tables="\n".join(_table(title, found) for title, found in result._listings().items()),
+        lists="\n".join(_listing(title, found) for title, found in result._listings()),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
@@ -92,39 +86,29 @@ def _escape(text: object) -> str:
     return html.escape(printable(text))
 
 
-def _marked_up(text: str) -> str:
+def _marked_up(text: object) -> str:
     return re.sub("`([^`]*)`", r"<code>\1</code>", _escape(text))
 
 
-def _table(title: str, differences: list["Difference"]) -> str:
-    rows = "\n".join(
-        f'<tr data-key="{_escape(f"{each.section}:{each.key}")}"><td>{_marked_up(each._place)}'
-        f"<td>{_marked_up(each._subject)}"
-        f"<td>{'' if each.size is None else f'{each.size:.3g}'}<td>{_escape(each.detail)}"
+def _listing(title: str, differences: list["Difference"]) -> str:
+    lines = "\n".join(
+        f'<li data-key="{each.section}:{_escape(each.key)}">{_marked_up(each)}'
         for each in differences[:_MAX_ITEMS]
     )
     count = f"{len(differences):,}"
     if len(differences) > _MAX_ITEMS:
         count = f"the first {_MAX_ITEMS:,} of {count}; the text report lists all"
-    tag = "details open" if len(differences) <= _OPEN_ROWS else "details"
-    return (
-        f"<{tag}><summary>{title} <small>{count}</small></summary><table>"
-        f"<tr><th>First at<th>Key<th>Largest distance<th>Detail\n{rows}</table></details>"
-    )
+    summary = f"<summary>{title} <small>{count}</small></summary>"
+    return f"<details open>{summary}<ul>{lines}</ul></details>"
 
 
 def _figure(chart: Chart) -> str:
-    about = chart.column.section
-    if chart.arrays:
-        about += ", root mean square"
-    if chart.column.rank:
-        about += f", rank {chart.column.rank}"
-    notes = "".join(f"<p>{_escape(f'{it._place}: {it.detail}')}</p>" for it in chart.differences)
+    key = _escape(chart.key)
     state = "differs" if chart.differences else "same"
-    key = _escape(chart.column.key)
+    notes = "".join(f"<p>{_escape(f'step {it.step}: {it.detail}')}</p>" for it in chart.differences)
     return (
         f'<figure class="{state}" data-key="{key}"><figcaption>'
-        f"<code>{key}</code><small>{about}</small><b>{state}</b>"
+        f"<code>{key}</code><small>{chart.about}</small><b>{state}</b>"
         f"</figcaption>{_svg(chart)}{notes}</figure>"
     )
 
@@ -141,7 +125,7 @@ class _Scale:
         # Halved, since the range of two large floats can overflow.
         span = self.high / 2 - self.low / 2
         share = (value / 2 - self.low / 2) / span if span else 0.5
-        return float(self._start + share * (self._end - self._start))
+        return self._start + round(share * (self._end - self._start))
 
 
 def _svg(chart: Chart) -> str:
@@ -149,44 +133,37 @@ def _svg(chart: Chart) -> str:
     x = _Scale(np.concatenate([chart.a.steps, chart.b.steps]), _LEFT, _RIGHT)
     y = _Scale(np.concatenate([chart.a.values, chart.b.values]), _BOTTOM, _TOP)
     gap = _Scale(np.append(chart.gap.values, 0), _GAP_BOTTOM, _GAP_TOP)
-    ticks = sorted({y.low, y.low / 2 + y.high / 2, y.high})
-    digits = 3
-    while digits < 6 and len({f"{tick:.{digits}g}" for tick in ticks}) < len(ticks):
-        digits += 1
     parts = [
-        *(_text(_LEFT - 6, y(tick) + 4, f"{tick:.{digits}g}") + _grid(y(tick)) for tick in ticks),
-        _text(_LEFT, 234, f"step {x.low:,}", "start") + _text(_RIGHT, 234, f"{x.high:,}"),
-        _text(_LEFT - 6, _GAP_BOTTOM, "|A-B|") + _grid(_GAP_BOTTOM),
-        _line("a", chart.a, x, y) + _line("b", chart.b, x, y),
+        *(_level(y(value), f"{value:.4g}") for value in {y.low, y.high}),
+        _level(_GAP_BOTTOM, "|A-B|"),
+        f'<text x="{_LEFT}" y="234">step {x.low:,}</text>',
+        f'<text class="end" x="{_RIGHT}" y="234">{x.high:,}</text>',
+        _line("a", chart.a, x, y),
+        _line("b", chart.b, x, y),
     ]
     if gap.high:
-        parts.append(_line("gap", chart.gap, x, gap))
-        parts.append(_text(_LEFT - 6, _GAP_TOP + 8, f"{gap.high:.2g}"))
+        parts += [_level(_GAP_TOP, f"{gap.high:.2g}"), _line("gap", chart.gap, x, gap)]
     # The mark is at the first unequal value, or else at the first that one run lacks.
     if chart.differences and (step := chart.differences[0].step) is not None:
-        parts.append(f'<path class="mark" d="M{x(step):.1f} {_TOP - 4}V{_GAP_BOTTOM}"/>')
-        anchor = "start" if x(step) < (_LEFT + _RIGHT) / 2 else "end"
-        parts.append(_text(x(step), _TOP - 7, f"step {step:,}", f"{anchor} marked"))
+        parts.append(f'<path class="mark" d="M{x(step)} {_TOP - 4}V{_GAP_BOTTOM}"/>')
     return f'<svg viewBox="0 0 520 240" aria-hidden="true">{"".join(parts)}</svg>'
 
 
+def _level(y: float, label: str) -> str:
+    """Return a line of the grid, with its label."""
+    text = f'<text class="end" x="{_LEFT - 6}" y="{y}" dy="4">{label}</text>'
+    return f'{text}<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
+
+
 def _line(name: str, curve: Curve, x: _Scale, y: _Scale) -> str:
-    """A line that breaks at each value that is not finite, with a cross on top for each."""
+    """Return a line that breaks at each value that is not finite, with a cross on top for each."""
     line, crosses, drawing = [], [], False
     for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
         if math.isfinite(value):
-            point = f"{x(step):.1f} {y(value):.1f}"
+            point = f"{x(step)} {y(value)}"
             line.append(f" {point}" if drawing else f"M{point}L{point}")  # a lone point is a dot
         elif name != "gap":
-            crosses.append(f"M{x(step) - 3:.1f} {_TOP - 3}l6 6m0 -6l-6 6")
+            crosses.append(f"M{x(step)} {_TOP}m-3 -3l6 6m0 -6l-6 6")
         drawing = math.isfinite(value)
     style = " few" if len(curve.steps) == 1 else ""
     return f'<path class="{name}{style}" d="{"".join(line + crosses)}"/>'
-
-
-def _grid(y: float) -> str:
-    return f'<path class="grid" d="M{_LEFT} {y:.1f}H{_RIGHT}"/>'
-
-
-def _text(x: float, y: float, text: str, style: str = "end") -> str:
-    return f'<text class="{style}" x="{x:.1f}" y="{y:.1f}">{text}</text>'

@@ -44,16 +44,10 @@ class Difference:
             place = f"snapshot `{self.label}`{after}"
         return f"{place}, rank {self.rank}" if self.rank else place
 
-    @property
-    def _subject(self) -> str:
-        if self.section == "snapshot":
-            return "all of it"
-        if self.section == "step":
-            return f"`{self.key}`"
-        return f"{_SECTION_NAMES.get(self.section, self.section)} `{self.key}`"
-
     def __str__(self) -> str:
-        return printable(f"{self._place}: {self._subject}: {self.detail}")
+        subject = f"{_SECTION_NAMES.get(self.section, self.section)} `{self.key}`"
+        subject = {"snapshot": "all of it", "step": f"`{self.key}`"}.get(self.section, subject)
+        return printable(f"{self._place}: {subject}: {self.detail}")
 
 
 @dataclass
@@ -69,7 +63,7 @@ class Comparison:
         mismatched: A difference for each key with unequal values, in the order of their steps.
         only_in_a: The same for keys with values that B lacks.
         only_in_b: The same for keys with values that A lacks.
-        left_out: The logbook's `time/` keys, which are not compared.
+        left_out: The logbook's `time/` keys and rates, which are not compared.
     """
 
     a: str
@@ -102,7 +96,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [*self._headlines(), "", f"A: {self.a}", f"B: {self.b}", self._tally()]
-        for title, differences in self._listings().items():
+        for title, differences in self._listings():
             lines += ["", f"{title}:", *(f"  {difference}" for difference in differences)]
         return "\n".join(map(printable, lines))
 
@@ -139,10 +133,10 @@ class Comparison:
             f"{len(self.only_in_b)} only in B."
         )
 
-    def _listings(self) -> dict[str, list[Difference]]:
+    def _listings(self) -> list[tuple[str, list[Difference]]]:
         titles = ("Mismatched", "Only in A", "Only in B")
         lists = (self.mismatched, self.only_in_a, self.only_in_b)
-        return {title: found for title, found in zip(titles, lists, strict=True) if found}
+        return [(title, found) for title, found in zip(titles, lists, strict=True) if found]
 
 
 def in_run_order(difference: Difference) -> tuple[float, bool, bool]:

@@ -15,7 +15,7 @@ def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> 
     known = parameters_of({} if model is None else model, renumber=True)
     views = view_optimizers(optimizers, known)
     # Sorted by name, so that the order in which they were passed makes no difference.
-    views.sort(key=lambda view: min((each.name for each, _ in view.members()), default=""))
+    views.sort(key=lambda view: min((each.name for each in view.parameters), default=""))
     state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
     for index, view in enumerate(views):
         for name, slots in view.state.items():
