@@ -119,8 +119,10 @@ def test_another_class_or_schedule_differs(tmp_path):
 @pytest.mark.parametrize("fit", [False, True])
 def test_decay_follows_the_exclusions_before_and_after_the_build(fit):
     optimizer = optimizers.AdamW()
-    optimizer.exclude_from_weight_decay(var_names=["bias", "beta"])
-    model = network(optimizer, fit)
+    model = network(optimizer, fit=False)
+    optimizer.exclude_from_weight_decay([model.get_layer("norm").beta], var_names=["bias"])
+    if fit:
+        model.fit(X, X[:, :1], batch_size=2, verbose=0)
     assert found(model, steps=2 * fit, decay=True, lr=1e-3) == [("weight_decay", "norm/gamma")]
     assert "  group 1: lr 0.001, decay 0, 7 elements" in describe_optimizers(model, optimizer)
 

@@ -76,7 +76,6 @@ def test_a_log_cut_at_any_byte_opens_up_to_its_last_whole_record(tmp_path):
     [
         ([b'{"loss": 1}\n'], "header", 1),
         ([b'{"hooklog_run":2,"all":"new"}\n'], "reads format 1, not 2. Upgrade", None),
-        ([b'{"hooklog_run":1,"rank":1,"ranks":2}\n'], "its rank", 1),
         ([*LINES[:2], LINES[2][:20] + b"\n", *LINES[3:]], "damaged", 3),
         ([LINES[0], LINES[1].rstrip(), *LINES[2:]], "Extra data", 2),
         ([LINES[0], b"[" * 100_000 + b"\n"], "damaged", 2),

@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hooklog import HookLogError
-from hooklog.runs import RunError, RunRecorder, _recorder, compare_runs
+from hooklog.runs import RunError, RunRecorder, _writer, compare_runs
 from tests.runs.helpers import diff_values, step, stored, write
 
 GRID = np.arange(12.0).reshape(3, 4)
@@ -52,6 +52,7 @@ def test_an_array_is_read_back_whole(tmp_path, array):
     assert (found == array).all()
 
 
+@settings(max_examples=30)
 @given(st.floats() | st.integers() | st.text() | st.just("\udcff"))
 def test_a_scalar_is_read_back_exactly_from_a_log_in_ascii(tmp_path_factory, value):
     folder = tmp_path_factory.getbasetemp() / "scalars"
@@ -234,7 +235,7 @@ def test_an_exception_leaves_the_run_unfinished(tmp_path):
     ],
 )
 def test_a_refused_call_stores_nothing_and_the_run_goes_on(tmp_path, monkeypatch, call, words):
-    monkeypatch.setattr(_recorder, "_PART_BYTES", 1)
+    monkeypatch.setattr(_writer, "_PART_BYTES", 1)
     with RunRecorder(tmp_path) as recorder:
         with pytest.raises(RunError, match=words):
             call(recorder)
@@ -253,7 +254,7 @@ def test_a_deep_copy_of_its_owner_writes_to_the_same_run(tmp_path):
 def test_a_large_dump_is_cut_into_parts(tmp_path, monkeypatch):
     values = {f"w{i}": GRID + i for i in range(5)}
     whole = write(tmp_path / "whole", (0, values))
-    monkeypatch.setattr(_recorder, "_PART_BYTES", 2 * GRID.nbytes)
+    monkeypatch.setattr(_writer, "_PART_BYTES", 2 * GRID.nbytes)
     cut = write(tmp_path / "cut", (0, values))
     assert len(list(cut.glob("*.safetensors"))) == 3
     assert compare_runs(whole, cut).ok

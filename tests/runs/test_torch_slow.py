@@ -12,6 +12,7 @@ import torch
 from accelerate.scheduler import AcceleratedScheduler
 from lightning import Fabric
 from torch import nn, optim
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.optim import lr_scheduler
 
 from hooklog.adapters.lightning import HookLogMixin
@@ -186,6 +187,7 @@ def test_wrappers_do_not_change_the_names(tmp_path):
     for wrapped, proxy in (
         (torch.compile(model, backend="eager"), pl.core.optimizer.LightningOptimizer(optimizer)),
         (nn.DataParallel(model), optimizer),
+        (checkpoint_wrapper(model), optimizer),
         fabric.setup(model, optimizer),
     ):
         assert diff(tmp_path, plain, [snap(model=wrapped, optimizers=proxy)]).ok

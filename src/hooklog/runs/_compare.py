@@ -3,18 +3,19 @@
 import math
 import os
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from numbers import Integral
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
 
 from hooklog.runs._closeness import Tolerance, compare_leaves, magnitude, measure, show
 from hooklog.runs._errors import RunError
-from hooklog.runs._format import LEVELS, SNAPSHOT_SECTIONS, STEPPED, Array, key_of
+from hooklog.runs._format import LEVELS, STEPPED, Array, key_of
 from hooklog.runs._page import Chart, thinned
 from hooklog.runs._patterns import ByPattern, by_pattern, find_pattern
-from hooklog.runs._reader import FLOAT, Column, Run, Snapshots
+from hooklog.runs._reader import FLOAT, Column, Run, Snapshot
 from hooklog.runs._result import Comparison, Difference, in_run_order
 
 ATOL = 1e-6
@@ -63,14 +64,15 @@ def compare_runs(
     atols, rtols = by_pattern("atol", atol, RunError), by_pattern("rtol", rtol, RunError)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     for name, given in (("step", step), ("since", since)):
-        if given is not None and not isinstance(given, Integral):
+        if not isinstance(given, Integral | None):
             raise RunError(f"{name} must be an integer, got {given!r:.100}.")
     if step is not None and since is not None:
         raise RunError("`step` and `since` cannot be used together. Pass one of them.")
 
-    snapshots = Snapshots()
+    snapshots: dict[str, Snapshot] = {}
     times = set()
-    with closing(Run(a, snapshots)) as run_a, closing(Run(b, snapshots)) as run_b:
+    with SpooledTemporaryFile(2**20) as scratch:
+        run_a, run_b = Run(Path(a), scratch, snapshots), Run(Path(b), scratch, snapshots)
         result = Comparison(os.fspath(a), os.fspath(b), run_a.load("A") + run_b.load("B"))
         columns = list(run_a.columns | run_b.columns)
         points = max(40, min(600, 200_000 // (len(columns) or 1)))  # so that the page stays small
@@ -109,7 +111,7 @@ class _Rows:
     """One run's rows of a column, in the order of their steps."""
 
     def __init__(self, run: Run, column: Column, rows: Array) -> None:
-        if not (rows["at"][1:] > rows["at"][:-1]).all():
+        if (rows["at"][1:] <= rows["at"][:-1]).any():
             rows = rows[np.lexsort((rows["order"], rows["at"]))]
         self._run, self.column = run, column
         self.at, self.numbers, self._offsets = rows["at"], rows["number"], rows["offset"]
@@ -138,8 +140,8 @@ class _Rows:
             if earlier := int(index - np.searchsorted(self.at, at)):
                 detail = f"value {earlier + 1} of that step: {detail}"
         else:
-            step = next(iter(self._run.snapshots.steps[at]), None)
-            label = self._run.snapshots.labels[at]
+            _, label, steps = self._run.taken[column.rank, at]
+            step = next(iter(steps), None)
         distance = None if math.isnan(size) else size
         return Difference(
             column.section, column.key, step, label, column.rank, count, distance, detail
@@ -156,10 +158,10 @@ class _Selection:
             self._first = self._last = step
         elif since is not None:
             self._first = since
-        # A snapshot that one run lacks is one difference, and not one for each of its values.
-        # With `since`, the snapshot that a resumed run starts from counts too, if both have it.
+        self._in_any = self._taken_since(self._first)
+        # The snapshot that a resumed run starts from counts too, if both have it.
         start = self._first if since is None else since - 1
-        self._in_both = {taken for taken in a.taken & b.taken if self._taken_since(start, taken[1])}
+        self._in_both = self._taken_since(start).intersection(a.taken, b.taken)
 
     def pop(self, column: Column) -> tuple[_Rows, _Rows]:
         """Remove a column from both runs, and return the chosen rows of each."""
@@ -172,17 +174,19 @@ class _Selection:
 
     def _chosen(self, column: Column, rows: Array) -> Array:
         at = rows["at"]
-        if column.section in SNAPSHOT_SECTIONS:
-            return rows[[(column.rank, number) in self._in_both for number in at.tolist()]]
-        if column.section == "snapshot":
-            return rows[[self._taken_since(self._first, number) for number in at.tolist()]]
-        if self._first == -math.inf:
-            return rows
-        return rows[(at >= self._first) & (at <= self._last)]
+        if column.section in (*STEPPED, "summary"):
+            return rows[(at >= self._first) & (at <= self._last)]
+        # A snapshot that one run lacks is one difference, and not one for each of its values.
+        chosen = self._in_any if column.section == "snapshot" else self._in_both
+        return rows[[(column.rank, number) in chosen for number in at.tolist()]]
 
-    def _taken_since(self, start: float, snapshot: int) -> bool:
-        steps: Iterable[float] = self._a.snapshots.steps[snapshot] or [-math.inf]
-        return any(start <= step <= self._last for step in steps)
+    def _taken_since(self, first: float) -> set[tuple[int, int]]:
+        """Return the rank and number of each snapshot that either run took from step `first` on."""
+        return {
+            key
+            for key, snapshot in (self._a.taken | self._b.taken).items()
+            if any(first <= step <= self._last for step in snapshot.steps or (-math.inf,))
+        }
 
 
 def _compare_column(
@@ -208,28 +212,17 @@ def _compare_column(
         if (same := _ask(compare, column, x, y)) is not None:
             differs[pair] = not same
 
-    found = []
-    if count := int(differs.sum()):
+    mismatched = []
+    if differs.any():
         first = differs.argmax()
         outcome = compare_leaves(a.read(in_a[first]), b.read(in_b[first]), tolerance)
-        detail = outcome.detail or "refused by `compare`"
-        size = float(np.fmax.reduce(sizes[differs]))
-        if column.section == "random" and outcome.differs:
-            detail = "the states differ (was the generator seeded, and restored?)"
-            size = math.nan
-        if len(differs) > 1:
-            detail += f"; {count} of {len(differs)} values differ"
-        if count > 1 and size > 0:
-            detail += f", by up to {size:.3g}"
-        found.append(a.difference(in_a[first], count, size, detail))
-        result.mismatched += found
+        mismatched.append(_mismatch(a, in_a[first], outcome.detail, sizes[differs], len(in_a)))
     elif len(in_a):
         result.matched.append(column.key)
-
     only_in_a, only_in_b = _unpaired("A", a, in_a, compare), _unpaired("B", b, in_b, compare)
+    result.mismatched += mismatched
     result.only_in_a += only_in_a
     result.only_in_b += only_in_b
-    found += only_in_a + only_in_b
 
     if a.can_be_drawn() or b.can_be_drawn():
         curves = thinned(a.at, a.numbers, points), thinned(b.at, b.numbers, points)
@@ -239,6 +232,7 @@ def _compare_column(
             about += ", root mean square"
         if column.rank:
             about += f", rank {column.rank}"
+        found = mismatched + only_in_a + only_in_b
         result._charts.append(Chart(column.key, about, found, *curves, gap))
 
 
@@ -250,6 +244,20 @@ def _pair(a: Array, b: Array) -> tuple[Array, Array]:
     partner += np.searchsorted(b, a) - np.searchsorted(a, a)
     paired = np.flatnonzero(partner < np.searchsorted(b, a, "right"))
     return paired, partner[paired]
+
+
+def _mismatch(a: _Rows, first: Any, detail: str, sizes: Array, pairs: int) -> Difference:
+    """Return one difference for the unequal pairs, whose distances are `sizes`."""
+    count, size = len(sizes), float(np.fmax.reduce(sizes))
+    if not detail:
+        detail = "refused by `compare`"
+    elif a.column.section == "random":
+        detail, size = "the states differ (was the generator seeded, and restored?)", math.nan
+    if pairs > 1:
+        detail += f"; {count} of {pairs} values differ"
+    if count > 1 and size > 0:
+        detail += f", by up to {size:.3g}"
+    return a.difference(first, count, size, detail)
 
 
 def _unpaired(name: str, rows: _Rows, paired: Array, compare: Compare | None) -> list[Difference]:

@@ -88,13 +88,17 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
     # Between steps, DeepSpeed's ZeRO-3 has its tensors in the state and not in the groups.
     tensors = [each for group in optimizer.param_groups for each in group["params"]] or list(state)
     for tensor in filter(state.get, tensors):  # indexing would add to the user's defaultdict
-        slots = view.state[_named(tensor, known).name] = dict(state[tensor])
-        # torch counts steps in a float, on which a tolerance would take 100000 for 100001.
-        step: Any = slots.get("step")
-        is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
-        if is_number and float(step).is_integer():
-            slots["step"] = int(step)
+        view.state[_named(tensor, known).name] = _with_whole_step(state[tensor])
     return view
+
+
+def _with_whole_step(slots: Mapping[str, Any]) -> dict[str, Any]:
+    """torch counts steps in a float, on which a tolerance would take 100000 for 100001."""
+    step: Any = slots.get("step")
+    is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
+    if is_number and float(step).is_integer():
+        return {**slots, "step": int(step)}
+    return dict(slots)
 
 
 def _view_keras(
@@ -117,12 +121,8 @@ def _view_keras(
         for inner, share in shares.items():
             yield from _view_keras(inner, known, share)
     else:
-        view.steps = int(_number(optimizer.iterations))
+        view.steps = int(optimizer.iterations)
         view.groups = _keras_groups(optimizer, parameters, config)
-
-
-def _number(value: Any) -> float:
-    return float(value.numpy() if instance_of(value, "keras", "Variable") else value)
 
 
 def _keras_groups(
@@ -130,7 +130,7 @@ def _keras_groups(
 ) -> list[Group]:
     """Keras has no groups, so parameters with the same learning rate and decay form one."""
     is_muon = instance_of(optimizer, "keras.optimizers", "Muon")
-    rate = _number(optimizer.learning_rate)
+    rate = float(optimizer.learning_rate)
     # Keras's own method for exclusions has changed between releases, and these have not.
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     excluded = getattr(optimizer, "_exclude_from_weight_decay", ())

@@ -5,14 +5,14 @@ The columns wait in a scratch file, and only one key of each run is in memory at
 """
 
 import json
+import operator
 import os
 import struct
 import zlib
 from collections import defaultdict
 from functools import lru_cache, partial
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -20,14 +20,14 @@ from safetensors import SafetensorError, safe_open
 from hooklog._logbook.deliver.series_names import series_name
 from hooklog.runs import _format
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import FORMAT, LEVELS, MAX_LINE, Array, KeyPath
+from hooklog.runs._format import FILE_NAME, FORMAT, LEVELS, MAX_LINE, Array, KeyPath
 
 # `at` is a step, or the number of a snapshot, and `order` sorts the values of one step. A float is
 # in `number`, with the offset FLOAT. Any other leaf is in the scratch file, at `offset`.
-ROW = np.dtype([("at", "<i8"), ("order", "<i8"), ("number", "<f8"), ("offset", "<i8")])
+_ROW = np.dtype([("at", "<i8"), ("order", "<i8"), ("number", "<f8"), ("offset", "<i8")])
 FLOAT = -1
 _pack_row = struct.Struct("<qqdq").pack
-_BUFFER = 8 * 2**20
+_BUFFER = 4 * 2**20  # the rows of so many bytes of a log go to the scratch file together
 
 _RESTORE = "Restore the file, or record the run again."
 # What a field of the wrong kind causes in the code that uses it.
@@ -35,6 +35,8 @@ _DAMAGE = (ArithmeticError, AttributeError, LookupError, RecursionError, TypeErr
 
 
 class Column(NamedTuple):
+    """Names the values of one key on one rank."""
+
     rank: int
     section: str
     stage: str
@@ -46,69 +48,46 @@ class Column(NamedTuple):
         return series_name(self.stage or None, _format.key_of(self.path))
 
 
-class Snapshots:
-    """Numbers the snapshots of both runs, so that two with one label share a number."""
+class Snapshot(NamedTuple):
+    """A snapshot, with the step at which each run and rank took it."""
 
-    def __init__(self) -> None:
-        self.labels: list[str] = []
-        self.steps: defaultdict[int, list[int]] = defaultdict(list)
-        self._numbers: dict[tuple[str, int], int] = {}
-
-    def number(self, label: str, repeat: int, step: int | None) -> int:
-        if not (type(label) is str and type(repeat) is int and type(step) in (int, type(None))):
-            raise ValueError("its label or its step is not valid")
-        number = self._numbers.setdefault((label, repeat), len(self.labels))
-        if number == len(self.labels):
-            self.labels.append(f"{label} #{repeat + 1}" if repeat else label)
-        if step is not None:
-            self.steps[number].append(step)
-        return number
+    number: int
+    label: str
+    steps: list[int]
 
 
 class Run:
-    """The values of one run.
+    """The values of one run. Two runs share `snapshots`, so that a label has one number in both.
 
     Attributes:
         columns: Each column, with those of its rows that are not in the scratch file yet.
-        taken: The rank and the number of each of its snapshots.
+        taken: Each of its snapshots, by the rank and the number.
     """
 
-    def __init__(self, path: str | os.PathLike[str], snapshots: Snapshots) -> None:
-        self.path = Path(path)
-        self.snapshots = snapshots
+    def __init__(self, path: Path, scratch: IO[bytes], snapshots: dict[str, Snapshot]) -> None:
+        self.path, self._scratch, self._snapshots = path, scratch, snapshots
         self.columns: defaultdict[Column, bytearray] = defaultdict(bytearray)
-        self.taken: set[tuple[int, int]] = set()
+        self.taken: dict[tuple[int, int], Snapshot] = {}
         self._ranks = 0
         # The same buffers again, by a record's rank, level and stage, since that is quicker.
         self._by_stage: defaultdict[Any, dict[str, bytearray]] = defaultdict(dict)
-        self._buffered_rows = 0
         self._spilled: defaultdict[Column, list[tuple[int, int]]] = defaultdict(list)
-        self._scratch = SpooledTemporaryFile(_BUFFER // 8)  # noqa: SIM115 (see `close`)
         self._open_arrays: Any = lru_cache(8)(partial(safe_open, framework="numpy"))
 
     def load(self, name: str) -> list[str]:
         """Read the run, and return the reasons why it cannot pass, in which it is called `name`."""
-        fix = "Pass the folder that was given to RunRecorder."
+        logs = self._logs()
         try:
-            matches = map(_format.LOG_NAME.fullmatch, os.listdir(self.path))
-        except (OSError, ValueError) as error:
-            raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
-        logs = sorted((int(match[1]), self._file(match[0])) for match in matches if match)
-        if not logs:
-            raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
-        try:
-            unfinished = [log for rank, log in logs if not self._read_log(rank, log)]
+            problems = [
+                f"{name} is unfinished: {log.name} has no end marker (the run crashed or is still "
+                "going, or its recorder was never closed)."
+                for rank, log in logs
+                if not self._read_log(rank, log)
+            ]
         except OSError as error:
-            raise RunError(
-                f"cannot be loaded ({reason(error)}). Check the file's permissions, and that the "
-                "disk of TMPDIR has free space.",
-                error.filename or self.path,
-            ) from None
-        problems = [
-            f"{name} is unfinished: {log.name} has no end marker (the run crashed or is still "
-            "going, or its recorder was never closed)."
-            for log in unfinished
-        ]
+            fix = "Check the file's permissions, and that the disk of TMPDIR has free space."
+            problem = f"cannot be loaded ({reason(error)}). {fix}"
+            raise RunError(problem, error.filename or self.path) from None
         if len(logs) < self._ranks:
             problems.append(
                 f"{name} is unfinished: only {len(logs)} of its {self._ranks} ranks wrote a log "
@@ -125,7 +104,7 @@ class Run:
             self._scratch.seek(offset)
             data += self._scratch.read(size)
         data += self.columns.pop(column, b"")
-        return np.frombuffer(data, ROW)
+        return np.frombuffer(data, _ROW)
 
     def leaf(self, offset: int) -> Any:
         """Return the value of a row that is not a float."""
@@ -143,13 +122,21 @@ class Run:
             raise _damaged(error, self.path / name) from None
         return array
 
-    def close(self) -> None:
-        self._open_arrays.cache_clear()
-        self._scratch.close()
+    def _logs(self) -> list[tuple[int, Path]]:
+        """Return each rank with its log."""
+        fix = "Pass the folder that was given to RunRecorder."
+        try:
+            matches = list(map(FILE_NAME.fullmatch, os.listdir(self.path)))
+        except (OSError, ValueError) as error:
+            raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
+        logs = [(int(it["rank"]), self._file(it[0])) for it in matches if it and it["log"]]
+        if not logs:
+            raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
+        return sorted(logs)
 
     def _file(self, name: str) -> Path:
         """Return the path of one of the run's files, which cannot be outside its folder."""
-        if not _format.FILE_NAME.fullmatch(name):
+        if not FILE_NAME.fullmatch(name):
             raise ValueError(f"{name!r:.100} is not the name of a file in the run's own folder")
         path = self.path / name
         if os.path.islink(path):
@@ -160,6 +147,7 @@ class Run:
 
     def _read_log(self, rank: int, log: Path) -> bool:
         """Add the log's values to the columns, and return whether it has an end marker."""
+        buffered = 0
         with log.open("rb") as file:
             lines = iter(partial(file.readline, MAX_LINE + 2), b"")
             for number, raw in enumerate(lines, 1):
@@ -170,7 +158,7 @@ class Run:
                         break  # the writer stopped in the middle of this line
                     line = json.loads(raw.decode())
                     if number == 1:
-                        self._check_header(line, rank, log)
+                        self._check_header(line, log)
                     elif "end" in line:
                         if line["end"] != _format.checksum(log, file.tell() - len(raw)):
                             raise _damaged(ValueError("it does not match its checksum"), log)
@@ -183,19 +171,19 @@ class Run:
                         self._add_leaves(rank, line)
                 except (*_DAMAGE, struct.error) as error:
                     raise _damaged(error, log, number) from None
-                if self._buffered_rows * ROW.itemsize > _BUFFER:
+                buffered += len(raw)
+                if buffered > _BUFFER:
                     self._spill()
+                    buffered = 0
         return False
 
-    def _check_header(self, header: Any, rank: int, log: Path) -> None:
+    def _check_header(self, header: Any, log: Path) -> None:
         version = header.get("hooklog_run")
         if type(version) is not int or version < 1:
             raise ValueError("it is not the header of a run")
         if version > FORMAT:
             problem = f"this hooklog reads format {FORMAT}, not {version}. Upgrade hooklog."
             raise RunError(problem, log)
-        if header["rank"] != rank or not rank < header["ranks"]:
-            raise ValueError("its rank does not fit the file's name")
         # The first rank may have written its header before it launched the others.
         self._ranks = max(self._ranks, header["ranks"])
 
@@ -209,24 +197,30 @@ class Run:
                 column = Column(rank, level, "" if level == "summary" else stage, (key,))
                 buffers[key] = self.columns[column]
             buffers[key] += _pack_row(step, order, value, FLOAT)
-        self._buffered_rows += len(line["values"])
 
     def _add_leaves(self, rank: int, line: Any) -> None:
         """Add a line of a dump or of a snapshot."""
         section, at = line["section"], line["step"]
         if section in _format.SNAPSHOT_SECTIONS:
-            at = self.snapshots.number(line["label"], line["repeat"], line["step"])
-            if (rank, at) not in self.taken:
-                self.taken.add((rank, at))
-                column = Column(rank, "snapshot", "", (self.snapshots.labels[at],))
-                self.columns[column] += self._row(at, line["label"], line)
+            at = self._add_snapshot(rank, line)
         elif section != "dump":
             raise ValueError("its section is unknown")
         if "arrays" in line:
             self._file(line["arrays"])
         for path, leaf in line["values"]:
             self.columns[Column(rank, section, "", tuple(path))] += self._row(at, leaf, line)
-        self._buffered_rows += len(line["values"])
+
+    def _add_snapshot(self, rank: int, line: Any) -> int:
+        """Return the number of the line's snapshot. That it was taken counts as a value too."""
+        label = f"{line['label']} #{line['repeat'] + 1}" if line["repeat"] else str(line["label"])
+        snapshot = self._snapshots.setdefault(label, Snapshot(len(self._snapshots), label, []))
+        if (rank, snapshot.number) not in self.taken:
+            self.taken[rank, snapshot.number] = snapshot
+            column = Column(rank, "snapshot", "", (label,))
+            self.columns[column] += self._row(snapshot.number, line["label"], line)
+            if line["step"] is not None:
+                snapshot.steps.append(operator.index(line["step"]))
+        return snapshot.number
 
     def _row(self, at: int, leaf: Any, line: Any) -> bytes:
         if type(leaf) is float:
@@ -243,7 +237,6 @@ class Run:
                 self._spilled[column].append((self._scratch.tell(), len(buffer)))
                 self._scratch.write(buffer)
                 buffer.clear()
-        self._buffered_rows = 0
 
 
 def _damaged(error: Exception, path: Path, line: int | None = None) -> RunError:

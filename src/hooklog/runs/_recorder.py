@@ -1,12 +1,11 @@
-"""Turns records, dumps and snapshots into the lines of a run."""
+"""The recorder: takes records, dumps and snapshots, and knows at which step the run is."""
 
 import math
 import operator
 import os
 import sys
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,14 +15,10 @@ from typing_extensions import Self
 
 from hooklog._logbook.record import Record
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import FILE_NAME, FORMAT, LEVELS, Array, encode
+from hooklog.runs._format import LEVELS
 from hooklog.runs._snapshot import take_snapshot
-from hooklog.runs._values import Leaf, flatten
-from hooklog.runs._writer import RunWriter
-
-# A large snapshot is cut into parts, so that only one of them is in host memory at a time.
-_PART_BYTES = 128 * 2**20
-_PART_LEAVES = 2000
+from hooklog.runs._values import flatten
+from hooklog.runs._writer import RunWriter, encode
 
 
 class RunRecorder:
@@ -51,26 +46,11 @@ class RunRecorder:
         if not isinstance(overwrite, bool | np.bool_):
             raise RunError(f"overwrite must be True or False, got {overwrite!r:.100}.")
         self.path = Path(path).absolute()
-        rank, ranks = _resolve_rank(rank, ranks)
+        self._writer = RunWriter(self.path, *_resolve_rank(rank, ranks), overwrite=overwrite)
         self._step: int | None = None  # the step at which a snapshot is taken
         self._ended_step = -math.inf
         self._labels: Counter[str] = Counter()
         self._stored_as: dict[tuple[str, str], str] = {}  # by stage and key
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if overwrite:
-                for match in map(FILE_NAME.fullmatch, os.listdir(self.path)):
-                    # The other ranks of the new run remove their own files.
-                    if match and (int(match[1]) == rank or int(match[1]) >= ranks):
-                        (self.path / match[0]).unlink(missing_ok=True)
-            self._writer = RunWriter(self.path, rank)
-        except (OSError, ValueError) as error:
-            problem = f"no run can be written there ({reason(error)}). Use another folder."
-            if isinstance(error, FileExistsError) and self.path.is_dir():
-                problem = f"it already holds a run of rank {rank}. Use another folder, or pass "
-                problem += "overwrite=True. If this is another rank, pass `rank` and `ranks`."
-            raise RunError(problem, self.path) from None
-        self._writer.append(encode({"hooklog_run": FORMAT, "rank": rank, "ranks": ranks}))
 
     def __call__(self, record: Record) -> None:
         """Store one record of a logbook."""
@@ -94,8 +74,7 @@ class RunRecorder:
             fix = "Its values must be numbers; `dump` takes other values."
             raise RunError(f"a record cannot be stored ({reason(error)}). {fix}") from None
         self._writer.append(data)
-        is_late = level == "step" and step < self._ended_step
-        if not is_late:
+        if level != "step" or step >= self._ended_step:  # else the record has come late
             self._step = step
 
     def dump(self, step: int, values: Mapping[str, Any]) -> None:
@@ -113,7 +92,7 @@ class RunRecorder:
             kind = type(values).__name__
             raise RunError(f'values must be a dict, got {kind}. Pass {{"name": value}}.')
         step = _as_step(step)
-        self._store({"step": step}, {"dump": values})
+        self._writer.store({"step": step}, {"dump": flatten(values, describe=False)})
         self._step = step
 
     def snapshot(
@@ -140,7 +119,8 @@ class RunRecorder:
         """
         label = str(label)
         head = {"label": label, "repeat": self._labels[label], "step": self._step}
-        self._store(head, take_snapshot(model, optimizers, schedulers, config))
+        sections = take_snapshot(model, optimizers, schedulers, config).items()
+        self._writer.store(head, {name: flatten(it, describe=True) for name, it in sections})
         self._labels[label] += 1
 
     def close(self) -> None:
@@ -169,47 +149,6 @@ class RunRecorder:
         """A logbook calls this for a rate. Under `time/`, comparisons leave it out."""
         if not key.startswith("time/"):
             self._stored_as[stage, key] = f"time/rate/{key}"
-
-    def _store(self, head: dict[str, Any], sections: dict[str, Any]) -> None:
-        """Store all or nothing. Arrays go first, so that a line never names an incomplete file."""
-        self._writer.require_open()
-        lines, files = [], []
-        try:
-            for section, content in sections.items():
-                for part, arrays in _parts(flatten(content, describe=section != "dump")):
-                    if arrays:
-                        part["arrays"] = self._writer.save_arrays(arrays)
-                        files.append(self.path / part["arrays"])
-                    lines.append(encode({"section": section, **head, **part}))
-        except RunError:
-            if not self._writer.closed:  # if the run was overwritten, the names are not ours
-                for file in files:
-                    file.unlink(missing_ok=True)
-            raise
-        self._writer.append(b"".join(lines))
-
-
-def _parts(leaves: Iterable[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
-    """Yield the fields of each line, and the arrays to which they refer."""
-    part: dict[str, Any] = {"values": []}
-    arrays: dict[str, Array] = {}
-    size = 0
-    for path, leaf in leaves:
-        if isinstance(leaf, np.ndarray):
-            entry: dict[str, Any] = {"array": str(len(arrays)), "crc32": zlib.crc32(leaf.data)}
-            if leaf.dtype.kind == "c":
-                entry["complex"] = True
-                leaf = leaf[..., None].view(leaf.real.dtype)
-            arrays[entry["array"]] = leaf
-            size += leaf.nbytes
-            leaf = entry
-        if path or leaf not in ({}, []):  # an empty section holds no value
-            part["values"].append([path, leaf])
-        if size >= _PART_BYTES or len(part["values"]) >= _PART_LEAVES:
-            yield part, arrays
-            part, arrays, size = {"values": []}, {}, 0
-    if part["values"]:
-        yield part, arrays
 
 
 def _as_step(step: Any) -> int:

@@ -45,8 +45,9 @@ class Difference:
         return f"{place}, rank {self.rank}" if self.rank else place
 
     def __str__(self) -> str:
-        subject = f"{_SECTION_NAMES.get(self.section, self.section)} `{self.key}`"
-        subject = {"snapshot": "all of it", "step": f"`{self.key}`"}.get(self.section, subject)
+        subject = "all of it" if self.section == "snapshot" else f"`{self.key}`"
+        if self.section not in ("snapshot", "step"):
+            subject = f"{_SECTION_NAMES.get(self.section, self.section)} {subject}"
         return printable(f"{self._place}: {subject}: {self.detail}")
 
 

@@ -7,6 +7,7 @@ import random
 import re
 import sys
 from argparse import Namespace
+from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum
 from functools import cached_property, partial
@@ -19,11 +20,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from hooklog.runs._errors import RunError, reason
-from hooklog.runs._format import MAX_DEPTH, Array, KeyPath, key_of
+from hooklog.runs._format import Array, KeyPath, key_of
 
 # A path, and what is at its end: a JSON scalar, an empty list or dict, or an array.
 Leaf = tuple[KeyPath, Any]
 
+_MAX_DEPTH = 32
 _DESCRIBERS = ("to_dict", "get_config")
 # The attributes of these packages' classes are machinery, not settings.
 _LIBRARIES = {"accelerate", "keras", "lightning", "pytorch_lightning", "torch", "transformers"}
@@ -64,8 +66,8 @@ def flatten(
     """
     if describe and id(value) in parents:
         value = "<cycle>"
-    if len(path) > MAX_DEPTH:
-        problem = f"nests more than {MAX_DEPTH} levels deep, or contains itself. Flatten it."
+    if len(path) > _MAX_DEPTH:
+        problem = f"nests more than {_MAX_DEPTH} levels deep, or contains itself. Flatten it."
         raise RunError(f"`{key_of(path[:3])}` {problem}")
     try:
         plain = _plain(value, describe)
@@ -103,23 +105,8 @@ def _other_attributes(
 ) -> Iterator[Leaf]:
     """Yield the leaves of the public attributes and properties that are not `stored` already."""
     cls = value if isinstance(value, type) else type(value)
-    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
-    if not bases or issubclass(cls, Enum) or hasattr(cls, "__array__"):
-        return
-    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
-    fields = getattr(value, "__dict__", {}) if value is not cls else {}
-    skipped = set(stored)
-    if issubclass(cls, BaseModel):
-        skipped.update(vars(BaseModel))  # pydantic copies these into each subclass
-    if issubclass(cls, tuple):
-        skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
-    for name, member in (members | fields).items():
-        # A function under another name, as in `loss = mse_loss`, is a setting and not a method.
-        is_method = isroutine(member) and getattr(member, "__name__", None) == name
-        is_field = name in fields or ismemberdescriptor(member)
-        if name in skipped or name.startswith("_") or is_method:
-            continue
-        if cls in visited and not is_field:
+    for name, member, is_field in _public_members(value, cls):
+        if name in stored or (cls in visited and not is_field):
             continue
         try:
             if isinstance(member, cached_property):
@@ -130,6 +117,24 @@ def _other_attributes(
             yield from flatten(attribute, True, (*path, name), parents, classes)
         except Exception as error:  # such as a property that is valid only later in the run
             yield (*path, name), f"<raises {type(error).__name__}>"
+
+
+def _public_members(value: Any, cls: type) -> Iterator[tuple[str, Any, bool]]:
+    """Yield each setting of a user's class: its name, its member, and whether it is a field."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    if not bases or issubclass(cls, Enum) or hasattr(cls, "__array__"):
+        return
+    fields = {} if value is cls else getattr(value, "__dict__", {})
+    skipped: set[str] = set()
+    if issubclass(cls, BaseModel):
+        skipped.update(vars(BaseModel))  # pydantic copies these into each subclass
+    if issubclass(cls, tuple):
+        skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
+    for name, member in list(ChainMap(fields, *map(vars, bases)).items()):  # type: ignore[arg-type]
+        # A function under another name, as in `loss = mse_loss`, is a setting and not a method.
+        is_method = isroutine(member) and getattr(member, "__name__", None) == name
+        if not (name in skipped or name.startswith("_") or is_method):
+            yield name, member, name in fields or ismemberdescriptor(member)
 
 
 def _plain(value: Any, describe: bool) -> Any:
