@@ -125,7 +125,7 @@ class _Scale:
         # Halved, since the range of two large floats can overflow.
         span = self.high / 2 - self.low / 2
         share = (value / 2 - self.low / 2) / span if span else 0.5
-        return self._start + round(share * (self._end - self._start))
+        return round(self._start + share * (self._end - self._start), 1)
 
 
 def _svg(chart: Chart) -> str:

@@ -7,7 +7,6 @@ import random
 import re
 import sys
 from argparse import Namespace
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence, Set
 from enum import Enum
 from functools import cached_property, partial
@@ -124,13 +123,14 @@ def _public_members(value: Any, cls: type) -> Iterator[tuple[str, Any, bool]]:
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
     if not bases or issubclass(cls, Enum) or hasattr(cls, "__array__"):
         return
+    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
     fields = {} if value is cls else getattr(value, "__dict__", {})
     skipped: set[str] = set()
     if issubclass(cls, BaseModel):
         skipped.update(vars(BaseModel))  # pydantic copies these into each subclass
     if issubclass(cls, tuple):
         skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
-    for name, member in list(ChainMap(fields, *map(vars, bases)).items()):  # type: ignore[arg-type]
+    for name, member in (members | fields).items():
         # A function under another name, as in `loss = mse_loss`, is a setting and not a method.
         is_method = isroutine(member) and getattr(member, "__name__", None) == name
         if not (name in skipped or name.startswith("_") or is_method):
