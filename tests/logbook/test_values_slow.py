@@ -27,7 +27,7 @@ from hooklog import (
 )
 from hooklog._logbook.combine import waits
 from hooklog._logbook.hold.epoch import MOST_UNREAD
-from hooklog._logbook.take_in.values import LazyScalar
+from hooklog._logbook.values import LazyScalar
 
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
 
@@ -139,14 +139,15 @@ def test_a_value_under_vmap_is_refused(book):
 def test_inductor_copies_what_is_logged(book):
     @torch.compile(fullgraph=True)
     def step(value):
-        book.log("x", value, reduce="sum")
+        for reduce in REDUCTIONS:
+            book.log(reduce, value, reduce=reduce)
         return value + 1
 
     value = torch.ones((), dtype=torch.float64)
     step(value)
     value += 99
     book.end_step()
-    assert book.read("x").value == 1
+    assert [book.read(reduce).value for reduce in REDUCTIONS] == [1] * len(REDUCTIONS)
 
 
 def test_a_changing_integer_is_not_rounded_in_compiled_code(book, records):

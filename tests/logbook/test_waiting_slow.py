@@ -321,6 +321,25 @@ def test_steps_on_a_device_are_not_given_up_while_the_first_rank_evaluates_alone
     assert curve(records) == ([] if rank else [(0, {"n": 2})])
 
 
+def hold_a_step(rank, kind):
+    hurry(SILENCE=1, IDLE=0.05, HELD=0.05 if rank == 0 else 99)
+    records, one = [], torch.ones(())
+    with Logbook(sinks=[records.append], window=2 if kind == "window" else None) as book:
+        book.log("n", one.as_subclass(OnDevice) if kind == "device" else one, reduce="sum")
+        book.end_step()
+        dist.barrier()
+        if rank == 0:
+            until = time.monotonic() + 2
+            step_until(book, lambda: time.monotonic() > until)
+        dist.barrier()
+    assert rank or records[0].values == {"n": 3 if kind == "window" else 2}
+
+
+@pytest.mark.parametrize("kind", ["device", "window"])
+def test_a_step_that_an_idle_rank_cannot_post_yet_is_waited_for(kind):
+    assert launch(hold_a_step, kind, size=2) == [0, 0]
+
+
 @on_ranks()
 def test_after_an_interrupt_only_the_first_rank_writes_the_file(rank):
     with contextlib.suppress(KeyboardInterrupt), Logbook(sinks=[JsonlSink("run.jsonl")]) as book:

@@ -1,6 +1,5 @@
 """The logbook of an adapter, whose loop belongs to a framework."""
 
-import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,16 +10,18 @@ from hooklog._core.reporter import OnViolation
 from hooklog._core.stage import Loop, Stage
 from hooklog._core.validator import Validator
 from hooklog._logbook.book import Logbook
+from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.ranks import Ranks, process_group
 from hooklog._logbook.deliver.delivery import check_sinks
 from hooklog._logbook.deliver.monitor import Monitors
 from hooklog._logbook.deliver.readings import Readings
-from hooklog._logbook.hold.epoch import results
+from hooklog._logbook.hold.parts import results
+from hooklog._logbook.hold.step import Step
+from hooklog._logbook.hold.tally import Tally, step_values
 from hooklog._logbook.hold.timeline import Timeline
 from hooklog._logbook.record import Level, Record, Sink
 from hooklog._logbook.save import state, state_format
 from hooklog._logbook.take_in import arguments, samplers
-from hooklog._logbook.take_in.driver import StepDriver
 
 
 class AdapterLogbook(Logbook):
@@ -60,10 +61,11 @@ class AdapterLogbook(Logbook):
     ) -> None:
         self._stages, self._packages, self._alone = stages, list(packages), alone
         super().__init__(rules, sinks=sinks, on_violation=on_violation, group=group, window=window)
-        self._aggregator.delivery.publishers.append(publish)
+        delivery = self._aggregator.delivery
+        delivery.publishers.append(publish)
         self._intake.same_hook = dict(same_hook or {})
         self._forwards = forwards
-        self._use_sinks(self._aggregator.delivery.sinks)
+        delivery.use_sinks(delivery.sinks, get_records=not forwards)
 
     @property
     def stage(self) -> str:
@@ -97,14 +99,13 @@ class AdapterLogbook(Logbook):
     def step_has_values(self) -> bool:
         """Return whether the step under way has step values, or a batch of `steps` has logged."""
         with self._aggregator.lock:
-            epoch, driver = self._aggregator.timeline.current, self._driver()
-            places = [series.step.at for series in epoch.holding("step")]
-            has_run = driver is not None and driver.batch_has_run()
-            return has_run or None in places or epoch.window_steps in places
+            driver = self._aggregator.loops.of(self.stage)
+            keys = self._aggregator.timeline.current.keys_of_this_step("step")
+            return bool(keys) or (driver is not None and driver.batch_has_run())
 
     def is_last_batch(self) -> bool | None:
         """Return whether `steps` has given the open stage's last batch, or None outside it."""
-        driver = self._driver()
+        driver = self._aggregator.loops.of(self.stage)
         return None if driver is None else driver.is_last_batch
 
     def configure(
@@ -127,14 +128,14 @@ class AdapterLogbook(Logbook):
         if group is not aggregator.ranks.group or bool(window) != aggregator.timeline.has_window:
             aggregator.courier.disconnect(None)
             aggregator.ranks.forget_store()
-        elif listed != self._sinks:
-            aggregator.courier.wait_for_steps()
+        elif listed != aggregator.delivery.users_sinks:
+            aggregator.courier.wait_for_steps(waits.HELD)
         following, validator.logbooks = validator.logbooks, 0
         validator.registry, validator.on_violation = rules, checked.on_violation
         validator.logbooks = following
         aggregator.ranks.group, aggregator.courier.window = group, window
         aggregator.timeline.has_window = bool(window)
-        self._use_sinks(listed)
+        aggregator.delivery.use_sinks(listed, get_records=not self._forwards)
         aggregator.delivery.finish()
 
     def flush(self, *, keep: bool = False) -> None:
@@ -160,8 +161,17 @@ class AdapterLogbook(Logbook):
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            wanted = None if keys is None else set(keys)
-            aggregator.share_step(aggregator.timeline.current, wanted)
+            epoch, wanted = aggregator.timeline.current, None if keys is None else set(keys)
+            singles, tallies = ({}, []) if wanted == set() else epoch.step_so_far()
+            for key, entry in singles.items():
+                tallies.append(Tally(epoch.keys.by_key[key][0], key, [entry], epoch.window_steps))
+            tallies = [tally for tally in tallies if wanted is None or tally.key in wanted]
+            record, seconds = (
+                aggregator.timeline.record("step", epoch, {}),
+                epoch.clock.seconds("step"),
+            )
+            step = Step(record, [], tallies, epoch.keys, seconds, epoch.sync)
+            aggregator.courier.shares(epoch).add(step)
 
     def shared_values(self) -> dict[str, float]:
         """Return the open epoch's last window or, with no window, each key's last shared value.
@@ -170,11 +180,10 @@ class AdapterLogbook(Logbook):
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            epoch = aggregator.timeline.current
+            shares = aggregator.courier.shares(aggregator.timeline.current)
             values: dict[str, float] = {}
-            count, records = aggregator.shared(epoch)
-            for number, record in records.items():
-                if number == count or not aggregator.courier.window:
+            for number, record in shares.read().items():
+                if number == shares.count or not aggregator.courier.window:
                     values.update(record.values)
             return self._with_derived(values, "step")
 
@@ -225,7 +234,7 @@ class AdapterLogbook(Logbook):
     def abandon(self, depth: int = 0) -> None:
         """After an exception: end the epochs beyond `depth` on this rank alone."""
         with self._aggregator.lock:
-            self._aggregator.drop_drivers(depth)
+            self._aggregator.loops.drop(depth)
             self._aggregator.abandon(self._aggregator.timeline.open[depth:])
             if self._intake.tracker is not None:
                 self._intake.tracker.start_over()
@@ -243,12 +252,14 @@ class AdapterLogbook(Logbook):
         with self._aggregator.lock:
             timeline = self._aggregator.timeline
             epoch = timeline.current
-            if not (epoch.buffered or epoch.waiting[level] or epoch.compiled):
-                return {}
-            seconds = timeline.seconds(epoch, level)
             if level == "step":
-                return self._with_derived(epoch.step_values(seconds), level)
-            return self._with_derived(results(epoch.parts(level), level, seconds), level)
+                singles, tallies = epoch.step_so_far()
+                values = {key: value for key, (value, _) in singles.items()}
+                if tallies:
+                    values |= step_values(tallies, timeline.seconds(epoch, level), is_window=False)
+            else:
+                values = results(epoch.parts(level), level, timeline.seconds(epoch, level))
+            return self._with_derived(values, level)
 
     def declared(self, stage: str, level: Level) -> dict[str, str | None]:
         """Return each name logged in `stage` so far, with its key at `level` or None."""
@@ -264,7 +275,7 @@ class AdapterLogbook(Logbook):
                 aggregator.courier.release()
                 aggregator.courier.to_sinks(record)
             elif not delivery.muted:
-                delivery.give(record, self._sinks)
+                delivery.give(record, delivery.users_sinks)
             if not self._forwards or delivery.has_errors():
                 delivery.finish()
 
@@ -354,18 +365,11 @@ class AdapterLogbook(Logbook):
 
         Without `sync` it waits for no rank, and holds this rank's values alone.
         """
-        whole = state.combine([state_format.unpack(self.state_dict(sync=sync))], self._aggregator)
+        whole = state.combine([state.save(self._aggregator, sync)], self._aggregator)
         for stage in whole["stages"].values():
             for epoch in stage["epochs"]:
                 epoch["step"] = []
         return state_format.pack(whole)
-
-    def _driver(self) -> StepDriver | None:
-        return self._aggregator.drivers.get((threading.get_ident(), self.stage))
-
-    def _use_sinks(self, sinks: list[Sink]) -> None:
-        self._sinks = sinks
-        self._aggregator.delivery.sinks = [] if self._forwards else sinks
 
     def _with_derived(self, values: dict[str, float], level: str) -> dict[str, float]:
         derived = self._aggregator.delivery.derived

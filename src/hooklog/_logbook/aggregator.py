@@ -1,33 +1,30 @@
 """What happens when a step, a window, an epoch or the run ends."""
 
+import math
 import sys
 import threading
-from contextlib import ExitStack, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from contextlib import ExitStack, suppress
+from typing import Any
 
 from hooklog._core.errors import HookLogError
-from hooklog._core.reporter import Reporter
 from hooklog._core.stage import Loop
 from hooklog._core.text import plain, printable
-from hooklog._logbook import closing, process, slips
-from hooklog._logbook.combine.meetings import Visit
+from hooklog._logbook import process, slips
+from hooklog._logbook.combine import waits
+from hooklog._logbook.combine.courier import Courier
+from hooklog._logbook.combine.mailbox import StoreError
+from hooklog._logbook.combine.meetings import NoFirstRank, Visit
 from hooklog._logbook.combine.ranks import Ranks
-from hooklog._logbook.combine.reduction import Boundary, Reduced, Reducer
-from hooklog._logbook.deliver.courier import Courier
+from hooklog._logbook.combine.reduction import Boundary, Reduced, Reduction
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
-from hooklog._logbook.hold import unfinished
-from hooklog._logbook.hold.accumulator import Held
 from hooklog._logbook.hold.epoch import Epoch, Series
 from hooklog._logbook.hold.exact import Part, result
 from hooklog._logbook.hold.keys import Spec
 from hooklog._logbook.hold.step import Step
 from hooklog._logbook.hold.timeline import Timeline
-from hooklog._logbook.record import Record
-from hooklog._logbook.take_in.values import as_number
-
-if TYPE_CHECKING:
-    from hooklog._logbook.take_in.driver import StepDriver
+from hooklog._logbook.take_in.loops import Loops
+from hooklog._logbook.values import as_number
 
 _CLOSED = "The logbook is closed.\nMake this call before close(), or inside the logbook's `with`."
 _IN_WORKER = (
@@ -37,37 +34,29 @@ _IN_WORKER = (
 
 
 class Aggregator:
-    """Holds a logbook's values, and delivers them at each boundary. Callers hold `lock`.
+    """Holds a logbook's values, and sends them on their way at each boundary. Callers hold `lock`.
 
     Attributes:
         quick: The series to which `log` may append without a further look.
-        drivers: The loops over `steps` that are under way, by their thread and stage.
+        closing: Whether `close` is at work.
+        has_own_values: Whether it has been given values, and not only the logbook that it copies.
+        put_off_after: Seconds after which the end of an epoch raises `PutOff`, and waits no more.
     """
 
     def __init__(self, loop: Loop, delivery: Delivery, ranks: Ranks, window: int | None) -> None:
         self.timeline = Timeline(loop, bool(window))
-        self.delivery = delivery
-        self.reporter: Reporter = delivery.reporter
-        self.ranks = ranks
         self.courier = Courier(ranks, delivery, window)
-        self.reducer = Reducer(self.courier)
-        self.left_loops = delivery.monitors.left_loops
+        self.delivery, self.reporter, self.ranks = delivery, delivery.reporter, ranks
+        self.loops = Loops()
+        delivery.monitors.before_read = self.loops.before_read
         self.lock = threading.RLock()
-        self.closed = False
-        self.closing = False
         self.origin = process.Origin()
-        self.has_own_values = False  # and not only those of the logbook that it is a copy of
-        self.has_run_alone = False  # it has had an epoch with sync=False
-        self._summary_names: set[str] = set()
         self.quick: dict[str, Series] = {}
-        self.drivers: dict[tuple[int, str], StepDriver] = {}
+        self.closed = self.closing = self.has_own_values = False
+        self.put_off_after = math.inf
+        self._has_run_alone = False  # it has had an epoch with sync=False
+        self._summary_names: set[str] = set()
         process.watch(self)
-
-    def allow_quick_path(self, epoch: Epoch, series: Series) -> None:
-        """Let calls that repeat an accepted one go straight to `series`."""
-        timeline = self.timeline
-        if epoch is timeline.current and not (timeline.background or epoch.interrupted):
-            self.quick[series.name] = series
 
     def stop_quick_path(self) -> None:
         """Send the next call through the full checks: something that they decide on has changed."""
@@ -83,8 +72,7 @@ class Aggregator:
         """Return whether it takes calls. If not, report why."""
         if refusal := self.refusal():
             self.reporter.report(refusal, "The call is ignored.")
-            return False
-        return True
+        return refusal is None
 
     # Steps and windows
 
@@ -92,113 +80,72 @@ class Aggregator:
         """Count a step, and send its values or those of a full window on their way."""
         timeline, courier = self.timeline, self.courier
         seconds = epoch.clock.end_step()
-        if self.drivers and (driver := self.drivers.get((threading.get_ident(), epoch.stage))):
+        if self.loops.running and (driver := self.loops.of(epoch.stage)):
             driver.on_step_end(epoch, seconds)
         if epoch.first_keys is None:
             if timeline.is_training(epoch) and not (timeline.steps.following or number):
                 self.delivery.announce_start()
-            unfinished.before_first_step(timeline, epoch, number is not None)
+            timeline.before_first_step(epoch, number is not None)
         if courier.window:
-            epoch.fill_window()
-            timeline.end_step(epoch, number)
-            if epoch.window_steps >= courier.window:
-                self.end_window(epoch, epoch.sync)
-            elif epoch.sync and (exchange := courier.connect()):
-                exchange.keep_up()
+            self._end_step_of_window(epoch, number, courier.window)
         else:
             weights: list[float] | None = None if courier.is_direct() else []
-            values = epoch.take_step(weights)
-            others = epoch.take_rest_of_step() if epoch.waiting["step"] or epoch.compiled else []
+            values = epoch.take_floats(weights)
+            tallies = epoch.take("step") if epoch.tallies["step"] else []
             timeline.end_step(epoch, number)
-            if others or weights is not None:
-                step = self._step(epoch, values, weights or [], others, seconds, epoch.sync)
+            record = timeline.record("step", epoch, values)
+            if tallies or weights is not None:
+                step = Step(record, weights or [], tallies, epoch.keys, seconds, epoch.sync)
+                step.is_numbered = timeline.is_training(epoch)
                 courier.send_step(step)
-            elif values:  # the usual case, for which a Step would be too slow
-                record = timeline.record("step", epoch, values)
-                self.delivery.send_step(
-                    record, self.ranks.is_first or self.ranks.writes(epoch.sync)
-                )
-            if not timeline.steps.following and (values or others):
-                self._check_axis(epoch)
+            elif values:  # the usual case on one process, for which a Step would be too slow
+                to_sinks = self.ranks.is_first or self.ranks.writes(epoch.sync)
+                self.delivery.send_step(record, to_sinks)
+            if not timeline.steps.following and (values or tallies):
+                slips.check_step_axis(timeline, epoch, self.delivery)
         self.delivery.finish()
+
+    def _end_step_of_window(self, epoch: Epoch, number: int | None, window: int) -> None:
+        epoch.drain()
+        self.timeline.end_step(epoch, number)
+        if epoch.window_steps >= window:
+            self.end_window(epoch, epoch.sync)
+        elif epoch.sync and (exchange := self.courier.connect()):
+            exchange.owes_steps = True
+            exchange.keep_up()
 
     def end_window(self, epoch: Epoch, sync: bool, is_afterthought: bool = False) -> None:
         """Send all that `epoch` holds at the step level on its way, under the last step."""
-        span = "window" if self.courier.window else "step"
-        step = self._step(epoch, {}, [], epoch.held("step"), epoch.clock.seconds(span), sync)
-        step.is_afterthought = is_afterthought
-        epoch.clear("step")
-        epoch.clock.restart(span)
-        if step.is_window:
-            epoch.share(step.others, step.record, step.seconds)
-        if step.others:
-            self._check_axis(epoch)
+        epoch.drain()
+        timeline = self.timeline
+        record, seconds = timeline.record("step", epoch, {}), timeline.seconds(epoch, "step")
+        step = Step(record, [], epoch.take("step"), epoch.keys, seconds, sync)
+        step.is_window, step.is_afterthought = timeline.has_window, is_afterthought
+        step.is_numbered = not step.is_window and timeline.is_training(epoch)
+        epoch.clock.restart("window" if step.is_window else "step")
+        if step.tallies:
+            slips.check_step_axis(timeline, epoch, self.delivery)
         self.courier.send_step(step)
 
-    def share_step(self, epoch: Epoch, keys: set[str] | None) -> None:
-        """Let any rank read the step under way, or only its `keys`."""
-        seconds = epoch.clock.seconds("step")
-        held = [] if keys == set() else epoch.step_so_far(keys)
-        step = self._step(epoch, {}, [], held, seconds, epoch.sync)
-        epoch.share(step.others, step.record, seconds)
-        if epoch.sync and (exchange := self.courier.connect()):
-            exchange.share(step)
-
-    def shared(self, epoch: Epoch) -> tuple[int, dict[int, Record]]:
-        """Return the count of windows or shares, and by number each key's latest, of all ranks."""
-        if epoch.sync and (exchange := self.courier.connect()):
-            return exchange.shares(epoch.stage).count, exchange.shared(epoch.stage)
-        return epoch.shares, epoch.shared(bool(self.courier.window))
+    def end_unfinished_step(self, epoch: Epoch, sync: bool, *, may_go_on: bool) -> None:
+        """Send off a partial window, or the step values that no step has ended."""
+        if self.courier.window and epoch.window_steps:
+            self.end_window(epoch, sync)
+        elif tallies := epoch.holding("step"):
+            if may_go_on and any(tally.count > 2 for tally in tallies):
+                slips.check_steps_end(self.timeline, epoch, self.delivery)
+            steps_before = epoch.steps
+            if self.timeline.number_leftovers(epoch, may_go_on):
+                self.end_window(epoch, sync, is_afterthought=epoch.steps == steps_before)
 
     def read_steps(self, epochs: list[Epoch]) -> None:
         """Bring the readings of step values up to date, with the reduced windows of `epochs`."""
         self.courier.release()
         if self.courier.window and self.courier.exchange is not None:
             for epoch in epochs:
-                for record in self.shared(epoch)[1].values() if epoch.sync else ():
-                    self.delivery.note(record._replace(values=dict(record.values)))
+                if epoch.sync:
+                    self.delivery.note_copies(self.courier.shares(epoch).read().values())
         self.delivery.finish()
-
-    def _step(
-        self,
-        epoch: Epoch,
-        values: dict[str, float],
-        weights: list[float],
-        others: list[tuple[Spec, Held]],
-        seconds: float,
-        sync: bool,
-    ) -> Step:
-        record = self.timeline.record("step", epoch, values)
-        step = Step(record, weights, others, epoch.keys, seconds)
-        step.is_shared, step.is_window = sync, bool(self.courier.window)
-        step.is_numbered = not step.is_window and self.timeline.is_training(epoch)
-        return step
-
-    def end_unfinished_step(self, epoch: Epoch, sync: bool, *, may_go_on: bool) -> None:
-        """Send off a partial window, or the step values that no step has ended."""
-        if self.courier.window and epoch.window_steps:
-            self.end_window(epoch, sync)
-        elif holding := epoch.holding("step"):
-            if may_go_on and any(series.step.count > 2 for series in holding):
-                self.tell_if_steps_never_end(epoch)
-            steps_before = epoch.steps
-            if unfinished.number_leftovers(self.timeline, epoch, may_go_on):
-                self.end_window(epoch, sync, is_afterthought=epoch.steps == steps_before)
-
-    def tell_of_repeated_number(self, number: int) -> None:
-        """Warn if the user gives a step the number of the last one, and a key gets two values."""
-        epoch, last = self.timeline.current, self.delivery.last_own
-        is_same_place = last is not None and (last.stage, last.step) == (epoch.stage, number)
-        if last and is_same_place and self.timeline.is_training(epoch) and not self.courier.window:
-            keys = [
-                series.name for series in epoch.holding("step") if series.step_key in last.values
-            ]
-            if keys:
-                self.delivery.postpone_warning(slips.same_number(keys, number), "same number")
-
-    def tell_if_steps_never_end(self, epoch: Epoch) -> None:
-        if not self.timeline.stages[epoch.stage].steps.following:
-            self.delivery.postpone_warning(slips.steps_never_end(self.timeline.loop, epoch.stage))
 
     # Epochs
 
@@ -207,68 +154,53 @@ class Aggregator:
         if not self.timeline.all_open():
             self.courier.follow_group()
         outer = self.timeline.current
-        driver = self.drivers.get((threading.get_ident(), outer.stage))
-        if driver is not None and driver.batch_has_run():
+        if (driver := self.loops.of(outer.stage)) and driver.batch_has_run():
             self.timeline.enter_step(outer)  # an evaluation in a batch carries that batch's step
         epoch = self.timeline.begin(stage, sync=sync, counts=counts)
-        self.has_run_alone |= not epoch.sync
+        self._has_run_alone |= not epoch.sync
         if epoch.sync and self.courier.connect():
             self._tell_ranks()
         return epoch
 
-    def announce_end(self, epoch: Epoch) -> None:
-        """Get ready to end `epoch`, so that the first rank need not await this one's next call."""
-        if epoch.sync and not epoch.metrics.logged and self.courier.connect():
-            self.end_unfinished_step(epoch, sync=True, may_go_on=True)
-            self.courier.release()
-            self.reducer.announce_end(self.timeline, epoch)
-
-    def _tell_ranks(self) -> None:
-        """Let those that wait for this rank see where it stands."""
-        if self.courier.exchange is not None and not self.closing:
-            stages = [epoch.stage for epoch in self.timeline.all_open() if epoch.sync]
-            with suppress(LogbookStateError):  # the next meeting says that the store has gone
-                self.courier.exchange.meetings.tell(open=stages)
-
     def flush(self, epoch: Epoch, boundary: Boundary = "flush") -> None:
         if self.ranks.are_several():  # with no group at all, the old store still serves
             self.courier.follow_group()
-        self._deliver(epoch, self._reduce(epoch, boundary, epoch.sync), epoch.sync, True)
+        self._send(epoch, self._reduce(epoch, boundary, epoch.sync), epoch.sync, complete=True)
+        self._finish()
 
     def drain(self, epoch: Epoch, sync: bool) -> None:
         """Deliver all that `epoch` holds. It stays open."""
         self.end_unfinished_step(epoch, sync, may_go_on=not self.closing)
         reduced = self._reduce(epoch, "end", sync)
         self._tell_ranks()
-        self._deliver(epoch, reduced, sync, self._is_complete(epoch))
+        self._send(epoch, reduced, sync, self._is_complete(epoch))
+        self._finish()
 
     def end_epoch(self, epoch: Epoch, *, abandon: bool = False, keep_step: bool = False) -> None:
-        """Deliver all that `epoch` holds, and close it. Abandoning it waits for no other epoch."""
-        sync = epoch.sync and not abandon
-        complete = self._is_complete(epoch) and not abandon and not self.closing
+        """Deliver all that `epoch` holds, and close it. Abandoning it waits for no other rank."""
+        sync, goes_on = epoch.sync and not abandon, not (abandon or self.closing)
+        complete = goes_on and self._is_complete(epoch)
         if not keep_step:
-            self.end_unfinished_step(epoch, epoch.sync, may_go_on=not (abandon or self.closing))
-        if abandon and epoch.sync and self.courier.exchange is not None:
-            self.courier.release()
-            with suppress(LogbookStateError):  # it would hide the error that ends the epoch
-                self.courier.exchange.leave_epoch(epoch.stage, process.cause_of(sys.exc_info()[1]))
+            self.end_unfinished_step(epoch, epoch.sync, may_go_on=goes_on)
         if not epoch.sync:
-            self.courier.wait_for_steps()
+            self.courier.wait_for_steps(waits.HELD)
+        elif abandon:
+            self._leave_ranks(epoch)
         reduced = self._reduce(epoch, "end", sync)
-        self._check_axis(epoch)
+        slips.check_step_axis(self.timeline, epoch, self.delivery)
         if not epoch.is_aside:
             self.delivery.postpone(
                 self.delivery.check_monitors, epoch.stage, epoch.counts and complete
             )
+        is_unreduced = abandon and epoch.sync
         self.stop_quick_path()
-        is_share = epoch.sync and not sync
         self.timeline.end(epoch)
+        self.courier.own_shares.pop(epoch.stage, None)
         self._tell_ranks()
         try:
-            with (
-                self.delivery.own_share() if is_share and not self.ranks.is_first else nullcontext()
-            ):
-                self._deliver(epoch, reduced, sync, complete)
+            with self.delivery.without_shared_files(is_unreduced and not self.ranks.is_first):
+                self._send(epoch, reduced, sync, complete)
+                self._finish()
         finally:
             epoch.delivered, epoch.just_delivered, epoch.is_aside = {}, {}, False
 
@@ -278,23 +210,89 @@ class Aggregator:
             for epoch in epochs:
                 then.callback(self.end_epoch, epoch, abandon=True)
 
-    def end_loops(self, depth: int) -> None:
-        """End this thread's loops over `steps` that began deeper than `depth`, as complete."""
-        self.left_loops.end()
-        for (thread, _), driver in reversed(list(self.drivers.items())):
-            if thread == threading.get_ident() and driver.depth > depth:
-                driver.end()
+    def announce_end(self, epoch: Epoch) -> None:
+        """Get ready to end `epoch`, so that the first rank need not await this one's next call."""
+        if epoch.sync and not epoch.metrics.logged and (exchange := self.courier.connect()):
+            self.end_unfinished_step(epoch, sync=True, may_go_on=True)
+            self.courier.release()
+            exchange.announce(self._reduction(epoch, "end").visit(exchange))
+
+    def _leave_ranks(self, epoch: Epoch) -> None:
+        if self.courier.exchange is not None:
+            self.courier.release()
+            with suppress(LogbookStateError):  # it would hide the error that ends the epoch
+                self.courier.exchange.leave_epoch(epoch.stage, process.cause_of(sys.exc_info()[1]))
+
+    def _tell_ranks(self) -> None:
+        """Let those that wait for this rank see where it stands."""
+        if self.courier.exchange is not None and not self.closing:
+            stages = [epoch.stage for epoch in self.timeline.all_open() if epoch.sync]
+            with suppress(LogbookStateError):  # the next meeting says that the store has gone
+                self.courier.exchange.meetings.tell(open=stages)
+
+    def _is_complete(self, epoch: Epoch) -> bool:
+        """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
+        return not epoch.cut_short or self.ranks.are_several()
+
+    def _reduction(self, epoch: Epoch, boundary: Boundary) -> Reduction:
+        options = self.on_rank_conflict, self.closing, self.put_off_after
+        return Reduction(self.courier, self.timeline, epoch, boundary, *options)
+
+    def _reduce(self, epoch: Epoch, boundary: Boundary, sync: bool) -> Reduced | None:
+        """Take the epoch's values, from all ranks if `sync`. None if this rank gets no answer."""
+        self.courier.release()
+        if epoch.steps:  # a derived key takes no value from before those steps
+            epoch.just_delivered = {}
+        reduction = self._reduction(epoch, boundary)
+        if not sync or (exchange := self.courier.connect()) is None:
+            return reduction.alone()
+        own = None
+        for reduced in reduction.together(exchange):
+            if reduced.boundary == boundary:
+                own = reduced
+            else:  # another rank's flush, which comes before that rank's later steps
+                self._send(epoch, reduced, sync=True, complete=True)
+        return own
+
+    def _send(self, epoch: Epoch, reduced: Reduced | None, sync: bool, complete: bool) -> None:
+        """Deliver an epoch's record. The monitors get it only if the epoch is `complete`."""
+        if reduced is None:
+            return
+        delivery, record, to_sinks = self.delivery, reduced.record, self.ranks.writes(sync)
+        if reduced.boundary == "look":
+            delivery.show(record)
+            return
+        if record.values:
+            delivery.note(record, epoch.just_delivered)
+            epoch.delivered |= record.values
+            epoch.just_delivered |= record.values
+            if complete:
+                delivery.monitors.update(record, self.ranks.is_on_its_own(sync))
+            self.courier.send(record, to_sinks=to_sinks)
+        if reduced.boundary == "flush":
+            epoch.clock.restart("epoch")
+        elif not epoch.is_aside and (epoch.delivered or (epoch.counts and not self.closing)):
+            self.timeline.stages[epoch.stage].results = dict(epoch.delivered)
+        lacking = {n: it for n, it in reduced.summaries.items() if n not in self._summary_names}
+        if lacking and to_sinks:
+            self.courier.send(record._replace(level="summary", values=lacking), to_sinks=True)
+
+    def _finish(self) -> None:
+        if not self.timeline.all_open():
+            self.courier.rest()
+        self.delivery.finish()
+
+    # The run
 
     def gather(self, doing: str, content: Any, patience: float | None = None) -> list[Any]:
         """Return each rank's `content`; after `patience` seconds, None for those not there."""
         self.courier.follow_group()
         self.courier.release()
-        exchange = self.courier.connect()
-        if exchange is None:
+        if (exchange := self.courier.connect()) is None:
             return [content]
         kind = doing if patience is None else f"{doing} in time"
         steps, (rank, ranks) = self.timeline.steps, self.ranks.position()
-        own = [[steps.now, steps.following], content]
+        own = [steps.save(), content]
         everyone = exchange.meet(Visit(kind, "", doing, own, list, patience=patience))
         if patience is None:  # all steps have been delivered
             steps.now, steps.following = max(theirs for theirs, _ in everyone)
@@ -305,93 +303,12 @@ class Aggregator:
         everyone = everyone or [own if it == rank else None for it in range(ranks)]
         return [theirs and theirs[1] for theirs in everyone]
 
-    def drop_drivers(self, depth: int) -> None:
-        """Forget this thread's loops over `steps` that began deeper than `depth`."""
-        for (thread, _), driver in list(self.drivers.items()):  # outermost first
-            if thread == threading.get_ident() and driver.depth > depth:
-                driver.drop()
-
-    def _is_complete(self, epoch: Epoch) -> bool:
-        """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
-        return not epoch.cut_short or self.ranks.are_several()
-
-    def _reduce(self, epoch: Epoch, boundary: Boundary, sync: bool) -> list[tuple[Record, Reduced]]:
-        """Take the epoch's values, from all ranks if `sync`. A record may have no values."""
-        self.courier.release()
-        timeline, reducer = self.timeline, self.reducer
-        if epoch.steps:  # a derived key takes no value from before those steps
-            epoch.just_delivered = {}
-        if not sync or self.courier.connect() is None:
-            reduced = reducer.alone(epoch, boundary)
-            return [(timeline.record("epoch", epoch, reduced.values), reduced)]
-        due = []
-        for reduced in reducer.together(timeline, epoch, boundary, self.on_rank_conflict):
-            record = timeline.record("epoch", epoch, reduced.values)
-            if reduced.boundary == boundary:
-                due.append((record, reduced))
-            else:  # another rank's flush, which comes before that rank's later steps
-                self._send(epoch, record, reduced, sync=True, complete=True)
-        return due
-
-    def _deliver(
-        self, epoch: Epoch, due: list[tuple[Record, Reduced]], sync: bool, complete: bool
-    ) -> None:
-        for record, reduced in due:
-            self._send(epoch, record, reduced, sync=sync, complete=complete)
-        self._finish()
-
-    def _finish(self) -> None:
-        if not self.timeline.all_open():
-            self.courier.rest()
-        self.delivery.finish()
-
-    def _send(
-        self,
-        epoch: Epoch,
-        record: Record,
-        reduced: Reduced,
-        *,
-        sync: bool,
-        complete: bool,
-    ) -> None:
-        delivery, to_sinks = self.delivery, self.ranks.writes(sync)
-        if reduced.boundary == "look":
-            delivery.derived.add_to(reduced.values, "epoch", {})
-            if record.values:
-                delivery.publish(record)
-            return
-        if record.values:
-            delivery.note(record, epoch.just_delivered)
-            epoch.delivered |= record.values
-            epoch.just_delivered |= record.values
-            if complete:
-                is_own = self.ranks.is_outside or (not sync and self.ranks.are_several())
-                delivery.monitors.update(record, is_own)
-            self.courier.send(record, to_sinks=to_sinks)
-        was_run = epoch.counts and not self.closing
-        if reduced.boundary == "flush":
-            epoch.clock.restart("epoch")
-        elif not epoch.is_aside and (was_run or epoch.delivered):
-            self.timeline.stages[epoch.stage].results = dict(epoch.delivered)
-        lacking = {n: it for n, it in reduced.summaries.items() if n not in self._summary_names}
-        if lacking and to_sinks:
-            self.courier.send(record._replace(level="summary", values=lacking), to_sinks=True)
-
-    def _check_axis(self, epoch: Epoch) -> None:
-        """Warn of values that pile up at step 0, because no stage counts as training."""
-        if not self.timeline.steps.following:
-            stage = self.timeline.stages[epoch.stage]
-            if message := slips.stuck_at_step_zero(self.timeline, stage):
-                self.delivery.postpone_warning(message)
-
-    # The run
-
     def summarise(self, values: dict[str, float]) -> None:
         """Deliver `values` as summaries, if there are any."""
         if values:
             epoch = self.timeline.current
-            if epoch.sync and not self.closed and self.courier.connect():
-                self.reducer.summaries |= values
+            if epoch.sync and not self.closed and (exchange := self.courier.connect()):
+                exchange.summaries |= values
             self._summary_names.update(values)
             record = self.timeline.record("summary", epoch, values)
             self.courier.release()
@@ -413,21 +330,80 @@ class Aggregator:
         seconds = self.timeline.current.clock.seconds("epoch")
         self.summarise(self.refuse(error, spec.name, result(spec.reduce, part, seconds)))
 
+    # The end of the run
+
     def close(self, error: BaseException | None, *, warn: bool) -> None:
         """Deliver all that is left: reduced over the ranks, unless an `error` ends the run."""
-        self.closed = self.closing = self.reducer.is_closing = True
+        self.closed = self.closing = True
         self.stop_quick_path()
-        self.drop_drivers(-1)
-        self.left_loops.waiting.clear()
+        self.loops.drop(-1)
+        self.loops.left.clear()
+        # The callbacks run from the last to the first, and each runs even if one raises.
+        with ExitStack() as then:
+            then.callback(setattr, self, "closing", False)
+            then.callback(self.ranks.forget_store)
+            if warn:
+                then.callback(slips.check_all_used, self.timeline, self.delivery)
+            then.callback(self.delivery.finish)
+            then.callback(self._deliver_unreduced, warn)
+            then.callback(self._disconnect, error)
+            is_shared = any(it.sync and it.waiting_names() for it in self.timeline.all_epochs())
+            if self.courier.exchange is None and self._has_run_alone and not is_shared:
+                self.ranks.give_turn_back()
+            elif self.courier.connect() and error is None:
+                self._close_together()
+
+    def _close_together(self) -> None:
         try:
-            closing.deliver_the_rest(self, error, warn)
-        finally:
-            self.closing = False
-            self.ranks.forget_store()
+            for epoch in self.timeline.open[::-1]:
+                self.end_epoch(epoch)
+            self.drain(self.timeline.implicit, sync=True)
+        except NoFirstRank as problem:
+            self.reporter.warn(str(problem))
+        except StoreError:
+            # With no epoch values, nothing can be wrong. The first rank has said what it lacks.
+            if self.timeline.waiting_names():
+                raise
+
+    def _disconnect(self, error: BaseException | None) -> None:
+        """Send this rank's last steps, and tell the others why it stops."""
+        if self.courier.exchange is not None and not self.courier.exchange.has_met_at_close:
+            for epoch in self.timeline.all_epochs():
+                if epoch.sync:
+                    self.end_unfinished_step(epoch, sync=True, may_go_on=False)
+        cause = process.cause_of(error or sys.exc_info()[1])
+        with suppress(StoreError):  # it has been raised already, or would hide the cause
+            self.courier.disconnect(cause)
+
+    def _deliver_unreduced(self, warn: bool) -> None:
+        """Deliver what has not been reduced over the ranks."""
+        timeline, (rank, ranks) = self.timeline, self.ranks.position()
+        with self.delivery.without_shared_files(rank > 0), ExitStack() as then:
+            if warn and ranks > 1 and (message := slips.unreduced_at_close(timeline, rank)):
+                then.callback(self.reporter.warn, message)
+            for epoch in reversed(timeline.all_epochs()):
+                then.callback(self.drain, epoch, sync=False)
+            for epoch in timeline.all_open():
+                epoch.sync = False
+            self.abandon(timeline.all_open())
+
+    def end_unclosed(self, error: BaseException | None = None) -> None:
+        """At the exit, or when it is dropped: deliver the ended steps, and warn of the rest."""
+        if self.closed:
+            return
+        with suppress(LogbookStateError):
+            self.courier.disconnect(process.cause_of(error))
+        self.delivery.finish()
+        if self.has_own_values and self.delivery.sinks:
+            self.has_own_values = False
+            slips.check_none_waiting(self.timeline, self.delivery)
+
+    __del__ = end_unclosed
+
+    # Copies
 
     def after_fork(self) -> None:
-        # The thread that held the lock does not exist in the child.
-        self.lock = threading.RLock()
+        self.lock = threading.RLock()  # the thread that held the lock does not exist in the child
         self.origin = self.origin.for_copy(self.timeline.has_begun())
         self.origin.is_copy = self.origin.is_fork = True
         self.has_own_values = False
@@ -435,22 +411,9 @@ class Aggregator:
         self.ranks.forget_store()
         self.stop_quick_path()
 
-    def end_unclosed(self, error: BaseException | None = None) -> None:
-        """At the exit, or when it is dropped: deliver the ended steps, and warn of the rest."""
-        if not self.closed:
-            closing.deliver_ended_steps(self, error)
-
-    __del__ = end_unclosed
-
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "lock": None,
-            "quick": {},
-            "drivers": {},
-            "has_own_values": False,
-            "origin": self.origin.for_copy(self.timeline.has_begun()),
-        }
+        origin = self.origin.for_copy(self.timeline.has_begun())
+        return {**vars(self), "lock": None, "quick": {}, "has_own_values": False, "origin": origin}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, lock=threading.RLock())

@@ -15,9 +15,8 @@ from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._core.text import did_you_mean, printable
 from hooklog._core.validator import Validator
-from hooklog._logbook import process
+from hooklog._logbook import process, slips
 from hooklog._logbook.aggregator import Aggregator
-from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.ranks import Ranks
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.deliver.monitor import Mode, Monitor
@@ -34,8 +33,8 @@ from hooklog._logbook.take_in.driver import log_time, resume_loops
 from hooklog._logbook.take_in.hooks import LogbookTracker
 from hooklog._logbook.take_in.intake import CallOptions, Intake, Items
 from hooklog._logbook.take_in.steps import Batch, Steps
-from hooklog._logbook.take_in.torch_state import is_compiling, probes
-from hooklog._logbook.take_in.values import check_name, check_value
+from hooklog._logbook.take_in.torch_state import probes
+from hooklog._logbook.values import check_name, check_value, is_compiling
 
 _SMALL = 2**30 - 1  # Python compares integers up to this one most quickly
 
@@ -209,7 +208,7 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end_for_reader()
+            aggregator.loops.before_read()
             try:
                 if not aggregator.closing and (refusal := aggregator.refusal()):
                     raise refusal
@@ -222,8 +221,8 @@ class Logbook:
         """Add `function(*values)` to each record that has all of `keys`, after all reducing.
 
         `derive("ppl", math.exp, "loss")` gives `ppl`, or `ppl_step` and `ppl_epoch` if `loss` is
-        logged at both levels. A division by zero gives NaN. An overflow gives infinity, and
-        `function` is called with smaller values to learn its sign.
+        logged at both levels. A division by zero gives NaN. An overflow in `math.exp` gives
+        infinity. Any other `OverflowError` gives NaN, since it does not tell the sign.
 
         Raises:
             InvalidLogError: An argument is not of the kind described, or the name is taken.
@@ -334,8 +333,8 @@ class Logbook:
     def step(self) -> int:
         """The number of the training step under way, for images and text that go to a tracker."""
         aggregator = self._aggregator
-        if aggregator.left_loops.waiting:  # one rank may ask alone, so this waits for no other
-            aggregator.left_loops.end_for_reader(epochs_too=not aggregator.ranks.are_several())
+        if aggregator.loops.left:  # one rank may ask alone, so this waits for no other
+            aggregator.loops.before_read(epochs_too=not aggregator.ranks.are_several())
         return aggregator.timeline.steps.following
 
     def results(self, stage: str) -> dict[str, float]:
@@ -347,7 +346,7 @@ class Logbook:
         """
         stage, aggregator = arguments.stage_name(stage), self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end_for_reader()
+            aggregator.loops.before_read()
             ended = {name: it.results for name, it in aggregator.timeline.stages.items()}
             if (results := ended.get(stage)) is not None:
                 return dict(results)
@@ -378,7 +377,7 @@ class Logbook:
                 if self._intake.tracker is not None:
                     self._intake.tracker.note_manual_step()
                 if number is not None:
-                    aggregator.tell_of_repeated_number(number)
+                    slips.check_step_number(aggregator.timeline, number, aggregator.delivery)
                 aggregator.end_step(aggregator.timeline.current, number)
 
     def move_to(
@@ -450,22 +449,19 @@ class Logbook:
         self.begin_epoch(stage, sync=sync, training=training)
         depth = max(len(aggregator.timeline.open) - 1, 0)
         # Ending the last epoch of a background thread shows it those of the training thread.
-        is_background = aggregator.timeline.open is not aggregator.timeline.shared
+        is_background = bool(aggregator.timeline.own)
 
         def left_open() -> list[Any]:
-            timeline = aggregator.timeline
-            return (
-                [] if is_background and timeline.open is timeline.shared else timeline.open[depth:]
-            )
+            return (aggregator.timeline.own if is_background else aggregator.timeline.open)[depth:]
 
         try:
             yield
-            aggregator.end_loops(depth)
+            aggregator.loops.end(depth)
             while left_open() and aggregator.refusal() is None:
                 self.end_epoch()
         finally:
             with aggregator.lock:
-                aggregator.drop_drivers(depth)
+                aggregator.loops.drop(depth)
                 aggregator.abandon([] if aggregator.origin.is_worker() else left_open())
 
     def flush(self) -> None:
@@ -496,12 +492,11 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end_for_reader()
+            aggregator.loops.before_read()
             delivery, timeline = aggregator.delivery, aggregator.timeline
-            _, sources = delivery.derived.find(key) or (None, [])
+            _, sources = delivery.derived.find(key)
             if not delivery.readings.has_epoch_value(key, stage):
-                epochs = dict.fromkeys([timeline.implicit, *timeline.open])
-                aggregator.read_steps([it for it in epochs if stage in (None, it.stage)])
+                aggregator.read_steps([it for it in timeline.active() if stage in (None, it.stage)])
             return delivery.readings.read(key, stage, stale_ok, timeline.stages, sources)
 
     def peek(self, key: str, *, stage: str | None = None) -> float:
@@ -520,10 +515,10 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end_for_reader()
+            aggregator.loops.before_read()
             aggregator.read_steps([])
-            peek = Peek(aggregator.timeline, aggregator.delivery.readings, aggregator.ranks, stage)
-            return peek.value(key, aggregator.delivery.derived)
+            has_others = aggregator.ranks.are_several()
+            return Peek(aggregator.timeline, aggregator.delivery, stage, has_others).value(key)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """Return the counters, the undelivered values, the readings and the monitors.
@@ -538,21 +533,7 @@ class Logbook:
         Raises:
             LogbookStateError: With `sync`, the ranks are out of step.
         """
-        aggregator = self._aggregator
-        with aggregator.lock:
-            aggregator.left_loops.end_for_reader()
-            # A resumed run starts after these steps, so they have to reach the sinks now.
-            aggregator.courier.wait_for_steps(0 if sync else waits.HELD)
-            if sync:
-                aggregator.read_steps(
-                    list({aggregator.timeline.implicit, *aggregator.timeline.open})
-                )
-            saved = state.save(aggregator)
-            if sync:
-                saved = state.combine(aggregator.gather("save the state", saved), aggregator)
-                saved["undelivered"] = None
-            aggregator.delivery.finish()
-            return state_format.pack(saved)
+        return state_format.pack(state.save(self._aggregator, sync))
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         """Go on from a saved state.
@@ -571,7 +552,7 @@ class Logbook:
         with aggregator.lock:
             if not aggregator.accepts_calls():
                 return
-            aggregator.left_loops.end()
+            aggregator.loops.end_left()
             resume_loops(self, aggregator, state.load(state_dict, aggregator, discard))
             aggregator.delivery.finish()
 
@@ -612,7 +593,7 @@ class Logbook:
                 return
             try:
                 if error is None:
-                    aggregator.end_loops(-1)
+                    aggregator.loops.end(-1)
                     self._is_ready()
             except BaseException as failure:
                 error = failure
@@ -660,8 +641,8 @@ class Logbook:
         aggregator = self._aggregator
         if (aggregator.closed or aggregator.origin.is_copy) and not aggregator.accepts_calls():
             return False
-        if aggregator.left_loops.waiting:
-            aggregator.left_loops.end()
+        if aggregator.loops.left:
+            aggregator.loops.end_left()
         if self._intake.tracker is not None:
             self._intake.tracker.catch_up(self._validator.current)
         return True
@@ -669,7 +650,7 @@ class Logbook:
     def _end_epoch(self, keep_step: bool = False) -> None:
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end()
+            aggregator.loops.end_left()
             was_open = aggregator.timeline.open[-1:]
             if not self._is_ready():
                 return

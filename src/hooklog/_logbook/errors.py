@@ -14,25 +14,6 @@ class InvalidLogError(HookLogError, ValueError):
         super().__init__(problem if key is None else f"Cannot log `{printable(key)}`: {problem}")
 
 
-def both_levels_off(key: str, hook: object) -> InvalidLogError:
-    return InvalidLogError(
-        key,
-        "on_epoch",
-        f"on_step and on_epoch are both False in `{printable(hook)}`, so it would go nowhere."
-        "\nPass on_step=True or on_epoch=True.",
-    )
-
-
-def between_epochs(key: str) -> InvalidLogError:
-    return InvalidLogError(
-        key,
-        "on_epoch",
-        "it is an epoch value, and could belong to the epoch that has ended or to the next.\n"
-        "For the one that has ended, log it before the end, inside a `with book.epoch():` around "
-        "the loop. For the next, log it once that has begun, or after move_to(epoch=...).",
-    )
-
-
 class KeyConflictError(HookLogError):
     """Two calls in one stage would write to one `key`.
 
@@ -71,3 +52,10 @@ class UnknownKeyError(HookLogError, KeyError):
         super().__init__(f"{problem}{did_you_mean(str(key), others)}\n{fix}")
 
     __str__ = Exception.__str__  # KeyError's own would put the message in quotes
+
+
+def listed(names: Iterable[str]) -> str:
+    """Return up to ten of `names`, quoted for a message."""
+    unique = list(dict.fromkeys(names))
+    more = f" and {len(unique) - 10} more" if len(unique) > 10 else ""
+    return ", ".join(f"`{printable(name)}`" for name in unique[:10]) + more

@@ -16,7 +16,7 @@ from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import printable
 from hooklog._logbook.adapter import AdapterLogbook
 from hooklog._logbook.deliver.series_names import SeriesNames
-from hooklog._logbook.take_in.values import check_value
+from hooklog._logbook.values import check_value
 from hooklog.integration._carrier import Carrier
 
 __all__ = [

@@ -11,8 +11,8 @@ from hooklog._logbook.adapter import AdapterLogbook
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Record
 from hooklog._logbook.save import state_format
-from hooklog._logbook.save.state import combine
-from hooklog.integration._mark import Mark
+from hooklog._logbook.save.mark import Mark
+from hooklog._logbook.save.state import save
 
 _KEY = "adapter"
 
@@ -77,16 +77,7 @@ class Carrier:
             notes: The adapter's own data, which JSON must be able to hold.
         """
         book = self._book
-        if step == "repeated" and self._mark is not None:
-            state = state_format.unpack(Logbook.state_dict(book))
-            self._mark.restore(state)
-            if sync:  # it must meet a rank that is between two steps, and so is in state_dict()
-                aggregator = book._aggregator
-                with aggregator.lock:
-                    states = aggregator.gather("save the state", state)
-                    state = combine(states, aggregator) | {"undelivered": None}
-        else:
-            state = state_format.unpack(Logbook.state_dict(book, sync=sync))
+        state = save(book._aggregator, sync, self._mark if step == "repeated" else None)
         extras = _Extras(notes=dict(notes or {}), logged=self._logged_just_now(state))
         if step in ("open", "over") and book.is_training():
             extras.hook = book.validator.current
@@ -203,8 +194,7 @@ class Carrier:
         """Return the epoch keys that have got a value, or were delivered, at the present step."""
         now, epoch = ("epoch", state["steps"][0]), self._book._aggregator.timeline.current
         delivered = [key for key, _, level, _, step, _ in state["readings"] if (level, step) == now]
-        held = [it for it in epoch.holding("epoch") if it.epoch.at in (None, epoch.steps)]
-        return delivered + [str(series.epoch_key) for series in held]
+        return delivered + epoch.keys_of_this_step("epoch")
 
     def _tell_of_missing(self, record: Record) -> None:
         """Only a hook's later values show that it logs at all."""

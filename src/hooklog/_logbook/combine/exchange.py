@@ -9,10 +9,9 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from hooklog._logbook import slips
 from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.mailbox import Mailbox
-from hooklog._logbook.combine.meetings import Meetings, Visit
+from hooklog._logbook.combine.meetings import Meetings, NoFirstRank, Visit, listed_ranks
 from hooklog._logbook.combine.merger import Merger
 from hooklog._logbook.combine.posts import Mark, Post, Received, open_post
 from hooklog._logbook.combine.shares import Shares
@@ -26,18 +25,26 @@ _AFTER_ALL_STEPS = 2**62
 
 
 class Exchange:
-    """Marks this rank's steps and posts them. On the first rank it merges everyone's."""
+    """Marks this rank's steps and posts them. On the first rank it merges everyone's.
+
+    Attributes:
+        owes_steps: Whether steps have ended that it has not been given yet, since their values
+            are on a device or in an unfinished window.
+        summaries: This rank's since the last meeting of an epoch.
+        has_met_at_close: Whether this rank has been at the last meeting.
+    """
 
     def __init__(self, mailbox: Mailbox, delivery: Delivery, is_window: bool) -> None:
         self.mailbox, self._delivery = mailbox, delivery
         self.meetings = Meetings(mailbox, delivery.reporter)
         self.merger = Merger(mailbox.size, delivery, is_window) if mailbox.rank == 0 else None
-        self._marks: dict[str, Mark] = {}  # of each stage's last step
+        self.owes_steps = self.has_met_at_close = False
+        self.summaries: dict[str, float] = {}
         self._shares: dict[str, Shares] = {}
         self._post = Post()
         self._steps = 0  # since the last meeting
         self._is_busy = False  # a step has ended since the thread last looked
-        self._opened_at = self._posted_at = time.monotonic()
+        self._opened_at = self._posted_at = self._sent_at = time.monotonic()
         self._progress: Any = None
         self._has_posted_values = False
         self._announced: list[Visit] = []
@@ -54,25 +61,23 @@ class Exchange:
 
     def add(self, step: Step) -> None:
         """Hold a step whose values are on the host."""
-        if step.is_window:
-            self.share(step)
         stage = step.record.stage
-        self._marks[stage] = mark = self._mark_of(step)
+        if step.is_window:
+            self.shares(stage).add(step)
+        self.meetings.marks[stage] = mark = self._mark_of(step)
         with self._lock:
             self._is_adding = True
             try:
                 self._post.add(step, mark)
             finally:
                 self._is_adding = False
-        self._steps, self._is_busy = self._steps + 1, True
+        self._steps += 1
+        self._is_busy, self.owes_steps = True, False
         # Ranks that post at the same steps send the same header, which is quickest to merge.
         if self._steps % waits.HELD_STEPS == 0 or len(self._post.values) > _HELD_VALUES:
             self.post()
         else:
             self.keep_up()
-
-    def has_had_values(self) -> bool:
-        return self._has_posted_values or bool(self._post.values)
 
     def is_idle(self) -> bool:
         """Return whether none of this rank's steps is still on its way."""
@@ -99,14 +104,16 @@ class Exchange:
     def post_if_idle(self) -> None:
         """For the thread: post for a rank that has stopped taking steps, as in a collective.
 
-        Its steps are on the host already. Reading a device from here could disturb the training.
+        Reading a device from here could disturb the training. So for steps that are still on
+        one, it sends an empty post now and then, and the first rank goes on waiting for them.
         """
         with suppress(LogbookStateError), self._lock:  # the training thread will get that error too
             was_busy, self._is_busy = self._is_busy, False
             if not was_busy:
                 for visit in self._announced:
                     self._arrive(visit)
-                self._send(None)
+                is_overdue = time.monotonic() - self._sent_at > waits.SILENCE / 4
+                self._send(None, even_if_empty=self.owes_steps and is_overdue)
 
     def wait_for_steps(self, seconds: float) -> None:
         """Post. The first rank waits up to `seconds` for the others to pass its own steps."""
@@ -126,7 +133,7 @@ class Exchange:
     def _mark_of(self, step: Step) -> Mark:
         stage = step.record.stage
         start = self.meetings.ended[stage], self.meetings.count
-        last = self._marks.get(stage, ())
+        last = self.meetings.marks.get(stage, ())
         rollbacks, number, repeats = last[2:] if last[:2] == start else (0, -1, 0)
         if step.is_afterthought:  # all ranks' make one record, however many steps they took
             return (*start, _AFTER_ALL_STEPS, 0, 0)
@@ -135,13 +142,14 @@ class Exchange:
             return (*start, rollbacks + 1, now, 0)
         return (*start, rollbacks, now, repeats + 1 if now == number else 0)
 
-    def _send(self, arrival: Any) -> None:
+    def _send(self, arrival: Any, even_if_empty: bool = False) -> None:
         with self._lock:
             post = Post()
             if not self._is_adding:
                 post, self._post = self._post, post
-            if not post.runs and arrival is None:
+            if not post.runs and arrival is None and not even_if_empty:
                 return
+            self._sent_at = time.monotonic()
             self._has_posted_values |= bool(post.values)
             content = post.to_bytes(self.mailbox.rank, arrival)
             if self.merger is None:
@@ -179,23 +187,12 @@ class Exchange:
             is_overdue = time.monotonic() - self._opened_at > waits.SLOW
             is_unread = is_overdue and self.meetings.status_of(0) is None
         if is_unread and self._has_posted_values:
-            self._delivery.postpone_warning(slips.no_first_rank(self.mailbox.rank))
-
-    # Shares
+            self._delivery.postpone_warning(str(NoFirstRank(self.mailbox.rank)))
 
     def shares(self, stage: str) -> Shares:
         if stage not in self._shares:
-            self._shares[stage] = Shares(self.mailbox, stage, self.meetings.ended[stage])
+            self._shares[stage] = Shares(stage, self.meetings)
         return self._shares[stage]
-
-    def share(self, step: Step) -> None:
-        """Let any rank read the values in `step.others`, reduced."""
-        stage = step.record.stage
-        after = self._marks.get(stage, ())
-        self.shares(stage).add(step.others, step.record, step.seconds, after)
-
-    def shared(self, stage: str) -> dict[int, Record]:
-        return self.shares(stage).read(self.meetings, self._delivery.reporter)
 
     # Meetings
 
@@ -211,7 +208,7 @@ class Exchange:
             self._announced = [it for it in self._announced if it.stage != visit.stage]
             if visit.is_end:
                 self._finish_steps(visit.stage)
-                self.meetings.status["shares"] = self.shares(visit.stage).last_number()
+                self.meetings.status["shares"] = self.shares(visit.stage).last_stored()
             self.meetings.arrive(visit, self._send)
 
     def meet(self, visit: Visit) -> Any:
@@ -240,18 +237,28 @@ class Exchange:
         self.meetings.tell(cause=cause)
         self._deliver_what_comes(cause)
 
-    def close(self, cause: str | None, *, has_met: bool) -> None:
-        """Take no more part. `has_met` says that this rank has been at the last meeting."""
+    def may_leave(self) -> bool:
+        """At the last meeting: whether this rank knows that its values reach the first rank."""
+        if self.merger is not None:
+            return False
+        if not (self._has_posted_values or self._post.values or self.summaries):
+            return True
+        first = self.meetings.status_of(0)
+        return first is not None and not first["is_closed"]
+
+    def close(self, cause: str | None) -> None:
+        """Take no more part. `cause` is the error that ends this rank's run, if one does."""
+        has_met = self.has_met_at_close
         self._closed.set()
         if self._thread is not None and self._thread is not threading.current_thread():
             self._thread.join()
         if self.merger is None:
             if not has_met:
-                for stage in self._marks:
+                for stage in self.meetings.marks:
                     self._finish_steps(stage)
                 self._send(None)
                 self.meetings.tell(is_closed=True, cause=cause)
-        elif has_met and self.meetings.have_all_come():
+        elif has_met and not self.meetings.absent:
             self.meetings.clean_up()
         else:
             self.meetings.tell(is_closed=True, cause=cause)
@@ -277,7 +284,10 @@ class Exchange:
             self.wait_for_steps(waits.GRACE if cause else waits.DROPPED)
         finally:
             if missing := self.merger.missing():
-                self._delivery.postpone_warning(slips.last_steps_lack(missing))
+                self._delivery.postpone_warning(
+                    f"The last steps are delivered without the values of {listed_ranks(missing)}, "
+                    "which never came."
+                )
             self.merger.deliver_all()
 
 

@@ -11,8 +11,6 @@ import json
 import os
 import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,41 +40,30 @@ class Mailbox:
         self._seen = 0  # the highest number of a post that the first rank knows of
         self._awaited: list[int] = []  # posts that have a number, and are still being written
 
-    @property
-    def store(self) -> Any:
-        self._held = self.find_store()
-        if self._held is None:
-            raise RuntimeError("the process group has been destroyed")
-        return self._held
-
     def let_go(self) -> None:
         """Let the store end with its group, unless it is used again before that."""
         self._held = None
 
     def put(self, key: str, content: Any) -> None:
-        self._set(key, json.dumps(content).encode())
+        self._call("set", self._prefix + key, _checked(json.dumps(content).encode()))
 
     def get(self, key: str) -> Any:
-        """Return what `put` was given, or None."""
-        with self._reaching():
-            # The store's own get() would wait for a missing key.
-            text = self.store.compare_set(self._prefix + key, _ABSENT, _ABSENT)
+        """Return what `put` was given, or None. The store's own `get` would wait for it."""
+        text = self._call("compare_set", self._prefix + key, _ABSENT, _ABSENT)
         return None if text == _ABSENT else json.loads(text)
 
     def add(self, counter: str, amount: int) -> int:
-        with self._reaching():
-            return int(self.store.add(self._prefix + counter, amount))
+        return int(self._call("add", self._prefix + counter, amount))
 
     def delete(self, *keys: str) -> None:
-        with self._reaching():
-            for key in keys:
-                self.store.delete_key(self._prefix + key)
+        for key in keys:
+            self._call("delete_key", self._prefix + key)
 
     def send(self, post: bytes) -> None:
         """Leave `post` for the first rank."""
-        self._check_size(post)
+        _checked(post)  # before it has a number, for which the first rank would wait
         number = self.add("posts", 1)
-        self._set(f"post/{number}", post)
+        self._call("set", f"{self._prefix}post/{number}", post)
         self._sent.append(number)
 
     def delete_sent(self, read: float) -> None:
@@ -94,10 +81,9 @@ class Mailbox:
         if not numbers:
             return {}
         keys = {number: f"{self._prefix}post/{number}" for number in numbers}
-        with self._reaching():
-            if not self.store.check(list(keys.values())):
-                keys = {number: key for number, key in keys.items() if self.store.check([key])}
-            posts = self.store.multi_get(list(keys.values())) if keys else []
+        if not self._call("check", list(keys.values())):
+            keys = {number: key for number, key in keys.items() if self._call("check", [key])}
+        posts = self._call("multi_get", list(keys.values())) if keys else []
         self._seen, self._awaited = latest, [it for it in numbers if it not in keys]
         return {f"post/{number}": bytes(post) for number, post in zip(keys, posts, strict=True)}
 
@@ -105,27 +91,26 @@ class Mailbox:
         """On the first rank: return the number up to which it has all posts."""
         return self._awaited[0] - 1 if self._awaited else self._seen
 
-    def _set(self, key: str, content: bytes) -> None:
-        self._check_size(content)
-        with self._reaching():
-            self.store.set(self._prefix + key, content)
-
-    def _check_size(self, content: bytes) -> None:
-        if len(content) > _LARGEST:
-            raise LogbookStateError(
-                f"These values take {len(content) / 2**20:.0f} MB, and torch's store carries 8 MB "
-                "at once: about 70,000 keys.\nLog fewer keys, or use several logbooks."
-            )
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _call(self, method: str, *arguments: object) -> Any:
         try:
-            yield
+            self._held = self.find_store()
+            if self._held is None:
+                raise RuntimeError("the process group has been destroyed")
+            return getattr(self._held, method)(*arguments)
         except RuntimeError as error:
             raise StoreError(
                 f"Rank {self.rank} cannot reach torch's store, so the process that holds it has "
                 "ended or died.\nLook at the first rank's output for the first error."
             ) from error
+
+
+def _checked(content: bytes) -> bytes:
+    if len(content) > _LARGEST:
+        raise LogbookStateError(
+            f"These values take {len(content) / 2**20:.0f} MB, and torch's store carries 8 MB at "
+            "once: about 70,000 keys.\nLog fewer keys, or use several logbooks."
+        )
+    return content
 
 
 def this_process() -> tuple[str, int] | None:

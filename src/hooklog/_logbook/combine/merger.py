@@ -8,11 +8,11 @@ from functools import partial
 from typing import NamedTuple
 
 from hooklog._core.text import printable
-from hooklog._logbook import slips
 from hooklog._logbook.combine import waits
-from hooklog._logbook.combine.posts import Conflicts, Mark, PostedStep, Received, Table, merge_rows
+from hooklog._logbook.combine.posts import Mark, PostedStep, Received, Table, merge_rows
 from hooklog._logbook.deliver.delivery import Delivery
-from hooklog._logbook.errors import KeyConflictError
+from hooklog._logbook.errors import KeyConflictError, listed
+from hooklog._logbook.hold.keys import KeyTable, Spec
 from hooklog._logbook.record import Record
 
 # A pause of the first rank's own, as for a checkpoint, counts as this many seconds at most. The
@@ -23,7 +23,8 @@ _LONGEST_PAUSE = 2.0
 class _Stage:
     """The steps of one stage that have come, and are not delivered yet."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, name: str, size: int) -> None:
+        self.keys = KeyTable(name)
         self.reached: list[Mark] = [()] * size
         self.given_up: set[int] = set()  # the ranks that have been silent for too long
         self.rows: dict[Mark, list[PostedStep]] = {}
@@ -52,7 +53,6 @@ class Merger:
         self._stages: dict[str, _Stage] = {}
         self._queue: deque[_Next] = deque()
         self._open_tables: dict[bytes, Table] = {}
-        self._conflicts = Conflicts(self._tell_of_conflict)
         self._clock, self._looked_at = 0.0, time.monotonic()
         self._heard = [0.0] * size
         self._is_delivering = self._waits_for_none = False
@@ -139,7 +139,7 @@ class Merger:
 
     def _stage(self, name: str) -> _Stage:
         if name not in self._stages:
-            self._stages[name] = _Stage(self._size)
+            self._stages[name] = _Stage(name, self._size)
         return self._stages[name]
 
     def _behind(self, stage: _Stage, mark: Mark) -> list[int]:
@@ -151,7 +151,7 @@ class Merger:
 
     def _file(self, table: Table, rank: int) -> None:
         is_used = False
-        for row in table.rows(partial(self._conflicts.is_sound, rank)):
+        for row in table.rows(partial(self._is_sound, rank)):
             stage = self._stage(row.stage)
             if row.mark <= stage.delivered:
                 self._tell_of_late(row, rank)
@@ -186,13 +186,30 @@ class Merger:
         stage.last_alone = ranks, keys
         stage.taking_turns += keys == last_keys and ranks.isdisjoint(last_ranks)
         if stage.taking_turns == 3:
-            self._delivery.postpone_warning(slips.numbered_differently(record.stage))
+            self._delivery.postpone_warning(
+                f"The ranks log the same keys of stage `{printable(record.stage)}` at different "
+                "steps, so each record has the values of only some.\nGive end_step() the same "
+                "number on every rank, such as the tokens of all ranks, and load a saved state on "
+                "every rank."
+            )
 
     def _tell_of_late(self, row: PostedStep, rank: int) -> None:
         specs = [*row.specs, *(spec for spec, _ in row.parts)]
         names = [spec.name for spec in specs if spec is not None]
-        message = slips.came_late(names, rank, row.place[0])
-        self._delivery.postpone_warning(message, f"late from {rank} in {printable(row.stage)}")
+        self._delivery.postpone_warning(
+            f"The values of {listed(names)} from rank {rank} came after step {row.place[0]} had "
+            "been delivered without them, and are left out.\nThe first rank waits about ten "
+            "seconds for a rank that sends nothing. Keep the ranks in step, and give them the same "
+            "step numbers.",
+            f"late from {rank} in {printable(row.stage)}",
+        )
 
-    def _tell_of_conflict(self, error: KeyConflictError) -> None:
-        self._delivery.postpone_error(error, "The second one's step values are left out.")
+    def _is_sound(self, rank: int, stage: str, spec: Spec) -> bool:
+        """Return whether `rank` logs the key as the others do. If not, report that."""
+        try:
+            self._stage(stage).keys.add(spec, f"rank {rank}")
+        except KeyConflictError as error:
+            self._delivery.postpone_error(error, "The second one's step values are left out.")
+            return False
+        self._delivery.announce_rates(stage, [spec])
+        return True

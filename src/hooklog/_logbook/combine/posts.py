@@ -10,14 +10,13 @@ import struct
 import zlib
 from array import array
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, NamedTuple
 
-from hooklog._logbook.combine.parts import decode_parts, encode_parts
-from hooklog._logbook.errors import KeyConflictError
-from hooklog._logbook.hold.accumulator import Held
 from hooklog._logbook.hold.exact import Part, merge, part_of, result, result_of
-from hooklog._logbook.hold.keys import KeyTable, Spec
-from hooklog._logbook.hold.step import Step, stands_as_it_is
+from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.hold.parts import Parts, decode_parts, encode_parts
+from hooklog._logbook.hold.step import Step
 from hooklog._logbook.record import Record
 
 # Where a step stands in its stage, alike on all ranks. Marks only grow. They count the ended
@@ -51,20 +50,12 @@ class Post:
         """Add a step whose values have been read from their devices."""
         _, stage, number, stage_step, epoch, singles = step.record
         self.reach(stage, mark)
-        if not singles and not step.others:
+        if not singles and not step.tallies:
             return
         keys, values, weights = list(singles), list(singles.values()), step.weights
-        parts = []
-        if step.others:
-            columns = list(zip(keys, values, weights, strict=True))
-            for spec, held in step.others:
-                if numbers := _as_doubles(held, step.is_window):
-                    columns += [(str(spec.key("step")), *entry) for entry in numbers]
-                elif (part := held.part()) is not None:
-                    parts.append((spec, part))
-            columns.sort(key=lambda column: step.keys.order[column[0]])
-            keys, values = [it[0] for it in columns], [it[1] for it in columns]
-            weights = [it[2] for it in columns]
+        parts: Parts = []
+        if step.tallies:
+            keys, values, weights, parts = _columns_of(step)
         self.values.fromlist([step.seconds, *values])
         self.weights.fromlist([0, *weights])
         layout = self._layouts.setdefault((stage, *keys), len(self._specs))
@@ -82,15 +73,22 @@ class Post:
         return b"".join([sizes, note, header, values, zlib.compress(self.weights, 1)])
 
 
-def _as_doubles(held: Held, is_window: bool) -> list[tuple[float, float]]:
-    """Return each value with its weight, or nothing if they have to travel as a part."""
-    if held.reduce == "last":  # in a window, its step decides between the ranks
-        part = None if is_window else held.part()
-        return [] if part is None else [(part.other, 1)]
-    if held.parts or held.totals or not held.entries:
-        return []
-    values, weights = held.numbers()
-    return [] if int in map(type, values) else list(zip(values, weights, strict=True))
+def _columns_of(step: Step) -> tuple[list[str], list[float], list[float], Parts]:
+    """Return a key, a value and a weight for each number, and what has to travel as parts."""
+    singles = step.record.values
+    columns = list(zip(singles, singles.values(), step.weights, strict=True))
+    parts = []
+    for tally in step.tallies:
+        is_last = tally.spec.reduce == "last"
+        if not is_last and (numbers := tally.as_doubles()):
+            columns += zip(repeat(tally.key), *numbers, strict=False)
+        elif part := tally.part():
+            if is_last and not step.is_window:  # in a window, its step decides between the ranks
+                columns.append((tally.key, part.other, 1))
+            else:
+                parts.append((tally.spec, part))
+    columns.sort(key=lambda column: step.keys.order[column[0]])
+    return [it[0] for it in columns], [it[1] for it in columns], [it[2] for it in columns], parts
 
 
 class Received(NamedTuple):
@@ -120,7 +118,7 @@ class PostedStep(NamedTuple):
     mark: Mark
     place: tuple[int, int, int]
     specs: list[Spec | None]
-    parts: list[tuple[Spec, Part]]
+    parts: Parts
     start: int  # of its numbers, in each rank's post
 
 
@@ -182,6 +180,26 @@ def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
     for row in rows:
         row.table.close()
     rows.sort(key=lambda row: row.table.ranks[0])
+    numbers, parts = _by_key(rows)
+    merged, seconds = {}, 0.0
+    if any(spec.reduce == "rate" for spec in (*numbers, *parts)):
+        seconds = max(max(row.table.values(row.start)) for row in rows)
+    for spec, (values, weights) in numbers.items():
+        if spec in parts:
+            parts[spec].append(part_of(spec.reduce, values, weights, 0))
+        else:
+            key = f"{spec.name}_step" if spec.on_epoch else spec.name  # quicker than spec.key
+            merged[key] = result_of(spec.reduce, values, weights, seconds, is_window)
+    for spec, found in parts.items():
+        whole = merge(spec.reduce, found) or Part()
+        merged[str(spec.key("step"))] = result(spec.reduce, whole, seconds)
+    return Record("step", rows[0].stage, *max(row.place for row in rows), merged)
+
+
+def _by_key(
+    rows: list[PostedStep],
+) -> tuple[dict[Spec, tuple[list[float], list[float]]], dict[Spec, list[Part]]]:
+    """Return each key's values with their weights, and its parts. `rows` are in rank order."""
     numbers: dict[Spec, tuple[list[float], list[float]]] = {}
     parts: dict[Spec, list[Part]] = {}
     lowest: dict[Spec, PostedStep] = {}  # for the keys of which one rank's value stands
@@ -201,40 +219,8 @@ def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
             else:
                 numbers[spec] = values, weights
         for spec, part in row.parts:
-            if spec.sync or lowest.setdefault(spec, row) is row:
-                parts.setdefault(spec, []).extend([part] * (len(table.ranks) if spec.sync else 1))
-
-    merged, seconds = {}, 0.0
-    if any(spec.reduce == "rate" for spec in (*numbers, *parts)):
-        seconds = max(max(row.table.values(row.start)) for row in rows)
-    for spec, (values, weights) in numbers.items():
-        key = f"{spec.name}_step" if spec.on_epoch else spec.name
-        if spec in parts:
-            parts[spec].append(part_of(spec.reduce, values, weights, 0))
-        elif len(values) == 1 and not is_window and stands_as_it_is(spec.reduce, weights):
-            merged[key] = values[0]
-        else:
-            merged[key] = result_of(spec.reduce, values, weights, seconds)
-    for spec, found in parts.items():
-        whole = merge(spec.reduce, found) or Part()
-        merged[str(spec.key("step"))] = result(spec.reduce, whole, seconds)
-    return Record("step", rows[0].stage, *max(row.place for row in rows), merged)
-
-
-class Conflicts:
-    """Finds the keys that ranks log in different ways."""
-
-    def __init__(self, tell: Callable[[KeyConflictError], None]) -> None:
-        self._stages: dict[str, KeyTable] = {}
-        self._tell = tell
-
-    def is_sound(self, rank: int, stage: str, spec: Spec) -> bool:
-        if stage not in self._stages:
-            self._stages[stage] = KeyTable(stage)
-        try:
-            self._stages[stage].check(spec, f"rank {rank}")
-        except KeyConflictError as error:
-            self._tell(error)
-            return False
-        self._stages[stage].add(spec, f"rank {rank}")
-        return True
+            if spec.sync:
+                parts.setdefault(spec, []).extend([part] * len(table.ranks))
+            elif lowest.setdefault(spec, row) is row:
+                parts[spec] = [part]
+    return numbers, parts

@@ -14,24 +14,18 @@ from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 _NO_MEMBER = -100  # what new_group() returns to a rank that is not in the group
 
 
-class _Inherited:
-    """The process group that a fork has from its parent. Its rank is the parent's, not its own."""
-
-    def __init__(self) -> None:
-        self._group: object = None
-
-    def note(self) -> None:
-        dist = distributed()
-        self._group = dist and dist.group.WORLD
-
-    def holds_the_group(self) -> bool:
-        dist = distributed()
-        return dist is not None and dist.group.WORLD is self._group
+# The process group that a fork has from its parent. Its rank is the parent's, not its own.
+_inherited_group: object = None
 
 
-_INHERITED = _Inherited()
+def _note_fork() -> None:
+    global _inherited_group
+    dist = distributed()
+    _inherited_group = dist and dist.group.WORLD
+
+
 if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_INHERITED.note)
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Ranks:
@@ -54,7 +48,8 @@ class Ranks:
         code = frame.f_code
         self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
         self._line = frame.f_lineno
-        self._alone = alone or in_data_worker() or _INHERITED.holds_the_group()
+        is_fork = (dist := distributed()) is not None and dist.group.WORLD is _inherited_group
+        self._alone = alone or in_data_worker() or is_fork
         self._position = (0, 1)
         # A store, and this logbook's numbers in it: among those of its function, and of its line.
         self._turn: tuple[Any, list[int]] | None = None
@@ -75,6 +70,10 @@ class Ranks:
         """Return whether this rank's sinks get a record. Those of all ranks go to the first."""
         self.position()
         return self.is_first or not (is_shared or self.is_outside)
+
+    def is_on_its_own(self, is_shared: bool) -> bool:
+        """Return whether there are other ranks, which lack this rank's record."""
+        return self.is_outside or (not is_shared and self.are_several())
 
     def stands_for(self, rank: int) -> bool:
         """Return whether this rank counts the sums that `rank` of an earlier run has saved."""

@@ -1,28 +1,31 @@
 """Reducing an epoch's values, on this rank or together with the others."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from hooklog._core.text import printable
-from hooklog._logbook import slips
+from hooklog._logbook.combine.courier import Courier
 from hooklog._logbook.combine.exchange import Exchange
-from hooklog._logbook.combine.meetings import EPOCH, Visit
-from hooklog._logbook.combine.parts import (
+from hooklog._logbook.combine.meetings import EPOCH, SAME_EPOCHS, Visit
+from hooklog._logbook.combine.shares import merge_shares
+from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+from hooklog._logbook.hold.epoch import Epoch
+from hooklog._logbook.hold.exact import part_of
+from hooklog._logbook.hold.metrics import Metric, gathers_ranks
+from hooklog._logbook.hold.parts import (
     OnConflict,
+    Parts,
     combine_ranks,
     encode_parts,
+    results,
     without_conflicts,
 )
-from hooklog._logbook.combine.shares import merge_shares
-from hooklog._logbook.deliver.courier import Courier
-from hooklog._logbook.errors import InvalidLogError, LogbookStateError
-from hooklog._logbook.hold.epoch import Epoch, Parts, results
-from hooklog._logbook.hold.exact import part_of
-from hooklog._logbook.hold.metrics import waits_for_ranks
 from hooklog._logbook.hold.timeline import Axis, Timeline
 from hooklog._logbook.record import Record
-from hooklog._logbook.take_in.values import as_number
+from hooklog._logbook.values import as_number
 
 # Why values are reduced: to be shown and kept, for a flush, or because the epoch is over.
 Boundary = Literal["look", "flush", "end"]
@@ -30,159 +33,147 @@ _DOING = {"look": "reduce", "flush": "flush", "end": "end an epoch of"}
 
 
 class Reduced(NamedTuple):
-    """An epoch's values, and the summaries that only other ranks than the first have."""
+    """An epoch's record, which may have no values, and the summaries that the ranks brought."""
 
     boundary: Boundary
-    values: dict[str, float]
+    record: Record
     summaries: dict[str, float]
 
 
-class Reducer:
-    """Takes an epoch's values.
+@dataclass
+class Reduction:
+    """Takes the values of one epoch at one boundary.
 
     Attributes:
-        summaries: This rank's since the last meeting.
-        put_off_after: If set, an epoch's end raises `PutOff` after waiting this many seconds.
         is_closing: Whether `close()` is at work.
-        has_met_at_close: Whether this rank has been at the last meeting.
+        put_off_after: Waiting for the other ranks raises `PutOff` after this many seconds.
     """
 
-    def __init__(self, courier: Courier) -> None:
-        self._courier, self._delivery = courier, courier.delivery
-        self.summaries: dict[str, float] = {}
-        self.put_off_after: float | None = None
-        self.is_closing = self.has_met_at_close = False
+    courier: Courier
+    timeline: Timeline
+    epoch: Epoch
+    boundary: Boundary
+    on_conflict: OnConflict
+    is_closing: bool
+    put_off_after: float
 
-    def alone(self, epoch: Epoch, boundary: Boundary) -> Reduced:
+    def alone(self) -> Reduced:
+        epoch = self.epoch
         parts = epoch.parts("epoch")
-        if boundary != "look":
-            epoch.clear("epoch")
-            parts += self._compute(epoch)
-        return Reduced(boundary, results(parts, "epoch", epoch.clock.seconds("epoch")), {})
+        if self.boundary != "look":
+            epoch.take("epoch")
+            parts += self._compute_metrics(together=False)
+        return self._reduced(self.boundary, parts, epoch.clock.seconds("epoch"), {})
 
-    def together(
-        self, timeline: Timeline, epoch: Epoch, boundary: Boundary, on_conflict: OnConflict
-    ) -> Iterator[Reduced]:
+    def together(self, exchange: Exchange) -> Iterator[Reduced]:
         """Yield the values of all ranks.
 
         A rank whose epoch is over stays while others, which have more steps, still flush. It then
         has a result for each of those meetings.
         """
-        exchange = self._courier.connect()
-        assert exchange is not None
-        while True:
-            visit = self._visit(exchange, timeline, epoch, boundary)
-            answer = exchange.meet(visit)
-            self.summaries = {}
+        common = None
+        while common != self.boundary:
+            answer = exchange.meet(self.visit(exchange))
+            exchange.summaries = {}
             if answer is None:  # at the close, the first rank delivers without this one's help
-                epoch.clear("epoch")
-                common = boundary
+                self.epoch.take("epoch")
+                common = self.boundary
             else:
                 common = answer["boundary"]
-                yield self._take(exchange, timeline, epoch, answer, on_conflict)
-            if common == "end":
-                exchange.end_epoch(epoch.stage)
-                self.has_met_at_close = self._is_last(timeline, epoch)
-            if common == boundary:
-                return
+                yield self._act_on(answer, exchange)
+        if common == "end":
+            exchange.end_epoch(self.epoch.stage)
+            exchange.has_met_at_close = self._is_last()
 
-    def announce_end(self, timeline: Timeline, epoch: Epoch) -> None:
-        exchange = self._courier.connect()
-        assert exchange is not None
-        exchange.announce(self._visit(exchange, timeline, epoch, "end"))
-
-    def _is_last(self, timeline: Timeline, epoch: Epoch) -> bool:
-        return self.is_closing and epoch is timeline.implicit and not timeline.open
-
-    def _visit(
-        self, exchange: Exchange, timeline: Timeline, epoch: Epoch, boundary: Boundary
-    ) -> Visit:
-        ranks, window, is_end = self._courier.ranks, self._courier.window, boundary == "end"
-        steps, stage_steps = timeline.steps, timeline.stages[epoch.stage].steps
-        metrics = {n: waits_for_ranks(it, ranks) for n, (_, it) in epoch.metrics.logged.items()}
+    def visit(self, exchange: Exchange) -> Visit:
+        """Return what this rank brings to the meeting."""
+        timeline, epoch, window = self.timeline, self.epoch, self.courier.window
+        metrics = {name: self._gathers(it) for name, (_, it) in epoch.metrics.logged.items()}
         content = {
-            "boundary": boundary,
+            "boundary": self.boundary,
             "window": window,
-            "steps": [steps.now, steps.following],
-            "taken_by": sorted(steps.taken_by),
-            "stage_steps": [stage_steps.now, stage_steps.following],
+            "steps": timeline.steps.save(),
+            "taken_by": sorted(timeline.steps.taken_by),
+            "stage_steps": timeline.stages[epoch.stage].steps.save(),
             "seconds": epoch.clock.seconds("epoch"),
             "parts": encode_parts(epoch.parts("epoch")),
             "metrics": metrics,
-            "summaries": dict(self.summaries),
-            "windows": list(exchange.shares(epoch.stage).latest.values()) if window else [],
+            "summaries": dict(exchange.summaries),
+            "windows": exchange.shares(epoch.stage).own() if window else [],
         }
-        doing = f"{_DOING[boundary]} stage `{epoch.stage}`"
-        visit = Visit(EPOCH, epoch.stage, doing, content, partial(_combine, epoch.stage), is_end)
-        visit.put_off_after = None if metrics else self.put_off_after
-        visit.is_closing = self.is_closing
-        if self._is_last(timeline, epoch):
+        doing = f"{_DOING[self.boundary]} stage `{epoch.stage}`"
+        visit = Visit(EPOCH, epoch.stage, doing, content, partial(_combine, epoch.stage))
+        visit.is_end, visit.is_closing = self.boundary == "end", self.is_closing
+        visit.put_off_after = math.inf if metrics else self.put_off_after
+        if self._is_last():
             visit.doing = "close the logbook"
-            # With nothing to read, a rank only stays to learn whether its values reach anyone.
-            has_values = exchange.has_had_values() or self.summaries
-            stays = content["parts"] or metrics or content["windows"]
-            if has_values and not stays and exchange.merger is None:
-                first = exchange.meetings.status_of(0)
-                stays = first is None or first["is_closed"]
-            visit.leaves = exchange.merger is None and not stays
+            has_something_to_read = content["parts"] or metrics or content["windows"]
+            visit.leaves = not has_something_to_read and exchange.may_leave()
         return visit
 
-    def _take(
-        self,
-        exchange: Exchange,
-        timeline: Timeline,
-        epoch: Epoch,
-        answer: Any,
-        on_conflict: OnConflict,
-    ) -> Reduced:
-        """Act on the answer of a meeting."""
-        common = answer["boundary"]
+    def _is_last(self) -> bool:
+        return self.is_closing and self.epoch is self.timeline.implicit and not self.timeline.open
+
+    def _act_on(self, answer: Any, exchange: Exchange) -> Reduced:
+        timeline, epoch, delivery = self.timeline, self.epoch, self.courier.delivery
         # All steps have been delivered, so the ranks go on from the one that took the most.
         timeline.stages[epoch.stage].steps = Axis(*answer["stage_steps"])
         timeline.steps = Axis(*answer["steps"])
         timeline.steps.taken_by = frozenset(answer["taken_by"])
         if not timeline.open and len(answer["flushed_at"]) > 1:
-            message = slips.flushed_at_different_steps(answer["flushed_at"])
-            self._delivery.postpone_warning(message, "different steps")
-        if self._courier.window:
+            delivery.postpone_warning(
+                f"The ranks reduce their values at different steps, {answer['flushed_at']}. One "
+                "may have skipped a step or a flush, so that the results mix different steps.\n"
+                "Make the same calls on every rank.",
+                "different steps",
+            )
+        if self.courier.window:
             windows = {number: Record(*fields) for number, fields in answer["windows"]}
             exchange.shares(epoch.stage).go_on_from(windows)
-            for record in windows.values():
-                self._delivery.note(record._replace(values=dict(record.values)))
-        parts = without_conflicts(epoch.stage, answer["parts"], on_conflict)
-        if common != "look":
+            delivery.note_copies(windows.values())
+        parts = without_conflicts(epoch.stage, answer["parts"], self.on_conflict)
+        if answer["boundary"] != "look":
             if answer["has_metrics"]:
-                parts += self._compute_together(exchange, epoch, on_conflict)
-            epoch.clear("epoch")
-        return Reduced(common, results(parts, "epoch", answer["seconds"]), answer["summaries"])
+                computed = encode_parts(self._compute_metrics(together=True))
+                doing = f"compute the metrics of stage `{epoch.stage}`"
+                visit = Visit(EPOCH, epoch.stage, doing, computed, combine_ranks)
+                visit.is_closing = self.is_closing
+                combined = exchange.meet(visit) or []
+                parts += without_conflicts(epoch.stage, combined, self.on_conflict)
+            epoch.take("epoch")
+        return self._reduced(answer["boundary"], parts, answer["seconds"], answer["summaries"])
 
-    def _compute_together(self, exchange: Exchange, epoch: Epoch, on_conflict: OnConflict) -> Parts:
-        computed = encode_parts(self._compute(epoch, together=True))
-        doing = f"compute the metrics of stage `{epoch.stage}`"
-        visit = Visit(EPOCH, epoch.stage, doing, computed, combine_ranks)
-        visit.is_closing = self.is_closing
-        return without_conflicts(epoch.stage, exchange.meet(visit) or [], on_conflict)
+    def _reduced(
+        self, boundary: Boundary, parts: Parts, seconds: float, summaries: dict[str, float]
+    ) -> Reduced:
+        self.courier.delivery.announce_rates(self.epoch.stage, [spec for spec, _ in parts])
+        record = self.timeline.record("epoch", self.epoch, results(parts, "epoch", seconds))
+        return Reduced(boundary, record, summaries)
 
-    def _compute(self, epoch: Epoch, together: bool = False) -> Parts:
+    def _gathers(self, metric: Metric) -> bool:
+        return gathers_ranks(metric) and self.courier.ranks.are_several()
+
+    def _compute_metrics(self, *, together: bool) -> Parts:
         """Compute the metric objects, in the same order on every rank, and reset them."""
+        metrics, delivery = self.epoch.metrics, self.courier.delivery
         parts: Parts = []
-        for name, (spec, metric) in sorted(epoch.metrics.logged.items()):
-            if not together and waits_for_ranks(metric, self._courier.ranks):
-                self._delivery.postpone_warning(
+        for name, (spec, metric) in sorted(metrics.logged.items()):
+            if not together and self._gathers(metric):
+                delivery.postpone_warning(
                     f"`{printable(name)}` is left out: its compute() needs all the ranks."
                 )
                 continue
             try:
                 parts.append((spec, part_of(spec.reduce, [_value_of(name, metric)], [1], 0)))
             except Exception as error:
-                self._delivery.postpone_error(error, "The other values are delivered.")
-        epoch.metrics.reset()  # not before, since the metrics of a collection share their state
-        for name in epoch.metrics.awaited:
-            self._delivery.postpone_warning(
+                delivery.postpone_error(error, "The other values are delivered.")
+        metrics.reset()  # not before, since the metrics of a collection share their state
+        for name in metrics.awaited:
+            delivery.postpone_warning(
                 f"The metric `{printable(name)}` has no value for this epoch: it was logged before "
                 "the state was saved, and not since.\nLog it once more after a resume."
             )
-        epoch.metrics.awaited = {}
+        metrics.awaited = {}
         return parts
 
 
@@ -195,38 +186,47 @@ def _combine(stage: str, of_each_rank: list[Any]) -> dict[str, Any]:
 
     if len(set(each("window"))) > 1:
         raise LogbookStateError("The ranks' logbooks differ in `window`.\nPass the same to all.")
-    going_on = set(each("boundary")) - {"end"}
-    if len(going_on) > 1:
+    boundary, *others = set(each("boundary")) - {"end"} or {"end"}
+    if others:
         problem = f"The ranks are out of step: only some flush stage `{printable(stage)}`."
-        raise LogbookStateError(f"{problem}\n{slips.SAME_EPOCHS}")
-    common = going_on.pop() if going_on else "end"
-    waiting = [{name for name, waits in it.items() if waits} for it in each("metrics")]
-    waiting += [set()] * (len(of_each_rank) - len(present))
-    if common != "look" and (uneven := set.union(*waiting) - set.intersection(*waiting)):
-        raise LogbookStateError(
-            f"Only some ranks have logged the metric `{printable(min(uneven))}`, and its "
-            "compute() would wait for the others forever.\n"
-            "Log it on every rank when the epoch begins, since a rank may get no batch."
-        )
-    flushing = [content for content in present if content["boundary"] == "flush"]
-    flushed_at = {now for now, following in (it["steps"] for it in flushing) if following}
-    steps = max(each("steps"))
-    furthest = [content for content in present if content["steps"][1] == steps[1]]
+        raise LogbookStateError(f"{problem}\n{SAME_EPOCHS}")
+    if boundary != "look":
+        _check_same_metrics(of_each_rank)
+    steps, taken_by, flushed_at, summaries = max(each("steps")), set(), set(), {}
+    for content in reversed(present):  # the lowest rank's summary stands
+        now, following = content["steps"]
+        summaries.update(content["summaries"])
+        if following == steps[1]:
+            taken_by.update(content["taken_by"])
+        if following and content["boundary"] == "flush":
+            flushed_at.add(now)
     return {
-        "boundary": common,
+        "boundary": boundary,
         "steps": steps,
-        "taken_by": sorted({key for content in furthest for key in content["taken_by"]}),
+        "taken_by": sorted(taken_by),
         "stage_steps": max(each("stage_steps")),
         "flushed_at": sorted(flushed_at),
         "seconds": max(each("seconds")),
         "parts": combine_ranks([content and content["parts"] for content in of_each_rank]),
         "has_metrics": any(each("metrics")),
-        "summaries": {name: it for each in each("summaries")[::-1] for name, it in each.items()},
+        "summaries": summaries,
         "windows": list(merge_shares(stage, each("windows")).items()),
     }
 
 
-def _value_of(name: str, metric: Any) -> float:
+def _check_same_metrics(of_each_rank: list[Any]) -> None:
+    """Raise unless all ranks have each metric object whose `compute()` starts a collective."""
+    logged: list[Any] = [content["metrics"] if content else {} for content in of_each_rank]
+    gathering = [{name for name, gathers in metrics.items() if gathers} for metrics in logged]
+    if uneven := set.union(*gathering) - set.intersection(*gathering):
+        raise LogbookStateError(
+            f"Only some ranks have logged the metric `{printable(min(uneven))}`, and its "
+            "compute() would wait for the others forever.\n"
+            "Log it on every rank when the epoch begins, since a rank may get no batch."
+        )
+
+
+def _value_of(name: str, metric: Metric) -> float:
     computed = metric.compute()
     number = as_number(computed)
     if number is None:

@@ -12,6 +12,8 @@ SLOW = 60.0  # after it, a waiting rank also names those that are still in the s
 CLOSE = 30.0  # close() waits this long for a rank that has a logbook and sends nothing
 DROPPED = 10.0  # with no close(), the first rank waits this long for the others' last steps
 GRACE = 2.0  # and this long after an exception
+LOOK = 0.1  # a waiting rank looks at the others' statuses this often
+LINGER = 1.0  # the first rank waits this long for the others to read its answer
 
 
 def pauses(ranks: int) -> Iterator[float]:

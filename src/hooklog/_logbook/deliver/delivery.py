@@ -12,13 +12,18 @@ from hooklog._logbook.deliver.derived import DerivedKeys
 from hooklog._logbook.deliver.monitor import Monitors
 from hooklog._logbook.deliver.readings import Readings
 from hooklog._logbook.errors import InvalidLogError, UnknownKeyError
-from hooklog._logbook.record import Record, Sink, new_record
+from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.record import Reading, Record, Sink, new_record
+
+_MOST_ERRORS = 10  # a broken sink raises for each of the steps that are delivered together
 
 
 class Delivery:
     """Delivers records. Whatever goes wrong on the way is kept until `finish`.
 
     Attributes:
+        users_sinks: The sinks that the user has given.
+        sinks: Those that get its records: the same, unless an adapter forwards its own.
         publishers: An adapter's way to its framework's loggers and monitors.
         muted: Whether what happens now is kept from the sinks.
         last_step: The latest step record, for a progress bar.
@@ -27,7 +32,8 @@ class Delivery:
     """
 
     def __init__(self, sinks: Iterable[Sink], reporter: Reporter) -> None:
-        self.sinks = check_sinks(sinks)
+        self.sinks = self.users_sinks = check_sinks(sinks)
+        self._loaded: list[Reading] | None = None
         self.publishers: list[Sink] = []
         self.reporter = reporter
         self.readings = Readings()
@@ -58,6 +64,17 @@ class Delivery:
         self._complete(record, earlier)
         self.readings.note(record)
 
+    def note_copies(self, records: Iterable[Record]) -> None:
+        """Like `note`, for records that must stay as they are."""
+        for record in records:
+            self.note(record._replace(values=dict(record.values)))
+
+    def show(self, record: Record) -> None:
+        """Give the publishers an epoch's values so far. They are delivered later."""
+        self.derived.add_to(record.values, record.level, {})  # type: ignore[arg-type]
+        if record.values:
+            self.publish(record)
+
     def publish(self, record: Record) -> None:
         self.give(record, self.publishers)
 
@@ -66,29 +83,46 @@ class Delivery:
             self.give(record, self.sinks)
 
     @contextmanager
-    def own_share(self) -> Iterator[None]:
+    def without_shared_files(self, is_needed: bool) -> Iterator[None]:
         """Return a context for what a rank other than the first could not get reduced.
 
         A sink whose file is the same on all ranks is left to the first.
         """
         sinks = self.sinks
-        self.sinks = [sink for sink in sinks if not hasattr(type(sink), "_has_one_writer")]
+        if is_needed:
+            self.sinks = [sink for sink in sinks if not hasattr(type(sink), "_has_one_writer")]
         try:
             yield
         finally:
-            self.sinks = sinks
+            if is_needed:
+                self.sinks = sinks
 
-    def announce(self, step: int) -> None:
+    def announce_step(self, step: int) -> None:
         """Say that a step has ended whose record may come late. RunRecorder dates snapshots so."""
-        for sink in self.sinks:
-            if hasattr(type(sink), "_note_ended_step") and not self.muted:
-                sink._note_ended_step(step)  # type: ignore[attr-defined]
+        if not self.muted:
+            _tell(self.sinks, "_note_ended_step", step)
 
     def announce_start(self) -> None:
         """Say that training begins at step 0. A sink cannot tell so from a window's record."""
-        for sink in self.sinks:
-            if hasattr(type(sink), "_note_start") and not self.muted:
-                sink._note_start()  # type: ignore[attr-defined]
+        if not self.muted:
+            _tell(self.sinks, "_note_start")
+
+    def announce_rates(self, stage: str, specs: list[Spec]) -> None:
+        """Say which keys depend on the clock, before the first record that has them."""
+        for spec in specs:
+            if spec.reduce == "rate":
+                for key in spec.keys().values():
+                    _tell(self.users_sinks, "_note_timed", stage, key)
+
+    def announce_resume(self) -> None:
+        """Say that a state has been loaded, and what its last values were."""
+        self._loaded = [reading for _, reading in self.readings.all()]
+        _tell(self.users_sinks, "_note_resume", self._loaded)
+
+    def use_sinks(self, sinks: list[Sink], *, get_records: bool) -> None:
+        if self._loaded is not None:
+            _tell([it for it in sinks if it not in self.users_sinks], "_note_resume", self._loaded)
+        self.users_sinks, self.sinks = sinks, sinks if get_records else []
 
     def send_step(self, record: Record, to_sinks: bool) -> None:
         """Deliver the step of a single process. This is the quick way to do all of it."""
@@ -176,7 +210,11 @@ def check_sinks(sinks: Iterable[Sink]) -> list[Sink]:
     return listed
 
 
-_MOST_ERRORS = 10  # a broken sink raises for each of the steps that are delivered together
+def _tell(sinks: list[Sink], method: str, *arguments: object) -> None:
+    """Call a private `method` of those of hooklog's own sinks that have it."""
+    for sink in sinks:
+        if hasattr(type(sink), method):
+            getattr(sink, method)(*arguments)
 
 
 def _stops(error: BaseException) -> bool:

@@ -2,16 +2,17 @@
 
 import heapq
 import math
-from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from hooklog._core.text import did_you_mean, printable
 from hooklog._logbook.errors import InvalidLogError
-from hooklog._logbook.take_in.values import check_value
+from hooklog._logbook.values import check_value
 
 _SUFFIXES = ("", "_step", "_epoch")
 _MOST_TOLD = 10
+# An OverflowError has no sign. These functions overflow with the sign of their argument.
+_GROWING = (math.exp, math.expm1, math.sinh, getattr(math, "exp2", None))
 
 
 class Derived(NamedTuple):
@@ -22,30 +23,32 @@ class Derived(NamedTuple):
     function: Callable[..., object]
     keys: tuple[str, ...]
 
+    def add_to(
+        self, values: dict[str, float], level: str, earlier: Mapping[str, float]
+    ) -> str | None:
+        """Add its value if its keys are there, and return the key that it then has."""
+        sources = [it if it in values or it in earlier else f"{it}_{level}" for it in self.keys]
+        key = self.name if tuple(sources) == self.keys else f"{self.name}_{level}"
+        lacking = set(sources).difference(values)
+        if lacking and (key in earlier or not lacking <= earlier.keys()):
+            return None
+        if key in values:
+            problem = "derive() has the name of a logged key.\nGive one of them another name."
+            raise InvalidLogError(key, "name", problem)
+        values[key] = self.compute([(earlier if it in lacking else values)[it] for it in sources])
+        return key
+
     def compute(self, arguments: list[float]) -> float:
         """Return its value. A run whose loss explodes must not end here."""
         try:
             value = self.function(*arguments)
         except OverflowError:
-            return self._overflow(arguments)
+            return arguments[0] * math.inf if self.function in _GROWING else math.nan
         except (ArithmeticError, ValueError):
             return math.nan
         if isinstance(value, int) and value.bit_length() > 1023:
             return math.inf if value > 0 else -math.inf
         return float(check_value(self.name, value))
-
-    def _overflow(self, arguments: list[float]) -> float:
-        """Python's error has no sign, so it is that of the nearest result that fits a float."""
-        factor = 0.5
-        while factor:
-            try:
-                value = self.function(*(argument * factor for argument in arguments))
-                return math.copysign(math.inf, float(check_value(self.name, value)))
-            except OverflowError:
-                factor *= factor
-            except (ArithmeticError, ValueError):
-                break
-        return math.inf
 
 
 class DerivedKeys:
@@ -60,43 +63,30 @@ class DerivedKeys:
         for key in keys:
             self._by_key.setdefault(key, []).append(derived)
 
-    def find(self, key: str) -> tuple[Derived, list[str]] | None:
-        """Return what gives `key`, and the keys that it is then worked out from."""
+    def find(self, key: str) -> tuple[Derived | None, list[str]]:
+        """Return what gives `key`, if anything does, and the keys that it is worked out from."""
         for suffix in _SUFFIXES:
             derived = self.by_name.get(key.removesuffix(suffix))
             if derived is not None and key.endswith(suffix):
                 return derived, [source + suffix for source in derived.keys]
-        return None
+        return None, []
 
     def add_to(
         self, values: dict[str, float], level: str, earlier: Mapping[str, float]
     ) -> list[Exception]:
         """Add those whose keys are there, some perhaps among `earlier`. Return what they raised."""
-        known: Mapping[str, float] = ChainMap(values, dict(earlier)) if earlier else values
         due = sorted({it for key in values for it in self._users_of(key, level)})
         errors, done = [], -1
         while due:
             derived = heapq.heappop(due)
-            if derived.position <= done:
-                continue
-            done = derived.position
-            sources = [key if key in known else f"{key}_{level}" for key in derived.keys]
-            key = derived.name if tuple(sources) == derived.keys else f"{derived.name}_{level}"
-            is_whole = all(source in values for source in sources)
-            if not is_whole and (key in earlier or not all(it in known for it in sources)):
-                continue
-            try:
-                if key in values:
-                    problem = (
-                        "derive() has the name of a logged key.\nGive one of them another name."
-                    )
-                    raise InvalidLogError(key, "name", problem)
-                values[key] = derived.compute([known[source] for source in sources])
-            except Exception as error:
-                errors.append(error)
-                continue
-            for user in self._users_of(key, level):
-                heapq.heappush(due, user)
+            if derived.position > done:
+                done = derived.position
+                try:
+                    if key := derived.add_to(values, level, earlier):
+                        for user in self._users_of(key, level):
+                            heapq.heappush(due, user)
+                except Exception as error:
+                    errors.append(error)
         return errors
 
     def never_given(self, delivered: Collection[str]) -> Iterator[str]:

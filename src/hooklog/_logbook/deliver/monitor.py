@@ -1,13 +1,13 @@
 """Watching an epoch value, for checkpoints and early stopping."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from hooklog._core.text import printable
 from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.record import Record
-from hooklog._logbook.take_in.left_loops import LeftLoops
 
 Mode = Literal["min", "max"]
 Target = tuple[str, str, Mode, float]  # a monitor's stage, key, mode and min_delta
@@ -59,7 +59,7 @@ class Monitor:
 
     @property
     def _progress(self) -> Progress:
-        self._monitors.left_loops.end_for_reader()
+        self._monitors.before_read()
         return self._monitors.progress[self._target]
 
     @property
@@ -109,34 +109,40 @@ class Monitor:
 
 
 class Monitors:
-    """A logbook's monitors. Those with the same target share their progress."""
+    """A logbook's monitors. Those with the same target share their progress.
+
+    Attributes:
+        progress: It also has the targets of a loaded state, which `add` may be asked for later.
+        of_this_rank: The targets that have had a value that the other ranks have not.
+        before_read: It brings them up to date, by ending the loops that have been left.
+    """
 
     def __init__(self) -> None:
         self.all: list[Monitor] = []
         self._targets: dict[Target, None] = {}
-        # It also has those of a loaded state, which `add` may be asked for later.
         self.progress: dict[Target, Progress] = {}
-        self.of_this_rank: set[Target] = set()  # they have had a value that others have not
-        self.left_loops = LeftLoops()
+        self.of_this_rank: set[Target] = set()
+        self.before_read: Callable[[], object] = bool
         self._just_loaded: set[Target] = set()
 
     def add(self, target: Target, patience: int | None) -> Monitor:
         self._targets[target] = None
-        if target not in self.progress:
-            # A resumed run may have another min_delta, and goes on from the saved best.
-            saved = [self.progress[it] for it in self._just_loaded if it[:3] == target[:3]]
-            self.progress[target] = Progress(**vars(saved[0])) if saved else Progress()
-            if saved:
-                self._just_loaded.add(target)
+        self._start(target)
         self.all.append(Monitor(self, target, patience))
         return self.all[-1]
 
     def load(self, progress: dict[Target, Progress]) -> None:
-        saved = {target[:3]: it for target, it in progress.items()}
-        self.progress = dict(progress)
-        for target in self._targets.keys() - progress.keys():
-            self.progress[target] = Progress(**vars(saved.get(target[:3], Progress())))
-        self._just_loaded = set(self.progress)
+        self.progress, self._just_loaded = progress, set(progress)
+        for target in self._targets:
+            self._start(target)
+
+    def _start(self, target: Target) -> None:
+        """A resumed run may have another min_delta, and then goes on from the saved best."""
+        if target not in self.progress:
+            saved = [self.progress[it] for it in self._just_loaded if it[:3] == target[:3]]
+            self.progress[target] = replace(saved[0]) if saved else Progress()
+            if saved:
+                self._just_loaded.add(target)
 
     def update(self, record: Record, is_of_this_rank: bool) -> None:
         """Take in the values of an epoch record."""

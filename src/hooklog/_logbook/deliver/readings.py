@@ -53,21 +53,25 @@ class Readings:
     ) -> Reading:
         """Return the last value of `key`. A derived key is judged by its `sources`."""
         logged = sources or [key]
-        asked = {name: it for name, it in stages.items() if stage in (None, name)}
+        asked = [name for name in stages if stage in (None, name)]
         # A stage has a key from the first call on, or it would get another stage's value until
         # its own arrives.
-        owner = only_stage(key, [n for n, it in asked.items() if self._has(it, key, logged)])
-        if owner and not stale_ok:
-            _refuse_stale(key, logged, stages[owner])
+        owners = [
+            it for it in asked if self.find(key, it) or stages[it].keys.by_key.keys() >= {*logged}
+        ]
+        owner = only_stage(key, owners)
+        if owner and not stale_ok and any(_is_stale(it, stages[owner]) for it in logged):
+            raise LogbookStateError(
+                f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
+                "Call flush() or end the epoch first, or pass stale_ok=True for the previous "
+                "value. peek() gives the running one."
+            )
         if reading := self.find(key, owner) or self.find(key, None):
             return reading
         raise UnknownKeyError(key, self._keys_in([*asked, None]), stage)
 
     def _keys_in(self, stages: list[str | None]) -> list[str]:
         return [key for stage in stages for key in self._last.get(stage, ())]
-
-    def _has(self, stage: StageState, key: str, logged: Sequence[str]) -> bool:
-        return bool(self.find(key, stage.name)) or all(it in stage.keys.by_key for it in logged)
 
 
 def only_stage(key: str, owners: list[str]) -> str | None:
@@ -82,23 +86,8 @@ def _reading(key: str, record: Record) -> Reading:
     return Reading(record.values[key], record.level, record.stage, record.step, record.epoch)
 
 
-def _refuse_stale(key: str, sources: Sequence[str], stage: StageState) -> None:
-    if any(_is_stale(source, stage) for source in sources):
-        raise LogbookStateError(
-            f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
-            "Call flush() or end the epoch first, or pass stale_ok=True for the previous value. "
-            "peek() gives the running one."
-        )
-
-
 def _is_stale(key: str, stage: StageState) -> bool:
-    if key not in stage.keys.by_key:
+    spec = stage.keys.find(key)
+    if spec is None or spec.key("epoch") != key:
         return False
-    spec, _ = stage.keys.by_key[key]
-    if spec.key("epoch") != key:
-        return False
-    for epoch in stage.epochs:
-        series = epoch.series.get(spec.name)
-        if spec.name in epoch.metrics.logged or (series and (series.buffer or series.epoch)):
-            return True
-    return False
+    return any(epoch.has_epoch_values(spec.name) for epoch in stage.epochs)

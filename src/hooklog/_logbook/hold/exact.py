@@ -15,6 +15,7 @@ Reduce = Literal["mean", "nanmean", "finitemean", "sum", "rate", "min", "max", "
 REDUCTIONS = get_args(Reduce)
 MEANS = ("mean", "nanmean", "finitemean")
 SUMS = ("sum", "rate")
+ALWAYS_COMPUTED = ("rate", "finitemean")  # even of a single value
 BITS = 2 * 1074  # enough for the product of two floats
 
 
@@ -39,8 +40,37 @@ def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], a
         weights = [0 if math.isnan(it) else w for it, w in zip(values, weights, strict=True)]
     elif reduce == "finitemean":
         weights = [w if math.isfinite(it) else 0 for it, w in zip(values, weights, strict=True)]
-    # math.fsum shortens the usual cases many times faster than Python can add. It would round an
-    # integer that is too large for a float.
+    return _sum_of_products(values, weights)
+
+
+def result_of(
+    reduce: Reduce, values: list[float], weights: list[float], seconds: float, is_window: bool
+) -> float:
+    """Return the result of a step's or a window's floats.
+
+    The only value of a step stands as it is, even with no weight, unless that is a bad one.
+    """
+    weight = weights[0]
+    if (
+        len(values) == 1
+        and not is_window
+        and reduce not in ALWAYS_COMPUTED
+        and not math.isnan(weight)
+    ):
+        return values[0]
+    is_unweighted = 0 < weight < math.inf and weights.count(weight) == len(weights)
+    if reduce == "sum" or (reduce == "mean" and is_unweighted):
+        terms, count = _few_terms(values), len(values) if reduce == "mean" else 1
+        if len(terms) == 1:  # one float holds the exact sum
+            return terms[0] / count
+        total, _, other, _ = _weighted_sum(terms, [1] * len(terms))
+        return result("mean", Part(total, count << BITS, other), seconds)
+    return result(reduce, part_of(reduce, values, weights, 0), seconds)
+
+
+def _sum_of_products(values: Sequence[float], weights: Sequence[float]) -> Part:
+    """Like `_weighted_sum`, but math.fsum shortens the usual cases many times faster."""
+    # It would round an integer that is too large for a float.
     if len(values) > 2 and operator.countOf(map(type, values), float) == len(values):
         if weights.count(weights[0]) == len(values):
             terms, weight = _few_terms(values), weights[0]
@@ -50,19 +80,6 @@ def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], a
             products = list(map(operator.mul, values, weights))  # a double holds each exactly
             return Part(_exact_sum(products), _exact_sum(weights))
     return _weighted_sum(values, weights)
-
-
-def result_of(reduce: Reduce, values: list[float], weights: list[float], seconds: float) -> float:
-    """Return the result of some floats, without a `Part` where a float holds their exact sum."""
-    has_equal_weights = 0 < weights[0] < math.inf and weights.count(weights[0]) == len(weights)
-    if reduce == "sum" or (reduce == "mean" and has_equal_weights):
-        terms = _few_terms(values)
-        count = len(values) if reduce == "mean" else 1
-        if len(terms) == 1:
-            return terms[0] / count
-        total, _, other, _ = _weighted_sum(terms, [1] * len(terms))
-        return result("mean", Part(total, count << BITS, other), seconds)
-    return result(reduce, part_of(reduce, values, weights, 0), seconds)
 
 
 def _are_single_precision(numbers: Sequence[float]) -> bool:

@@ -7,6 +7,7 @@ from hooklog._core.text import printable
 from hooklog._logbook.errors import KeyConflictError
 from hooklog._logbook.hold.exact import Reduce
 
+LEVELS = ("step", "epoch")
 # What stands for the hook of the keys that hooklog times itself.
 TIMES = TIMER, STEPS_TIMING = "timer()", "steps(timing=True)"
 
@@ -22,11 +23,13 @@ class Spec(NamedTuple):
     sync: bool = True
     is_metric: bool = False
 
-    def key(self, level: str) -> str | None:
-        return self.key_names()[level == "epoch"]
+    def keys(self) -> dict[str, str]:
+        """Return its key at each level at which it is logged."""
+        names = key_names(self.name, Levels(self.on_step, self.on_epoch))
+        return {level: key for level, key in (("step", names[0]), ("epoch", names[1])) if key}
 
-    def key_names(self) -> tuple[str | None, str | None]:
-        return key_names(self.name, Levels(self.on_step, self.on_epoch))
+    def key(self, level: str) -> str | None:
+        return key_names(self.name, Levels(self.on_step, self.on_epoch))[level == "epoch"]
 
 
 class KeyTable:
@@ -44,18 +47,19 @@ class KeyTable:
 
     def check(self, spec: Spec, site: str) -> None:
         """Raise KeyConflictError if an earlier call writes to one of the keys in another way."""
-        firsts = [self.by_key.get(key) for key in spec.key_names() if key is not None]
+        firsts = [self.by_key.get(key) for key in spec.keys().values()]
         for first in (self._by_name.get(spec.name), *firsts):
             if first is not None and first[0] != spec:
                 raise self._conflict(*first, spec, site)
 
     def add(self, spec: Spec, site: str) -> None:
+        """Check `spec`, and note it if it is new."""
+        self.check(spec, site)
         if spec.name not in self._by_name:
             self._by_name[spec.name] = spec, site
-            for key in spec.key_names():
-                if key is not None:
-                    self.by_key[key] = spec, site
-                    self.order[key] = len(self.order)
+            for key in spec.keys().values():
+                self.by_key[key] = spec, site
+                self.order[key] = len(self.order)
 
     def _conflict(self, old: Spec, old_site: str, new: Spec, new_site: str) -> KeyConflictError:
         option = next(field for field in Spec._fields if getattr(old, field) != getattr(new, field))

@@ -2,7 +2,6 @@
 
 from typing import Any, Protocol
 
-from hooklog._logbook.combine.ranks import Ranks
 from hooklog._logbook.hold.keys import Spec
 
 
@@ -20,9 +19,9 @@ def is_metric(value: object) -> bool:
     return hasattr(value, "compute") and hasattr(value, "reset")
 
 
-def waits_for_ranks(metric: Metric, ranks: Ranks) -> bool:
-    """Return whether `compute()` starts a collective, as torchmetrics declares it."""
-    return bool(getattr(metric, "sync_on_compute", False)) and ranks.are_several()
+def gathers_ranks(metric: Metric) -> bool:
+    """Return whether `compute()` starts a collective on several ranks, as torchmetrics declares."""
+    return bool(getattr(metric, "sync_on_compute", False))
 
 
 class Metrics:

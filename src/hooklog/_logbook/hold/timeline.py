@@ -1,7 +1,7 @@
 """Where a run stands: its stages, its open epochs and its counters."""
 
+import itertools
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from hooklog._core.stage import TRAIN, Loop
@@ -13,17 +13,26 @@ _NO_KEYS: frozenset[str] = frozenset()
 
 
 class Axis:
-    """Counts steps or epochs from 0. What is delivered between two carries the earlier one."""
+    """Counts steps or epochs from 0.
+
+    Attributes:
+        now: The number that records carry. Between two steps it is that of the earlier one.
+        following: The number that the next one gets.
+        taken_by: The keys that have a value under `following` already.
+    """
 
     def __init__(self, now: int = 0, following: int = 0) -> None:
         self.now = now
         self.following = following
-        self.taken_by: frozenset[str] = _NO_KEYS  # they have a value under `following` already
+        self.taken_by: frozenset[str] = _NO_KEYS
 
     def count(self) -> None:
         self.now = self.following
         self.following += 1
         self.taken_by = _NO_KEYS
+
+    def save(self) -> list[int]:
+        return [self.now, self.following]
 
 
 class StageState:
@@ -49,10 +58,6 @@ class StageState:
         while len(self.epochs) <= number:
             self.epochs.append(Epoch(self.name, self.keys))
         return self.epochs[number]
-
-    def free_epoch(self, taken: list[Epoch]) -> Epoch:
-        free = [epoch for epoch in self.epochs if epoch not in taken]
-        return free[0] if free else self.epoch(len(self.epochs))
 
 
 class _OwnEpochs(threading.local):
@@ -83,9 +88,18 @@ class Timeline:
         return self._own.open or self.shared
 
     @property
+    def own(self) -> list[Epoch]:
+        """The open epochs that this thread has to itself."""
+        return self._own.open
+
+    @property
     def current(self) -> Epoch:
         epochs = self._own.open or self.shared
         return epochs[-1] if epochs else self.implicit
+
+    def active(self) -> list[Epoch]:
+        """Return the implicit epoch, and this thread's open ones."""
+        return list(dict.fromkeys([self.implicit, *self.open]))
 
     def current_for(self, thread: int | None) -> Epoch:
         """Return the current epoch of a thread that runs a hook of the thread `thread`."""
@@ -104,11 +118,11 @@ class Timeline:
     def begin(self, name: str, *, sync: bool = True, counts: bool = True) -> Epoch:
         """Open an epoch of the stage `name`, or go on with one that a loaded state left open."""
         stage, all_open = self.stage(name), self.all_open()
-        epoch = stage.free_epoch(all_open)
+        epoch = next(it for it in map(stage.epoch, itertools.count()) if it not in all_open)
         epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
         track = self._track_for(stage)
-        if track or track is self.shared:  # a background thread's evaluation stops no training
-            (track[-1] if track else self.implicit).clock.pause()
+        if outer := self._innermost(track):
+            outer.clock.pause()
         epoch.clock.resume()
         if not epoch.resumed:
             self._restart_clock(epoch)
@@ -125,8 +139,7 @@ class Timeline:
         for track in (self.shared, *self.background.values()):
             if epoch in track:
                 track.remove(epoch)
-                outer = track[-1] if track else self.implicit
-                if (track or track is self.shared) and outer not in self.parked:
+                if (outer := self._innermost(track)) and outer not in self.parked:
                     outer.clock.resume()
         self.background = {thread: track for thread, track in self.background.items() if track}
         if epoch.counts and self.is_training(epoch):
@@ -134,7 +147,6 @@ class Timeline:
         epoch.sync = True
         epoch.restored_names = set()
         epoch.is_numbered, epoch.first_keys = False, None
-        epoch.shares, epoch.latest = 0, {}
         self._restart_clock(epoch)
         epoch.forget_hooks()
 
@@ -156,6 +168,36 @@ class Timeline:
         stage.steps.now = stage.steps.following
         if stage.is_training:
             self.steps.now = self.steps.following
+
+    def before_first_step(self, epoch: Epoch, is_numbered: bool) -> None:
+        """Note the keys of an epoch's first step, and skip a number that one of them has had."""
+        epoch.first_keys = _step_keys(epoch)
+        if self.is_training(epoch) and not is_numbered:
+            self._skip_taken_number(epoch, epoch.first_keys)
+
+    def number_leftovers(self, epoch: Epoch, may_go_on: bool) -> bool:
+        """Move to the step under which to deliver the step values that no step has ended.
+
+        Those of a batch count as a step, since the next epoch's first step will have the same
+        keys. Others, such as a learning rate after the loop, leave the number to that step.
+
+        Returns:
+            False if they go on in the next epoch, since only the user knows their number.
+        """
+        if not self.is_training(epoch):
+            self.end_step(epoch, None)
+            return True
+        steps, keys = self.steps, _step_keys(epoch)
+        is_batch = not keys.isdisjoint(epoch.first_keys or ())
+        if is_batch and may_go_on and epoch.is_numbered and steps.following > steps.now:
+            return False
+        self._skip_taken_number(epoch, keys)
+        if is_batch:
+            self.end_step(epoch, None)
+        else:
+            self.enter_step(epoch)
+            steps.taken_by |= keys
+        return True
 
     def park(self, epoch: Epoch) -> None:
         """Take the innermost epoch out of the way. It still counts as open in a saved state."""
@@ -181,8 +223,12 @@ class Timeline:
     def has_begun(self) -> bool:
         return bool(self.all_open() or self.steps.following)
 
-    def all_epochs(self) -> Iterator[Epoch]:
-        return (epoch for stage in self.stages.values() for epoch in stage.epochs)
+    def all_epochs(self) -> list[Epoch]:
+        return [epoch for stage in self.stages.values() for epoch in stage.epochs]
+
+    def waiting_names(self) -> list[str]:
+        """Return the names that have undelivered values."""
+        return [name for epoch in self.all_epochs() for name in epoch.waiting_names()]
 
     def seconds(self, epoch: Epoch, level: str) -> float:
         """Return the time over which `epoch` has collected what it holds at `level`."""
@@ -192,6 +238,17 @@ class Timeline:
         stage_step = self.stages[epoch.stage].steps.now
         return new_record((level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values))
 
+    def _skip_taken_number(self, epoch: Epoch, keys: frozenset[str]) -> None:
+        if not keys.isdisjoint(self.steps.taken_by):
+            self.steps.count()
+            self.stages[epoch.stage].steps.count()
+
+    def _innermost(self, track: list[Epoch]) -> Epoch | None:
+        """Return the epoch whose clock runs in `track`. A background thread has no implicit one."""
+        if track:
+            return track[-1]
+        return self.implicit if track is self.shared else None
+
     def _restart_clock(self, epoch: Epoch) -> None:
         """A window that an adapter keeps open over an epoch's end keeps its seconds too."""
         if self.has_window and epoch.window_steps:
@@ -200,6 +257,7 @@ class Timeline:
             epoch.clock.restart()
 
     def _track_for(self, stage: StageState) -> list[Epoch]:
+        """Return the list of open epochs to which this thread adds one of `stage`."""
         thread = threading.get_ident()
         if stage.is_training and not self._own.open:
             self._training_thread = thread
@@ -213,3 +271,7 @@ class Timeline:
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, _own=_OwnEpochs(), _training_thread=threading.get_ident())
+
+
+def _step_keys(epoch: Epoch) -> frozenset[str]:
+    return frozenset(tally.key for tally in epoch.holding("step"))

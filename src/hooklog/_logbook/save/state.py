@@ -1,42 +1,59 @@
 """Saving and loading a logbook's state."""
 
-import threading
 from collections.abc import Mapping
 from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 from hooklog._core.text import printable
-from hooklog._logbook import slips
 from hooklog._logbook.aggregator import Aggregator
-from hooklog._logbook.combine.parts import (
-    combine_ranks,
-    decode_parts,
-    encode_parts,
-    without_conflicts,
-)
+from hooklog._logbook.combine import waits
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.deliver.monitor import Progress
 from hooklog._logbook.deliver.readings import Readings
 from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch
-from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.hold.keys import LEVELS, Spec
+from hooklog._logbook.hold.parts import (
+    combine_ranks,
+    decode_parts,
+    encode_parts,
+    without_conflicts,
+)
 from hooklog._logbook.hold.timeline import Axis, StageState, Timeline
 from hooklog._logbook.record import Record
 from hooklog._logbook.save import state_format
+from hooklog._logbook.save.mark import Mark
 
 
-def save(aggregator: Aggregator) -> dict[str, Any]:
-    """Return this rank's state as plain data."""
+def save(aggregator: Aggregator, sync: bool, mark: Mark | None = None) -> dict[str, Any]:
+    """Return the state as plain data: with all ranks' values if `sync`, and as of `mark`."""
+    with aggregator.lock:
+        aggregator.loops.before_read()
+        # A resumed run starts after these steps, so they have to reach the sinks now.
+        aggregator.courier.wait_for_steps(0 if sync else waits.HELD)
+        if sync:
+            aggregator.read_steps(aggregator.timeline.active())
+        state = _save_own(aggregator)
+        if mark is not None:
+            mark.restore(state)
+        if sync:
+            state = combine(aggregator.gather("save the state", state), aggregator)
+            state["undelivered"] = None
+        aggregator.delivery.finish()
+        return state
+
+
+def _save_own(aggregator: Aggregator) -> dict[str, Any]:
     timeline, delivery = aggregator.timeline, aggregator.delivery
     merger = aggregator.courier.exchange and aggregator.courier.exchange.merger
     progress = delivery.monitors.progress
     return {
         "format": state_format.FORMAT,
         "rank": list(aggregator.ranks.position()),
-        "steps": [timeline.steps.now, timeline.steps.following],
+        "steps": timeline.steps.save(),
         "step_is_taken_by": sorted(timeline.steps.taken_by),
-        "epochs": [timeline.epochs.now, timeline.epochs.following],
+        "epochs": timeline.epochs.save(),
         "stages": {name: _save_stage(it, aggregator) for name, it in timeline.stages.items()},
         "readings": [[key, repr(value), *at] for key, (value, *at) in delivery.readings.all()],
         "monitors": [
@@ -53,7 +70,7 @@ def save(aggregator: Aggregator) -> dict[str, Any]:
 
 
 def _save_stage(stage: StageState, aggregator: Aggregator) -> dict[str, Any]:
-    driver = aggregator.drivers.get((threading.get_ident(), stage.name))
+    driver = aggregator.loops.of(stage.name)
     loop = driver.save() if driver else None
     if loop is None and stage.batches:  # the resumed loop has not begun yet
         loop = {
@@ -64,7 +81,7 @@ def _save_stage(stage: StageState, aggregator: Aggregator) -> dict[str, Any]:
         }
     is_timed = loop is not None and loop["wait"] is not None
     return {
-        "steps": [stage.steps.now, stage.steps.following],
+        "steps": stage.steps.save(),
         "training": stage.is_training if stage.is_declared else None,
         "epochs": [_save_epoch(it, aggregator.timeline, is_timed) for it in stage.epochs],
         "results": None if stage.results is None else _as_texts(stage.results),
@@ -74,7 +91,6 @@ def _save_stage(stage: StageState, aggregator: Aggregator) -> dict[str, Any]:
 
 def _save_epoch(epoch: Epoch, timeline: Timeline, is_timed: bool) -> dict[str, Any]:
     step_parts, epoch_parts = epoch.parts("step"), epoch.parts("epoch")
-    alone = {spec.name: entry for spec, held in epoch.held("step") if (entry := held.only_entry())}
     has_rates = any(spec.reduce == "rate" for spec, _ in step_parts + epoch_parts)
     hooks = {
         "opened_it": epoch in timeline.shared and not epoch.by_hand,
@@ -90,14 +106,19 @@ def _save_epoch(epoch: Epoch, timeline: Timeline, is_timed: bool) -> dict[str, A
         "window_steps": epoch.window_steps,
         "step": encode_parts(step_parts),
         "epoch": encode_parts(epoch_parts),
-        # A part leaves these out, but a step's only value is delivered whatever its weight.
-        "weightless": {name: repr(float(it[0])) for name, it in alone.items() if not float(it[1])},
+        "weightless": _weightless(epoch),
         "metrics": epoch.metrics.save(),
         "hooks": None if epoch.last_hook is None else hooks,
         "first_keys": None if epoch.first_keys is None else sorted(epoch.first_keys),
         "delivered": _as_texts(epoch.delivered),
         "seconds": epoch.clock.save() if has_rates or is_timed else {},
     }
+
+
+def _weightless(epoch: Epoch) -> dict[str, str]:
+    """Return the step's single values of weight 0. They are delivered, but a part lacks them."""
+    numbers = {tally.spec.name: tally.as_doubles() for tally in epoch.holding("step")}
+    return {name: repr(it[0][0]) for name, it in numbers.items() if it and it[1] == [0]}
 
 
 def _as_text(value: float | None) -> str | None:
@@ -145,8 +166,7 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Any]
     """
     state, old = state_format.validate(state_format.unpack(saved)), aggregator.timeline
     timeline = _load_timeline(state, aggregator)
-    waiting = [name for epoch in old.all_epochs() for name in epoch.waiting_names()]
-    if waiting and not discard:
+    if (waiting := old.waiting_names()) and not discard:
         raise LogbookStateError(
             f"Loading a state would drop undelivered values of `{printable(waiting[0])}`.\n"
             "Load it before logging. To roll back and drop them, pass discard=True."
@@ -158,6 +178,7 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Any]
     _load_results(state, timeline, aggregator.delivery)
     is_own = state["rank"] == aggregator.ranks.position() and aggregator.ranks.are_several()
     aggregator.delivery.monitors.of_this_rank = set(state["monitors_of_this_rank"] * is_own)
+    aggregator.delivery.announce_resume()
     _tell_what_it_lacks(state, aggregator)
     return {name: stage["loop"] for name, stage in state["stages"].items() if stage["loop"]}
 
@@ -187,13 +208,22 @@ def _load_timeline(state: Any, aggregator: Aggregator) -> Timeline:
 
 def _tell_what_it_lacks(state: Any, aggregator: Aggregator) -> None:
     owner, position = state["rank"] or (0, 1), aggregator.ranks.position()
-    epochs = [epoch for stage in state["stages"].values() for epoch in stage["epochs"]]
-    specs = [Spec(*spec) for epoch in epochs for spec, _ in epoch["step"] + epoch["epoch"]]
+    lacks = []
     # A rank that loads its own state cannot see what the others load. They can.
-    has_sums = owner[1] > 1 and owner != position and any(spec.sync for spec in specs)
-    step = state["undelivered"] if position[0] == 0 else None
-    if has_sums or step is not None:
-        aggregator.delivery.postpone_warning(slips.lacks_other_ranks(owner, has_sums, step))
+    if owner[1] > 1 and owner != position and _has_shared_sums(state):
+        lacks.append("the other ranks' sums, so the values under way will be too few")
+    if position[0] == 0 and (step := state["undelivered"]) is not None:
+        lacks.append(f"their last steps, so the sinks may lack those from step {step} on")
+    if lacks:
+        aggregator.delivery.postpone_warning(
+            f"Rank {owner[0]} of {owner[1]} saved this state alone. It lacks "
+            f"{', and '.join(lacks)}.\nSave with state_dict(sync=True), on every rank."
+        )
+
+
+def _has_shared_sums(state: Any) -> bool:
+    epochs = [epoch for stage in state["stages"].values() for epoch in stage["epochs"]]
+    return any(Spec(*spec).sync for epoch in epochs for spec, _ in epoch["step"] + epoch["epoch"])
 
 
 def _load_values(epoch: Epoch, saved: Any, is_whole: bool, has_window: bool) -> None:
@@ -201,17 +231,16 @@ def _load_values(epoch: Epoch, saved: Any, is_whole: bool, has_window: bool) -> 
     epoch.first_keys = None if saved["first_keys"] is None else frozenset(saved["first_keys"])
     epoch.metrics.awaited = dict(saved["metrics"])
     epoch.delivered, epoch.just_delivered = dict(saved["delivered"]), dict(saved["delivered"])
-    for level in ("step", "epoch"):
+    for level in LEVELS:
         for spec, part in decode_parts(saved[level]):
             if spec.key(level) is None:
                 raise state_format.damaged(f"`{spec.name}` has {level} values, but not on_{level}")
-            epoch.keys.check(spec, "the saved state")
-            series = epoch.waiting[level][spec.name] = epoch.declare(spec, "the saved state")
+            tally = epoch.tally(epoch.declare(spec, "the saved state"), level)
             epoch.restored_names.add(spec.name)
             if level == "step" and spec.name in saved["weightless"] and not has_window:
-                series.step.add([(saved["weightless"][spec.name], 0)], 0)
+                tally.add([(saved["weightless"][spec.name], 0)], 0)
             else:  # the ranks of a whole state may have stood at different steps
-                series.accumulator(level).restored = part._replace(at=-1) if is_whole else part
+                tally.restored = part._replace(at=-1) if is_whole else part
 
 
 def _load_position(epoch: Epoch, saved: Any, timeline: Timeline) -> None:

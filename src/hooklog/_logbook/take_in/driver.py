@@ -1,19 +1,19 @@
 """Ending the steps and the epoch of one pass over batches."""
 
+import math
 import sys
 import threading
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from hooklog._core.text import printable
-from hooklog._logbook import slips
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.meetings import PutOff
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch
-from hooklog._logbook.hold.keys import STEPS_TIMING, TIMES, Spec
-from hooklog._logbook.take_in.left_loops import LeftLoop
+from hooklog._logbook.hold.keys import STEPS_TIMING, Spec
+from hooklog._logbook.take_in.loops import LeftLoop
 
 if TYPE_CHECKING:
     from hooklog._logbook.book import Logbook
@@ -33,9 +33,9 @@ class StepDriver:
     def __init__(
         self, book: "Logbook", aggregator: Aggregator, stage: str, accumulate: int, timing: bool
     ) -> None:
-        self._book, self._aggregator = book, aggregator
+        self._book, self._aggregator, self._loops = book, aggregator, aggregator.loops
         self.stage, self._accumulate, self._timing = stage, accumulate, timing
-        self._thread, self._handling = threading.get_ident(), sys.exc_info()[1]
+        self.thread, self._handling = threading.get_ident(), sys.exc_info()[1]
         self._drives = not aggregator.timeline.loop.stages  # or the hooks do
         self._owns_epoch = self._was_rolled_back = False
         self._parked: Epoch | None = None
@@ -52,40 +52,46 @@ class StepDriver:
             is_open = bool(timeline.open) and timeline.current.stage == self.stage
             if self._drives and not is_open:
                 if stage.is_training and timeline.open and timeline.current.by_hand:
-                    warning = slips.training_inside(self.stage, timeline.current.stage)
-                    aggregator.reporter.warn_once(warning)
+                    outer = timeline.current.stage
+                    aggregator.reporter.warn_once(
+                        f"This loop is of stage `{printable(self.stage)}`, inside an epoch of "
+                        f"`{printable(outer)}`.\nIf it belongs to that epoch, pass its stage: "
+                        f"steps(batches, {outer!r})."
+                    )
                 self._book.begin_epoch(self.stage)
                 self._owns_epoch = True
             elif is_open and not timeline.current.holding("step"):
                 timeline.current.clock.restart("step")
             self.batches, stage.batches = stage.batches, 0
             self.depth = len(timeline.open)
-            aggregator.drivers[self._thread, self.stage] = self
+            self._loops.running[self.thread, self.stage] = self
 
     def _end_forgotten_loops(self, is_training: bool) -> None:
         """End those that must have been left, while a variable keeps their iterators alive."""
-        aggregator = self._aggregator
-        for (thread, stage), other in reversed(list(aggregator.drivers.items())):
-            is_evaluation = not aggregator.timeline.stage(stage).is_training
-            if thread == self._thread and (stage == self.stage or (is_training and is_evaluation)):
-                aggregator.end_loops(other.depth - 1)
-                aggregator.reporter.warn_once(slips.loop_ended_late(stage))
+        for other in reversed(self._loops.deeper_than(-1)):
+            is_evaluation = not self._aggregator.timeline.stage(other.stage).is_training
+            if other.stage == self.stage or (is_training and is_evaluation):
+                self._loops.end(other.depth - 1)
+                self._aggregator.reporter.warn_once(
+                    f"A loop over stage `{printable(other.stage)}` was left, but ends only now, so "
+                    "its results and monitors were out of date until here.\nKeep no variable that "
+                    "holds its iterator, such as an enumerate() or a tqdm(), or put `with "
+                    "book.epoch(...):` around the loop."
+                )
 
     def begin_batch(self, wait: float) -> None:
         self.wait += wait
         self.in_batch = True
-        epoch = self._aggregator.timeline.current
-        if not self._drives:
-            if epoch.stage != self.stage or not self._aggregator.timeline.open:
-                self._wait_before_epoch += wait  # a hook has yet to start the epoch's clock
-        elif epoch.buffered:
+        timeline = self._aggregator.timeline
+        if self._drives:
             with self._aggregator.lock:
-                epoch.drain_buffers()
-        epoch.has_news = False
+                timeline.current.forget_news()
+        elif timeline.current.stage != self.stage or not timeline.open:
+            self._wait_before_epoch += wait  # a hook has yet to start the epoch's clock
 
     def end_batch(self) -> None:
         if self._was_rolled_back:  # the batch's values have gone, unless it has logged since
-            self._aggregator.left_loops.end()
+            self._loops.end_left()
             self.in_batch, self._was_rolled_back = self.batch_has_run(), False
         if self.in_batch and self._drives:
             self.batches += 1
@@ -108,11 +114,8 @@ class StepDriver:
     def batch_has_run(self) -> bool:
         """A `break` or a checkpoint may stand above the batch's work or below. Its values tell."""
         epochs = self._aggregator.timeline.open
-        if not (self.in_batch and self._drives and 0 < self.depth <= len(epochs)):
-            return False
-        epoch = epochs[self.depth - 1]
-        has_buffered = any(it.spec.hook not in TIMES for it in list(epoch.buffered.values()))
-        return bool(has_buffered or epoch.has_news or epoch.compiled)
+        is_open = self.in_batch and self._drives and 0 < self.depth <= len(epochs)
+        return is_open and epochs[self.depth - 1].has_news()
 
     def leave(self) -> None:
         """After a `break` or an exception: end the last step. The next call ends the epoch."""
@@ -120,10 +123,10 @@ class StepDriver:
         if self.is_over:
             return
         # The garbage collector may close an iterator anywhere, also in the midst of our own work.
-        if threading.get_ident() != self._thread or aggregator.lock._is_owned():  # type: ignore[attr-defined]
+        if threading.get_ident() != self.thread or aggregator.lock._is_owned():  # type: ignore[attr-defined]
             self._await_next_call()
             return
-        with aggregator.lock, aggregator.left_loops.paused():
+        with aggregator.lock, self._loops.paused():
             try:
                 self._end_last_step()
             except Exception as error:  # Python ignores what a closing generator raises
@@ -150,21 +153,21 @@ class StepDriver:
         """After the last batch. Under `Join`, other ranks need this one's help to finish theirs."""
         aggregator = self._aggregator
         with aggregator.lock:
-            aggregator.left_loops.end()
+            self._loops.end_left()
             is_training = aggregator.timeline.stage(self.stage).is_training
-            aggregator.reducer.put_off_after = waits.HELD if is_training else None
+            aggregator.put_off_after = waits.HELD if is_training else math.inf
             try:
                 self.end()
             except PutOff:
                 self.is_last_batch = True
                 self.park()
             finally:
-                aggregator.reducer.put_off_after = None
+                aggregator.put_off_after = math.inf
 
     def end(self) -> None:
         """End the last step, and the epoch."""
         aggregator = self._aggregator
-        with aggregator.lock, aggregator.left_loops.paused():
+        with aggregator.lock, self._loops.paused():
             if self.is_over:
                 return
             # A parked outer epoch comes back later, so this one may stand lower than it did.
@@ -187,8 +190,8 @@ class StepDriver:
         """Take no more part. The epoch, if it is still open, is someone else's to end."""
         self._unpark()
         self.is_over = True
-        if self._aggregator.drivers.get((self._thread, self.stage)) is self:
-            del self._aggregator.drivers[self._thread, self.stage]
+        if self._loops.running.get((self.thread, self.stage)) is self:
+            del self._loops.running[self.thread, self.stage]
 
     def save(self) -> dict[str, Any] | None:
         """Return where the pass stands. A batch that has run counts as over, as a hook does."""
@@ -204,8 +207,8 @@ class StepDriver:
         }
 
     def _await_next_call(self) -> None:
-        loop = LeftLoop(self._thread, self.end, True, self._handling)
-        self._aggregator.left_loops.waiting.append(loop)
+        loop = LeftLoop(self.thread, self.end, True, self._handling)
+        self._loops.left.append(loop)
         self._aggregator.stop_quick_path()
 
     def _unpark(self) -> None:
@@ -221,11 +224,11 @@ class StepDriver:
             self._end_step()
 
     def _end_step(self) -> None:
-        aggregator, timeline = self._aggregator, self._aggregator.timeline
-        if len(aggregator.drivers) > 1 or aggregator.left_loops.waiting:
-            aggregator.left_loops.end()
+        timeline = self._aggregator.timeline
+        if len(self._loops.running) > 1 or self._loops.left:
+            self._loops.end_left()
             if len(timeline.open) > self.depth:
-                aggregator.end_loops(self.depth)
+                self._loops.end(self.depth)
         if len(timeline.open) > self.depth:
             raise LogbookStateError(
                 f"A step of stage `{printable(self.stage)}` ends while an epoch of stage "
@@ -237,22 +240,21 @@ class StepDriver:
 
 def resume_loops(book: "Logbook", aggregator: Aggregator, saved: dict[str, Any]) -> None:
     """Go on from where each stage's loop stood in a state that has been loaded."""
-    for driver in aggregator.drivers.values():
+    for driver in aggregator.loops.running.values():
         driver.roll_back(saved.get(driver.stage))
     for stage in reversed(saved):
         finish = partial(_finish_saved_batch, book, aggregator, stage, saved[stage])
-        aggregator.left_loops.waiting.append(LeftLoop(threading.get_ident(), finish, False))
+        aggregator.loops.left.append(LeftLoop(threading.get_ident(), finish, False))
     # Without a process group this waits for the next call, since one may yet start.
     if aggregator.ranks.are_several():
-        aggregator.left_loops.end_for_reader(epochs_too=False)
+        aggregator.loops.before_read(epochs_too=False)
 
 
 def _finish_saved_batch(book: "Logbook", aggregator: Aggregator, name: str, saved: Any) -> None:
     """Do what the loop would have done next."""
     timeline, stage = aggregator.timeline, aggregator.timeline.stage(name)
     epoch = next((it for it in stage.epochs if it.resumed or it in timeline.open), None)
-    is_running = (threading.get_ident(), name) in aggregator.drivers
-    if not saved["step_is_over"] and not is_running:
+    if not saved["step_is_over"] and aggregator.loops.of(name) is None:
         stage.batches = saved["batches"]
     if epoch is None:
         return
@@ -260,11 +262,15 @@ def _finish_saved_batch(book: "Logbook", aggregator: Aggregator, name: str, save
         if saved["step_is_over"]:
             if saved["wait"] is not None:
                 _log_step_times(aggregator, epoch, epoch.clock.seconds("step"), saved["wait"])
-            running, aggregator.drivers = aggregator.drivers, {}  # they took no part in this step
+            running, aggregator.loops.running = (
+                aggregator.loops.running,
+                {},
+            )  # they took no part in this step
             try:
                 aggregator.end_step(epoch)
             finally:
-                aggregator.drivers, epoch.has_news = running, False
+                aggregator.loops.running = running
+                epoch.forget_news()
         if epoch.resumed:
             epoch.clock.pause()
             if saved["epoch_is_over"]:
@@ -287,14 +293,10 @@ def log_time(aggregator: Aggregator, epoch: Epoch, key: str, seconds: float, sou
         spec = Spec(key, source, is_training, not is_training, "mean")
         site = aggregator.reporter.call_site()[0]
         try:
-            epoch.keys.check(spec, site)
+            series = epoch.declare(spec, site)
         except KeyConflictError as error:
             aggregator.delivery.postpone_error(error, "The time is not logged.")
             return
-        series = epoch.declare(spec, site)
         aggregator.has_own_values = True
-    if len(series.buffer) < series.capacity:
-        series.buffer.append((seconds, 1))
-        epoch.buffered[key] = series
-    else:
+    if not series.append(seconds, 1):
         epoch.add(series, seconds, 1)

@@ -9,7 +9,7 @@ from hooklog._core.text import printable
 from hooklog._core.tracker import OpenEpoch, StageTracker
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.hold.epoch import Epoch
-from hooklog._logbook.take_in.torch_state import is_compiling
+from hooklog._logbook.values import is_compiling
 
 
 class LogbookTracker(StageTracker):

@@ -10,21 +10,23 @@ from hooklog._core.registry import Registry, Verdicts
 from hooklog._core.rule import Hook, Rule, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
 from hooklog._core.validator import Ruling, Validator
+from hooklog._logbook import slips
 from hooklog._logbook.aggregator import Aggregator
-from hooklog._logbook.errors import InvalidLogError, between_epochs, both_levels_off
+from hooklog._logbook.errors import InvalidLogError
 from hooklog._logbook.hold.epoch import Epoch, Series
 from hooklog._logbook.hold.exact import REDUCTIONS, Reduce
 from hooklog._logbook.hold.keys import Spec
-from hooklog._logbook.hold.metrics import is_metric, waits_for_ranks
+from hooklog._logbook.hold.metrics import gathers_ranks, is_metric
 from hooklog._logbook.take_in.hooks import LogbookTracker
-from hooklog._logbook.take_in.torch_state import is_compiling, is_recomputing
-from hooklog._logbook.take_in.values import (
+from hooklog._logbook.take_in.torch_state import is_recomputing
+from hooklog._logbook.values import (
     LazyScalar,
     Number,
     as_number,
     check_name,
     check_value,
     check_weight,
+    is_compiling,
 )
 
 Items = Iterable[tuple[str, Any]]
@@ -33,6 +35,11 @@ _NO_HOOK = {True: "training", False: "evaluation"}
 _STAGE_DEFAULTS = Registry({_NO_HOOK[True]: "step-default", _NO_HOOK[False]: "epoch-default"})
 _METRIC_DEFAULTS = Rule.epoch_default()
 _MOST_IN_A_STEP = 4096  # values of one key: more than any gradient accumulation
+_BETWEEN_EPOCHS = (
+    "it is an epoch value, and could belong to the epoch that has ended or to the next.\n"
+    "For the one that has ended, log it before the end, inside a `with book.epoch():` around the "
+    "loop. For the next, log it once that has begun, or after move_to(epoch=...)."
+)
 
 
 class CallOptions(NamedTuple):
@@ -76,7 +83,7 @@ class Intake:
                 for name, value in items:
                     aggregator.summarise(aggregator.refuse(refusal, name, value))
             else:
-                aggregator.left_loops.end()
+                aggregator.loops.end_left()
                 self._admit(items, call)
 
     def repeat(self, series: Series, value: object, weight: object) -> bool:
@@ -108,15 +115,13 @@ class Intake:
         return True
 
     def _append(self, series: Series, number: Number, weight: Number) -> None:
-        if type(number) is type(weight) is float and len(series.buffer) < series.capacity:
-            series.buffer.append((number, weight))
-            series.buffered[series.name] = series
+        if type(number) is type(weight) is float and series.append(number, weight):
             return
-        aggregator = self.aggregator
+        aggregator, epoch = self.aggregator, series.owner
         with aggregator.lock:
-            series.owner.add(series, number, weight)
-            if series.step.count > _MOST_IN_A_STEP:
-                aggregator.tell_if_steps_never_end(series.owner)
+            epoch.add(series, number, weight)
+            if (tally := epoch.tallies["step"].get(series.name)) and tally.count > _MOST_IN_A_STEP:
+                slips.check_steps_end(aggregator.timeline, epoch, aggregator.delivery)
                 aggregator.delivery.finish()
 
     def _admit(self, items: Items, call: CallOptions) -> None:
@@ -179,7 +184,7 @@ class Intake:
         spec = self._spec_of(name, self._levels_of(verdict), call, metric)
         is_in_no_hook = validator is self._defaults and not is_compiling()
         if spec.on_epoch and is_in_no_hook and self.aggregator.timeline.is_between_epochs():
-            raise between_epochs(spec.name)
+            raise InvalidLogError(spec.name, "on_epoch", _BETWEEN_EPOCHS)
         if metric:
             self._check_metric(epoch, spec, value)
         else:
@@ -203,7 +208,9 @@ class Intake:
         name, reduce = check_name(name), call.reduce
         hook = plain(hook_name(cast(Hook, call.hook)))
         if levels == NOWHERE:
-            raise both_levels_off(name, hook)
+            problem = f"on_step and on_epoch are both False in `{printable(hook)}`"
+            fix = "Pass on_step=True or on_epoch=True."
+            raise InvalidLogError(name, "on_epoch", f"{problem}, so it would go nowhere.\n{fix}")
         if not isinstance(reduce, str) or reduce not in REDUCTIONS:
             problem = f"reduce={reduce!r:.60} is unknown.{did_you_mean(str(reduce), REDUCTIONS)}"
             fix = f"Pass one of {', '.join(REDUCTIONS)}, or log a metric object."
@@ -229,7 +236,7 @@ class Intake:
             )
         elif epoch.metrics.logged.get(spec.name, (spec, metric))[1] is not metric:
             problem = "another metric object has this name in this epoch.\nMake the metric once."
-        elif not epoch.sync and waits_for_ranks(metric, self.aggregator.ranks):
+        elif not epoch.sync and gathers_ranks(metric) and self.aggregator.ranks.are_several():
             problem = (
                 "this epoch has sync=False, but the metric's compute() would wait for the other "
                 "ranks.\nMake the metric with sync_on_compute=False."
@@ -249,7 +256,7 @@ class Intake:
                     "with your checkpoint; for torchmetrics, call its persistent(True)."
                 )
         elif is_compiling():
-            epoch.add_compiled(series, value, weight)
+            epoch.add_on_device(series, value, weight)
         else:
             epoch.add(series, value, weight)
             if spec.reduce == "finitemean":  # its steps are meant to have gaps
@@ -268,7 +275,9 @@ class Intake:
             return
         series.on_step, series.on_epoch = call.on_step, call.on_epoch
         series.hook, series.verdicts = key, verdicts
-        self.aggregator.allow_quick_path(series.owner, series)
+        timeline, epoch = self.aggregator.timeline, series.owner
+        if epoch is timeline.current and not (timeline.background or epoch.interrupted):
+            self.aggregator.quick[series.name] = series
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tracker": None, "verdicts": {}}

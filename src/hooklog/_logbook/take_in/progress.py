@@ -1,4 +1,4 @@
-"""The progress bar of `Logbook.steps`."""
+"""The progress bar of `Logbook.steps`. It is imported only when a bar is shown."""
 
 from typing import Any
 

@@ -54,7 +54,7 @@ class Steps(Generic[Batch]):
     def _pass(self) -> Iterator[Batch]:
         aggregator, batches = self._aggregator, self._batches
         length = samplers.length_of(batches)
-        aggregator.left_loops.end()
+        aggregator.loops.end_left()
         if not aggregator.accepts_calls():
             yield from batches
             return

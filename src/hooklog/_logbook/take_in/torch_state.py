@@ -5,10 +5,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-
-def is_compiling() -> bool:
-    """Return whether torch.compile is tracing this code."""
-    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
+from hooklog._logbook.values import is_compiling
 
 
 def probes() -> tuple[Callable[[], bool], Callable[[], int], Any]:

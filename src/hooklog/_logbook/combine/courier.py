@@ -1,4 +1,4 @@
-"""The way of an ended step to the sinks: at once, after a copy from a device, or over ranks."""
+"""The way of an ended step to `delivery`: at once, after a copy from a device, or over ranks."""
 
 import time
 from contextlib import suppress
@@ -6,11 +6,13 @@ from contextlib import suppress
 from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.exchange import Exchange
 from hooklog._logbook.combine.mailbox import StoreError
-from hooklog._logbook.combine.ranks import Ranks, distributed
+from hooklog._logbook.combine.ranks import Ranks
+from hooklog._logbook.combine.shares import Shares
 from hooklog._logbook.deliver.delivery import Delivery
+from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.step import Step
+from hooklog._logbook.hold.tally import read_tallies
 from hooklog._logbook.record import Record
-from hooklog._logbook.take_in.values import read_all
 
 
 class Courier:
@@ -19,6 +21,7 @@ class Courier:
     Attributes:
         held: The steps that wait for one copy from their device.
         exchange: None until this logbook first needs the other ranks.
+        own_shares: By stage, the shares of the open epochs that involve no other rank.
     """
 
     def __init__(self, ranks: Ranks, delivery: Delivery, window: int | None) -> None:
@@ -26,48 +29,56 @@ class Courier:
         self.held: list[Step] = []
         self._held_since = 0.0
         self.exchange: Exchange | None = None
+        self.own_shares: dict[str, Shares] = {}
+
+    # The connection to the other ranks
 
     def connect(self) -> Exchange | None:
         """Return the exchange with the other ranks, if there are any."""
         if self.exchange is not None and self.exchange.mailbox.find_store() is None:
-            self.exchange = None  # it was at rest
+            self.exchange = None  # its group was destroyed while it was at rest
         if self.exchange is None and self.ranks.are_several():
             self.exchange = Exchange(self.ranks.open_mailbox(), self.delivery, bool(self.window))
         return self.exchange
 
     def follow_group(self) -> None:
         """Leave the exchange if its process group has been destroyed."""
-        store = self.exchange and self.exchange.mailbox.find_store()
-        if self.exchange is not None and (store is None or store is not self.ranks.store()):
-            with suppress(StoreError):
-                self.disconnect(None)
+        if self.exchange is not None:
+            store = self.exchange.mailbox.find_store()
+            if store is None or store is not self.ranks.store():
+                with suppress(StoreError):
+                    self.disconnect(None)
 
     def rest(self) -> None:
         """Between epochs. A store that outlives its group would break the next one on its port."""
         if self.ranks.outlives_group and self.exchange is not None and self.exchange.is_idle():
             self.exchange.mailbox.let_go()
 
-    def disconnect(self, cause: str | None, *, has_met: bool = False) -> None:
+    def disconnect(self, cause: str | None) -> None:
+        """Send the last steps, and tell the others the `cause` if it is an error."""
         self.release()
         exchange, self.exchange = self.exchange, None
         if exchange is not None:
-            exchange.close(cause, has_met=has_met)
+            exchange.close(cause)
+
+    # Steps and records
 
     def is_direct(self) -> bool:
         """Return whether a step whose values are on the host is delivered at once."""
-        if self.exchange is not None or self.held:
-            return False
-        return distributed() is None or not self.ranks.are_several()
+        return self.exchange is None and not self.held and not self.ranks.are_several()
 
     def send_step(self, step: Step) -> None:
-        self.delivery.announce(step.record.step)
-        if not self.held and (not step.others or all(it.is_on_host() for it in step.unread())):
+        self.delivery.announce_step(step.record.step)
+        unread = (number for tally in step.tallies for number in tally.unread())
+        if not self.held and (not step.tallies or all(it.is_on_host() for it in unread)):
             self._hand_on(step)
             return
         now = time.monotonic()
         if not self.held:
             self._held_since = now - step.seconds
         self.held.append(step)
+        if self.exchange is not None and step.is_shared:
+            self.exchange.owes_steps = True
         is_due = len(self.held) >= waits.HELD_STEPS or now - self._held_since >= waits.HELD
         if is_due or step.is_window:
             self.release()
@@ -76,14 +87,14 @@ class Courier:
         """Copy the held steps from their devices, all together, and hand them on."""
         if not self.held:
             return
-        read_all(number for step in self.held for number in step.unread())
+        read_tallies([tally for step in self.held for tally in step.tallies])
         held, self.held = self.held, []
         for step in held:
             self._hand_on(step)
         if self.exchange is not None:
             self.exchange.post()
 
-    def wait_for_steps(self, seconds: float = waits.HELD) -> None:
+    def wait_for_steps(self, seconds: float) -> None:
         """Get this rank's steps to the sinks, if the other ranks' come within `seconds`."""
         self.release()
         if self.exchange is not None and not self.exchange.is_idle():
@@ -96,24 +107,41 @@ class Courier:
             self.to_sinks(record)
 
     def to_sinks(self, record: Record) -> None:
+        """Give the sinks `record`, after the steps that still wait for other ranks."""
         if self.exchange is not None and self.exchange.merger and not self.exchange.is_idle():
             self.exchange.add_record(record)
         else:
             self.delivery.to_sinks(record, self.delivery.muted)
 
+    def shares(self, epoch: Epoch) -> Shares:
+        """Return the windows of `epoch`, or the steps that an adapter has shared."""
+        if epoch.sync and (exchange := self.connect()):
+            return exchange.shares(epoch.stage)
+        return self._shares_alone(epoch.stage)
+
+    def _shares_alone(self, stage: str) -> Shares:
+        if stage not in self.own_shares:
+            self.own_shares[stage] = Shares(stage, None)
+        return self.own_shares[stage]
+
     def _hand_on(self, step: Step) -> None:
+        delivery, record = self.delivery, step.own_record()
         exchange = self.connect() if step.is_shared else None
-        record = step.own_record()
+        if step.tallies:
+            delivery.announce_rates(record.stage, [tally.spec for tally in step.tallies])
         if record.values:
-            self.delivery.note(record)
-            self.delivery.last_own = record
+            delivery.note(record)
+            delivery.last_own = record
             if exchange is None or exchange.merger is None:
-                self.delivery.last_step = record
-            if exchange is None:
-                self.send(record, to_sinks=self.ranks.writes(step.is_shared))
+                delivery.last_step = record
         if exchange is not None:
             exchange.add(step)
-        elif self.exchange is not None and not self.exchange.is_idle():
+            return
+        if step.is_window:
+            self._shares_alone(record.stage).add(step)
+        if record.values:
+            self.send(record, to_sinks=self.ranks.writes(step.is_shared))
+        if self.exchange is not None and not self.exchange.is_idle():
             self.exchange.keep_up(patiently=True)  # the others may be waiting for this rank
 
     def __getstate__(self) -> dict[str, object]:

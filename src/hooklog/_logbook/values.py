@@ -8,11 +8,15 @@ from typing import Any
 
 from hooklog._core.text import plain, printable
 from hooklog._logbook.errors import InvalidLogError
-from hooklog._logbook.take_in.torch_state import is_compiling
 
 # A float, an integer that no float holds exactly, a LazyScalar or, in compiled code, a tensor.
 Number = Any
 _EXACT_INTEGERS = 2**53
+
+
+def is_compiling() -> bool:
+    """Return whether torch.compile is tracing this code."""
+    return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
 
 
 class LazyScalar:
@@ -41,28 +45,25 @@ class LazyScalar:
 
 def read_all(numbers: Iterable[LazyScalar]) -> None:
     """Read `numbers` with one copy for each device and dtype, not one for each number."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     groups: dict[object, list[LazyScalar]] = {}
-    of_jax = []
     for number in dict.fromkeys(numbers):
-        tensor = number.array
+        array = number.array
         if number.number is not None:
             continue
-        if jax is not None and isinstance(tensor, jax.Array):
-            of_jax.append(number)
-        elif (
-            torch is not None and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        ):
-            groups.setdefault((type(tensor), tensor.device, tensor.dtype), []).append(number)
+        if hasattr(array, "devices"):
+            groups.setdefault("jax", []).append(number)
+        elif type(array).__torch_dispatch__ is sys.modules["torch"].Tensor.__torch_dispatch__:
+            groups.setdefault((type(array), array.device, array.dtype), []).append(number)
         else:  # a subclass that wraps other tensors has no storage for tolist() to read
             number.read()
-    for group in groups.values():
-        tensors = [number.array.reshape(()) for number in group]
-        for number, item in zip(group, sys.modules["torch"].stack(tensors).tolist(), strict=True):
+    for kind, group in groups.items():
+        arrays = [number.array for number in group]
+        if kind == "jax":
+            items = [array.item() for array in sys.modules["jax"].device_get(arrays)]
+        else:
+            items = sys.modules["torch"].stack([array.reshape(()) for array in arrays]).tolist()
+        for number, item in zip(group, items, strict=True):
             number.number, number.array = _from_python(item), None
-    if jax is not None and of_jax:
-        for number, array in zip(of_jax, jax.device_get([it.array for it in of_jax]), strict=True):
-            number.number, number.array = _from_python(array.item()), None
 
 
 def as_number(value: Any) -> Number | None:
@@ -77,11 +78,9 @@ def as_number(value: Any) -> Number | None:
             return _from_python(value)
         except (OverflowError, TypeError):
             return None
-    return (
-        _from_array(value)
-        if getattr(value, "size", None) == 1 and hasattr(value, "dtype")
-        else None
-    )
+    if getattr(value, "size", None) == 1 and hasattr(value, "dtype"):
+        return _from_array(value)
+    return None
 
 
 def _from_python(value: Any) -> float:
@@ -109,10 +108,6 @@ def _from_torch(torch: Any, tensor: Any) -> Number | None:
             return _from_python(tensor.item())
         except (RuntimeError, TypeError):  # several elements, a batch under torch.vmap, complex
             return None
-    return _copy_of(torch, tensor)
-
-
-def _copy_of(torch: Any, tensor: Any) -> Number | None:
     if tensor.numel() != 1 or tensor.dtype.is_complex or _is_spread_over_ranks(tensor):
         return None
     if hasattr(tensor, "placements"):

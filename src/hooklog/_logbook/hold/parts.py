@@ -1,14 +1,26 @@
-"""Merging the partial results of several ranks by name, and their form in JSON."""
+"""The partial results of several keys: how they merge over the ranks, and their form in JSON."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hooklog._logbook.errors import KeyConflictError
-from hooklog._logbook.hold.epoch import Parts
-from hooklog._logbook.hold.exact import BITS, Part, merge
+from hooklog._logbook.hold.exact import BITS, Part, merge, result
 from hooklog._logbook.hold.keys import KeyTable, Spec
+from hooklog._logbook.hold.tally import Tally, read_tallies
 
+Parts = list[tuple[Spec, Part]]
 OnConflict = Callable[[KeyConflictError, Spec, Part], None]
+
+
+def parts_of(tallies: Sequence[Tally]) -> Parts:
+    """Return the part of each of `tallies`, after one wait for the device."""
+    read_tallies(tallies)
+    return [(tally.spec, part) for tally in tallies if (part := tally.part())]
+
+
+def results(parts: Parts, level: str, seconds: float) -> dict[str, float]:
+    """Return the value of each part, under its key at `level`. Rates are over `seconds`."""
+    return {str(spec.key(level)): result(spec.reduce, part, seconds) for spec, part in parts}
 
 
 def merge_alike(parts: Parts) -> Parts:
@@ -39,12 +51,10 @@ def without_conflicts(stage: str, combined: list[Any], on_conflict: OnConflict) 
     for rank, encoded in combined:
         ((spec, part),) = decode_parts([encoded])
         try:
-            keys.check(spec, f"rank {rank}")
-        except KeyConflictError as error:
-            on_conflict(error, spec, part)
-        else:
             keys.add(spec, f"rank {rank}")
             parts.append((spec, part))
+        except KeyConflictError as error:
+            on_conflict(error, spec, part)
     return parts
 
 

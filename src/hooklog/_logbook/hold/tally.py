@@ -1,0 +1,133 @@
+"""The undelivered values of one key at one level."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hooklog._logbook.hold.exact import Part, merge, part_of, result, result_of
+from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.values import LazyScalar, Number, read_all
+
+BUFFER_SIZE = 256  # how many values are held before they are folded into one part
+
+Entry = tuple[Number, Number]  # a value and its weight
+
+
+class Totals(NamedTuple):
+    """An entry that stands for several values of a mean, which a device has added up."""
+
+    weighted_sum: LazyScalar
+    weight: LazyScalar
+
+    def part(self) -> Part:
+        total, weight = (part_of("sum", [float(it)], [1], 0) for it in self)
+        return Part(total.total, weight.total, total.other)
+
+
+class Tally:
+    """Keeps recent values as they came, and older ones folded into one exact part.
+
+    Attributes:
+        key: The key under which they will be delivered.
+        has_lazy_entries: Whether a number in `entries` may be on a device.
+        restored: The values from a saved state. Every rank that loads it holds them, and one rank
+            counts them. So the process group may start before the loading or after.
+        count: How many values have been added, to tell that steps never end.
+        at: The step of the newest value, for `last`.
+    """
+
+    has_lazy_entries = False
+    folded: Part | None = None
+    restored: Part | None = None
+    count = 0
+
+    def __init__(self, spec: Spec, key: str, entries: list[Entry], at: int = 0) -> None:
+        self.spec, self.key, self.entries, self.at = spec, key, entries, at
+
+    def add(self, entries: list[Entry], at: int) -> None:
+        if len(self.entries) >= BUFFER_SIZE:
+            self.fold()
+        self.entries += entries
+        self.count += len(entries)
+        self.at = at
+
+    def add_part(self, part: Part, count: int, at: int) -> None:
+        """Add `count` values that are folded already."""
+        if self.spec.reduce == "last":
+            self.entries = []
+        self.folded = merge(self.spec.reduce, [part._replace(at=at), self.folded])
+        self.count += count
+        self.at = at
+
+    def fold(self) -> None:
+        """Reduce the entries to one part, up to the first that is still on a device."""
+        count = len(self.entries)
+        if self.has_lazy_entries:
+            places = (place for place, entry in enumerate(self.entries) if _unread_in([entry]))
+            count = next(places, count)
+        if count:
+            self.folded = self._merged(self.entries[:count], self.folded)
+            self.entries = self.entries[count:]
+
+    def copy(self) -> "Tally":
+        copied = Tally(self.spec, self.key, self.entries.copy(), self.at)
+        copied.folded, copied.restored = self.folded, self.restored
+        copied.has_lazy_entries = self.has_lazy_entries
+        return copied
+
+    def unread(self) -> list[LazyScalar]:
+        """Return the numbers that are still on a device."""
+        return _unread_in(self.entries) if self.has_lazy_entries else []
+
+    def part(self) -> Part | None:
+        """Return all of it as one part, or None if it is empty."""
+        return self._merged(self.entries, self.folded, self.restored)
+
+    def as_doubles(self) -> tuple[list[float], list[float]] | None:
+        """Return each value as it was logged, and its weight; or None if only `part` can tell."""
+        entries = self.entries
+        if self.folded or self.restored or not entries or Totals in map(type, entries):
+            return None
+        values, weights = self._numbers(entries)
+        return None if int in map(type, values) else (values, weights)
+
+    def _numbers(self, entries: list[Entry]) -> tuple[list[float], list[float]]:
+        values, weights = [entry[0] for entry in entries], [entry[1] for entry in entries]
+        if self.has_lazy_entries:
+            values = [it.read() if isinstance(it, LazyScalar) else it for it in values]
+            # A weight on a device could not be checked when it was logged.
+            weights = [it if 0 <= it < math.inf else math.nan for it in map(float, weights)]
+        return values, weights
+
+    def _merged(self, entries: list[Entry], *older: Part | None) -> Part | None:
+        parts = []
+        if self.has_lazy_entries:
+            parts = [entry.part() for entry in entries if isinstance(entry, Totals)]
+            entries = [entry for entry in entries if not isinstance(entry, Totals)]
+        if entries:
+            parts.append(part_of(self.spec.reduce, *self._numbers(entries), self.at))
+        return merge(self.spec.reduce, [*parts, *older])
+
+
+def read_tallies(tallies: Sequence[Tally]) -> None:
+    """Copy the numbers of all `tallies` from their devices together."""
+    if unread := [number for tally in tallies for number in tally.unread()]:
+        read_all(unread)
+
+
+def step_values(tallies: Sequence[Tally], seconds: float, is_window: bool) -> dict[str, float]:
+    """Return the value of each of a step's or a window's `tallies`, on this rank alone."""
+    read_tallies(tallies)
+    found = {}
+    for tally in tallies:
+        reduce = tally.spec.reduce
+        if numbers := tally.as_doubles():
+            found[tally.key] = result_of(reduce, *numbers, seconds, is_window)
+        elif part := tally.part():
+            found[tally.key] = result(reduce, part, seconds)
+    return found
+
+
+def _unread_in(entries: list[Entry]) -> list[LazyScalar]:
+    numbers = (number for entry in entries for number in entry)
+    return [it for it in numbers if isinstance(it, LazyScalar) and it.number is None]
