@@ -112,12 +112,20 @@ def test_only_a_logbooks_time_keys_are_left_out_and_they_alone_do_not_pass():
     assert str(compare_runs("times-a", "times-b")).startswith("Nothing was compared")
 
 
-def test_a_rate_is_left_out_in_its_own_stage_alone():
-    for name, x in (("a", 1), ("b", 2)):
-        with RunRecorder(name, overwrite=True) as recorder:
-            recorder._note_timed("train", "x")
-            recorder(step(0, x=x))
-            recorder(step(0, stage="val", x=x))
-    result = compare_runs("a", "b")
-    assert result.left_out == ["time/rate/x"]
-    assert [each.key for each in result.mismatched] == ["val/x"]
+@pytest.mark.parametrize("window", [None, 2])
+def test_a_rate_is_left_out_at_both_levels_and_in_its_own_stage_alone(window):
+    def loop(recorder):
+        with Logbook(sinks=[recorder], window=window) as book:
+            for _ in book.steps(range(4), timing=False):
+                book.log("samples", 8, reduce="rate")
+                book.log("tokens", 8, reduce="rate", on_epoch=True)
+            for _ in book.steps(range(2), "val", timing=False):
+                book.log("samples", 8, reduce="sum")
+
+    result = compare_runs(write("a", loop), write("b", loop), atol=0, rtol=0)
+    assert result.ok and result.matched == ["val/samples"]
+    assert result.left_out == [
+        "time/rate/samples",
+        "time/rate/tokens_epoch",
+        "time/rate/tokens_step",
+    ]

@@ -29,6 +29,8 @@ def train(name, before_snapshot=lambda model: None):
             loss.backward()
             optimizer.step()
             book.log("loss", loss)
+            if distributed.get_rank():  # the runs match only if the first rank learns what it is
+                book.log("samples", 2, reduce="rate")
             book.end_step()
         before_snapshot(model)
         recorder.snapshot("end", model=model, optimizers=optimizer)
