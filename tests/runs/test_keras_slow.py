@@ -1,3 +1,5 @@
+import contextlib
+import importlib
 import inspect
 
 import keras
@@ -142,6 +144,16 @@ def test_a_layer_that_was_unfrozen_late_and_bad_slots_are_named():
         ("missing_slot", "norm/gamma"),
         ("misshapen_slot", "norm/beta"),
     ]
+
+
+def test_variables_that_tensorflow_mirrors_are_read():
+    scope = contextlib.nullcontext()
+    if keras.backend.backend() == "tensorflow":
+        scope = importlib.import_module("tensorflow").distribute.MirroredStrategy(["CPU"]).scope()
+    with scope:
+        model = network(optimizers.Adam(), fit=False)
+        model.optimizer.build(model.trainable_variables)
+    assert found(model, steps=0, lr=1e-3) == []
 
 
 def test_several_optimizers_that_are_not_built_are_unchecked():

@@ -121,8 +121,13 @@ def _view_keras(
         for inner, share in shares.items():
             yield from _view_keras(inner, known, share)
     else:
-        view.steps = int(optimizer.iterations)
+        view.steps = int(_number(optimizer.iterations))
         view.groups = _keras_groups(optimizer, parameters, config)
+
+
+def _number(value: Any) -> float:
+    """Return a scalar as a float. TensorFlow's mirrored variables refuse a plain `float()`."""
+    return float(value.numpy() if instance_of(value, "keras", "Variable") else value)
 
 
 def _keras_groups(
@@ -130,7 +135,7 @@ def _keras_groups(
 ) -> list[Group]:
     """Keras has no groups, so parameters with the same learning rate and decay form one."""
     is_muon = instance_of(optimizer, "keras.optimizers", "Muon")
-    rate = float(optimizer.learning_rate)
+    rate = _number(optimizer.learning_rate)
     # Keras's own method for exclusions has changed between releases, and these have not.
     pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
