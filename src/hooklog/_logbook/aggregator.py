@@ -21,7 +21,7 @@ from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch, Series
 from hooklog._logbook.hold.exact import Part, result
 from hooklog._logbook.hold.keys import Spec
-from hooklog._logbook.hold.step import Step
+from hooklog._logbook.hold.tally import Step
 from hooklog._logbook.hold.timeline import Timeline
 from hooklog._logbook.take_in.loops import Loops
 from hooklog._logbook.values import as_number

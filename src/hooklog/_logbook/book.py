@@ -31,9 +31,8 @@ from hooklog._logbook.save import state, state_format
 from hooklog._logbook.take_in import arguments
 from hooklog._logbook.take_in.driver import log_time, resume_loops
 from hooklog._logbook.take_in.hooks import LogbookTracker
-from hooklog._logbook.take_in.intake import CallOptions, Intake, Items
+from hooklog._logbook.take_in.intake import CallOptions, Intake, Items, probes
 from hooklog._logbook.take_in.steps import Batch, Steps
-from hooklog._logbook.take_in.torch_state import probes
 from hooklog._logbook.values import check_name, check_value, is_compiling
 
 _SMALL = 2**30 - 1  # Python compares integers up to this one most quickly
@@ -311,12 +310,10 @@ class Logbook:
         stage, aggregator = arguments.stage_name(stage), self._aggregator
         accumulate = arguments.integer("accumulate", accumulate, least=1)
         arguments.check_loop(batches, stage, accumulate, aggregator.timeline.loop)
-        if not isinstance(progress, bool | None):
-            raise arguments.bad("progress", "True, False or None", progress)
-        if not isinstance(timing, bool):
-            raise arguments.bad("timing", "True or False", timing)
+        arguments.flag("progress", progress, may_be_none=True)
+        arguments.flag("timing", timing, may_be_none=False)
         aggregator.accepts_calls()
-        return Steps(self, aggregator, batches, stage, accumulate, progress, timing)
+        return Steps(self, batches, stage, accumulate, progress, timing)
 
     def timer(self, name: str) -> AbstractContextManager[None]:
         """Return a context that logs its seconds as `time/NAME`, at the stage's default level.
@@ -395,8 +392,7 @@ class Logbook:
         aggregator = self._aggregator
         with aggregator.lock:
             if self._is_ready():
-                step = None if step is None else self._counter("step", step)
-                epoch = None if epoch is None else self._counter("epoch", epoch)
+                step, epoch = self._counter("step", step), self._counter("epoch", epoch)
                 if step is not None:
                     aggregator.timeline.steps = Axis(step, step)
                 if epoch is not None:
@@ -418,8 +414,7 @@ class Logbook:
             LogbookStateError: The logbook is closed.
         """
         stage, aggregator = arguments.stage_name(stage), self._aggregator
-        if not isinstance(training, bool | None):
-            raise InvalidLogError(None, "training", "training must be True or False.")
+        arguments.flag("training", training, may_be_none=True)
         with aggregator.lock:
             if self._is_ready():
                 self._check_nesting(stage)
@@ -553,7 +548,7 @@ class Logbook:
             if not aggregator.accepts_calls():
                 return
             aggregator.loops.end_left()
-            resume_loops(self, aggregator, state.load(state_dict, aggregator, discard))
+            resume_loops(self, state.load(state_dict, aggregator, discard))
             aggregator.delivery.finish()
 
     def close(self) -> None:
@@ -667,9 +662,9 @@ class Logbook:
                 "will arrive late.\nCall end_epoch() first, or give this stage another name."
             )
 
-    def _counter(self, name: str, number: SupportsIndex) -> int | None:
+    def _counter(self, name: str, number: SupportsIndex | None) -> int | None:
         try:
-            return arguments.integer(name, number, least=0)
+            return None if number is None else arguments.integer(name, number, least=0)
         except InvalidLogError as error:
             self._aggregator.reporter.report(error, f"The logbook's own {name} count is used.")
             return None

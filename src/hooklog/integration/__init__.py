@@ -14,10 +14,10 @@ from hooklog._core.monitors import (
 from hooklog._core.reporter import OnViolation, Reporter
 from hooklog._core.rule import Hook, hook_name
 from hooklog._core.text import printable
-from hooklog._logbook.adapter import AdapterLogbook
-from hooklog._logbook.deliver.series_names import SeriesNames
 from hooklog._logbook.values import check_value
 from hooklog.integration._carrier import Carrier
+from hooklog.integration._logbook import AdapterLogbook
+from hooklog.integration._series_names import SeriesNames
 
 __all__ = [
     "AdapterLogbook",

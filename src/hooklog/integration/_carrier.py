@@ -7,12 +7,11 @@ from typing import Any, Literal
 from pydantic import BaseModel, ValidationError
 
 from hooklog._core.text import printable
-from hooklog._logbook.adapter import AdapterLogbook
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Record
 from hooklog._logbook.save import state_format
-from hooklog._logbook.save.mark import Mark
-from hooklog._logbook.save.state import save
+from hooklog._logbook.save.state import Mark, save
+from hooklog.integration._logbook import AdapterLogbook
 
 _KEY = "adapter"
 

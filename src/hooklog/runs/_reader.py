@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from hooklog._logbook.deliver.series_names import series_name
+from hooklog.integration._series_names import series_name
 from hooklog.runs import _format
 from hooklog.runs._errors import RunError, reason
 from hooklog.runs._format import FILE_NAME, FORMAT, LEVELS, MAX_LINE, Array, KeyPath

@@ -10,8 +10,7 @@ from hooklog._logbook.combine.ranks import Ranks
 from hooklog._logbook.combine.shares import Shares
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.hold.epoch import Epoch
-from hooklog._logbook.hold.step import Step
-from hooklog._logbook.hold.tally import read_tallies
+from hooklog._logbook.hold.tally import Step, read_tallies
 from hooklog._logbook.record import Record
 
 
@@ -69,8 +68,7 @@ class Courier:
 
     def send_step(self, step: Step) -> None:
         self.delivery.announce_step(step.record.step)
-        unread = (number for tally in step.tallies for number in tally.unread())
-        if not self.held and (not step.tallies or all(it.is_on_host() for it in unread)):
+        if not self.held and not (step.tallies and step.is_on_device()):
             self._hand_on(step)
             return
         now = time.monotonic()
@@ -127,8 +125,8 @@ class Courier:
     def _hand_on(self, step: Step) -> None:
         delivery, record = self.delivery, step.own_record()
         exchange = self.connect() if step.is_shared else None
-        if step.tallies:
-            delivery.announce_rates(record.stage, [tally.spec for tally in step.tallies])
+        for tally in step.tallies:
+            delivery.announce_rate(record.stage, tally.spec)
         if record.values:
             delivery.note(record)
             delivery.last_own = record

@@ -13,11 +13,11 @@ from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.mailbox import Mailbox
 from hooklog._logbook.combine.meetings import Meetings, NoFirstRank, Visit, listed_ranks
 from hooklog._logbook.combine.merger import Merger
-from hooklog._logbook.combine.posts import Mark, Post, Received, open_post
+from hooklog._logbook.combine.posts import Mark, encode_post, open_post
 from hooklog._logbook.combine.shares import Shares
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.errors import LogbookStateError
-from hooklog._logbook.hold.step import Step
+from hooklog._logbook.hold.tally import Step
 from hooklog._logbook.record import Record
 
 _HELD_VALUES = 50_000  # the store carries 8 MB at once
@@ -41,15 +41,15 @@ class Exchange:
         self.owes_steps = self.has_met_at_close = False
         self.summaries: dict[str, float] = {}
         self._shares: dict[str, Shares] = {}
-        self._post = Post()
+        self._held: list[tuple[str, Mark, Step | None]] = []
+        self._held_values = 0
         self._steps = 0  # since the last meeting
         self._is_busy = False  # a step has ended since the thread last looked
         self._opened_at = self._posted_at = self._sent_at = time.monotonic()
         self._progress: Any = None
-        self._has_posted_values = False
+        self._has_had_values = False
         self._announced: list[Visit] = []
-        self._lock = threading.RLock()  # of those and `_post`
-        self._is_adding = False  # a signal handler that saves may come in the midst of it
+        self._lock = threading.RLock()  # for sending, which the thread does too
         self._closed = threading.Event()
         self._thread = None
         if self.merger is None:
@@ -65,23 +65,19 @@ class Exchange:
         if step.is_window:
             self.shares(stage).add(step)
         self.meetings.marks[stage] = mark = self._mark_of(step)
-        with self._lock:
-            self._is_adding = True
-            try:
-                self._post.add(step, mark)
-            finally:
-                self._is_adding = False
+        self._held.append((stage, mark, step))
+        self._held_values += len(step.weights) + sum(len(it.entries) + 1 for it in step.tallies)
         self._steps += 1
         self._is_busy, self.owes_steps = True, False
         # Ranks that post at the same steps send the same header, which is quickest to merge.
-        if self._steps % waits.HELD_STEPS == 0 or len(self._post.values) > _HELD_VALUES:
+        if self._steps % waits.HELD_STEPS == 0 or self._held_values > _HELD_VALUES:
             self.post()
         else:
             self.keep_up()
 
     def is_idle(self) -> bool:
         """Return whether none of this rank's steps is still on its way."""
-        return not self._post.runs and not (self.merger and self.merger.is_behind())
+        return not self._held and not (self.merger and self.merger.is_behind())
 
     def keep_up(self, *, patiently: bool = False) -> None:
         if time.monotonic() - self._posted_at >= waits.HELD:
@@ -144,28 +140,27 @@ class Exchange:
 
     def _send(self, arrival: Any, even_if_empty: bool = False) -> None:
         with self._lock:
-            post = Post()
-            if not self._is_adding:
-                post, self._post = self._post, post
-            if not post.runs and arrival is None and not even_if_empty:
+            steps = self._held.copy()  # a step may be appended meanwhile
+            if not steps and arrival is None and not even_if_empty:
                 return
-            self._sent_at = time.monotonic()
-            self._has_posted_values |= bool(post.values)
-            content = post.to_bytes(self.mailbox.rank, arrival)
+            del self._held[: len(steps)]
+            self._has_had_values |= self._held_values > 0
+            self._held_values, self._sent_at = 0, time.monotonic()
+            post = encode_post(self.mailbox.rank, steps, arrival)
             if self.merger is None:
-                self.mailbox.send(content)
+                self.mailbox.send(post)
                 return
-        self._take_in({"": open_post(content)})
+        self._take_in({"": post})
 
     def _listen(self) -> bool:
-        posts = self.mailbox.collect()
-        self._take_in({key: open_post(content) for key, content in posts.items()})
+        self._take_in(posts := self.mailbox.collect())
         return bool(posts)
 
-    def _take_in(self, posts: dict[str, Received]) -> None:
+    def _take_in(self, posts: dict[str, bytes]) -> None:
         assert self.merger is not None
-        self.merger.receive(posts.values())
-        for key, post in posts.items():
+        opened = {key: open_post(post) for key, post in posts.items()}
+        self.merger.receive(opened.values())
+        for key, post in opened.items():
             if post.arrival is not None:
                 self.meetings.receive(post.rank, post.arrival, key)
 
@@ -186,7 +181,7 @@ class Exchange:
         else:
             is_overdue = time.monotonic() - self._opened_at > waits.SLOW
             is_unread = is_overdue and self.meetings.status_of(0) is None
-        if is_unread and self._has_posted_values:
+        if is_unread and self._has_had_values:
             self._delivery.postpone_warning(str(NoFirstRank(self.mailbox.rank)))
 
     def shares(self, stage: str) -> Shares:
@@ -241,7 +236,7 @@ class Exchange:
         """At the last meeting: whether this rank knows that its values reach the first rank."""
         if self.merger is not None:
             return False
-        if not (self._has_posted_values or self._post.values or self.summaries):
+        if not (self._has_had_values or self._held_values or self.summaries):
             return True
         first = self.meetings.status_of(0)
         return first is not None and not first["is_closed"]
@@ -267,8 +262,7 @@ class Exchange:
             self._publish_progress(is_closed=True)
 
     def _finish_steps(self, stage: str) -> None:
-        with self._lock:
-            self._post.reach(stage, (self.meetings.ended[stage] + 1,))
+        self._held.append((stage, (self.meetings.ended[stage] + 1,), None))
 
     def _listen_while_waiting(self) -> bool:
         assert self.merger is not None

@@ -75,7 +75,7 @@ class Merger:
             if table is None:
                 table = tables[post.header] = Table(post.header)
                 self._file(table, post.rank)
-            table.add(post)
+            table.posts.append(post)
             self._heard[post.rank] = self._clock
             for name, mark in table.runs:
                 stage = self._stage(name)
@@ -98,25 +98,25 @@ class Merger:
             return
         self._is_delivering = True
         try:
-            self._deliver_in_order()
+            while self._queue and self._deliver_entry(self._queue[0]):
+                self._queue.popleft()
         finally:
             self._is_delivering = False
 
-    def _deliver_in_order(self) -> None:
-        while self._queue:
-            entry = self._queue[0]
-            if entry.record is not None:
-                self._delivery.to_sinks(entry.record, entry.is_muted)
+    def _deliver_entry(self, entry: _Next) -> bool:
+        """Deliver as much of `entry` as all ranks have passed. Return whether that is all."""
+        if entry.record is not None:
+            self._delivery.to_sinks(entry.record, entry.is_muted)
+            return True
+        stage = self._stage(entry.stage)
+        reached = []
+        for rank in [] if self._waits_for_none else self._behind(stage, entry.mark):
+            if self._clock - max(self._heard[rank], entry.since) >= waits.SILENCE:
+                stage.given_up.add(rank)
             else:
-                stage = self._stage(entry.stage)
-                behind = [] if self._waits_for_none else self._behind(stage, entry.mark)
-                silent = {it for it in behind if self._silence(it, entry) >= waits.SILENCE}
-                stage.given_up |= silent
-                marks = [stage.reached[rank] for rank in behind if rank not in silent]
-                self._deliver_up_to(stage, min(marks, default=entry.mark), entry.is_muted)
-                if marks:
-                    return
-            self._queue.popleft()
+                reached.append(stage.reached[rank])
+        self._deliver_up_to(stage, min(reached, default=entry.mark), entry.is_muted)
+        return not reached
 
     def deliver_all(self) -> None:
         """Deliver all that has come, and wait for no rank."""
@@ -145,9 +145,6 @@ class Merger:
     def _behind(self, stage: _Stage, mark: Mark) -> list[int]:
         ranks = [rank for rank, reached in enumerate(stage.reached) if reached < mark]
         return [rank for rank in ranks if rank not in stage.given_up]
-
-    def _silence(self, rank: int, entry: _Next) -> float:
-        return self._clock - max(self._heard[rank], entry.since)
 
     def _file(self, table: Table, rank: int) -> None:
         is_used = False
@@ -211,5 +208,5 @@ class Merger:
         except KeyConflictError as error:
             self._delivery.postpone_error(error, "The second one's step values are left out.")
             return False
-        self._delivery.announce_rates(stage, [spec])
+        self._delivery.announce_rate(stage, spec)
         return True

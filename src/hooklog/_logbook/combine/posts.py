@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from hooklog._logbook.hold.exact import Part, merge, part_of, result, result_of
 from hooklog._logbook.hold.keys import Spec
 from hooklog._logbook.hold.parts import Parts, decode_parts, encode_parts
-from hooklog._logbook.hold.step import Step
+from hooklog._logbook.hold.tally import Step
 from hooklog._logbook.record import Record
 
 # Where a step stands in its stage, alike on all ranks. Marks only grow. They count the ended
@@ -27,55 +27,46 @@ Mark = tuple[int, ...]
 _SIZES = struct.Struct("<4I")  # the rank, and the lengths of all sections but the last
 
 
-class Post:
-    """The steps that a rank has not sent yet.
+def encode_post(rank: int, steps: list[tuple[str, Mark, Step | None]], arrival: Any) -> bytes:
+    """Return a post.
 
-    Attributes:
-        runs: For each run of steps in one stage, the stage and the last mark.
+    Args:
+        rank: The sender.
+        steps: Each stage and mark that it has reached, with the step if there is one. Their values
+            have been read from their devices.
+        arrival: What it brings to a meeting, or None.
     """
-
-    def __init__(self) -> None:
-        self.runs: list[tuple[str, Mark]] = []
-        self.values, self.weights = array("d"), array("d")
-        self._layouts: dict[tuple[str, ...], int] = {}
-        self._specs: list[list[Spec]] = []
-        self._rows: list[Any] = []
-
-    def reach(self, stage: str, mark: Mark) -> None:
-        if self.runs and self.runs[-1][0] == stage:
-            self.runs.pop()
-        self.runs.append((stage, mark))
-
-    def add(self, step: Step, mark: Mark) -> None:
-        """Add a step whose values have been read from their devices."""
-        _, stage, number, stage_step, epoch, singles = step.record
-        self.reach(stage, mark)
-        if not singles and not step.tallies:
-            return
-        keys, values, weights = list(singles), list(singles.values()), step.weights
-        parts: Parts = []
-        if step.tallies:
-            keys, values, weights, parts = _columns_of(step)
-        self.values.fromlist([step.seconds, *values])
-        self.weights.fromlist([0, *weights])
-        layout = self._layouts.setdefault((stage, *keys), len(self._specs))
-        if layout == len(self._specs):
-            self._specs.append([step.keys.by_key[key][0] for key in keys])
-        self._rows.append((stage, mark, (number, stage_step, epoch), layout, encode_parts(parts)))
-
-    def to_bytes(self, rank: int, arrival: Any) -> bytes:
-        """`arrival` is what the rank brings to a meeting, or None."""
-        note = b"" if arrival is None else json.dumps(arrival).encode()
-        # The header and the weights repeat themselves, and are mostly unpacked once for all ranks.
-        header = zlib.compress(json.dumps([self.runs, self._specs, self._rows]).encode(), 1)
-        values = self.values.tobytes()
-        sizes = _SIZES.pack(rank, len(note), len(header), len(values))
-        return b"".join([sizes, note, header, values, zlib.compress(self.weights, 1)])
+    runs: list[tuple[str, Mark]] = []  # for each run of steps in one stage, the last mark
+    layouts: dict[tuple[str, ...], int] = {}
+    specs, rows, all_values, all_weights = [], [], array("d"), array("d")
+    for stage, mark, step in steps:
+        if runs and runs[-1][0] == stage:
+            runs.pop()
+        runs.append((stage, mark))
+        if step is None or not (step.record.values or step.tallies):
+            continue
+        keys, values, weights, parts = _columns_of(step)
+        all_values.fromlist([step.seconds, *values])
+        all_weights.fromlist([0, *weights])
+        layout = layouts.setdefault((stage, *keys), len(specs))
+        if layout == len(specs):
+            specs.append([step.keys.by_key[key][0] for key in keys])
+        rows.append((stage, mark, step.record[2:5], layout, encode_parts(parts)))
+    note = b"" if arrival is None else json.dumps(arrival).encode()
+    # The header and the weights repeat themselves, and are mostly unpacked once for all ranks.
+    header, doubles = (
+        zlib.compress(json.dumps([runs, specs, rows]).encode(), 1),
+        all_values.tobytes(),
+    )
+    sizes = _SIZES.pack(rank, len(note), len(header), len(doubles))
+    return b"".join([sizes, note, header, doubles, zlib.compress(all_weights, 1)])
 
 
 def _columns_of(step: Step) -> tuple[list[str], list[float], list[float], Parts]:
     """Return a key, a value and a weight for each number, and what has to travel as parts."""
     singles = step.record.values
+    if not step.tallies:
+        return list(singles), list(singles.values()), step.weights, []
     columns = list(zip(singles, singles.values(), step.weights, strict=True))
     parts = []
     for tally in step.tallies:
@@ -130,12 +121,9 @@ class Table:
         runs, self._layouts, self._rows = json.loads(zlib.decompress(header))
         self.runs: list[tuple[str, Mark]] = [(stage, tuple(mark)) for stage, mark in runs]
         self.ranks: list[int] = []
-        self._posts: list[Received] = []
+        self.posts: list[Received] = []
         self._values = self._weights = array("d")
         self._width = 0
-
-    def add(self, post: Received) -> None:
-        self._posts.append(post)
 
     def rows(self, is_sound: Callable[[str, Spec], bool]) -> list[PostedStep]:
         """Return its steps, with the specs that `is_sound` accepts for their stage."""
@@ -153,11 +141,11 @@ class Table:
         self._layouts = self._rows = None
         return rows
 
-    def close(self) -> None:
-        """Join the posts, lowest rank first."""
+    def close(self) -> list[int]:
+        """Join the posts, and return their ranks in order."""
         if self.ranks:
-            return
-        posts, self._posts = sorted(self._posts, key=lambda post: post.rank), []
+            return self.ranks
+        posts, self.posts = sorted(self.posts, key=lambda post: post.rank), []
         self.ranks = [post.rank for post in posts]
         self._values = array("d", b"".join([post.values for post in posts]))
         self._width = len(self._values) // len(posts)
@@ -165,6 +153,7 @@ class Table:
         if weights.count(weights[0]) == len(weights):
             del weights[1:]
         self._weights = array("d", b"".join(map(zlib.decompress, weights)))
+        return self.ranks
 
     def values(self, column: int) -> list[float]:
         return self._values[column :: self._width].tolist()
@@ -177,9 +166,7 @@ class Table:
 
 def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
     """Return the one record of the ranks' rows for a step."""
-    for row in rows:
-        row.table.close()
-    rows.sort(key=lambda row: row.table.ranks[0])
+    rows.sort(key=lambda row: row.table.close()[0])
     numbers, parts = _by_key(rows)
     merged, seconds = {}, 0.0
     if any(spec.reduce == "rate" for spec in (*numbers, *parts)):

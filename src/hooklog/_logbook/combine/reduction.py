@@ -146,7 +146,8 @@ class Reduction:
     def _reduced(
         self, boundary: Boundary, parts: Parts, seconds: float, summaries: dict[str, float]
     ) -> Reduced:
-        self.courier.delivery.announce_rates(self.epoch.stage, [spec for spec, _ in parts])
+        for spec, _ in parts:
+            self.courier.delivery.announce_rate(self.epoch.stage, spec)
         record = self.timeline.record("epoch", self.epoch, results(parts, "epoch", seconds))
         return Reduced(boundary, record, summaries)
 

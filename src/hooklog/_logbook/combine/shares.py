@@ -10,8 +10,7 @@ from hooklog._logbook.combine.posts import Mark
 from hooklog._logbook.hold.exact import Part, part_of
 from hooklog._logbook.hold.keys import Spec
 from hooklog._logbook.hold.parts import decode_parts, encode_parts, merge_alike, results
-from hooklog._logbook.hold.step import Step
-from hooklog._logbook.hold.tally import Tally, read_tallies
+from hooklog._logbook.hold.tally import Step, Tally, read_tallies
 from hooklog._logbook.record import Record
 
 

@@ -107,12 +107,11 @@ class Delivery:
         if not self.muted:
             _tell(self.sinks, "_note_start")
 
-    def announce_rates(self, stage: str, specs: list[Spec]) -> None:
-        """Say which keys depend on the clock, before the first record that has them."""
-        for spec in specs:
-            if spec.reduce == "rate":
-                for key in spec.keys().values():
-                    _tell(self.users_sinks, "_note_timed", stage, key)
+    def announce_rate(self, stage: str, spec: Spec) -> None:
+        """If `spec` is a rate, say that its keys depend on the clock, before a record has them."""
+        if spec.reduce == "rate":
+            for key in spec.keys().values():
+                _tell(self.users_sinks, "_note_timed", stage, key)
 
     def announce_resume(self) -> None:
         """Say that a state has been loaded, and what its last values were."""

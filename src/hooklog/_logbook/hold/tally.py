@@ -1,11 +1,13 @@
-"""The undelivered values of one key at one level."""
+"""The undelivered values of one key at one level, and a step that has ended with its values."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hooklog._logbook.hold.exact import Part, merge, part_of, result, result_of
-from hooklog._logbook.hold.keys import Spec
+from hooklog._logbook.hold.keys import KeyTable, Spec
+from hooklog._logbook.record import Record, new_record
 from hooklog._logbook.values import LazyScalar, Number, read_all
 
 BUFFER_SIZE = 256  # how many values are held before they are folded into one part
@@ -131,3 +133,39 @@ def step_values(tallies: Sequence[Tally], seconds: float, is_window: bool) -> di
 def _unread_in(entries: list[Entry]) -> list[LazyScalar]:
     numbers = (number for entry in entries for number in entry)
     return [it for it in numbers if isinstance(it, LazyScalar) and it.number is None]
+
+
+@dataclass(slots=True)
+class Step:
+    """This rank's values of one step or window.
+
+    Attributes:
+        record: Its place, and the keys that had a single float.
+        weights: The weights of those floats.
+        tallies: What the other keys had, which may still be on a device.
+        is_shared: Whether it is reduced over the ranks.
+        is_numbered: Whether the ranks pair it by its number. If not, they do by its count.
+        is_afterthought: Whether it is no step, but values that were logged after the last one.
+    """
+
+    record: Record
+    weights: list[float]
+    tallies: list[Tally]
+    keys: KeyTable
+    seconds: float
+    is_shared: bool
+    is_window: bool = False
+    is_numbered: bool = False
+    is_afterthought: bool = False
+
+    def is_on_device(self) -> bool:
+        """Return whether reading its values would wait for an accelerator."""
+        return not all(it.is_on_host() for tally in self.tallies for it in tally.unread())
+
+    def own_record(self) -> Record:
+        """Return the record that this rank alone would give."""
+        values = dict(self.record.values)
+        if self.tallies:
+            values |= step_values(self.tallies, self.seconds, self.is_window)
+            values = {key: values[key] for key in sorted(values, key=self.keys.order.__getitem__)}
+        return new_record((*self.record[:-1], values))

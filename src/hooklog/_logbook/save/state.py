@@ -18,15 +18,15 @@ from hooklog._logbook.hold.parts import (
     combine_ranks,
     decode_parts,
     encode_parts,
+    parts_of,
     without_conflicts,
 )
 from hooklog._logbook.hold.timeline import Axis, StageState, Timeline
 from hooklog._logbook.record import Record
 from hooklog._logbook.save import state_format
-from hooklog._logbook.save.mark import Mark
 
 
-def save(aggregator: Aggregator, sync: bool, mark: Mark | None = None) -> dict[str, Any]:
+def save(aggregator: Aggregator, sync: bool, mark: "Mark | None" = None) -> dict[str, Any]:
     """Return the state as plain data: with all ranks' values if `sync`, and as of `mark`."""
     with aggregator.lock:
         aggregator.loops.before_read()
@@ -281,3 +281,26 @@ def _load_results(state: Any, timeline: Timeline, delivery: Delivery) -> None:
         for basics, more in zip(state["monitors"], details, strict=False)
     }
     delivery.monitors.load(progress)
+
+
+class Mark:
+    """What the open epoch held at one moment. One is made for each batch, so it reads no device."""
+
+    def __init__(self, timeline: Timeline) -> None:
+        self._epoch = epoch = timeline.current
+        self._stage = timeline.stages[epoch.stage]
+        self._counts = epoch.steps, epoch.window_steps
+        self._axes = timeline.steps.save(), self._stage.steps.save()
+        self._held = {level: epoch.held(level) for level in LEVELS}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Turn a plain `state` of this rank back to the mark."""
+        stage = state["stages"][self._epoch.stage]
+        state["steps"], stage["steps"] = self._axes
+        epoch = stage["epochs"][self._stage.epochs.index(self._epoch)]
+        epoch["steps"], epoch["window_steps"] = self._counts
+        epoch["weightless"] = {}
+        if epoch["hooks"]:
+            epoch["hooks"]["interrupted"] = []
+        for level, tallies in self._held.items():
+            epoch[level] = encode_parts(parts_of(tallies))

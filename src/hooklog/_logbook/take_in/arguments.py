@@ -38,6 +38,11 @@ def stage_name(stage: object) -> str:
     return plain(stage)
 
 
+def flag(option: str, given: object, *, may_be_none: bool) -> None:
+    if not isinstance(given, bool) and not (may_be_none and given is None):
+        raise bad(option, "True, False or None" if may_be_none else "True or False", given)
+
+
 def check_loop(batches: object, stage: str, accumulate: int, loop: Loop) -> None:
     """Check the arguments of `steps`, without iterating: that would start a loader's workers."""
     is_iterable = isinstance(batches, Iterable) or hasattr(type(batches), "__getitem__")

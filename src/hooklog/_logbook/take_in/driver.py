@@ -30,13 +30,12 @@ class StepDriver:
         is_last_batch: Whether that is the last, as far as a length tells.
     """
 
-    def __init__(
-        self, book: "Logbook", aggregator: Aggregator, stage: str, accumulate: int, timing: bool
-    ) -> None:
-        self._book, self._aggregator, self._loops = book, aggregator, aggregator.loops
+    def __init__(self, book: "Logbook", stage: str, accumulate: int, timing: bool) -> None:
+        self._book, self._aggregator = book, book._aggregator
+        self._loops = self._aggregator.loops
         self.stage, self._accumulate, self._timing = stage, accumulate, timing
         self.thread, self._handling = threading.get_ident(), sys.exc_info()[1]
-        self._drives = not aggregator.timeline.loop.stages  # or the hooks do
+        self._drives = not self._aggregator.timeline.loop.stages  # or the hooks do
         self._owns_epoch = self._was_rolled_back = False
         self._parked: Epoch | None = None
         self.depth = self.batches = 0
@@ -207,8 +206,7 @@ class StepDriver:
         }
 
     def _await_next_call(self) -> None:
-        loop = LeftLoop(self.thread, self.end, True, self._handling)
-        self._loops.left.append(loop)
+        self._loops.left.append(LeftLoop(self.thread, self.end, True, self._handling))
         self._aggregator.stop_quick_path()
 
     def _unpark(self) -> None:
@@ -238,46 +236,48 @@ class StepDriver:
         self.batches = 0  # under an adapter, the step may go on
 
 
-def resume_loops(book: "Logbook", aggregator: Aggregator, saved: dict[str, Any]) -> None:
+def resume_loops(book: "Logbook", saved: dict[str, Any]) -> None:
     """Go on from where each stage's loop stood in a state that has been loaded."""
-    for driver in aggregator.loops.running.values():
+    loops = book._aggregator.loops
+    for driver in loops.running.values():
         driver.roll_back(saved.get(driver.stage))
     for stage in reversed(saved):
-        finish = partial(_finish_saved_batch, book, aggregator, stage, saved[stage])
-        aggregator.loops.left.append(LeftLoop(threading.get_ident(), finish, False))
+        finish = partial(_finish_saved_batch, book, stage, saved[stage])
+        loops.left.append(LeftLoop(threading.get_ident(), finish, False))
     # Without a process group this waits for the next call, since one may yet start.
-    if aggregator.ranks.are_several():
-        aggregator.loops.before_read(epochs_too=False)
+    if book._aggregator.ranks.are_several():
+        loops.before_read(epochs_too=False)
 
 
-def _finish_saved_batch(book: "Logbook", aggregator: Aggregator, name: str, saved: Any) -> None:
+def _finish_saved_batch(book: "Logbook", name: str, saved: Any) -> None:
     """Do what the loop would have done next."""
+    aggregator = book._aggregator
     timeline, stage = aggregator.timeline, aggregator.timeline.stage(name)
     epoch = next((it for it in stage.epochs if it.resumed or it in timeline.open), None)
-    if not saved["step_is_over"] and aggregator.loops.of(name) is None:
-        stage.batches = saved["batches"]
-    if epoch is None:
-        return
     with aggregator.lock:
-        if saved["step_is_over"]:
-            if saved["wait"] is not None:
-                _log_step_times(aggregator, epoch, epoch.clock.seconds("step"), saved["wait"])
-            running, aggregator.loops.running = (
-                aggregator.loops.running,
-                {},
-            )  # they took no part in this step
-            try:
-                aggregator.end_step(epoch)
-            finally:
-                aggregator.loops.running = running
-                epoch.forget_news()
-        if epoch.resumed:
+        if not saved["step_is_over"]:
+            stage.batches = 0 if aggregator.loops.of(name) else saved["batches"]
+        elif epoch is not None:
+            _end_saved_step(aggregator, epoch, saved["wait"])
+        if epoch is not None and epoch.resumed:
             epoch.clock.pause()
             if saved["epoch_is_over"]:
-                driver = StepDriver(book, aggregator, name, 1, False)
+                driver = StepDriver(book, name, 1, False)
                 driver.begin()
                 driver.is_last_batch = stage.may_repeat_epoch = True
                 driver.park()
+
+
+def _end_saved_step(aggregator: Aggregator, epoch: Epoch, wait: float | None) -> None:
+    if wait is not None:
+        _log_step_times(aggregator, epoch, epoch.clock.seconds("step"), wait)
+    loops = aggregator.loops
+    running, loops.running = loops.running, {}  # they took no part in this step
+    try:
+        aggregator.end_step(epoch)
+    finally:
+        loops.running = running
+        epoch.forget_news()
 
 
 def _log_step_times(aggregator: Aggregator, epoch: Epoch, seconds: float, wait: float) -> None:

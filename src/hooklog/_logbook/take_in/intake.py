@@ -1,7 +1,9 @@
 """Judging a call to `log()` in full. The logbook's quick path skips this for a repeated call."""
 
 import math
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType
 from typing import Any, NamedTuple, cast
 
 from hooklog._core.errors import HookLogError
@@ -9,7 +11,7 @@ from hooklog._core.levels import NOWHERE, Levels
 from hooklog._core.registry import Registry, Verdicts
 from hooklog._core.rule import Hook, Rule, hook_name
 from hooklog._core.text import did_you_mean, plain, printable
-from hooklog._core.validator import Ruling, Validator
+from hooklog._core.validator import Validator
 from hooklog._logbook import slips
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.errors import InvalidLogError
@@ -18,7 +20,6 @@ from hooklog._logbook.hold.exact import REDUCTIONS, Reduce
 from hooklog._logbook.hold.keys import Spec
 from hooklog._logbook.hold.metrics import gathers_ranks, is_metric
 from hooklog._logbook.take_in.hooks import LogbookTracker
-from hooklog._logbook.take_in.torch_state import is_recomputing
 from hooklog._logbook.values import (
     LazyScalar,
     Number,
@@ -51,6 +52,12 @@ class CallOptions(NamedTuple):
     reduce: Reduce
     weight: Any
     sync: bool
+
+    def repeats(self, series: Series, key: object, verdicts: object) -> bool:
+        """Return whether `series` has accepted such a call, in the hook `key` with `verdicts`."""
+        has_levels = series.on_step is self.on_step and series.on_epoch is self.on_epoch
+        has_options = series.sync is self.sync and series.reduce == self.reduce
+        return has_levels and has_options and series.hook == key and series.verdicts is verdicts
 
 
 class Intake:
@@ -98,17 +105,16 @@ class Intake:
         """Log all of `values` if each repeats an accepted call, else none."""
         key = self.validator.running.stack[-1].key if call.hook is None else call.hook
         try:
-            known = [self.aggregator.quick[name] for name in values]
-            verdicts = self.rules.verdicts[key]
-            for it in known:
-                has_levels = it.on_step is call.on_step and it.on_epoch is call.on_epoch
-                has_options = it.sync is call.sync and it.reduce == call.reduce
-                if not (has_levels and has_options and it.hook == key and it.verdicts is verdicts):
-                    return False
+            known, verdicts = (
+                [self.aggregator.quick[name] for name in values],
+                self.rules.verdicts[key],
+            )
+            if not all(call.repeats(series, key, verdicts) for series in known):
+                return False
         except (KeyError, TypeError, ValueError):
             return False
         numbers, share = list(map(as_number, values.values())), _sound_weight(call.weight)
-        if share is None or any(number is None for number in numbers):
+        if share is None or None in numbers:
             return False
         for series, number in zip(known, numbers, strict=True):
             self._append(series, number, share)
@@ -180,8 +186,8 @@ class Intake:
         if self._defaults is not None and not validator.registry:
             problem = "this logbook has no rules for hooks.\nOpen no hook, or give it a Registry."
             raise InvalidLogError(name, "hook", problem)
-        verdict = validator.judge(call.hook, on_step, on_epoch, stage=epoch.stage)
-        spec = self._spec_of(name, self._levels_of(verdict), call, metric)
+        levels, fault = validator.judge(call.hook, on_step, on_epoch, stage=epoch.stage)
+        spec = self._spec_of(name, levels, fault, call, metric)
         is_in_no_hook = validator is self._defaults and not is_compiling()
         if spec.on_epoch and is_in_no_hook and self.aggregator.timeline.is_between_epochs():
             raise InvalidLogError(spec.name, "on_epoch", _BETWEEN_EPOCHS)
@@ -195,16 +201,15 @@ class Intake:
             epoch.keys.check(spec, site)
         return spec, site, value, weight
 
-    def _levels_of(self, verdict: Ruling) -> Levels:
-        levels, fault = verdict
+    def _spec_of(
+        self, name: str, levels: Levels, fault: HookLogError | None, call: CallOptions, metric: bool
+    ) -> Spec:
+        """Return how a call is logged, given the validator's ruling on it; or raise."""
         if fault is not None:
             if levels == NOWHERE:
                 raise fault
             outcome = f"It is logged with on_step={levels[0]}, on_epoch={levels[1]}."
             self.aggregator.reporter.report(fault, outcome)
-        return levels
-
-    def _spec_of(self, name: str, levels: Levels, call: CallOptions, metric: bool) -> Spec:
         name, reduce = check_name(name), call.reduce
         hook = plain(hook_name(cast(Hook, call.hook)))
         if levels == NOWHERE:
@@ -221,7 +226,9 @@ class Intake:
         return Spec(name, hook, *levels, cast(Reduce, plain(reduce)), call.sync, metric)
 
     def _check_metric(self, epoch: Epoch, spec: Spec, metric: Any) -> None:
-        holders = [it for it in self.aggregator.timeline.all_epochs() if it.metrics.holds(metric)]
+        holder = next(
+            (it for it in self.aggregator.timeline.all_epochs() if it.metrics.holds(metric)), epoch
+        )
         if spec.on_step:
             problem = (
                 "a metric object has only an epoch value.\nLeave on_step out. For a step value, "
@@ -229,9 +236,9 @@ class Intake:
             )
         elif hasattr(metric, "items"):
             problem = "it is a collection of metrics.\nLog them all: log_dict(dict(it.items()))."
-        elif holders and holders != [epoch]:
+        elif holder is not epoch:
             problem = (
-                f"the same metric object is in use in stage `{printable(holders[0].stage)}`, whose "
+                f"the same metric object is in use in stage `{printable(holder.stage)}`, whose "
                 "batches it would mix in.\nMake one object for each stage."
             )
         elif epoch.metrics.logged.get(spec.name, (spec, metric))[1] is not metric:
@@ -288,3 +295,48 @@ def _sound_weight(weight: object) -> Number | None:
     number = as_number(weight)
     is_sound = type(number) is float and 0 <= number < math.inf
     return number if is_sound or isinstance(number, LazyScalar) else None
+
+
+def probes() -> tuple[Callable[[], bool], Callable[[], int], Any]:
+    """Return torch's own functions for the quick path, which cannot afford to look them up.
+
+    Returns:
+        Whether the code may be compiling; the running backward pass, or -1; and the tensor class.
+    """
+    if "torch" not in sys.modules:
+        return _torch_is_loaded, _no_backward_pass, None
+    torch = sys.modules["torch"]
+    return (
+        getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", is_compiling),
+        getattr(sys.modules.get("torch._C"), "_current_graph_task_id", _no_backward_pass),
+        getattr(torch, "Tensor", None),
+    )
+
+
+def _torch_is_loaded() -> bool:
+    return "torch" in sys.modules
+
+
+def _no_backward_pass() -> int:
+    return -1
+
+
+def is_recomputing() -> bool:
+    """Return whether activation checkpointing is repeating a forward pass.
+
+    That happens inside the backward pass, as gradient hooks do, whose values count.
+    """
+    if probes()[1]() < 0:
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module in ("torch.autograd", "torch.autograd.graph"):  # the innermost backward pass
+            return False
+        if function == "recompute_fn" and module == "torch.utils.checkpoint":
+            return True
+        # The reentrant kind is an autograd function: torch's, Megatron's, DeepSpeed's.
+        if function == "backward" and "Checkpoint" in type(frame.f_locals.get("ctx")).__name__:
+            return True
+        frame = frame.f_back
+    return False

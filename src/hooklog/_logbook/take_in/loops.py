@@ -69,6 +69,8 @@ class Loops:
 
     def before_read(self, *, epochs_too: bool = True) -> None:
         """Like `end_left`. But a handler that reads or saves does not show that the run goes on."""
+        if not self.left:
+            return
         handling = sys.exc_info()[1]
 
         def is_due(loop: LeftLoop) -> bool:

@@ -3,13 +3,13 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from hooklog._core.reporter import Reporter
 from hooklog._core.text import printable
-from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.errors import LogbookStateError
-from hooklog._logbook.take_in import samplers
 from hooklog._logbook.take_in.driver import StepDriver
 
 if TYPE_CHECKING:
@@ -18,23 +18,17 @@ if TYPE_CHECKING:
 Batch = TypeVar("Batch")
 
 
+@dataclass(eq=False, repr=False)
 class Steps(Generic[Batch]):
     """The batches of one epoch, as an iterator. Each `for` loop over it is a pass of its own."""
 
-    def __init__(
-        self,
-        book: "Logbook",
-        aggregator: Aggregator,
-        batches: Iterable[Batch],
-        stage: str,
-        accumulate: int,
-        progress: bool | None,
-        timing: bool,
-    ) -> None:
-        self._book, self._aggregator, self._batches = book, aggregator, batches
-        self._stage, self._accumulate = stage, accumulate
-        self._progress, self._timing = progress, timing
-        self._held: Iterator[Batch] | None = None
+    _book: "Logbook"
+    _batches: Iterable[Batch]
+    _stage: str
+    _accumulate: int
+    _progress: bool | None
+    _timing: bool
+    _held: Iterator[Batch] | None = None
 
     def __iter__(self) -> Iterator[Batch]:
         # Only the loop refers to the generator, so that leaving the loop closes it.
@@ -52,22 +46,14 @@ class Steps(Generic[Batch]):
         return True
 
     def _pass(self) -> Iterator[Batch]:
-        aggregator, batches = self._aggregator, self._batches
-        length = samplers.length_of(batches)
+        aggregator, length = self._book._aggregator, length_of(self._batches)
         aggregator.loops.end_left()
         if not aggregator.accepts_calls():
-            yield from batches
+            yield from self._batches
             return
-        stage = aggregator.timeline.stage(self._stage)
-        if stage.may_repeat_epoch:
-            # The resume has ended an epoch that the loop may enter again, to skip all its batches.
-            stage.may_repeat_epoch, rest = False, iter(batches)
-            batches = itertools.chain(first := list(itertools.islice(rest, 1)), rest)
-            if not first:
-                return
-        if not stage.is_training and aggregator.timeline.current.sync:
-            samplers.tell_of_repeats(aggregator.reporter, self._batches)
-        driver = StepDriver(self._book, aggregator, self._stage, self._accumulate, self._timing)
+        if (batches := self._batches_to_run()) is None:
+            return
+        driver = StepDriver(self._book, self._stage, self._accumulate, self._timing)
         bar = self._open_bar(length)
         try:
             driver.begin()
@@ -94,9 +80,23 @@ class Steps(Generic[Batch]):
                 bar.close()
         driver.end_in_time()
 
+    def _batches_to_run(self) -> Iterable[Batch] | None:
+        """Return the batches, or None if this pass is no epoch of the run."""
+        aggregator, batches = self._book._aggregator, self._batches
+        stage = aggregator.timeline.stage(self._stage)
+        if stage.may_repeat_epoch:
+            # The resume has ended an epoch that the loop may enter again, to skip all its batches.
+            stage.may_repeat_epoch, rest = False, iter(batches)
+            if not (first := list(itertools.islice(rest, 1))):
+                return None
+            batches = itertools.chain(first, rest)
+        if not stage.is_training and aggregator.timeline.current.sync:
+            tell_of_repeats(aggregator.reporter, self._batches)
+        return batches
+
     def _open_bar(self, length: int | None) -> Any:
         """Return a bar or None. By default the rank that writes has one, on a terminal."""
-        aggregator, timeline = self._aggregator, self._aggregator.timeline
+        aggregator, timeline = self._book._aggregator, self._book._aggregator.timeline
         is_shown = self._progress
         if is_shown is None:
             is_terminal = sys.stderr is not None and sys.stderr.isatty()
@@ -108,3 +108,34 @@ class Steps(Generic[Batch]):
         is_next = timeline.stage(self._stage).is_training and timeline.is_between_epochs()
         epoch = timeline.epochs.following if is_next else timeline.epochs.now
         return Bar(aggregator.delivery, self._stage, epoch, length)
+
+
+def length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):  # a stream has none
+        return None
+
+
+def tell_of_repeats(reporter: Reporter, loader: Any, count: int | None = None) -> None:
+    """Warn if an evaluation's sampler repeats samples, so that all ranks have equally many."""
+    count = _repeats(loader) if count is None else count
+    if count > 0:
+        samples = "1 sample" if count == 1 else f"{count} samples"
+        reporter.warn_once(
+            f"This evaluation's sampler repeats {samples} to even out the ranks, which biases its "
+            "means.\nSplit the data without repeats, such as with "
+            "sampler=range(rank, len(dataset), world_size), and call the model without DDP."
+        )
+
+
+def _repeats(loader: Any) -> int:
+    """torch's DistributedSampler and those modelled on it declare the padded size."""
+    sampler = getattr(loader, "sampler", None)
+    inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    for candidate in (inner, sampler, getattr(sampler, "sampler", None)):
+        padded = getattr(candidate, "total_size", None)
+        size = length_of(getattr(candidate, "dataset", None)) if isinstance(padded, int) else None
+        if padded is not None and size is not None:
+            return int(padded - size)
+    return 0

@@ -16,12 +16,11 @@ from hooklog._logbook.deliver.delivery import check_sinks
 from hooklog._logbook.deliver.monitor import Monitors
 from hooklog._logbook.deliver.readings import Readings
 from hooklog._logbook.hold.parts import results
-from hooklog._logbook.hold.step import Step
-from hooklog._logbook.hold.tally import Tally, step_values
+from hooklog._logbook.hold.tally import Step, Tally, step_values
 from hooklog._logbook.hold.timeline import Timeline
 from hooklog._logbook.record import Level, Record, Sink
 from hooklog._logbook.save import state, state_format
-from hooklog._logbook.take_in import arguments, samplers
+from hooklog._logbook.take_in import arguments, steps
 
 
 class AdapterLogbook(Logbook):
@@ -209,7 +208,7 @@ class AdapterLogbook(Logbook):
             loader: Its data loader.
             count: How many it repeats, where only the framework knows.
         """
-        samplers.tell_of_repeats(self._aggregator.reporter, loader, count)
+        steps.tell_of_repeats(self._aggregator.reporter, loader, count)
 
     def end_epoch(self, *, keep_step: bool = False, aside: bool = False) -> None:
         """As for `Logbook`.
