@@ -67,4 +67,3 @@ if __name__ == "__main__":
         fabric.launch()
         with attach(fabric, sinks=[ConsoleSink()]) as book:
             fit(fabric, book, *set_up(fabric))
-        logger.finalize("success")

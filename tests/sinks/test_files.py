@@ -7,8 +7,9 @@ import os
 import pickle
 import resource
 import shutil
+import time
 import tracemalloc
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -132,6 +133,34 @@ def test_a_rollback_of_one_step(sink_type, path):
     assert rows(path) == as_rows([step(0), step(1, loss=2.0)])
 
 
+@pytest.mark.parametrize("on_step", [False, True])
+@pytest.mark.parametrize("stopped", [4, 5, 6])
+@pytest.mark.parametrize("flushes", [False, True])
+def test_a_resume_drops_the_row_of_an_epoch_that_was_cut_short(
+    sink_type, path, on_step, stopped, flushes
+):
+    def attempt(sink, first=0, last=7):
+        with suppress(KeyboardInterrupt), Logbook(sinks=[sink]) as book:
+            if first:
+                book.load_state_dict(states[first - 1])
+            for epoch in range(first // 4, 2):
+                with book.epoch():
+                    for number in range(max(first, 4 * epoch), 4 * epoch + 4):
+                        book.log("x", number, on_step=on_step, on_epoch=True)
+                        book.end_step()
+                        if flushes and number == 4:
+                            book.flush()
+                        states[number] = book.state_dict()
+                        if number == last < 7:
+                            raise KeyboardInterrupt
+
+    states, whole = {}, []
+    attempt(whole.append)
+    attempt(sink_type(path), last=stopped)
+    attempt(sink_type(path), first=5)
+    assert rows(path) == as_rows(whole)
+
+
 def test_a_second_run_with_the_same_sink_keeps_its_first_evaluation(sink_type, path):
     def records(value):
         before, after = (Record("epoch", "val", at, 0, 0, {"score": value}) for at in (0, 1))
@@ -226,7 +255,7 @@ def test_a_full_disk_leaves_the_file_whole(sink_type, path, failing):
     sink = sink_type(path)
     write(sink, [step(0), step(1)])
     held = path.read_bytes()
-    with disk_full_at(len(held) + (3 if failing.step == 2 else -3)):
+    with disk_full_at(len(held) + 3 if failing.step == 2 else 20):
         sink(failing)
     assert (path.read_bytes(), copies(path)) == (held, [])
     sink(step(3, new=2.0))
@@ -279,9 +308,11 @@ def test_a_file_that_an_editor_saves_during_the_run(sink_type, path):
     saved = b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n").rstrip()
     path.unlink()
     path.write_bytes(saved)
+    time.sleep(0.001)  # rows that come within microseconds share one look at the file
     sink(step(2, new=1.0))
     assert rows(path) == as_rows([step(0), step(1), step(2, new=1.0)])
     path.unlink()
+    time.sleep(0.001)
     sink(step(3))
     assert rows(path) == as_rows([step(3)])
 

@@ -84,30 +84,28 @@ def test_tensorboard_spares_the_old_run_also_if_the_new_one_has_a_larger_window(
     assert read_events(tmp_path / "rerun-1") == {"x": [(3, 4)]}
 
 
-def test_tensorboard_tells_new_runs_from_resumes_by_where_they_begin(tmp_path):
-    def attempt(value, *points):
-        sink = TensorBoardSink(tmp_path)
-        sink(Record("summary", "train", 0, 0, 0, {"size": value}))
-        for stage, step in points:
-            level = "step" if stage == "train" else "epoch"
-            sink(Record(level, stage, step, step, 0, {"x": value}))
+@pytest.mark.parametrize("window", [None, 2])
+def test_tensorboard_replaces_points_only_for_a_logbook_that_has_loaded_a_state(tmp_path, window):
+    def attempt(value, tokens, state=None):
+        with Logbook(sinks=[TensorBoardSink(tmp_path)], window=window) as book:
+            book.summary("size", value)
+            if state:
+                book.load_state_dict(state)
+            for count in tokens:
+                book.log("x", value)
+                book.end_step(count)
+                states[count] = book.state_dict()
 
-    attempt(1, ("val", 0), ("train", 9), ("train", 19), ("val", 19), ("train", 29))
-    attempt(2, ("other", 0), ("train", 9), ("train", 19), ("val", 19), ("train", 29))
-    attempt(3, ("val", 19), ("train", 29))
-    assert read_events(tmp_path) == {
-        "size": [(0, 1)],
-        "x": [(9, 1), (19, 1), (29, 1)],
-        "val/x": [(0, 1), (19, 1)],
-    }
-    assert read_events(tmp_path / "rerun-1") == {
-        "size": [(0, 3)],
-        "other/x": [(0, 2)],
-        "x": [(9, 2), (19, 2), (29, 3)],
-        "val/x": [(19, 3)],
-    }
-    attempt(4, ("train", 9))
-    assert read_events(tmp_path / "rerun-2") == {"size": [(0, 4)], "x": [(9, 4)]}
+    states = {}
+    attempt(1, [10, 20, 30, 40, 50, 60])
+    attempt(2, [25, 50, 75, 100])
+    attempt(3, [75, 100], states[50])
+    attempt(4, [125, 150])  # it hides nothing
+    old = [(10, 1), (20, 1), (30, 1), (40, 1), (50, 1), (60, 1)]
+    new = [(25, 2), (50, 2), (75, 3), (100, 3), (125, 4), (150, 4)]
+    shown = slice(1, None, 2) if window else slice(None)
+    assert read_events(tmp_path) == {"size": [(0, 1)], "x": old[shown]}
+    assert read_events(tmp_path / "rerun-1") == {"size": [(0, 4)], "x": new[shown]}
 
 
 @pytest.mark.parametrize("damage", [b"\x09", b"\xff" * 40, b"\x05" + bytes(11) + b"\xff" * 9])

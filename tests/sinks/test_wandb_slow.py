@@ -81,6 +81,18 @@ def test_the_scripts_own_definition_keeps_its_effect(run, finish, pattern):
     assert finish() == {"val/loss": [(10, 3), (20, 1), (30, 2)]}
 
 
+@pytest.mark.parametrize("pattern", ["val/loss", "val/*"])
+def test_an_axis_that_the_script_gives_after_making_the_sink_stays(run, finish, pattern):
+    sink = WandbSink(run)
+    wandb.define_metric(pattern, step_metric="val/round")
+    for number in (1, 2, 3):
+        sink(Record("epoch", "val", 10 * number, 0, 0, {"loss": 5, "round": number}))
+        sink(Record("epoch", "train", 10 * number, 0, 0, {"loss": 7}))
+    found = finish()
+    assert found["val/loss"] == [(1, 5), (2, 5), (3, 5)]
+    assert found["loss"] == [(10, 7), (20, 7), (30, 7)]
+
+
 def test_two_counters(run, finish):
     reinforce(WandbSink(run))
     assert finish() == TWO_COUNTERS

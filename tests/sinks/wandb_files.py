@@ -2,24 +2,28 @@
 
 import json
 from collections import defaultdict
+from fnmatch import fnmatchcase
 
 from wandb.proto.wandb_internal_pb2 import Record
 
 
 def charts(folder):
     """Each key's points, over the axis that W&B was last told to plot it on."""
-    axes, rows = {}, []
+    axes, patterns, rows = {}, {}, []
     for payload in _leveldb_records(next(folder.rglob("*.wandb")).read_bytes()):
         record = Record.FromString(payload)
         if record.HasField("metric"):
             axes[record.metric.name] = record.metric.step_metric
+            patterns[record.metric.glob_name] = record.metric.step_metric
         items = record.history.item
         rows.append({it.key or it.nested_key[0]: json.loads(it.value_json) for it in items})
     points = defaultdict(list)
     for row in rows:
         for key, value in row.items():
             if not key.startswith(("_", "hooklog/step")):
-                points[key].append((row[axes.get(key, "_step")], value))
+                matches = [axis for glob, axis in patterns.items() if fnmatchcase(key, glob)]
+                axis = axes.get(key) or next(filter(None, matches), "_step")
+                points[key].append((row[axis], value))
     return points
 
 

@@ -8,17 +8,18 @@ from hooklog.integration import printable
 
 
 def bad_argument(option: str, wanted: str, given: object, fix: str) -> InvalidLogError:
+    """Return the error for an argument `option` that should have been `wanted`."""
     shown = printable(f"{given!r:.80}")
     return InvalidLogError(None, option, f"`{option}` must be {wanted}, got {shown}.\n{fix}")
 
 
-def local_path(given: object) -> Path | None:
-    """Return where `given` leads, whatever the working folder becomes. None if it is no path."""
+def local_path(given: object, *, is_folder: bool) -> Path | None:
+    """Return `given` as an absolute path, or None if no such file or folder can be there."""
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or "://" in text or "\0" in text:
         return None
-    return Path(os.path.realpath(text))
-
-
-def can_be_folder(folder: Path) -> bool:
-    return next(path for path in (folder, *folder.parents) if os.path.exists(path)).is_dir()
+    path = Path(os.path.realpath(text))
+    existing = next(it for it in (path, *path.parents) if os.path.exists(it))
+    if existing == path and not is_folder:
+        return path if path.is_file() else None
+    return path if existing.is_dir() else None

@@ -2,20 +2,11 @@
 
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from numbers import Real
-from typing import NamedTuple, TextIO
+from typing import SupportsFloat, TextIO
 
 from hooklog import Record
 from hooklog.integration import printable
 from hooklog.sinks._arguments import bad_argument
-
-
-class _Seen(NamedTuple):
-    """Where a step key stood when it last came."""
-
-    stage_step: int
-    shift: int  # how far the step was ahead of the stage's own count
-    shown_until: int  # the first stage step for which no line stands yet
 
 
 class ConsoleSink:
@@ -31,7 +22,7 @@ class ConsoleSink:
     """
 
     def __init__(self, *, every: int = 50, file: TextIO | None = None) -> None:
-        if not _is_count(every):
+        if not (isinstance(every, SupportsFloat) and float(every) >= 0):
             raise bad_argument("every", "a number of steps", every, "Pass every=50, for example.")
         if file is not None:
             try:
@@ -41,7 +32,8 @@ class ConsoleSink:
                 raise bad_argument("file", "a file open for writing text", file, fix) from error
         self._every = every
         self._file = file
-        self._seen: dict[tuple[str, str], _Seen] = {}
+        # For each step key: its last record, and whether that stood for the step after it too.
+        self._last: dict[tuple[str, str], tuple[Record, bool]] = {}
         self._columns: dict[tuple[str, str], dict[str, int]] = {}
 
     def __call__(self, record: Record) -> None:
@@ -66,19 +58,14 @@ class ConsoleSink:
 
     def _is_due(self, key: str, record: Record) -> bool:
         """Note that `key` has come. Each key counts alone, since a rare one misses round steps."""
-        now, shift = record.stage_step, record.step - record.stage_step
-        seen = self._seen.get((record.stage, key))
-        if seen is None or now < seen.stage_step:
-            is_due, shown_until = True, now + 1
-        else:
-            # The step that is printed should be round, unless it counts tokens or stands still.
-            first_unshown = seen.shown_until + (shift if shift == seen.shift else 0)
-            round_step = seen.shown_until + -first_unshown % self._every
-            next_record = now + min(now - seen.stage_step, self._every)
-            is_due = round_step < next_record
-            shown_until = next_record if is_due else seen.shown_until
-        self._seen[record.stage, key] = _Seen(now, shift, shown_until)
-        return is_due
+        last, was_window = self._last.get((record.stage, key), (record, False))
+        gap = record.stage_step - last.stage_step
+        is_window = gap > 1  # the window that ends at 49 is the last before 50
+        self._last[record.stage, key] = record, is_window
+        # The step that is printed should be round, unless it counts tokens or stands still.
+        now = record.step if record.step - last.step == gap else record.stage_step
+        before = now - gap + was_window
+        return last is record or gap < 0 or (now + is_window) // self._every > before // self._every
 
 
 def _above_bars(file: TextIO) -> AbstractContextManager[object]:
@@ -93,7 +80,3 @@ def _above_bars(file: TextIO) -> AbstractContextManager[object]:
 
 def _short(value: float) -> str:
     return f"{value:.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
-
-
-def _is_count(every: object) -> bool:
-    return isinstance(every, Real) and float(every) >= 0

@@ -2,14 +2,15 @@
 
 import csv
 import io
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
+from itertools import zip_longest
 
 from hooklog import Record
 from hooklog.integration import printable
+from hooklog.sinks._attempt import Row
 from hooklog.sinks._file import LEVELS, FileSink
-from hooklog.sinks._repeats import Row
 
 _FIXED = ["level", "stage", "step", "epoch"]
 # If new keys still come after so many rewrites, the file gets spare columns.
@@ -29,12 +30,20 @@ class CsvSink(FileSink):
         InvalidLogError: `path` cannot be a local file, or holds a file of another kind.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path)
-        self._rewrites = 0
+    _rewrites = 0
 
-    def _parser(self) -> Callable[[str], Row | None]:
-        return _Parser()
+    def _parse(self, lines: Iterator[str]) -> Iterator[Row]:
+        keys = None
+        for line in lines:
+            cells = [cell.strip() for cell in next(csv.reader([line.rstrip()]), [])]
+            if not any(cells):
+                continue
+            if keys is None:
+                keys = _keys_in(cells)
+            elif len(cells) < len(_FIXED) + len(keys) and not line.endswith("\n"):
+                raise ValueError("it was cut off")
+            else:
+                yield _row_of(cells, keys)
 
     def _start_file(self, keys: list[str]) -> bytes:
         self._columns = dict.fromkeys(keys, ",")  # each with its empty cell
@@ -55,7 +64,6 @@ class CsvSink(FileSink):
 
     def _add_columns(self, keys: list[str]) -> None:
         """Name spare columns if the header has room, and otherwise widen each row."""
-        size, self._size = self._size, -1  # if this fails, the layout is not the file's
         width = len(self._columns) + self._spare
         self._columns = dict.fromkeys(keys, ",")
         self._spare = max(width - len(keys), 0)
@@ -64,8 +72,6 @@ class CsvSink(FileSink):
             if self._spare and len(self._header()) <= room:
                 file.seek(0)
                 file.write(self._header().ljust(room))
-                file.flush()
-                self._size = size
                 return
         self._rewrites += 1
         if self._rewrites > _EXACT_REWRITES:
@@ -82,36 +88,19 @@ class CsvSink(FileSink):
                 yield block.replace(b"\n", b"," * added + b"\n")
 
 
-class _Parser:
-    """Reads the lines of one file, also as a spreadsheet has saved them."""
-
-    def __init__(self) -> None:
-        self._keys: list[str] | None = None
-
-    def __call__(self, line: str) -> Row | None:
+def _row_of(cells: list[str], keys: list[str]) -> Row:
+    if len(cells) < len(_FIXED) or cells[0] not in LEVELS:
+        raise ValueError("it does not start with a level, a stage, a step and an epoch")
+    level, stage, step, epoch, *cells = cells
+    values = {key: cell for key, cell in zip_longest(keys, cells, fillvalue="") if cell}
+    if "" in values:
+        raise ValueError("it has a value in a column with no name")
+    for key, cell in values.items():
         try:
-            cells = [cell.strip() for cell in next(csv.reader([line.rstrip()]), [])]
-        except csv.Error as error:
-            raise ValueError(f"it is not CSV ({error})") from None
-        if not any(cells):
-            return None
-        if self._keys is None:
-            self._keys = _keys_in(cells)
-            return None
-        if len(cells) < len(_FIXED) + len(self._keys) and not line.endswith("\n"):
-            raise ValueError("it was cut off")
-        if len(cells) < len(_FIXED) or cells[0] not in LEVELS:
-            raise ValueError("it does not start with a level, a stage, a step and an epoch")
-        level, stage, step, epoch, *cells = cells
-        values = {key: cell for key, cell in zip(self._keys, cells, strict=False) if cell}
-        if "" in values or any(cells[len(self._keys) :]):
-            raise ValueError("it has a value in a column with no name")
-        for key, cell in values.items():
-            try:
-                float(cell)
-            except ValueError:
-                raise ValueError(f"`{key}` is {cell!r:.40}, not a number such as 0.5") from None
-        return Row(level, _from_cell(stage), _count(step), _count(epoch), values)
+            float(cell)
+        except ValueError:
+            raise ValueError(f"`{key}` is {cell!r:.40}, not a number such as 0.5") from None
+    return Row(level, _from_cell(stage), _count(step), _count(epoch), values)
 
 
 def _keys_in(header: list[str]) -> list[str]:
@@ -129,11 +118,9 @@ def _count(cell: str) -> int:
     """Return a step or an epoch, which a spreadsheet may have saved as 3.0 or 1E+11."""
     if cell.isdecimal():
         return int(cell)
-    try:
+    with suppress(ValueError):
         if float(cell).is_integer():
             return int(float(cell))
-    except ValueError:
-        pass
     raise ValueError(f"{cell!r:.40} is not the number of a step or an epoch")
 
 

@@ -1,12 +1,12 @@
 """JSON Lines."""
 
 import json
-import math
-from collections.abc import Callable
+from collections.abc import Iterator
+from math import isfinite
 
 from hooklog import Record
+from hooklog.sinks._attempt import Row
 from hooklog.sinks._file import LEVELS, FileSink
-from hooklog.sinks._repeats import Row
 
 _MEMBERS = {"level": str, "stage": str, "step": int, "epoch": int, "values": dict}
 
@@ -26,32 +26,21 @@ class JsonlSink(FileSink):
         InvalidLogError: `path` cannot be a local file, or holds a file of another kind.
     """
 
-    def _parser(self) -> Callable[[str], Row | None]:
-        return _parse
-
-    def _start_file(self, keys: list[str]) -> bytes:
-        return b""
+    def _parse(self, lines: Iterator[str]) -> Iterator[Row]:
+        for line in filter(str.strip, lines):
+            try:
+                found = json.loads(line)
+            except (ValueError, RecursionError):
+                raise ValueError("it is not a whole JSON object") from None
+            types = {name: type(found[name]) for name in found} if isinstance(found, dict) else None
+            if types != _MEMBERS or found["level"] not in LEVELS:
+                raise ValueError("a row has just a level, a stage, a step, an epoch and values")
+            yield Row(**found)
 
     def _line(self, row: Row | Record) -> bytes:
-        values = {key: _as_strict_json(value) for key, value in row.values.items()}
+        values = {
+            key: json.dumps(value) if isinstance(value, float) and not isfinite(value) else value
+            for key, value in row.values.items()
+        }
         members = Row(row.level, row.stage, row.step, row.epoch, values)._asdict()
         return f"{json.dumps(members)}\n".encode()
-
-
-def _as_strict_json(value: object) -> object:
-    if isinstance(value, float) and not math.isfinite(value):
-        return json.dumps(value)
-    return value
-
-
-def _parse(line: str) -> Row | None:
-    if not line.strip():
-        return None
-    try:
-        found = json.loads(line)
-    except (ValueError, RecursionError):
-        raise ValueError("it is not a whole JSON object") from None
-    types = {name: type(found[name]) for name in found} if isinstance(found, dict) else None
-    if types != _MEMBERS or found["level"] not in LEVELS:
-        raise ValueError("a row has a level, a stage, a step, an epoch and values, and no more")
-    return Row(**found)

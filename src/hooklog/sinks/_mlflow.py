@@ -69,30 +69,26 @@ class MlflowNames:
     def __init__(self, client: Any = None, run_id: str | None = None) -> None:
         self._client, self._run_id = client, run_id
         self._names = SeriesNames(clean=self._clean)
-        self._has_looked = self._is_file_store = False
-        self._files: set[str] = set()
-        self._folders: set[str] = set()
+        self._paths: set[str] = set()  # the files, and the folders with a slash at the end
+        self._is_file_store: bool | None = None  # None: not looked at for this record yet
 
     def of(self, record: Record) -> dict[str, float]:
         """Return the values of `record` under the names of their series."""
-        self._has_looked = False
+        self._is_file_store = None
         return self._names.of(record)
 
     def _clean(self, name: str) -> str:
         name = mlflow_name(name)
-        if not self._has_looked:
+        if self._is_file_store is None:
             self._look_at_run()
-        if not self._is_file_store:
-            return name
-        while True:
-            file = next((it for it in _folders_of(name) if it in self._files), None)
-            if file is not None:
-                name = f"{file}_{name[len(file) + 1 :]}"
-            elif name in self._folders:
+        if self._is_file_store:
+            for slash in re.finditer("/", name):
+                if (folder := name[: slash.start()]) in self._paths:
+                    name = f"{folder}_{name[slash.end() :]}"
+            while f"{name}/" in self._paths:
                 name = mlflow_name(f"{name}_")
-            else:
-                self._note(name)
-                return name
+            self._add_path(name)
+        return name
 
     def _look_at_run(self) -> None:
         """Note the names that the script, another sink or an earlier attempt has logged."""
@@ -103,16 +99,11 @@ class MlflowNames:
         if self._is_file_store and (self._run_id or mlflow.active_run()):
             run_id = self._run_id or mlflow.active_run().info.run_id
             for name in (self._client or mlflow).get_run(run_id).data.metrics:
-                self._note(name)
-        self._has_looked = True
+                self._add_path(name)
 
-    def _note(self, name: str) -> None:
-        self._files.add(name)
-        self._folders.update(_folders_of(name))
-
-
-def _folders_of(name: str) -> list[str]:
-    return [name[:at] for at, character in enumerate(name) if character == "/"]
+    def _add_path(self, name: str) -> None:
+        self._paths.add(name)
+        self._paths.update(name[: slash.end()] for slash in re.finditer("/", name))
 
 
 def mlflow_name(name: str) -> str:

@@ -37,8 +37,8 @@ class TrackerSink:
         self._log = log
         self._wandb_run = owner if counts_rows(owner) else None
         self._names = MlflowNames() if is_mlflow else SeriesNames()
-        self._highest_steps: dict[str | None, int] = {}
-        self._last_points: dict[str, tuple[int, float]] = {}
+        self._highest_steps: dict[str | None, int] = {}  # by axis
+        self._last_points: dict[str, tuple[int, float]] = {}  # by series
         self._reporter = Reporter()
 
     def __call__(self, record: Record) -> None:
@@ -46,6 +46,12 @@ class TrackerSink:
         values, axis = self._names.of(record), self._axis_of(record)
         step = self._highest_steps[axis] = max(self._highest_steps.get(axis, 0), record.step)
         self._log(values, step=step)
+        overwritten = None
+        for name, value in values.items():
+            last_step, last_value = self._last_points.get(name, (None, value))
+            self._last_points[name] = step, value
+            if last_step == step and last_value != value:
+                overwritten = overwritten or name
         # The warnings come last, since a filter may turn them into errors.
         if step > record.step:
             self._reporter.warn(
@@ -54,8 +60,13 @@ class TrackerSink:
                 "counter that only grows, or use WandbSink or MlflowSink, which take any step.",
                 "step went back",
             )
-        elif record.level != "summary":
-            self._warn_if_overwritten(values, step)
+        elif overwritten and record.level != "summary":
+            self._reporter.warn(
+                f"`{printable(overwritten)}` has a second value at step {step}, and W&B and "
+                "TensorBoard show only the last.\nLog it with on_step=False, pass end_step() "
+                "a new step for each value, or use WandbSink or MlflowSink, which keep all.",
+                "overwritten",
+            )
         if self._wandb_run is not None and self._wandb_run.step > step:
             self._reporter.warn(
                 f"W&B drops the values of step {step}, because other calls of run.log() have moved "
@@ -66,15 +77,3 @@ class TrackerSink:
     def _axis_of(self, record: Record) -> str | None:
         """Return the name of the axis on which steps may not go back. Most trackers have one."""
         return None
-
-    def _warn_if_overwritten(self, values: dict[str, float], step: int) -> None:
-        for name, value in values.items():
-            last_step, last_value = self._last_points.get(name, (None, value))
-            self._last_points[name] = step, value
-            if last_step == step and last_value != value:
-                self._reporter.warn(
-                    f"`{printable(name)}` has a second value at step {step}, and W&B and "
-                    "TensorBoard show only the last.\nLog it with on_step=False, pass end_step() "
-                    "a new step for each value, or use WandbSink or MlflowSink, which keep all.",
-                    "overwritten",
-                )
