@@ -48,13 +48,14 @@ class FileSink(ABC):
             OSError: The write failed. The file stays readable, and later records are written.
         """
         with self._lock:
-            while not self._attempt.takes(record):
+            attempt = self._attempt
+            if not attempt.takes(record):
                 self._close()
-                self._attempt = Attempt()
+                attempt = self._attempt = Attempt()
+                attempt.takes(record)
             if perf_counter() > self._next_look:
                 self._close_if_changed()
             try:
-                attempt = self._attempt
                 if self._file is None or (attempt.old_steps and attempt.may_repeat(record)):
                     self._catch_up(record)
                 line = self._line(record)
@@ -108,7 +109,8 @@ class FileSink(ABC):
             head = self._start_file(list(keys))
             lines = map(self._line, attempt.without_repeats(self._read(), record))
             self._replace(itertools.chain([head], lines), drops_rows=dropped > 0)
-        attempt.old_rows = kept if attempt.old_rows is None else max(attempt.old_rows - dropped, 0)
+        own_rows = 0 if attempt.old_rows is None else max(self._rows_read - attempt.old_rows, 0)
+        attempt.old_rows = max(kept - own_rows, 0)
         attempt.old_steps = steps
 
     def _read(self) -> Iterator[Row]:

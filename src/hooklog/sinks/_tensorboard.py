@@ -62,8 +62,9 @@ class TensorBoardSink(TrackerSink):
         if record.step >= 2**63:
             problem = f"TensorBoard takes steps below 2**63, got {record.step}."
             raise InvalidLogError(None, "step", f"{problem}\nCount the steps in larger units.")
-        while not self._attempt.takes(record):
+        if not self._attempt.takes(record):
             self._begin_attempt(is_resume=False)
+            self._attempt.takes(record)
         if self._path is None:
             self._path = self._new_file()
         # A script may log a summary before it loads its checkpoint.

@@ -79,14 +79,7 @@ class _Rows:
         self._make_room(values, columns)
         for name in values:
             if name not in self._axes:
-                self._axes[name] = _STEP
-                # W&B applies the script's `define_metric("val/*")` to a name when its first row
-                # ends, and only if it has no definition by then. So ours has to come afterwards.
-                # A summary cannot wait for that, since it is mostly in the last row.
-                if record.level == "summary":
-                    self._tell_axis(name)
-                else:
-                    self._untold.add(name)
+                self._add_series(name, record)
             if record.level == "step" and self._axes[name] == _STEP:
                 last = self._last_records.get(name, record)
                 self._last_records[name] = record
@@ -95,6 +88,18 @@ class _Rows:
                     self._tell_axis(name)
         self._run.log(values | columns, commit=False)
         self._row |= values | columns
+
+    def _add_series(self, name: str, record: Record) -> None:
+        """Give a new series its axis, as a rule once its first row has ended.
+
+        W&B applies the script's `define_metric("val/*")` at that moment, and only to a name that
+        has no definition yet. A summary cannot wait, since it is mostly in the last row.
+        """
+        self._axes[name] = _STEP
+        if record.level == "summary":
+            self._tell_axis(name)
+        else:
+            self._untold.add(name)
 
     def _tell_axis(self, name: str) -> None:
         if not any(name == it or fnmatchcase(name, it) for it in self._with_own_axis):
