@@ -20,20 +20,18 @@ class Row(NamedTuple):
 class Attempt:
     """A run from its start or a resume, until it ends or goes back.
 
-    Args:
-        readings: If it has loaded a state: what had been delivered last when that was saved.
-
     Attributes:
+        readings: If it has loaded a state: what had been delivered last when that was saved.
         old_rows: How many of the file's rows are earlier attempts'. None: all.
         old_steps: The highest step in the file, for each level and stage that may repeat rows.
         has_copy: Whether what the file held before has been kept.
     """
 
     def __init__(self, readings: list[Reading] | None = None) -> None:
+        self.readings = readings
         self.old_rows: int | None = None
         self.old_steps: dict[tuple[str, str], int] = {}
         self.has_copy = False
-        self._readings = readings
         self._last: dict[tuple[str, str], Record] = {}  # by level and stage
         self._training_stages = {"train"}  # and each stage whose step has been seen to rise
         self._looked_for: set[tuple[object, ...]] = set()
@@ -102,7 +100,7 @@ class Attempt:
 
         An epoch that was cut short has its row at an earlier step than the whole epoch's record.
         """
-        if record.level != "epoch" or self._readings is None:
+        if record.level != "epoch" or self.readings is None:
             return record.step
-        saved = [it.step for it in self._readings if (it.level, it.stage) == record[:2]]
+        saved = [it.step for it in self.readings if (it.level, it.stage) == record[:2]]
         return min(record.step, max(saved, default=-1) + 1)

@@ -42,15 +42,17 @@ class TensorBoardSink(TrackerSink):
         super().__init__(self._write)
         self._log_dir = folder
         self._names = SeriesNames(clean=_as_utf8)
-        self._begin_attempt(is_resume=False)
+        self._begin_attempt()
 
-    def _begin_attempt(self, *, is_resume: bool) -> None:
-        """Go on in a new file, as a new sink would."""
-        self._attempt, self._is_resume = Attempt(), is_resume
+    def _begin_attempt(self, readings: list[Reading] | None = None) -> None:
+        """Go on in a new file, as a new sink would. `readings` are those of a loaded state."""
+        self._attempt = Attempt(readings)
         self._path: Path | None = None
         self._old_steps: dict[str, int] = {}  # the highest of each series that must stay in view
         self._highest_steps.clear()
         self._last_points.clear()
+
+    _note_resume = _begin_attempt  # the logbook calls it
 
     def __call__(self, record: Record) -> None:
         """Write the values of `record`.
@@ -63,22 +65,24 @@ class TensorBoardSink(TrackerSink):
             problem = f"TensorBoard takes steps below 2**63, got {record.step}."
             raise InvalidLogError(None, "step", f"{problem}\nCount the steps in larger units.")
         if not self._attempt.takes(record):
-            self._begin_attempt(is_resume=False)
+            self._begin_attempt()
             self._attempt.takes(record)
         if self._path is None:
             self._path = self._new_file()
         # A script may log a summary before it loads its checkpoint.
         if self._old_steps and record.level != "summary":
-            start = 0 if record.step == record.stage_step else record.step  # 0: the logbook counts
-            if any(start <= self._old_steps.get(name, -1) for name in self._names.of(record)):
-                folder = self._log_dir / f"rerun-{self._reruns() + 1}"
-                folder.mkdir()
-                self._path, self._old_steps = self._path.rename(folder / self._path.name), {}
+            self._path = self._spare_old_points(self._path, record)
         super().__call__(record)
 
-    def _note_resume(self, readings: list[Reading]) -> None:
-        """The logbook has loaded a state. One that had delivered nothing has no curves yet."""
-        self._begin_attempt(is_resume=bool(readings))
+    def _spare_old_points(self, path: Path, record: Record) -> Path:
+        """Move the file to a new subfolder if `record` would run into an earlier run's curve."""
+        start = 0 if record.step == record.stage_step else record.step  # the logbook counts from 0
+        if all(start > self._old_steps.get(name, -1) for name in self._names.of(record)):
+            return path
+        folder = self._log_dir / f"rerun-{self._reruns() + 1}"
+        folder.mkdir()
+        self._old_steps = {}
+        return path.rename(folder / path.name)
 
     def _axis_of(self, record: Record) -> str | None:
         return None if record.level == "summary" else record.stage
@@ -92,7 +96,7 @@ class TensorBoardSink(TrackerSink):
         folder = self._log_dir / f"rerun-{self._reruns()}" if self._reruns() else self._log_dir
         folder.mkdir(parents=True, exist_ok=True)
         older = list(folder.glob("*tfevents*"))
-        for path in [] if self._is_resume else older:
+        for path in older if self._attempt.readings is None else ():
             for name, step in _points(path):
                 self._old_steps[name] = max(self._old_steps.get(name, 0), step)
         self._has_older_files = bool(older)
