@@ -22,7 +22,6 @@ def patch(session: Session, keras: Any) -> None:
         return
     for name in ("EarlyStopping", "ModelCheckpoint", "ReduceLROnPlateau"):
         catch_refusals(session, "Keras", getattr(keras.callbacks, name))
-    keras.callbacks.RemoteMonitor.on_epoch_end = keras.callbacks.Callback.on_epoch_end
     # Keras's own `max_steps_per_epoch` would split a whole array into that many huge batches.
     iterator = keras.src.trainers.epoch_iterator.EpochIterator
     iterator.max_batches = session.batches

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import hooklog
-from hooklog._dry_run import warden
+from hooklog._dry_run import trackers, warden
 from hooklog._dry_run.files.overlay import make_stubs
 from hooklog._dry_run.files.programs import python_path
 
@@ -40,17 +40,6 @@ finally:
             os._exit(2)
 """
 
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "WANDB_LOG_MODEL": "false",
-    "WANDB_ERROR_REPORTING": "false",
-    "MLFLOW_ALLOW_FILE_STORE": "true",
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "CLEARML_OFFLINE_MODE": "1",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "SWANLAB_MODE": "disabled",
-}
 # Compilers and other programs write to these, and cannot be led through the overlay.
 _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "WANDB_CACHE_DIR")
 
@@ -79,7 +68,7 @@ def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int,
 def _environment(folder: Path) -> dict[str, str]:
     return {
         **os.environ,
-        **_TRACKERS_OFF,
+        **trackers.VARIABLES,
         **dict.fromkeys(_CACHES, f"{folder}/cache"),
         "TMPDIR": f"{folder}/tmp",
         "HOOKLOG_DRY_RUN": str(folder),

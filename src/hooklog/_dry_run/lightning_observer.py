@@ -77,7 +77,7 @@ class LightningObserver(Observer):
         if (schedule := self._schedule) is None:
             return
         rules = self._validator.registry
-        source = FitKeys(LightningRun(self.trainer, self.package, rules, is_training=False))
+        source = FitKeys(LightningRun(self.trainer, self.package, rules))
         source.add([key for key in self._arrivals if not source.exactly(key)])
         logged = []
         for name, (moment, epoch) in self._arrivals.items():

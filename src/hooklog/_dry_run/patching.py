@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import reduce, wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from itertools import islice
@@ -84,6 +84,14 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
         setattr(owner, name, type(raw)(wrapper) if is_marked else wrapper)
 
     return install
+
+
+def wrap_if_present(module: object, dotted: str, around: Function) -> None:
+    """Like `wrap`, for a name such as "Class.method" that some versions of `module` lack."""
+    *parents, name = dotted.split(".")
+    owner = reduce(lambda it, part: getattr(it, part, None), parents, module)
+    if owner is not None and hasattr(owner, name):
+        wrap(owner, name)(around)
 
 
 def rewrite(owner: object, name: str, /, **changes: Callable[[Any], Any]) -> None:

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 
 from hooklog._core.errors import HookLogError
 from hooklog._core.reporter import Reporter
+from hooklog._dry_run import trackers
 from hooklog._dry_run.files import libraries, programs
 from hooklog._dry_run.files.overlay import Overlay
 from hooklog._dry_run.patching import AfterImport, Function, wrap
@@ -23,7 +24,6 @@ _PATCHES = {
     "torch.utils.data.dataloader": "loaders:patch_torch",
     "torch.optim.optimizer": "loaders:stop_unknown_loops",
     "ignite.engine.engine": "loaders:patch_ignite",
-    "wandb": "trackers:disable_wandb",
     "mlflow.tracking.registry": "trackers:replace_mlflow_servers",
     "mlflow.store.artifact.artifact_repository_registry": "trackers:keep_mlflow_artifacts",
 }
@@ -43,6 +43,8 @@ def install(overlay: Overlay, batches: int, epochs: int) -> None:
     finder.add("fsspec.spec", partial(libraries.patch_fsspec, overlay))
     for module, rows in libraries.FUNCTIONS.items():
         finder.add(module, partial(libraries.patch_functions, overlay, rows))
+    for module in trackers.SWITCHES:
+        finder.add(module, trackers.switch_off)
     for module, name in _PATCHES.items():
         finder.add(module, partial(patch, name))
     sys.meta_path.insert(0, finder)

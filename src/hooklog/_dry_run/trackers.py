@@ -1,20 +1,46 @@
-"""Keeps the script's values from the servers of experiment trackers."""
+"""Keeps the script's values and models from the servers of trackers and from the Hub."""
 
 from contextlib import suppress
 from typing import Any
-from unittest import mock
 from urllib.parse import urlparse
 
-from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.patching import Function, wrap, wrap_if_present
 from hooklog._dry_run.session import Session
 
+# These also reach programs that are not Python.
+VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "WANDB_LOG_MODEL": "false",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "CLEARML_OFFLINE_MODE": "1",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "SWANLAB_MODE": "disabled",
+}
+# For each module: a function, and the arguments that it gets whatever the script passes. With
+# None, the function is not called at all.
+SWITCHES: dict[str, tuple[str, dict[str, object] | None]] = {
+    "wandb": ("init", {"mode": "disabled"}),
+    "comet_ml": ("Experiment.__init__", {"disabled": True}),
+    "neptune": ("Run.__init__", {"mode": "debug"}),
+    "swanlab": ("init", {"mode": "disabled"}),
+    "keras": ("callbacks.RemoteMonitor.on_epoch_end", None),
+    "transformers.trainer": ("Trainer.push_to_hub", None),
+    "transformers.utils.hub": ("PushToHubMixin.push_to_hub", None),
+    "huggingface_hub.hub_mixin": ("ModelHubMixin.push_to_hub", None),
+}
 
-def disable_wandb(session: Session, wandb: Any) -> None:
-    """A `mode` that the script passes would win over the environment's."""
 
-    @wrap(wandb, "init")
-    def init(original: Function, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "mode": "disabled"})
+def switch_off(module: Any) -> None:
+    """Change the function that `SWITCHES` has for `module`."""
+    dotted, forced = SWITCHES[module.__name__]
+
+    def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return None if forced is None else original(*args, **kwargs | forced)
+
+    wrap_if_present(module, dotted, call)
 
 
 def replace_mlflow_servers(session: Session, module: Any) -> None:
@@ -48,6 +74,8 @@ def _is_local(uri: str) -> bool:
 
 def _lenient_store(folder: str) -> Any:
     """MLflow's file store, which also takes what only a server would."""
+    from unittest import mock  # slow to import
+
     from mlflow.store.tracking.file_store import FileStore
 
     store: Any = FileStore(folder, folder)  # type: ignore[no-untyped-call]

@@ -57,7 +57,6 @@ def _switch_off_servers(module: Any) -> None:
         return args
 
     rewrite(module.Trainer, "__init__", args=without_hub)
-    module.Trainer.push_to_hub = lambda *_, **__: None
 
     @wrap(module.CallbackHandler, "add_callback")
     def add_callback(original: Function, handler: Any, callback: Any) -> None:

@@ -51,7 +51,7 @@ sound.save_metrics("eval", {"rows": 1})
 sound.push_to_hub()
 sizes = {"hidden_size": 2, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 2}
 Trainer(BertModel(BertConfig(**sizes)), TrainingArguments(report_to="none")).save_model("final")
-AutoModel.from_pretrained("final")
+AutoModel.from_pretrained("final").push_to_hub("someone/final")  # offline, a real push fails
 
 build("ByBatch", metric_for_best_model="rows", batch_eval_metrics=True).train()
 build(

@@ -3,12 +3,12 @@
 import os
 import shutil
 import sys
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 from urllib.parse import quote, unquote
 
 from hooklog._dry_run.files.overlay import Overlay
-from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.patching import Function, wrap, wrap_if_present
 
 _Row = tuple[str, int, str, str]
 
@@ -148,10 +148,7 @@ class _Paths:
 def patch_functions(overlay: Overlay, rows: list[_Row], module: Any) -> None:
     """Redirect the functions that `FUNCTIONS` lists for a module."""
     for row in rows:
-        *parents, name = row[0].split(".")
-        owner = reduce(lambda it, part: getattr(it, part, None), parents, module)
-        if owner is not None and hasattr(owner, name):
-            wrap(owner, name)(partial(_call, _Paths(overlay), row))
+        wrap_if_present(module, row[0], partial(_call, _Paths(overlay), row))
 
 
 def _call(paths: _Paths, row: _Row, original: Function, /, *given: Any, **kwargs: Any) -> Any:
