@@ -42,12 +42,15 @@ def patch(session: Session, keras: Any) -> None:
         call.apply_defaults()
         real = dict(call.arguments)
         with _KerasObserver(session, model, real) as observer:
-            callbacks = [*keras.tree.flatten(real["callbacks"] or []), observer.counter(keras)]
+            counter = keras.callbacks.LambdaCallback(
+                on_epoch_begin=observer.start_epoch, on_train_batch_begin=observer.count_step
+            )
+            callbacks = [*keras.tree.flatten(real["callbacks"] or []), counter]
             observer.watch(callbacks)
             epochs = min(real["epochs"], real["initial_epoch"] + session.epochs)
             call.arguments.update(callbacks=callbacks, epochs=epochs, validation_freq=1)
             history = original(*call.args, **call.kwargs)
-            observer.judge()
+            observer.judge(callbacks)
             return history
 
 
@@ -60,43 +63,27 @@ class _KerasObserver(Observer):
         self._received: set[tuple[int, str]] = set()  # a callback's id, and a key that it got
         self._names: dict[str, set[str]] = {hook: set() for hook in _LEVELS}  # all that `logs` had
 
-    def counter(self, keras: Any) -> Any:
-        """A callback that counts the epochs and steps."""
-
-        def count(name: str, *_: object, **__: object) -> None:
-            setattr(self.run, name, getattr(self.run, name) + 1)
-
-        return keras.callbacks.LambdaCallback(
-            on_epoch_begin=partial(count, "epochs"), on_train_batch_begin=partial(count, "steps")
-        )
-
     def watch(self, callbacks: list[Any]) -> None:
         """Stand between Keras and each callback."""
-        for callback in _flatten(callbacks):
+        for callback in _unpack(callbacks):
             for hook in _LEVELS:
                 spy = partial(self._call, callback, hook, getattr(callback, hook))
                 self.override(callback, **{hook: spy})
             if _hook_of(callback) == "on_train_batch_end":  # so that its file exists afterwards
                 self.override(callback, save_freq=1)
 
-    def judge(self) -> None:
+    def judge(self, callbacks: list[Any]) -> None:
         """Hold each monitor against the keys that came, and against the real schedule."""
-        pairs = [(it, w) for it in _flatten(self._real["callbacks"]) for w in _monitors_of(it)]
+        pairs = [(it, watch) for it in _unpack(callbacks) for watch in _monitors_of(it)]
         watches = [watch for _, watch in pairs]
-        validates = self._real["validation_data"] is not None or self._real["validation_split"]
         for callback, watch in pairs:
-            was_fed = (id(callback), watch.key) in self._received
-            hook, absent = _hook_of(callback), NOT_SEEN
+            hook = _hook_of(callback)
             logged = [Logged(key) for key in self._names[hook] - {watch.key}]
+            seen = self.keys[watch.key] if (id(callback), watch.key) in self._received else None
             if watch.key in self.keys:
-                obstacle = self._too_rare(watch) if was_fed else self._not_received(watch, hook)
+                obstacle = self._too_rare(watch) if seen else self._not_received(watch, hook)
                 logged.append(Logged(watch.key, obstacle=obstacle))
-            elif watch.key.startswith("val_") and not validates:
-                absent = absent._replace(
-                    fix="Pass `validation_data` or `validation_split` to fit()."
-                )
-            seen = self.keys[watch.key] if was_fed else None
-            self.add_monitor(watch, logged, watches, seen, absent)
+            self.add_monitor(watch, logged, watches, seen, self._why_absent(watch))
 
     def _call(self, callback: Any, hook: str, method: Function, at: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
@@ -118,6 +105,12 @@ class _KerasObserver(Observer):
             self.add_keys([key], *((hook, "train") if by_callback else own), _LEVELS[hook])
             self._names[hook].add(key)
 
+    def _why_absent(self, watch: Watch) -> Obstacle:
+        validates = self._real["validation_data"] is not None or self._real["validation_split"]
+        if validates or not watch.key.startswith("val_"):
+            return NOT_SEEN
+        return NOT_SEEN._replace(fix="Pass `validation_data` or `validation_split` to fit().")
+
     def _not_received(self, watch: Watch, hook: str) -> Obstacle:
         if watch.key in self._names[hook]:
             why = "which a later callback in the list adds to `logs`"
@@ -127,9 +120,8 @@ class _KerasObserver(Observer):
 
     def _too_rare(self, watch: Watch) -> Obstacle | None:
         """The dry run validates in each epoch, which the real run need not."""
-        every, first, last = (
-            self._real[it] for it in ("validation_freq", "initial_epoch", "epochs")
-        )
+        every = self._real["validation_freq"]
+        first, last = self._real["initial_epoch"], self._real["epochs"]
         if isinstance(every, int):
             validations = last // every - first // every
         else:
@@ -144,15 +136,10 @@ class _KerasObserver(Observer):
         )
 
 
-def _flatten(callbacks: Any) -> Iterator[Any]:
+def _unpack(callbacks: list[Any]) -> Iterator[Any]:
     """A `CallbackList` and hooklog's own callback hold others."""
-    if isinstance(callbacks, list | tuple):
-        for callback in callbacks:
-            yield from _flatten(callback)
-    elif hasattr(callbacks, "callbacks"):
-        yield from _flatten(callbacks.callbacks)
-    elif callbacks is not None:
-        yield callbacks
+    for it in callbacks:
+        yield from _unpack(it.callbacks) if hasattr(it, "callbacks") else [it]
 
 
 def _hook_of(callback: Any) -> str:

@@ -103,7 +103,7 @@ class _Cutter:
     """
 
     def __init__(self, observer: LightningObserver) -> None:
-        self.observer, self.batches = observer, 0
+        self.observer = observer
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self.observer.read_schedule()
@@ -120,14 +120,12 @@ class _Cutter:
         override(trainer, log_every_n_steps=min(trainer.log_every_n_steps, 1))
 
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
-        self.batches = 0
+        self.observer.start_epoch()
         self.observer.look(Moment.EPOCH)
 
     def on_train_batch_start(self, trainer: Any, module: Any, *_: object) -> None:
         self.observer.look(Moment.STEP)
-        self.observer.run.epochs += self.batches == 0
-        self.observer.run.steps += 1
-        self.batches += 1
+        self.observer.count_step()
         self._end_epoch_if_due(trainer, trainer.global_step + 1)
 
     def on_train_batch_end(self, trainer: Any, module: Any, *_: object) -> None:
@@ -145,5 +143,6 @@ class _Cutter:
     def _end_epoch_if_due(self, trainer: Any, step: int) -> None:
         """As for a stream of unknown length: Lightning validates after the last batch."""
         trainer.val_check_batch = math.inf
-        if self.batches >= self.observer.session.batches or 0 < trainer.max_steps <= step:
+        is_full = self.observer.steps_in_epoch >= self.observer.session.batches
+        if is_full or 0 < trainer.max_steps <= step:
             trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True

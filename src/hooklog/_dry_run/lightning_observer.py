@@ -79,18 +79,12 @@ class LightningObserver(Observer):
         rules = self._validator.registry
         source = FitKeys(LightningRun(self.trainer, self.package, rules))
         source.add([key for key in self._arrivals if not source.exactly(key)])
-        logged = []
-        for name, (moment, epoch) in self._arrivals.items():
-            # The source tells a step counter, which a checkpoint may follow on purpose.
-            is_value = all(it.level == "step" for it in source.exactly(name))
-            is_of_step = is_value and self._key_for(name).level == "step"
-            logged.append(schedule.logged(name, moment, epoch, "step" if is_of_step else None))
         step_keys = [it.key for it in self.run.keys if (it.stage, it.level) == ("validate", "step")]
         for watch in schedule.watches:
             unseen = hidden(watch.key, self._arrivals, self._logger_keys, step_keys)
             seen = self._key_for(watch.key) if watch.key in self._arrivals else None
             absent = self._why_absent(watch, schedule, source)
-            facts = [self._if_late(watch, it) for it in logged]
+            facts = [self._logged(name, watch, schedule, source) for name in self._arrivals]
             self.add_monitor(watch, facts + unseen, schedule.watches, seen, absent)
         self._add_warnings(source.run.hook_findings() + read_findings(source))
 
@@ -150,9 +144,13 @@ class LightningObserver(Observer):
         found = self.keys.get(name) or self.keys.get(f"{stem}_epoch{mark}{loader}")
         return found or SeenKey(name, "callback_metrics", "fit", "unknown")
 
-    def _if_late(self, watch: Watch, logged: Logged) -> Logged:
-        """A key that the dry run's first epoch lacks is not merely waiting for a validation."""
-        moment, epoch = self._arrivals[logged.key]
+    def _logged(self, name: str, watch: Watch, schedule: Schedule, source: FitKeys) -> Logged:
+        """What the judge needs to know of a key that arrived."""
+        moment, epoch = self._arrivals[name]
+        # The source tells a step counter, which a checkpoint may follow on purpose.
+        is_value = all(it.level == "step" for it in source.exactly(name))
+        is_of_step = is_value and self._key_for(name).level == "step"
+        logged = schedule.logged(name, moment, epoch, "step" if is_of_step else None)
         # A real epoch has many more steps than ours, so a step's key may well come in the first.
         if moment is Moment.STEP or watch.due is None or watch.due[0] > epoch:
             return logged

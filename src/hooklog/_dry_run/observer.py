@@ -51,6 +51,7 @@ class Observer:
     def __init__(self, session: Session, framework: str, call: str, model: str) -> None:
         self.session, self.run = session, Run(framework, call, model)
         self.keys: dict[str, SeenKey] = {}  # the latest of each name
+        self.steps_in_epoch = 0
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
         self._faults: dict[tuple[str, ...], Fault] = {}
         self._missed: dict[str, Fault] = {}  # by key, until the judge says the same better
@@ -83,6 +84,16 @@ class Observer:
     def override(self, owner: object, **values: Any) -> None:
         """Give `owner` these attributes until the run ends."""
         self._undo.enter_context(mock.patch.multiple(owner, create=True, **values))
+
+    def start_epoch(self, *_: object, **__: object) -> None:
+        """Note that a training epoch begins. It counts from its first step."""
+        self.steps_in_epoch = 0
+
+    def count_step(self, *_: object, **__: object) -> None:
+        """Note a training step."""
+        self.run.epochs += self.steps_in_epoch == 0
+        self.run.steps += 1
+        self.steps_in_epoch += 1
 
     def add_keys(self, names: Iterable[object], hook: str, stage: str, level: str) -> None:
         """Note that values were logged under these names."""

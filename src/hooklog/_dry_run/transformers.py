@@ -22,8 +22,8 @@ def patch(session: Session, module: Any) -> None:
     catch_refusals(session, "Transformers", module.TrainingArguments, "__post_init__")
     catch_refusals(session, "Transformers", module.Trainer)
     _TrainerObserver.intercept(session, module.CallbackHandler, "call_event")
-    _TrainerObserver.intercept(session, module.Trainer, "log")
-    _TrainerObserver.intercept(session, module.Trainer, "_report_to_hp_search")
+    for name in ("log", "evaluation_loop", "_report_to_hp_search"):
+        _TrainerObserver.intercept(session, module.Trainer, name)
 
     @wrap(module.Trainer, "train")
     def train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -41,13 +41,6 @@ def patch(session: Session, module: Any) -> None:
 
     wrap(module.Trainer, "evaluate")(evaluate)
     wrap(module.Trainer, "predict")(evaluate)
-
-    def cut(loader: Any) -> Any:
-        """The caller of `predict` needs a row for each sample."""
-        is_prediction = isinstance(session.observer, _TrainerObserver) and session.observer.predicts
-        return loader if is_prediction else FirstBatches(loader, session.batches)
-
-    rewrite(module.Trainer, "evaluation_loop", dataloader=cut)
 
 
 def _switch_off_servers(module: Any) -> None:
@@ -72,22 +65,24 @@ class _TrainerObserver(Observer):
         super().__init__(session, "Transformers", call, type(trainer.model).__name__)
         self.trainer = trainer
         self._hooks = ["log"]  # those in progress, the innermost last
-        self._steps_in_epoch = 0
         self._log_in_step_end: str | None = None  # the place of this step's call, if any
         self._dropped_rows: list[str] = []  # the place of the call that caused each
         self._metrics: set[str] = set()  # the keys that `metric_for_best_model` can name
         name = trainer.args.metric_for_best_model
         self._monitored = name and f"eval_{name.removeprefix('eval_')}"
 
-    @property
-    def predicts(self) -> bool:
-        return self._hooks[-1] == "predict"
-
     def evaluate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
         with mock.patch.object(self, "_hooks", [*self._hooks, original.__name__]):
             result = original(*args, **kwargs)
             self._add_new_keys(getattr(result, "metrics", None) or ())  # `predict` logs nothing
         return result
+
+    def evaluation_loop(
+        self, original: Function, trainer: Any, dataloader: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._hooks[-1] != "predict":  # whose caller needs a row for each sample
+            dataloader = FirstBatches(dataloader, self.session.batches)
+        return original(trainer, dataloader, *args, **kwargs)
 
     def call_event(
         self, original: Function, handler: Any, event: str, *args: Any, **kw: Any
@@ -111,9 +106,8 @@ class _TrainerObserver(Observer):
         self._add_new_keys(logs)
         for key in [key for key in logs if not _is_json(logs[key])]:
             message = f"`{key}` is a {type(logs[key]).__name__}, which no checkpoint can store."
-            self.add_fault(
-                "HL010", message, "Log float(value).", trainer.args.save_strategy != "no"
-            )
+            saves = trainer.args.save_strategy != "no"
+            self.add_fault("HL010", message, "Log float(value).", certain=saves)
             logs[key] = 0.0
         original(trainer, logs, *args, **kwargs)
 
@@ -140,15 +134,9 @@ class _TrainerObserver(Observer):
     def _judge_monitor(self, key: str) -> None:
         mode = "max" if self.trainer.args.greater_is_better else "min"
         watches = [Watch("metric_for_best_model", key, mode, verb="is")]
-        obstacle = None
-        if self._metrics and key not in self._metrics:
-            obstacle = Obstacle("which is only given to log()", "Return it from compute_metrics.")
-        elif self._first_evaluation() > self.trainer.state.max_steps:
-            fix = "Set `eval_strategy`, and an `eval_steps` and `eval_delay` that the run reaches."
-            obstacle = Obstacle("but no evaluation is due before the run ends", fix, certain=False)
         logged = [Logged(name) for name in self._metrics - {key}]
         if key in self.keys or not self._metrics:
-            logged.append(Logged(key, obstacle=obstacle))
+            logged.append(Logged(key, obstacle=self._obstacle_to(key)))
         seen = self.keys.get(key) if key in self._metrics else None
         self.add_monitor(watches[0], logged, watches, seen)
         # A plateau scheduler follows the same key, but has a mode of its own.
@@ -161,18 +149,15 @@ class _TrainerObserver(Observer):
         """End each epoch early, with all that the real run does now and then."""
         args, state = self.trainer.args, self.trainer.state
         if event == "on_train_begin" and state.global_step == 0:  # a resume counts in batches
-            self.override(
-                args, gradient_accumulation_steps=min(args.gradient_accumulation_steps, 2)
-            )
+            batches = min(args.gradient_accumulation_steps, 2)
+            self.override(args, gradient_accumulation_steps=batches)
         elif event == "on_epoch_begin":
-            self.run.epochs += 1
-            self._steps_in_epoch = 0
+            self.start_epoch()
         elif event == "on_step_end":
-            self.run.steps += 1
-            self._steps_in_epoch += 1
+            self.count_step()
             self._log_in_step_end = None
             control.should_log = args.logging_strategy != "no"
-            control.should_epoch_stop |= self._steps_in_epoch >= self.session.batches
+            control.should_epoch_stop |= self.steps_in_epoch >= self.session.batches
         elif event == "on_epoch_end":
             control.should_evaluate = args.eval_strategy != "no"
             control.should_save = args.save_strategy not in ("no", "best")
@@ -185,13 +170,19 @@ class _TrainerObserver(Observer):
         new = [key for key in logs if key != "epoch" and key not in self.keys]
         self.add_keys(new, hook, stage, "epoch" if is_summary else "step")
 
-    def _first_evaluation(self) -> float:
-        """The step of the real run's first evaluation."""
+    def _obstacle_to(self, key: str) -> Obstacle | None:
+        """What keeps a key that was seen from the real run's monitor, if anything does."""
+        if self._metrics and key not in self._metrics:
+            return Obstacle("which is only given to log()", "Return it from compute_metrics.")
         args, state = self.trainer.args, self.trainer.state
         delay = max(args.eval_delay or 0, 1)
         if args.eval_strategy == "steps":
-            return float(math.ceil(delay / state.eval_steps) * state.eval_steps)
-        return 0 if args.eval_strategy == "epoch" and delay <= state.num_train_epochs else math.inf
+            is_due = math.ceil(delay / state.eval_steps) * state.eval_steps <= state.max_steps
+        else:
+            is_due = args.eval_strategy == "epoch" and delay <= state.num_train_epochs
+        fix = "Set `eval_strategy`, and an `eval_steps` and `eval_delay` that the run reaches."
+        why = "but no evaluation is due before the run ends"
+        return None if is_due else Obstacle(why, fix, certain=False)
 
 
 def _is_json(value: object) -> bool:

@@ -77,15 +77,12 @@ def _watch(lifeline: int, folder: str, command: list[str]) -> int:
         signal.signal(number, lambda *_: script.kill())
     while script.poll() is None and not wait_for_stop():
         pass
-    deadline = time.monotonic() + _GRACE_SECONDS
-    while script.returncode == 0 and _has_children() and time.monotonic() < deadline:
-        if wait_for_stop():
-            break
+    deadline = time.monotonic() + (_GRACE_SECONDS if script.returncode == 0 else 0)
+    while time.monotonic() < deadline and _has_children() and not wait_for_stop():
+        pass
     script.kill()
     status = script.wait()
-    while _has_children():
-        _kill_children()
-        time.sleep(0.02)
+    _kill_children()
     if wait_for_stop():
         remove(folder)
     return status if status >= 0 else 128 - status
@@ -127,12 +124,14 @@ def _has_children() -> bool:
 
 
 def _kill_children() -> None:
-    """Their own children then become ours."""
-    for file in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            parent = (file / "stat").read_bytes().rpartition(b")")[2].split()[1]
-            if int(parent) == os.getpid():
-                os.kill(int(file.name), signal.SIGKILL)
+    """Their own children then become ours, and are killed in the next round."""
+    while _has_children():
+        for file in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                parent = (file / "stat").read_bytes().rpartition(b")")[2].split()[1]
+                if int(parent) == os.getpid():
+                    os.kill(int(file.name), signal.SIGKILL)
+        time.sleep(0.02)
 
 
 if __name__ == "__main__":

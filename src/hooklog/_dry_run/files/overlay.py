@@ -5,14 +5,15 @@ with a *stub* for each entry: a symbolic link to the real one. From then on the 
 the folder. So deleting or renaming an entry only touches its stub, and writing to a file first
 puts a copy in the stub's place.
 
-Each shadow comes into being in one atomic step, so processes need no lock. This module calls
-`posix`, whose functions stay as they are while those of `os` lead here.
+Each shadow comes into being in one atomic step, so processes need no lock. This module reaches
+the real files through `posix`, whose functions stay as they are while those of `os` lead here.
 """
 
 import errno
 import io
 import os
 import posix
+import shutil
 import stat
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -145,9 +146,9 @@ class Overlay:
         if self.owns(listing := self.listing(folder)):
             return listing
         draft, shadow = self._new_name(), self._shadow_path(folder)
-        _make_folders(f"{draft}/entries")
+        os.makedirs(f"{draft}/entries")
         make_stubs(folder, f"{draft}/entries")
-        _make_folders(shadow.removesuffix(_SHADOW))
+        os.makedirs(shadow.removesuffix(_SHADOW), exist_ok=True)
         try:
             posix.rename(draft, os.path.dirname(shadow))
         except OSError as error:
@@ -161,11 +162,8 @@ class Overlay:
         copy = f"{self.root}/copy-{real.st_dev}-{real.st_ino}"
         if kind_of(copy):
             return copy
-        with io.BufferedWriter(io.FileIO(draft, "x")) as target:
-            if keep:
-                with io.FileIO(path) as source:
-                    while block := source.read(2**20):
-                        target.write(block)
+        with io.FileIO(path if keep else os.devnull) as source, open(draft, "xb") as target:
+            shutil.copyfileobj(source, target)
         posix.chmod(draft, stat.S_IMODE(real.st_mode))
         posix.utime(draft, ns=(real.st_atime_ns, real.st_mtime_ns))
         with suppress(FileExistsError):
@@ -219,10 +217,3 @@ def _link_target(path: str) -> str:
         return posix.readlink(path)
     except OSError:
         return ""
-
-
-def _make_folders(path: str) -> None:
-    if not kind_of(path):
-        _make_folders(os.path.dirname(path))
-        with suppress(FileExistsError):
-            posix.mkdir(path)
