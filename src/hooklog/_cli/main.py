@@ -6,13 +6,19 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, suppress
+from importlib import import_module
 
-from hooklog._cli import check, diff, dry_run, rules, schema
 from hooklog._core.errors import HookLogError
 from hooklog._core.text import printable
 
-# Each has `configure(parser)` and `run(args)`, and loads its layer only inside `run`.
-_COMMANDS = {"check": check, "diff": diff, "dry-run": dry_run, "rules": rules, "schema": schema}
+# Each has a module here, with `configure(parser)` and `run(args)`. Only the named one is imported.
+_COMMANDS = {
+    "check": "Find logging faults without running the code.",
+    "diff": "Compare two recorded runs.",
+    "dry-run": "Run a script for a few batches, and report what it logs and what will fail.",
+    "rules": "Show the rules in force.",
+    "schema": "Print the JSON Schema of rule files, for editors.",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # With standard error closed, `print` would mix the notes into the output.
     with redirect_stderr(sys.stderr or io.StringIO()):
         try:
-            return _run(argv)
+            return _run(sys.argv[1:] if argv is None else argv)
         except HookLogError as error:
             _say(error)
         except KeyboardInterrupt:
@@ -42,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 2
 
 
-def _run(argv: Sequence[str] | None) -> int:
+def _run(argv: Sequence[str]) -> int:
     if sys.stdout is None:
         raise OSError("standard output is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -50,10 +56,14 @@ def _run(argv: Sequence[str] | None) -> int:
     parser = _Parser(prog="hooklog", description="Logging rules for training.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
-        module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name in argv:
+            module = import_module(f"hooklog._cli.{name.replace('-', '_')}")
+            module.configure(command)
+            command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    status: int = _COMMANDS[args.command].run(args)
+    status: int = args.run(args)
     sys.stdout.flush()
     return status
 
