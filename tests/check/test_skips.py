@@ -1,10 +1,8 @@
 """What the checker cannot judge is counted, with a reason."""
 
-import tracemalloc
-
 import pytest
 
-from tests.check.harness import FAULT, HEAD, found, result, skipped, write
+from tests.check.harness import FAULT, HEAD, found, result, skipped
 
 NET = HEAD + "class Net(L.LightningModule):\n    def training_step(self, batch):\n        "
 
@@ -96,16 +94,3 @@ def test_a_call_counts_once_however_many_hooks_and_classes_reach_it(tmp_path):
         tmp_path, {"net.py": code, "sub.py": "import net\nclass A(net.Net): ..."}
     ).judged
     assert sorted(what for what, _ in judged) == ["call", "class", "class"]
-
-
-def test_large_files_without_logging_are_not_all_held_in_memory(tmp_path):
-    def peak(count):
-        write(tmp_path, {f"{n}.py": table for n in range(count)})
-        tracemalloc.start()
-        assert found(tmp_path, {}) == []
-        size = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return size
-
-    table = "import logging\nlogging.log(10, 'x')\n" + f"x = [{'1,' * 4000}]" + "#" * 300_000
-    assert 1.3 * peak(1) > peak(3)

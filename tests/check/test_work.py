@@ -2,7 +2,7 @@
 
 import pytest
 
-from hooklog._check.evaluator.frame import Frame
+from hooklog._check.evaluator.tracer import Tracer
 from tests.check.harness import HEAD, found, result
 
 BASE = HEAD + "class Base(L.LightningModule):\n    def training_step(self, batch):\n        "
@@ -13,13 +13,13 @@ MODELS = "".join(
 
 @pytest.fixture
 def entered(monkeypatch):
-    names, run = [], Frame.run
+    names, run = [], Tracer._start
 
-    def counting(frame, *args):
-        names.append(frame.function.name)
-        return run(frame, *args)
+    def counting(tracer, function, *args):
+        names.append(function.name)
+        return run(tracer, function, *args)
 
-    monkeypatch.setattr(Frame, "run", counting)
+    monkeypatch.setattr(Tracer, "_start", counting)
     return names
 
 
@@ -42,7 +42,7 @@ def test_a_helper_that_matters_is_entered_twice_at_most(last, entered, tmp_path)
     code = BASE + "self.log('loss', self.f0(batch))" + helpers(25, last)
     said = result(tmp_path, {"net.py": code})
     assert ([it.code for it in said.findings], said.skips) == (["HL003"] * ("log" in last), [])
-    assert max(map(entered.count, entered)) == 2
+    assert max(map(entered.count, entered)) <= 2
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What the readers find and the codes judge."""
 
+import ast
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -9,17 +10,9 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from hooklog._check.evaluator.values import (
-    HOLE,
-    UNKNOWN,
-    Function,
-    LogbookValue,
-    Value,
-    is_constant,
-)
-from hooklog._check.finding import CheckFinding
-from hooklog._check.frameworks import ClassKind, Framework, LogMethod
-from hooklog._check.place import Link, Place
+from hooklog._check.evaluator.values import HOLE, UNKNOWN, Class, LogbookValue, Value, is_constant
+from hooklog._check.finding import CheckFinding, Link, Place
+from hooklog._check.frameworks import Framework, LogMethod
 from hooklog._core.errors import HookLogError
 from hooklog._core.levels import Levels
 from hooklog._core.monitors import Logged
@@ -36,13 +29,18 @@ class BranchKind(IntEnum):
     CAUGHT = 4  # it runs, but its error is handled
 
 
-@dataclass(frozen=True, eq=False)
-class Branch:
+class Branch(NamedTuple):
     """An unknown condition on the way to a call. With `some_ranks`, it tests the rank."""
 
     kind: BranchKind
+    origin: object  # the same for all calls under this condition
     some_ranks: bool = False
     is_test: bool = False  # an `if` or the like on something else, and no loop, `try` or decorator
+
+
+def run_together(a: Sequence[Branch], b: Sequence[Branch]) -> bool:
+    """Whether the code under one list of branches runs whenever that under the other does."""
+    return set(a) <= set(b) or set(b) <= set(a)
 
 
 @dataclass(eq=False)
@@ -52,19 +50,17 @@ class LogCall:
     framework: Framework
     method: LogMethod
     validator: Validator | None  # None if the rules are unknown
-    arguments: Mapping[str, Value]  # by name; a surplus positional one by its number, from "1"
+    arguments: Mapping[str, Value]  # by name; a surplus positional one by a number
     complete: bool  # no `*args` or `**options` hides further arguments
     path: tuple[Link, ...]  # from the hook's `def` to the call
     branches: tuple[Branch, ...]
+    origin: Place  # of the innermost call: past `place` if `log` is overridden
+    cls: Class | None = None  # of the object that logs, unless that is a logbook
     hook: str | None = None  # None if unknown
+    stage: str | None = None  # as a logbook's `hook`, `epoch` or `steps` names it
+    is_under_a_test: bool = False  # its hook or epoch may run without it
     key: str = HOLE  # may have holes
     value: Value = UNKNOWN
-    origin: Place | None = None  # of the innermost call: past `place` if `log` is overridden
-    caller: ClassKind | None = None
-    stage: str | None = None  # as a logbook's `hook`, `epoch` or `steps` names it
-    overridable: bool = False  # a base that cannot be read may have its own logging method
-    is_under_a_test: bool = False  # its hook or epoch may run without it
-    has_mixin: bool = False  # hooklog reduces the value in Lightning's place
 
     def option(self, name: str) -> Value:
         """The value of an argument: None if it is left out, UNKNOWN if it may be hidden."""
@@ -74,6 +70,11 @@ class LogCall:
     def place(self) -> Place:
         """Where the call stands."""
         return self.path[-1].place
+
+    @property
+    def has_mixin(self) -> bool:
+        """Whether hooklog reduces the value in Lightning's place."""
+        return self.cls is not None and self.cls.has_mixin
 
     @property
     def condition(self) -> BranchKind | None:
@@ -150,23 +151,16 @@ class Trace:
     reads: list[MetricRead] = field(default_factory=list)
     monitors: list[MonitorCall] = field(default_factory=list)
     logbook_keys: list[Logged] = field(default_factory=list)  # which a logbook makes by itself
+    visited: set[ast.AST] = field(default_factory=set)  # the functions that it went through
+    taken: set[str] = field(default_factory=set)  # patterns of the attributes used as values
     cut_short: bool = False  # it went past one of the evaluator's limits
 
 
-@dataclass(eq=False)
-class ClassFacts:
-    """A class whose hooks a framework calls."""
+class ClassFacts(NamedTuple):
+    """A class whose hooks a framework calls, with its rules."""
 
-    place: Place
-    kind: ClassKind
-    framework: Framework
+    cls: Class
     validator: Validator
-    methods: Mapping[str, Function]
-    traces: Sequence[Trace]  # of its hooks
-    has_unknown_base: bool = False
-    has_subclass: bool = False
-    is_called: Callable[[str], bool] = lambda name: False  # whether code may call it by its name
-    is_called_from_outside: Callable[[str], bool] = lambda name: False  # on an object but `self`
 
 
 @dataclass(eq=False)
@@ -174,15 +168,10 @@ class Facts:
     """All that is known of one project, or of one live run."""
 
     classes: Sequence[ClassFacts]
-    function_traces: Sequence[Trace] = ()  # of code outside hooks that uses a logbook
+    traces: Sequence[Trace]
+    callers: Callable[[str], set[str]]  # the objects on which code may call a method, as "self"
     oldest_release: Version | None = None  # of the framework, if it is supported on purpose
     distributed: bool = True
-
-    @cached_property
-    def traces(self) -> list[Trace]:
-        """Each trace once, though subclasses share theirs."""
-        shared = dict.fromkeys(trace for cls in self.classes for trace in cls.traces)
-        return [*shared, *self.function_traces]
 
     @cached_property
     def calls(self) -> list[LogCall]:

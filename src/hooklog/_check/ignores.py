@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hooklog._check.finding import CheckFinding
-from hooklog._check.place import Place
+from hooklog._check.finding import CheckFinding, Place
 from hooklog._check.source import SourceFile
 
 _ATTEMPT = re.compile(r"#\s*hooklog\s*:\s*((?:ig\w+|disable|noqa|skip)\b[^#]*)", re.IGNORECASE)

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from hooklog._check.evaluator.values import COUNTER, HOLE, UNKNOWN, MetricValue, matches
 from hooklog._check.facts import LogCall, Trace
+from hooklog._check.finding import Link
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, Framework
-from hooklog._check.place import Link
 from hooklog._core.levels import Levels, key_names
 from hooklog._core.monitors import Level, Logged, Obstacle, Watch
 

@@ -1,7 +1,7 @@
 """Checking one project: reading its files, judging the facts, and keeping what was asked for."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -9,11 +9,10 @@ from hooklog._check import codes
 from hooklog._check.codes import hl011_bad_ignore
 from hooklog._check.codes import monitors as monitor_codes
 from hooklog._check.discover import is_under
-from hooklog._check.finding import CheckFinding, Result, Skip
+from hooklog._check.finding import CheckFinding, Place, Result, Skip
 from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, MONITOR_WORDS
 from hooklog._check.ignores import Ignores
 from hooklog._check.keys import SourceMonitor
-from hooklog._check.place import Place
 from hooklog._check.policy import Policy
 from hooklog._check.readers.configs import ConfigFile
 from hooklog._check.readers.pairing import MonitorReader
@@ -25,110 +24,119 @@ from hooklog._check.source import read_bytes
 _MAY_MONITOR = re.compile("|".join(["monitor", *MONITOR_WORDS]))
 
 
-def check_project(
-    root: str,
-    files: list[str],
-    make_policy: Callable[[], Policy],
-    elsewhere: dict[str, set[str]],
-    asked: set[str],
-) -> Result:
-    """Judge all `files` of the project at `root`, and keep what concerns the paths in `asked`.
+class Project:
+    """The `files` of the project at `root`. All are judged, but only `asked` paths are reported.
 
     `elsewhere` has the folders in which the packages of the whole call lie, by their names.
     """
-    policy = make_policy()
-    program = Program(root, policy.settings, elsewhere)
-    configs = []
-    contents = {}
-    for path in files:
-        with program.reading(path):
-            if path.lower().endswith((".yaml", ".yml")):
-                configs.append(ConfigFile(path, read_bytes(path)))
-            else:
-                contents[path] = code_in(path)
-    named = sorted(asked & contents.keys())
-    python = PythonReader(program, Prefilter(program, contents), policy, named)
-    facts = python.facts()
-    read = []
-    if policy.codes & {"HL006", "HL007", "HL013"}:
-        read = [_if_supported(it, policy) for it in MonitorReader(python, configs).read(facts)]
-    monitors = [it for it in read if isinstance(it, SourceMonitor)]
-    configs = [config for config in configs if _MAY_MONITOR.search(config.text)]
 
-    outcomes = list(codes.judge(facts))
-    for monitor in monitors:
-        outcomes += monitor_codes.check(monitor)
-    outcomes += python.skips
-    outcomes += [it for it in read if isinstance(it, Skip)]
-    # Templates are often not valid YAML, so that is a skip and no finding.
-    outcomes += [config.failure for config in configs if config.failure]
-    findings = [it for it in outcomes if isinstance(it, CheckFinding)]
-    # A call that one hook cannot judge counts as judged if it is faulty in another.
-    faulty = {finding.place for finding in findings}
-    skips = [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]
+    def __init__(
+        self,
+        root: str,
+        files: list[str],
+        policy: Policy,
+        elsewhere: dict[str, set[str]],
+        asked: set[str],
+    ) -> None:
+        self._policy = policy
+        self._program = program = Program(root, policy.settings, elsewhere)
+        self._is_asked: Callable[[str], bool] = cache(
+            lambda path: is_under(path, asked) and not policy.excludes(path)
+        )
+        self._configs = []
+        self._contents = {}
+        for path in files:
+            with program.reading(path):
+                if path.lower().endswith((".yaml", ".yml")):
+                    self._configs.append(ConfigFile(path, read_bytes(path)))
+                else:
+                    self._contents[path] = code_in(path)
+        named = sorted(asked & self._contents.keys())
+        self._python = PythonReader(program, Prefilter(program, self._contents), policy, named)
+        self._monitors: dict[Place, SourceMonitor] = {}
 
-    ignores = Ignores(file.source for file in program.files.values() if file)
-    for config in configs:
-        ignores.add(config.comments())
-    findings = [finding for finding in findings if not ignores.silences(finding)]
-    unjudged = {skip.place.path for skip in skips} | program.failures.keys()
-    findings += hl011_bad_ignore.check(ignores, unjudged, monitors)
+    def check(self) -> Result:
+        """Judge the project."""
+        facts = self._python.facts()
+        outcomes = list(codes.judge(facts))
+        if self._policy.codes & {"HL006", "HL007", "HL013"}:
+            for monitor in MonitorReader(self._python, self._configs).read(facts):
+                outcomes += self._judge(monitor)
+        configs = [config for config in self._configs if _MAY_MONITOR.search(config.text)]
+        # Templates are often not valid YAML, so that is a skip and no finding.
+        outcomes += filter(None, [*self._python.skips, *(config.failure for config in configs)])
+        findings, skips = _sort_out(outcomes)
+        findings = self._unsilenced(findings, skips, configs)
 
-    is_asked = cache(lambda path: is_under(path, asked) and not policy.excludes(path))
-    findings = _asked_for(findings, is_asked, program, monitors, policy)
-    judged = {("class", cls.place) for cls in facts.classes}
-    judged |= {("call", call.place) for call in facts.calls}
-    judged |= {("monitor", monitor.link.place) for monitor in monitors}
-    notes = [policy.note]
-    if not any(cls.framework is LIGHTNING for cls in facts.classes):
-        notes += [
-            f"this project uses {framework.title}: only calls on a logbook are checked, "
-            "and not the framework's monitors (`hooklog dry-run` checks those)"
-            for framework in FRAMEWORKS
-            if framework.uses_logbook and python.imports(*framework.packages)
-        ]
-    return Result(
-        findings=[finding for finding in findings if finding.code in policy.codes],
-        skips=[skip for skip in skips if is_asked(skip.place.path)],
-        judged={(what, place) for what, place in judged if is_asked(place.path)},
-        notes=notes,
-        files=sum(map(is_asked, [*contents, *(config.path for config in configs)])),
-    )
+        judged = {("class", cls.place) for cls, _ in facts.classes}
+        judged |= {("call", call.place) for call in facts.calls}
+        judged |= {("monitor", place) for place in self._monitors}
+        return Result(
+            findings=[it for it in self._shown(findings) if it.code in self._policy.codes],
+            skips=[skip for skip in skips if self._is_asked(skip.place.path)],
+            judged={(what, place) for what, place in judged if self._is_asked(place.path)},
+            notes=[self._policy.note, *self._other_frameworks()],
+            files=sum(map(self._is_asked, [*self._contents, *(it.path for it in configs)])),
+        )
 
+    def _judge(self, monitor: SourceMonitor | Skip) -> list[CheckFinding | Skip]:
+        if isinstance(monitor, Skip):
+            return [monitor]
+        first = min(LIGHTNING.releases)
+        if monitor.keys.framework is LIGHTNING and (self._policy.oldest_release or first) < first:
+            reason = f"before Lightning {first}, a monitor also saw what a step returned"
+            return [Skip("monitor", monitor.link.place, reason)]
+        self._monitors[monitor.link.place] = monitor
+        return list(monitor_codes.check(monitor))
 
-def _if_supported(monitor: SourceMonitor | Skip, policy: Policy) -> SourceMonitor | Skip:
-    if isinstance(monitor, Skip) or monitor.keys.framework is not LIGHTNING:
-        return monitor
-    first = min(LIGHTNING.releases)
-    if policy.oldest_release and policy.oldest_release < first:
-        reason = f"before Lightning {first}, a monitor also saw what a step returned"
-        return Skip("monitor", monitor.link.place, reason)
-    return monitor
+    def _unsilenced(
+        self, findings: list[CheckFinding], skips: list[Skip], configs: list[ConfigFile]
+    ) -> list[CheckFinding]:
+        """The findings that no comment silences, and the faults of the comments."""
+        ignores = Ignores(file.source for file in self._program.files.values() if file)
+        for config in configs:
+            ignores.add(config.comments())
+        findings = [finding for finding in findings if not ignores.silences(finding)]
+        unjudged = {skip.place.path for skip in skips} | self._program.failures.keys()
+        return [*findings, *hl011_bad_ignore.check(ignores, unjudged, self._monitors.values())]
 
-
-def _asked_for(
-    findings: list[CheckFinding],
-    is_asked: Callable[[str], bool],
-    program: Program,
-    monitors: list[SourceMonitor],
-    policy: Policy,
-) -> list[CheckFinding]:
-    """The findings that concern the files that were asked for, with HL000 for those unread."""
-    # A monitor elsewhere is reported too, if its key may have been renamed here.
-    watched = {it.link.place for it in monitors if any(map(is_asked, it.keys.files))}
-    shown = []
-    for finding in findings:
-        # A fault in another file is shown where the checked code leads to it.
-        places = [link.place for link in finding.path] or [finding.place]
-        inside = [it for it in places if is_asked(it.path) and it.path not in program.failures]
-        is_watched = finding.code == "HL006" and finding.place in watched
-        if inside:
-            shown.append(replace(finding, place=inside[-1]))
-        elif is_watched and not policy.excludes(finding.place.path):
-            shown.append(finding)
-    for path, error in program.failures.items():
-        if is_asked(path):
+    def _shown(self, findings: list[CheckFinding]) -> Iterator[CheckFinding]:
+        """The findings that concern the files that were asked for, with HL000 for those unread."""
+        failures = self._program.failures
+        for path in filter(self._is_asked, failures):
+            error = failures[path]
             place = Place(path, error.line, cell=error.cell)
-            message = f"This file is not checked: {error.problem}."
-            shown.append(CheckFinding("HL000", place, message, error.fix))
-    return shown
+            yield CheckFinding(
+                "HL000", place, f"This file is not checked: {error.problem}.", error.fix
+            )
+        for finding in findings:
+            # A fault in another file is shown where the checked code leads to it.
+            places = [link.place for link in finding.path] or [finding.place]
+            inside = [it for it in places if self._is_asked(it.path) and it.path not in failures]
+            if inside:
+                yield replace(finding, place=inside[-1])
+            elif finding.code == "HL006" and self._may_be_renamed(finding.place):
+                yield finding
+
+    def _may_be_renamed(self, place: Place) -> bool:
+        """Whether the key of a monitor elsewhere would be logged in a file that was asked for."""
+        files = self._monitors[place].keys.files
+        return not self._policy.excludes(place.path) and any(map(self._is_asked, files))
+
+    def _other_frameworks(self) -> Iterator[str]:
+        """A note for each framework that the project uses in place of Lightning."""
+        if any(cls.framework is LIGHTNING for cls in self._python.classes):
+            return
+        for framework in FRAMEWORKS:
+            if framework.uses_logbook and self._python.imports(*framework.packages):
+                yield (
+                    f"this project uses {framework.title}: only calls on a logbook are checked, "
+                    "and not the framework's monitors (`hooklog dry-run` checks those)"
+                )
+
+
+def _sort_out(outcomes: list[CheckFinding | Skip]) -> tuple[list[CheckFinding], list[Skip]]:
+    """A call that one hook cannot judge counts as judged if it is faulty in another."""
+    findings = [it for it in outcomes if isinstance(it, CheckFinding)]
+    faulty = {finding.place for finding in findings}
+    return findings, [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]

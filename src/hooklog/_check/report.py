@@ -4,8 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from hooklog._check.finding import CheckFinding, Result
-from hooklog._check.place import Place, display_path
+from hooklog._check.finding import CheckFinding, Place, Result, display_path
 from hooklog._core.text import printable
 
 _MAX_LINE = 200

@@ -10,11 +10,12 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from typing import Any
 
 from hooklog._check.discover import discover
 from hooklog._check.finding import Result
 from hooklog._check.policy import Options, Policy
-from hooklog._check.project import check_project
+from hooklog._check.project import Project
 
 PARALLEL_FROM = 500  # files
 _MAX_WORKERS = 4  # each holds one project's syntax trees
@@ -35,9 +36,18 @@ def check(
     jobs = []
     for root, members in projects:
         folder = root or os.path.commonpath(list(map(os.path.dirname, members)))
-        make_policy = partial(Policy, folder, config_of(Path(folder)), options)
-        jobs.append(partial(check_project, root, members, make_policy, elsewhere, asked))
-    results = _run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM)
+        policy = partial(Policy, folder, config_of(Path(folder)), options)
+        jobs.append(partial(_check_project, root, members, policy, elsewhere, asked))
+    return _merged(_run_all(jobs, pays_to_fork=len(files) >= PARALLEL_FROM))
+
+
+def _check_project(
+    root: str, files: list[str], policy: Callable[[], Policy], *surroundings: Any
+) -> Result:
+    return Project(root, files, policy(), *surroundings).check()
+
+
+def _merged(results: list[Result]) -> Result:
     skips = {(skip.what, skip.place): skip for result in results for skip in result.skips}
     findings = {finding for result in results for finding in result.findings}
     return Result(

@@ -13,26 +13,20 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from importlib.util import decode_source
 from typing import NamedTuple
 
-from hooklog._check.place import Link, Place
-from hooklog._check.syntax import (
-    Definition,
-    bound_name,
-    last_name,
-    named_values,
-    statements,
-    targets,
-)
+from hooklog._check import syntax
+from hooklog._check.finding import Link, Place
+from hooklog._check.outline import Outline
+from hooklog._check.syntax import Definition, last_name
 from hooklog._core.errors import HookLogError
 
 MAX_CODE_BYTES = 2 * 2**20
 MAX_FILE_BYTES = 64 * 2**20  # a notebook is mostly its outputs
 TOO_DEEP = "its code nests too deeply", "Split the longest expression or chain of `elif`."
 
-_MUTATORS = ("update", "pop", "setdefault", "append", "extend", "insert", "add", "remove")
 _DEFINITIONS = {ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef}
 _Parents = tuple[Definition, ...]
 
@@ -109,31 +103,26 @@ class SourceFile:
         self.lines = text.split("\n")
         self.definitions: list[tuple[Definition, _Parents]] = []
         self.stores: dict[str, list[Store]] = defaultdict(list)  # by the attribute's name
-        self.stores_in: dict[Definition, dict[str, list[Store]]] = defaultdict(dict)
+        self.stores_on_self: dict[tuple[Definition, str], list[Store]] = defaultdict(list)  # class
         self.stored_on_others: set[str] = set()  # the attributes set on objects other than `self`
         self.rebound: set[str] = set()  # the names in `global` and `nonlocal` statements
-        self.imported_names: set[str] = set()
-        self._subscripted: set[str] = set()
-        self._nodes: dict[tuple[str, ...], list[ast.AST]] = {}
+        self.outline = cache(Outline)
+        self.nodes_near = cache(self._find_nodes_near)
         self.calls = cache(self._find_calls)
-        self.given_to = cache(self._find_given_to)
+        self.changes = cache(self._find_change)
         self._index(self.tree.body, ())
 
     def _index(self, body: list[ast.stmt], parents: _Parents) -> None:
-        for node in statements(body):
+        for node in syntax.statements(body):
             kind = type(node)
             if kind in _DEFINITIONS:
                 self.definitions.append((node, parents))
                 self._index(node.body, (*parents, node))
-            elif kind is ast.Import or kind is ast.ImportFrom:
-                self.imported_names.update(map(bound_name, node.names))
             elif kind is ast.Global or kind is ast.Nonlocal:
                 self.rebound.update(node.names)
-            for target in targets(node):
+            for target in syntax.targets(node):
                 if type(target) is ast.Attribute:
                     self._add_store(target, Store(node, parents))
-                elif type(target) is ast.Subscript:
-                    self._subscripted.add(last_name(target.value))
 
     def _add_store(self, target: ast.Attribute, store: Store) -> None:
         self.stores[target.attr].append(store)
@@ -141,7 +130,7 @@ class SourceFile:
         if getattr(target.value, "id", "") != "self":
             self.stored_on_others.add(target.attr)
         elif classes:
-            self.stores_in[classes[-1]].setdefault(target.attr, []).append(store)
+            self.stores_on_self[classes[-1], target.attr].append(store)
 
     def around(self, line: int) -> _Parents:
         """The definitions that hold this line, the outermost first."""
@@ -149,62 +138,45 @@ class SourceFile:
         node, parents = self.definitions[index - 1] if index else (None, ())
         return tuple(it for it in (*parents, node) if it and line <= (it.end_lineno or 0))
 
-    def nodes_near(self, *patterns: str) -> list[ast.AST]:
+    def _find_nodes_near(self, *patterns: str) -> list[ast.AST]:
         """The nodes that span a line on which one of the regexes matches, without docstrings.
 
         This is a short cut for `ast.walk`. The caller still has to look at each node.
         """
-        if patterns not in self._nodes:
-            rows = []
-            row = 1
-            offset = 0
-            for start in sorted(it.start() for p in patterns for it in re.finditer(p, self.text)):
-                row = row + self.text.count("\n", offset, start)
-                offset = start
-                rows.append(row)
-            self._nodes[patterns] = _nodes_on(self.tree, rows) if rows else []
-        return self._nodes[patterns]
+        rows = []
+        row = 1
+        offset = 0
+        for start in sorted(it.start() for p in patterns for it in re.finditer(p, self.text)):
+            row += self.text.count("\n", offset, start)
+            offset = start
+            rows.append(row)
+        return _nodes_on(self.tree, rows) if rows else []
 
     def _find_calls(self, *names: str) -> list[ast.Call]:
         """The calls of a function, class or method with one of these names."""
         nodes = self.nodes_near(*(rf"{re.escape(name)}\b" for name in names))
         return [it for it in nodes if isinstance(it, ast.Call) and last_name(it.func) in names]
 
-    def _find_given_to(self, name: str) -> list[ast.expr]:
-        """All that the file puts into any variable, attribute, option or list of this name."""
-        nodes = self.nodes_near(re.escape(name))
-        return [value for node in nodes for target, value in named_values(node) if target == name]
-
     def mentions(self, name: str) -> bool:
         """Whether the code has this identifier, or this very string."""
         nodes = self.nodes_near(re.escape(name))
         return any(name in (last_name(node), getattr(node, "value", None)) for node in nodes)
 
-    def changes(self, name: str) -> bool:
+    def _find_change(self, name: str) -> bool:
         """Whether the file may change the content of a list or dict of this name."""
-        return name in self._subscripted or name in self._mutated
+        nodes = self.nodes_near(rf"{re.escape(name)}\b")
+        return any(last_name(it) == name for node in nodes for it in syntax.changed_by(node))
 
-    @cached_property
-    def _mutated(self) -> set[str]:
-        methods = [call.func for call in self.calls(*_MUTATORS)]
-        return {last_name(it.value) for it in methods if isinstance(it, ast.Attribute)}
-
-    def text_of(self, nodes: Sequence[ast.stmt | ast.expr]) -> str:
-        """The text from the first of some nodes to the last."""
-        lines = self.lines[nodes[0].lineno - 1 : nodes[-1].end_lineno]
-        start = nodes[0].col_offset
-        end = nodes[-1].end_col_offset
-        if len(lines) == 1:
-            return _between_bytes(lines[0], start, end)
-        lines[0] = _between_bytes(lines[0], start, None)
-        lines[-1] = _between_bytes(lines[-1], 0, end)
-        return "\n".join(lines)
+    def text_of(self, body: Sequence[ast.stmt]) -> str:
+        """The text from the first of some statements to the end of the last one's line."""
+        first, *rest = self.lines[body[0].lineno - 1 : body[-1].end_lineno]
+        return "\n".join([first[_column(first, body[0].col_offset) :], *rest])
 
     def place(self, line: int, byte_offset: int = 0) -> Place:
         """The place that the syntax tree gives as `lineno` and `col_offset`."""
         text = self.lines[line - 1]
         cell = None
-        column = len(_between_bytes(text, 0, byte_offset)) + 1
+        column = _column(text, byte_offset) + 1
         if self.cells:
             first, cell = self.cells[bisect_right(self.cells, line, key=lambda c: c[0]) - 1]
             line -= first - 1
@@ -227,11 +199,9 @@ class SourceFile:
                     yield self.place(line)._replace(column=column + 1), token.string
 
 
-def _between_bytes(line: str, start: int, end: int | None) -> str:
-    """A part of a line. The syntax tree counts columns in bytes of UTF-8."""
-    if line.isascii():
-        return line[start:end]
-    return line.encode(errors="replace")[start:end].decode(errors="ignore")
+def _column(line: str, byte_offset: int) -> int:
+    """The index in a line for an offset of the syntax tree, which counts bytes of UTF-8."""
+    return len(line.encode(errors="replace")[:byte_offset].decode(errors="ignore"))
 
 
 def _nodes_on(tree: ast.AST, rows: Sequence[int]) -> list[ast.AST]:

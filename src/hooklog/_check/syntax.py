@@ -15,6 +15,9 @@ _BLOCKS = {
     if not issubclass(kind, Definition)
 }
 _ADDERS = ("append", "extend", "insert", "update")
+_MUTATORS = {*_ADDERS, "pop", "setdefault", "add", "remove", "clear", "register"}
+_READERS = {"log", "log_dict", "log_metrics", "print", "len", "isinstance", "dict", "join"}
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def statements(body: Sequence[ast.AST]) -> list[Any]:
@@ -28,33 +31,81 @@ def statements(body: Sequence[ast.AST]) -> list[Any]:
     return found
 
 
-def body(function: Def | ast.Lambda) -> list[ast.stmt]:
-    """The statements of a function, without a docstring before them."""
+def body(function: Definition | ast.Lambda | ast.Module) -> list[ast.stmt]:
+    """The statements of a function, a class or a file, without a docstring before them."""
     if isinstance(function, ast.Lambda):
         return [ast.copy_location(ast.Return(function.body), function.body)]
-    first, *rest = function.body
-    is_docstring = isinstance(first, ast.Expr) and isinstance(first.value, ast.Constant)
-    return rest if is_docstring and rest else function.body
+    has_docstring = len(function.body) > 1 and ast.get_docstring(function, clean=False)
+    return function.body[1:] if has_docstring else function.body
 
 
 def targets(statement: ast.AST) -> list[ast.expr]:
-    """The names, attributes and items that a statement assigns to, or deletes."""
-    if type(statement) is ast.Assign or type(statement) is ast.Delete:
-        found = [*statement.targets]
-    elif type(statement) is ast.AugAssign or type(statement) is ast.For:
-        found = [statement.target]
-    elif type(statement) is ast.AnnAssign:
-        found = [statement.target] if statement.value else []
-    elif type(statement) is ast.With:
-        found = [item.optional_vars for item in statement.items if item.optional_vars]
-    else:
-        return []
+    """The names, attributes and items that an assignment or a `for` sets."""
+    if type(statement) is ast.Assign:
+        return unpacked(statement.targets)
+    if type(statement) is ast.AugAssign or type(statement) is ast.For:
+        return unpacked([statement.target])
+    return [statement.target] if type(statement) is ast.AnnAssign and statement.value else []
+
+
+def unpacked(targets: Sequence[ast.expr]) -> list[ast.expr]:
+    """Some targets of an assignment, with the parts of those that unpack a sequence."""
+    found = [*targets]
     for part in found:  # grows while it is read
         if type(part) is ast.Starred:
             found.append(part.value)
         elif type(part) is ast.Tuple or type(part) is ast.List:
             found += part.elts
     return found
+
+
+def parts(node: ast.AST) -> Iterable[ast.AST]:
+    """The nodes whose values an expression or a simple statement uses."""
+    if type(node) is ast.Call:
+        function = node.func.value if type(node.func) is ast.Attribute else node.func
+        return function, *passed(node)
+    if type(node) is ast.Assign:
+        return node.value, *(part for target in node.targets for part in parts(target))
+    if type(node) is ast.Attribute:
+        return (node.value,)
+    return () if type(node) in (ast.Name, ast.Constant) else ast.iter_child_nodes(node)
+
+
+def passed(node: ast.Call | ast.Assign) -> list[ast.expr]:
+    """The arguments of a call, or the value of an assignment."""
+    if isinstance(node, ast.Assign):
+        return [node.value]
+    return [*node.args, *(keyword.value for keyword in node.keywords)]
+
+
+def root(node: ast.expr) -> ast.expr:
+    """`a` of `a.b[c].d`."""
+    while type(node) in (ast.Attribute, ast.Subscript, ast.Starred):
+        node = node.value  # type: ignore[attr-defined]
+    return node
+
+
+def changed_by(node: ast.AST) -> list[ast.expr]:
+    """The dicts and lists that a node may change, or hands on to code that may."""
+    match node:
+        case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS:
+            return [_container(owner)]
+        case ast.Call(function, args, keywords) if last_name(function) not in _READERS:
+            return [*args, *(keyword.value for keyword in keywords if keyword.arg)]
+        case ast.Assign([ast.Subscript(owner), *_]) | ast.Subscript(
+            owner, _, ast.Store() | ast.Del()
+        ):
+            return [_container(owner)]
+        case ast.Assign(_, ast.Name() as alias):
+            return [alias]
+    return []
+
+
+def _container(container: ast.expr) -> ast.expr:
+    """`a` of `a[b][c]`."""
+    while isinstance(container, ast.Subscript):
+        container = container.value
+    return container
 
 
 def dotted(node: ast.expr) -> str:

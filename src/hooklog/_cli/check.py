@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _codes(text: str) -> list[str]:
-    from hooklog._check.settings import codes
+    from hooklog._check.policy import codes
 
     try:
         return [code for prefix in text.split(",") if prefix for code in codes(prefix)]

@@ -43,7 +43,7 @@ def _is_metric(thing: object) -> bool:
 
 
 def _attributes_in(classes: Sequence[LiveClass]) -> Iterator[_Use]:
-    for method in [method for cls in classes for method in cls.methods().values()]:
+    for method in [method for cls in classes for method in cls.methods.values()]:
         for parent in ast.walk(method.node):
             children = ast.iter_child_nodes(parent)
             yield from ((it, parent, method) for it in children if isinstance(it, ast.Attribute))

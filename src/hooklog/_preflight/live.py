@@ -15,11 +15,10 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from hooklog._check.evaluator.builtin import external
-from hooklog._check.evaluator.expressions import MAX_ITEMS
 from hooklog._check.evaluator.values import (
+    MAX_ITEMS,
     MISSING,
     UNKNOWN,
-    Bound,
     Class,
     DictValue,
     Function,
@@ -29,6 +28,7 @@ from hooklog._check.evaluator.values import (
     MetricValue,
     RegistryValue,
     Value,
+    bound,
     is_constant,
     text_of,
 )
@@ -101,9 +101,10 @@ class Live:
         stores = (store for source in self.files for store in source.stores.get(name, ()))
         return any(store.parents[-1].name not in functions for store in stores if store.parents)
 
-    def may_change(self, name: str) -> bool:
-        """Whether code that was read changes an attribute of this name after `__init__`."""
-        return self.is_set_outside(name, "__init__") or any(it.changes(name) for it in self.files)
+    def may_change(self, name: str, held: object = None) -> bool:
+        """Whether code that was read changes an attribute, or what it holds, after `__init__`."""
+        is_filled = isinstance(held, dict | list) and any(it.changes(name) for it in self.files)
+        return is_filled or self.is_set_outside(name, "__init__")
 
     def _code(self, thing: ModuleType | type | FunctionType | BuiltinFunctionType) -> Value:
         if isinstance(thing, ModuleType):
@@ -133,7 +134,7 @@ class Live:
         found = self._definitions[code.co_filename].get((code.co_name, code.co_firstlineno))
         if found is None:
             return UNKNOWN
-        function = Function(*found, _Globals(self, inner, found[1]), owner)
+        function = Function(found[0], _Globals(self, inner, found[1]), None, owner)
         if inner is not outer and not function.decorators:
             function.decorators = ["wrapped after its definition"]
         return function
@@ -158,7 +159,7 @@ class _Namespace:
         self._live, self._names = live, names
 
     def lookup(self, name: str) -> Value:
-        known = name in self._names and not self._live.may_change(name)
+        known = name in self._names and not self._live.may_change(name, self._names[name])
         return self._live.value(self._names[name]) if known else UNKNOWN
 
 
@@ -176,7 +177,7 @@ class _Globals:
         except (KeyError, ValueError):
             return external(f"builtins.{name}") if hasattr(builtins, name) else UNKNOWN
         is_data = is_constant(thing) or type(thing) in (list, dict)
-        if is_data and (name in self.source.rebound or self._live.may_change(name)):
+        if is_data and (name in self.source.rebound or self._live.may_change(name, thing)):
             return UNKNOWN
         return self._live.value(thing)
 
@@ -186,6 +187,9 @@ class _Globals:
             return self._live.value(sys.modules.get(name, UNKNOWN))
         module = None if statement.level else sys.modules.get(statement.module or "")
         return self._live.value(vars(module).get(alias.name, UNKNOWN)) if module else UNKNOWN
+
+    def class_of(self, scope: object) -> None:
+        """A class that a function defines is not known."""
 
 
 class LiveClass(Class):
@@ -218,7 +222,7 @@ class LiveClass(Class):
         if base is None or name in self._given:
             # A hook that calls a logging method which its trainer lacks was given the logbook.
             if self._is_trainer and name in LOGBOOK.log and not after:
-                return Bound(LOGBOOK.log[name], (LogbookValue(),))
+                return bound(LOGBOOK.log[name], LogbookValue())
             return MISSING
         if is_library(base):
             return self.framework.log.get(name, MISSING)
@@ -235,11 +239,8 @@ class LiveClass(Class):
         value = _Namespace(self.live, held) if is_hparams else self.live.value(held)
         if type(value) is MetricValue:  # one that a hook replaces may have other keys afterwards
             return UNKNOWN if self.live.is_set_outside(name, "__init__", "setup") else value
-        may_change = self.live.may_change(name) or "setattr" in self.live.calls("setattr")
+        may_change = self.live.may_change(name, held) or "setattr" in self.live.calls("setattr")
         return UNKNOWN if may_change and type(value) not in (Instance, LogbookValue) else value
-
-    def methods(self) -> dict[str, Function]:
-        return self._methods
 
     @cached_property
     def callables(self) -> dict[str, object]:
@@ -257,11 +258,11 @@ class LiveClass(Class):
 
     def unread(self) -> list[str]:
         """The methods that have no source. Those that Python writes itself do not log."""
-        names = [name for name in self.callables if name not in self._methods]
+        names = [name for name in self.callables if name not in self.methods]
         return [name for name in names if name == "__init__" or not name.startswith("__")]
 
     @cached_property
-    def _methods(self) -> dict[str, Function]:
+    def methods(self) -> dict[str, Function]:  # type: ignore[override]
         members = {it: self.member(it) for it in self.callables if it not in self.attributes}
         return {name: member for name, member in members.items() if type(member) is Function}
 
@@ -269,7 +270,7 @@ class LiveClass(Class):
         raw = vars(base)[name]
         function = _function_of(raw)
         if not isinstance(function, FunctionType):
-            return UNKNOWN if self.live.may_change(name) else self.live.value(raw)
+            return UNKNOWN if self.live.may_change(name, raw) else self.live.value(raw)
         found = self.live.function(function, self.live.cls(base))
         if found is not UNKNOWN and raw is not function and not found.decorators:
             return UNKNOWN  # `x = property(get_x)` does not show in the source of `get_x`

@@ -1,7 +1,6 @@
 """The facts and findings of a live trainer or module, and of its callbacks."""
 
 import ast
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from inspect import isfunction, ismethod
@@ -17,7 +16,7 @@ from hooklog._check.frameworks import LOGBOOK, ClassKind, Framework
 from hooklog._check.ignores import Ignores
 from hooklog._check.keys import Key
 from hooklog._check.readers.hooks import ClassReader
-from hooklog._check.readers.usage import is_called_from_inside
+from hooklog._check.readers.usage import callers
 from hooklog._check.syntax import last_name
 from hooklog._core.monitors import NOT_LOGGED, Obstacle, Verdict
 from hooklog._core.validator import Validator
@@ -32,8 +31,7 @@ SEEMS_NOT_LOGGED = Obstacle(
 class LiveRun:
     """Traces all methods of `module`, which has the logging method, and of `callbacks`.
 
-    Nothing of theirs is called. `is_training` says whether the module starts in training mode.
-    `follows_log` and `parsed` are as for `Live`.
+    Nothing of theirs is called. `follows_log` and `parsed` are as for `Live`.
     """
 
     def __init__(
@@ -55,11 +53,9 @@ class LiveRun:
         self.classes = [live.module, *others]
         # All source is read first, since any of it may change an attribute of the module.
         self.unread = [name for cls in self.classes for name in cls.unread()]
-        sets_mode = any(re.search(r"(self|module)\.\w+$", it) for it in live.calls("eval", "train"))
-        known = {} if is_training and not sets_mode else {"training": UNKNOWN}
         summaries = Summaries(live.files, self.classes, {*framework.log, *LOGBOOK.log})
-        context = Context(framework, validator, summaries, live.module, known, validator.registry)
-        self.readers = [ClassReader(cls, context) for cls in self.classes]
+        context = Context(framework, validator, summaries, live.module, validator.registry)
+        self.readers = [ClassReader(cls, context, {}) for cls in self.classes]
 
     @cached_property
     def traces(self) -> list[Trace]:
@@ -68,12 +64,11 @@ class LiveRun:
 
     def findings(self, *, distributed: bool = True) -> list[CheckFinding]:
         """The faults of the hooks and of their calls."""
-        classes = [reader.facts(NO_PLACE) for reader in self.readers]
-        for facts in classes:
-            facts.is_called = self._may_be_called
-        # A home-made trainer also logs in its loop, inside `with book.hook(...)`.
-        loop = [it for it in self.traces if it.hook is None] if self.framework.is_home_made else []
-        judged = codes.judge(Facts(classes, loop, distributed=distributed))
+        classes = [reader.facts for reader in self.readers]
+        traces = [trace for reader in self.readers for trace in reader.hook_traces]
+        if self.framework.is_home_made:  # it also logs in its loop, inside `with book.hook(...)`
+            traces += [trace for trace in self.traces if trace.hook is None]
+        judged = codes.judge(Facts(classes, traces, self._callers, distributed=distributed))
         found = [*(it for it in judged if isinstance(it, CheckFinding)), *never_reset(self.classes)]
         return [*self.unsilenced(found), *self._without_source()]
 
@@ -123,7 +118,7 @@ class LiveRun:
 
     def may_use(self, name: str) -> bool:
         """Whether a method has this identifier, or has no source."""
-        methods = [method for cls in self.classes for method in cls.methods().values()]
+        methods = [method for cls in self.classes for method in cls.methods.values()]
         return bool(self.unread) or any(name in _names_in(method) for method in methods)
 
     def _is_unread(self, thing: object) -> bool:
@@ -140,8 +135,9 @@ class LiveRun:
                     return True
         return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
 
-    def _may_be_called(self, name: str) -> bool:
-        return any(is_called_from_inside(name, source) for source in self.live.files)
+    def _callers(self, name: str) -> set[str]:
+        """Whoever else calls a hook, the live trainer does too."""
+        return {"self" for source in self.live.files for _ in callers(name, source)}
 
     def _without_source(self) -> Iterator[CheckFinding]:
         for cls in self.classes:

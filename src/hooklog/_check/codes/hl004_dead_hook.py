@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from hooklog._check.facts import ClassFacts, Facts
+from hooklog._check.evaluator.values import Class, Function
+from hooklog._check.facts import Facts
 from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import ClassKind
 from hooklog._check.spelling import hook_meant_by
@@ -14,55 +15,57 @@ _SHORTEST_TYPO_OF_OWN_HOOK = 10
 
 def check(facts: Facts) -> Iterator[CheckFinding]:
     """The methods that are named like a removed hook, or almost like a hook."""
-    for cls in facts.classes:
-        framework = cls.framework
-        if framework.uses_logbook:
-            continue
-        hooks = tuple(cls.validator.registry)
-        for name, method in cls.methods.items():
-            if name in hooks or method.conditional:
-                continue
-            is_module = cls.kind is ClassKind.MODULE
-            is_refused = is_module and name in framework.refused_hooks
-            removed_in = framework.removed.get(name)
-            if removed_in and (is_module or framework.has_hook(cls.kind, name)):
-                if facts.oldest_release and facts.oldest_release < removed_in and not is_refused:
-                    continue
-                title = framework.title
-                successor = framework.successors.get(name)
-                effect = (
-                    f"{title} refuses a module that has it" if is_refused else "it is never called"
-                )
-                message = f"`{name}` was removed in {title} {removed_in}: {effect}."
-                fix = (
-                    f"Move its code to `{successor}`."
-                    if successor
-                    else "Move its code to another hook."
-                )
-            elif meant := _hook_meant(name, cls, hooks):
-                message = f"`{name}` is not a hook, so it is never called."
-                fix = f"Rename it to `{meant}`."
-            else:
-                continue
-            may_be_alive = (
-                method.is_wrapped or method.has_decorator("property") or cls.has_unknown_base
-            )
-            if is_refused or not (may_be_alive or cls.is_called(name)):
-                link = method.head
+    for cls, validator in facts.classes:
+        hooks = tuple(validator.registry)
+        for name in () if cls.framework.uses_logbook else cls.methods.keys() - hooks:
+            method = cls.methods[name]
+            fault = _removed(name, cls) or _misspelt(name, cls, hooks)
+            # `a = b` in a class body only gives a method another name.
+            if fault and name == method.name and _is_dead(method, cls, facts):
+                head = method.head
                 yield CheckFinding(
-                    "HL004", link.place, message, fix, name, (link,), certain=is_refused
+                    "HL004", head.place, *fault, name, (head,), _is_refused(name, cls)
                 )
 
 
-def _hook_meant(name: str, cls: ClassFacts, hooks: tuple[str, ...]) -> str | None:
-    """The hook of the class that `name` is a misspelling of."""
+def _is_refused(name: str, cls: Class) -> bool:
+    return cls.kind is ClassKind.MODULE and name in cls.framework.refused_hooks
+
+
+def _is_dead(method: Function, cls: Class, facts: Facts) -> bool:
+    name = method.name
+    if _is_refused(name, cls):
+        return not method.is_conditional
+    removed_in = cls.framework.removed.get(name)
+    if removed_in and facts.oldest_release and facts.oldest_release < removed_in:
+        return False
+    return method.is_plain and not cls.has_unknown_base and not facts.callers(name)
+
+
+def _removed(name: str, cls: Class) -> tuple[str, str] | None:
+    """The message and the fix, if a release has removed this hook."""
     framework = cls.framework
-    if name in framework.hooks and name not in framework.removed:  # a hook of a later release
+    if name not in framework.removed:
         return None
+    if cls.kind is not ClassKind.MODULE and not framework.has_hook(cls.kind, name):
+        return None
+    refuses = f"{framework.title} refuses a module that has it"
+    effect = refuses if _is_refused(name, cls) else "it is never called"
+    successor = (
+        f"`{framework.successors[name]}`" if name in framework.successors else "another hook"
+    )
+    message = f"`{name}` was removed in {framework.title} {framework.removed[name]}: {effect}."
+    return message, f"Move its code to {successor}."
+
+
+def _misspelt(name: str, cls: Class, hooks: tuple[str, ...]) -> tuple[str, str] | None:
+    """The message and the fix, if `name` is a misspelling of one of the class's hooks."""
+    framework = cls.framework
     shortest = _SHORTEST_TYPO_OF_OWN_HOOK if framework.is_home_made else _SHORTEST_TYPO
     meant = hook_meant_by(name, hooks, shortest)
-    if meant is None or not framework.has_hook(cls.kind, meant):
+    is_of_a_later_release = name in framework.hooks and name not in framework.removed
+    if meant is None or is_of_a_later_release or not framework.has_hook(cls.kind, meant):
         return None
-    # Beside the real hook, a `train_step` is a helper.
-    is_helper = meant in cls.methods and not name.startswith("on_")
-    return None if is_helper else meant
+    if meant in cls.methods and not name.startswith("on_"):
+        return None  # beside the real hook, a `train_step` is a helper
+    return f"`{name}` is not a hook, so it is never called.", f"Rename it to `{meant}`."

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from hooklog._check.evaluator.values import COUNTER, HOLE, External, Value, is_constant
-from hooklog._check.facts import BranchKind, Facts, LogCall
+from hooklog._check.facts import BranchKind, Facts, LogCall, run_together
 from hooklog._check.finding import CheckFinding
 from hooklog._check.frameworks import LIGHTNING
 
@@ -68,9 +68,7 @@ def _clash(
 ) -> list[CheckFinding]:
     for rival, theirs in rivals:
         differ = [name for name in mine if theirs.get(name, mine[name]) != mine[name]]
-        a = set(call.branches)
-        b = set(rival.branches)
-        if differ and (a <= b or b <= a):
+        if differ and run_together(call.branches, rival.branches):
             here = ", ".join(f"{name}={mine[name]!r}" for name in differ)
             there = ", ".join(f"{name}={theirs[name]!r}" for name in differ)
             message = (

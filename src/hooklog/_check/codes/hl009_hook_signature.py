@@ -13,37 +13,40 @@ from hooklog._check.frameworks import LIGHTNING, ClassKind, is_lightning_1
 
 def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
     """The hooks that take none of the argument lists that Lightning may pass."""
-    for cls in facts.classes:
-        if cls.framework is not LIGHTNING or is_lightning_1(cls.validator.registry):
+    for cls, validator in facts.classes:
+        # A base may have a signature of its own, for its subclasses to override.
+        if cls.framework is not LIGHTNING or cls.has_subclass or is_lightning_1(validator.registry):
             continue
-        if cls.has_subclass:  # it may have a signature of its own, for subclasses to override
-            continue
-        for name, method in cls.methods.items():
-            passed = _arguments(cls.kind, name) if name in LIGHTNING.hooks else None
-            if passed is None or _may_accept(method, passed):
+        for name in cls.methods.keys() & LIGHTNING.hooks:
+            method = cls.methods[name]
+            passed = _arguments(cls.kind, name)
+            if passed is None or method.name != name or _may_accept(method, passed):
                 continue
-            if cls.has_unknown_base or cls.is_called_from_outside(name):
+            if cls.has_unknown_base or facts.callers(name) - {"self"}:
                 why = f"Lightning cannot call `{name}`, but other code may be the one that calls it"
                 yield Skip("class", cls.place, why)
-                continue
-            spec = method.node.args
-            stars = {spec.vararg.arg: "*"} if spec.vararg else {}
-            stars |= {spec.kwarg.arg: "**"} if spec.kwarg else {}
-            has = [stars.get(it, "") + it for it in syntax.annotations(spec)][_first(method) :]
-            message = (
-                f"Lightning 2.0 and later cannot call `{name}({', '.join(has)})`: "
-                "these are not the arguments that it passes."
-            )
-            fix = f"Write `def {name}({', '.join(it.rstrip('?=') for it in ('self', *passed))})`."
-            yield CheckFinding("HL009", method.head.place, message, fix, name, (method.head,), True)
+            else:
+                yield _finding(method, passed)
+
+
+def _finding(method: Function, passed: list[str]) -> CheckFinding:
+    name, spec = method.name, method.node.args
+    stars = {it.arg: star for it, star in ((spec.vararg, "*"), (spec.kwarg, "**")) if it}
+    has = [stars.get(it, "") + it for it in syntax.annotations(spec)][_first(method) :]
+    message = (
+        f"Lightning 2.0 and later cannot call `{name}({', '.join(has)})`: "
+        "these are not the arguments that it passes."
+    )
+    fix = f"Write `def {name}({', '.join(it.rstrip('?=') for it in ('self', *passed))})`."
+    return CheckFinding("HL009", method.head.place, message, fix, name, (method.head,), True)
 
 
 @cache
-def _arguments(kind: ClassKind, hook: str) -> list[str] | None:
+def _arguments(kind: ClassKind | None, hook: str) -> list[str] | None:
     """What Lightning passes to a hook, as its data file writes it; None if that does not say."""
     first = LIGHTNING.callback_arguments if kind is ClassKind.CALLBACK else ()
     for pattern, names in LIGHTNING.signatures.items():
-        if re.fullmatch(pattern, hook) and LIGHTNING.has_hook(kind, hook):
+        if kind and re.fullmatch(pattern, hook) and LIGHTNING.has_hook(kind, hook):
             return [*first, *re.findall(r"[\w?=]+", names)]
     return None
 
@@ -54,7 +57,7 @@ def _first(method: Function) -> int:
 
 
 def _may_accept(method: Function, passed: list[str]) -> bool:
-    if method.is_wrapped or method.has_decorator("property") or method.conditional:
+    if not method.is_plain:
         return True
     spec = method.node.args
     positional = syntax.positional(spec)[_first(method) :]

@@ -13,16 +13,16 @@ from hooklog._core.text import did_you_mean
 def check(facts: Facts) -> Iterator[CheckFinding]:
     """The first fault of each call's arguments, where the method's signature is known."""
     for call in facts.calls:
-        if call.framework not in (LIGHTNING, LOGBOOK) or call.caller is ClassKind.DATA_MODULE:
-            continue
-        if call.may_raise and not call.overridable and (fault := _first_fault(call)):
+        is_known = call.framework is LOGBOOK or (call.framework is LIGHTNING and call.hook)
+        if call.cls and (call.cls.has_unknown_base or call.cls.kind is ClassKind.DATA_MODULE):
+            is_known = False
+        if is_known and call.may_raise and (fault := _bad_value(call) or _bad_option(call)):
             yield call.finding("HL010", *fault)
 
 
-def _first_fault(call: LogCall) -> tuple[str, str] | None:
-    """The message and the fix."""
-    method, reductions = call.method, call.framework.reductions
-    if not method.takes_dict and call.complete and "value" not in call.arguments:
+def _bad_value(call: LogCall) -> tuple[str, str] | None:
+    """The message and the fix, if the value is missing or no number."""
+    if not call.method.takes_dict and call.complete and "value" not in call.arguments:
         if type(call.option("name")) is DictValue:
             return (
                 "log() is given a dict in place of a name and a value.",
@@ -38,6 +38,17 @@ def _first_fault(call: LogCall) -> tuple[str, str] | None:
             f"The value of {key} is text, and only numbers can be logged.",
             "Log a number, or give the text straight to your tracker.",
         )
+    if type(call.value) is DictValue and not _is_of_lightning_1(call):
+        return (
+            f"The value of {key} is a dict, and only numbers can be logged.",
+            "Log its items with log_dict(), each under a key of its own.",
+        )
+    return None
+
+
+def _bad_option(call: LogCall) -> tuple[str, str] | None:
+    """The message and the fix, if a hook, a reduction or an option is unknown."""
+    method, reductions = call.method, call.framework.reductions
     if isinstance(call.fault, UnknownHookError):
         return message_and_fix(call.fault)
     reduction = call.option(reductions.option)
@@ -48,16 +59,9 @@ def _first_fault(call: LogCall) -> tuple[str, str] | None:
             f"{call.framework.title} has no reduction `{reduction}` for `{reductions.option}`.",
             f"Pass one of {', '.join(map(repr, reductions.names))}, or log a metric object.",
         )
-    if call.framework is LIGHTNING and call.validator and is_lightning_1(call.validator.registry):
-        return None  # it took dicts, and other options
-    if type(call.value) is DictValue:
-        return (
-            f"The value of {key} is a dict, and only numbers can be logged.",
-            "Log its items with log_dict(), each under a key of its own.",
-        )
     known = [*method.positional, *method.keywords]
     unknown = next((name for name in call.arguments if name not in known), None)
-    if unknown is None:
+    if unknown is None or _is_of_lightning_1(call):
         return None
     called = call.path[-1].name
     if unknown.isdigit():
@@ -67,3 +71,8 @@ def _first_fault(call: LogCall) -> tuple[str, str] | None:
         f"{called}() has no option `{unknown}`.{did_you_mean(unknown, options)}",
         f"Remove it, or use one of {', '.join(options)}.",
     )
+
+
+def _is_of_lightning_1(call: LogCall) -> bool:
+    """Whether the call is for a release that took dicts, and other options."""
+    return call.validator is not None and is_lightning_1(call.validator.registry)

@@ -1,6 +1,6 @@
 """HL011: a `hooklog: ignore` comment that is malformed, names no code, or silences nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from hooklog._check.finding import CODES, CheckFinding
 from hooklog._check.ignores import Ignore, Ignores
@@ -8,7 +8,7 @@ from hooklog._check.keys import SourceMonitor
 
 
 def check(
-    ignores: Ignores, unjudged: set[str], monitors: list[SourceMonitor]
+    ignores: Ignores, unjudged: set[str], monitors: Iterable[SourceMonitor]
 ) -> Iterator[CheckFinding]:
     """The faults of the comments, once all findings were held against them.
 

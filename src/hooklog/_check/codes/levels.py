@@ -34,7 +34,7 @@ def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
 
 def _refusal(call: LogCall) -> CheckFinding | None:
     """The finding for a call that raises if it runs."""
-    if call.caller is ClassKind.DATA_MODULE and call.hook:
+    if call.cls and call.cls.kind is ClassKind.DATA_MODULE and call.hook:
         message = f"log() is not allowed in `{call.hook}`: a data module cannot log."
         return call.finding(
             "HL001", message, "Log it in a hook of the model, or of a callback, instead."

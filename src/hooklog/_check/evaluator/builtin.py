@@ -3,39 +3,33 @@
 import ast
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from hooklog._check.evaluator import values
 from hooklog._check.evaluator.values import (
     COUNTER,
     HOLE,
-    MISSING,
     RANK,
     UNKNOWN,
+    Arguments,
     DictValue,
-    EpochValue,
     External,
     Pattern,
     Value,
     is_constant,
+    merged,
     pattern_of,
     text_of,
 )
 from hooklog._check.frameworks import Framework, framework_of
 
-_STR_METHODS = {"lower", "upper", "strip", "startswith", "endswith", "removeprefix", "removesuffix"}
-# These neither log with their arguments nor change them.
-_HARMLESS = re.compile(
-    r"builtins\.(len|print|isinstance|issubclass|hasattr|getattr|type|id|repr|sum|sorted|list)"
-    r"|(torch|copy|timm|torchinfo|wandb)\..*|<inherited>"
-)
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
 _PLACEHOLDERS = {
     "<rank>": RANK,
     "<counter>": COUNTER,
-    "<is rank zero>": values.RankTest(True, True),
+    "<grad_norm>": External("<grad_norm>"),
 }
 
 
@@ -53,7 +47,7 @@ def external(name: str) -> Value:
         for pattern, value in framework.constants.items():
             if re.search(rf"\.{pattern}$", name):
                 return from_data(value, framework)
-    return False if name == "typing.TYPE_CHECKING" else External(name)
+    return External(name)
 
 
 def sequence(value: Value) -> Sequence[Value] | None:
@@ -65,126 +59,122 @@ def sequence(value: Value) -> Sequence[Value] | None:
 
 def item(owner: Value, key: Value) -> Value:
     """`owner[key]`. A generic class with its type argument is that class."""
-    if type(owner) is DictValue and not owner.is_open and is_constant(key):
-        return owner.items.get(key, UNKNOWN)
+    if type(owner) is DictValue:
+        return owner.get(key, UNKNOWN)
     if type(owner) is tuple and type(key) is int and -len(owner) <= key < len(owner):
         return owner[key]
     return owner if isinstance(owner, values.Class | External) else UNKNOWN
 
 
+def combine(left: Value, op: type[ast.operator], right: Value) -> Value:
+    """The result of `+`, `%` or `|`, where it is a string or a dict."""
+    if op is ast.Add and {type(left), type(right)} & {str, Pattern}:
+        return text_of(pattern_of(left) + pattern_of(right))
+    if op is ast.Mod and type(left) is str:
+        given = iter(right if type(right) is tuple else [right])
+        if left.count("%") == left.count("%s"):
+            return text_of(re.sub("%s", lambda _: pattern_of(next(given, UNKNOWN)), left))
+    if op is ast.BitOr and DictValue in (type(left), type(right)):
+        return merged(left, right)
+    return UNKNOWN
+
+
 def compare(left: Value, op: type[ast.cmpop], right: Value) -> Value:
     """The result of a comparison."""
+    if left is RANK:
+        splits = type(right) is tuple or (right == 0 and op in (ast.Eq, ast.NotEq, ast.Gt))
+        return RANK if splits else UNKNOWN
     if op in _ORDERS:
         are_numbers = {type(left), type(right)} <= {int, float}
         return _ORDERS[op](left, right) if are_numbers else UNKNOWN
-    found = contains(right, left) if op in (ast.In, ast.NotIn) else _equal(left, right)
+    found = _contains(right, left) if op in (ast.In, ast.NotIn) else _equal(left, right)
     if found is None:
         return UNKNOWN
     return found if op in (ast.Eq, ast.Is, ast.In) else not found
-
-
-def percent_format(text: str, given: Value) -> Value:
-    """`text % given`. Only a plain `%s` is worked out."""
-    args = iter(given if type(given) is tuple else [given])
-
-    def fill(field: re.Match[str]) -> str:
-        if field[0] == "%%":
-            return "%"
-        value = next(args, UNKNOWN)
-        return pattern_of(value) if field[0] == "%s" else HOLE
-
-    return text_of(re.sub(r"%(\(\w*\))?[^a-zA-Z%]*.", fill, text))
 
 
 def _equal(a: Value, b: Value) -> bool | None:
     """`a == b`, or None if that is not known."""
     if is_constant(a) and is_constant(b):
         # A framework's enums, which stand here as strings, may compare in any letter case.
-        if type(a) is type(b) is str and a != b and a.lower() == b.lower():
-            return None
-        return bool(a == b)
-    if a is None or b is None:
-        other = b if a is None else a
-        if type(other) in (Pattern, DictValue, tuple, values.Instance) or other == values.TRAINER:
-            return False
-    return None
+        is_other_case = a != b and str(a).lower() == str(b).lower()
+        return None if is_other_case else bool(a == b)
+    other = b if a is None else a
+    is_object = type(other) in (Pattern, DictValue, tuple) or values.can_log(other)
+    return False if is_object and None in (a, b) else None
 
 
-def contains(whole: Value, part: Value) -> bool | None:
+def _contains(whole: Value, part: Value) -> bool | None:
     """`part in whole`, or None if that is not known."""
     if type(whole) is type(part) is str:
         return part in whole
     items = sequence(whole)
-    if items is None:
-        return None
-    found = [_equal(it, part) for it in items]
+    found = [None] if items is None else [_equal(it, part) for it in items]
     if True in found:
         return True
     return None if None in found else False
 
 
-def call(name: str, args: list[Value], options: DictValue, new: DictValue) -> Value:
-    """The result of an external function; MISSING for one that may do anything.
-
-    A function that returns a dict fills `new`.
-    """
-    first = args[0] if args else UNKNOWN
-    match name:
-        case "builtins.str":
-            return text_of(pattern_of(first))
-        case "builtins.bool":
-            return UNKNOWN if values.truth(first) is None else values.truth(first)
-        case "builtins.float" | "builtins.int" | "torch.tensor":
-            return COUNTER if first is COUNTER else UNKNOWN
-        case "torch.distributed.get_rank":
-            return RANK
-        case "builtins.dict" | "collections.OrderedDict":
-            return new.update(*args, options)
-        case "functools.partial":
-            return values.Bound(first, tuple(args[1:]), options.items)
-        case "builtins.enumerate" | "tqdm.tqdm" | "tqdm.auto.tqdm" if type(first) is EpochValue:
-            return first
-        case "typing.cast" if len(args) == 2:
-            return args[1]
-    if name.endswith(".grad_norm") and framework_of(name):
-        return new.update(DictValue({Pattern(f"grad_{HOLE}"): UNKNOWN}, exact=False))
-    return UNKNOWN if _HARMLESS.fullmatch(name) else MISSING
-
-
-def str_method(text: str, name: str, args: list[Value], options: DictValue) -> Value:
-    """The result of a method of a string."""
+def _str_method(name: str, given: Arguments) -> Value:
+    text, *rest = given.positional
     with suppress(TypeError, LookupError, ValueError):
-        if name == "format":
-            # A format spec or an attribute in a field is not worked out.
-            if re.search(r"\{\w*[^\w{}]", text):
-                return text_of(re.sub(r"\{[^{}]*\}", HOLE, text))
-            named = {str(key): pattern_of(it) for key, it in options.items.items()}
-            return text_of(text.format(*map(pattern_of, args), **named))
-        if name == "join" and type(args[0]) is tuple:
-            return text_of(text.join(map(pattern_of, args[0])))
-        if name in _STR_METHODS:
-            return getattr(text, name)(*args)
+        if name == "join" and type(rest[0]) is tuple:
+            return text_of(text.join(map(pattern_of, rest[0])))
+        if name != "format":
+            return getattr(text, name)(*rest) if given.complete else UNKNOWN
+        if re.search(r"\{\w*[^\w{}]", text):  # a field with a format spec or an attribute
+            return text_of(re.sub(r"\{[^{}]*\}", HOLE, text))
+        named = {key: pattern_of(it) for key, it in given.named.items()}
+        return text_of(text.format(*map(pattern_of, rest), **named))
     return UNKNOWN
 
 
-def dict_method(owner: DictValue, name: str, args: list[Value], options: DictValue) -> Value:
-    """The result of a method of a dict, which may change it."""
-    key, default, *_ = *args, None, None
-    is_certain = is_constant(key) and not owner.is_open
-    match name:
-        case "items" | "keys" | "values":
-            return tuple(getattr(owner.items, name)()) if owner.exact else UNKNOWN
-        case "copy":
-            return values.fresh(owner)
-        case "get":
-            return owner.items.get(key, default) if is_certain else UNKNOWN
-        case "pop" if is_certain:
-            return owner.items.pop(key, default)
-        case "update":
-            owner.update(*args, options)
-        case "setdefault":
-            owner.put(key, owner.items.get(key, default))
-        case _:
-            owner.items = dict.fromkeys(owner.items, UNKNOWN)
-            owner.exact = False
-    return UNKNOWN
+def _dict_view(name: str, given: Arguments) -> Value:
+    table = given.get(0)
+    return tuple(getattr(table.items, name)()) if table.exact else UNKNOWN
+
+
+def _dict_get(given: Arguments) -> Value:
+    return given.get(0).get(given.get(1), given.get(2, default=None))
+
+
+def new_dict(given: Arguments) -> DictValue:
+    """`dict(...)`."""
+    hidden = [] if given.complete else [UNKNOWN]
+    return merged(*given.positional, *hidden, DictValue(dict(given.named)))
+
+
+def _partial(given: Arguments) -> Value:
+    return values.Bound(given.get(0), Arguments(given.positional[1:], given.named, given.complete))
+
+
+def _number(given: Arguments) -> Value:
+    return COUNTER if given.get(0) is COUNTER else UNKNOWN
+
+
+def _bool(given: Arguments) -> Value:
+    found = values.truth(given.get(0))
+    return UNKNOWN if found is None else found
+
+
+def _same_loop(given: Arguments) -> Value:
+    return given.get(0) if type(given.get(0)) is values.EpochValue else UNKNOWN
+
+
+_STR_METHODS = "format join lower upper strip startswith endswith removeprefix removesuffix"
+
+# The functions whose result is worked out. `<str>` and `<dict>` stand for a value of that type.
+FUNCTIONS: dict[str, Callable[[Arguments], Value]] = {
+    **{f"<str>.{name}": partial(_str_method, name) for name in _STR_METHODS.split()},
+    **{f"<dict>.{name}": partial(_dict_view, name) for name in ("items", "keys", "values")},
+    **dict.fromkeys(("<dict>.get", "<dict>.pop"), _dict_get),
+    **dict.fromkeys(("<dict>.copy", "builtins.dict", "collections.OrderedDict"), new_dict),
+    **dict.fromkeys(("builtins.float", "builtins.int", "torch.tensor"), _number),
+    **dict.fromkeys(("builtins.enumerate", "tqdm.tqdm", "tqdm.auto.tqdm"), _same_loop),
+    "builtins.bool": _bool,
+    "builtins.str": lambda given: text_of(pattern_of(given.get(0))),
+    "functools.partial": _partial,
+    "torch.distributed.get_rank": lambda given: RANK,
+    "typing.cast": lambda given: given.get(1),
+    "<grad_norm>": lambda given: DictValue().put(Pattern(f"grad_{HOLE}"), UNKNOWN),
+}

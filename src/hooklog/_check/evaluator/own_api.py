@@ -1,4 +1,4 @@
-"""Calls of hooklog's own API in the checked code, which make registries and logbooks.
+"""Calls of hooklog's own API in the checked code, which make registries, logbooks and epochs.
 
 Where all arguments are plain data, the real constructor is called with them.
 """
@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from hooklog._check.evaluator import values
-from hooklog._check.evaluator.summary import LOGBOOK_METHODS
-from hooklog._check.evaluator.values import DictValue, LogbookValue, RegistryValue, Value
+from hooklog._check.evaluator.values import UNKNOWN, Arguments, LogbookValue, RegistryValue, Value
 from hooklog._check.frameworks import LOGBOOK
 from hooklog._core.errors import HookLogError
 from hooklog._core.registry import Registry
 from hooklog._core.rule import SHAPES, Rule
 from hooklog._core.stage import Stage
 
+LOGBOOK_CLASS = values.External("hooklog.Logbook")
+LOGBOOK_METHODS = ("begin_epoch", "derive", "epoch", "monitor", "steps", "timer")
+
 _MAKERS: dict[str, Callable[..., object]] = {
-    # It is given the trainer, and logs nothing with it.
-    **dict.fromkeys(("preflight", "_preflight.preflight"), lambda *_, **__: None),
     "Registry": Registry,
     "Registry.preset": Registry.preset,
     "Registry.from_stages": Registry.from_stages,
@@ -31,30 +31,31 @@ _ADAPTERS = ("accelerate.attach", "fabric.attach", "ignite.attach", "keras.HookL
 _BAD_ARGUMENTS = (HookLogError, ValueError, TypeError)
 
 
-def call(name: str, args: list[Value], options: DictValue, path: str) -> Value:
-    """The result of `hooklog.<name>` in the file at `path`; MISSING for other functions."""
+def call(name: str, given: Arguments, path: str) -> Value:
+    """The result of `hooklog.<name>` in the file at `path`."""
     if name == "Logbook":
-        return _logbook(args[0] if args else options.items.get("rules"), options, None)
+        return _logbook(given.get(0, "rules", None), None)
     if name.removeprefix("adapters.") in _ADAPTERS:
-        return _logbook(options.items.get("registry"), options, name.split(".")[1])
+        return _logbook(given.get(None, "registry", None), name.split(".")[1])
+    if name in ("Logbook.epoch", "Logbook.begin_epoch", "Logbook.steps"):
+        stage = given.get(2 if name.endswith("steps") else 1, "stage", "train")
+        return values.EpochValue(values.known_text(stage))
     makers = _MAKERS | {"Registry.load": lambda file: Registry.load(Path(path).parent / file)}
-    if name not in makers:
-        return values.MISSING
     try:
-        made = makers[name](*map(_plain, args), **_plain(options))
+        made = _really_call(makers[name], given) if name in makers else None
     except _BAD_ARGUMENTS:
         made = None
     if name.startswith(("Registry", "Validator")):
         return RegistryValue(made if isinstance(made, Registry) else None)
-    return made or values.UNKNOWN
+    return made or UNKNOWN
 
 
-def register(
-    registry: RegistryValue, args: list[Value], options: DictValue, is_certain: bool
-) -> None:
+def register(registry: Value, given: Arguments, is_certain: bool) -> None:
     """Do `registry.register(...)`. A call that is unknown in any way makes the rules unknown."""
+    if type(registry) is not RegistryValue:
+        return
     try:
-        _plain(registry).register(*map(_plain, args), **_plain(options) | {"replace": True})
+        _really_call(_plain(registry).register, given.then(Arguments(named={"replace": True})))
     except _BAD_ARGUMENTS:
         is_certain = False
     if not is_certain:
@@ -64,18 +65,22 @@ def register(
 def logbook_attribute(book: LogbookValue, name: str) -> Value:
     """`book.name`. A logbook also stands for its validator, and for Keras's `HookLog`."""
     if name in LOGBOOK.log:
-        return values.Bound(LOGBOOK.log[name], (book,))
+        return values.bound(LOGBOOK.log[name], book)
     if name in LOGBOOK_METHODS:
-        return values.Bound(values.External(f"{values.LOGBOOK_CLASS.name}.{name}"), (book,))
-    return {"registry": book.registry, "logbook": book, "validator": book}.get(name, values.UNKNOWN)
+        return values.bound(values.External(f"{LOGBOOK_CLASS.name}.{name}"), book)
+    return {"registry": book.registry, "logbook": book, "validator": book}.get(name, UNKNOWN)
 
 
-def _logbook(given: Value, options: DictValue, preset: str | None) -> LogbookValue:
-    if given is None and options.exact:
-        given = RegistryValue(Registry.preset(preset) if preset else Registry())
-    elif type(given) is not RegistryValue:
-        given = RegistryValue()
-    return LogbookValue(given, is_made_here=True)
+def _logbook(rules: Value, preset: str | None) -> LogbookValue:
+    if rules is None:
+        rules = RegistryValue(Registry.preset(preset) if preset else Registry())
+    return LogbookValue(rules if type(rules) is RegistryValue else RegistryValue(), True)
+
+
+def _really_call(function: Callable[..., object], given: Arguments) -> object:
+    """Raises ValueError if an argument is unknown, and whatever `function` raises."""
+    named = values.DictValue(dict(given.named), given.complete)
+    return function(*_plain(given.positional), **_plain(named))
 
 
 def _plain(value: Value) -> Any:
@@ -84,7 +89,7 @@ def _plain(value: Value) -> Any:
         return value
     if type(value) is tuple:
         return tuple(map(_plain, value))
-    if type(value) is DictValue and value.exact:
+    if type(value) is values.DictValue and value.exact:
         return {key: _plain(item) for key, item in value.items.items()}
     if type(value) is RegistryValue and value.rules is not None:
         return value.rules

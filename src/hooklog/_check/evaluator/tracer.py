@@ -1,34 +1,56 @@
-"""The state while one method is followed: where the code stands, and what it has looked at."""
+"""Following a hook through its helpers to each call that logs."""
 
 import ast
 import re
-from collections import defaultdict
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any, NamedTuple
 
-from hooklog._check.evaluator import builtin
+from hooklog._check import syntax
+from hooklog._check.evaluator import builtin, own_api, values
+from hooklog._check.evaluator.scope import MAX_WORK, Scope, Situation, Undecided
 from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.values import (
     HOLE,
+    MISSING,
     TRAINER,
     UNKNOWN,
+    Arguments,
     Class,
     DictValue,
+    EpochValue,
+    External,
     Function,
-    Hook,
     Instance,
+    LogbookValue,
+    MetricValue,
     Value,
-    is_alike,
+    can_log,
+    known_text,
+    pattern_of,
 )
-from hooklog._check.facts import Branch, Trace
-from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework
-from hooklog._check.place import Link
+from hooklog._check.facts import Branch, BranchKind, LogCall, MetricRead, MonitorCall, Trace
+from hooklog._check.finding import Link
+from hooklog._check.frameworks import LIGHTNING, LOGBOOK, ClassKind, Framework, LogMethod
+from hooklog._check.outline import Guard, GuardKind
+from hooklog._core.monitors import Level, Logged
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 
+MAX_DEPTH = 32  # helpers within helpers
+TRACKER = re.compile(r"wandb|mlflow|logging|self\.logger|.*\.experiment|.*(trainer|module)\.logger")
 
-@dataclass(frozen=True, eq=False)
+# These functions do not log with the objects that they are given.
+_HARMLESS = re.compile(
+    r"builtins\.(len|print|isinstance|issubclass|hasattr|type|id|repr|super|sum|sorted|list)"
+    r"|(torch|copy|timm|torchinfo|wandb|typing|functools|hooklog)\..*|<(inherited|grad_norm)>"
+)
+_NEVER_CATCHES = ("no_grad", "enable_grad", "inference_mode", "autocast", "open", "hook")
+
+
+@dataclass(frozen=True)
 class Context:
     """The rules and the surroundings in which the methods of a class run."""
 
@@ -36,7 +58,6 @@ class Context:
     validator: Validator | None
     summaries: Summaries
     module: Class | None = None  # the class that a callback is given, if that is known
-    known: Mapping[str, Value] = field(default_factory=dict)  # attributes, from a live run
     logbook_rules: Registry | None = None  # for a logbook whose own registry cannot be read
 
     def has_rule(self, hook: str | None) -> bool:
@@ -44,72 +65,400 @@ class Context:
         return self.validator is not None and str(hook) in self.validator.registry
 
 
+class _Position(NamedTuple):
+    """Where the followed code stands."""
+
+    hook: str | None
+    path: tuple[Link, ...]  # from the hook to the running function
+    functions: tuple[Function, ...] = ()  # the running ones
+    branches: tuple[Branch, ...] = ()
+    branch_kind: BranchKind = BranchKind.IN_HOOK  # of those that the running function adds
+    is_named: bool = False  # the code names the hook, as opposed to a method's having its name
+    hook_stage: str | None = None  # as `book.hook(name, stage=...)` names it
+    epoch_stage: str | None = None  # of a logbook's innermost `epoch` or `steps`
+    outer_branches: int = 0  # how many were open when the innermost hook or epoch began
+
+    def under(self, branch: Branch) -> "_Position":
+        """The position within one more branch."""
+        return self._replace(branches=(*self.branches, branch))
+
+
+_Action = Callable[[Scope, Any, _Position], None]
+
+
 class Tracer:
-    """Fills the `trace` of one method of `cls`, which is called as `hook`."""
+    """Fills the `trace` of a function, or of a method of `cls`, which is called as `hook`."""
 
     def __init__(self, context: Context, cls: Class | None, hook: str | None) -> None:
         self.context, self.framework, self.cls = context, context.framework, cls
         self.trace = Trace(hook)
         is_module = cls is not None and cls.kind is ClassKind.MODULE
-        self.module = Instance(ClassKind.MODULE, cls if is_module else context.module)
-        self.state = dict(_lightning_state(hook) if self.framework is LIGHTNING else {})
-        self.state.update(context.known)
+        module = Instance(ClassKind.MODULE, cls if is_module else context.module)
+        state = _lightning_state(hook) if self.framework is LIGHTNING else {}
+        self.situation = Situation(self.framework, module, state)
+        self._telling_names = ("log", "can_log", "register", *self.framework.log)
+        self._entries: Counter[object] = Counter()  # how often each call of a helper was followed
+        self._asks_first = False  # the code calls `can_log`, and so takes care of the rules itself
+        self._loose_epochs: set[EpochValue] = set()  # no `with` or `for` tells where these end
+        self._begun_under: tuple[Branch, ...] | None = None  # the branches of a `begin_epoch`
 
-        # Where the code stands.
-        self.stack: list[tuple[ast.AST, Link]] = []  # each running function, with its call
-        self.branches: list[Branch] = []
-        self.hook = Hook(hook)
-        self.stage: str | None = None  # of a logbook's innermost `epoch` or `steps`
-        self.outer_branches = 0  # how many were open when the innermost hook or epoch began
-        self.loose_epochs = 0  # those that no `with` or `for` holds, so that their end is unknown
-        self.has_begun_epoch = False  # by `begin_epoch`
-
-        # What it has done so far.
-        self.work = 0  # statements and logged items
-        self.visited: set[ast.AST] = set()
-        self.results: dict[Hashable, list[Value]] = defaultdict(list)  # of the calls of helpers
-        self.taken: set[str] = set()  # patterns of the methods that were used as values
-        self.dict_attributes: list[tuple[DictValue, int]] = []  # each with its first size
-        self._asked: set[tuple[str, Class | None]] = set()
-
-    def note_lookup(self, owner: Value, name: str) -> None:
-        """Note that the trace depends on `owner.name`, if the owner is of the traced class."""
-        if type(owner) is Instance and owner.cls is self.cls:
-            self._asked.add((name, owner.after))
-        elif owner is self.cls:
-            self._asked.add((name, None))
+    def follow(self, code: Function | Scope, name: str) -> Trace:
+        """Trace a function or the top level of a file. The path of each call starts with `name`."""
+        try:
+            if isinstance(code, Scope):
+                self._run(code, _Position(None, (Link(name, code.source.place(1), 0),)))
+            else:
+                here = _Position(self.trace.hook, (code.source.link(name, code.node),))
+                self._start(code, self._first_scope(code), here)
+        except RecursionError:
+            self._give_up()
+        return self.trace
 
     def holds_for(self, other: Class) -> bool:
         """Whether the method would give the same trace in another class that inherits it."""
-        assert self.cls is not None
-        for name, after in self._asked:
-            mine = self.cls.lookup_on_instance(name, after)
-            theirs = other.lookup_on_instance(name, after)
-            if not is_alike(mine, theirs) and not self._would_pass_over(mine, theirs):
+        used = self.trace.visited | {function.node for function, _ in self.situation.results}
+
+        def effect(cls: Class, name: str, after: Class | None) -> Value:
+            found = MISSING if after else cls.attribute(name)
+            found = cls.member(name, after) if found is MISSING else found
+            return UNKNOWN if found is MISSING else found
+
+        for cls, name, after in self.situation.looked_up:
+            if cls is not self.cls:
+                continue
+            mine, theirs = effect(cls, name, after), effect(other, name, after)
+            if type(mine) is type(theirs) is Function and mine.node not in used:
+                if mine is not theirs and self.context.summaries.may_log(theirs):
+                    return False
+            elif mine != theirs:
                 return False
         return True
 
-    def _would_pass_over(self, mine: Value, theirs: Value) -> bool:
-        """Whether one method was not worth following, and another in its place is not either."""
-        if type(mine) is not Function or type(theirs) is not Function:
-            return False
-        if mine.node in self.visited or mine.decorators != theirs.decorators:
-            return False
-        return not self.context.summaries.is_worth_following(theirs)
+    def _first_scope(self, function: Function) -> Scope:
+        """The scope of the traced function, with the arguments that its framework passes."""
+        cls, framework, module = self.cls, self.framework, self.situation.module
+        passed: list[Value] = []
+        if cls and "staticmethod" not in function.decorators:
+            passed.append(Instance(cls.kind, cls))
+        if cls and cls.kind is ClassKind.CALLBACK and self.trace.hook:
+            passed += [
+                TRAINER if it == "trainer" else module for it in framework.callback_arguments
+            ]
+        named = {"logbook": LogbookValue()} if framework.uses_logbook else {}
+        scope = Scope.of_call(function, Arguments(tuple(passed), named, False), self.situation)
+        if "batch_idx" in scope.parameters:
+            scope.parameters["batch_idx"] = values.COUNTER
+        for name, annotation in syntax.annotations(function.node.args).items():
+            if annotation:
+                scope.parameters[name] = self._annotated(scope, scope.parameters[name], annotation)
+        return scope
 
-    def allow_any_key(self) -> Value:
-        """Note that code which is not followed may log anything. Returns UNKNOWN."""
+    def _annotated(self, scope: Scope, given: Value, annotation: ast.expr) -> Value:
+        """A hook's argument. Its annotation tells its class, where the framework does not."""
+        # The other arguments of a framework's hooks are data, and not worth parsing a file for.
+        is_open = given is UNKNOWN and self.framework.is_home_made
+        if not is_open and given != Instance(ClassKind.MODULE):
+            return given
+        quoted = syntax.strings([annotation])
+        cls = values.force(scope.lookup(quoted[0])) if quoted else scope.visit(annotation)
+        if isinstance(cls, Class) and (is_open or cls.kind is ClassKind.MODULE):
+            return Instance(cls.kind, cls)
+        return LogbookValue() if cls == own_api.LOGBOOK_CLASS else given
+
+    def _allow_any_key(self) -> None:
+        """Note that code which is not followed may log anything."""
         self.trace.other_keys.add(HOLE)
-        return UNKNOWN
 
-    def give_up(self) -> Value:
-        """Note that a limit was reached. Returns UNKNOWN."""
+    def _give_up(self) -> None:
         self.trace.cut_short = True
-        return self.allow_any_key()
+        self._allow_any_key()
 
-    def path_to(self, link: Link) -> tuple[Link, ...]:
-        """The links from the hook to `link`, which is in the running function."""
-        return *(call for _, call in self.stack), link
+    def _start(self, function: Function, scope: Scope, here: _Position) -> None:
+        """Go through a function whose arguments are bound."""
+        self.trace.visited.add(function.node)
+        here = here._replace(functions=(*here.functions, function))
+        if function.has_decorator("rank_zero_only"):
+            here = here.under(Branch(BranchKind.IN_HOOK, scope, some_ranks=True))
+        if function.is_wrapped:
+            here = here.under(Branch(here.branch_kind, scope))
+        elif scope.outline.runs_later:
+            here = here.under(Branch(BranchKind.LIKELY, scope))
+        if function.is_opaque and any(map(can_log, scope.parameters.values())):
+            self._allow_any_key()
+        self._run(scope, here)
+
+    def _run(self, scope: Scope, here: _Position) -> None:
+        """Act on each site that matters, in each way in which it may run."""
+        self.trace.taken |= scope.outline.attributes
+        for node, guards in scope.outline.sites.items():
+            if self.situation.work > MAX_WORK:
+                self._give_up()
+                return
+            self.situation.work += 1
+            if action := self._action(scope, node):
+                for way, undecided in scope.ways(guards):
+                    action(way, node, self._within(here, undecided))
+
+    def _action(self, scope: Scope, node: ast.AST) -> _Action | None:
+        """What to do at a site; None for one that has nothing to do with logging."""
+        match node:
+            case ast.Call():
+                return self._action_at_call(scope, node)
+            case ast.Subscript(owner) | ast.Assign([ast.Subscript(owner)]) if _is_metrics(
+                _peek(scope, owner)
+            ):
+                return self._use_metrics
+            # What is stored in an object may be used by any code, but for a known logbook.
+            case ast.Assign([ast.Attribute() | ast.Subscript() as target, *_], value):
+                is_kept = _is_live(_peek(scope, value))
+                if is_kept and type(scope.visit(target)) is not LogbookValue:
+                    return self._hand_on
+        return None
+
+    def _action_at_call(self, scope: Scope, node: ast.Call) -> _Action | None:
+        function = UNKNOWN if scope.outline.is_computed(node.func) else scope.callee(node)[0]
+        if type(function) is LogMethod:
+            return self._log
+        name = function.name if type(function) is External else ""
+        if name.startswith(f"{own_api.LOGBOOK_CLASS.name}."):
+            return self._call_logbook
+        if "callback_metrics." in name:
+            return self._use_metrics
+        if name == "builtins.getattr":
+            return self._get_attribute
+        if _HARMLESS.fullmatch(name):
+            return None
+        gets_code = any(_is_live(_peek(scope, it)) for it in syntax.passed(node))
+        if gets_code:  # else an imported function is not worth parsing a file for
+            function = values.force(function)
+        if type(function) is Function:
+            may_log = gets_code or _is_closure(function) or self.context.summaries.may_log(function)
+            return self._call_helper if may_log else None
+        has_a_telling_name = syntax.last_name(node.func).startswith(self._telling_names)
+        return self._call_unknown if gets_code or has_a_telling_name else None
+
+    def _within(self, here: _Position, undecided: Undecided) -> _Position:
+        """The position under some guards of the running function."""
+        for scope, guard in undecided:
+            if guard.kind in (GuardKind.LOOP, GuardKind.WITH):
+                here = self._in_block(scope, guard, here)
+            if branch := _branch(scope, guard, here.branch_kind):
+                here = here.under(branch)
+        return here
+
+    def _in_block(self, scope: Scope, guard: Guard, here: _Position) -> _Position:
+        """The position in a `for` or a `with`, which may begin a hook or an epoch."""
+        depth = len(here.branches)
+        match guard.test:
+            case ast.Call(ast.Attribute(_, "hook"), [_, *_]) as call:
+                given = scope.arguments_of(call)
+                hook = known_text(given.get(0))
+                stage = known_text(given.get(None, "stage"))
+                return here._replace(
+                    hook=hook, hook_stage=stage, is_named=True, outer_branches=depth
+                )
+        epoch = scope.visit(guard.test)
+        # A generator's epoch is still open in its caller's code.
+        if type(epoch) is not EpochValue or scope.outline.runs_later:
+            return here
+        self._loose_epochs.discard(epoch)
+        return here._replace(epoch_stage=epoch.stage, outer_branches=depth)
+
+    def _use_metrics(self, scope: Scope, node: Any, here: _Position) -> None:
+        """Note a read or a write of the dict that Lightning's monitors read."""
+        match node:
+            case ast.Subscript(_, key, ast.Load()) | ast.Call(ast.Attribute(_, "get"), [key, *_]):
+                path = (*here.path, scope.source.link("callback_metrics", node))
+                self.trace.reads.append(MetricRead(pattern_of(scope.visit(key)), path))
+            case ast.Subscript(_, key) | ast.Assign([ast.Subscript(_, key)]):
+                self.trace.other_keys.add(pattern_of(scope.visit(key)))
+            case ast.Call(ast.Attribute(_, "update" | "setdefault")):
+                self._allow_any_key()
+
+    def _get_attribute(self, scope: Scope, node: ast.Call, here: _Position) -> None:
+        given = scope.arguments_of(node)
+        if type(given.get(0)) is Instance:
+            self.trace.taken.add(pattern_of(given.get(1)))
+
+    def _call_helper(self, scope: Scope, node: ast.Call, here: _Position) -> None:
+        function, given = scope.call_of(node)
+        function = values.force(function)
+        if type(function) is not Function:
+            self._hand_on(scope, node, here)
+        # A home-made trainer calls its own hooks, and each is followed as the hook that it is.
+        elif not (function.owner and self._is_own_hook(function.name)):
+            self._enter(function, given, scope.source.link(function.name, node), here)
+
+    def _is_own_hook(self, name: str) -> bool:
+        return self.framework.is_home_made and self.context.has_rule(name)
+
+    def _enter(self, function: Function, given: Arguments, link: Link, here: _Position) -> None:
+        """Go through a helper that is called at `link`."""
+        conditions = frozenset((it.kind, it.some_ranks, it.is_test) for it in here.branches)
+        call = function, given, conditions, here.hook, here.hook_stage, here.epoch_stage
+        self._entries[call] += 1
+        # The second of two equal calls may be in the other arm of a test. A third adds nothing.
+        if self._entries[call] > 2:
+            return
+        if here.functions.count(function) > 1:
+            self._allow_any_key()
+        elif len(here.path) > MAX_DEPTH:
+            self._give_up()
+        else:
+            is_log = function.owner and function.name in self.framework.log
+            kind = max(here.branch_kind, BranchKind.IN_LOG if is_log else BranchKind.IN_HELPER)
+            inside = here._replace(path=(*here.path, link), branch_kind=kind)
+            self._start(function, Scope.of_call(function, given, self.situation), inside)
+
+    def _call_unknown(self, scope: Scope, node: ast.Call, here: _Position) -> None:
+        """Note what a function that cannot be followed may do, going by its name."""
+        given = scope.arguments_of(node)
+        first = given.get(0, next(iter(given.named), ""))
+        owner, _, name = syntax.dotted(node.func).rpartition(".")
+        if TRACKER.fullmatch(owner):
+            keys = first.items if type(first) is DictValue else [first]
+            self.trace.tracker_keys.update(key for key in keys if type(key) is str)
+            return
+        if name == "can_log":
+            self._asks_first = True
+        elif name == "register" and isinstance(node.func, ast.Attribute):
+            own_api.register(scope.visit(node.func.value), given, is_certain=not here.branches)
+        elif name in self.framework.log and (name == "log_dict" or len(syntax.passed(node)) > 1):
+            self.trace.other_keys.add(pattern_of(first))  # its owner may be the module
+        # A home-made trainer calls the hooks of its callbacks, which are followed as such.
+        calls_a_hook = (
+            self._is_own_hook(name) if owner else here.is_named and self.context.validator
+        )
+        if self.trace.hook or not calls_a_hook:
+            self._hand_on(scope, node, here)
+
+    def _hand_on(self, scope: Scope, node: Any, here: _Position) -> None:
+        """Code that is not followed gets values, and may call them or log with them."""
+        for value in map(scope.visit, syntax.passed(node)):
+            if _is_closure(value):
+                anywhere = here._replace(hook=None, is_named=False)
+                link = scope.source.link(value.name, node)
+                self._enter(value, Arguments(complete=False), link, anywhere)
+            elif can_log(value):
+                self._allow_any_key()
+
+    def _log(self, scope: Scope, node: ast.Call, here: _Position) -> None:
+        """Add a call for each key."""
+        method, given = scope.call_of(node)  # the first argument is the object that logs
+        link = scope.source.link("log_dict" if method.takes_dict else "log", node)
+        call = self._new_call(method, given, link, here)
+        key, value = (given.get(at + 1, name) for at, name in enumerate(method.first_two))
+        table = DictValue().put(key, value)
+        if method.takes_dict:
+            is_collection = type(key) is MetricValue and key.members
+            members = DictValue(dict.fromkeys(key.members, MetricValue())) if is_collection else key
+            table = values.merged(members)
+            if not table.exact:  # it may lack any of these keys
+                call.branches += (Branch(BranchKind.LIKELY, table),)
+        # A test of the value's type may lie among the conditions, so only a literal counts there.
+        written = node.args[:1] if method.takes_dict else node.args[1:2]
+        is_literal = any(isinstance(it, ast.Constant | ast.JoinedStr | ast.Dict) for it in written)
+        self.situation.work += len(table.items)
+        for key, value in table.items.items():
+            value = UNKNOWN if here.branches and not is_literal else value
+            self.trace.calls.append(replace(call, key=pattern_of(key), value=value))
+
+    def _new_call(
+        self, method: LogMethod, given: Arguments, link: Link, here: _Position
+    ) -> LogCall:
+        """The fact of a call, as yet without a key or a value."""
+        owner, *positional = given.positional or [UNKNOWN]
+        names = [*method.positional, *map(str, range(len(positional)))]
+        arguments = {**given.named, **dict(zip(names, positional, strict=False))}
+        path = (*here.path, link)
+        if here.branch_kind is BranchKind.IN_LOG:  # a fault lies in the call of the override
+            path = path[: [it.name in self.framework.log for it in path].index(True) + 1]
+        if self._asks_first:
+            here = here.under(Branch(BranchKind.CAUGHT, self))
+        framework, validator = self.framework, self.context.validator
+        if type(owner) is LogbookValue:
+            rules = owner.registry.rules
+            rules = self.context.logbook_rules if rules is None else rules
+            framework, validator = LOGBOOK, None if rules is None else Validator(rules)
+            if (hook := arguments.get("hook")) is not None:
+                here = here._replace(hook=known_text(hook), hook_stage=None, is_named=True)
+        call = LogCall(
+            framework, method, validator, arguments, given.complete, path, here.branches, link.place
+        )
+        call.cls = owner.cls if type(owner) is Instance else None
+        self._place(call, here)
+        return call
+
+    def _place(self, call: LogCall, here: _Position) -> None:
+        """Tell a call its hook and its stage, and whether these may run without it."""
+        rules = call.validator.registry if call.validator else None
+        if (here.is_named and call.framework is LOGBOOK) or (rules and str(here.hook) in rules):
+            call.hook, call.stage = here.hook, here.hook_stage
+        # Where the rules have stages, any hook may begin an epoch.
+        if rules is not None and not rules.loop.places and not self._loose_epochs:
+            call.stage = call.stage or here.epoch_stage
+        if call.hook or call.stage or self._begun_under is not None:
+            inner = set(here.branches[here.outer_branches :]) - set(self._begun_under or ())
+            call.is_under_a_test = any(it.is_test and it.kind < BranchKind.IN_LOG for it in inner)
+
+    def _call_logbook(self, scope: Scope, node: ast.Call, here: _Position) -> None:
+        """Note a call of a logbook's method that does not log."""
+        function, given = scope.call_of(node)  # the first argument is the logbook
+        method = function.name.rpartition(".")[2]
+        made = self.trace.logbook_keys
+        if method == "monitor":
+            options = given.get(1, "key"), given.get(None, "stage"), given.get(None, "mode", "min")
+            link = scope.source.link(method, node)
+            self.trace.monitors.append(MonitorCall(given.get(0), *options, link, here.branches))
+        elif method == "derive":
+            name = pattern_of(given.get(1, "name"))
+            made += [Logged(name), Logged(f"{name}_epoch")]
+        elif method == "timer":
+            made.append(Logged("time/" + pattern_of(given.get(1, "name"))))
+        elif type(epoch := scope.visit(node)) is EpochValue:
+            self._loose_epochs.add(epoch)
+            if method == "begin_epoch":
+                self._begun_under = here.branches
+            elif method == "steps" and given.get(None, "timing") is not False:
+                level: Level = "step" if epoch.stage == "train" else "epoch"
+                made += [Logged(it, epoch.stage, level) for it in ("time/step", "time/data")]
+
+
+def _peek(scope: Scope, node: ast.expr) -> Value:
+    """The value of an expression, unless it takes computing and so is no object that logs."""
+    return UNKNOWN if scope.outline.is_computed(node) else scope.visit(node)
+
+
+def _is_live(value: Value) -> bool:
+    """Whether a value is code, or an object that logs."""
+    return type(value) in (Function, values.Bound) or can_log(value)
+
+
+def _branch(scope: Scope, guard: Guard, kind: BranchKind) -> Branch | None:
+    """The branch for an undecided guard; None if it keeps no call from raising."""
+    origin = scope, guard
+    match guard.kind:
+        case GuardKind.TEST | GuardKind.DETOUR:
+            if values.splits_ranks(scope.visit(guard.test), guard.arm):
+                return Branch(BranchKind.IN_HOOK, origin, some_ranks=True)
+            return Branch(kind, origin, is_test=guard.kind is GuardKind.TEST)
+        case GuardKind.CAUGHT:
+            return Branch(BranchKind.CAUGHT, origin)
+        case GuardKind.LOOP | GuardKind.WITH:
+            name = syntax.last_name(getattr(guard.test, "func", guard.test))
+            return None if name in _NEVER_CATCHES else Branch(BranchKind.LIKELY, origin)
+    return None
+
+
+def _is_closure(value: Value) -> bool:
+    """Whether a value is a function that is defined in the body of another, and is no method."""
+    is_function = type(value) is Function and value.outer and not value.owner
+    return bool(is_function) and not isinstance(value.outer.node, ast.Module)
+
+
+def _is_metrics(value: Value) -> bool:
+    """Whether a value is the dict that Lightning's monitors read."""
+    return type(value) is External and value.name.endswith("callback_metrics")
 
 
 @cache
@@ -123,6 +472,7 @@ def _lightning_state(hook: str | None) -> dict[str, Value]:
     if hook and (stage := LIGHTNING.stage_of(hook)):
         state = {**LIGHTNING.state["default"], **LIGHTNING.state[stage]}
         known |= {f"{TRAINER.name}.{name}": value for name, value in state.items()}
-        if not re.search("dataloader|_model_|sanity", hook):  # these run in either mode
+        # Around the training batches, a hook may well call `eval()` and then the model.
+        if re.search(r"_step$|_batch_|(validation|test|predict)_(epoch_)?(start|end)", hook):
             known["training"] = state["training"]
     return known

@@ -1,4 +1,7 @@
-"""What the checker can know of a value: a Python constant, a tuple of values, or one of these."""
+"""What the checker can know of a value: a Python constant, a tuple of values, or one of these.
+
+A value never changes once it is made, but for a registry, with which code may register hooks.
+"""
 
 import ast
 import glob
@@ -8,18 +11,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any, Protocol
 
+from hooklog._check import syntax
+from hooklog._check.finding import NO_PLACE, Link
 from hooklog._check.frameworks import ClassKind, Framework, LogMethod
-from hooklog._check.place import Link
 from hooklog._check.source import SourceFile
-from hooklog._check.syntax import Def, dotted, statements
 from hooklog._core.registry import Registry
 
 Value = Any
 HOLE = "\0"  # in a string, it stands for any text
 MAX_TEXT = 1000
+MAX_ITEMS = 32  # a longer sequence counts as unknown
 
 _PLAIN_DECORATOR = re.compile(
     r"torch\..*|(.*\.)?(override|final|no_grad|inference_mode|autocast|staticmethod|classmethod"
@@ -32,11 +35,10 @@ class Sentinel(Enum):
 
     UNKNOWN = "nothing is known"
     MISSING = "there is no such name"
-    RANK = "the number of this process"
     COUNTER = "a number that changes as the run goes on"
 
 
-UNKNOWN, MISSING, RANK, COUNTER = Sentinel
+UNKNOWN, MISSING, COUNTER = Sentinel
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,9 @@ class Pattern:
 
 @dataclass(frozen=True)
 class RankTest:
-    """A condition of which the true arm, the false arm or both leave some ranks out."""
+    """A condition whose outcomes in `splits` are those of only some ranks."""
 
-    when_true: bool
-    when_false: bool
+    splits: tuple[bool, ...]
 
 
 @dataclass(frozen=True)
@@ -62,25 +63,16 @@ class External:
 
 
 ANY = Pattern(HOLE)
-LOGBOOK_CLASS = External("hooklog.Logbook")
+RANK = RankTest((True, False))  # the number of the process, or whether that is 0
 TRAINER = External("<trainer>")
 INHERITED = External("<inherited>")  # a framework's own method, called through super()
 
 
+@dataclass(frozen=True)
 class Lazy:
-    """An imported name. Following it parses a file, which few calls are worth."""
+    """An imported name. To `follow` it parses a file, which few calls are worth."""
 
-    def __init__(self, follow: Callable[[], Value]) -> None:
-        self._follow: Callable[[], Value] | None = follow
-        self._value: Value = UNKNOWN  # which also ends a circle of imports
-
-    def follow(self) -> Value:
-        """Work the value out, once."""
-        follow = self._follow
-        self._follow = None
-        if follow is not None:
-            self._value = force(follow())
-        return fresh(self._value)
+    follow: Callable[[], Value]
 
 
 @dataclass(eq=False)
@@ -89,29 +81,72 @@ class DictValue:
 
     items: dict[Value, Value] = field(default_factory=dict)
     exact: bool = True
-    branches: int = 0  # how many were open when it was made
 
-    @property
-    def is_open(self) -> bool:
-        """Whether some key is unknown, and so may stand for any of the others."""
-        return not self.exact and any(type(key) is Pattern for key in self.items)
+    def get(self, key: Value, default: Value = None) -> Value:
+        """`self.get(key, default)`."""
+        if not is_constant(key):
+            return UNKNOWN
+        return self.items.get(key, default if self.exact else UNKNOWN)
 
-    def put(self, key: Value, value: Value) -> None:
-        """Do `self[key] = value`."""
+    def put(self, key: Value, value: Value) -> "DictValue":
+        """Do `self[key] = value`, while the dict is being made."""
         if not is_constant(key):
             key = key if isinstance(key, Pattern) else ANY
+            replaced = [it for it in self.items if matches(key.text, pattern_of(it))]
+            self.items.update(dict.fromkeys(replaced, UNKNOWN))
             self.exact = False
         self.items[key] = value
-
-    def update(self, *others: Value) -> "DictValue":
-        """Do `self |= other` for each. After an unknown one, any key may be there."""
-        for other in others:
-            if isinstance(other, DictValue):
-                self.items.update(other.items)
-                self.exact &= other.exact
-            else:
-                self.put(ANY, UNKNOWN)
         return self
+
+
+def merged(*parts: Value) -> DictValue:
+    """A new dict with the items of all `parts`. An unknown one may have any key."""
+    whole = DictValue()
+    for part in parts:
+        if type(part) is not DictValue:
+            part = DictValue({ANY: UNKNOWN})
+        for key, value in part.items.items():
+            whole.put(key, value)
+        whole.exact &= part.exact
+    return whole
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """The arguments of a call. Unless they are `complete`, a `*` or a `**` hides further ones."""
+
+    positional: tuple[Value, ...] = ()
+    named: Mapping[str, Value] = field(default_factory=dict)
+    complete: bool = True
+
+    def __hash__(self) -> int:
+        return hash((self.positional, *self.named.items()))
+
+    def get(self, index: int | None, name: str = "", default: Value = UNKNOWN) -> Value:
+        """The argument at a position or of a name; `default` if it is left out for sure."""
+        if index is not None and index < len(self.positional):
+            return self.positional[index]
+        return self.named.get(name, default if self.complete else UNKNOWN)
+
+    def then(self, later: "Arguments") -> "Arguments":
+        """These arguments, as a method or a `partial` holds them, with those of its call."""
+        positional = self.positional + later.positional if self.complete else self.positional
+        return Arguments(
+            positional, {**self.named, **later.named}, self.complete and later.complete
+        )
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A function with some of its arguments: a method, or a `functools.partial`."""
+
+    function: Value
+    arguments: Arguments
+
+
+def bound(function: Value, owner: Value) -> Bound:
+    """`function` as a method of `owner`."""
+    return Bound(function, Arguments((owner,)))
 
 
 @dataclass(eq=False)
@@ -129,16 +164,7 @@ class LogbookValue:
     is_made_here: bool = False  # else it may come from code outside the project
 
 
-@dataclass(frozen=True)
-class Hook:
-    """The hook in which code runs."""
-
-    name: str | None
-    stage: str | None = None
-    is_named: bool = False  # the code names it, as opposed to a method's being called after it
-
-
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class EpochValue:
     """What a logbook's `epoch` or `steps` returns: a `with` or a `for` runs in that stage."""
 
@@ -156,17 +182,9 @@ class MetricValue:
         """An attribute. These two methods give what calling the metric gives."""
         return self if name in ("compute", "forward") else UNKNOWN
 
-    def as_dict(self) -> Value:
-        """The members by their keys, if it is a collection."""
-        return DictValue(dict.fromkeys(self.members, MetricValue())) if self.members else UNKNOWN
 
-    def result(self) -> Value:
-        """What it computes."""
-        return DictValue(dict.fromkeys(self.members, UNKNOWN)) if self.gives_numbers else UNKNOWN
-
-
-class Names(Protocol):
-    """Where code finds the names that it does not set itself."""
+class Home(Protocol):
+    """The file of a piece of code, which has the names that the code does not set itself."""
 
     source: SourceFile
 
@@ -176,37 +194,44 @@ class Names(Protocol):
     def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
         """The value that one name of an import statement gets."""
 
+    def class_of(self, scope: Any) -> Value:
+        """The class whose body is this `Scope`."""
 
-@dataclass(eq=False)
+
 class Function:
-    """A function that has source. `owner` is the class in whose body it stands."""
+    """A function that has source. It stands in the `Scope` `outer`, and in the class `owner`."""
 
-    node: Def | ast.Lambda
-    source: SourceFile
-    names: Names
-    owner: "Class | None" = None
-    conditional: bool = False  # it is defined under an `if` or the like
-
-    def __post_init__(self) -> None:
-        self.name: str = getattr(self.node, "name", "lambda")
-        nodes = getattr(self.node, "decorator_list", ())
-        self.decorators = [dotted(getattr(node, "func", node)) for node in nodes]
-
-    @cached_property
-    def is_generator(self) -> bool:
-        """Whether it has a `yield` statement."""
-        body = statements(self.node.body) if isinstance(self.node, Def) else ()
-        return any(type(getattr(it, "value", None)) in (ast.Yield, ast.YieldFrom) for it in body)
-
-    @property
-    def is_method(self) -> bool:
-        """Whether its first argument is an instance or a class."""
-        return self.owner is not None and "staticmethod" not in self.decorators
+    def __init__(
+        self, node: syntax.Def | ast.Lambda, home: Home, outer: Any, owner: "Class | None"
+    ) -> None:
+        self.node, self.home, self.outer, self.owner = node, home, outer, owner
+        self.source = home.source
+        self.name: str = getattr(node, "name", "lambda")
+        decorators = getattr(node, "decorator_list", ())
+        self.decorators = [syntax.dotted(getattr(it, "func", it)) for it in decorators]
 
     @property
     def is_wrapped(self) -> bool:
         """Whether a decorator may change when it is called, or with which arguments."""
         return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether its body does not tell what a call does: it is wrapped, or left to a subclass."""
+        is_abstract = isinstance(syntax.body(self.node)[0], ast.Raise)
+        is_abstract |= self.has_decorator("abstractmethod")
+        return is_abstract or (self.is_wrapped and self.name != "__init__")
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a method as it is written: not wrapped, no property, and under no `if`."""
+        return not (self.is_wrapped or self.has_decorator("property") or self.is_conditional)
+
+    @property
+    def is_conditional(self) -> bool:
+        """Whether it is defined under an `if` or the like."""
+        *_, around, _ = None, *self.source.around(self.node.lineno)
+        return around is not None and self.node not in around.body
 
     @property
     def head(self) -> Link:
@@ -218,28 +243,15 @@ class Function:
         return any(decorator.endswith(name) for decorator in self.decorators)
 
 
-@dataclass(frozen=True, eq=False)
-class Bound:
-    """A function with some of its arguments: a method, or a `functools.partial`."""
-
-    function: Value
-    args: tuple[Value, ...]
-    options: Mapping[str, Value] = field(default_factory=dict)
-
-    def joined(self, args: list[Value], options: DictValue) -> tuple[list[Value], DictValue]:
-        """Its arguments and options together with those of a call."""
-        items = {**self.options, **options.items}
-        if MISSING in self.args[-1:]:  # the places of further arguments are unknown
-            args = []
-        return [*self.args, *args], DictValue(items, options.exact and ANY not in items)
-
-
 class Class(ABC):
     """A class, read from source or taken from a running program."""
 
     name: str
     kind: ClassKind | None  # the part that it plays in its framework, if any
     framework: Framework  # which calls its hooks
+    methods: dict[str, Function]  # those in force that have source
+    place = NO_PLACE
+    has_subclass = False
     has_unknown_base = False  # it inherits from a class whose code cannot be read
     has_mixin = False  # its calls of `log` end in hooklog's mixin for Lightning
 
@@ -250,15 +262,6 @@ class Class(ABC):
     @abstractmethod
     def attribute(self, name: str) -> Value:
         """What an instance holds as `name`; MISSING if that is up to the class."""
-
-    @abstractmethod
-    def methods(self) -> dict[str, Function]:
-        """The methods in force that have source."""
-
-    def lookup_on_instance(self, name: str, after: "Class | None") -> Value:
-        """The attribute, or else the member."""
-        held = MISSING if after else self.attribute(name)
-        return self.member(name, after) if held is MISSING else held
 
 
 @dataclass(frozen=True)
@@ -272,17 +275,11 @@ class Instance:
 
 def force(value: Value) -> Value:
     """The value itself, if it is a lazy one."""
-    return value.follow() if type(value) is Lazy else value
-
-
-def fresh(value: Value) -> Value:
-    """A value that outlives one function, as a copy that the function may change."""
-    return DictValue(branches=value.branches).update(value) if type(value) is DictValue else value
-
-
-def may_change(value: Value) -> bool:
-    """Whether a value is a dict, or holds one."""
-    return any(map(may_change, value)) if type(value) is tuple else type(value) is DictValue
+    for _ in range(100):  # imports may go round in a circle
+        if type(value) is not Lazy:
+            return value
+        value = value.follow()
+    return UNKNOWN
 
 
 def is_constant(value: Value) -> bool:
@@ -299,38 +296,31 @@ def truth(value: Value) -> bool | None:
     return True if type(value) is Instance else None
 
 
+def splits_ranks(test: Value, outcome: bool) -> bool:
+    """Whether only some ranks get this outcome of a test."""
+    return type(test) is RankTest and outcome in test.splits
+
+
 def can_log(value: Value) -> bool:
     """Whether code that is given `value` can log with it."""
     if type(value) is Bound:
         return type(value.function) is LogMethod or "log" in getattr(value.function, "name", "")
+    if type(value) is DictValue:
+        value = tuple(value.items.values())
     if type(value) is tuple:
-        return any(type(item) is Instance for item in value)
-    return type(value) in (Instance, LogbookValue) or (type(value) is External and value == TRAINER)
+        return any(type(item) is not tuple and can_log(item) for item in value)
+    return type(value) in (Instance, LogbookValue) or value == TRAINER
 
 
 def join(a: Value, b: Value) -> Value:
     """The value that is either of two."""
-    if _is_same(a, b):
+    if a is b or (type(a) is type(b) is not tuple and a == b):
         return a
     if type(a) is not DictValue or type(b) is not DictValue:
         return UNKNOWN
-    shared = {key: it for key, it in a.items.items() if _is_same(it, b.items.get(key, UNKNOWN))}
-    return DictValue(dict.fromkeys(a.items | b.items, UNKNOWN) | shared, exact=False)
-
-
-def is_alike(a: Value, b: Value) -> bool:
-    """Whether code would do the same with either of two values of an attribute."""
-    if type(a) is type(b) is DictValue:
-        return (a.exact, list(a.items.items())) == (b.exact, list(b.items.items()))
-    if a in (UNKNOWN, MISSING):
-        return b in (UNKNOWN, MISSING)
-    return type(a) is type(b) and a == b
-
-
-def _is_same(a: Value, b: Value) -> bool:
-    if a is b:
-        return True
-    return type(a) is type(b) and type(a) is not tuple and bool(a == b)
+    keys = a.items | b.items
+    items = {key: join(a.items.get(key, UNKNOWN), b.items.get(key, UNKNOWN)) for key in keys}
+    return DictValue(items, exact=a.exact and b.exact and a.items.keys() == b.items.keys())
 
 
 def pattern_of(value: Value) -> str:

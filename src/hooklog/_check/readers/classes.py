@@ -1,23 +1,22 @@
 """A class as its source defines it: its bases, its kind and its members."""
 
 import ast
-from collections.abc import Iterable
 from functools import cache, cached_property
 
 from hooklog._check import syntax
 from hooklog._check.evaluator import values
+from hooklog._check.evaluator.scope import Scope
 from hooklog._check.evaluator.values import MISSING, UNKNOWN, Class, External, Function, Value
 from hooklog._check.frameworks import (
     FRAMEWORKS,
     ClassKind,
+    Framework,
     LogMethod,
     framework_of,
     home_made,
     kind_of,
 )
-from hooklog._check.readers.scope import Scope, likeliest, unless_changed
-from hooklog._check.settings import Settings
-from hooklog._check.source import Store
+from hooklog._check.policy import Settings
 
 MAX_BASES = 60  # past this, those in the middle count as unknown
 
@@ -34,36 +33,27 @@ class SourceClass(Class):
         assert scope.outer is not None
         self.scope, self.node, self.source = scope, scope.node, scope.source
         self.name, self._settings = self.node.name, settings
-        self._head = scope.outer.evaluator(self.node)
-        self._stores = self.source.stores_in[self.node]
+        self.place = self.source.place(self.node.lineno, self.node.col_offset)
         self._member = cache(self._find_member)
         self._attribute = cache(self._find_attribute)
-        self.mro = self._find_mro()
+        self.mro = self._find_mro(scope.outer)
         self.lineage = [base for base in self.mro if isinstance(base, SourceClass)]  # with source
         self.sources = {base.source for base in self.lineage}
-        self._guard = self._guard_arguments()
-        self._guarded = next((base for base in self.lineage if base._guard is not None), None)
-        self._identify()
+        self._guard = self._own_guard(scope.outer)
+        self._guarded = next((base for base in self.lineage if base._guard), None)
+        self.kind, self.framework = self._identify()
         self.has_unknown_base = not all(map(self._is_known, self.mro))
-        self.has_mixin = self._logs_through_mixin()
+        if _MIXIN in self.mro:  # it passes calls on to a base after it that has its own `log`
+            later = self.mro[self.mro.index(_MIXIN) :]
+            self.has_mixin = not any(it in later and it.defines("log") for it in self.lineage)
 
-    def _logs_through_mixin(self) -> bool:
-        """The mixin passes calls on to a base after it that has its own `log`."""
-        if _MIXIN not in self.mro:
-            return False
-        later = [it for it in self.mro[self.mro.index(_MIXIN) :] if isinstance(it, SourceClass)]
-        return not any("log" in base.scope.bindings for base in later)
-
-    @property
-    def has_library_base(self) -> bool:
-        """Whether a base lies outside the project and may log, even if the settings name it."""
-        named = (it for it in self.mro if isinstance(it, External) and self.named_as(it))
-        return self.has_unknown_base or any(named)
-
-    def _find_mro(self) -> list[Value]:
+    def _find_mro(self, outer: Scope) -> list[Value]:
         """The class and its bases, in Python's order for all but contrived hierarchies."""
         order: list[Value] = []
-        for base in map(self._base, self.node.bases):
+        for node in self.node.bases:
+            base = outer.visit(node)
+            if isinstance(node, ast.IfExp) and base is UNKNOWN:  # as in `Base if found else object`
+                base = outer.visit(node.body)
             if isinstance(base, SourceClass):
                 order += base.mro
             else:
@@ -73,37 +63,22 @@ class SourceClass(Class):
             order[MAX_BASES // 2 : -MAX_BASES // 2] = [UNKNOWN]
         return [self, *order]
 
-    def _base(self, node: ast.expr) -> Value:
-        if isinstance(node, ast.IfExp) and values.truth(self._head.visit(node.test)) is None:
-            return likeliest([self._base(node.body), self._base(node.orelse)])
-        return self._head.visit(node)
-
-    def _guard_arguments(self) -> dict[str | None, ast.expr] | None:
-        """The arguments of the `@guard(...)` on this very class by name, if it has one."""
+    def _own_guard(self, outer: Scope) -> values.Arguments | None:
+        """The arguments of the `@guard(...)` on this very class, if it has one."""
         for call in self.node.decorator_list:
-            if isinstance(call, ast.Call) and self._head.visit(call.func) == _GUARD:
-                given = {word.arg: word.value for word in call.keywords}
-                return {"registry": call.args[0], **given} if call.args else given
+            if isinstance(call, ast.Call) and outer.reference(call.func) == _GUARD:
+                return outer.arguments_of(call)
         return None
 
-    def _guard_argument(self, name: str) -> Value:
-        node = (self._guard or {}).get(name)
-        return self._head.visit(node) if node else UNKNOWN
-
-    def _identify(self) -> None:
-        """Set `kind` and `framework`."""
-        if self._guarded:
-            log = self._guarded._guard_argument("log")
-            self.kind = ClassKind.MODULE
-            self.framework = home_made(log if type(log) is str else "log")
-            return
+    def _identify(self) -> tuple[ClassKind | None, Framework]:
+        if self._guarded and self._guarded._guard:
+            log = self._guarded._guard.get(None, "log")
+            return ClassKind.MODULE, home_made(values.known_text(log) or "log")
         names = [base.name for base in self.mro if isinstance(base, External)]
         for framework in FRAMEWORKS:
-            if kind := _first(kind_of(it) for it in names if framework_of(it) is framework):
-                self.kind, self.framework = kind, framework
-                return
-        self.kind = _first(map(self.named_as, self.mro))
-        self.framework = home_made(self._settings.log)
+            if kind := _first({kind_of(it) for it in names if framework_of(it) is framework}):
+                return kind, framework
+        return _first(set(map(self.named_as, self.mro))), home_made(self._settings.log)
 
     def _is_known(self, base: Value) -> bool:
         if not isinstance(base, External):
@@ -111,32 +86,54 @@ class SourceClass(Class):
         is_inert = base.name.partition(".")[0] in _INERT
         return is_inert or framework_of(base.name) is self.framework or bool(self.named_as(base))
 
+    @property
+    def has_library_base(self) -> bool:
+        """Whether a base lies outside the project and may log, even if the settings name it."""
+        named = (it for it in self.mro if isinstance(it, External) and self.named_as(it))
+        return self.has_unknown_base or any(named)
+
     def named_as(self, base: Value) -> ClassKind | None:
         """The kind that the settings give to this very class, apart from its bases."""
         if isinstance(base, SourceClass):
             return self._settings.kind_of(f"{base.source.path.removesuffix('.py')}.{base.name}")
         return self._settings.kind_of(base.name) if isinstance(base, External) else None
 
+    def defines(self, name: str) -> bool:
+        """Whether the body of this very class sets a name."""
+        return name in self.scope.outline.bindings
+
     def registry(self) -> Value:
         """What `@guard(...)` or `hooklog_registry` names as its rules; MISSING if nothing does."""
-        if self._guarded:
-            return self._guarded._guard_argument("registry")
+        if self._guarded and self._guarded._guard:
+            return self._guarded._guard.get(0, "registry")
         held = self.attribute("hooklog_registry")
         return self.member("hooklog_registry") if held is MISSING else held
 
+    @cached_property
+    def _own_members(self) -> dict[str, Value]:
+        return {name: values.force(self.scope.find(name)) for name in self.scope.outline.bindings}
+
+    @cached_property
+    def methods(self) -> dict[str, Function]:  # type: ignore[override]
+        members: dict[str, Value] = {}
+        for base in reversed(self.lineage):
+            members.update(base._own_members)
+        # A framework's base may hide its own hooks and logging methods in the bases after it.
+        for name in members.keys() & {*self.framework.hooks, *self.framework.log}:
+            members[name] = self.member(name)
+        return {name: member for name, member in members.items() if type(member) is Function}
+
     def member(self, name: str, after: Class | None = None) -> Value:
-        return values.fresh(self._member(name, after))
+        return self._member(name, after)
 
     def _find_member(self, name: str, after: Class | None) -> Value:
         framework, mro = self.framework, self.mro
         is_hook = name in framework.hooks and name not in framework.removed
-        if after in mro:
-            mro = mro[mro.index(after) + 1 :]
-        for base in mro:
+        for base in mro[mro.index(after) + 1 :] if after in mro else mro:
             if name in framework.log and (log := self._log_at(base, name)):
                 return log
-            if isinstance(base, SourceClass) and name in base.scope.bindings:
-                return base._settled(name, values.force(base.scope.find(name)))
+            if isinstance(base, SourceClass) and base.defines(name):
+                return base._trusted(name, base._own_members[name])
             if is_hook and _has_hook(base, name):
                 break  # the framework's own hides that of a later base
         return MISSING
@@ -161,51 +158,44 @@ class SourceClass(Class):
         named = (it for it in self.lineage if self.named_as(it) is ClassKind.MODULE)
         return log if base is next(named, self.mro[-1]) else None
 
-    def _settled(self, name: str, value: Value) -> Value:
+    def _trusted(self, name: str, value: Value) -> Value:
         """`value`, if an attribute that starts out so can be trusted to stay so."""
-        if type(value) in (str, values.Pattern, values.DictValue, tuple):
-            is_default = self.node.decorator_list and not name.isupper()  # as in a dataclass
-            return UNKNOWN if is_default else unless_changed(value, name, self.source)
-        if values.is_constant(value) or type(value) is External:  # flags exist to be changed
-            return value if type(value) is bool and name.isupper() else UNKNOWN
-        return value
+        if type(value) in (values.DictValue, tuple):
+            is_trusted = values.truth(value) and not self.source.changes(name)
+        elif type(value) in (str, values.Pattern):
+            is_trusted = True
+        elif values.is_constant(value) or type(value) is External:  # flags exist to be changed
+            is_trusted = type(value) is bool and name.isupper()
+        else:
+            return value
+        is_default = self.node.decorator_list and not name.isupper()  # as in a dataclass
+        return value if is_trusted and not is_default else UNKNOWN
 
     def attribute(self, name: str) -> Value:
-        return values.fresh(self._attribute(name))
+        return self._attribute(name)
 
     def _find_attribute(self, name: str) -> Value:
-        own = [(base, store) for base in self.lineage for store in base._stores.get(name, ())]
+        """An attribute is known if it is set once, by a plain statement of `__init__`."""
+        stores = [
+            (base, store)
+            for base in self.lineage
+            for store in base.source.stores_on_self.get((base.node, name), ())
+        ]
         is_set_outside = any(name in source.stored_on_others for source in self.sources)
-        if not own:
-            is_method = name in self.framework.log or name in self.methods()
+        if not stores:
+            is_method = name in self.framework.log or name in self.methods
             return UNKNOWN if is_set_outside and not is_method else MISSING
-        base, store = own[0]
-        return UNKNOWN if len(own) > 1 or is_set_outside else base._initial_value(name, store)
-
-    def _initial_value(self, name: str, store: Store) -> Value:
-        """The value of an attribute that is set once, if that is done plainly in `__init__`."""
-        node = store.statement
-        method = store.parents[-1]
-        match node:
-            case ast.Assign([ast.Attribute(), *_], value) | ast.AnnAssign(_, _, value) if value:
-                if method.name == "__init__" and node in method.body:
-                    evaluator = self.scope.inner(method).evaluator(node)
-                    return self._settled(name, evaluator.visit(value))
+        base, (statement, (*_, method)) = stores[0]
+        is_once = len(stores) == 1 and not is_set_outside and method.name == "__init__"
+        match statement:
+            case ast.Assign([ast.Attribute(), *_], value) | ast.AnnAssign(_, _, value) if is_once:
+                if value and statement in method.body:
+                    return base._trusted(name, base.scope.inner(method).visit(value))
         return UNKNOWN
 
-    def methods(self) -> dict[str, Function]:
-        return self._methods
 
-    @cached_property
-    def _methods(self) -> dict[str, Function]:
-        names = dict.fromkeys(name for base in self.lineage for name in base.scope.bindings)
-        members = {name: self._member(name, None) for name in names}
-        return {name: member for name, member in members.items() if type(member) is Function}
-
-
-def _first(kinds: Iterable[ClassKind | None]) -> ClassKind | None:
-    found = set(kinds)
-    return next((kind for kind in ClassKind if kind in found), None)
+def _first(kinds: set[ClassKind | None]) -> ClassKind | None:
+    return next((kind for kind in ClassKind if kind in kinds), None)
 
 
 def _has_hook(base: Value, name: str) -> bool:

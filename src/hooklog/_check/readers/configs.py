@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from hooklog._check.evaluator.values import UNKNOWN, External, Value
-from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, framework_of
-from hooklog._check.keys import SourceMonitor
-from hooklog._check.place import Link, Place
+from hooklog._check.finding import Link, Place, Skip
 from hooklog._check.readers.monitors import (
     SETTING,
+    Monitor,
     Signs,
     is_monitor_class,
     monitor_of,
@@ -104,30 +102,24 @@ class ConfigFile:
         place = Place(self.path, start.line + 1, start.column + 1, text=self._lines[start.line])
         return Link("monitor", place, place.line)
 
-    def monitors(self, signs: Signs) -> Iterator[tuple[Block, SourceMonitor | Skip]]:
+    def monitors(self, signs: Signs) -> Iterator[tuple[Block, Monitor]]:
         """The monitors, and the other settings that are named like one, each with its block."""
         for block in self.blocks_with("|".join(["(?i)monitor", *signs.words])):
             for monitor in self._monitors_in(block, signs):
                 yield block, monitor
 
-    def _monitors_in(self, block: Block, signs: Signs) -> Iterator[SourceMonitor | Skip]:
+    def _monitors_in(self, block: Block, signs: Signs) -> Iterator[Monitor]:
         entries = block.entries
         options: dict[Any, Value] = {key: _value(node) for key, node in entries.items()}
-        option, other = signs.other_framework(key for key in options if options[key])
-        if other:
-            yield not_checked(other, self._link(entries[option]))
-            return
         # LightningCLI also takes the bare name of a class.
         cls = block.cls if "." in block.cls else f"lightning.{block.cls}"
         is_monitor = is_monitor_class(External(cls))
-        if is_monitor and (owner := framework_of(cls)) and owner is not LIGHTNING:
-            for key in entries.keys() & _CLASS_KEYS:
-                yield not_checked(owner, self._link(entries[key]))
-            return
-        for key, node in entries.items():
-            if key == "monitor" and is_monitor:
-                if monitor := monitor_of(cls, options, self._link(node)):
-                    yield monitor
+        named_at = [entries[key] for key in ("monitor", *_CLASS_KEYS) if key in entries]
+        if is_monitor and named_at and (it := monitor_of(cls, options, self._link(named_at[0]))):
+            yield it
+        for key, node in () if is_monitor else entries.items():
+            if key in signs.options and options[key]:
+                yield not_checked(signs.options[key], self._link(node))
             elif signs.settings and key == "monitor" and options[key] is UNKNOWN:
                 yield unknown_key(self._link(node))
             elif signs.settings and SETTING.fullmatch(key) and type(options[key]) is str:

@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from hooklog._check.facts import Facts, MonitorCall
-from hooklog._check.finding import Skip
+from hooklog._check.facts import Facts, MonitorCall, run_together
+from hooklog._check.finding import Skip, display_path
 from hooklog._check.frameworks import LOGBOOK
 from hooklog._check.keys import LoggedKeys, SourceMonitor
-from hooklog._check.place import display_path
 from hooklog._check.readers.python import PythonReader
 from hooklog._check.readers.typos import Typos
 from hooklog._core.monitors import Watch
@@ -27,9 +26,7 @@ def logbook_monitors(
                 yield Skip("monitor", place, "the logbook that it belongs to is not known")
     if not reached:
         return
-    readers = filter(None, map(python.reader, python.classes))
-    of_classes = [trace for reader in readers for trace in reader.all_traces]
-    keys = LoggedKeys(LOGBOOK, [*of_classes, *facts.function_traces])
+    keys = LoggedKeys(LOGBOOK, facts.traces)
     for trace in facts.traces:
         earlier: dict[str, list[tuple[MonitorCall, Watch]]] = defaultdict(list)  # by key
         for call in trace.monitors:
@@ -40,7 +37,7 @@ def logbook_monitors(
             monitor = SourceMonitor(watch, call.link, keys=keys)
             monitor.rivals = [it for other, it in earlier[call.key] if _run_together(call, other)]
             monitor.unseen_code = _unseen(call, keys, python)
-            monitor.meant = [] if monitor.is_logged else typos.meant_by(monitor)
+            monitor.meant = typos.meant_by(monitor)
             earlier[call.key].append((call, watch))
             yield monitor
 
@@ -51,14 +48,12 @@ def logbook_watch(key: str, stage: str, mode: object) -> Watch:
 
 
 def _run_together(one: MonitorCall, other: MonitorCall) -> bool:
-    a = set(one.branches)
-    b = set(other.branches)
-    return one.book is other.book and (a <= b or b <= a)
+    return one.book is other.book and run_together(one.branches, other.branches)
 
 
 def _unseen(call: MonitorCall, keys: LoggedKeys, python: PythonReader) -> str:
     """What may log keys that were not read, as the subject of a sentence; else nothing."""
-    if python.may_be_unreached(call.key):
+    if python.may_be_unreached(call.key, if_computed=True):
         return "a call on an unknown logbook"
     if not call.book.is_made_here or not any(key.call for key in keys):
         return "code outside the project"

@@ -5,68 +5,56 @@ A class, an object of it and a list of those are all one here, and order does no
 
 import ast
 from collections.abc import Sequence
-from functools import cached_property
 
 from hooklog._check.evaluator import values
+from hooklog._check.evaluator.scope import Scope
 from hooklog._check.evaluator.values import UNKNOWN, Class, External, Function, Value
 from hooklog._check.frameworks import LIGHTNING, framework_of
-from hooklog._check.readers.program import Program
-from hooklog._check.readers.scope import Scope
-from hooklog._check.syntax import Def, annotations, dotted, positional, statements
+from hooklog._check.syntax import Def, annotations, dotted, named_values, positional
 
 _SAME_OBJECT = ("to", "cuda", "cpu", "double", "float", "half", "load_from_checkpoint")
 
 
-class Origins:
-    """Follows the objects of one file back to their classes, or to UNKNOWN."""
+def models_of(file: Scope) -> list[Value]:
+    """The classes of what a file passes to `fit`."""
+    return classes_of([it for call in file.source.calls("fit") for it in _fitted(call, file)], file)
 
-    def __init__(self, program: Program, file: Scope) -> None:
-        self._program, self._file = program, file
 
-    @cached_property
-    def models(self) -> list[Value]:
-        """The classes of what the file passes to `fit`."""
-        calls = self._file.source.calls("fit")
-        return self.classes([it for call in calls for it in self._fitted(call)])
+def callbacks_of(file: Scope) -> list[Value]:
+    """The classes in a file's lists of callbacks, and in other lists that hold a monitor."""
+    monitors = set(file.source.calls(*LIGHTNING.monitor_classes))
+    nodes = file.source.nodes_near(*LIGHTNING.monitor_classes)
+    lists = [it for it in nodes if isinstance(it, ast.List) and monitors & {*it.elts}]
+    return classes_of([*lists, *_given_to("callbacks", file)], file)
 
-    @cached_property
-    def callbacks(self) -> list[Value]:
-        """The classes in the file's lists of callbacks, and in other lists that hold a monitor."""
-        source = self._file.source
-        monitors = set(source.calls(*LIGHTNING.monitor_classes))
-        nodes = source.nodes_near(*LIGHTNING.monitor_classes)
-        lists = [it for it in nodes if isinstance(it, ast.List) and monitors & {*it.elts}]
-        return self.classes([*lists, *source.given_to("callbacks")])
 
-    def classes(self, given: Sequence[Value]) -> list[Value]:
-        """The classes of expressions of the file, or of the results of functions."""
-        found: list[Value] = []
-        seen = set()
-        work = [(thing, self._file) for thing in given]
-        for thing, home in work:  # grows while it is read
-            if isinstance(thing, ast.expr):
-                if thing not in seen:
-                    seen.add(thing)
-                    work += [(part, home) for part in _parts(thing, home)]
-            elif type(thing) is Function and isinstance(thing.node, ast.FunctionDef):
-                home = self._program.load(thing.source.path) or home
-                returns = [it for it in statements(thing.node.body) if isinstance(it, ast.Return)]
-                work += [(it.value, home) for it in returns if it.value] or [(UNKNOWN, home)]
-            elif type(thing) is values.Bound:  # a class method
-                found += thing.args[:1] or [UNKNOWN]
-            elif type(thing) is values.DictValue:
-                found += thing.items.values()
-            else:
-                found.append(thing)
-        return found
+def classes_of(given: Sequence[Value], file: Scope) -> list[Value]:
+    """The classes of expressions of a file, or of the results of functions; else UNKNOWN."""
+    found: list[Value] = []
+    seen = set()
+    work = [(thing, file) for thing in given]
+    for thing, home in work:  # grows while it is read
+        if isinstance(thing, ast.expr):
+            work += [] if thing in seen else [(part, home) for part in _parts(thing, home)]
+            seen.add(thing)
+        elif type(thing) is Function:
+            returned = [node for node, _ in thing.source.outline(thing.node).returns if node]
+            work += [(it, thing.outer) for it in returned]
+            found += [] if returned else [UNKNOWN]
+        elif type(thing) is values.Bound:  # a class method
+            found.append(thing.arguments.get(0))
+        else:
+            found += thing.items.values() if type(thing) is values.DictValue else [thing]
+    return found
 
-    def _fitted(self, call: ast.Call) -> list[Value]:
-        """The model of a `fit`, or another library's trainer, which may bring its own callbacks."""
-        owners = self.classes([call.func.value]) if isinstance(call.func, ast.Attribute) else []
-        for owner in owners:
-            if type(owner) is External and framework_of(owner.name) is not LIGHTNING:
-                return [] if owner.name.startswith("sklearn.") else [owner]
-        return call.args[:1] or [it.value for it in call.keywords if it.arg in ("model", None)]
+
+def _fitted(call: ast.Call, file: Scope) -> list[Value]:
+    """The model of a `fit`, or another library's trainer, which may bring its own callbacks."""
+    owners = classes_of([call.func.value], file) if isinstance(call.func, ast.Attribute) else []
+    for owner in owners:
+        if type(owner) is External and framework_of(owner.name) is not LIGHTNING:
+            return [] if owner.name.startswith("sklearn.") else [owner]
+    return call.args[:1] or [it.value for it in call.keywords if it.arg in ("model", None)]
 
 
 def _parts(node: ast.expr, file: Scope) -> list[Value]:
@@ -87,13 +75,19 @@ def _parts(node: ast.expr, file: Scope) -> list[Value]:
         case ast.Name():
             return _bound_to(node, file)
         case ast.Attribute(ast.Name("self"), name):
-            return file.source.given_to(name) or [UNKNOWN]
+            return _given_to(name, file) or [UNKNOWN]
     return [file.value(node)]
+
+
+def _given_to(name: str, file: Scope) -> list[ast.expr]:
+    """All that the file puts into any variable, attribute, option or list of this name."""
+    nodes = file.source.nodes_near(name)
+    return [value for node in nodes for target, value in named_values(node) if target == name]
 
 
 def _bound_to(node: ast.Name, file: Scope) -> list[Value]:
     """All that a variable or a parameter may be given anywhere in the file."""
-    found: list[Value] = [*file.source.given_to(node.id)]
+    found: list[Value] = [*_given_to(node.id, file)]
     for function in file.source.around(node.lineno):
         if isinstance(function, Def) and node.id in annotations(function.args):
             found += _arguments(function, node.id, file) or [UNKNOWN]

@@ -1,22 +1,22 @@
 """Which models and callbacks each monitor is held against."""
 
-import ast
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
+from hooklog._check.evaluator.scope import Scope
 from hooklog._check.evaluator.values import HOLE, External, Value
 from hooklog._check.facts import Facts, Trace
-from hooklog._check.finding import Skip
+from hooklog._check.finding import Skip, display_path
 from hooklog._check.frameworks import (
+    FRAMEWORKS,
     LIGHTNING,
     MONITOR_WORDS,
     ClassKind,
     framework_of,
 )
 from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
-from hooklog._check.place import display_path
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.configs import ConfigFile
 from hooklog._check.readers.logbooks import logbook_monitors
@@ -27,11 +27,9 @@ from hooklog._check.readers.monitors import (
     module_around,
     monitors_in,
 )
-from hooklog._check.readers.origins import Origins
+from hooklog._check.readers.origins import callbacks_of, classes_of, models_of
 from hooklog._check.readers.python import PythonReader, looks_like_a_module
-from hooklog._check.readers.scope import Scope
 from hooklog._check.readers.typos import Typos, is_any_key
-from hooklog._check.syntax import last_name
 from hooklog._core.monitors import Watch
 
 # What comes from these packages is one of the project's own classes, or logs nothing.
@@ -47,9 +45,9 @@ class MonitorReader:
     def __init__(self, python: PythonReader, configs: Sequence[ConfigFile]) -> None:
         self._python, self._program, self._configs = python, python.program, configs
         self._typos = Typos(python.prefilter, configs)
-        self._keys = cache(self._find_keys)
+        self._hook_keys = cache(self._find_hook_keys)
+        self._all_keys = cache(self._find_all_keys)
         self._unseen_in = cache(self._find_unseen_in)
-        self._origins = cache(partial(Origins, python.program))
         self._run_of_script = cache(self._find_run_of_script)
         self._named_in = cache(self._find_named_in)
         self._own_monitors = {cls.name for cls in python.classes if is_monitor_class(cls)}
@@ -67,7 +65,11 @@ class MonitorReader:
     def _signs(self) -> Signs:
         uses_lightning = bool(self._models) or self._python.imports(*LIGHTNING.packages)
         words = [*MONITOR_WORDS, *sorted(self._own_monitors)]
-        return Signs(words, settings=uses_lightning, imports=self._python.imports)
+        used = [
+            it for it in FRAMEWORKS if it.monitor_options and self._python.imports(*it.packages)
+        ]
+        options = {option: it for it in used for option in it.monitor_options}
+        return Signs(words, uses_lightning, options)
 
     def _files(self) -> list[Scope]:
         """The files that were read, and those that name one of the project's monitor classes."""
@@ -117,15 +119,21 @@ class MonitorReader:
     def _paired(
         self, monitor: SourceMonitor, models: _Models, others: Callable[[], list[Value]]
     ) -> SourceMonitor:
-        monitor.keys = self._keys(models, fully=False)
-        found = monitor.keys.matching(monitor.key)
-        # Most monitors are sound, which the hooks show without reading every other method.
-        if all(HOLE in it.pattern or it.level == "step" for it in found):
-            monitor.keys = self._keys(models, fully=True)
-            monitor.unseen_code = self._unseen(monitor.key, models, others())
-            if monitor.watch.each_epoch and self._validates_within_epochs:
-                monitor.watch = replace(monitor.watch, each_epoch=False)
-            monitor.meant = [] if monitor.is_logged else self._typos.meant_by(monitor)
+        """Give a monitor what it is held against."""
+        # Most monitors are sound, which the models' hooks show without reading anything else.
+        monitor.keys = self._hook_keys(models)
+        if any(
+            HOLE not in it.pattern and not it.level for it in monitor.keys.matching(monitor.key)
+        ):
+            return monitor
+        monitor.keys = self._all_keys(models)
+        if self._python.may_be_unreached(monitor.key, if_computed=False):
+            monitor.unseen_code = "a call outside the known hooks"
+        else:
+            monitor.unseen_code = self._unseen_in(models) or _first_unseen(others())
+        if monitor.watch.each_epoch and self._validates_within_epochs:
+            monitor.watch = replace(monitor.watch, each_epoch=False)
+        monitor.meant = self._typos.meant_by(monitor)
         return monitor
 
     @cached_property
@@ -136,12 +144,11 @@ class MonitorReader:
         return in_python or any(name in block.entries for block in blocks)
 
     def _find_run_of_script(self, file: Scope, owner: SourceClass | None) -> _Run:
-        origins = self._origins(file)
         if owner:  # a model's own monitor holds for every run of it
-            return frozenset([owner]), lambda: origins.callbacks
-        fitted = origins.models or [it for it in self._models if it.source is file.source]
+            return frozenset([owner]), cache(lambda: callbacks_of(file))
+        fitted = models_of(file) or [it for it in self._models if it.source is file.source]
         models = frozenset(fitted if all(map(is_module, fitted)) else ())
-        return models, lambda: [*fitted, *origins.callbacks]
+        return models, cache(lambda: [*fitted, *callbacks_of(file)])
 
     def _run_of_config(self, config: ConfigFile) -> _Run:
         models = frozenset(filter(is_module, self._named_in(config)))
@@ -156,47 +163,44 @@ class MonitorReader:
         subclasses = [cls for model in models for cls in self._python.subclasses.get(model, ())]
         return [*models, *subclasses] or self._models
 
-    def _find_keys(self, models: _Models, fully: bool) -> LoggedKeys:
-        """The keys of these models and all callbacks: of their hooks, or `fully` of all methods."""
+    def _find_hook_keys(self, models: _Models) -> LoggedKeys:
+        readers = filter(None, map(self._python.reader, self._with_subclasses(models)))
+        return LoggedKeys(LIGHTNING, [trace for it in readers for trace in it.hook_traces])
+
+    def _find_all_keys(self, models: _Models) -> LoggedKeys:
+        """The keys of all methods of these models, and of all callbacks."""
         classes = [*self._with_subclasses(models), *self._callbacks]
-        of_leaves = self._traces([it for it in classes if it not in self._python.subclasses], fully)
+        of_leaves: list[Trace] = []
+        of_bases: list[Trace] = []
+        for reader in filter(None, map(self._python.reader, classes)):
+            (of_bases if reader.cls.has_subclass else of_leaves).extend(reader.all_traces)
         keys = LoggedKeys(LIGHTNING, of_leaves)
         # What a base leaves open, its subclasses fill in.
-        for trace in self._traces(classes, fully) - of_leaves:
+        for trace in set(of_bases) - set(of_leaves):
             keys.add(*(key for key in keys_of(trace, LIGHTNING) if not is_any_key(key.pattern)))
         keys.files.update(source.path for cls in classes for source in cls.sources)
         return keys
 
-    def _traces(self, classes: list[SourceClass], fully: bool) -> set[Trace]:
-        readers = filter(None, map(self._python.reader, classes))
-        return {trace for it in readers for trace in (it.all_traces if fully else it.hook_traces)}
-
-    def _unseen(self, key: str, models: _Models, others: list[Value]) -> str:
-        """What may log keys that were not read, as the subject of a sentence; else nothing."""
-        if key in self._python.unreached_keys:
-            return "a call outside the known hooks"
-        return self._unseen_in(models) or _first_unseen(others)
-
     def _find_unseen_in(self, models: _Models) -> str:
+        """What may log keys that were not read, as the subject of a sentence; else nothing."""
         classes = self._with_subclasses(models)
-        if not any("training_step" in cls.methods() for cls in classes):
+        if not any("training_step" in cls.methods for cls in classes):
             return "a model outside the project"
-        if skipped := [it for it in (*classes, *self._callbacks) if not self._python.reader(it)]:
-            return f"`{skipped[0].name}`, which was skipped,"
-        if not models:  # it may be any model of the project
-            if not any(key.call for key in self._keys(models, fully=True)):
-                return "a subclass outside the project"  # classes that log nothing are bases
-            if self._program.failures:
-                return f"{display_path(min(self._program.failures))}, which cannot be read,"
-            for cls in filter(looks_like_a_module, self._python.classes):
-                if any(last_name(node) in LIGHTNING.log for node in ast.walk(cls.node)):
-                    return _first_unseen([cls])
-        added = []
-        for cls in classes:
-            hook = cls.methods().get("configure_callbacks")
-            if hook and (file := self._program.load(cls.source.path)):
-                added += self._origins(file).classes([hook])
-        return _first_unseen([*classes, *added])
+        for cls in (*classes, *self._callbacks):
+            if not self._python.reader(cls):
+                return f"`{cls.name}`, which was skipped,"
+        hooks = filter(None, (cls.methods.get("configure_callbacks") for cls in classes))
+        added = [it for hook in hooks for it in classes_of([hook], hook.outer)]
+        return ("" if models else self._unseen_model()) or _first_unseen([*classes, *added])
+
+    def _unseen_model(self) -> str:
+        """The like, for a monitor that may be for any model of the project."""
+        if not any(key.call for key in self._all_keys(frozenset())):
+            return "a subclass outside the project"  # classes that log nothing are bases
+        if self._program.failures:
+            return f"{display_path(min(self._program.failures))}, which cannot be read,"
+        unknown = filter(looks_like_a_module, self._python.classes)
+        return _first_unseen(cls for cls in unknown if cls.source.calls(*LIGHTNING.log))
 
 
 def _first_unseen(classes: Iterable[Value]) -> str:

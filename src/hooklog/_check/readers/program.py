@@ -1,6 +1,7 @@
 """The files of a project as modules: finding, parsing and looking into them, all on demand."""
 
 import ast
+import builtins
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,13 +10,13 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from hooklog._check.evaluator.builtin import external
-from hooklog._check.evaluator.values import MISSING, UNKNOWN, External, Lazy, Value, force
+from hooklog._check.evaluator.scope import Scope, Situation
+from hooklog._check.evaluator.values import UNKNOWN, External, Lazy, Value, force
 from hooklog._check.frameworks import PACKAGES, kind_of
+from hooklog._check.policy import Settings
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.notebook import notebook_source
-from hooklog._check.readers.scope import Scope
-from hooklog._check.settings import Settings
-from hooklog._check.source import TOO_DEEP, SourceError, python_source, read_bytes
+from hooklog._check.source import TOO_DEEP, SourceError, SourceFile, python_source, read_bytes
 
 # Never looked for in the project, where a `lightning.py` or a `typing.py` is some package's part.
 _OUTSIDE = {"hooklog", "numpy", "torch", *sys.stdlib_module_names, *PACKAGES}
@@ -49,38 +50,18 @@ class Program:
             with self.reading(path):
                 parse = notebook_source if path.lower().endswith(".ipynb") else python_source
                 source = parse(path, read_bytes(path))
-                self.files[path] = Scope(self, source, source.tree)
+                self.files[path] = Scope(source.tree, _File(self, source), None, Situation())
         return self.files[path]
-
-    def class_of(self, scope: Scope) -> SourceClass:
-        """The class whose body is `scope`."""
-        return SourceClass(scope, self.settings)
-
-    def imported(self, path: str, node: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
-        """The value that one name of an import statement gets, in the file at `path`."""
-        if isinstance(node, ast.Import):
-            return self._import(path, alias.name if alias.asname else alias.name.partition(".")[0])
-        module = self._import(path, node.module, node.level)
-        if not isinstance(module, Module):
-            return UNKNOWN if module is UNKNOWN else external(f"{module.name}.{alias.name}")
-        if module.path == path:  # `from . import x` in the package itself
-            return module.submodule(alias.name) or UNKNOWN
-        return Lazy(partial(module.lookup, alias.name))
-
-    def starred(self, path: str, node: ast.ImportFrom, name: str) -> Value:
-        """The value that `from ... import *` gives `name`; else MISSING."""
-        module = self._import(path, node.module, node.level)
-        if isinstance(module, External) and kind_of(f"{module.name}.{name}"):
-            return External(f"{module.name}.{name}")
-        return module.find(name) if isinstance(module, Module) else MISSING
 
     def resolve(self, path: str, name: str) -> Value:
         """What a dotted name such as `package.module.Class` stands for, in the file at `path`."""
         home, _, last = name.rpartition(".")
-        module = self._import(path, home) if all(map(str.isidentifier, name.split("."))) else None
+        is_name = all(map(str.isidentifier, name.split(".")))
+        module = self.import_module(path, home) if is_name else None
         return force(module.lookup(last)) if isinstance(module, Module) else External(name)
 
-    def _import(self, path: str, name: str | None, level: int = 0) -> Value:
+    def import_module(self, path: str, name: str | None, level: int = 0) -> Value:
+        """The module that the file at `path` imports by this name, after `level` dots."""
         parts = name.split(".") if name else []
         folder = os.path.dirname(path)
         if level:
@@ -126,12 +107,47 @@ class Module(NamedTuple):
         """The module of this name in the package, if there is one."""
         return self.program.module(os.path.join(self.stem, name))
 
-    def find(self, name: str) -> Value:
-        """What its code binds `name` to; else MISSING."""
-        scope = self.program.load(self.path) if self.path else None
-        return scope.find(name) if scope else MISSING
-
     def lookup(self, name: str) -> Value:
         """The value of `module.name`."""
-        found = self.find(name)
-        return (self.submodule(name) or UNKNOWN) if found is MISSING else found
+        scope = self.program.load(self.path) if self.path else None
+        found = scope.lookup(name) if scope else UNKNOWN
+        return (self.submodule(name) or UNKNOWN) if found is UNKNOWN else found
+
+
+class _File:
+    """The `Home` of the code in one of the project's files."""
+
+    def __init__(self, program: Program, source: SourceFile) -> None:
+        self._program, self.source = program, source
+        self._starred: dict[str, Value] = {}
+
+    def lookup(self, name: str) -> Value:
+        if hasattr(builtins, name):
+            return External(f"builtins.{name}")
+        if name not in self._starred:
+            self._starred[name] = UNKNOWN  # for imports that go round in a circle
+            for star in self.source.outline(self.source.tree).bindings.get("*", ()):
+                found = self._through_star(star.origin, name)
+                self._starred[name] = self._starred[name] if found is UNKNOWN else found
+        return self._starred[name]
+
+    def _through_star(self, node: Value, name: str) -> Value:
+        module = self._program.import_module(self.source.path, node.module, node.level)
+        if isinstance(module, External) and kind_of(f"{module.name}.{name}"):
+            return External(f"{module.name}.{name}")
+        return module.lookup(name) if isinstance(module, Module) else UNKNOWN
+
+    def imported(self, statement: ast.Import | ast.ImportFrom, alias: ast.alias) -> Value:
+        path = self.source.path
+        if isinstance(statement, ast.Import):
+            name = alias.name if alias.asname else alias.name.partition(".")[0]
+            return self._program.import_module(path, name)
+        module = self._program.import_module(path, statement.module, statement.level)
+        if not isinstance(module, Module):
+            return UNKNOWN if module is UNKNOWN else external(f"{module.name}.{alias.name}")
+        if module.path == path:  # `from . import x` in the package itself
+            return module.submodule(alias.name) or UNKNOWN
+        return Lazy(partial(module.lookup, alias.name))
+
+    def class_of(self, scope: Scope) -> Value:
+        return SourceClass(scope, self._program.settings)

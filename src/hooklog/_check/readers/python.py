@@ -1,33 +1,29 @@
 """The classes and the log calls of a project's Python files and notebooks."""
 
 import ast
-import gc
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 
 from hooklog._check.evaluator import values
-from hooklog._check.evaluator.frame import TRACKER, follow
+from hooklog._check.evaluator.own_api import LOGBOOK_METHODS
+from hooklog._check.evaluator.scope import Scope
 from hooklog._check.evaluator.summary import Summaries
-from hooklog._check.evaluator.tracer import Context
-from hooklog._check.facts import ClassFacts, Facts, Trace
-from hooklog._check.finding import Skip
-from hooklog._check.frameworks import LIGHTNING, LOGBOOK, MONITOR_WORDS, ClassKind, home_made
-from hooklog._check.place import Place
+from hooklog._check.evaluator.tracer import TRACKER, Context, Tracer
+from hooklog._check.facts import Facts, Trace
+from hooklog._check.finding import Place, Skip
+from hooklog._check.frameworks import LIGHTNING, LOGBOOK, ClassKind, home_made
 from hooklog._check.policy import Policy, preset_rules
 from hooklog._check.readers import usage
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.hooks import ClassReader, Inherited
 from hooklog._check.readers.prefilter import Prefilter
 from hooklog._check.readers.program import Program
-from hooklog._check.readers.scope import Scope
 from hooklog._check.syntax import Def, dotted, last_name
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
 
-_LARGE = 2**18  # characters; the tree of such a file is let go if it holds nothing of interest
-_OF_INTEREST = re.compile("|".join(["class ", "hooklog", "onitor", "ONITOR", *MONITOR_WORDS]))
 _LIKELY_OWNER = re.compile(r"self|\w*(book|module|model|trainer)")  # of a `log` with any key
 
 
@@ -42,68 +38,62 @@ class PythonReader:
         self.classes: list[SourceClass] = []
         self.subclasses: dict[SourceClass, list[SourceClass]] = defaultdict(list)  # indirect too
         self.skips: list[Skip] = []
-        self.unreached_keys: set[str] = set()  # of the calls that no trace has
+        self._unreached_keys: set[str] = set()  # of the calls that no trace has
+        self._inherited: Inherited = {}
         self.reader = cache(self._find_reader)
         self.imports = cache(self._find_import)
         self._log_names = sorted({*LOGBOOK.log, *LIGHTNING.log, program.settings.log})
-        self._validators: dict[int, Validator] = {}  # by the id of their registry
-        self._inherited: Inherited = {}
-        self._is_called_from_inside = cache(usage.is_called_from_inside)
-        self._is_called_from_outside = cache(self._find_outside_call)
         paths = [*named, *prefilter.first_round()]
         seen = set()
         for path in paths:  # grows while it is read
-            if path not in seen:
+            if path not in seen and (file := program.load(path)):
                 seen.add(path)
+                self.files.append(file)
                 with program.reading(path):
-                    classes = self._open(path)
-                    paths += prefilter.subclassing(cls.name for cls in classes if cls.kind)
+                    paths += prefilter.subclassing(cls.name for cls in self._open(file) if cls.kind)
         for base, subclasses in self.subclasses.items():
+            base.has_subclass = True
             # A base is taken to run only as one of its subclasses.
             base.has_mixin |= all(it.has_mixin for it in subclasses if it not in self.subclasses)
+        sources = [file.source for file in program.files.values() if file]
+        self._summaries = Summaries(
+            sources, [it for it in self.classes if it.kind], self._log_names
+        )
 
-    @cached_property
-    def _summaries(self) -> Summaries:
-        traced = []
-        for cls in (it for it in self.classes if it.kind):
-            with self.program.reading(cls.source.path):
-                cls.methods()  # which may read further files
-                traced.append(cls)
-        sources = [file.source for file in self.program.files.values() if file]
-        return Summaries(sources, traced, self._log_names)
-
-    def _open(self, path: str) -> list[SourceClass]:
-        if (file := self.program.load(path)) is None:
-            return []
-        text = file.source.text
-        if len(text) > _LARGE and not _OF_INTEREST.search(text) and not self._log_calls(file):
-            del self.program.files[path], file
-            gc.collect()
-            return []
-        self.files.append(file)
-        classes = []
+    def _open(self, file: Scope) -> Iterator[SourceClass]:
         for node, parents in file.source.definitions:
             if type(node) is ast.ClassDef and (cls := file.inner(*parents, node).cls):
-                classes.append(cls)
-        self.classes += classes
-        for cls in classes:
-            for base in cls.lineage[1:]:
-                self.subclasses[base].append(cls)
-        return classes
+                if cls.kind:
+                    _ = cls.methods  # which may read further files
+                self.classes.append(cls)
+                for base in cls.lineage[1:]:
+                    self.subclasses[base].append(cls)
+                yield cls
 
     def facts(self) -> Facts:
         """Trace all classes and, if the project uses hooklog, all code that may use a logbook."""
         traces: list[Trace] = []
-        # Registrations come first, since they change the rules of the other calls.
-        if self.imports("hooklog"):
-            for file in self.files:
+        uses_hooklog = self.imports("hooklog")
+        if uses_hooklog:
+            plain = Context(
+                home_made(), None, self._summaries, logbook_rules=self._policy.own_rules
+            )
+            # Registrations come first, since they change the rules of the other calls.
+            for file in sorted(self.files, key=lambda file: not file.source.calls("register")):
                 with self.program.reading(file.source.path):
-                    traces += self._function_traces(file)
-        classes: list[ClassFacts] = []
+                    traces += self._function_traces(file, plain)
+        classes = []
         for cls in self.classes:
             with self.program.reading(cls.source.path):
-                classes += self._class_facts(cls)
-        facts = Facts(classes, traces, self._policy.oldest_release)
+                if reader := self.reader(cls):
+                    classes.append(reader.facts)
+                    traces += reader.all_traces if uses_hooklog else reader.hook_traces
+                    if any(trace.cut_short for trace in reader.hook_traces):
+                        why = "a hook is too long or nests too deeply to be followed to its end"
+                        self.skips.append(Skip("class", cls.place, why))
+        facts = Facts(
+            classes, list(dict.fromkeys(traces)), cache(self._callers), self._policy.oldest_release
+        )
         reached = {it for call in facts.calls for it in (call.place, call.origin)}
         for file in self.files:
             with self.program.reading(file.source.path):
@@ -118,45 +108,35 @@ class PythonReader:
                 return True
         return False
 
-    def _class_facts(self, cls: SourceClass) -> Iterator[ClassFacts]:
-        if reader := self.reader(cls):
-            facts = reader.facts(_place(cls))
-            facts.has_subclass = cls in self.subclasses
-            facts.is_called = partial(self._is_called, cls)
-            facts.is_called_from_outside = self._is_called_from_outside
-            if any(trace.cut_short for trace in facts.traces):
-                self._skip(cls, "a hook is too long or nests too deeply to be followed to its end")
-            yield facts
-        elif cls not in self.subclasses and looks_like_a_module(cls):
-            self._skip(cls, "its base class is not in the project, or cannot be read")
-
-    def _skip(self, cls: SourceClass, reason: str) -> None:
-        self.skips.append(Skip("class", _place(cls), reason))
+    def _callers(self, name: str) -> set[str]:
+        sources = {
+            *self.prefilter.search(re.escape(name)),
+            *self.prefilter.search(usage.MAKES_A_NAME),
+        }
+        return {caller for source in sources for caller in usage.callers(name, source)}
 
     def _find_reader(self, cls: SourceClass) -> ClassReader | None:
-        """The reader of a class; None if it has no kind, or its rules are unknown."""
+        """The reader of a class; None if it has no kind, or is skipped."""
         if cls.kind is None:
+            if looks_like_a_module(cls) and not cls.has_subclass:
+                why = "its base class is not in the project, or cannot be read"
+                self.skips.append(Skip("class", cls.place, why))
             return None
         rules = self._rules(cls)
         if isinstance(rules, str):
-            self._skip(cls, rules)
+            self.skips.append(Skip("class", cls.place, rules))
             return None
-        validator = self._validators.setdefault(id(rules), Validator(rules))
         module = self._own_trainer if cls.framework.is_home_made else None
         logbook_rules = rules if cls.framework.uses_logbook else self._policy.own_rules
-        context = Context(
-            cls.framework, validator, self._summaries, module, logbook_rules=logbook_rules
-        )
+        context = Context(cls.framework, Validator(rules), self._summaries, module, logbook_rules)
         return ClassReader(cls, context, self._inherited)
 
     @cached_property
     def _own_trainer(self) -> SourceClass | None:
         """The class that home-made callbacks are given, if the settings lead to just one."""
-        named = [cls for cls in self.classes if cls.named_as(cls) is ClassKind.MODULE]
-        if not named:  # the bases are a library's, so the trainer is the project's subclass
-            trainers = [it for it in self.classes if ClassKind.MODULE in map(it.named_as, it.mro)]
-            named = [it for it in trainers if not set(it.lineage[1:]) & set(trainers)]
-        return named[0] if len(named) == 1 else None
+        trainers = {it for it in self.classes if ClassKind.MODULE in map(it.named_as, it.mro)}
+        first = [it for it in trainers if trainers.isdisjoint(it.lineage[1:])]
+        return first[0] if len(first) == 1 else None
 
     def _rules(self, cls: SourceClass) -> Registry | str:
         """The rules of a class, or the reason why there are none."""
@@ -164,75 +144,58 @@ class PythonReader:
         own = cls.registry()
         if type(own) is values.RegistryValue and own.rules is not None:
             return own.rules
-        if own is not values.MISSING:
-            if policy.own_rules is None:
-                return "its registry cannot be read from the source, and there is no rule file"
-            return policy.rules if framework is LIGHTNING else policy.own_rules
-        if framework.uses_logbook:
-            if not self.imports("hooklog"):
-                return f"it is for {framework.title}, where only calls on a logbook are checked"
-            if self._makes_a_registry:
-                return policy.own_rules or "the project may give the adapter its own registry"
-            return preset_rules(framework.preset)
-        if framework.is_home_made:
+        if own is not values.MISSING and policy.own_rules is None:
+            return "its registry cannot be read from the source, and there is no rule file"
+        if framework is LIGHTNING:
+            is_for_fabric = cls.source.calls("Fabric") and not cls.source.calls("Trainer")
+            if is_for_fabric and own is values.MISSING:
+                return "its file runs it with Fabric, which has no logging rules"
+            return policy.rules
+        if framework.is_home_made or own is not values.MISSING:
             return policy.own_rules or policy.rules
-        if cls.source.calls("Fabric") and not cls.source.calls("Trainer"):
-            return "its file runs it with Fabric, which has no logging rules"
-        return policy.rules
+        return self._adapters_rules(cls)
+
+    def _adapters_rules(self, cls: SourceClass) -> Registry | str:
+        if not self.imports("hooklog"):
+            return f"it is for {cls.framework.title}, where only calls on a logbook are checked"
+        if self._makes_a_registry:
+            return self._policy.own_rules or "the project may give the adapter its own registry"
+        return preset_rules(cls.framework.preset)
 
     @cached_property
     def _makes_a_registry(self) -> bool:
         return any(source.mentions("Registry") for source in self.prefilter.search("hooklog"))
 
-    def _function_traces(self, file: Scope) -> Iterator[Trace]:
-        """The top level and each function that is not followed as the hook of a class."""
-        source = file.source
-        if not source.calls(*self._log_names, "register", "monitor", "derive", "steps", "timer"):
+    def _function_traces(self, file: Scope, context: Context) -> Iterator[Trace]:
+        """Those of the top level, and of each function outside the classes that have a kind."""
+        if not file.source.calls(*self._log_names, *LOGBOOK_METHODS, "register"):
             return
-        plain = Context(home_made(), None, self._summaries, logbook_rules=self._policy.own_rules)
-        no_parameters = ast.arguments([], [], None, [], [], None, [])
-        top = ast.FunctionDef(
-            "<module>", no_parameters, source.tree.body, [], lineno=1, col_offset=0
-        )
-        yield follow(plain, None, values.Function(top, source, file), top.name, None).trace
-        for node, parents in (it for it in source.definitions if isinstance(it[0], Def)):
+        yield Tracer(context, None, None).follow(file, "<module>")
+        for node, parents in file.source.definitions:
             scope = file.inner(*parents)
             cls = scope.cls
-            function = scope.function(node)
-            name = f"{cls.name}.{node.name}" if cls else node.name
-            if cls is None or cls.kind is None:
+            if isinstance(node, Def) and not (cls and cls.kind):
                 # A function that is named like a hook of a logbook's rules is taken for that hook.
-                yield follow(plain, cls, function, name, node.name).trace
-            elif (reader := self.reader(cls)) and node.name not in reader.hooks:
-                yield follow(reader.context, cls, function, name, None).trace
+                name = f"{cls.name}.{node.name}" if cls else node.name
+                yield Tracer(context, cls, node.name).follow(scope.visit(node), name)
 
-    def _skip_unreached(self, file: Scope, reached: set[Place | None]) -> None:
-        for call in self._log_calls(file):
-            if (place := file.source.place(call.lineno, call.col_offset)) not in reached:
+    def _skip_unreached(self, file: Scope, reached: set[Place]) -> None:
+        for call in file.source.calls(*self._log_names):
+            place = file.source.place(call.lineno, call.col_offset)
+            if place not in reached and _may_be_ours(call, file):
                 reason = "no hook seems to reach it, or the object that logs is unknown"
                 self.skips.append(Skip("call", place, reason))
-                self.unreached_keys |= {values.pattern_of(file.value(it)) for it in call.args[:1]}
+                self._unreached_keys |= {values.pattern_of(file.value(it)) for it in call.args[:1]}
 
-    def may_be_unreached(self, key: str) -> bool:
-        """Whether a call that no trace has may log this key."""
-        return any(values.matches(pattern, key) for pattern in self.unreached_keys)
-
-    def _log_calls(self, file: Scope) -> list[ast.Call]:
-        return [call for call in file.source.calls(*self._log_names) if _may_be_ours(call, file)]
-
-    def _is_called(self, cls: SourceClass, name: str) -> bool:
-        family = {*cls.sources, *(it.source for it in self.subclasses.get(cls, ()))}
-        inside = any(self._is_called_from_inside(name, source) for source in family)
-        return inside or self._is_called_from_outside(name)
-
-    def _find_outside_call(self, name: str) -> bool:
-        sources = self.prefilter.search(re.escape(name))
-        return any(usage.is_called_from_outside(name, source) for source in sources)
+    def may_be_unreached(self, key: str, *, if_computed: bool) -> bool:
+        """Whether a call that no trace has logs this key; `if_computed`, whether it may."""
+        patterns = self._unreached_keys if if_computed else ()
+        return key in self._unreached_keys or any(values.matches(it, key) for it in patterns)
 
 
 def looks_like_a_module(cls: SourceClass) -> bool:
     """Whether a class of no known kind may have one through a base that cannot be read."""
-    has_hooks = any(map(LIGHTNING.stage_of, cls.scope.bindings))
+    has_hooks = any(map(LIGHTNING.stage_of, cls.scope.outline.bindings))
     return cls.kind is None and cls.has_unknown_base and has_hooks
 
 
@@ -249,7 +212,3 @@ def _may_be_ours(call: ast.Call, file: Scope) -> bool:
             return False
     is_tracker = TRACKER.fullmatch(dotted(owner))
     return has_name and not is_tracker and type(file.value(owner)) is not values.External
-
-
-def _place(cls: SourceClass) -> Place:
-    return cls.source.place(cls.node.lineno, cls.node.col_offset)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from hooklog._check.finding import display_path
 from hooklog._check.frameworks import LIGHTNING
-from hooklog._check.place import display_path
 from hooklog._check.source import MAX_CODE_BYTES, SourceError, read_bytes
 
 _FILES = (

@@ -34,6 +34,8 @@ class Typos:
 
     def meant_by(self, monitor: SourceMonitor) -> list[str]:
         """The keys that the monitor may be a misspelling of."""
+        if monitor.is_logged:
+            return []
         patterns = [key.pattern for key in monitor.keys.matching(monitor.key)]
         return self._other_separators(monitor, patterns) or self._one_letter_off(monitor, patterns)
 

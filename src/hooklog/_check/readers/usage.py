@@ -2,12 +2,13 @@
 
 import ast
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from hooklog._check.source import SourceFile
 from hooklog._check.syntax import dotted, last_name, strings
 
 _DISPATCHER = re.compile(r"(getattr|hasattr|call\w*|_hook\w*)$")
+MAKES_A_NAME = r"getattr\(self, *f?[^)]*['\"]"  # as with `f"{stage}_step"`
 
 
 def imports(source: SourceFile, packages: Collection[str]) -> bool:
@@ -18,27 +19,17 @@ def imports(source: SourceFile, packages: Collection[str]) -> bool:
     return any(name.partition(".")[0] in packages for name in names)
 
 
-def is_called_from_outside(name: str, source: SourceFile) -> bool:
-    """Whether the file may call a method of this name on an object other than `self`."""
-    nodes = source.nodes_near(re.escape(name))
-    by_name = [it.func for it in nodes if isinstance(it, ast.Call) and name in strings(it.args)]
-    is_dispatched = any(_DISPATCHER.search(dotted(func)) for func in by_name)
-    return is_dispatched or any(_owner_of(name, it) not in (None, "self", "super") for it in nodes)
-
-
-def is_called_from_inside(name: str, source: SourceFile) -> bool:
-    """Whether a file that holds the method's class, or a relative of it, may call the method."""
+def callers(name: str, source: SourceFile) -> Iterator[str]:
+    """The names of the objects on which a file may call a method. If it is unclear, "self"."""
     labels = {arg for call in source.calls("log", "print") for arg in call.args[:1]}
-    for node in set(source.nodes_near(re.escape(name))) - labels:
-        is_named = name in (getattr(node, "id", None), *strings([node]))
-        if is_named or _owner_of(name, node) not in (None, "super"):
-            return True
-    # A `getattr` may make the name, as with `f"{stage}_step"`.
-    wanted = [it for call in source.calls("getattr") for arg in call.args for it in ast.walk(arg)]
-    return any(text.startswith("_") and name.endswith(text) for text in strings(wanted))
-
-
-def _owner_of(name: str, node: ast.AST) -> str | None:
-    if isinstance(node, ast.Attribute) and node.attr == name:
-        return last_name(getattr(node.value, "func", node.value))
-    return None
+    for node in source.nodes_near(re.escape(name), MAKES_A_NAME):
+        match node:
+            case ast.Attribute(owner, attribute) if attribute == name:
+                if (caller := last_name(getattr(owner, "func", owner))) != "super":
+                    yield caller
+            case ast.Call(function, args) if name in strings(args):
+                if _DISPATCHER.search(dotted(function)):
+                    yield "other"
+            case ast.Name(text) | ast.Constant(str(text)) if node not in labels:
+                if text == name or (text.startswith("_") and name.endswith(text)):
+                    yield "self"

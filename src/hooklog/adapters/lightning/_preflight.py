@@ -38,7 +38,6 @@ class Preflight(_Callback):  # type: ignore[misc]
     """
 
     _observed: list[str] | None = None  # the keys of the sanity check, once it has run
-    _is_training = True
     _parsed: dict[str, Any] | None = None  # the source, parsed once for the checks of one run
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -54,7 +53,7 @@ class Preflight(_Callback):  # type: ignore[misc]
         """Check a `validate`, `test` or `predict` run, or the hooks that a fit runs first."""
         # The hooks of the two packages differ, if their versions do.
         become_callback_of([getattr(package_of(type(trainer)), "__name__", "")])
-        self._observed, self._is_training, self._parsed = None, pl_module.training, {}
+        self._observed, self._parsed = None, {}
         self._check(trainer, urgent=_FIRST_HOOKS if stage == "fit" else None)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -74,9 +73,7 @@ class Preflight(_Callback):  # type: ignore[misc]
         """Report all faults. With `urgent`, wait unless a hook of that pattern is sure to fail."""
         package = package_of(type(trainer))
         rules = rules_of(trainer.lightning_module, package)
-        run = LightningRun(
-            trainer, package, rules, is_training=self._is_training, parsed=self._parsed
-        )
+        run = LightningRun(trainer, package, rules, parsed=self._parsed)
         findings = run.hook_findings()
         failing = [finding.hook or "" for finding in findings if finding.certain]
         if urgent is None or any(re.fullmatch(urgent, hook) for hook in failing):
