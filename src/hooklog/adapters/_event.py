@@ -18,14 +18,14 @@ class EventLogbook(AdapterLogbook):
     """A logbook that a handler can read or save before its event has delivered the values.
 
     Attributes:
-        event: The event whose values are yet to be delivered, if there is one.
-        step_has_ended: Whether that of a step has delivered them, and calls the handlers that wait.
+        event: The end of a step or an epoch whose handlers are running, if there is one.
+        all_ranks_save: Whether the handler that is running saves the logbook on every rank.
     """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
         self.event: Event[Any] | None = None
-        self.step_has_ended = False
+        self.all_ranks_save = False
         self.carrier = Carrier(self)
         self.has_window = options.get("window") is not None
 
@@ -42,12 +42,12 @@ class EventLogbook(AdapterLogbook):
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """As `Logbook.state_dict`, without the values that the event under way delivers anyway."""
-        if self.step_has_ended:
-            return self.carrier.save(sync=sync, step="ended")
-        level = None if self.event is None else self.event.level
-        if level == "epoch" and (sync or not self.distributed):
+        event, sync = self.event, sync or self.all_ranks_save
+        if event is not None and event.level == "step":
+            return self.carrier.save(sync=sync, step="ended" if event.has_delivered else "over")
+        if event is not None and not event.has_delivered and (sync or not self.distributed):
             self.flush()
-        return self.carrier.save(sync=sync, step="over" if level == "step" else "open")
+        return self.carrier.save(sync=sync)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         """As `Logbook.load_state_dict`."""
@@ -57,14 +57,15 @@ class EventLogbook(AdapterLogbook):
 class Event(ABC, Generic[Handler]):
     """The end of a step or an epoch. It calls each handler once.
 
-    Users' handlers run in their order, each with the values logged before it. The framework's
-    loggers run last, and so do its monitors if their key is missing in their place. A checkpoint
-    that saves such a monitor's work stays behind it.
+    Users' handlers run in their order, each with the values logged before it. Then the logbook
+    delivers. The framework's monitors whose key was missing in their place run next, and its
+    loggers last.
 
     Attributes:
         shared: The dictionary that the handlers share.
         place: How messages name that dictionary.
         shown: The logbook's values in it.
+        delivered: Where the logbook's epoch values for this event arrive.
         pending: This rank's values that the event is yet to deliver.
         rest: The handlers whose place has not come yet.
         waiting: The monitors and checkpoints that have left their place.
@@ -74,13 +75,12 @@ class Event(ABC, Generic[Handler]):
     place: str
 
     def __init__(self, book: EventLogbook, level: Level, delivered: dict[str, float]) -> None:
-        """`delivered` is where the logbook's epoch values for this event arrive."""
         self.book, self.level, self.delivered = book, level, delivered
         self.shown: dict[str, float] = {}
         self.pending: dict[str, float] = {}
         self.rest: Iterator[Handler] = iter(())
         self.waiting: list[Handler] = []
-        self._loggers: list[Handler] = []
+        self.has_delivered = False
 
     @abstractmethod
     def call(self, handler: Handler) -> None:
@@ -98,35 +98,30 @@ class Event(ABC, Generic[Handler]):
     def must_wait(self, handler: Handler) -> bool:
         """Return whether `handler` is a monitor or checkpoint of the framework that must wait."""
 
-    @abstractmethod
-    def ends_epoch(self) -> bool:
-        """Return whether this step is known to be its epoch's last."""
-
     @property
     def awaits_ranks(self) -> bool:
         """Whether `pending` is only this rank's share, on which ranks would decide differently."""
         return self.level == "epoch" and self.book.distributed
 
-    def run(self, handlers: Iterable[Handler]) -> None:
-        """Call `handlers`, and deliver what they log."""
-        before = self.rest, self.waiting, self._loggers
-        self.rest, self.waiting, self._loggers = iter(handlers), [], []
+    def run(self, handlers: Iterable[Handler], *, ends_window: bool = False) -> None:
+        """Call `handlers`, and deliver what they log. A step that `ends_window` cuts it short."""
+        self.rest, self.waiting = iter(handlers), []
+        self.has_delivered, self._ends_window = False, ends_window
+        self._loggers: list[Handler] = []
         outer, self.book.event = self.book.event, self
         try:
             self.call_the_rest()
             for monitor in self.waiting:
                 self.call(monitor)
         except BaseException:
-            if self.level == "step" and self.book.event is self:
+            if self.level == "step" and not self.has_delivered:
                 self.book.end_step(self.book.step_number)
             raise
         finally:
-            self.book.event, self.book.step_has_ended, self.pending = outer, False, {}
+            self.book.event = outer
             # Also after an exception, since they would have written before it in their place.
             for logger in self._loggers:
                 self.call(logger)
-            if outer is self:  # one of its handlers has fired it again
-                self.rest, self.waiting, self._loggers = before
 
     def call_the_rest(self) -> None:
         """Go through the handlers whose place has not come yet, and then deliver."""
@@ -144,8 +139,7 @@ class Event(ABC, Generic[Handler]):
             except KeyError as error:
                 self._advise(error, handler)
                 raise
-        if self.book.event is self:
-            self.book.event = None
+        if not self.has_delivered:
             self._deliver()
 
     def show(self, values: Mapping[str, float]) -> None:
@@ -166,27 +160,24 @@ class Event(ABC, Generic[Handler]):
                 del shared[key]
         self.shown.clear()
 
-    def show_ended_step(self) -> None:
-        """Show the values of the step that has just ended, or of the window that ends with it."""
-        if self.book.has_window and self.ends_epoch():
-            self.book.end_window()
-        self.show(self.delivered | self.book.last_step())
-
     def _deliver(self) -> None:
+        book = self.book
+        self.has_delivered, self.pending = True, {}
         if self.level == "epoch":
-            self.book.flush()  # ranks meet here once, whatever their handlers
+            book.flush()  # ranks meet here once, whatever their handlers
             self.show(self.delivered)
             return
-        self.book.end_step(self.book.step_number)
-        self.book.step_has_ended = True
+        book.end_step(book.step_number)
+        if self._ends_window:
+            book.end_window()
         self.hide()  # with a window, loggers do not get each step's values
-        self.show_ended_step()
+        self.show(self.delivered | book.last_step())
 
     def _advise(self, error: KeyError, handler: Handler) -> None:
         """Add to the error of a handler that may have asked too early. It can have other causes."""
         key = error.key if isinstance(error, UnknownKeyError) else next(iter(error.args), None)
         is_missing = isinstance(key, str) and key not in self.shared
-        if not is_missing or self.book.event is not self or hasattr(error, "__notes__"):
+        if not is_missing or self.has_delivered or hasattr(error, "__notes__"):
             return
         later = list(self.rest)
         self.rest = iter(later)

@@ -11,30 +11,28 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
 from ignite.handlers.base_logger import BaseLogger, BaseOutputHandler
 
-from hooklog.adapters._event import Event, Level
-from hooklog.adapters.ignite._checkpoints import EngineLogbook, has_part
-from hooklog.adapters.ignite._internals import Handler, call, target_of
+from hooklog.adapters._event import Event, EventLogbook, Level
+from hooklog.adapters.ignite._internals import Function, Handler, call, target_of
 
 
 class Completed(Event[Handler]):
-    """ITERATION_COMPLETED, or EPOCH_COMPLETED and COMPLETED, of one engine.
+    """ITERATION_COMPLETED, EPOCH_COMPLETED or COMPLETED of one engine."""
 
-    Attributes:
-        epoch_start: The iteration after which the epoch began, or None before a run's first.
-    """
-
-    book: EngineLogbook
     place = "`engine.state.metrics`"
 
     def __init__(
-        self, book: EngineLogbook, level: Level, delivered: dict[str, float], engine: Engine
+        self,
+        book: EventLogbook,
+        level: Level,
+        delivered: dict[str, float],
+        engine: Engine,
+        call_handler: Function,
     ) -> None:
         super().__init__(book, level, delivered)
-        self._engine = engine
-        self.epoch_start: int | None = None
+        self._engine, self._call_handler = engine, call_handler
         # Monitors that have had to wait always do: in their place, the value that Ignite keeps
         # from the last event would pass for the new one.
-        self._late: dict[int, Any] = {}
+        self._late: list[Any] = []
 
     @property
     def shared(self) -> dict[str, Any]:  # type: ignore[override]
@@ -48,42 +46,32 @@ class Completed(Event[Handler]):
         target = target_of(handler)
         if isinstance(target, MethodType):
             return isinstance(target.__self__, BaseLogger) and target.__name__ == "close"
-        return _is_ignites(target, BaseOutputHandler)
+        return _stock_class(type(target)) is BaseOutputHandler
 
     def must_wait(self, handler: Handler) -> bool:
         target = target_of(handler)
-        if self.waiting and _is_ignites(target, Checkpoint):
+        if self.waiting and _stock_class(type(target)) is Checkpoint:
+            # It stays behind a monitor whose work it saves.
             monitors = [target_of(it) for it in self.waiting]
             optimizers = [it.optimizer for it in monitors if hasattr(it, "optimizer")]
-            if any(has_part(handler, part) for part in monitors + optimizers):
+            if any(saves(handler, part) for part in monitors + optimizers):
                 return True
-        return id(target) in self._late
-
-    def begin_epoch(self) -> None:
-        """Count as Ignite does: only a run's first epoch can go on from the middle."""
-        state = self._engine.state
-        is_first = self.epoch_start is None
-        done = state.iteration % state.epoch_length if is_first and state.epoch_length else 0
-        self.epoch_start = state.iteration - done
-
-    def ends_epoch(self) -> bool:
-        engine = self._engine
-        is_last = engine.state.iteration - (self.epoch_start or 0) == engine.state.epoch_length
-        return is_last or bool(engine.should_terminate or engine.should_terminate_single_epoch)
+        return target in self._late
 
     def call(self, handler: Handler) -> None:
         target = target_of(handler)
-        if _is_ignites(target, (Checkpoint, EarlyStopping)) and target.score_function is not None:
-            score = partial(self._patiently, handler, target.score_function)
+        kind = _stock_class(type(target))
+        if kind in (Checkpoint, EarlyStopping) and target.score_function is not None:
+            score = partial(self._read_or_wait, handler, target.score_function)
             with _replaced(target, score_function=score):
                 call(handler)
-        elif _is_ignites(target, ReduceLROnPlateauScheduler):
-            self._patiently(handler, lambda _: call(handler), self._engine)
+        elif kind is ReduceLROnPlateauScheduler:
+            self._read_or_wait(handler, lambda _: call(handler), self._engine)
         else:
-            self.book.call(handler)
+            self._call_handler(handler)
 
-    def _patiently(self, monitor: Handler, read: Callable[[Engine], Any], engine: Engine) -> Any:
-        """Call `read` for a monitor. A look-up of a missing key waits for the other handlers.
+    def _read_or_wait(self, monitor: Handler, read: Function, engine: Engine) -> Any:
+        """Call `read` for a monitor. If it looks up a missing key, the other handlers run first.
 
         Only the look-up shows the key of a score function, and that no filter keeps a monitor out.
         """
@@ -92,9 +80,9 @@ class Completed(Event[Handler]):
 
         def wait() -> None:
             state.metrics = metrics
-            self._late[id(target)] = target
-            if self.book.event is not self:
+            if self.has_delivered:
                 return
+            self._late.append(target)
             self.waiting.append(monitor)
             try:
                 self.call_the_rest()
@@ -136,41 +124,49 @@ class _Awaited(ChainMap[str, Any]):
         return super().__contains__(key)
 
 
+def saves(checkpoint: Handler, part: object) -> bool:
+    """Return whether `part` is in the `to_save` of a Checkpoint. A ModelCheckpoint is passed it."""
+    _, args, kwargs = checkpoint
+    found = [target_of(checkpoint).to_save, *args, kwargs]
+    for item in found:
+        if isinstance(item, Mapping | list):
+            found += item.values() if isinstance(item, Mapping) else item
+    return any(item is part for item in found)
+
+
 def only_writes(handler: Handler) -> bool:
     """Return whether it is one of Ignite's loggers, with no transform that may log."""
     output = target_of(handler)
-    return _is_ignites(output, BaseOutputHandler) and output.output_transform is None
+    return _stock_class(type(output)) is BaseOutputHandler and output.output_transform is None
 
 
-def wanted_by(handlers: Iterable[Handler], keys: Iterable[str]) -> list[str]:
-    """Return those of `keys` that a logger among `handlers` writes. A progress bar is none."""
-    lists = [
-        output.metric_names or ()
-        for handler in handlers
-        if _is_ignites(output := target_of(handler), BaseOutputHandler)
-        and not any(isinstance(argument, ProgressBar) for argument in handler[1])
-    ]
-    return [key for key in keys if any(names == "all" or key in names for names in lists)]
+def wanted_by(handler: Handler, keys: Iterable[str]) -> list[str]:
+    """Return those of `keys` that `handler` writes, if it is a logger. A progress bar is none."""
+    output = target_of(handler)
+    is_bar = any(isinstance(argument, ProgressBar) for argument in handler[1])
+    if is_bar or _stock_class(type(output)) is not BaseOutputHandler:
+        return []
+    names = output.metric_names or ()
+    return [key for key in keys if names == "all" or key in names]
 
 
 def write_alone(engine: Engine, handlers: Iterable[Handler], values: Mapping[str, float]) -> None:
     """Have the loggers among `handlers`, whose event never came, write `values` and no more."""
     for handler in handlers:
-        if names := wanted_by([handler], values):
+        if names := wanted_by(handler, values):
             output = target_of(handler)
             only = {"metric_names": names, "output_transform": None, "state_attributes": None}
             with _replaced(output, **only), _replaced(engine.state, metrics=dict(values)):
                 call((output, *handler[1:]))
 
 
-def _is_ignites(target: Any, kind: type | tuple[type, ...]) -> bool:
-    """Return whether `target` is of `kind`, and no subclass that runs a user's code instead."""
-    return _is_ignites_class(type(target), kind)  # type: ignore[arg-type]
-
-
 @lru_cache(maxsize=256)
-def _is_ignites_class(cls: type, kind: type | tuple[type, ...]) -> bool:
-    return issubclass(cls, kind) and cls.__call__.__module__.startswith("ignite.")
+def _stock_class(cls: type) -> type | None:
+    """Return which of Ignite's loggers and monitors `cls` is, unless it runs a user's code."""
+    for stock in (BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler):
+        if issubclass(cls, stock) and cls.__call__.__module__.startswith("ignite."):
+            return stock
+    return None
 
 
 @contextmanager

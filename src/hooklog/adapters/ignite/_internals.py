@@ -1,7 +1,8 @@
 """All that the adapter takes from the private names of an Ignite engine."""
 
+import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -13,6 +14,7 @@ Handler = tuple[Function, tuple[Any, ...], dict[str, Any]]
 
 
 def is_taken_over(engine: Engine) -> bool:
+    """Return whether `engine` has a logbook."""
     return "_fire_event" in vars(engine)
 
 
@@ -36,18 +38,13 @@ def registered_event(engine: Engine, event: Any) -> Any:
     return next((known for known in engine._allowed_events if known == event), event)
 
 
-def call(handler: Handler, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] = {}) -> None:
+def call(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
     """Call `handler` as an engine does: with the engine, the event's arguments, then its own."""
     function, own, own_kwargs = handler
     if own and isinstance(own[0], weakref.ref):
-        function(own[0](), *args, *own[1:], **{**own_kwargs, **kwargs})
+        function(own[0](), *args, *own[1:], **own_kwargs | kwargs)
     else:
-        function(*args, *own, **{**own_kwargs, **kwargs})
-
-
-def is_same(one: Handler, other: Handler) -> bool:
-    """Ignite makes its entries anew when it removes one, but each keeps its own keywords."""
-    return one[2] is other[2]
+        function(*args, *own, **own_kwargs | kwargs)
 
 
 def target_of(handler: Handler) -> Any:
@@ -63,8 +60,7 @@ def has_users_filter(handler: Handler) -> bool:
     function = getattr(handler[0], "_profiler_original", handler[0])
     if not _is_ignites_wrapper(function):
         return False
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    event_filter = cells["event_filter"].cell_contents
+    event_filter = inspect.getclosurevars(function).nonlocals["event_filter"]
     return not str(getattr(event_filter, "__module__", "")).startswith("ignite.")
 
 

@@ -20,40 +20,39 @@ class Backup:
     whole epoch again. So the state is always that of an epoch's start.
 
     Attributes:
+        epoch_start: The step after which the epoch began.
+        steps_delivered: How many of its steps the sinks have had from an earlier fit.
         optimizer_ahead: By how many batches the restored optimizer's count exceeds the step.
-        steps_delivered: How many steps of the repeated epoch the sinks had before the backup.
     """
 
     def __init__(self, book: EventLogbook, callbacks: list[Callback]) -> None:
         self._book = book
         self._callbacks = [it for it in callbacks if isinstance(it, BackupAndRestore)]
-        self.optimizer_ahead = self.steps_delivered = 0
+        self.epoch_start = self.steps_delivered = self.optimizer_ahead = 0
 
     def restore(self) -> None:
         """Load what an earlier fit has left, if there is a backup."""
-        self.optimizer_ahead = self.steps_delivered = 0
-        for path in (Path(callback.backup_dir, _FILE) for callback in self._callbacks):
-            if path.is_file():
+        self.steps_delivered = self.optimizer_ahead = 0
+        for callback in self._callbacks:
+            if (path := Path(callback.backup_dir, _FILE)).is_file():
                 with reading_json(path) as saved:
                     self._load(saved)
-        self.note_epoch_start()
+            self._state = self._book.carrier.save(sync=False)
 
-    def note_epoch_start(self) -> None:
-        """Take the state that the backups of the coming epoch will hold."""
+    def end_epoch(self) -> None:
+        """Take the state that the backups will hold until the next epoch ends."""
+        self.epoch_start, self.steps_delivered = self._book.step_number, 0
         if self._callbacks:
             self._state = self._book.carrier.save(sync=False)
 
-    def save(self, called: list[Callback], hook: str, epoch_start: int, delivered: int) -> None:
-        """Write the state wherever one of the callbacks `called` in `hook` has made a backup.
-
-        `epoch_start` is the step at which a resumed fit would begin, and `delivered` the number
-        of steps since.
-        """
+    def save(self, hook: str, called: list[Callback]) -> None:
+        """Write the state wherever one of the callbacks `called` in `hook` has made a backup."""
         for callback in self._callbacks:
             folder = Path(callback.backup_dir)
             if callback in called and has_just_saved(callback, hook) and folder.is_dir():
                 self._book.carrier.save(sync=False)  # which delivers the steps that are held back
-                ahead = batches_trained(callback.model) - epoch_start
+                ahead = batches_trained(callback.model) - self.epoch_start
+                delivered = max(self._book.step_number - self.epoch_start, self.steps_delivered)
                 position = {"format": 1, "optimizer_ahead": ahead, "steps_delivered": delivered}
                 write_json(folder / _FILE, self._state | {"keras": position})
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partialmethod
 from typing import Any
 
 import keras
@@ -31,7 +32,7 @@ class Runs:
     """What the runs of one `HookLog` share.
 
     Attributes:
-        delivered: Each stage's epoch values, until their `logs` come by.
+        delivered: For each hook that ends something, the epoch values that await its `logs`.
         summaries: The summaries, until the fit ends.
         step: Holds the hook of the model's step open, from a batch's beginning to the next event.
         fit: The dispatcher of the fit under way.
@@ -43,7 +44,7 @@ class Runs:
         self.book = EventLogbook(
             rules, publish=self._keep, packages=["keras"], stages=_STAGES, **options
         )
-        self.delivered: dict[str, dict[str, float]] = {stage: {} for stage in _STAGES}
+        self.delivered: dict[str, dict[str, float]] = {hook: {} for hook in _END_HOOKS}
         self.summaries: dict[str, float] = {}
         self.step = ExitStack()
         self.fit: Dispatcher | None = None
@@ -75,9 +76,9 @@ class Runs:
         if record.level != "epoch":
             return
         if record.stage in ("val", "test"):
-            self.delivered[record.stage].update(record.values)
+            self.delivered["on_test_end"].update(record.values)
         if record.stage != "test":
-            self.delivered["train"].update(self._names.of(record))
+            self.delivered["on_epoch_end"].update(self._names.of(record))
 
 
 class Dispatcher(Callback):  # type: ignore[misc]
@@ -89,11 +90,11 @@ class Dispatcher(Callback):  # type: ignore[misc]
         super().set_params(params)
         self._runs, self.callbacks, self._book = runs, callbacks, runs.book
         self._net = self.model  # each use of that property copies the state out of JAX
-        self._events = {hook: EndEvent(runs.book, callbacks, hook) for hook in _END_HOOKS}
+        self._events = {
+            hook: EndEvent(runs.book, callbacks, hook, runs.delivered[hook]) for hook in _END_HOOKS
+        }
         self._backup = Backup(runs.book, callbacks)
         self._monitors = MonitorCheck(runs.book, [], model, validates=True)
-        self._epoch_start = 0
-        self._repeats_until = -1  # the last step whose values the sinks have from an earlier run
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -107,41 +108,49 @@ class Dispatcher(Callback):  # type: ignore[misc]
             callback.set_params(params)
 
     def on_train_begin(self, logs: Logs) -> None:
-        book, runs = self._book, self._runs
+        book, runs, backup = self._book, self._runs, self._backup
         if not book.carrier.is_loaded:
             book.abandon()  # an epoch that a loop of the user's own has left open
-        self._backup.restore()
+        backup.restore()
         book.carrier.resume(epoch_is_over=book.depth > 0, repeated=["on_train_begin"])
-        runs.delivered["train"].clear()
-        self._call("on_train_begin", logs)
-        if self._backup.optimizer_ahead:
-            runs.repeated = self.model.optimizer, self._backup.optimizer_ahead
+        runs.delivered["on_epoch_end"].clear()
+        with self._hook("on_train_begin"), book.carrier.counted_once("on_train_begin"):
+            for callback in self.callbacks:
+                callback.on_train_begin(logs)
+        if backup.optimizer_ahead:
+            runs.repeated = self.model.optimizer, backup.optimizer_ahead
         self._follow_optimizer()  # only now, since a backup may have restored it
-        self._repeats_until = book.step_number + self._backup.steps_delivered
         runs.fit = self
         self._monitors = MonitorCheck(book, self.callbacks, self.model, runs.validates)
         self._monitors.before_fit()
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
-        self._epoch_start = self._book.step_number
+        self._backup.epoch_start = self._book.step_number
         self._book.move_to(epoch=epoch)
         self._call("on_epoch_begin", epoch, logs)
-
-    def on_train_batch_begin(self, batch: int, logs: Logs) -> None:
-        self._begin_batch("train", batch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs) -> None:
         # With steps_per_execution, the last call of an epoch counts batches that do not exist.
         steps = (self.params or {}).get("steps")
         done = min(batch + 1, steps or batch + 1)
-        self._book.move_to(step=self._epoch_start + done)
-        is_repeated = self._book.step_number <= self._repeats_until
-        with self._book.without_sinks() if is_repeated else nullcontext():
-            self._end("on_train_batch_end", logs, {}, batch, is_last=done == steps)
+        self._book.move_to(step=self._backup.epoch_start + done)
+        is_repeated = done <= self._backup.steps_delivered
+        try:
+            with self._book.without_sinks() if is_repeated else nullcontext():
+                self._end("on_train_batch_end", batch, logs=logs, ends_window=done == steps)
+        finally:
+            self._backup.save("on_train_batch_end", self._events["on_train_batch_end"].called)
         self._monitors.after_batch(logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs) -> None:
-        self._end("on_epoch_end", logs, self._runs.delivered["train"], epoch)
+        try:
+            self._end("on_epoch_end", epoch, logs=logs)
+        except BaseException:
+            self._book.abandon()  # a backup that has been made starts after this epoch
+            raise
+        finally:
+            self._backup.end_epoch()
+            self._backup.save("on_epoch_end", self._events["on_epoch_end"].called)
         self._monitors.after_epoch(epoch, logs)
 
     def on_train_end(self, logs: Logs) -> None:
@@ -151,7 +160,7 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._runs.fit = None
         # No epoch is left to carry these values, so each stands alone in the history.
         history = getattr(getattr(self.model, "history", None), "history", {})
-        for values in (self._runs.delivered["train"], self._runs.summaries):
+        for values in (self._runs.delivered["on_epoch_end"], self._runs.summaries):
             history.update((key, [value]) for key, value in summary_keys(values, history).items())
             values.clear()
         if not self.model.stop_training:
@@ -160,81 +169,53 @@ class Dispatcher(Callback):  # type: ignore[misc]
     def on_test_begin(self, logs: Logs) -> None:
         if self._runs.fit is None and not self._book.depth:
             self._follow_optimizer()
-        self._runs.delivered[self._stage].clear()
+        self._runs.delivered["on_test_end"].clear()
         self._call("on_test_begin", logs)
 
-    def on_test_batch_begin(self, batch: int, logs: Logs) -> None:
-        self._begin_batch("test", batch, logs)
-
     def on_test_batch_end(self, batch: int, logs: Logs) -> None:
-        self._end("on_test_batch_end", logs, {}, batch)
+        self._end("on_test_batch_end", batch, logs=logs)
 
     def on_test_end(self, logs: Logs) -> None:
-        self._end("on_test_end", logs, self._runs.delivered[self._stage])
-
-    def on_predict_begin(self, logs: Logs) -> None:
-        self._call("on_predict_begin", logs)
-
-    def on_predict_batch_begin(self, batch: int, logs: Logs) -> None:
-        self._begin_batch("predict", batch, logs)
-
-    def on_predict_batch_end(self, batch: int, logs: Logs) -> None:
-        self._call("on_predict_batch_end", batch, logs=logs)
-
-    def on_predict_end(self, logs: Logs) -> None:
-        self._call("on_predict_end", logs)
-
-    def on_batch_begin(self, batch: int, logs: Logs) -> None:
-        self._call("on_batch_begin", batch, logs=logs)
-
-    def on_batch_end(self, batch: int, logs: Logs) -> None:
-        self._call("on_batch_end", batch, logs=logs)
-
-    @property
-    def _stage(self) -> str:
-        return "val" if self._runs.fit is self else "test"
+        self._end("on_test_end", logs=logs)
 
     def _follow_optimizer(self) -> None:
         optimizer, ahead = self._runs.repeated
         ahead = ahead if optimizer is getattr(self.model, "optimizer", None) else 0
         self._book.move_to(step=max(batches_trained(self.model) - ahead, 0))
 
-    def _scope(self, hook: str) -> AbstractContextManager[None]:
+    def _hook(self, hook: str) -> AbstractContextManager[None]:
         self._runs.step.close()
-        return self._book.hook(hook, stage=self._stage if "test" in hook else None)
+        stage = "val" if self._runs.fit is self else "test"
+        return self._book.hook(hook, stage=stage if "test" in hook else None)
 
     def _call(self, hook: str, *args: Any, **kwargs: Any) -> None:
-        with self._scope(hook), self._book.carrier.counted_once(hook):
+        with self._hook(hook):
             for callback in self.callbacks:
                 getattr(callback, hook)(*args, **kwargs)
 
     def _begin_batch(self, mode: str, batch: int, logs: Logs) -> None:
         begin = f"on_{mode}_batch_begin"
-        if list(listeners(self.callbacks, begin)):
+        if listeners(self.callbacks, begin):
             self._call(begin, batch, logs=logs)
         hook = "traced_step" if _is_traced(self._net) else f"{mode}_step"
-        self._runs.step.enter_context(self._scope(hook))
+        self._runs.step.enter_context(self._hook(hook))
 
-    def _end(
-        self, hook: str, logs: Logs, delivered: dict[str, float], *args: int, is_last: bool = False
-    ) -> None:
+    def _end(self, hook: str, *args: int, logs: Logs, ends_window: bool = False) -> None:
         event = self._events[hook]
         if event.level == "epoch":
             # A batch begins, and never ends, when data of unknown length run out.
             self._book.move_to(step=self._book.step_number)
-        try:
-            with self._scope(hook):
-                event.fire(args, logs, delivered, is_last)
-        except BaseException:
-            if hook == "on_epoch_end":
-                self._book.abandon()  # a backup that has been made starts after this epoch
-            raise
-        finally:
-            if hook == "on_epoch_end":
-                self._epoch_start = self._book.step_number
-                self._backup.note_epoch_start()
-            steps = max(self._book.step_number, self._repeats_until) - self._epoch_start
-            self._backup.save(event.called, hook, self._epoch_start, steps)
+        with self._hook(hook):
+            event.fire(args, logs, ends_window)
+
+    on_train_batch_begin = partialmethod(_begin_batch, "train")
+    on_test_batch_begin = partialmethod(_begin_batch, "test")
+    on_predict_batch_begin = partialmethod(_begin_batch, "predict")
+    on_predict_begin = partialmethod(_call, "on_predict_begin")
+    on_predict_batch_end = partialmethod(_call, "on_predict_batch_end")
+    on_predict_end = partialmethod(_call, "on_predict_end")
+    on_batch_begin = partialmethod(_call, "on_batch_begin")
+    on_batch_end = partialmethod(_call, "on_batch_end")
 
 
 def _is_traced(model: Any) -> bool:
