@@ -3,7 +3,7 @@
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -46,11 +46,11 @@ class Completed(Event[Handler]):
         target = target_of(handler)
         if isinstance(target, MethodType):
             return isinstance(target.__self__, BaseLogger) and target.__name__ == "close"
-        return _stock_class(type(target)) is BaseOutputHandler
+        return _kind_of(target) is BaseOutputHandler
 
     def must_wait(self, handler: Handler) -> bool:
         target = target_of(handler)
-        if self.waiting and _stock_class(type(target)) is Checkpoint:
+        if self.waiting and _kind_of(target) is Checkpoint:
             # It stays behind a monitor whose work it saves.
             monitors = [target_of(it) for it in self.waiting]
             optimizers = [it.optimizer for it in monitors if hasattr(it, "optimizer")]
@@ -60,7 +60,7 @@ class Completed(Event[Handler]):
 
     def call(self, handler: Handler) -> None:
         target = target_of(handler)
-        kind = _stock_class(type(target))
+        kind = _kind_of(target)
         if kind in (Checkpoint, EarlyStopping) and target.score_function is not None:
             score = partial(self._read_or_wait, handler, target.score_function)
             with _replaced(target, score_function=score):
@@ -137,14 +137,14 @@ def saves(checkpoint: Handler, part: object) -> bool:
 def only_writes(handler: Handler) -> bool:
     """Return whether it is one of Ignite's loggers, with no transform that may log."""
     output = target_of(handler)
-    return _stock_class(type(output)) is BaseOutputHandler and output.output_transform is None
+    return _kind_of(output) is BaseOutputHandler and output.output_transform is None
 
 
 def wanted_by(handler: Handler, keys: Iterable[str]) -> list[str]:
     """Return those of `keys` that `handler` writes, if it is a logger. A progress bar is none."""
     output = target_of(handler)
     is_bar = any(isinstance(argument, ProgressBar) for argument in handler[1])
-    if is_bar or _stock_class(type(output)) is not BaseOutputHandler:
+    if is_bar or _kind_of(output) is not BaseOutputHandler:
         return []
     names = output.metric_names or ()
     return [key for key in keys if names == "all" or key in names]
@@ -160,12 +160,11 @@ def write_alone(engine: Engine, handlers: Iterable[Handler], values: Mapping[str
                 call((output, *handler[1:]))
 
 
-@lru_cache(maxsize=256)
-def _stock_class(cls: type) -> type | None:
-    """Return which of Ignite's loggers and monitors `cls` is, unless it runs a user's code."""
-    for stock in (BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler):
-        if issubclass(cls, stock) and cls.__call__.__module__.startswith("ignite."):
-            return stock
+def _kind_of(target: Any) -> type | None:
+    """Return which of Ignite's loggers and monitors `target` is, unless it runs a user's code."""
+    for kind in (BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler):
+        if kind in type(target).__mro__ and target.__call__.__module__.startswith("ignite."):
+            return kind
     return None
 
 

@@ -13,19 +13,21 @@ from hooklog.integration import AdapterLogbook, printable
 
 def add_columns(logger: CSVLogger, keys: Set[str], book: AdapterLogbook) -> None:
     """Make sure that the row that `logger` writes next has all `keys`, under the right header."""
-    is_new = logger.keys is None and logger.append_header
-    if is_new or (logger.keys is not None and keys <= {"epoch", *logger.keys}):
+    if logger.keys is None and logger.append_header:  # it is about to write the header itself
+        return
+    missing = keys - {"epoch", *(logger.keys or ())}
+    if not missing:
         return
     rows = []
     if isinstance(logger.csv_file, io.TextIOBase) and os.path.isfile(logger.filename):
         with open(logger.filename, newline="") as file:
-            rows = [row for row in csv.reader(file, delimiter=logger.sep) if row]
+            rows = list(filter(None, csv.reader(file, delimiter=logger.sep)))
     if rows and rows[0][0] == "epoch":
         _widen(logger, rows, sorted(keys - set(rows[0])))
     elif logger.keys is not None:
-        missing = printable(", ".join(sorted(keys - set(logger.keys))))
+        names = printable(", ".join(sorted(missing)))
         book.warn(
-            f"CSVLogger has no column for `{missing}`, and its file cannot be rewritten.\n"
+            f"CSVLogger has no column for `{names}`, and its file cannot be rewritten.\n"
             "Log the key from the first epoch on, or write to a new file on a local disk."
         )
 

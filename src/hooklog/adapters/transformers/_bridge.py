@@ -16,7 +16,7 @@ from hooklog.adapters.transformers import _events
 from hooklog.adapters.transformers._checkpoints import Checkpoints
 from hooklog.adapters.transformers._monitor import BestMetric
 from hooklog.adapters.transformers._rows import Rows, is_row_due
-from hooklog.integration import AdapterLogbook, Carrier, MonitorError
+from hooklog.integration import AdapterLogbook, Carrier
 
 _PACKAGES = ("transformers", "accelerate", "torch")
 _UNTIL_THE_TRAINERS_ROW = sys.maxsize
@@ -62,6 +62,7 @@ class Bridge:
             update_wrapper(getattr(trainer, name), method, ("__name__", "__doc__"), ())
 
     def read_settings(self) -> None:
+        """Apply the Trainer's `hooklog_` attributes, which may be set at any time."""
         trainer = self._trainer
         self.book.configure(
             self._preset if trainer.hooklog_registry is None else trainer.hooklog_registry,
@@ -88,7 +89,8 @@ class Bridge:
             self._best.explain(error)
             raise
         finally:
-            self._is_training, self._first_attempt, self._checkpoints.step = False, None, "open"
+            self._is_training, self._first_attempt = False, None
+            self._checkpoints.step = "open"
             if not self.book.depth and (self.book.pending("step") or self.book.pending("epoch")):
                 self.book.begin_epoch()
             self.book.abandon()
@@ -190,8 +192,13 @@ class Bridge:
             book.abandon()
         elif trainer.args.auto_find_batch_size:
             self._first_attempt = book.state_dict()
-        self._is_training, self._checkpoints.step = True, "open"
-        self._has_delivered = False
+        if trainer.args.world_size > 1 and not book.distributed and trainer.hooklog_group is None:
+            book.warn(
+                "These processes do not use torch.distributed, so each has only its own values.\n"
+                "Log what accelerator.gather_for_metrics() or accelerator.reduce() returns."
+            )
+        self._is_training, self._has_delivered = True, False
+        self._checkpoints.step = "open"
         self._rows.begin_run()
         records = self._checkpoints.resume()
         self._epoch = self._next_epoch = int(self._checkpoints.epochs_done())
@@ -253,42 +260,25 @@ class Bridge:
         """Call the callbacks one by one, so that each finds what was logged before it."""
         book, prefix, waiting = self.book, self._prefix, []
         metrics = metrics if isinstance(metrics, dict) else {}
-
-        def catch_up() -> None:
-            # Ranks that decided on their own share of a value would part ways.
-            self._rows.add_to(metrics, None if book.distributed else book.pending("epoch"))
-            self._best.offer(metrics, prefix)
-
         if book.validator.current in ("evaluate", "predict"):
             book.flush()  # what an override of that method has logged
         with self._evaluation(prefix), book.hook(event):
             for callback in self._trainer.callback_handler.callbacks:
-                catch_up()
+                # Ranks that decided on their own share of a value would part ways.
+                self._rows.add_to(metrics, None if book.distributed else book.pending("epoch"))
+                self._best.offer(metrics, prefix)
                 if self._best.must_wait(callback, metrics):
                     waiting.append(callback)
                     continue
-                with self._explaining_early_reads(callback, prefix):
+                try:
                     fire([callback])
+                except KeyError as error:
+                    self._best.explain_early_read(error, callback, prefix)
+                    raise
         self._rows.add_to(metrics)
         self._best.stoppers_saw_key |= self._best.key in metrics
         if waiting:
             in_hook(book, event, fire, waiting)
-
-    @contextmanager
-    def _explaining_early_reads(self, callback: Any, prefix: str) -> Iterator[None]:
-        try:
-            yield
-        except KeyError as error:
-            for name in self.book.pending("epoch") if self.book.distributed else ():
-                key = f"{prefix}_{name.removeprefix(f'{prefix}_')}"
-                if error.args == (key,):
-                    why = "which is reduced over the ranks only when this event ends"
-                    fix = (
-                        "Log it in compute_metrics, or call logbook.flush() after it on all ranks."
-                    )
-                    watcher = type(callback).__name__
-                    raise MonitorError(watcher, key, (), why, fix, verb="reads") from error
-            raise
 
     def _mark(self) -> None:
         """A resumed run repeats all from here to the step's end, or from an earlier mark."""

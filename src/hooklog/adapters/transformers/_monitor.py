@@ -23,10 +23,12 @@ class BestMetric:
 
     @property
     def key(self) -> str | None:
+        """The key in an evaluation's metrics."""
         name = self._trainer.args.metric_for_best_model
         return name if name is None or name.startswith("eval_") else f"eval_{name}"
 
     def check_before_training(self) -> None:
+        """Report the faults that the settings alone show."""
         trainer = self._trainer
         scheduler = type(trainer.lr_scheduler).__name__
         if trainer.args.eval_strategy == "no":
@@ -42,7 +44,7 @@ class BestMetric:
 
     def objective(self, metrics: dict[str, float]) -> float:
         """The default objective of a search sums all metrics, so it must not see diagnostics."""
-        diagnostics = self._rows.added - {self.key}
+        diagnostics = self._rows.added.keys() - {self.key}
         return default_compute_objective({k: v for k, v in metrics.items() if k not in diagnostics})
 
     def offer(self, metrics: dict[str, float], prefix: str) -> None:
@@ -59,8 +61,9 @@ class BestMetric:
         return _is_stopper(callback) and self.key not in metrics
 
     def end_evaluation(self, metrics: dict[str, float], prefix: str) -> None:
+        """Complete what `evaluate` returns, and report a key that is missing or came too late."""
         trainer, key = self._trainer, self.key
-        own_keys = metrics.keys() - self._rows.added
+        own_keys = metrics.keys() - self._rows.added.keys()
         if not isinstance(trainer.eval_dataset, dict):
             self.offer(metrics, prefix)
         self._last_keys = [*metrics, *self._rows.of_training_epoch()]
@@ -78,6 +81,17 @@ class BestMetric:
         if key is not None and isinstance(cause, KeyError) and cause.args == (key,):
             when = f"at step {self._trainer.state.global_step}"
             raise self._missing(key, set(self._last_keys) - {key}, when) from error
+
+    def explain_early_read(self, error: KeyError, callback: Any, prefix: str) -> None:
+        """Raise in place of a callback's error, if its key is still waiting for the other ranks."""
+        pending = self._book.pending("epoch") if self._book.distributed else {}
+        for key in (f"{prefix}_{name.removeprefix(f'{prefix}_')}" for name in pending):
+            if error.args == (key,):
+                why = "which is reduced over the ranks only when this event ends"
+                fix = "Log it in compute_metrics, or call logbook.flush() after it on all ranks."
+                raise MonitorError(
+                    type(callback).__name__, key, (), why, fix, verb="reads"
+                ) from error
 
     def _missing(self, key: str, known: Iterable[str], when: str) -> MonitorError:
         why, sets = f"which is missing from the evaluation {when}", self._trainer.eval_dataset

@@ -25,7 +25,7 @@ class Rows:
     that averages between two rows of the Trainer's start again.
 
     Attributes:
-        added: The keys that an evaluation's metrics have only because they were logged.
+        added: The values that the Trainer's rows and metrics have only because they were logged.
     """
 
     def __init__(self, trainer: Any, book: AdapterLogbook) -> None:
@@ -35,11 +35,10 @@ class Rows:
         self._window_end = 0
         own = [*_OWN_KEYS, *(f"{part}_{key}" for part in ("train", "eval") for key in _OWN_METRICS)]
         self._names = SeriesNames("_", own, marker=_MARKER, prefix_of=_prefix_of)
-        self._latest: dict[str, float] = {}
-        self._for_metrics: dict[str, float] = {}
-        self._shown: dict[str, float] = {}  # in `metrics`, where only these may be replaced
+        self._written: dict[str, float] = {}  # the last value under each of our names
+        self._for_metrics: dict[str, float] = {}  # an evaluation's values, until `add_to`
         self._training_epoch: tuple[int, dict[str, float]] = (-1, {})
-        self.added: set[str] = set()
+        self.added: dict[str, float] = {}
 
     def begin_run(self) -> None:
         """Hold records until the loggers are set up."""
@@ -75,6 +74,7 @@ class Rows:
                 self._take(Record("step", "train", step, step, book.epoch_number, values))
 
     def publish(self, record: Record) -> None:
+        """Take a record that the logbook delivers."""
         # A window's record comes late, and to one rank. `end_window` has had its values.
         is_window = (record.level, record.stage) == ("step", "train")
         if not is_window or record.step > self._window_end:
@@ -96,9 +96,9 @@ class Rows:
     def note_trainers_values(self, values: dict[str, Any]) -> None:
         """Keep our keys clear of these, or warn where it is too late for that."""
         self._names.reserve(values)
-        for key in values.keys() & self._latest.keys():
+        for key in values.keys() & self._written.keys():
             # The very same object is our own value, which came back in an evaluation's metrics.
-            if self._latest[key] is not values[key]:
+            if self._written[key] is not values[key]:
                 self._book.warn(
                     f"Both the Trainer and the logbook log `{printable(key)}`, so their values "
                     "are mixed in one series.\nGive one of them another name."
@@ -112,9 +112,8 @@ class Rows:
         if pending:
             values |= self._names.of(Record("epoch", self._book.stage, 0, 0, 0, pending))
         for key, value in values.items():
-            if key not in metrics or metrics[key] is self._shown.get(key):
-                metrics[key] = self._shown[key] = value
-                self.added.add(key)
+            if key not in metrics or metrics[key] is self.added.get(key):
+                metrics[key] = self.added[key] = value
 
     def of_training_epoch(self) -> dict[str, float]:
         """Return the epoch values of the training that were delivered at the current step."""
@@ -155,13 +154,13 @@ class Rows:
     def _named(self, record: Record) -> dict[str, float]:
         values = self._names.of(record)
         for key, name in zip(record.values, values, strict=True):
-            if name not in self._latest and name.count(_MARKER) > key.count(_MARKER):
+            if name not in self._written and name.count(_MARKER) > key.count(_MARKER):
                 self._book.warn(
                     printable(f"The Trainer's log has a key `{name.replace(_MARKER, '', 1)}` ")
                     + printable(f"already, so your `{key}` is written as `{name}`.")
                     + "\nGive it another name."
                 )
-        self._latest |= values
+        self._written |= values
         if record.level == "epoch" and record.stage == "train":
             self._training_epoch = (record.step, self.of_training_epoch() | values)
         elif record.level == "epoch":
