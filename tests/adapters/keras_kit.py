@@ -1,10 +1,11 @@
-"""A tiny model that trains on either back end."""
+"""A tiny model that trains on any back end."""
 
 import csv
+import itertools
 
 import keras
 import numpy as np
-from keras.callbacks import Callback
+from keras.callbacks import Callback, LambdaCallback
 
 X = np.ones((4, 1), "float32")
 
@@ -26,6 +27,14 @@ def fit(callbacks, net=None, *, validate=False, **options):
 def column(path, key):
     with open(path, newline="") as file:
         return [row[key] for row in csv.DictReader(file)]
+
+
+def logging(hooks, hook, name, **options):
+    """A callback that logs 0, 1, 2, ... in `hook`."""
+    count = itertools.count()
+    return LambdaCallback(
+        **{hook: lambda *_, **__: hooks.logbook.log(name, next(count), **options)}
+    )
 
 
 class Score(Callback):

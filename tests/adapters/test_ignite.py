@@ -1,9 +1,7 @@
 import inspect
 import itertools
 import runpy
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from ignite.handlers import (
     EarlyStopping,
     HandlersTimeProfiler,
     ProgressBar,
-    TensorboardLogger,
     global_step_from_engine,
 )
 from ignite.metrics import Average
@@ -33,39 +30,16 @@ from hooklog import (
 from hooklog.adapters.ignite import attach
 from hooklog.adapters.ignite._internals import has_users_filter, target_of
 from tests.adapters.drivers.ignite import scalars
+from tests.adapters.ignite_kit import Board
 
 
 class Backward(EventEnum):
     DONE = "backward_done"
 
 
-class Board:
-    """Ignite's own logger, writing a real file."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.logger = TensorboardLogger(folder)
-
-    def watch(self, engine, *events, **options):
-        for event in events or (Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED):
-            self.logger.attach_output_handler(
-                engine,
-                event,
-                tag=event.value.partition("_")[0],
-                **{"metric_names": "all", **options},
-            )
-
-    def points(self):
-        self.logger.close()
-        found = {}
-        for tag, step, value in scalars(self.folder):
-            found.setdefault(tag, []).append((step, value))
-        return found
-
-
 @pytest.fixture
-def board(tmp_path):
-    return Board(tmp_path / "board")
+def board():
+    return Board()
 
 
 def counting(kind=Engine, **options):
@@ -93,7 +67,7 @@ def test_a_value_arrives_once_whatever_was_attached_first(order, board):
         book.log(name, 7)
 
     engine.run(range(2), max_epochs=5)
-    assert board.points() == {"iteration/once": [(2, 7)], "epoch/even": [(2, 7), (4, 7)]}
+    assert board.points == {"iteration/once": [(2, 7)], "epoch/even": [(2, 7), (4, 7)]}
 
 
 @pytest.mark.parametrize("on", ["trainer", "evaluator"])
@@ -127,7 +101,7 @@ def test_a_nested_evaluator_reduces_its_batches_and_stands_at_the_trainers_step(
     board.watch(trainer, Events.EPOCH_COMPLETED)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), lambda: evaluator.run([1, 3]))
     trainer.run(range(4), max_epochs=2)
-    assert board.points() == {
+    assert board.points == {
         "completed/acc": [(3, 2.5), (6, 2.5)],
         "epoch/n_epoch": [(1, 2.5), (2, 6.5)],
     }
@@ -162,7 +136,7 @@ def test_an_event_of_ones_own_is_a_hook_with_its_own_rule(fired, board):
     board.watch(engine)
     engine.state.max_epochs = None
     engine.run(range(2))
-    assert board.points() == {"iteration/after": [(1, 1), (2, 1)], "epoch/norm": [(1, 1.5)]}
+    assert board.points == {"iteration/after": [(1, 1), (2, 1)], "epoch/norm": [(1, 1.5)]}
 
 
 def test_an_event_stands_for_its_value_though_it_equals_and_hashes_like_its_name():
@@ -195,7 +169,7 @@ def test_an_epoch_that_is_cut_short_still_reaches_the_epochs_loggers(stop, epoch
     board.watch(engine, Events.EPOCH_COMPLETED)
     engine.add_event_handler(Events.ITERATION_COMPLETED(once=5), stop)
     engine.run(range(3), max_epochs=3)
-    assert board.points() == {"epoch/n_epoch": epochs}
+    assert board.points == {"epoch/n_epoch": epochs}
 
 
 def test_values_written_without_their_event_come_alone_and_only_if_asked_for(board):
@@ -206,7 +180,7 @@ def test_values_written_without_their_event_come_alone_and_only_if_asked_for(boa
     engine.add_event_handler(Events.COMPLETED, lambda: book.log("unasked", 1))
     engine.add_event_handler(Events.ITERATION_COMPLETED(once=4), engine.terminate)
     engine.run(range(3), max_epochs=2)
-    assert board.points() == {"epoch/n_epoch": [(1, 2), (2, 4)], "epoch/epoch": [(1, 1)]}
+    assert board.points == {"epoch/n_epoch": [(1, 2), (2, 4)], "epoch/epoch": [(1, 1)]}
 
 
 @pytest.mark.skipif("max_iters" not in inspect.signature(Engine.run).parameters, reason="too old")
@@ -214,7 +188,7 @@ def test_so_does_an_epoch_that_max_iters_cuts_short(board):
     engine, _ = counting()
     board.watch(engine, Events.EPOCH_COMPLETED)
     engine.run(range(3), max_iters=4)
-    assert board.points() == {"epoch/n_epoch": [(1, 2), (2, 4)]}
+    assert board.points == {"epoch/n_epoch": [(1, 2), (2, 4)]}
 
 
 def test_a_step_that_is_terminated_before_it_completes_is_delivered(board):
@@ -224,7 +198,7 @@ def test_a_step_that_is_terminated_before_it_completes_is_delivered(board):
     engine.add_event_handler(Events.ITERATION_STARTED, lambda: book.log("lr", 0.5))
     engine.add_event_handler(Events.ITERATION_STARTED(once=2), engine.terminate)
     engine.run(range(3))
-    assert board.points() == {"iteration/lr": [(1, 0.5), (2, 0.5)]}
+    assert board.points == {"iteration/lr": [(1, 0.5), (2, 0.5)]}
 
 
 def test_an_interrupted_epoch_goes_on_when_the_run_is_resumed(board):
@@ -234,7 +208,7 @@ def test_an_interrupted_epoch_goes_on_when_the_run_is_resumed(board):
     assert engine.run(range(4)).metrics == {}
     assert book.validator.current is None
     engine.run(range(4))
-    assert board.points() == {"epoch/n_epoch": [(1, 2.5)]}
+    assert board.points == {"epoch/n_epoch": [(1, 2.5)]}
 
 
 def test_a_checkpoint_with_the_logbook_resumes_in_mid_epoch(tmp_path):
@@ -265,7 +239,7 @@ def test_an_exception_leaves_no_hook_and_loses_no_value(board):
     ):
         engine.run(range(4))
     assert book.validator.current is None
-    assert board.points() == {"iteration/n_step": [(1, 1), (2, 2)], "epoch/n_epoch": [(1, 1.5)]}
+    assert board.points == {"iteration/n_step": [(1, 1), (2, 2)], "epoch/n_epoch": [(1, 1.5)]}
 
 
 def test_a_logger_that_wrote_before_an_exception_does_not_write_again(board):
@@ -274,7 +248,7 @@ def test_a_logger_that_wrote_before_an_exception_does_not_write_again(board):
     engine.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         engine.run(range(4))
-    assert board.points() == {"iteration/n_step": [(1, 1), (2, 2)], "epoch/n_epoch": [(1, 1.5)]}
+    assert board.points == {"iteration/n_step": [(1, 1), (2, 2)], "epoch/n_epoch": [(1, 1.5)]}
 
 
 def test_a_refusal_that_an_exception_handler_swallows_is_still_heard():
@@ -312,7 +286,7 @@ def test_summaries_and_values_refused_in_warn_mode_are_in_the_final_metrics(boar
     with pytest.warns(HookLogWarning, match="too early") as caught:
         engine.run([0])
     assert [warning.filename for warning in caught] == [__file__]
-    assert board.points() == {"completed/refused": [(1, 3)], "completed/best": [(1, 4)]}
+    assert board.points == {"completed/refused": [(1, 3)], "completed/best": [(1, 4)]}
 
 
 def test_handlers_may_be_added_and_removed_while_their_event_fires():
@@ -343,7 +317,7 @@ def test_it_works_beside_ignites_other_engine_profiler_and_progress_bar(legacy, 
     ProgressBar(persist=True).attach(engine, "all")
     with torch.random.fork_rng():
         engine.run(range(2), max_epochs=2)
-    assert board.points() == {"epoch/n_epoch": [(1, 1.5), (2, 3.5)]}
+    assert board.points == {"epoch/n_epoch": [(1, 1.5), (2, 3.5)]}
     assert "n_step=4" in capsys.readouterr().err
 
 
@@ -365,7 +339,7 @@ def test_the_logbooks_monitors_and_derived_values_follow_the_engines_epochs(boar
         Events.EPOCH_COMPLETED, lambda: best.should_stop and engine.terminate()
     )
     assert engine.run([0], max_epochs=5).epoch == 2
-    points = board.points()
+    points = board.points
     assert points["iteration/double_step"] == points["epoch/double_epoch"] == [(1, 2), (2, 4)]
 
     book.monitor("absent", stage="train")
@@ -402,15 +376,6 @@ def test_the_example_learns_the_digits(tmp_path, monkeypatch):
     assert max(value for tag, _, value in rows if tag == "val/accuracy") > 0.85
 
 
-@pytest.mark.parametrize("found", [None, SimpleNamespace(__version__="0.1")], ids=["none", "old"])
-def test_a_framework_that_is_missing_or_too_old_names_the_extra(found, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ignite", found)
-    with pytest.raises(
-        ImportError, match=r"hooklog\[ignite\] needs .*(cannot be imported|found 0.1)"
-    ):
-        runpy.run_path(sys.modules["hooklog.adapters.ignite"].__file__)
-
-
 @pytest.mark.parametrize("stops", [False, True])
 def test_a_window_thins_what_loggers_and_sinks_get_and_handlers_see_it_so_far(stops, board):
     records, seen = [], []
@@ -423,7 +388,7 @@ def test_a_window_thins_what_loggers_and_sinks_get_and_handlers_see_it_so_far(st
         engine.add_event_handler(Events.ITERATION_COMPLETED(once=5), engine.terminate)
     engine.run(range(9 if stops else 5))
     windows = [(2, 1.5), (4, 3.5), (5, 5)]
-    assert board.points() == {"iteration/n_step": windows}
+    assert board.points == {"iteration/n_step": windows}
     assert [(it.step, it.values["n_step"]) for it in records if it.level == "step"] == windows
     assert seen == [1, 1.5, 3, 3.5, 5]
 

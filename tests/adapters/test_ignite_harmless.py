@@ -11,6 +11,7 @@ from ignite.handlers.tensorboard_logger import OutputHandler
 from ignite.metrics import Average, RunningAverage
 
 from hooklog.adapters.ignite import attach
+from tests.adapters.ignite_kit import Board
 
 ENDS = [
     Events.ITERATION_COMPLETED,
@@ -24,22 +25,12 @@ def own_keys(metrics):
     return {key: value for key, value in metrics.items() if "diagnostic" not in key}
 
 
-class Points(stock.TensorboardLogger):
-    """Ignite's logger, with a list in place of the file."""
-
-    def __init__(self):
-        self.writer, self.points = self, []
-
-    def add_scalar(self, tag, value, step):
-        self.points.append((tag, value, step))
-
-
 class Run:
     """One run with the handlers that `seed` picks. `trace` is all that they saw."""
 
     def __init__(self, seed, mode, folder):
         self.folder, self.to_save = folder / mode, []
-        self.random, self.mode, self.trace, self.logger = random.Random(seed), mode, [], Points()
+        self.random, self.mode, self.trace, self.logger = random.Random(seed), mode, [], Board()
         self.net = torch.nn.Linear(1, 1, bias=False)
         torch.nn.init.ones_(self.net.weight)
         self.sgd = torch.optim.SGD(self.net.parameters(), 0.05)
@@ -62,6 +53,9 @@ class Run:
         files = map(torch.load, sorted(self.folder.rglob("*.pt")))
         saved = [(file["net"]["weight"].item(), file["sgd"]) for file in files]
         self.outcome = self.snapshot(), state.iteration, saved
+
+    def written(self):
+        return [(tag, step) for tag, points in self.logger.points.items() for step, _ in points]
 
     def note_error(self, error):
         self.trace.append(error.args[0])
@@ -197,9 +191,9 @@ def test_a_logbook_and_diagnostics_change_nothing_but_what_loggers_gain(seed, tm
         adapted = Run(seed, mode, tmp_path)
         assert adapted.trace == plain.trace
         assert adapted.outcome == plain.outcome
-        written = [(tag, step) for tag, _, step in adapted.logger.points]
+        written = adapted.written()
         assert len(written) == len(set(written))
-        assert set(written) >= {(tag, step) for tag, _, step in plain.logger.points}
+        assert set(written) >= set(plain.written())
 
 
 def test_an_engine_that_fires_events_in_its_own_way_still_does():

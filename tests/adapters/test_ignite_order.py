@@ -13,7 +13,7 @@ from ignite.handlers import (
 from ignite.metrics import Average
 
 from hooklog.adapters.ignite import attach
-from tests.adapters.test_ignite import Board
+from tests.adapters.ignite_kit import Board
 
 ENDS = pytest.mark.parametrize(
     "event", [Events.ITERATION_COMPLETED, Events.EPOCH_COMPLETED], ids=lambda event: event.value
@@ -25,9 +25,9 @@ def log_epoch(engine, book):
 
 
 @ENDS
-def test_loggers_get_a_value_once_and_a_monitor_gets_it_in_time(event, tmp_path):
+def test_loggers_get_a_value_once_and_a_monitor_gets_it_in_time(event):
     engine = Engine(lambda *_: None)
-    before, after = Board(tmp_path / "before"), Board(tmp_path / "after")
+    before, after = Board(), Board()
     book = attach(engine)
     before.watch(engine, event)
     stopper = EarlyStopping(1, lambda engine: -engine.state.metrics["score"], engine)
@@ -35,7 +35,7 @@ def test_loggers_get_a_value_once_and_a_monitor_gets_it_in_time(event, tmp_path)
     engine.add_event_handler(event, log_epoch, book)
     after.watch(engine, event)
     assert engine.run([0], max_epochs=5).epoch == 2
-    assert [*before.points().values()] == [*after.points().values()] == [[(1, 1), (2, 2)]]
+    assert [*before.points.values()] == [*after.points.values()] == [[(1, 1), (2, 2)]]
 
 
 def test_a_plateau_scheduler_waits_for_its_metric():
@@ -58,23 +58,23 @@ def test_a_checkpoint_that_needs_no_value_keeps_its_place(tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_logger_does_not_warn_of_a_name_that_comes_later_in_the_event(tmp_path):
-    engine, board = Engine(lambda *_: None), Board(tmp_path)
+def test_a_logger_does_not_warn_of_a_name_that_comes_later_in_the_event():
+    engine, board = Engine(lambda *_: None), Board()
     board.watch(engine, Events.EPOCH_COMPLETED, metric_names=["score"])
     engine.add_event_handler(Events.EPOCH_COMPLETED, log_epoch, attach(engine))
     engine.run([0])
     board.watch(engine, Events.COMPLETED, metric_names=["scroe"])
     with pytest.warns(UserWarning, match="'scroe' is missing"):
         engine.run([0])
-    assert board.points() == {"epoch/score": [(1, 1), (1, 1)]}
+    assert board.points == {"epoch/score": [(1, 1), (1, 1)]}
 
 
-def test_a_filtered_logger_gains_values_only_where_it_runs(tmp_path):
-    engine, board = Engine(lambda *_: None), Board(tmp_path)
+def test_a_filtered_logger_gains_values_only_where_it_runs():
+    engine, board = Engine(lambda *_: None), Board()
     board.watch(engine, Events.ITERATION_COMPLETED(every=2))
     engine.add_event_handler(Events.ITERATION_COMPLETED, log_epoch, attach(engine))
     engine.run(range(5))
-    assert board.points() == {"iteration/score": [(2, 1), (4, 1)]}
+    assert board.points == {"iteration/score": [(2, 1), (4, 1)]}
 
 
 def test_a_progress_bar_shows_a_value_that_is_logged_after_it(capsys):
@@ -195,14 +195,14 @@ def test_a_logger_is_called_once_an_event_and_closed_after_it_has_written(tmp_pa
     assert calls == ["written", "closed"]
 
 
-def test_what_a_loggers_transform_logs_stands_at_its_own_step(tmp_path):
+def test_what_a_loggers_transform_logs_stands_at_its_own_step():
     def transform(output):
         book.log("n", engine.state.iteration)
         return {}
 
     records, engine = [], Engine(lambda *_: None)
     book = attach(engine, sinks=[records.append])
-    Board(tmp_path).watch(engine, Events.ITERATION_COMPLETED, output_transform=transform)
+    Board().watch(engine, Events.ITERATION_COMPLETED, output_transform=transform)
     engine.run(range(2))
     assert [(record.step, record.values["n"]) for record in records] == [(1, 1), (2, 2)]
 
@@ -215,17 +215,17 @@ def test_a_key_error_that_no_later_handler_can_explain_is_left_as_it_is():
         engine.run([0])
 
 
-def test_windows_begin_anew_with_the_epoch_after_one_that_was_cut_short(tmp_path):
+def test_windows_begin_anew_with_the_epoch_after_one_that_was_cut_short():
     def step(engine, batch):
         book.log("n", engine.state.iteration)
         if engine.state.iteration == 1:
             engine.terminate_epoch()
 
-    engine, board = Engine(step), Board(tmp_path)
+    engine, board = Engine(step), Board()
     book = attach(engine, window=2)
     board.watch(engine, Events.ITERATION_COMPLETED)
     engine.run(range(4), max_epochs=2)
-    assert board.points() == {"iteration/n": [(1, 1), (3, 2.5), (5, 4.5)]}
+    assert board.points == {"iteration/n": [(1, 1), (3, 2.5), (5, 4.5)]}
 
 
 @ENDS
@@ -263,11 +263,11 @@ def test_a_score_function_with_a_fallback_cannot_swallow_the_error_of_another_ha
     assert stopper.best_score is None
 
 
-def test_a_handler_that_fires_an_epochs_end_skips_no_logger_of_its_own_event(tmp_path):
-    engine, board = Engine(lambda *_: None), Board(tmp_path)
+def test_a_handler_that_fires_an_epochs_end_skips_no_logger_of_its_own_event():
+    engine, board = Engine(lambda *_: None), Board()
     board.watch(engine, Events.COMPLETED)
     engine.add_event_handler(Events.COMPLETED, lambda: engine.fire_event(Events.EPOCH_COMPLETED))
     engine.add_event_handler(Events.COMPLETED, log_epoch, attach(engine))
     with pytest.warns(match="entered twice"):
         engine.run([0])
-    assert board.points() == {"completed/score": [(1, 1)]}
+    assert board.points == {"completed/score": [(1, 1)]}

@@ -8,27 +8,14 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def test_the_keras_tests_and_the_conformance_suite_pass_on_jax():
-    files = [HERE / f"test_{name}.py" for name in ("conformance", "keras")]
-    files.append(f"{HERE}/test_keras_resume.py::test_any_backup_resumes_to_the_same_records[3-8-6]")
-    script = (
-        "import sys, keras, pytest; assert keras.backend.backend() == 'jax';"
-        "sys.exit(pytest.main(sys.argv[1:]))"
-    )
+def test_the_back_end_tests_and_the_conformance_suite_pass_on_jax():
+    files = [HERE / "test_conformance.py", HERE / "test_keras_back_ends.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "keras"]
+    env = {**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run(
-        [
-            sys.executable,
-            "-c",
-            script,
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            "-k",
-            "keras and not two_ranks",
-            *files,
-        ],
+        [*command, *files],
         cwd=HERE.parents[1],
-        env={**os.environ, "KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"},
+        env=env,
         capture_output=True,
         text=True,
         timeout=600,

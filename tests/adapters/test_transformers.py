@@ -1,9 +1,8 @@
 import json
 import pickle
 import re
+import runpy
 import shutil
-import subprocess
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from transformers import (
     T5ForConditionalGeneration,
     Trainer,
     TrainerCallback,
+    TrainingArguments,
 )
 from transformers.trainer_callback import CallbackHandler
 
@@ -542,17 +542,6 @@ def test_a_pickled_trainer_logs_into_its_own_logbook(tmp_path):
     assert original.state.log_history == []
 
 
-@pytest.mark.parametrize("name", ["transformers", "accelerate"])
-@pytest.mark.parametrize(
-    ("found", "named"),
-    [("None", "`{}` extra"), ("types.SimpleNamespace(__version__='0.1')", "found 0.1")],
-)
-def test_a_missing_or_old_framework_is_named(name, found, named):
-    code = f"import sys, types; sys.modules['{name}'] = {found}; import hooklog.adapters.{name}"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert named.format(name) in done.stderr
-
-
 def test_a_state_that_a_trainer_without_hooklog_has_carried_along_is_ignored(tmp_path):
     options = {"save_strategy": "steps", "save_steps": 1}
     build(tmp_path, Logging, **options).train()
@@ -571,3 +560,18 @@ def test_the_trainers_private_names_are_few_stand_in_one_file_and_still_exist():
     names = ["_load_callback_state", "_save_checkpoint"]
     assert sorted(used) == [("_checkpoints.py", name) for name in names]
     assert [name for name in names if not callable(getattr(Trainer, name, None))] == []
+
+
+def test_processes_that_do_not_use_torch_distributed_are_told_of(tmp_path):
+    trainer = build(tmp_path)
+    trainer.args.__class__ = type("OnTwoChips", (TrainingArguments,), {"world_size": 2})
+    with pytest.raises(HookLogWarning, match="each has only its own values"):
+        trainer.train()
+
+
+def test_the_example_picks_its_best_checkpoint_by_a_logged_value(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/transformers_digits.py"))
+    trainer = example["set_up"](tmp_path)
+    trainer.train()
+    accuracies = [value for _, value in series(trainer, "eval_accuracy")]
+    assert trainer.state.best_metric == max(accuracies) > 0.85

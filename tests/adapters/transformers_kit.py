@@ -110,7 +110,7 @@ def resume_from(event, folder, steps, **options):
 
     def start(name, *callbacks):
         callbacks, records = [*map(counter, COUNTED), *callbacks], []
-        trainer = build(folder / name, Logging, evals=rows(2), callbacks=callbacks, **options)
+        trainer = build(folder / name, Logging, evals=rows(4), callbacks=callbacks, **options)
         trainer.hooklog_sinks = [lambda it: it.stage == "train" and records.append(it)]
         return trainer, records
 

@@ -1,4 +1,4 @@
-"""Two ranks of torch.distributed, whose handlers need not be the same."""
+"""The ranks' handlers need not be the same."""
 
 import json
 
@@ -9,17 +9,15 @@ from ignite.engine import Engine, Events
 from ignite.handlers import Checkpoint, EarlyStopping
 
 from hooklog.adapters.ignite import attach
-from tests.adapters.test_ignite_harmless import Points
+from tests.adapters.ignite_kit import Board
 from tests.adapters.test_ignite_resume import POINTS, SAMPLES, after, train
-from tests.logbook.ranks import on_ranks
 
 
 def first_mean(records):
     return next(it.values["loss_epoch"] for it in records if it.level == "epoch")
 
 
-@on_ranks(2)
-def test_the_first_ranks_file_resumes_all_and_a_group_keeps_to_itself(rank):
+def check_the_first_ranks_file_resumes_all_and_a_group_keeps_to_itself(rank, folder):
     whole, _ = train(rank=rank)
     assert whole == [] if rank else first_mean(whole) == pytest.approx(14 / 3 + 200 / 3)
     for name, at in POINTS:
@@ -59,16 +57,15 @@ def read(rank, *, flushes=False, has_reader=False):
 
 
 def log_windows(rank):
-    engine, logger = Engine(lambda engine, batch: book.log("n", batch + 10 * rank)), Points()
+    engine, logger = Engine(lambda engine, batch: book.log("n", batch + 10 * rank)), Board()
     book = attach(engine, window=2)
     if rank == 0:
-        logger.attach_output_handler(engine, Events.ITERATION_COMPLETED, "tag", "all")
+        logger.watch(engine, Events.ITERATION_COMPLETED)
     engine.run(range(5))
-    return [(step, value) for _, value, step in logger.points]
+    return logger.points.get("iteration/n", [])
 
 
-@on_ranks(2, timeout=20)
-def test_readers_get_the_value_of_all_ranks_or_an_error_and_never_their_own_share(rank):
+def check_readers_get_the_value_of_all_ranks_or_an_error(rank, folder):
     idist.sync()  # or Ignite does so, with a collective, when one rank makes an EarlyStopping
     assert read(rank) == ([] if rank else [0.5] * 2)
     assert read(rank, flushes=True, has_reader=True) == [0.5] * (2 if rank else 4)
@@ -78,7 +75,7 @@ def test_readers_get_the_value_of_all_ranks_or_an_error_and_never_their_own_shar
 
 
 def save_on_the_first_rank(rank, way):
-    """All ranks attach one Checkpoint, or more, and only the first saves. Return its steps."""
+    """Return the steps of the second epoch at which this rank saves."""
 
     def step(engine, batch):
         book.log("n", batch + 10 * rank, on_epoch=True)
@@ -90,33 +87,33 @@ def save_on_the_first_rank(rank, way):
         engine.add_event_handler(event, idist.one_rank_only()(save))
     elif way == "filter":
         engine.add_event_handler(event(event_filter=lambda *_: rank == 0), save)
-    elif rank == 0:
+    elif way == "attached later" and rank == 0:
         engine.add_event_handler(
             Events.EPOCH_STARTED, lambda: engine.add_event_handler(event, save)
         )
+    elif way == "removed later":
+        handle = engine.add_event_handler(event, save)
+        engine.add_event_handler(Events.EPOCH_COMPLETED(once=1), lambda: rank and handle.remove())
     # As with DDP, no rank gets past a batch without the other.
     engine.add_event_handler(Events.ITERATION_STARTED, lambda: dist.barrier())
-    assert engine.run(range(3)).metrics == {"n_epoch": 6}
-    return steps
+    assert engine.run(range(2), max_epochs=2).metrics == {"n_epoch": 5.5}
+    return {step for step in steps if step > 2}
 
 
-@on_ranks(2, timeout=20)
-def test_a_checkpoint_that_one_rank_saves_waits_for_no_other(rank):
-    idist.sync()
-    for way in ("decorator", "filter", "attached later"):
-        assert save_on_the_first_rank(rank, way) == ([] if rank else [1, 2, 3]), way
+def check_a_checkpoint_that_one_rank_saves_waits_for_no_other(rank, folder):
+    for way in ("decorator", "filter", "attached later", "removed later"):
+        assert save_on_the_first_rank(rank, way) == (set() if rank else {3, 4}), way
 
 
-@on_ranks(2, timeout=20)
-def test_a_checkpoint_holds_all_ranks_values_though_one_rank_removes_another_handler(rank):
+def check_a_checkpoint_holds_all_ranks_values_though_the_handlers_change(rank, folder):
     def make():
         engine = Engine(lambda engine, batch: book.log("n", batch + 10 * rank, on_epoch=True))
         book = attach(engine)
         return engine, {"engine": engine, "book": book}
 
-    idist.sync()
     (engine, parts), files, event = make(), [], Events.ITERATION_COMPLETED
-    engine.add_event_handler(event(once=2), Checkpoint(parts, lambda file, *_: files.append(file)))
+    save = Checkpoint(parts, lambda file, *_: files.append(file))
+    engine.add_event_handler(Events.STARTED, lambda: engine.add_event_handler(event(once=2), save))
     if rank == 0:
         handle = engine.add_event_handler(event, lambda: None)
         engine.add_event_handler(Events.EPOCH_STARTED, handle.remove)
@@ -127,17 +124,16 @@ def test_a_checkpoint_holds_all_ranks_values_though_one_rank_removes_another_han
     assert engine.run([2] * 3).metrics == {"n_epoch": 6}
 
 
-@on_ranks(2, timeout=20)
-def test_a_rank_without_handlers_ends_the_last_window_when_the_others_do(rank):
+def check_a_rank_without_handlers_ends_the_last_window_when_the_others_do(rank, folder):
     def step(engine, batch):
         book.log("n", batch + 10 * rank)
         if batch == 2:
             engine.terminate()
 
-    engine, logger = Engine(step), Points()
+    engine, logger = Engine(step), Board()
     book = attach(engine, window=5)
     if rank == 0:
-        logger.attach_output_handler(engine, Events.ITERATION_COMPLETED, "tag", "all")
+        logger.watch(engine, Events.ITERATION_COMPLETED)
     engine.add_event_handler(Events.TERMINATE, lambda: dist.barrier())
     engine.run(range(5))
-    assert [(step, value) for _, value, step in logger.points] == ([] if rank else [(3, 6)])
+    assert logger.points.get("iteration/n", []) == ([] if rank else [(3, 6)])
