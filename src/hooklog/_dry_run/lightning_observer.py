@@ -147,9 +147,9 @@ class LightningObserver(Observer):
     def _logged(self, name: str, watch: Watch, schedule: Schedule, source: FitKeys) -> Logged:
         """What the judge needs to know of a key that arrived."""
         moment, epoch = self._arrivals[name]
+        is_of_step = name == watch.key and self._key_for(name).level == "step"
         # The source tells a step counter, which a checkpoint may follow on purpose.
-        is_value = all(it.level == "step" for it in source.exactly(name))
-        is_of_step = is_value and self._key_for(name).level == "step"
+        is_of_step = is_of_step and all(it.level == "step" for it in source.exactly(name))
         logged = schedule.logged(name, moment, epoch, "step" if is_of_step else None)
         # A real epoch has many more steps than ours, so a step's key may well come in the first.
         if moment is Moment.STEP or watch.due is None or watch.due[0] > epoch:

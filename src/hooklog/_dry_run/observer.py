@@ -30,9 +30,9 @@ _CODES = {
     "UnknownHookError": "HL001",
     "LevelNotAllowedError": "HL002",
     "KeyConflictError": "HL005",
-    "MonitorError": "HL006",
     "UnknownKeyError": "HL006",
 }
+_SEVERITY = {True: "error", False: "warning"}  # by whether the fault is certain
 # Each framework raises plain errors, so its module or its words have to tell what one is about.
 _OF_A_MONITOR = re.compile(
     r"\bmonitor|early_?stopping|(?<!\w)model_?checkpoint|plateau|(for|load)_best_model", re.I
@@ -54,7 +54,7 @@ class Observer:
         self.steps_in_epoch = 0
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
         self._faults: dict[tuple[str, ...], Fault] = {}
-        self._missed: dict[str, Fault] = {}  # by key, until the judge says the same better
+        self._missed: dict[str, Fault] = {}  # by key, until the judge of monitors reports it
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -120,7 +120,7 @@ class Observer:
         self, code: str, message: str, fix: str, certain: bool = True, place: str | None = None
     ) -> None:
         """Keep the first fault of a kind, place and key: its text may show a changing value."""
-        fault = Fault(code, message, fix, _severity(certain), place and self.shown(place))
+        fault = Fault(code, message, fix, _SEVERITY[bool(certain)], place and self.shown(place))
         self._faults.setdefault((code, place or message, *re.findall("`.*?`", message)[:1]), fault)
 
     def add_error(self, error: HookLogError, certain: bool = True) -> None:
@@ -128,7 +128,7 @@ class Observer:
         code = getattr(error, "code", None) or _CODES.get(type(error).__name__, "HL010")
         message, fix = message_and_fix(error)
         if isinstance(error, MonitorError | UnknownKeyError) and code == "HL006":
-            self._missed.setdefault(error.key, Fault(code, message, fix, _severity(certain)))
+            self._missed.setdefault(error.key, Fault(code, message, fix, _SEVERITY[certain]))
         else:
             self.add_fault(code, message, fix, certain, call_site())
 
@@ -192,10 +192,6 @@ def refuse_if_older(package: Any, oldest: str, owner: object) -> bool:
         raise SystemExit(f"hooklog: the dry run needs {needed}, but found {package.__version__}.")
 
     return True
-
-
-def _severity(certain: bool) -> str:
-    return "error" if certain else "warning"
 
 
 def call_site() -> str:
