@@ -98,10 +98,10 @@ def _wrap_callback_list() -> None:
         listed = [it for it in listed if it not in hooks.callbacks]
         at = listed.index(hooks)
         listed[at:at] = hooks.callbacks
-        if sum(isinstance(it, HookLog) for it in listed) > 1:
-            raise LogbookStateError("A run takes one HookLog.\nGive all callbacks to the same one.")
         original(self, listed, add_history, add_progbar, model, **params)
         self.callbacks.remove(hooks)
+        if any(isinstance(it, HookLog) for it in self.callbacks):
+            raise LogbookStateError("A run takes one HookLog.\nGive all callbacks to the same one.")
         self.callbacks = [Dispatcher(hooks._runs, self.callbacks, model, params)]
 
     CallbackList.__init__ = init
