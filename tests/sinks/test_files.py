@@ -161,6 +161,15 @@ def test_a_resume_drops_the_row_of_an_epoch_that_was_cut_short(
     assert rows(path) == as_rows(whole)
 
 
+def test_a_resume_leaves_the_rows_of_another_logbook_that_shares_the_sink(sink_type, path):
+    scores = [Record("epoch", "val", at, 0, 0, {"score": 1.0}) for at in (10, 20, 30, 40)]
+    write(sink_type(path), scores[:2])
+    sink = sink_type(path)
+    Logbook(sinks=[sink]).load_state_dict(Logbook().state_dict())
+    write(sink, scores[2:])
+    assert rows(path) == as_rows(scores)
+
+
 def test_a_second_run_with_the_same_sink_keeps_its_first_evaluation(sink_type, path):
     def records(value):
         before, after = (Record("epoch", "val", at, 0, 0, {"score": value}) for at in (0, 1))

@@ -103,4 +103,6 @@ class Attempt:
         if record.level != "epoch" or self.readings is None:
             return record.step
         saved = [it.step for it in self.readings if (it.level, it.stage) == record[:2]]
+        if not saved and record.stage != "train":  # another logbook may share the sink
+            return record.step
         return min(record.step, max(saved, default=-1) + 1)
