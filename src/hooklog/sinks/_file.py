@@ -33,7 +33,7 @@ class FileSink(ABC):
         if found is None:
             fix = 'Pass a path such as "logs/metrics.csv". It cannot be a URL or a folder.'
             raise bad_argument("path", "a local file", path, fix)
-        self._path, self._path_bytes = found, bytes(found)  # os.stat is quicker with bytes
+        self._path = found
         self._lock = threading.Lock()
         self._inode = self._size = 0  # of the file as this sink has left it
         self._next_look = 0.0
@@ -88,7 +88,7 @@ class FileSink(ABC):
         """Let go of the file if someone else has saved, moved or added to it."""
         self._next_look = perf_counter() + _BURST
         try:
-            found = os.stat(self._path_bytes)
+            found = os.stat(self._path)
             if (found.st_ino, found.st_size) != (self._inode, self._size):
                 self._close()
         except FileNotFoundError:
