@@ -352,6 +352,21 @@ def test_a_loader_that_is_cycled_or_read_ahead_ends_no_epoch(size, reads_ahead, 
     assert run(done) == [row for row in whole if row[1] >= done - 1]
 
 
+def test_a_run_that_resumed_at_an_epochs_end_still_tells_its_own_last_batch():
+    state, means = None, []
+    for epoch in range(3):
+        book = attach(fabric := make_fabric())
+        if state:
+            book.load_state_dict(state)
+            means += fabric.logger.rows
+        with book.epoch("train"):
+            for _ in fabric.setup_dataloaders(data()):
+                book.log("x", epoch, on_step=False, on_epoch=True, hook="training_step")
+                book.end_step()
+                state = book.state_dict()
+    assert means == [("x", 3, 0), ("x", 7, 1)]
+
+
 def test_with_stages_a_state_from_an_epochs_start_does_not_end_that_epoch():
     book = attach(fabric := make_fabric(), registry=Registry.from_stages(STAGES))
     loader = fabric.setup_dataloaders(data())

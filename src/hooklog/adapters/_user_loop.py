@@ -15,16 +15,13 @@ class LoopLogbook(AdapterLogbook):
 
     Its state says whether the epoch was over, since a resumed loop may never enter that one again.
     A subclass tells what its framework sees, through `loader_is_at_end` and `is_accumulating`.
-
-    Attributes:
-        epoch_is_one_pass: False once the loop has been seen to cycle its loader, or to read ahead.
-            From then on the loader does not tell where an epoch ends.
     """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
         self._carrier = Carrier(self)
-        self.epoch_is_one_pass = True
+        # Once the loop has cycled its loader or read ahead, that cannot tell where an epoch ends.
+        self._epoch_is_one_pass = True
         # The epoch of the latest batch, with whether that was its last. None: nothing tells.
         self._is_over: dict[int, bool | None] = {}
         self._step_stays_open = False
@@ -86,14 +83,14 @@ class LoopLogbook(AdapterLogbook):
         return self._carrier.save(
             sync=sync,
             step="over" if in_batch and not self.is_accumulating() else "open",
-            notes={_EPOCH_IS_OVER: is_over, _IS_ONE_PASS: self.epoch_is_one_pass},
+            notes={_EPOCH_IS_OVER: is_over, _IS_ONE_PASS: self._epoch_is_one_pass},
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, discard: bool = False) -> None:
         notes = self._carrier.load(state_dict, discard=discard)
         # Releases up to 0.2.0 kept the flag beside the state.
         is_over = notes.get(_EPOCH_IS_OVER, state_dict.get(_EPOCH_IS_OVER, False))
-        self.epoch_is_one_pass = notes.get(_IS_ONE_PASS, True)
+        self._epoch_is_one_pass = notes.get(_IS_ONE_PASS, True)
         self._is_over, self._finished_epoch = {}, None
         self._step_stays_open = self.step_has_values()
         for stage in self._carrier.dropped_stages:
@@ -133,7 +130,7 @@ class LoopLogbook(AdapterLogbook):
             self.move_to(epoch=self._finished_epoch + 1)
         epoch, is_last = self.epoch_number, self.loader_is_at_end()
         if self._is_over.get(epoch) and not is_last:
-            self.epoch_is_one_pass = False
-        if is_last is None or not self.epoch_is_one_pass:
+            self._epoch_is_one_pass = False
+        if is_last is None or not self._epoch_is_one_pass:
             is_last = self.is_last_batch()  # of `steps`
         self._is_over = {epoch: is_last}

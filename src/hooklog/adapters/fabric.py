@@ -84,8 +84,13 @@ class _FabricLogbook(LoopLogbook):
         self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
         self._has_published = False
         self.batches_left: dict[object, int] = {}  # for each iteration over a training loader
+        self._epochs: dict[object, int] = {}  # the one in which each of them ran last
 
     def loader_is_at_end(self) -> bool | None:
+        epoch = self.epoch_number
+        if any(self._epochs.get(iteration, epoch) != epoch for iteration in self.batches_left):
+            self._epoch_is_one_pass = False
+        self._epochs = dict.fromkeys(self.batches_left, epoch)
         return not any(self.batches_left.values()) if self.batches_left else None
 
     def after_close(self) -> None:
@@ -160,17 +165,14 @@ def _follow(loader: Any, book: _FabricLogbook) -> None:
     def iterate(self: Any) -> Iterator[Any]:
         if not book.is_training():
             book.tell_of_repeats(self)
-        iteration, length, epochs = object(), 0, set()
+        iteration, length = object(), 0
         # Another batch sampler may shuffle when it is asked for its length, and a stream has none.
         if type(getattr(self, "batch_sampler", None)) is BatchSampler:
             with suppress(TypeError, NotImplementedError):
                 length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
-                if book.depth and book.is_training():
-                    epochs.add(book.epoch_number)
-                    book.epoch_is_one_pass &= len(epochs) == 1
-                if length and epochs:
+                if iteration in left or (length and book.depth and book.is_training()):
                     left[iteration] = length - count
                 yield batch
         finally:
