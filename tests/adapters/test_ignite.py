@@ -393,6 +393,20 @@ def test_a_window_thins_what_loggers_and_sinks_get_and_handlers_see_it_so_far(st
     assert seen == [1, 1.5, 3, 3.5, 5]
 
 
+def test_a_step_that_fails_ends_its_window_and_stays_out_of_the_next_epochs(board):
+    def step(engine, batch):
+        book.log("n", engine.state.iteration)
+        return 1 / (engine.state.iteration - 3)
+
+    records, engine = [], Engine(step)
+    book = attach(engine, window=2, sinks=[records.append])
+    board.watch(engine, Events.ITERATION_COMPLETED)
+    engine.add_event_handler(Events.EXCEPTION_RAISED, lambda error: None)
+    engine.run(range(4), max_epochs=2)
+    windows = [(2, 1.5), (3, 3), (5, 4.5), (7, 6.5)]
+    assert [(it.step, it.values["n"]) for it in records] == board.points["iteration/n"] == windows
+
+
 def test_an_evaluator_tells_of_repeated_samples_before_its_first_batch():
     sampler = torch.utils.data.DistributedSampler(range(5), num_replicas=2, rank=0)
     loader, batches = torch.utils.data.DataLoader(range(5), sampler=sampler), []

@@ -74,6 +74,14 @@ def check_readers_get_the_value_of_all_ranks_or_an_error(rank, folder):
         read(rank, has_reader=True)
 
 
+def check_the_last_window_reaches_the_loggers_of_a_rank_that_logs_nothing(rank, folder):
+    engine, logger = Engine(lambda engine, batch: rank and book.log("n", batch)), Board()
+    book = attach(engine, window=2)
+    logger.watch(engine, Events.ITERATION_COMPLETED)
+    engine.run(range(3), max_epochs=2)
+    assert logger.points == {"iteration/n": [(2, 0.5), (3, 2), (5, 0.5), (6, 2)]}
+
+
 def save_on_the_first_rank(rank, way):
     """Return the steps of the second epoch at which this rank saves."""
 

@@ -271,10 +271,12 @@ class Adapter:
     def _end_steps(self, *, alone: bool) -> None:
         """End the step and the window that are under way."""
         book, values = self.book, self.book.pending("step")
+        # Unless the last step has ended the window, other ranks may have values in it.
+        is_shared = book.has_window and not alone and bool(values or not book.last_step())
         if book.step_has_values():
             book.end_step(self._trainer.state.iteration)
         book.end_window()
-        if values and book.has_window and not alone:
+        if is_shared:
             values = book.shared_values()
         write_alone(self._engine, handlers_of(self._engine)[_ITERATION_COMPLETED], values)
 
