@@ -178,3 +178,12 @@ def test_a_resumed_carrier_pickles():
     run = Run(begun().steps(1).carrier.save(sync=False))
     run.carrier.resume(skipped=["end"])
     assert pickle.loads(pickle.dumps(run)).book.peek("x") == 1
+
+
+def test_a_repeated_batch_leaves_the_newest_earlier_value_as_the_last():
+    run = begun()
+    for value in range(300):  # so many that the older ones are folded
+        run.book.log("x", value, on_step=False, on_epoch=True, reduce="last", hook="forward")
+    run.carrier.mark()
+    run.book.log("x", -1, on_step=False, on_epoch=True, reduce="last", hook="forward")
+    assert Run(run.carrier.save(sync=False, step="repeated")).book.peek("x") == 299

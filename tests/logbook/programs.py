@@ -8,6 +8,7 @@ from fractions import Fraction
 from hooklog import HookLogWarning, Logbook, Registry
 
 RULES = Registry.preset("lightning")
+KINDS = ["log", "step", "begin", "end", "flush", "resume"]
 REDUCTIONS = ["mean", "sum", "min", "max", "last"]
 
 
@@ -16,9 +17,7 @@ def make_program(seed, ranks):
     rng = random.Random(seed)
     program, depth = [], 0
     for _ in range(rng.randrange(10, 60)):
-        kind = rng.choices(["log", "step", "begin", "end", "flush", "resume"], [9, 3, 2, 2, 1, 1])[
-            0
-        ]
+        (kind,) = rng.choices(KINDS, [9, 3, 2, 2, 1, 1])
         if kind == "log":
             key = rng.choice(REDUCTIONS)
             rank = ranks - 1 if key == "last" else rng.randrange(ranks)

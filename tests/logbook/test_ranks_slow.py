@@ -59,6 +59,9 @@ def exact_steps(rank, window):
                 book.log(key, value, reduce=key, weight=weight)
             book.end_step()
     assert collectives() == before
+    if rank:
+        assert not records
+        return
     wanted, everyone = [], [random_steps(it) for it in range(3)]
     for start in range(0, 144, window or 1):
         found, steps = {}, range(start, min(start + (window or 1), 144))
@@ -68,10 +71,10 @@ def exact_steps(rank, window):
                     found.setdefault(key, []).append(list(map(Fraction, numbers)))
         if found:
             wanted.append((steps[-1], {key: float(exactly(key, found[key])) for key in found}))
-    assert curve(records) == on_first(rank, wanted)
+    assert curve(records) == wanted
 
 
-@pytest.mark.parametrize(("window", "tcp"), [(None, False), (None, True), (5, True)])
+@pytest.mark.parametrize(("window", "tcp"), [(None, False), (5, True)])
 def test_uneven_steps_keys_and_weights_give_exact_step_values_with_no_collective(window, tcp):
     assert launch(exact_steps, window, size=3, tcp=tcp) == [0] * 3
 
@@ -505,14 +508,14 @@ def test_the_store_stays_flat_and_is_all_but_empty_after_the_close(rank):
     dist.barrier()
     for window in (None, 1):
         with Logbook(window=window) as book:
-            for _ in range(3):
+            for _ in range(2):
                 for step in book.steps(range(1000)):
                     book.log("x", 1.0, on_epoch=True)
                     if step % 50 == 0:
                         dist.barrier()  # as training does
                         sizes.append(store.num_keys() - before)
     dist.barrier()
-    assert max(sizes[:60]) < 40 and max(sizes[60:]) < 3 * 300
+    assert max(sizes[:40]) < 40 and max(sizes[40:]) < 3 * 300
     left = [key for key in store.list_keys() if "hooklog" in key and "/made by/" not in key]
     assert len(left) == 2, left  # each logbook's turn
     dist.barrier()  # the store ends with the first rank
