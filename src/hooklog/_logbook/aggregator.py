@@ -83,8 +83,6 @@ class Aggregator:
         if self.loops.running and (driver := self.loops.of(epoch.stage)):
             driver.on_step_end(epoch, seconds)
         if epoch.first_keys is None:
-            if timeline.is_training(epoch) and not (timeline.steps.following or number):
-                self.delivery.announce_start()
             timeline.before_first_step(epoch, number is not None)
         if courier.window:
             self._end_step_of_window(epoch, number, courier.window)

@@ -165,11 +165,8 @@ class AdapterLogbook(Logbook):
             for key, entry in singles.items():
                 tallies.append(Tally(epoch.keys.by_key[key][0], key, [entry], epoch.window_steps))
             tallies = [tally for tally in tallies if wanted is None or tally.key in wanted]
-            record, seconds = (
-                aggregator.timeline.record("step", epoch, {}),
-                epoch.clock.seconds("step"),
-            )
-            step = Step(record, [], tallies, epoch.keys, seconds, epoch.sync)
+            record = aggregator.timeline.record("step", epoch, {})
+            step = Step(record, [], tallies, epoch.keys, epoch.clock.seconds("step"), epoch.sync)
             aggregator.courier.shares(epoch).add(step)
 
     def shared_values(self) -> dict[str, float]:

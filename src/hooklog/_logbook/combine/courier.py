@@ -6,7 +6,7 @@ from contextlib import suppress
 from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.exchange import Exchange
 from hooklog._logbook.combine.mailbox import StoreError
-from hooklog._logbook.combine.ranks import Ranks
+from hooklog._logbook.combine.ranks import Ranks, distributed
 from hooklog._logbook.combine.shares import Shares
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.hold.epoch import Epoch
@@ -64,7 +64,9 @@ class Courier:
 
     def is_direct(self) -> bool:
         """Return whether a step whose values are on the host is delivered at once."""
-        return self.exchange is None and not self.held and not self.ranks.are_several()
+        if self.exchange is not None or self.held:
+            return False
+        return distributed() is None or not self.ranks.are_several()
 
     def send_step(self, step: Step) -> None:
         self.delivery.announce_step(step.record.step)

@@ -54,10 +54,8 @@ def encode_post(rank: int, steps: list[tuple[str, Mark, Step | None]], arrival: 
         rows.append((stage, mark, step.record[2:5], layout, encode_parts(parts)))
     note = b"" if arrival is None else json.dumps(arrival).encode()
     # The header and the weights repeat themselves, and are mostly unpacked once for all ranks.
-    header, doubles = (
-        zlib.compress(json.dumps([runs, specs, rows]).encode(), 1),
-        all_values.tobytes(),
-    )
+    header = zlib.compress(json.dumps([runs, specs, rows]).encode(), 1)
+    doubles = all_values.tobytes()
     sizes = _SIZES.pack(rank, len(note), len(header), len(doubles))
     return b"".join([sizes, note, header, doubles, zlib.compress(all_weights, 1)])
 

@@ -102,11 +102,6 @@ class Delivery:
         if not self.muted:
             _tell(self.sinks, "_note_ended_step", step)
 
-    def announce_start(self) -> None:
-        """Say that training begins at step 0. A sink cannot tell so from a window's record."""
-        if not self.muted:
-            _tell(self.sinks, "_note_start")
-
     def announce_rate(self, stage: str, spec: Spec) -> None:
         """If `spec` is a rate, say that its keys depend on the clock, before a record has them."""
         if spec.reduce == "rate":
@@ -124,7 +119,7 @@ class Delivery:
         self.users_sinks, self.sinks = sinks, sinks if get_records else []
 
     def send_step(self, record: Record, to_sinks: bool) -> None:
-        """Deliver the step of a single process. This is the quick way to do all of it."""
+        """Deliver the step of a single process: `note`, `publish` and `to_sinks`, but quicker."""
         if self.derived.by_name or not math.isfinite(sum(record.values.values())):
             self._complete(record, None)
         self.readings.note(record)

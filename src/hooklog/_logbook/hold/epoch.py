@@ -5,6 +5,7 @@ someone asks, the buffers are drained into a `Tally` for each level.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from hooklog._core.tracker import OpenEpoch
 from hooklog._logbook.hold.clock import Clock
@@ -183,7 +184,7 @@ class Epoch(OpenEpoch):
         step_tallies, epoch_tallies = self.tallies["step"], self.tallies["epoch"]
         for name in list(buffered):
             series = buffered.pop(name)
-            if not series.is_plain or name in step_tallies:
+            if not series.is_plain or (step_tallies and name in step_tallies):
                 self._drain(series)
             elif len(series.buffer) != 1:
                 values |= self._take_batches(series, needs_weights=weights is not None)
@@ -278,9 +279,11 @@ class Epoch(OpenEpoch):
             return True
         return any(it.device and it.device.filled for it in self._with_device.values())
 
-    def forget_news(self) -> None:
+    def forget_news(self, lock: AbstractContextManager[object]) -> None:
+        """A batch begins. It takes the logbook's `lock` only if there is something to drain."""
         if self.buffered or self._with_device:
-            self.drain()
+            with lock:
+                self.drain()
         self._has_news = False
 
     def _now(self, level: str) -> int:

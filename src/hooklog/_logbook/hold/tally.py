@@ -38,13 +38,11 @@ class Tally:
         at: The step of the newest value, for `last`.
     """
 
-    has_lazy_entries = False
-    folded: Part | None = None
-    restored: Part | None = None
-    count = 0
-
     def __init__(self, spec: Spec, key: str, entries: list[Entry], at: int = 0) -> None:
         self.spec, self.key, self.entries, self.at = spec, key, entries, at
+        self.folded: Part | None = None
+        self.restored: Part | None = None
+        self.has_lazy_entries, self.count = False, 0
 
     def add(self, entries: list[Entry], at: int) -> None:
         if len(self.entries) >= BUFFER_SIZE:

@@ -83,8 +83,7 @@ class StepDriver:
         self.in_batch = True
         timeline = self._aggregator.timeline
         if self._drives:
-            with self._aggregator.lock:
-                timeline.current.forget_news()
+            timeline.current.forget_news(self._aggregator.lock)
         elif timeline.current.stage != self.stage or not timeline.open:
             self._wait_before_epoch += wait  # a hook has yet to start the epoch's clock
 
@@ -277,7 +276,7 @@ def _end_saved_step(aggregator: Aggregator, epoch: Epoch, wait: float | None) ->
         aggregator.end_step(epoch)
     finally:
         loops.running = running
-        epoch.forget_news()
+        epoch.forget_news(aggregator.lock)
 
 
 def _log_step_times(aggregator: Aggregator, epoch: Epoch, seconds: float, wait: float) -> None:

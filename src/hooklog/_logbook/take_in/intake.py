@@ -53,15 +53,12 @@ class CallOptions(NamedTuple):
     weight: Any
     sync: bool
 
-    def repeats(self, series: Series, key: object, verdicts: object) -> bool:
-        """Return whether `series` has accepted such a call, in the hook `key` with `verdicts`."""
-        has_levels = series.on_step is self.on_step and series.on_epoch is self.on_epoch
-        has_options = series.sync is self.sync and series.reduce == self.reduce
-        return has_levels and has_options and series.hook == key and series.verdicts is verdicts
-
 
 class Intake:
-    """Checks the calls to `log` and `log_dict`, and adds their values to the right epoch."""
+    """Checks the calls to `log` and `log_dict`, and adds their values to the right epoch.
+
+    `admit` judges a call in full. `repeat` and `repeat_all` serve one that it has accepted before.
+    """
 
     def __init__(self, validator: Validator, aggregator: Aggregator, has_rules: bool) -> None:
         self.validator = validator
@@ -69,12 +66,12 @@ class Intake:
         self.tracker: LogbookTracker | None = None
         self.same_hook: Mapping[str, str] = {}
         self._defaults = None if has_rules else Validator(_STAGE_DEFAULTS)
-        # The quick path finds the legal calls in `rules.verdicts`. With no rules, they are here.
-        self.verdicts: dict[object, Verdicts] = {}
+        self.verdicts: dict[object, Verdicts] = {}  # of a logbook with no rules
         self._logged_in_forward: set[str] = set()
 
     @property
     def rules(self) -> "Validator | Intake":
+        """What has the table of legal calls, as its `verdicts`."""
         return self.validator if self._defaults is None else self
 
     def admit(self, items: Items, call: CallOptions) -> None:
@@ -103,17 +100,19 @@ class Intake:
 
     def repeat_all(self, values: Mapping[str, object], call: CallOptions) -> bool:
         """Log all of `values` if each repeats an accepted call, else none."""
-        key = self.validator.running.stack[-1].key if call.hook is None else call.hook
+        hook, on_step, on_epoch, reduce, weight, sync = call
+        key = self.validator.running.stack[-1].key if hook is None else hook
         try:
-            known, verdicts = (
-                [self.aggregator.quick[name] for name in values],
-                self.rules.verdicts[key],
-            )
-            if not all(call.repeats(series, key, verdicts) for series in known):
-                return False
+            known = [self.aggregator.quick[name] for name in values]
+            verdicts = self.rules.verdicts[key]
+            for it in known:
+                has_flags = it.on_step is on_step and it.on_epoch is on_epoch and it.sync is sync
+                has_hook = it.hook == key and it.verdicts is verdicts
+                if not (has_flags and has_hook and it.reduce == reduce):
+                    return False
         except (KeyError, TypeError, ValueError):
             return False
-        numbers, share = list(map(as_number, values.values())), _sound_weight(call.weight)
+        numbers, share = list(map(as_number, values.values())), _sound_weight(weight)
         if share is None or None in numbers:
             return False
         for series, number in zip(known, numbers, strict=True):
@@ -226,9 +225,8 @@ class Intake:
         return Spec(name, hook, *levels, cast(Reduce, plain(reduce)), call.sync, metric)
 
     def _check_metric(self, epoch: Epoch, spec: Spec, metric: Any) -> None:
-        holder = next(
-            (it for it in self.aggregator.timeline.all_epochs() if it.metrics.holds(metric)), epoch
-        )
+        epochs = self.aggregator.timeline.all_epochs()
+        holder = next((it for it in epochs if it.metrics.holds(metric)), epoch)
         if spec.on_step:
             problem = (
                 "a metric object has only an epoch value.\nLeave on_step out. For a step value, "
@@ -274,6 +272,7 @@ class Intake:
         return None
 
     def _accept_repeats(self, series: Series, call: CallOptions, key: object) -> None:
+        """Open the quick path for calls like this one, in the hook `key`."""
         self.aggregator.has_own_values = True
         try:
             verdicts = self.rules.verdicts[key]
