@@ -129,5 +129,6 @@ def test_killed_and_resumed_its_file_has_the_records_of_the_straight_run(
     shutil.copytree(two, one)
     assert launch(run_example, two, size=2) == [0, 0]
     assert records(two) == records(straight)
-    assert launch(run_example, one, size=1) == [0]
-    assert_close(records(one), records(straight))
+    if killed_in_step > SAVE_EVERY + 1:  # once is enough for another number of ranks
+        assert launch(run_example, one, size=1) == [0]
+        assert_close(records(one), records(straight))

@@ -374,7 +374,7 @@ class AdapterLogbook(Logbook):
         return values
 
     def _ranks(self, group: Any) -> Ranks:
-        """It takes its turn when it is first used, since a rank may make one that it never uses."""
+        """Take no turn among the logbooks yet, since a rank may make one that it never uses."""
         reporter = self.validator.reporter
         reporter.packages.update(self._packages)
         ranks = Ranks(group, reporter.user_frame()[0], self._alone)
@@ -388,4 +388,4 @@ class AdapterLogbook(Logbook):
         super()._connect(self.end_step)  # so that a subclass sees the steps that hooks end
 
     def _check_nesting(self, stage: str) -> None:
-        """A framework may nest a stage in itself on purpose."""
+        """Give no warning, since a framework may nest a stage in itself on purpose."""

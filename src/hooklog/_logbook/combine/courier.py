@@ -49,7 +49,7 @@ class Courier:
                     self.disconnect(None)
 
     def rest(self) -> None:
-        """Between epochs. A store that outlives its group would break the next one on its port."""
+        """Let go of the store, which would otherwise keep its port from the next process group."""
         if self.ranks.outlives_group and self.exchange is not None and self.exchange.is_idle():
             self.exchange.mailbox.let_go()
 
@@ -69,6 +69,7 @@ class Courier:
         return distributed() is None or not self.ranks.are_several()
 
     def send_step(self, step: Step) -> None:
+        """Hand `step` on, or hold it until many can be copied from their device together."""
         self.delivery.announce_step(step.record.step)
         if not self.held and not (step.tallies and step.is_on_device()):
             self._hand_on(step)
@@ -125,6 +126,7 @@ class Courier:
         return self.own_shares[stage]
 
     def _hand_on(self, step: Step) -> None:
+        """Let `read` have a step that is on the host, and post it or deliver it."""
         delivery, record = self.delivery, step.own_record()
         exchange = self.connect() if step.is_shared else None
         for tally in step.tallies:

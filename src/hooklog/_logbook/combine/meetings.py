@@ -166,7 +166,7 @@ class Meetings:
                 self._arrivals.pop(meeting, None)
 
     def clean_up(self) -> None:
-        """On the first rank, after a last meeting to which all have come."""
+        """On the first rank: delete the logbook's keys, once all ranks have closed it."""
         statuses = [f"status/{rank}" for rank in range(self.mailbox.size)]
         self.mailbox.delete(*self._to_delete, *statuses, "posts", "progress")
 
@@ -179,6 +179,7 @@ class Meetings:
     # Waiting
 
     def _host(self, meeting: Meeting, visit: Visit, listen: Callable[[], bool]) -> Any:
+        """On the first rank: wait for all arrivals, and answer them."""
         arrivals, ranks = self._arrivals[meeting], range(self.mailbox.size)
         # A rank that has closed with nothing to read needs no answer to the others' flushes.
         excused = {rank for rank, last in self._gone.items() if last[:3] == meeting[:3]}

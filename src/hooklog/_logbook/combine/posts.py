@@ -38,7 +38,8 @@ def encode_post(rank: int, steps: list[tuple[str, Mark, Step | None]], arrival: 
     """
     runs: list[tuple[str, Mark]] = []  # for each run of steps in one stage, the last mark
     layouts: dict[tuple[str, ...], int] = {}
-    specs, rows, all_values, all_weights = [], [], array("d"), array("d")
+    specs: list[list[Spec]] = []  # of each layout
+    rows, all_values, all_weights = [], array("d"), array("d")
     for stage, mark, step in steps:
         if runs and runs[-1][0] == stage:
             runs.pop()

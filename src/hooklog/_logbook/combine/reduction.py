@@ -115,6 +115,7 @@ class Reduction:
         return self.is_closing and self.epoch is self.timeline.implicit and not self.timeline.open
 
     def _act_on(self, answer: Any, exchange: Exchange) -> Reduced:
+        """Take over the counters in the first rank's `answer`, and return its values."""
         timeline, epoch, delivery = self.timeline, self.epoch, self.courier.delivery
         # All steps have been delivered, so the ranks go on from the one that took the most.
         timeline.stages[epoch.stage].steps = Axis(*answer["stage_steps"])

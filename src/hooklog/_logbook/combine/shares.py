@@ -75,7 +75,7 @@ class Shares:
         return self._read[1]
 
     def go_on_from(self, merged: dict[int, Record]) -> None:
-        """After a meeting, which has `merged` the ranks' shares, however many each had made."""
+        """Take the shares that a meeting has `merged`, and count on from the highest."""
         self.count = max([self.count, *merged])
         self._read = self.count, merged
 

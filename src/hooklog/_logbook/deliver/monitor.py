@@ -137,7 +137,7 @@ class Monitors:
             self._start(target)
 
     def _start(self, target: Target) -> None:
-        """A resumed run may have another min_delta, and then goes on from the saved best."""
+        """Give `target` its progress: that of a saved one with another min_delta, or a new one."""
         if target not in self.progress:
             saved = [self.progress[it] for it in self._just_loaded if it[:3] == target[:3]]
             self.progress[target] = replace(saved[0]) if saved else Progress()

@@ -180,7 +180,8 @@ class Epoch(OpenEpoch):
         Their weights are appended to `weights`. If nobody needs those, a key's several floats are
         reduced and taken too. All other values go to the tallies.
         """
-        values, buffered, now = {}, self.buffered, self.steps
+        values: dict[str, float] = {}
+        buffered, now = self.buffered, self.steps
         step_tallies, epoch_tallies = self.tallies["step"], self.tallies["epoch"]
         for name in list(buffered):
             series = buffered.pop(name)
@@ -280,7 +281,7 @@ class Epoch(OpenEpoch):
         return any(it.device and it.device.filled for it in self._with_device.values())
 
     def forget_news(self, lock: AbstractContextManager[object]) -> None:
-        """A batch begins. It takes the logbook's `lock` only if there is something to drain."""
+        """Reset `has_news`. It takes the logbook's `lock` only if there is something to drain."""
         if self.buffered or self._with_device:
             with lock:
                 self.drain()

@@ -61,6 +61,6 @@ class Metrics:
 
 
 def _unsaved_updates(metric: Any) -> int:
-    """torchmetrics leaves a metric out of `state_dict()` unless it is made persistent."""
+    """Return how many updates no checkpoint has: all, unless torchmetrics made it persistent."""
     updates = getattr(metric, "update_count", 0)
     return updates if updates and hasattr(metric, "state_dict") and not metric.state_dict() else 0

@@ -250,7 +250,7 @@ class Timeline:
         return self.implicit if track is self.shared else None
 
     def _restart_clock(self, epoch: Epoch) -> None:
-        """A window that an adapter keeps open over an epoch's end keeps its seconds too."""
+        """Restart the clock, except for a window that an adapter keeps open over the epoch's end."""
         if self.has_window and epoch.window_steps:
             epoch.clock.restart("step", "epoch")
         else:

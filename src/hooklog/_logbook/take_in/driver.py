@@ -98,19 +98,19 @@ class StepDriver:
         self.in_batch = False
 
     def roll_back(self, saved: Any) -> None:
-        """A state has been loaded in a batch. `saved` is where its loop stood, or None."""
+        """Go back to where the loop stood in a state that is loaded in a batch. It may be None."""
         self.batches = saved["batches"] if saved and not saved["step_is_over"] else 0
         self.wait, self._was_rolled_back = 0.0, True
 
     def on_step_end(self, epoch: Epoch, seconds: float) -> None:
-        """A step ends, whoever ends it."""
+        """Log the times of a step that ends, whoever ends it."""
         if self._timing:
             _log_step_times(self._aggregator, epoch, seconds + self._wait_before_epoch, self.wait)
         self.batches, self.in_batch = 0, False
         self.wait = self._wait_before_epoch = 0.0
 
     def batch_has_run(self) -> bool:
-        """A `break` or a checkpoint may stand above the batch's work or below. Its values tell."""
+        """Return whether the batch has logged: a `break` may stand above its work or below."""
         epochs = self._aggregator.timeline.open
         is_open = self.in_batch and self._drives and 0 < self.depth <= len(epochs)
         return is_open and epochs[self.depth - 1].has_news()
@@ -148,7 +148,7 @@ class StepDriver:
             self._parked = epoch
 
     def end_in_time(self) -> None:
-        """After the last batch. Under `Join`, other ranks need this one's help to finish theirs."""
+        """End after the last batch, or park if that takes long: `Join` may need this rank."""
         aggregator = self._aggregator
         with aggregator.lock:
             self._loops.end_left()

@@ -60,7 +60,7 @@ class LogbookTracker(StageTracker):
                 super().leave(hook, epoch, failed)
 
     def note_manual_step(self) -> None:
-        """`end_step()` was called. Inside the hook that ends the step, it stands in for that."""
+        """Let a call of `end_step()` inside the hook that ends the step stand in for that hook."""
         epoch = self._aggregator.timeline.current
         hook = self.loop.step_ends.get(epoch.stage)
         if hook is None:

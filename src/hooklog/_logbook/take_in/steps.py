@@ -130,7 +130,7 @@ def tell_of_repeats(reporter: Reporter, loader: Any, count: int | None = None) -
 
 
 def _repeats(loader: Any) -> int:
-    """torch's DistributedSampler and those modelled on it declare the padded size."""
+    """Return how many samples a DistributedSampler, or one modelled on it, adds as padding."""
     sampler = getattr(loader, "sampler", None)
     inner = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     for candidate in (inner, sampler, getattr(sampler, "sampler", None)):
