@@ -200,8 +200,14 @@ def collectives(folder):
             self.log_dict(dict.fromkeys(keys, 1.0), on_epoch=True, sync_dist=True)
             return self(batch)
 
+        def on_train_end(self):
+            self.log_dict(dict.fromkeys(keys, 1.0), sync_dist=True)
+
+        hooks = {"training_step": training_step, "on_train_end": on_train_end}
+        model = type("Net", (base,), hooks)()
+        model.hooklog_registry = kit.rules(on_train_end=Rule.epoch_only())
         before = dist.group.WORLD._get_sequence_number_for_group()
-        kit.fit(type("Net", (base,), {"training_step": training_step})(), folder, **TWO)
+        kit.fit(model, folder, **TWO)
         return dist.group.WORLD._get_sequence_number_for_group() - before
 
     return count(kit.Plain, ""), count(kit.Base, "ab")

@@ -102,11 +102,13 @@ def epoch_values(records, stage="train"):
     return [it.values for it in records if (it.level, it.stage) == ("epoch", stage)]
 
 
+def stored_state(name):
+    return (Path(__file__).parent / "lightning-states" / f"{name}.json").read_text()
+
+
 def with_stored_state(path, name):
     """Give a checkpoint the state that an earlier release saved at the same point."""
-    return with_state(
-        path, (Path(__file__).parent / "lightning-states" / f"{name}.json").read_text()
-    )
+    return with_state(path, stored_state(name))
 
 
 def with_state(path, text):

@@ -13,7 +13,7 @@ from tests.adapters.lightning_kit import BEFORE_2, Plain, fit, pl
 
 FOLDER = Path(lightning.__file__).parent
 # Python's own, and the end of `val_dataloaders`.
-NOT_THE_FRAMEWORKS = {"_value_", "_replace", "_fields", "_getframe", "_dataloaders"}
+NOT_THE_FRAMEWORKS = {"_value_", "_replace", "_fields", "_asdict", "_getframe", "_dataloaders"}
 
 
 def private_names(path):
@@ -56,8 +56,8 @@ def test_lightning_has_each_private_name_that_the_adapter_uses(tmp_path):
 
 
 def test_lightnings_connector_has_each_method_that_the_adapter_stands_in_for(tmp_path):
-    ours = {"disconnect", "_lightnings_state"}
-    methods = {name for name in vars(_private.Connector) if not name.startswith("__")} - ours
+
+    methods = {name for name in vars(_private.Connector) if not name.startswith("__")}
     assert methods <= set(dir(fit(Plain(), tmp_path)._logger_connector))
 
 

@@ -1,7 +1,6 @@
 """A resumed run counts each batch once, and goes on wherever Lightning does."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +17,7 @@ from tests.adapters.lightning_resuming import (
     resumed,
     run,
     saved_at,
+    stored_state,
     with_state,
     with_stored_state,
 )
@@ -166,6 +166,13 @@ def test_a_part_of_a_validation_feeds_no_monitor_and_stops_no_run(hook, at_epoch
     assert stopping.strict
 
 
+@lacks_validation
+def test_a_mistyped_monitor_is_refused_at_the_first_whole_validation_after_a_resume(tmp_path):
+    path = saved_at("on_validation_batch_end", 2, tmp_path)
+    with pytest.raises(RuntimeError, match="`vall` which is not available"):
+        resumed(path, pl.callbacks.EarlyStopping("vall"), max_epochs=2)
+
+
 @pytest.mark.skipif(BEFORE_2_5, reason="Lightning then runs the batch again")
 def test_a_value_that_the_saved_batch_had_yet_to_log_gives_a_warning(tmp_path):
     class Late(Net):
@@ -225,10 +232,28 @@ def test_a_state_of_format_2_from_an_epochs_end_keeps_the_validations_steps(tmp_
     assert [it.stage_step for it in records if "val_step" in it.values] == [4, 5, 6, 7]
 
 
+@pytest.mark.parametrize("name", ["format-1", "format-2", None])
+def test_a_step_value_that_awaited_a_row_is_written_after_a_resume(name, tmp_path):
+    class Rare(Net):
+        def on_after_backward(self):
+            if self.global_step == 0:
+                self.log("rare", 7.0)
+                self.log("hidden", 1.0, logger=False)
+
+    path = saved_at("on_train_batch_start", 3, tmp_path, Rare, log_every_n_steps=4)
+    if name:
+        state = json.loads(stored_state(name))
+        state["epoch"]["held_back"] = {"rare": [0, 7.0], "loss_step": [1, 9.0]}
+        path = with_state(path, json.dumps(state))
+    first, second, *_ = resumed(path, kind=Rare, log_every_n_steps=4)
+    assert (first.step, first.values) == (0, {"rare": 7.0})
+    assert (second.step, list(second.values)) == (3, ["loss_step"])
+
+
 def test_the_stored_state_of_the_newest_format_has_the_fields_that_are_saved_now(tmp_path):
     checkpoint = torch.load(saved_at("on_train_batch_start", 3, tmp_path), weights_only=True)
     now = json.loads(checkpoint["loops"]["fit_loop"]["hooklog"])
-    stored = json.loads((Path(__file__).parent / "lightning-states" / "format-3.json").read_text())
+    stored = json.loads(stored_state("format-3"))
     assert now["format"] == stored["format"]
     assert now["epoch"].keys() == stored["epoch"].keys()
     assert now["epoch"]["ranks"][0]["series"] == stored["epoch"]["ranks"][0]["series"]

@@ -1,12 +1,16 @@
-"""One call to `self.log` or `self.log_dict`, and the signatures that it is made with."""
+"""One value of `self.log` or `self.log_dict`, and the signatures that these are called with."""
 
 import inspect
+import math
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from numbers import Number
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from hooklog import InvalidLogError
+from hooklog.adapters.lightning._installed import torch
 from hooklog.integration import check_value, printable
 
 _Signature = TypeVar("_Signature", bound=Callable[..., None])
@@ -48,8 +52,7 @@ def log_dict(
 ) -> None: ...
 
 
-_DEFAULTS = {name: it.default for name, it in list(inspect.signature(log).parameters.items())[3:]}
-LOG_OPTIONS = tuple(_DEFAULTS)
+LOG_OPTIONS = {it.name: it.default for it in list(inspect.signature(log).parameters.values())[3:]}
 LOG_DICT_OPTIONS = tuple(inspect.signature(log_dict).parameters)[2:]
 
 
@@ -63,27 +66,19 @@ def shown_as(signature: _Signature) -> Callable[[Callable[..., None]], _Signatur
     return decorate
 
 
-class Call(NamedTuple):
-    """Names with their values, and the options that were passed."""
+@dataclass(slots=True)
+class Call:
+    """One logged value, with the options that were passed and where Lightning stands."""
 
-    items: list[tuple[str, Any]]
+    name: str
+    value: Any
     given: dict[str, Any]
+    module: Any = None
+    trainer: Any = None
+    hook: Any = None
 
     def option(self, name: str) -> Any:
-        return self.given.get(name, _DEFAULTS[name])
-
-    def check(self) -> None:
-        """Raise `InvalidLogError` unless Lightning takes these names and these values."""
-        for name, value in self.items:
-            if not isinstance(name, str) or not name.strip():
-                problem = f"A logged name must be a non-empty string, got {name!r:.60}."
-                raise InvalidLogError(None, "name", printable(problem))
-            if (is_tensor(value) and value.numel() == 1) or is_torchmetric(value):
-                continue
-            check_value(name, value)
-            if not isinstance(value, Number):
-                problem = f"Lightning cannot log a {type(value).__name__}.\nPass float(value)."
-                raise InvalidLogError(name, "value", problem)
+        return self.given.get(name, LOG_OPTIONS[name])
 
     @property
     def reduction(self) -> Any:
@@ -95,10 +90,32 @@ class Call(NamedTuple):
     @property
     def sync_dist(self) -> bool | None:
         """True or False if the call says whether to reduce over the ranks, else None."""
-        if self.option("rank_zero_only"):
-            return False
-        sync_dist = self.option("sync_dist")
+        sync_dist = False if self.option("rank_zero_only") else self.option("sync_dist")
         return None if sync_dist is None else bool(sync_dist)
+
+    def check(self) -> None:
+        """Raise `InvalidLogError` unless Lightning takes this name and this value."""
+        name, value = self.name, self.value
+        if not isinstance(name, str) or not name.strip():
+            problem = f"A logged name must be a non-empty string, got {name!r:.60}."
+            raise InvalidLogError(None, "name", printable(problem))
+        if (isinstance(value, torch.Tensor) and value.numel() == 1) or is_torchmetric(value):
+            return
+        check_value(name, value)
+        if not isinstance(value, Number):
+            problem = f"Lightning cannot log a {type(value).__name__}.\nPass float(value)."
+            raise InvalidLogError(name, "value", problem)
+
+    def batch_size(self) -> float | None:
+        """Return the `batch_size` that was passed, or raise `InvalidLogError`."""
+        size = self.given.get("batch_size")
+        if size is None or (type(size) is int and size >= 0):
+            return size
+        with suppress(TypeError, ValueError, RuntimeError):
+            if 0 <= float(size) < math.inf:
+                return float(size)
+        problem = printable(f"batch_size must be a number, 0 or more, got {size!r:.60}.")
+        raise InvalidLogError(self.name, "batch_size", problem)
 
 
 def flattened(items: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -114,7 +131,3 @@ def flattened(items: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
 
 def is_torchmetric(value: object) -> bool:
     return isinstance(value, sys.modules["torchmetrics"].Metric)
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(value, sys.modules["torch"].Tensor)

@@ -3,74 +3,83 @@
 from typing import Any
 
 from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._batches import given_size
 from hooklog.adapters.lightning._call import Call, is_torchmetric
-from hooklog.adapters.lightning._rows import Level, Rows
+from hooklog.adapters.lightning._installed import torch
+from hooklog.adapters.lightning._rows import Level, Rows, new_logbook
 from hooklog.adapters.lightning._shown import as_tensor, monitors_of
-from hooklog.integration import check_value
+from hooklog.integration import AdapterLogbook, Reporter, check_value
 
 # These run during the sanity check, but real validation does not repeat them.
 _AROUND_THE_SANITY_CHECK = ("on_sanity_check_start", "on_sanity_check_end", "val_dataloader")
 _NOT_REDUCED = (
     "Lightning collects no such value in this hook, so the loggers get the first rank's at once."
-    "\nPass sync_dist=True on all ranks to reduce it, or sync_dist=False to keep the first rank's."
+    "\nPass sync_dist=True on all ranks to reduce it through torch.distributed, or "
+    "sync_dist=False to keep the first rank's."
 )
 
 
-def deliver(module: Any, call: Call, level: Level) -> None:
-    """Write one row at once, for the loggers, the monitors and the sinks."""
-    trainer = _private.trainer_of(module)
-    row = {name: _number_of(name, value, level) for name, value in call.items}
-    if trainer is None:
-        Rows(module, None).write(level, row)
-        return
-    if trainer.sanity_checking and _private.current_hook(module) not in _AROUND_THE_SANITY_CHECK:
-        return
-    if level != "summary" and trainer.world_size > 1:  # a refused call may be on one rank alone
-        for name, value in call.items:
-            if not is_torchmetric(value) or level == "step":  # compute() syncs by itself
-                row[name] = _reduced(module, call, name, row[name])
-    monitored, on_bar, logged = _private.shown_metrics(trainer)
-    tensors = {name: as_tensor(value) for name, value in row.items()}
-    monitored.update(tensors)
-    if call.option("prog_bar"):
-        on_bar.update(row)
-    if call.option("logger") is False:
-        return
-    logged.update(tensors)
-    run = _private.run_of(trainer)
-    (run.rows if run else Rows(module, trainer)).write(level, row)
-    if trainer.state.finished:  # nothing else will flush the loggers again
-        for logger in trainer.loggers:
-            logger.finalize("success")
+class Direct:
+    """Gives single values to the loggers, the monitors and the sinks, each as a row of its own."""
 
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        # By process group. The run's own logbook has been closed by the last hooks.
+        self._books: dict[Any, AdapterLogbook] = {}
 
-def _number_of(name: str, value: Any, level: Level) -> float:
-    if is_torchmetric(value):
-        of_batch = _private.batch_value(value) if level == "step" else None
-        value = value.compute() if of_batch is None else of_batch
-    return float(check_value(name, value))
+    def deliver(self, call: Call, level: Level) -> None:
+        """Write the value at once."""
+        module, trainer = call.module, call.trainer
+        if trainer and trainer.sanity_checking and call.hook not in _AROUND_THE_SANITY_CHECK:
+            return
+        number = self._number_of(call, level)
+        if trainer is None:
+            Rows(module, None).write(level, {call.name: number})
+            return
+        monitored, on_bar, logged = _private.shown_metrics(trainer)
+        monitored[call.name] = as_tensor(number)
+        if call.option("prog_bar"):
+            on_bar[call.name] = number
+        if call.option("logger") is False:
+            return
+        logged[call.name] = as_tensor(number)
+        run = _private.run_of(trainer)
+        (run.rows if run else Rows(module, trainer)).write(level, {call.name: number})
+        if trainer.state.finished:  # nothing else will flush the loggers again
+            for logger in trainer.loggers:
+                logger.finalize("success")
 
+    def _number_of(self, call: Call, level: Level) -> float:
+        """Only `sync_dist=True`, or a monitor of the key, says that all ranks make this call."""
+        name, value, trainer = call.name, call.value, call.trainer
+        if is_torchmetric(value):
+            if level != "step" or _private.batch_value(value) is None:
+                return float(check_value(name, value.compute()))  # which syncs by itself
+            value = _private.batch_value(value)
+        number = float(check_value(name, value))
+        # A summary is a refused call, which may be on one rank alone.
+        if level == "summary" or trainer is None or trainer.world_size == 1:
+            return number
+        is_monitored = any(it.monitor == name for it in monitors_of(trainer))
+        is_on_all = call.sync_dist or (is_monitored and not call.option("rank_zero_only"))
+        if is_on_all and torch.distributed.is_initialized():
+            return self._reduced(call, number)
+        if call.sync_dist is not False:
+            self._reporter.warn(_NOT_REDUCED)
+        return number
 
-def _reduced(module: Any, call: Call, name: str, value: float) -> float:
-    """Only `sync_dist=True`, or a monitor of the key, says that all ranks make this call."""
-    trainer = _private.trainer_of(module)
-    is_monitored = any(it.monitor == name for it in monitors_of(trainer))
-    if call.sync_dist is None and not is_monitored and (run := _private.run_of(trainer)):
-        run.reporter.warn(_NOT_REDUCED)
-    if call.option("rank_zero_only") or not (call.sync_dist or is_monitored):
-        return value
-    strategy = trainer.strategy
-    if call.sync_dist is False:
-        return float(strategy.broadcast(value))
-    group = call.option("sync_dist_group") or module.hooklog_group
-
-    def reduce(number: float, how: str) -> float:
-        tensor = as_tensor(number, is_double=True).to(strategy.root_device)
-        return float(strategy.reduce(tensor, group, how))
-
-    size = given_size(call)
-    if size is None or call.reduction != "mean":
-        return reduce(value, call.reduction)
-    total, weight = reduce(value * size if size else 0, "sum"), reduce(size, "sum")
-    return total / weight if weight else float("nan")
+    def _reduced(self, call: Call, number: float) -> float:
+        size, group = call.batch_size(), call.option("sync_dist_group") or call.module.hooklog_group
+        if group not in self._books:
+            self._books[group] = new_logbook(call.module, group=group)
+        book = self._books[group]
+        with book.epoch("direct"), book.hook("training_step"):
+            book.log(
+                call.name,
+                number,
+                on_step=False,
+                on_epoch=True,
+                reduce=call.reduction,
+                weight=1 if size is None else size,
+                sync=call.sync_dist is not False,
+            )
+        return book.results("direct")[call.name]

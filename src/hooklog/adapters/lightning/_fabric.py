@@ -4,15 +4,12 @@ from typing import Any
 
 from hooklog import InvalidLogError, Logbook, LogbookStateError
 from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._batches import given_size
 from hooklog.adapters.lightning._call import Call, is_torchmetric
 
 
-def logbook_of(module: Any) -> Logbook | None:
-    """The logbook attached to the module's Fabric; None for a module that has no Fabric."""
+def logbook_of(module: Any) -> Logbook:
+    """The logbook attached to the module's Fabric."""
     fabric = _private.fabric_of(module)
-    if fabric is None:
-        return None
     if not hasattr(fabric, "_hooklog"):
         raise LogbookStateError(
             "This module runs under Fabric, which ignores on_step and on_epoch and checks no hook."
@@ -22,15 +19,16 @@ def logbook_of(module: Any) -> Logbook | None:
     return book
 
 
-def relay(book: Logbook, call: Call) -> None:
-    """Log the call's values with Lightning's options."""
+def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
+    """Log `values` with the options of Lightning's that were `given`."""
+    call = Call(next(iter(values), ""), None, given)
     on_step, on_epoch = call.option("on_step"), call.option("on_epoch")
     # Fabric has neither monitors nor a progress bar.
-    if call.option("logger") is False or not call.items:
+    if call.option("logger") is False or not values:
         book.validator.resolve_current(on_step, on_epoch)
         return
-    size, validator = given_size(call), book.validator
-    numbers = [name for name, value in call.items if not is_torchmetric(value)]
+    size, validator = call.batch_size(), book.validator
+    numbers = [name for name, value in values.items() if not is_torchmetric(value)]
     if numbers and size is None and call.reduction == "mean":
         is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
         is_in_batch = validator.judge(validator.current, True, None).fault is None
@@ -42,7 +40,7 @@ def relay(book: Logbook, call: Call) -> None:
             error = InvalidLogError(numbers[0], "batch_size", problem)
             validator.reporter.report(error, "All batches get the same weight.")
     book.log_dict(
-        dict(call.items),
+        values,
         on_step=on_step,
         on_epoch=on_epoch,
         reduce=call.reduction,

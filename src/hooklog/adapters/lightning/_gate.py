@@ -1,22 +1,20 @@
 """The verdict on each `self.log` of one module, and the route that its value takes."""
 
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from types import ModuleType
+from dataclasses import replace
 from typing import Any
 
 import hooklog
 from hooklog import HookLogError, InvalidLogError, Levels, NoActiveHookError, Registry, Validator
-from hooklog.adapters.lightning import _direct, _private
+from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import Call, flattened, is_torchmetric
-from hooklog.adapters.lightning._errors import also_instance_of
-from hooklog.adapters.lightning._installed import ROOTS, preset_of
+from hooklog.adapters.lightning._direct import Direct
+from hooklog.adapters.lightning._errors import MixinError, also_instance_of
+from hooklog.adapters.lightning._installed import ROOTS, package_of, preset_of, torch
 from hooklog.adapters.lightning._run import Run
 from hooklog.integration import Hook, check_value, hook_name, key_names, printable
-
-NativeLog = Callable[..., None]
 
 # Not every HookLogError: one from a sink comes after the loggers have the value.
 _REFUSALS = (
@@ -32,20 +30,33 @@ _NO_HOOK = (
     "self.log() was called outside any hook that a Trainer runs on this module, so the value "
     "would go nowhere.\nMove the call into a hook, or open one: `with self.hook(name):`."
 )
+_ONLY_CHECKED = "so hooklog only checks the calls, and the values are Lightning's."
+_NO_STORE = (
+    f"This strategy runs on XLA, or without torch.distributed, {_ONLY_CHECKED}\n"
+    "Pass sync_dist=True for a value of all ranks."
+)
+_OWN_GROUP = (
+    f"This call has a sync_dist_group of its own, {_ONLY_CHECKED}\n"
+    "Set the group as the module's hooklog_group, and leave sync_dist_group out."
+)
 
 
 class Gate:
     """Judges a module's calls, and gives each one to the run, to Lightning or to the loggers.
 
     Args:
-        package: `lightning.pytorch` or `pytorch_lightning`.
-        registry, on_violation: The module's attributes.
-        later_log: The class whose `log` comes after the mixin's.
+        module: The LightningModule.
+        later: The class whose `log` comes after the mixin's.
     """
 
-    def __init__(
-        self, package: ModuleType, registry: Registry | None, on_violation: Any, later_log: type
-    ) -> None:
+    def __init__(self, module: Any, later: Any) -> None:
+        package = package_of(type(module))
+        if package is None or not isinstance(module, package.LightningModule):
+            raise MixinError(
+                f"`{type(module).__name__}` is not a LightningModule.\nPut HookLogMixin on the "
+                "module, where it checks the callbacks' self.log too."
+            )
+        registry, on_violation = module.hooklog_registry, module.hooklog_on_violation
         self.settings = registry, on_violation
         if registry is None:
             registry = Registry.preset(preset_of(package.__version__))
@@ -56,167 +67,158 @@ class Gate:
         self._takes_dicts = package.__version__.startswith("1.")
         self._misconfiguration = package.utilities.exceptions.MisconfigurationException
         # Such a class may change any argument, so the mixin cannot know what Lightning gets.
-        self._overrider = None if later_log is package.LightningModule else later_log
-        self._own = _OwnHooks()
+        self._later, self._is_overridden = later, later is not package.LightningModule
+        self._own, self._direct = _OwnHooks(), Direct(self.reporter)
         self._unheard: set[str] = set()  # names logged with logger=True, and no logger
 
-    def connect(self, module: Any) -> Run:
-        """Start following the run of the module's trainer."""
-        trainer = _private.trainer_of(module)
+    def connect(self, module: Any, trainer: Any) -> Run:
+        """Start following the trainer's run."""
         is_off = getattr(trainer, "barebones", False)  # and Lightning's `log` says so
-        run = Run(module, self.reporter, reduces=not (is_off or self._obstacle(module, trainer)))
+        reduces = not (is_off or self._obstacle(module, trainer))
+        run = Run(module, trainer, self.reporter, reduces)
         _private.connect(trainer, run)
         return run
 
-    def _obstacle(self, module: Any, trainer: Any) -> tuple[str, str] | None:
+    def _obstacle(self, module: Any, trainer: Any) -> str | None:
         """Return why no value of this run can be reduced here, and the way out."""
-        if self._overrider:
-            name, base = type(module).__name__, self._overrider.__name__
-            fix = f"List that class first: class {name}({base}, HookLogMixin, LightningModule)."
-            return f"`{base}.log` comes after the mixin, and may change any call", fix
-        has_ranks = trainer.world_size == 1 or sys.modules["torch"].distributed.is_initialized()
-        if trainer.strategy.root_device.type == "xla" or not has_ranks:
-            fix = "Pass sync_dist=True for a value of all ranks."
-            return "This strategy runs on XLA, or without torch.distributed", fix
-        return None
+        if self._is_overridden:
+            name, base = type(module).__name__, self._later.__name__
+            return (
+                f"`{base}.log` comes after the mixin, and may change any call, {_ONLY_CHECKED}\n"
+                f"List that class first: class {name}({base}, HookLogMixin, LightningModule)."
+            )
+        has_ranks = trainer.world_size == 1 or torch.distributed.is_initialized()
+        return None if has_ranks and trainer.strategy.root_device.type != "xla" else _NO_STORE
 
     @contextmanager
     def hook(self, module: Any, name: Hook) -> Iterator[None]:
-        with _private.in_running_trainer(module):
-            self._own.open.append((hook_name(name), _private.current_hook(module)))
+        self._own.open.append((hook_name(name), _private.position_of(module)[1]))
         try:
             yield
         finally:
             self._own.open.pop()
 
-    def log(self, module: Any, call: Call, native_log: NativeLog) -> None:
-        """Log all of the call's values or, if one is refused, none."""
+    def log(self, module: Any, items: list[tuple[str, Any]], given: dict[str, Any]) -> None:
+        """Log all of `items` or, if one is refused, none."""
+        items = flattened(items) if self._takes_dicts else items
+        if not items:
+            return
+        trainer, hook = _private.position_of(module)
+        calls = [Call(name, value, given, module, trainer, hook) for name, value in items]
         try:
-            hook = _private.current_hook(module)
-            levels, collected = self._judge(hook, call)
-            run = _private.run_of(_private.trainer_of(module))
-            if run and run.repeat(call, hook, levels):
-                return
-            self._flat(call).check()
-            if collected == levels:
-                self._collect(module, call, str(hook), levels, native_log)
-            elif _has_nowhere_to_deliver(module):
-                native_log(*call.items[0])  # which warns that there is no trainer
-            else:
-                self._bypass(module, self._flat(call), levels, collected, native_log)
+            levels, rule = self._judge(calls[0]), self._table.get(hook)
+            is_collected = rule is not None and levels.on_step in rule["allowed_on_step"]
+            run = self._reducing_run(calls[0]) if is_collected else None
+            for call in calls:
+                call.check()
+                if run and len(calls) > 1:
+                    run.check(call, run.stage, levels)
+            for call in calls:
+                if is_collected:
+                    self._collect(run, call, levels)
+                else:
+                    self._bypass(call, levels)
         except _REFUSALS as error:
             if self.reporter.on_violation == "raise":
                 raise also_instance_of(self._misconfiguration, error) from error.__cause__
-            self._salvage(module, call, error)
+            for call in calls:
+                self._salvage(call, error)
 
-    def _flat(self, call: Call) -> Call:
-        return Call(flattened(call.items), call.given) if self._takes_dicts else call
-
-    def _judge(self, native: str | None, call: Call) -> tuple[Levels, Levels]:
-        """Return the levels under the innermost hook's rule, and those that Lightning collects."""
+    def _judge(self, call: Call) -> Levels:
+        """Return the call's levels under the rule of the innermost hook."""
         own, opened_in = self._own.open[-1]
-        hook = own if opened_in == native else native  # Lightning may fire a hook inside ours
+        hook = own if opened_in == call.hook else call.hook  # Lightning may fire a hook inside ours
         given = call.given
         levels, fault = self._validator.judge(hook, given.get("on_step"), given.get("on_epoch"))
-        if isinstance(fault, NoActiveHookError):
-            fault.args = (_NO_HOOK,)
         if levels == _NO_LEVELS:
+            if isinstance(fault, NoActiveHookError):
+                fault.args = (_NO_HOOK,)
             problem = printable(f"on_step and on_epoch are both False in `{hook}`.")
             fix = "Pass on_step=True or on_epoch=True."
-            raise fault or InvalidLogError(call.items[0][0], "on_epoch", f"{problem}\n{fix}")
+            raise fault or InvalidLogError(call.name, "on_epoch", f"{problem}\n{fix}")
         if fault is not None:
             outcome = f"It is logged with on_step={levels.on_step}, on_epoch={levels.on_epoch}."
             self.reporter.report(fault, outcome)
-        rule = self._table.get(native or "")
-        if rule is None:
-            return levels, _NO_LEVELS
-        return levels, levels if True in rule["allowed_on_step"] else Levels(False, levels.on_epoch)
+        return levels
 
-    def _collect(
-        self, module: Any, call: Call, hook: str, levels: Levels, native_log: NativeLog
-    ) -> None:
+    def _reducing_run(self, call: Call) -> Run | None:
+        """Return the run that reduces the value. If Lightning has to, say so once."""
+        run = _private.run_of(call.trainer) or self.connect(call.module, call.trainer)
+        if run.reduces and not _has_other_group(call):
+            return run
+        if obstacle := _OWN_GROUP if run.reduces else self._obstacle(call.module, call.trainer):
+            self.reporter.warn_once(obstacle)
+        return None
+
+    def _collect(self, run: Run | None, call: Call, levels: Levels) -> None:
         """Have the value reduced over its step or epoch."""
-        run = _private.run_of(_private.trainer_of(module)) or self.connect(module)
-        if not (run.reduces and _has_our_group(module, call)):
-            self._pass_on(module, call, hook, levels, native_log)
+        if run is None:
+            self._pass_on(call, levels)
             return
-        run.log(self._flat(call), hook, levels)
-        if call.given.get("logger") and not run.trainer.loggers:
-            for name in {name for name, _ in call.items} - self._unheard:
-                self._unheard.add(name)
-                with _private.discarding_results(run.trainer):  # for Lightning's own warning
-                    native_log(name, 0.0, logger=True, batch_size=1, add_dataloader_idx=False)
+        run.log(call, levels)
+        if call.given.get("logger") and not run.trainer.loggers and call.name not in self._unheard:
+            self._unheard.add(call.name)
+            with _private.discarding_results(run.trainer):  # for Lightning's own warning
+                self._log_natively(call, 0.0, logger=True, batch_size=1, add_dataloader_idx=False)
 
-    def _pass_on(
-        self, module: Any, call: Call, hook: str, levels: Levels, native_log: NativeLog
-    ) -> None:
-        """Leave the value to Lightning, and say so once."""
-        obstacle = self._obstacle(module, _private.trainer_of(module))
-        if obstacle is None and not _has_our_group(module, call):
-            fix = "Set the group as the module's hooklog_group, and leave sync_dist_group out."
-            obstacle = "This call has a sync_dist_group of its own", fix
-        if obstacle:
-            why, fix = obstacle
-            outcome = "so hooklog only checks the calls, and the values are Lightning's."
-            self.reporter.warn_once(f"{why}, {outcome}\n{fix}")
-        # Only what was given or must be: a base class may have defaults of its own.
-        given, rule = dict(call.given), self._table[hook]
-        if given.get("on_step") is not None or levels.on_step != rule["default_on_step"]:
-            given["on_step"] = levels.on_step
-        if given.get("on_epoch") is not None or levels.on_epoch != rule["default_on_epoch"]:
-            given["on_epoch"] = levels.on_epoch
+    def _bypass(self, call: Call, levels: Levels) -> None:
+        """Deliver at once the levels that Lightning does not collect in its hook."""
+        if _has_nowhere_to_deliver(call):
+            self._log_natively(call, call.value)  # which warns that there is no trainer
+            return
+        step_key, epoch_key = key_names(call.name, levels)
+        if epoch_key and self._table.get(call.hook):
+            # Monitors know a name that is logged at both levels by its plain name too.
+            hidden = replace(call, given={**call.given, "logger": False, "prog_bar": False})
+            for part in (replace(call, name=epoch_key), hidden):
+                self._collect(self._reducing_run(call), part, Levels(on_step=False, on_epoch=True))
+            epoch_key = None
+        if step_key:
+            self._direct.deliver(replace(call, name=step_key), "step")
+        if epoch_key:
+            self._direct.deliver(replace(call, name=epoch_key), "epoch")
+
+    def _pass_on(self, call: Call, levels: Levels) -> None:
+        """Give Lightning only the options that were passed or must be: a base may have its own."""
+        module, given, rule = call.module, dict(call.given), self._table[call.hook]
+        for option, is_on in levels._asdict().items():
+            if given.get(option) is not None or is_on != rule[f"default_{option}"]:
+                given[option] = is_on
         if given.get("sync_dist", False) is None:
             given["sync_dist"] = False
         if module.hooklog_group is not None and given.get("sync_dist_group") is None:
             given["sync_dist_group"] = module.hooklog_group
-        for name, value in call.items:
-            try:
-                native_log(name, value, **given)
-            except self._misconfiguration as error:
-                raise InvalidLogError(name, "options", printable(error)) from error
+        self._log_natively(call, call.value, **given)
 
-    def _bypass(
-        self, module: Any, call: Call, levels: Levels, collected: Levels, native_log: NativeLog
-    ) -> None:
-        """Deliver at once the levels that Lightning does not collect here."""
-        hook = str(_private.current_hook(module))
-        for name, value in call.items:
-            step_key, epoch_key = key_names(name, levels)
-            if epoch_key and collected.on_epoch:
-                # Monitors know a forked key by its plain name too.
-                hidden = {**call.given, "logger": False, "prog_bar": False}
-                for key, given in ((epoch_key, call.given), (name, hidden)):
-                    self._collect(module, Call([(key, value)], given), hook, collected, native_log)
-            if step_key:
-                _direct.deliver(module, Call([(step_key, value)], call.given), "step")
-            if epoch_key and not collected.on_epoch:
-                _direct.deliver(module, Call([(epoch_key, value)], call.given), "epoch")
+    def _log_natively(self, call: Call, value: Any, **options: Any) -> None:
+        try:
+            with _private.attached(call.module, call.trainer, call.hook):
+                self._later.log(call.module, call.name, value, **options)
+        except self._misconfiguration as error:
+            raise InvalidLogError(call.name, "options", printable(error)) from error
 
-    def _salvage(self, module: Any, call: Call, error: HookLogError) -> None:
-        """Warn of `error`, and deliver the numbers of the refused call as a summary."""
-        computed = [
-            (str(name), it.compute() if is_torchmetric(it) else it) for name, it in call.items
-        ]
-        numbers = []
-        for name, value in flattened(computed):
-            with suppress(InvalidLogError):
-                numbers.append((name, check_value(name, value)))
-        if not numbers or _has_nowhere_to_deliver(module):
+    def _salvage(self, call: Call, error: HookLogError) -> None:
+        """Warn of `error`, and deliver the value of the refused call as a summary."""
+        name, number = str(call.name), None
+        with suppress(InvalidLogError):
+            value = call.value.compute() if is_torchmetric(call.value) else call.value
+            number = check_value(name, value)
+        if number is None or _has_nowhere_to_deliver(call):
             self.reporter.report(error, "Nothing is logged.")
             return
         self.reporter.report(error, "The value is delivered at once, as it is.")
-        _direct.deliver(module, Call(numbers, call.given), "summary")
+        self._direct.deliver(replace(call, name=name, value=float(number)), "summary")
 
 
-def _has_our_group(module: Any, call: Call) -> bool:
+def _has_other_group(call: Call) -> bool:
     group = call.given.get("sync_dist_group")
-    if group is None or group is module.hooklog_group or not call.sync_dist:
-        return True
-    return module.hooklog_group is None and group is sys.modules["torch"].distributed.group.WORLD
+    if group is None or not call.sync_dist:
+        return False
+    return group is not (call.module.hooklog_group or torch.distributed.group.WORLD)
 
 
-def _has_nowhere_to_deliver(module: Any) -> bool:
-    return _private.trainer_of(module) is None and not module.hooklog_sinks
+def _has_nowhere_to_deliver(call: Call) -> bool:
+    return call.trainer is None and not call.module.hooklog_sinks
 
 
 class _OwnHooks(threading.local):

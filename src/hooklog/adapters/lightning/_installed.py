@@ -14,10 +14,9 @@ PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 ROOTS = tuple(name.partition(".")[0] for name in PACKAGES)
 OLDEST = "1.9.5"
 
-
-def require_either() -> None:
-    if not any(sys.modules.get(root) or find_spec(root) for root in ROOTS):
-        require(PACKAGES[0], "lightning", OLDEST)
+if not any(sys.modules.get(root) or find_spec(root) for root in ROOTS):
+    require(PACKAGES[0], "lightning", OLDEST)
+torch = require("torch", "lightning")
 
 
 def package_of(cls: type) -> ModuleType | None:

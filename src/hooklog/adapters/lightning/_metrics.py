@@ -1,11 +1,11 @@
 """The running states of torchmetrics objects, for a checkpoint in the middle of an epoch."""
 
 import json
-import sys
 from typing import Any
 
 from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._call import is_tensor, is_torchmetric
+from hooklog.adapters.lightning._call import is_torchmetric
+from hooklog.adapters.lightning._installed import torch
 
 # A larger state would slow down every batch, or every checkpoint.
 _MOST_NUMBERS = 1_000_000
@@ -60,12 +60,13 @@ def _copy(state: Any) -> Any:
     """A list only grows, so its length stands for a copy."""
     if isinstance(state, list):
         return slice(len(state))
-    return state.detach().clone() if is_tensor(state) and state.numel() <= _MOST_NUMBERS else state
+    is_small = torch.is_tensor(state) and state.numel() <= _MOST_NUMBERS
+    return state.detach().clone() if is_small else state
 
 
 def _as_text(state: dict[str, Any], updates: int) -> str | None:
     parts = [part for it in state.values() for part in (it if isinstance(it, list) else [it])]
-    if sum(part.numel() for part in parts if is_tensor(part)) > _MOST_NUMBERS:
+    if sum(part.numel() for part in parts if torch.is_tensor(part)) > _MOST_NUMBERS:
         return None
     try:
         return json.dumps({"updates": updates, "tensors": state}, default=_encode)
@@ -74,7 +75,7 @@ def _as_text(state: dict[str, Any], updates: int) -> str | None:
 
 
 def _encode(tensor: Any) -> dict[str, Any]:
-    if not is_tensor(tensor):
+    if not torch.is_tensor(tensor):
         raise TypeError(type(tensor))
     dtype = str(tensor.dtype).removeprefix("torch.")
     return {"dtype": dtype, "shape": list(tensor.shape), "data": tensor.flatten().tolist()}
@@ -83,6 +84,5 @@ def _encode(tensor: Any) -> dict[str, Any]:
 def _decode(fields: dict[str, Any]) -> Any:
     if fields.keys() != {"dtype", "shape", "data"}:
         return fields
-    torch = sys.modules["torch"]
     data = torch.tensor(fields["data"], dtype=getattr(torch, fields["dtype"]))
     return data.reshape(fields["shape"])

@@ -9,15 +9,11 @@ from typing import Any, TypeVar
 
 from hooklog import Logbook, Registry, Sink
 from hooklog.adapters.lightning import _call, _fabric, _private
-from hooklog.adapters.lightning._call import Call
 from hooklog.adapters.lightning._errors import MixinError
 from hooklog.adapters.lightning._gate import Gate
-from hooklog.adapters.lightning._installed import package_of, require_either
+from hooklog.adapters.lightning._installed import package_of, torch
 from hooklog.adapters.lightning._run import WATCHED_HOOKS
-from hooklog.integration import Hook, OnViolation, require
-
-require_either()
-torch = require("torch", "lightning")
+from hooklog.integration import Hook, OnViolation
 
 _GATE = "_hooklog_gate"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -89,8 +85,8 @@ class HookLogMixin:
         Returns:
             A context in which `self.log` follows that rule.
         """
-        if book := _fabric.logbook_of(self):
-            return book.hook(name)
+        if _private.fabric_of(self):
+            return _fabric.logbook_of(self).hook(name)
         return _gate_of(self).hook(self, name)
 
     @_call.shown_as(_call.log)
@@ -104,10 +100,10 @@ class HookLogMixin:
         Raises:
             HookLogError: The call is refused. The error is a `MisconfigurationException` too.
         """
-        _call.log(self, name, value, *args, **given)  # for Python's own TypeError
-        if args:
+        if args or not given.keys() <= _call.LOG_OPTIONS.keys():
+            _call.log(self, name, value, *args, **given)  # for Python's own TypeError
             given.update(zip(_call.LOG_OPTIONS, args, strict=False))
-        _log(self, Call([(name, value)], given))
+        _log(self, [(name, value)], given)
 
     @_call.shown_as(_call.log_dict)
     @_uncompiled
@@ -126,7 +122,7 @@ class HookLogMixin:
             is_strict and isinstance(dictionary, Mapping) and not _overrides_logging(type(self))
         )
         if is_whole or _private.fabric_of(self):
-            _log(self, Call(list(dictionary.items()), given))
+            _log(self, list(dictionary.items()), given)
         else:  # one at a time, and Lightning's own default for sync_dist would be False
             super().log_dict(dictionary, **{"sync_dist": None, **given})  # type: ignore[misc]
 
@@ -187,33 +183,33 @@ class _SharedSinks(list[Sink]):
         return list(self)
 
 
-def _log(module: Any, call: Call) -> None:
-    if book := _fabric.logbook_of(module):
-        _fabric.relay(book, call)
-    elif call.items:
-        with _private.in_running_trainer(module):
-            _gate_of(module).log(module, call, super(HookLogMixin, module).log)
+def _log(module: Any, items: list[tuple[str, Any]], given: dict[str, Any]) -> None:
+    if _private.fabric_of(module):
+        _fabric.relay(_fabric.logbook_of(module), dict(items), given)
+    else:
+        _gate_of(module).log(module, items, given)
 
 
 def _overrides_logging(cls: type) -> bool:
     """Whether a method of the user's may yet rename, convert or drop a value of `log_dict`."""
-    bases = cls.__mro__
-    later = bases[bases.index(HookLogMixin) + 1 :]
     # The mixin and LightningModule have both methods.
-    has_log = sum("log" in vars(base) for base in bases) > 2
-    return has_log or sum("log_dict" in vars(base) for base in later) > 1
+    has_log = sum("log" in vars(base) for base in cls.__mro__) > 2
+    return has_log or sum("log_dict" in vars(base) for base in _bases_after_the_mixin(cls)) > 1
+
+
+def _bases_after_the_mixin(cls: type) -> tuple[type, ...]:
+    return cls.__mro__[cls.__mro__.index(HookLogMixin) + 1 :]
 
 
 def _on_hook(module: Any, hook: str | None) -> None:
     """Lightning enters a hook of `WATCHED_HOOKS` or, with None, has left `setup`."""
-    with _private.in_running_trainer(module):
-        trainer = _private.trainer_of(module)
-        if _private.status_of(trainer) != "running":  # the other ranks would not answer
-            return
-        if hook is None:
-            _gate_of(module).connect(module)
-        elif run := _private.run_of(trainer):
-            run.on_hook(hook)
+    trainer, _ = _private.position_of(module)
+    if _private.status_of(trainer) != "running":  # the other ranks would not answer
+        return
+    if hook is None:
+        _gate_of(module).connect(module, trainer)
+    elif run := _private.run_of(trainer):
+        run.on_hook(hook)
 
 
 def _gate_of(module: HookLogMixin) -> Gate:
@@ -221,16 +217,8 @@ def _gate_of(module: HookLogMixin) -> Gate:
     gate: Gate | None = vars(module).get(_GATE)
     registry, on_violation = module.hooklog_registry, module.hooklog_on_violation
     if gate is None or gate.settings[0] is not registry or gate.settings[1] != on_violation:
-        package = package_of(type(module))
-        if package is None or not isinstance(module, package.LightningModule):
-            raise MixinError(
-                f"`{type(module).__name__}` is not a LightningModule.\nPut HookLogMixin on the "
-                "module, where it checks the callbacks' self.log too."
-            )
-        bases = type(module).__mro__
-        later = bases[bases.index(HookLogMixin) + 1 :]
-        later_log = next(base for base in later if "log" in vars(base))
-        gate = vars(module)[_GATE] = Gate(package, registry, on_violation, later_log)
+        later = (base for base in _bases_after_the_mixin(type(module)) if "log" in vars(base))
+        gate = vars(module)[_GATE] = Gate(module, next(later, None))
     return gate
 
 

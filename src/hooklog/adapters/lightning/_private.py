@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
@@ -22,18 +22,53 @@ STATE_KEY = "hooklog"
 # The hooks that can run while a trainer stands interrupted.
 _AFTER_A_FAILURE = ("on_exception", "on_save_checkpoint", "state_dict")
 _STAGES = {"validate": "val", "sanity_check": "val", "test": "test", "predict": "predict"}
-_UNCHANGED = nullcontext()
 
 
 # The module
 
 
-def trainer_of(module: Any) -> Any:
-    """The module's Trainer, or None. The public property raises instead."""
+def position_of(module: Any) -> tuple[Any, str | None]:
+    """The Trainer that `self.log` goes to and the hook that it runs. Either may be None.
+
+    Lightning leaves a module with the inner of two trainers, also when that one has ended and the
+    outer goes on. And an exception leaves the name of the hook stale.
+    """
+    attributes = module.__dict__
+    trainer, hook = attributes.get("_trainer"), attributes.get(HOOK)
+    status = status_of(trainer)
+    if status == "running":
+        return trainer, hook
+    for outer, outer_hook in reversed(attributes.get(OUTER_RUNS, ())):
+        if status_of(outer) == "running":
+            return outer, hook or outer_hook
+    if status is None:
+        return None, None
+    return trainer, None if status == "interrupted" and hook not in _AFTER_A_FAILURE else hook
+
+
+def note_outer_runs(module: Any, trainer: Any) -> None:
+    """Remember the runs that are still going on as `trainer` takes the module."""
+    attributes = module.__dict__
+    if trainer is None or attributes.get("_trainer") is None:
+        return  # a callback may take the trainer off for a moment, in a hook that still runs
+    runs = [*attributes.get(OUTER_RUNS, ()), position_of(module)]
+    attributes[HOOK] = None
+    attributes[OUTER_RUNS] = [
+        (outer, hook)
+        for outer, hook in runs
+        if status_of(outer) == "running" and outer.state is not trainer.state
+    ]
+
+
+@contextmanager
+def attached(module: Any, trainer: Any, hook: str | None) -> Iterator[None]:
+    """Return a context in which Lightning's own `log` finds the module at this position."""
+    kept = {name: vars(module).get(name) for name in ("_trainer", HOOK)}
+    vars(module).update({"_trainer": trainer, HOOK: hook})
     try:
-        return module.__dict__.get("_trainer") or None
-    except ReferenceError:  # before 2.0, the module holds it weakly
-        return None
+        yield
+    finally:
+        vars(module).update(kept)
 
 
 def fabric_of(module: Any) -> Any:
@@ -41,78 +76,33 @@ def fabric_of(module: Any) -> Any:
     return module.__dict__.get("_fabric")
 
 
+def drop_hyperparameter(module: Any, name: str) -> None:
+    del module.hparams[name]
+    module._hparams_initial.pop(name, None)
+
+
+def native_table(package: ModuleType) -> Mapping[Any, Any]:
+    """Lightning's own rule of each hook; None where it forbids logging."""
+    home = import_module(f"{package.__name__}.trainer.connectors.logger_connector.fx_validator")
+    table: Mapping[Any, Any] = home._FxValidator.functions
+    return table
+
+
+# The loops
+
+
 def status_of(trainer: Any) -> str | None:
     """Lightning compares its enums in Python, which is slow for a check at each call."""
     try:
         return trainer and trainer.state.status._value_  # type: ignore[no-any-return]
-    except ReferenceError:
+    except ReferenceError:  # before 2.0, a module holds its trainer weakly
         return None
 
 
 def stage_of(trainer: Any) -> str:
     """Between its loops a trainer has no stage, but still knows which of its methods runs."""
     where = trainer.state.stage or trainer.state.fn
-    return _STAGES.get(getattr(where, "_value_", ""), "train")
-
-
-def current_hook(module: Any) -> str | None:
-    """The hook that Lightning is running. An exception leaves the name itself stale."""
-    status = status_of(module.__dict__.get("_trainer"))
-    hook: str | None = module.__dict__.get(HOOK)
-    is_stale = status is None or (status == "interrupted" and hook not in _AFTER_A_FAILURE)
-    return None if is_stale else hook
-
-
-def note_outer_runs(module: Any, trainer: Any) -> None:
-    """Remember the runs that are still going on as `trainer` takes the module."""
-    if trainer is None or vars(module).get("_trainer") is None:
-        return  # a callback may take the trainer off for a moment, in a hook that still runs
-    with in_running_trainer(module):
-        runs = [*vars(module).get(OUTER_RUNS, ()), (trainer_of(module), current_hook(module))]
-    vars(module)[HOOK] = None
-    vars(module)[OUTER_RUNS] = [
-        (outer, hook)
-        for outer, hook in runs
-        if status_of(outer) == "running" and outer.state is not trainer.state
-    ]
-
-
-def in_running_trainer(module: Any) -> AbstractContextManager[None]:
-    """Attach the module to the outer Trainer, if one that ran inside its hook has ended.
-
-    Lightning leaves the module with the inner one. That is put back afterwards, so that a
-    program sees the same `self.trainer` whether it logs or not.
-    """
-    attributes = module.__dict__
-    for trainer, hook in reversed(attributes.get(OUTER_RUNS, ())):
-        if status_of(trainer) == "running" and status_of(attributes["_trainer"]) != "running":
-            return _attached(attributes, trainer, hook)
-    return _UNCHANGED
-
-
-@contextmanager
-def _attached(attributes: dict[str, Any], trainer: Any, hook: str | None) -> Iterator[None]:
-    kept = {name: attributes[name] for name in ("_trainer", HOOK)}
-    attributes.update({"_trainer": trainer, HOOK: kept[HOOK] or hook})
-    try:
-        yield
-    finally:
-        attributes.update(kept)
-
-
-def drop_hyperparameter(module: Any, name: str) -> None:
-    del module.hparams[name]
-    module._hparams_initial.pop(name, None)
-
-
-def native_table(package: ModuleType) -> Mapping[str, Any]:
-    """Lightning's own rule of each hook; None where it forbids logging."""
-    home = import_module(f"{package.__name__}.trainer.connectors.logger_connector.fx_validator")
-    table: Mapping[str, Any] = home._FxValidator.functions
-    return table
-
-
-# The loops
+    return _STAGES.get(where and where._value_, "train")
 
 
 def logger_step(trainer: Any) -> int:
@@ -204,17 +194,6 @@ def shown_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any], dict[st
     return connector._callback_metrics, connector._progress_bar_metrics, connector._logged_metrics
 
 
-def give_to_loggers(trainer: Any, row: Mapping[str, Any], step: int | None) -> None:
-    """Write a row as Lightning does, but leave `logged_metrics` its newer values, as tensors."""
-    connector = trainer._logger_connector
-    lightnings = type(connector.replaced if isinstance(connector, Connector) else connector)
-    logged, connector._logged_metrics = connector._logged_metrics, {}
-    try:
-        lightnings.log_metrics(connector, row, step)
-    finally:
-        connector._logged_metrics = logged
-
-
 def run_of(trainer: Any) -> "Run | None":
     connector = trainer and trainer._logger_connector
     return connector.run if isinstance(connector, Connector) else None
@@ -222,10 +201,10 @@ def run_of(trainer: Any) -> "Run | None":
 
 def connect(trainer: Any, run: "Run") -> None:
     """Tell `run` where the trainer's loops stand, until they are torn down."""
-    if isinstance(trainer._logger_connector, Connector):
-        trainer._logger_connector.disconnect()
-    replaced = trainer._logger_connector
-    trainer._logger_connector = _connector_class(type(replaced))(replaced, run)  # type: ignore[arg-type]
+    connector = trainer._logger_connector
+    if not isinstance(connector, Connector):
+        connector.__class__ = _connector_class(type(connector))  # type: ignore[arg-type]
+    connector.run = run
     if run.resume:
         trainer.fit_loop.state_dict = partial(_save_fit_loop, trainer, None)
         trainer.fit_loop.load_state_dict = partial(_load_fit_loop, trainer)
@@ -233,7 +212,7 @@ def connect(trainer: Any, run: "Run") -> None:
 
 @cache
 def _connector_class(lightnings: type) -> type:
-    return type("Connector", (Connector, lightnings), {})
+    return type("Connector", (Connector, lightnings), {"plain_class": lightnings})
 
 
 def _save_fit_loop(trainer: Any, after_run: str | None, *args: Any, **kwargs: Any) -> Any:
@@ -254,25 +233,17 @@ def _load_fit_loop(trainer: Any, state: Mapping[str, Any], *args: Any, **kwargs:
 
 
 class Connector(LightningsConnector):  # type: ignore[misc]
-    """Stands in for the Trainer's logger connector, whose methods the loops call.
+    """Extends the Trainer's logger connector during a run. The loops call these methods.
 
     Lightning's own methods run too. They have nothing to do, unless a call was passed on.
     """
 
-    def __init__(self, replaced: Any, run: "Run") -> None:
-        self.__dict__.update(vars(replaced))
-        self.replaced, self.run = replaced, run
-
-    def disconnect(self) -> None:
-        vars(self.replaced).update(self._lightnings_state())
-        self.trainer._logger_connector = self.replaced
+    run: "Run"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the trainer is not running, so it gets a plain connector."""
-        return type(self.replaced), (None,), self._lightnings_state()
-
-    def _lightnings_state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in vars(self.replaced)}
+        state = {name: value for name, value in vars(self).items() if name != "run"}
+        return self.plain_class, (None,), state
 
     def on_batch_start(self, batch: Any, *args: Any, **kwargs: Any) -> None:
         super().on_batch_start(batch, *args, **kwargs)
@@ -283,9 +254,10 @@ class Connector(LightningsConnector):  # type: ignore[misc]
         self.run.end_batch()
 
     def update_train_step_metrics(self) -> None:
-        super().update_train_step_metrics()
         if not is_accumulating(self.trainer):
-            self.run.end_training_step(self.should_update_logs or self.trainer.fast_dev_run)
+            if is_due := self.should_update_logs or self.trainer.fast_dev_run:
+                super().update_train_step_metrics()
+            self.run.end_training_step(is_due)
 
     def epoch_end_reached(self) -> None:
         super().epoch_end_reached()
@@ -300,14 +272,15 @@ class Connector(LightningsConnector):  # type: ignore[misc]
         self.run.end_epoch()
 
     def update_eval_epoch_metrics(self) -> dict[str, Any]:
-        return {**super().update_eval_epoch_metrics(), **self.run.epoch_row()}
+        return {**super().update_eval_epoch_metrics(), **self.run.evaluation_row()}
 
     def update_train_epoch_metrics(self) -> None:
         self.run.write_training_epoch(logger_step(self.trainer))
         super().update_train_epoch_metrics()
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        self.run.rows.write("step" if self.run.is_in_batches else "epoch", metrics, batch=step)
+        level: Any = "step" if self.run.epoch.is_in_batches else "epoch"
+        self.run.rows.write(level, metrics, batch=step)
 
     def reset_results(self) -> None:
         super().reset_results()
@@ -321,7 +294,8 @@ class Connector(LightningsConnector):  # type: ignore[misc]
             self.run.close()
         finally:
             super().teardown()
-            self.disconnect()
+            del self.run
+            self.__class__ = self.plain_class
 
     @property
     def callback_metrics(self) -> Any:

@@ -1,21 +1,19 @@
 """The rows that the Trainer's loggers and the module's sinks get."""
 
-import sys
-from collections import deque
 from collections.abc import Mapping
 from typing import Any, Literal
 
 from hooklog import Record, Registry, Rule
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import flattened
-from hooklog.adapters.lightning._installed import ROOTS, package_of
+from hooklog.adapters.lightning._installed import ROOTS, package_of, torch
 from hooklog.integration import AdapterLogbook
 
 Level = Literal["step", "epoch", "summary"]
 
 
 class Rows:
-    """Writes rows, and thins out those of training steps as `log_every_n_steps` says.
+    """Writes rows to the loggers and the sinks.
 
     Args:
         module: The LightningModule.
@@ -25,43 +23,17 @@ class Rows:
 
     def __init__(self, module: Any, trainer: Any, book: AdapterLogbook | None = None) -> None:
         self._trainer = trainer
-        self._book = book or new_logbook(module, publish=lambda record: None, alone=True)
+        self._book = book or new_logbook(module, alone=True)
         self._feeds_sinks = bool(module.hooklog_sinks) and _is_first_rank(module, trainer)
         stock = package_of(type(module)).callbacks  # type: ignore[union-attr]
         finders = stock.LearningRateFinder, stock.BatchSizeFinder
         self._finders = [it for it in getattr(trainer, "callbacks", ()) if isinstance(it, finders)]
         self._last_batches: dict[str, int] = {}
-        self.forget_steps()
 
     @property
     def is_trial(self) -> bool:
         """Whether a finder is making trial runs, for which it takes all callbacks off."""
         return any(finder not in self._trainer.callbacks for finder in self._finders)
-
-    def forget_steps(self) -> None:
-        self._due: deque[int] = deque()
-        self._held: dict[str, Record] = {}
-
-    def note_due(self, step: int) -> None:
-        """Note that Lightning writes a row at this step, whose record may yet take a while."""
-        self._due.append(step)
-
-    def hold(self, record: Record) -> None:
-        """Keep the values of a training step until a row is due."""
-        self.write_due(record.step - 1)
-        self._held.update(dict.fromkeys(record.values, record))
-        self.write_due(record.step)
-
-    def write_due(self, last_step: float) -> None:
-        """For each row due by `last_step`, write each key's latest value at its own step."""
-        while self._due and self._due[0] <= last_step:
-            self._due.popleft()
-            rows: dict[int, dict[str, float]] = {}
-            held, self._held = self._held, {}
-            for key, record in held.items():
-                rows.setdefault(record.step, {})[key] = record.values[key]
-            for step in sorted(rows):
-                self.write("step", rows[step], step=step, stage="train")
 
     def write(
         self,
@@ -78,31 +50,33 @@ class Rows:
         The row of an evaluation's `batch` stands at that number in the loggers.
         """
         trainer = self._trainer
+        values = {key: float(value) for key, value in flattened(row.items())}
         if trainer is None:
-            self._send(Record(level, "train", 0, 0, 0, row))
+            self._book.forward(Record(level, "train", 0, 0, 0, values))
             return
         stage = stage or _private.stage_of(trainer)
         if batch is not None:
             self._last_batches[stage] = batch
-        if not row:
+        if not values:
             return
         step = _private.logger_step(trainer) if step is None else step
         epoch = trainer.current_epoch if epoch is None else epoch
         stage_step = step if stage == "train" else self._last_batches.get(stage, 0)
-        if batch is not None:
-            _private.give_to_loggers(trainer, row, batch)
-        elif "step" in row:  # Lightning's way to choose another axis
-            _private.give_to_loggers(trainer, row, None)
-            row = dict(row)
-            step = int(row.pop("step"))
-        else:
-            _private.give_to_loggers(trainer, {**row, "epoch": row.get("epoch", epoch)}, step)
-        self._send(Record(level, stage, step, stage_step, epoch, row))
+        self._deliver(Record(level, stage, step, stage_step, epoch, values), batch)
 
-    def _send(self, record: Record) -> None:
+    def _deliver(self, record: Record, batch: int | None) -> None:
+        """As in Lightning, a value named `step` sets the axis, and other rows name their epoch."""
+        row = dict(record.values)
+        if batch is None and "step" in row:
+            step = int(row.pop("step"))
+            record = record._replace(step=step, values=dict(row))
+        elif batch is None:
+            row.setdefault("epoch", record.epoch)
+        for logger in self._trainer.loggers:
+            logger.log_metrics(metrics=row, step=record.step if batch is None else batch)
+            logger.save()
         if self._feeds_sinks and not self.is_trial:
-            values = {key: float(value) for key, value in flattened(record.values.items())}
-            self._book.forward(record._replace(values=values))
+            self._book.forward(record)
 
 
 def new_logbook(module: Any, **options: Any) -> AdapterLogbook:
@@ -110,11 +84,11 @@ def new_logbook(module: Any, **options: Any) -> AdapterLogbook:
     hooks = _private.native_table(package_of(type(module)))  # type: ignore[arg-type]
     rules = Registry(dict.fromkeys(hooks, Rule.step_default()))
     packages, sinks = (*ROOTS, "torch"), module.hooklog_sinks
+    options.setdefault("publish", lambda record: None)
     return AdapterLogbook(rules, packages=packages, sinks=sinks, forwards=True, **options)
 
 
 def _is_first_rank(module: Any, trainer: Any) -> bool:
-    distributed = sys.modules["torch"].distributed
-    if module.hooklog_group is not None and distributed.is_initialized():
-        return bool(distributed.get_rank(module.hooklog_group) == 0)
+    if module.hooklog_group is not None and torch.distributed.is_initialized():
+        return bool(torch.distributed.get_rank(module.hooklog_group) == 0)
     return trainer is None or bool(trainer.is_global_zero)

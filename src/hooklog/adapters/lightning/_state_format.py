@@ -3,11 +3,11 @@
 import json
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from hooklog import LogbookStateError
+from hooklog.adapters.lightning._keys import LoggedKey
 from hooklog.adapters.lightning._private import STATE_KEY
-from hooklog.adapters.lightning._series import LoggedKey
 
 FORMAT = 3
 
@@ -48,6 +48,7 @@ class SavedEpoch(BaseModel, defer_build=True):
         in_validation: Whether a validation was due, and had not ended.
         monitored: The first rank's `callback_metrics`, and whether each is a float64.
         ranks: None stands for a rank that did not answer.
+        held_back: In formats 1 and 2, the step values that awaited a row. The carrier has them now.
     """
 
     step: int
@@ -57,6 +58,7 @@ class SavedEpoch(BaseModel, defer_build=True):
     in_validation: bool
     monitored: dict[str, tuple[float, bool]]
     ranks: list[SavedRank | None]
+    held_back: dict[str, tuple[int, float]] = Field(default={}, exclude=True)
 
     @property
     def has_values(self) -> bool:
@@ -95,7 +97,7 @@ def parse(text: str) -> Saved:
 
 def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     """Return a state of format 1 or 2 in the present one."""
-    epoch, (steps_before, steps) = old["epoch"], old["val_steps"]
+    epoch, steps = old["epoch"], old["val_steps"][1]
     if epoch is None:
         return {"val_steps": steps, "epoch": None}
     if old["format"] == 1:
@@ -103,7 +105,7 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
             _upgrade_metrics(rank)
     ranks: list[Any] = [_upgraded_rank(rank, epoch["batch"]) for rank in epoch["ranks"]]
     return {
-        "val_steps": steps_before if epoch["in_validation"] else steps,
+        "val_steps": steps,
         "epoch": {
             "monitored": {},
             **epoch,
@@ -141,7 +143,7 @@ def _upgraded_rank(rank: dict[str, Any], running: int | None) -> SavedRank:
         it = _upgraded_series(fields)
         if it.on_epoch and not it.metric_attribute:
             (of_batch if running and batch == running else numbers).append(
-                (it.keys[1], value, weight)
+                (it.key("epoch"), value, weight)
             )
             series.append(fields)
     earlier = rank["metrics_before_batch"] if rank["batch"] else rank["metrics"]
