@@ -3,6 +3,7 @@
 import math
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -396,7 +397,9 @@ class Aggregator:
             self.has_own_values = False
             slips.check_none_waiting(self.timeline, self.delivery)
 
-    __del__ = end_unclosed
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then the exit handler has run, and modules may be gone
+            self.end_unclosed()
 
     # Copies
 

@@ -250,7 +250,7 @@ class Timeline:
         return self.implicit if track is self.shared else None
 
     def _restart_clock(self, epoch: Epoch) -> None:
-        """Restart the clock, except for a window that an adapter keeps open over the epoch's end."""
+        """Restart the clock, except for a window that an adapter keeps open over epochs."""
         if self.has_window and epoch.window_steps:
             epoch.clock.restart("step", "epoch")
         else:
