@@ -560,3 +560,21 @@ def test_an_overflow_of_unknown_sign_is_nan_and_the_function_runs_once(book, fun
     with pytest.warns(HookLogWarning, match="`y` is nan"):
         book.end_step()
     assert calls == [-1e200]
+
+
+def test_a_sink_learns_which_keys_depend_on_the_clock_before_it_gets_them():
+    class Sink:
+        def _note_timed(self, stage, key):
+            timed.add((stage, key))
+
+        def __call__(self, record):
+            steady.update(key for key in record.values if (record.stage, key) not in timed)
+
+    timed, steady = set(), set()
+    with Logbook(sinks=[Sink()]) as book:
+        for name, source in [("mfu", "n"), ("share", "mfu"), ("ms", "time/step"), ("y", "x")]:
+            book.derive(name, abs, source)
+        for _ in book.steps([0]):
+            book.log("n", 1, on_epoch=True, reduce="rate")
+            book.log("x", 1)
+    assert steady == {"x", "y", "time/step", "time/data"}

@@ -43,6 +43,7 @@ class Delivery:
         self.last_step: Record | None = None
         self.last_own: Record | None = None
         self.not_finite: set[tuple[str, str]] = set()
+        self._timed: set[tuple[str, str]] = set()  # stages, with names that depend on the clock
         self._postponed: list[Callable[[], object]] = []
         self._errors: list[BaseException] = []
 
@@ -106,7 +107,18 @@ class Delivery:
         """If `spec` is a rate, say that its keys depend on the clock, before a record has them."""
         if spec.reduce == "rate":
             for key in spec.keys().values():
-                _tell(self.users_sinks, "_note_timed", stage, key)
+                self._announce_timed(stage, spec.name, key)
+
+    def _announce_timed(self, stage: str, name: str, key: str) -> None:
+        self._timed.update([(stage, name), (stage, key)])
+        _tell(self.users_sinks, "_note_timed", stage, key)
+
+    def _announce_derived_from_times(self, stage: str, keys: Iterable[str]) -> None:
+        for key in keys:
+            if derived := self.derived.find(key)[0]:
+                sources = derived.keys
+                if any(it.startswith("time/") or (stage, it) in self._timed for it in sources):
+                    self._announce_timed(stage, derived.name, key)
 
     def announce_resume(self) -> None:
         """Say that a state has been loaded, and what its last values were."""
@@ -173,6 +185,8 @@ class Delivery:
         if self.derived.by_name:
             for error in self.derived.add_to(values, record.level, earlier or {}):
                 self.postpone_error(error, "The record is delivered without the derived value.")
+            if any(hasattr(type(sink), "_note_timed") for sink in self.users_sinks):
+                self._announce_derived_from_times(record.stage, values)
         if not math.isfinite(sum(values.values())):
             self._warn_not_finite(record)
 
