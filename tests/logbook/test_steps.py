@@ -542,6 +542,9 @@ def test_a_derived_key_combines_the_batches_with_the_end_hook_but_not_with_anoth
     [
         (math.exp, 1e4, math.inf),
         (math.sinh, -1e4, -math.inf),
+        (lambda x: 2**x, 1e4, math.inf),
+        (lambda x: -math.exp(x), 1e300, -math.inf),
+        (lambda x: x**3, -1e200, -math.inf),
         (lambda x: int(x) ** 3, -1e200, -math.inf),
     ],
 )
@@ -550,16 +553,6 @@ def test_an_overflow_keeps_its_sign(book, function, x, wanted):
     book.log("x", x)
     book.end_step()
     assert book.read("y").value == wanted
-
-
-@pytest.mark.parametrize("function", [lambda x: -math.exp(-x), lambda x: x**3])
-def test_an_overflow_of_unknown_sign_is_nan_and_the_function_runs_once(book, function):
-    calls = []
-    book.derive("y", lambda x: calls.append(x) or function(x), "x")
-    book.log("x", -1e200)
-    with pytest.warns(HookLogWarning, match="`y` is nan"):
-        book.end_step()
-    assert calls == [-1e200]
 
 
 def test_a_sink_learns_which_keys_depend_on_the_clock_before_it_gets_them():

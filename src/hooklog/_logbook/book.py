@@ -220,8 +220,8 @@ class Logbook:
         """Add `function(*values)` to each record that has all of `keys`, after all reducing.
 
         `derive("ppl", math.exp, "loss")` gives `ppl`, or `ppl_step` and `ppl_epoch` if `loss` is
-        logged at both levels. A division by zero gives NaN. An overflow in `math.exp` gives
-        infinity. Any other `OverflowError` gives NaN, since it does not tell the sign.
+        logged at both levels. A division by zero gives NaN, and an overflow infinity. Python's
+        `OverflowError` has no sign, so `function` is then tried on smaller values to find it.
 
         Raises:
             InvalidLogError: An argument is not of the kind described, or the name is taken.

@@ -11,8 +11,6 @@ from hooklog._logbook.values import check_value
 
 _SUFFIXES = ("", "_step", "_epoch")
 _MOST_TOLD = 10
-# An OverflowError has no sign. These functions overflow with the sign of their argument.
-_GROWING = (math.exp, math.expm1, math.sinh, getattr(math, "exp2", None))
 
 
 class Derived(NamedTuple):
@@ -43,12 +41,25 @@ class Derived(NamedTuple):
         try:
             value = self.function(*arguments)
         except OverflowError:
-            return arguments[0] * math.inf if self.function in _GROWING else math.nan
+            return self._overflow(arguments)
         except (ArithmeticError, ValueError):
             return math.nan
         if isinstance(value, int) and value.bit_length() > 1023:
             return math.inf if value > 0 else -math.inf
         return float(check_value(self.name, value))
+
+    def _overflow(self, arguments: list[float]) -> float:
+        """Return infinity, with the sign that the function has for smaller arguments."""
+        factor = 0.5
+        while factor:
+            try:
+                value = self.function(*(argument * factor for argument in arguments))
+                return math.copysign(math.inf, float(check_value(self.name, value)))
+            except OverflowError:
+                factor *= factor
+            except (ArithmeticError, ValueError):
+                break
+        return math.inf
 
 
 class DerivedKeys:
