@@ -45,7 +45,9 @@ class Adapter:
         self._summaries: dict[str, float] = {}
         self._summary_keys: set[str] = set()  # under which `state.metrics` has them
         self._hooks: dict[Any, str] = {}
-        self._on_all_ranks: list[Handler] = []  # the checkpoints that all ranks save together
+        # The checkpoints that all ranks save together, by the id of their keywords: Ignite makes
+        # its entries anew when it removes one, but each keeps that dictionary.
+        self._on_all_ranks: dict[int, Handler] = {}
         self._step_end = Completed(book, "step", self._unwritten, engine, self._call)
         self._epoch_end = Completed(book, "epoch", self._unwritten, engine, self._call)
         self._run_end = Completed(book, "epoch", self._unwritten, engine, self._call)
@@ -197,8 +199,7 @@ class Adapter:
     def _call(self, handler: Handler, /, *args: Any, **kwargs: Any) -> None:
         """Call `handler`, which may be a `Checkpoint`."""
         book, outer = self.book, self.book.all_ranks_save
-        # Ignite makes its entries anew when it removes one, but each keeps its own keywords.
-        book.all_ranks_save = any(handler[2] is it[2] for it in self._on_all_ranks)
+        book.all_ranks_save = id(handler[2]) in self._on_all_ranks
         try:
             _internals.call(handler, *args, **kwargs)
         finally:
@@ -206,15 +207,15 @@ class Adapter:
 
     def _compare_checkpoints(self) -> None:
         """Find out whether saving may wait for all ranks. Some attach a Checkpoint on one only."""
-        self._on_all_ranks = []
+        self._on_all_ranks = {}
         if self._engine is not self._trainer or not self.book.distributed:
             return
-        events, checkpoints = [], []
+        events, checkpoints = [], {}
         for event, handlers in handlers_of(self._engine).items():
             for handler in handlers if event != Events.EXCEPTION_RAISED else ():
                 if self._saves_on_any_rank(handler):
                     events.append(str(getattr(event, "name", event)))
-                    checkpoints.append(handler)
+                    checkpoints[id(handler[2])] = handler
         if all(sorted(theirs) == sorted(events) for theirs in self.book.gather(events)):
             self._on_all_ranks = checkpoints
 

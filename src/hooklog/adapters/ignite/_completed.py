@@ -14,6 +14,8 @@ from ignite.handlers.base_logger import BaseLogger, BaseOutputHandler
 from hooklog.adapters._event import Event, EventLogbook, Level
 from hooklog.adapters.ignite._internals import Function, Handler, call, target_of
 
+_KINDS = {BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler}
+
 
 class Completed(Event[Handler]):
     """ITERATION_COMPLETED, EPOCH_COMPLETED or COMPLETED of one engine."""
@@ -162,8 +164,8 @@ def write_alone(engine: Engine, handlers: Iterable[Handler], values: Mapping[str
 
 def _kind_of(target: Any) -> type | None:
     """Return which of Ignite's loggers and monitors `target` is, unless it runs a user's code."""
-    for kind in (BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler):
-        if kind in type(target).__mro__ and target.__call__.__module__.startswith("ignite."):
+    for kind in type(target).__mro__:
+        if kind in _KINDS and target.__call__.__module__.startswith("ignite."):
             return kind
     return None
 
