@@ -8,6 +8,7 @@ import gc
 import json
 import logging
 import os
+import pickle
 import runpy
 import sys
 import warnings
@@ -25,7 +26,7 @@ from torch.utils.data import DataLoader
 
 from hooklog import HookLogError, HookLogWarning, Rule
 from hooklog.adapters.fabric import attach
-from hooklog.adapters.lightning import _early, _resume
+from hooklog.adapters.lightning import HookLogMixin, _early, _resume
 from tests.adapters import fabric_kit
 from tests.adapters import lightning_kit as kit
 from tests.adapters import lightning_resuming as resuming
@@ -454,14 +455,25 @@ class Travelling(resuming.Net):
 
 
 def spawn(folder):
-    """Lightning's own launcher, which pickles the module with its rules and sinks."""
+    """As ddp_spawn, which pickles the module. Forking spares the ranks an import of Lightning."""
     model = Travelling()
     model.hooklog_registry = kit.rules(on_train_end=Rule.epoch_only())
     model.hooklog_sinks = [FileSink(folder / "spawned.jsonl")]
-    # As ddp_spawn, but the two ranks share one import of Lightning.
-    torch.multiprocessing.set_forkserver_preload(["tests.adapters.lightning_resuming"])
-    strategy = kit.pl.strategies.DDPStrategy(start_method="forkserver")
-    resuming.run(model, folder, strategy=strategy, devices=2, limit_val_batches=0)
+    copy = pickle.loads(pickle.dumps(model))
+    resuming.run(copy, folder, strategy="ddp_fork", devices=2, limit_val_batches=0)
+
+
+def other_package(folder):
+    """A validation under the newest `pytorch_lightning`, beside `lightning`."""
+    other = import_module("pytorch_lightning")
+
+    class Net(HookLogMixin, other.LightningModule):
+        hooklog_sinks = (FileSink(folder / "other.jsonl"),)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("x", batch.mean())
+
+    other.Trainer(accelerator="cpu", logger=False).validate(Net(), kit.data())
 
 
 def main(folder, chosen):
@@ -476,6 +488,7 @@ def main(folder, chosen):
         torch.multiprocessing.start_processes(run_rank, (names, folder), 2, start_method="fork")
     if len(chosen) == len(SCENARIOS):
         spawn(folder)
+        other_package(folder)
 
 
 if __name__ == "__main__":

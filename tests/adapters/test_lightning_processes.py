@@ -17,12 +17,12 @@ ROOT = Path(__file__).parents[2]
 OLD_LIGHTNING = Path(sys.prefix, "lightning-1.9")
 
 
-def python(*arguments, path=(), cwd=ROOT, **variables):
+def python(*arguments, path=(), **variables):
     path = [*path, *filter(None, [os.environ.get("PYTHONPATH")])]
     variables |= {"PYTHONPATH": os.pathsep.join(map(str, path)), "MASTER_ADDR": "127.0.0.1"}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
-        cwd=cwd,
+        cwd=ROOT,
         env=os.environ | variables,
         text=True,
         capture_output=True,
@@ -32,26 +32,16 @@ def python(*arguments, path=(), cwd=ROOT, **variables):
     return done.stdout
 
 
-def on_pytorch_lightning(chosen, folder, path=()):
-    """What lightning_other.py finds in a process that runs the `chosen` tests."""
-    files = [f"lightning{it}" for it in ("", "_values", "_differential", "_resume", "_private")]
-    tests = [f"tests/adapters/test_{name}.py" for name in (*files, "conformance")]
-    options = ["-k", chosen, "-p", "no:cacheprovider", "--basetemp", folder]
-    program = "-m", "tests.adapters.lightning_other"
-    output = python(*program, *tests, *options, path=path, LIGHTNING_PACKAGE="pytorch_lightning")
-    return json.loads(output.splitlines()[-1])
-
-
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
-    chosen = "lightning and not (compiled or two_ranks)"
-    return on_pytorch_lightning(chosen, tmp_path_factory.mktemp("oldest"), [OLD_LIGHTNING])
-
-
-def test_the_adapter_serves_the_newest_pytorch_lightning_without_the_other_package(tmp_path):
-    found = on_pytorch_lightning("legal_calls or lightning_has_each", tmp_path)
-    assert found["version"] != "1.9.5"
-    assert not found["imports lightning"]
+    """What lightning_other.py finds in a process that runs the tests on Lightning 1.9."""
+    files = [f"lightning{it}" for it in ("", "_values", "_differential", "_resume", "_private")]
+    tests = [f"tests/adapters/test_{name}.py" for name in (*files, "conformance")]
+    options = ["-k", "lightning and not (compiled or two_ranks)", "-p", "no:cacheprovider"]
+    options += ["--basetemp", tmp_path_factory.mktemp("oldest")]
+    program = "-m", "tests.adapters.lightning_other", *tests, *options
+    output = python(*program, path=[OLD_LIGHTNING], LIGHTNING_PACKAGE="pytorch_lightning")
+    return json.loads(output.splitlines()[-1])
 
 
 def test_the_adapter_serves_the_oldest_pytorch_lightning_without_the_other_package(oldest):
@@ -222,6 +212,10 @@ def test_the_fabric_example_learns_the_digits_and_counts_each_image_once(ranks):
     first, second = ranks("fabric_example")
     assert first == second
     assert (first["images"], first["accuracy"] > 0.85) == (297, True)
+
+
+def test_the_adapter_serves_the_newest_pytorch_lightning_beside_the_other_package(folder):
+    assert json.loads((folder / "other.jsonl").read_text()) == {"x": 3.5}
 
 
 def test_under_ddp_spawn_the_rules_travel_and_the_sinks_hear_from_the_first_rank(folder):

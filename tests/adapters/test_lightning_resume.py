@@ -268,8 +268,9 @@ def test_a_state_that_cannot_be_read_names_the_way_out(tmp_path):
         resumed(with_state(path, '{"format": 4}'))
 
 
+@pytest.mark.parametrize("point", [("on_validation_end", 1), ("on_train_batch_start", 3)])
 def test_a_validation_that_was_over_counts_once_for_a_monitor_and_gives_no_warning(
-    tmp_path, recwarn
+    point, tmp_path, recwarn
 ):
     """Lightning 2.1 runs its last batch and its last hooks again."""
     options = {"val_check_interval": 2, "max_epochs": 2}
@@ -279,6 +280,6 @@ def test_a_validation_that_was_over_counts_once_for_a_monitor_and_gives_no_warni
         run(Net(), tmp_path, stopping, *callbacks, checkpoint=checkpoint, **options)
         return stopping.wait_count, stopping.strict
 
-    saver = Saver("on_validation_end", 1, tmp_path)
+    saver = Saver(*point, tmp_path)
     assert waits(saver) == waits(checkpoint=saver.path) == (3, True)
     assert [it for it in recwarn if it.category is HookLogWarning] == []

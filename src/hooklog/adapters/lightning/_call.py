@@ -93,6 +93,12 @@ class Call:
         sync_dist = False if self.option("rank_zero_only") else self.option("sync_dist")
         return None if sync_dist is None else bool(sync_dist)
 
+    @property
+    def reducing(self) -> dict[str, Any]:
+        """The arguments with which a logbook reduces the value as this call says."""
+        size, sync = self.batch_size(), self.sync_dist is not False
+        return {"reduce": self.reduction, "weight": 1 if size is None else size, "sync": sync}
+
     def check(self) -> None:
         """Raise `InvalidLogError` unless Lightning takes this name and this value."""
         name, value = self.name, self.value

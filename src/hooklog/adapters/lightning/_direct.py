@@ -33,7 +33,7 @@ class Direct:
             return
         number = self._number_of(call, level)
         if trainer is None:
-            Rows(module, None).write(level, {call.name: number})
+            Rows(module, None, self._reporter).write(level, {call.name: number})
             return
         monitored, on_bar, logged = _private.shown_metrics(trainer)
         monitored[call.name] = as_tensor(number)
@@ -43,7 +43,8 @@ class Direct:
             return
         logged[call.name] = as_tensor(number)
         run = _private.run_of(trainer)
-        (run.rows if run else Rows(module, trainer)).write(level, {call.name: number})
+        rows = run.rows if run else Rows(module, trainer, self._reporter)
+        rows.write(level, {call.name: number})
         if trainer.state.finished:  # nothing else will flush the loggers again
             for logger in trainer.loggers:
                 logger.finalize("success")
@@ -68,18 +69,10 @@ class Direct:
         return number
 
     def _reduced(self, call: Call, number: float) -> float:
-        size, group = call.batch_size(), call.option("sync_dist_group") or call.module.hooklog_group
+        group = call.option("sync_dist_group") or call.module.hooklog_group
         if group not in self._books:
             self._books[group] = new_logbook(call.module, group=group)
         book = self._books[group]
         with book.epoch("direct"), book.hook("training_step"):
-            book.log(
-                call.name,
-                number,
-                on_step=False,
-                on_epoch=True,
-                reduce=call.reduction,
-                weight=1 if size is None else size,
-                sync=call.sync_dist is not False,
-            )
+            book.log(call.name, number, on_step=False, on_epoch=True, **call.reducing)
         return book.results("direct")[call.name]

@@ -27,9 +27,9 @@ def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
     if call.option("logger") is False or not values:
         book.validator.resolve_current(on_step, on_epoch)
         return
-    size, validator = call.batch_size(), book.validator
+    validator = book.validator
     numbers = [name for name, value in values.items() if not is_torchmetric(value)]
-    if numbers and size is None and call.reduction == "mean":
+    if numbers and call.batch_size() is None and call.reduction == "mean":
         is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
         is_in_batch = validator.judge(validator.current, True, None).fault is None
         if is_for_epoch and is_in_batch:
@@ -39,11 +39,4 @@ def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
             )
             error = InvalidLogError(numbers[0], "batch_size", problem)
             validator.reporter.report(error, "All batches get the same weight.")
-    book.log_dict(
-        values,
-        on_step=on_step,
-        on_epoch=on_epoch,
-        reduce=call.reduction,
-        weight=1 if size is None else size,
-        sync=call.sync_dist is not False,
-    )
+    book.log_dict(values, on_step=on_step, on_epoch=on_epoch, **call.reducing)

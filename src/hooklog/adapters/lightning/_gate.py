@@ -9,12 +9,12 @@ from typing import Any
 import hooklog
 from hooklog import HookLogError, InvalidLogError, Levels, NoActiveHookError, Registry, Validator
 from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._call import Call, flattened, is_torchmetric
+from hooklog.adapters.lightning._call import Call, flattened
 from hooklog.adapters.lightning._direct import Direct
 from hooklog.adapters.lightning._errors import MixinError, also_instance_of
 from hooklog.adapters.lightning._installed import ROOTS, package_of, preset_of, torch
 from hooklog.adapters.lightning._run import Run
-from hooklog.integration import Hook, check_value, hook_name, key_names, printable
+from hooklog.integration import Hook, hook_name, key_names, printable
 
 # Not every HookLogError: one from a sink comes after the loggers have the value.
 _REFUSALS = (
@@ -101,28 +101,26 @@ class Gate:
     def log(self, module: Any, items: list[tuple[str, Any]], given: dict[str, Any]) -> None:
         """Log all of `items` or, if one is refused, none."""
         items = flattened(items) if self._takes_dicts else items
-        if not items:
-            return
         trainer, hook = _private.position_of(module)
         calls = [Call(name, value, given, module, trainer, hook) for name, value in items]
         try:
-            levels, rule = self._judge(calls[0]), self._table.get(hook)
-            is_collected = rule is not None and levels.on_step in rule["allowed_on_step"]
-            run = self._reducing_run(calls[0]) if is_collected else None
-            for call in calls:
-                call.check()
-                if run and len(calls) > 1:
-                    run.check(call, run.stage, levels)
-            for call in calls:
-                if is_collected:
-                    self._collect(run, call, levels)
-                else:
-                    self._bypass(call, levels)
+            if calls:
+                self._route(calls)
         except _REFUSALS as error:
             if self.reporter.on_violation == "raise":
                 raise also_instance_of(self._misconfiguration, error) from error.__cause__
             for call in calls:
                 self._salvage(call, error)
+
+    def _route(self, calls: list[Call]) -> None:
+        levels, rule = self._judge(calls[0]), self._table.get(calls[0].hook)
+        for call in calls:
+            call.check()
+        if rule and levels.on_step in rule["allowed_on_step"]:
+            self._collect(calls, levels)
+        else:
+            for call in calls:
+                self._bypass(call, levels)
 
     def _judge(self, call: Call) -> Levels:
         """Return the call's levels under the rule of the innermost hook."""
@@ -141,24 +139,26 @@ class Gate:
             self.reporter.report(fault, outcome)
         return levels
 
-    def _reducing_run(self, call: Call) -> Run | None:
-        """Return the run that reduces the value. If Lightning has to, say so once."""
-        run = _private.run_of(call.trainer) or self.connect(call.module, call.trainer)
-        if run.reduces and not _has_other_group(call):
-            return run
-        if obstacle := _OWN_GROUP if run.reduces else self._obstacle(call.module, call.trainer):
-            self.reporter.warn_once(obstacle)
-        return None
-
-    def _collect(self, run: Run | None, call: Call, levels: Levels) -> None:
-        """Have the value reduced over its step or epoch."""
-        if run is None:
-            self._pass_on(call, levels)
+    def _collect(self, calls: list[Call], levels: Levels) -> None:
+        """Have the values reduced over their step or epoch: by the run or else by Lightning."""
+        first = calls[0]
+        run = _private.run_of(first.trainer) or self.connect(first.module, first.trainer)
+        if not run.reduces or _has_other_group(first):
+            for call in calls:
+                self._pass_on(run, call, levels)
             return
-        run.log(call, levels)
-        if call.given.get("logger") and not run.trainer.loggers and call.name not in self._unheard:
+        for call in calls[1:]:  # the first is checked as it is logged
+            run.check(call, run.stage, levels)
+        for call in calls:
+            run.log(call, levels)
+            if call.given.get("logger") and not run.trainer.loggers:
+                self._tell_of_no_logger(call)
+
+    def _tell_of_no_logger(self, call: Call) -> None:
+        """Let Lightning give its own warning."""
+        if call.name not in self._unheard:
             self._unheard.add(call.name)
-            with _private.discarding_results(run.trainer):  # for Lightning's own warning
+            with _private.discarding_results(call.trainer):
                 self._log_natively(call, 0.0, logger=True, batch_size=1, add_dataloader_idx=False)
 
     def _bypass(self, call: Call, levels: Levels) -> None:
@@ -170,16 +170,18 @@ class Gate:
         if epoch_key and self._table.get(call.hook):
             # Monitors know a name that is logged at both levels by its plain name too.
             hidden = replace(call, given={**call.given, "logger": False, "prog_bar": False})
-            for part in (replace(call, name=epoch_key), hidden):
-                self._collect(self._reducing_run(call), part, Levels(on_step=False, on_epoch=True))
+            self._collect([replace(call, name=epoch_key), hidden], Levels(False, True))
             epoch_key = None
         if step_key:
             self._direct.deliver(replace(call, name=step_key), "step")
         if epoch_key:
             self._direct.deliver(replace(call, name=epoch_key), "epoch")
 
-    def _pass_on(self, call: Call, levels: Levels) -> None:
-        """Give Lightning only the options that were passed or must be: a base may have its own."""
+    def _pass_on(self, run: Run, call: Call, levels: Levels) -> None:
+        """Leave the value to Lightning, and say so once."""
+        if obstacle := _OWN_GROUP if run.reduces else self._obstacle(call.module, call.trainer):
+            self.reporter.warn_once(obstacle)
+        # Only what was passed or must be: a base class may have defaults of its own.
         module, given, rule = call.module, dict(call.given), self._table[call.hook]
         for option, is_on in levels._asdict().items():
             if given.get(option) is not None or is_on != rule[f"default_{option}"]:
@@ -199,15 +201,12 @@ class Gate:
 
     def _salvage(self, call: Call, error: HookLogError) -> None:
         """Warn of `error`, and deliver the value of the refused call as a summary."""
-        name, number = str(call.name), None
-        with suppress(InvalidLogError):
-            value = call.value.compute() if is_torchmetric(call.value) else call.value
-            number = check_value(name, value)
-        if number is None or _has_nowhere_to_deliver(call):
-            self.reporter.report(error, "Nothing is logged.")
-            return
-        self.reporter.report(error, "The value is delivered at once, as it is.")
-        self._direct.deliver(replace(call, name=name, value=float(number)), "summary")
+        outcome = "Nothing is logged."
+        if not _has_nowhere_to_deliver(call):
+            with suppress(InvalidLogError):
+                self._direct.deliver(replace(call, name=str(call.name)), "summary")
+                outcome = "The value is delivered at once, as it is."
+        self.reporter.report(error, outcome)
 
 
 def _has_other_group(call: Call) -> bool:

@@ -54,7 +54,7 @@ class Resume:
         self._lacks_values = False
         self._numbers: list[tuple[str, float, float]] = []
         # The saved `callback_metrics`. They wait until training goes on, or else a validation
-        # that Lightning 2.1 ends a second time would count twice for a monitor.
+        # that an older Lightning ends a second time would count twice for a monitor.
         self._monitored: dict[str, Any] = {}
         # An epoch that max_steps or should_stop cut short. A resumed run may go on with it.
         self._stopped_epoch: SavedEpoch | None = None
@@ -74,11 +74,10 @@ class Resume:
         epoch, is_repeat, self._is_validated = self._run.epochs["val"], self._is_validated, True
         if not epoch.is_partial:
             self._restore_monitors()
-        elif is_repeat:
-            self._excuse_monitors()
-        elif epoch.results:
+            return
+        self._excuse_monitors()
+        if (epoch.results or self._excused) and not is_repeat:
             self._run.reporter.warn_once(_LACKS_VALIDATION)
-            self._excuse_monitors()
 
     def end_batches(self) -> None:
         """The last training batch of an epoch is over."""
@@ -130,7 +129,7 @@ class Resume:
         """Return the state as the run ends, without waiting for any rank."""
         self._restore_monitors()
         epoch = self._loaded
-        if epoch and epoch.has_values and not (epoch.is_written or self._trainer.interrupted):
+        if epoch and epoch.keys and not (epoch.is_written or self._trainer.interrupted):
             self._run.reporter.warn(_LACKS_ROWS)
         return self._as_text(patience=None)
 
@@ -221,13 +220,13 @@ class Resume:
         is_repeated = is_undone and (batch is not None or not _private.is_last_batch(trainer))
         if is_repeated:
             epoch.in_validation = epoch.in_batch_end = False
-        self._take_over(epoch, is_over, is_repeated)
+        self._take_over(epoch, self._share_of(epoch, is_repeated), is_over)
         skipped = ["on_train_batch_end"] * epoch.in_batch_end + ["on_train_epoch_end"] * is_over
         self._carrier.resume(skipped=skipped)
         if not epoch.in_validation:
             self._monitored = {key: as_tensor(*it) for key, it in epoch.monitored.items()}
-            self._is_validated = trainer.validating and epoch.batch is None
-        elif not trainer.validating and (epoch.has_values or epoch.monitored):
+            self._is_validated = trainer.validating
+        elif not trainer.validating and (epoch.keys or epoch.monitored):
             run.reporter.warn_once(_LACKS_VALIDATION)
             self._excuse_monitors()
         if not trainer.validating:
@@ -238,11 +237,9 @@ class Resume:
             run.write_training_epoch(epoch.step, self._loaded_at_epoch)
             run.reset()
 
-    def _take_over(self, epoch: SavedEpoch, is_over: bool, is_repeated: bool) -> None:
+    def _take_over(self, epoch: SavedEpoch, values: Values, is_over: bool) -> None:
         """Load the saved values in place of those that the first hooks have logged again."""
         run = self._run
-        keys = [key for rank in epoch.ranks if rank for key in rank.series]
-        values = self._share_of(epoch, is_repeated)
         run.book.abandon()
         notes = self._carrier.load(values.logbook, discard=True) if values.logbook else {}
         run.book.begin_epoch("train")
@@ -250,12 +247,12 @@ class Resume:
         run.monitored = {it.monitor for it in monitors_of(self._trainer)}
         run.epochs.pop("train", None)
         run.epochs["train"].is_in_batches = not is_over
-        run.epochs["train"].unreduced[None] = {key.name: key for key in keys}
-        for key in keys:
+        for key in epoch.keys:
             run.keys.learn("train", key)
+            run.epochs["train"].unreduced[None][key.name] = key
         self._numbers = values.numbers
         self.metrics = MetricStates(run.module)
-        logged = tuple(f"{key.metric_attribute}." for key in keys)
+        logged = tuple(f"{key.metric_attribute}." for key in epoch.keys)
         for path, text in values.metrics.items():
             # The hook that would reset a Metric that is not logged is skipped with the epoch's end.
             if not is_over or f"{path}.".startswith(logged):

@@ -7,7 +7,7 @@ from hooklog import Record, Registry, Rule
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import flattened
 from hooklog.adapters.lightning._installed import ROOTS, package_of, torch
-from hooklog.integration import AdapterLogbook
+from hooklog.integration import AdapterLogbook, Reporter
 
 Level = Literal["step", "epoch", "summary"]
 
@@ -18,13 +18,14 @@ class Rows:
     Args:
         module: The LightningModule.
         trainer: Its Trainer. With None, only the sinks get the rows.
-        book: The run's logbook, which has the sinks. Outside a run there is none.
+        reporter: It says whether a sink's error is raised or warned of.
     """
 
-    def __init__(self, module: Any, trainer: Any, book: AdapterLogbook | None = None) -> None:
+    def __init__(self, module: Any, trainer: Any, reporter: Reporter) -> None:
         self._trainer = trainer
-        self._book = book or new_logbook(module, alone=True)
-        self._feeds_sinks = bool(module.hooklog_sinks) and _is_first_rank(module, trainer)
+        sinks, mode = module.hooklog_sinks, reporter.on_violation
+        self._book = new_logbook(module, sinks=sinks, on_violation=mode, alone=True)
+        self._feeds_sinks = bool(sinks) and _is_first_rank(module, trainer)
         stock = package_of(type(module)).callbacks  # type: ignore[union-attr]
         finders = stock.LearningRateFinder, stock.BatchSizeFinder
         self._finders = [it for it in getattr(trainer, "callbacks", ()) if isinstance(it, finders)]
@@ -83,9 +84,8 @@ def new_logbook(module: Any, **options: Any) -> AdapterLogbook:
     """A call has had its verdict before it reaches this logbook, so its rules allow all."""
     hooks = _private.native_table(package_of(type(module)))  # type: ignore[arg-type]
     rules = Registry(dict.fromkeys(hooks, Rule.step_default()))
-    packages, sinks = (*ROOTS, "torch"), module.hooklog_sinks
     options.setdefault("publish", lambda record: None)
-    return AdapterLogbook(rules, packages=packages, sinks=sinks, forwards=True, **options)
+    return AdapterLogbook(rules, packages=(*ROOTS, "torch"), **options)
 
 
 def _is_first_rank(module: Any, trainer: Any) -> bool:

@@ -76,7 +76,7 @@ class Run:
             alone=not self.is_distributed,
         )
         self.keys = LoggedKeys(reporter, self.is_distributed)
-        self.rows, self.shown = Rows(module, trainer, self.book), Shown(self)
+        self.rows, self.shown = Rows(module, trainer, reporter), Shown(self)
         self.epochs: defaultdict[str, Epoch] = defaultdict(Epoch)
         self.batch: _batches.Batch | None = None
         self.loader: int | None = None

@@ -23,7 +23,6 @@ class Shown:
     def __init__(self, run: "Run") -> None:
         self._run = run
         self.early = EarlyValues(run.book)
-        self._has_bar = self._bar_is_shared = False
         self.forget_steps()
 
     def forget_steps(self) -> None:
@@ -33,7 +32,6 @@ class Shown:
 
     def note(self, key: LoggedKey, value: Any, weight: float) -> None:
         """Note a new value."""
-        self._has_bar |= key.prog_bar
         if key.on_step:
             self._unshown.add(key)
         if self._run.is_distributed:
@@ -41,18 +39,18 @@ class Shown:
 
     def _note_for_other_ranks(self, key: LoggedKey, value: Any, weight: float) -> None:
         run = self._run
-        if not key.on_step:
-            if key.sync_dist and run.batch is None:
-                self.early.post(key, value, weight, step=None)
-            return
-        is_wanted = key.sync_dist or (run.monitored and run.monitored & key.names)
-        if is_wanted and run.stage == "train":
+        if self._is_shared(key) and run.stage == "train":
             self._unshared.add(key)
-            self._bar_is_shared |= key.prog_bar
             # A post for each call is slow, so only where checkpoints and users' schedulers decide.
             is_ending = run.batch and run.batch.is_ending
             if key.sync_dist is not False and (is_ending or not run.module.automatic_optimization):
                 self.early.post(key, value, weight, _private.logger_step(run.trainer))
+        elif key.sync_dist and not key.on_step and run.batch is None:
+            self.early.post(key, value, weight, step=None)
+
+    def _is_shared(self, key: LoggedKey) -> bool:
+        monitored = self._run.monitored
+        return key.on_step and bool(key.sync_dist or (monitored and monitored & key.names))
 
     def share(self) -> None:
         """Post the new shared values. All ranks do, since one alone may have logged a key."""
@@ -63,8 +61,8 @@ class Shown:
             self._unshared, self._has_unread_share = set(), True
 
     def update_progress_bar(self) -> None:
-        if self._has_bar:
-            self.update_steps(wait=self._bar_is_shared)
+        if keys := [key for key in self._run.keys.own if key.prog_bar]:
+            self.update_steps(wait=any(map(self._is_shared, keys)))
             self.show("epoch", self._run.own_epoch_values())
 
     def update(self) -> None:

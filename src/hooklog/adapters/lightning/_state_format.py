@@ -61,8 +61,9 @@ class SavedEpoch(BaseModel, defer_build=True):
     held_back: dict[str, tuple[int, float]] = Field(default={}, exclude=True)
 
     @property
-    def has_values(self) -> bool:
-        return any(rank and rank.series for rank in self.ranks)
+    def keys(self) -> list[LoggedKey]:
+        """The names that have an epoch value on some rank."""
+        return [key for rank in self.ranks if rank for key in rank.series]
 
 
 class Saved(BaseModel, defer_build=True):
