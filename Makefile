@@ -44,12 +44,14 @@ test-lowest: .venv/lowest-frameworks .venv/lowest-accelerate .venv/lowest-librar
 	PYTHONPATH=$(OVERLAYS)/lowest-frameworks $(PYTEST) -k '$(SKIP_NESTED)' \
 		tests/adapters tests/runs/test_keras_slow.py
 	PYTHONPATH=$(OVERLAYS)/lowest-accelerate $(PYTEST) -k accelerate \
-		tests/adapters/test_accelerate*.py tests/adapters/test_conformance.py
+		tests/adapters/test_accelerate.py tests/adapters/test_conformance.py \
+		tests/adapters/test_two_ranks.py
 	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(PYTEST) --ignore-glob='*_slow.py' tests/runs
 	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(BIN)/pytest -k tensorboard tests/sinks
 
-# The Keras tests on TensorFlow, with the newest Keras and with the lowest.
-KERAS_TESTS := -k 'keras and $(SKIP_NESTED)' tests/*/test_keras*.py tests/adapters/test_conformance.py
+# The tests that depend on Keras's back end, on TensorFlow, with the newest Keras and the lowest.
+KERAS_TESTS := -k keras tests/adapters/test_keras_back_ends.py tests/adapters/test_conformance.py \
+	tests/runs/test_keras_slow.py
 test-tensorflow: export KERAS_BACKEND := tensorflow
 test-tensorflow: .venv/tensorflow .venv/lowest-frameworks
 	PYTHONPATH=$(OVERLAYS)/tensorflow $(PYTEST) $(KERAS_TESTS)
