@@ -11,7 +11,7 @@ import lightning.pytorch as L
 import pytest
 import torch
 
-from hooklog import HookLogError, Registry
+from hooklog import HookLogError, HookLogWarning, Registry
 from hooklog._check.frameworks import LIGHTNING
 from hooklog.adapters.lightning import Preflight
 from tests.check.harness import found
@@ -46,34 +46,34 @@ def run_all_stages(model, callbacks, folder):
     trainer.predict(model, data)
 
 
-@pytest.mark.parametrize("title", SNIPPETS)
-def test_lightning_raises_just_where_a_snippet_is_marked(title, tmp_path):
-    model, callbacks = load(SNIPPETS[title], tmp_path)
-    if "# HL" in SNIPPETS[title]:
-        with pytest.raises(Exception, match=REFUSALS):
-            run_all_stages(model, callbacks, tmp_path)
-    else:
-        run_all_stages(model, [*callbacks, Preflight()], tmp_path)
-
-
-@pytest.mark.parametrize("title", SNIPPETS)
-def test_preflight_speaks_of_the_marked_snippets_and_no_others(title, tmp_path):
-    code = SNIPPETS[title]
-    model, callbacks = load(code, tmp_path)
+def said_by_preflight(code, folder):
+    """Its warnings and its error, in a run of all stages."""
+    model, callbacks = load(code, folder)
     said = []
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         try:
-            run_all_stages(model, [Preflight(), *callbacks], tmp_path)
-        except Exception as error:
-            said = [str(error)] * isinstance(error, HookLogError)
-    said += [str(it.message) for it in heard if it.category.__name__ == "HookLogWarning"]
+            run_all_stages(model, [Preflight(), *callbacks], folder)
+        except HookLogError as error:
+            said = [str(error)]
+        except Exception:
+            assert "# HL" in code
+    return said + [str(it.message) for it in heard if it.category is HookLogWarning]
+
+
+@pytest.mark.parametrize("title", SNIPPETS)
+def test_lightning_raises_and_preflight_speaks_just_where_a_snippet_is_marked(title, tmp_path):
+    code = SNIPPETS[title]
     mark = code.partition("# HL")[2][:3]
+    said = said_by_preflight(code, tmp_path)
     is_refused_first = mark == "004" or "optimizer_idx" in code  # by Lightning, as the run starts
     if mark and not is_refused_first:
         assert f"HL{mark}" in "".join(said)
     else:
         assert not said
+    if mark:
+        with pytest.raises(Exception, match=REFUSALS):
+            run_all_stages(*load(code, tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["LightningModule", "Callback"])

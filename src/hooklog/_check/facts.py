@@ -35,7 +35,7 @@ class Branch(NamedTuple):
     kind: BranchKind
     origin: object  # the same for all calls under this condition
     some_ranks: bool = False
-    is_test: bool = False  # an `if` or the like on something else, and no loop, `try` or decorator
+    is_test: bool = False  # an `if` or the like, but not on the rank or in an overridden `log`
 
 
 def run_together(a: Sequence[Branch], b: Sequence[Branch]) -> bool:

@@ -52,7 +52,7 @@ class LoggedKeys:
         self.step_keys: set[str] = set()  # the step values of a validation
         self.files: set[str] = set()  # where the calls stand
         self._exact: dict[str, list[Key]] = {}
-        self._partial: dict[str, list[Key]] = {}
+        self._partial: dict[str, list[Key]] = {}  # those with holes
         for trace in dict.fromkeys(traces):
             self.tracker_keys |= trace.tracker_keys
             self.files.update(link.place.path for call in trace.calls for link in call.path)
@@ -70,10 +70,9 @@ class LoggedKeys:
                 continue
             if is_lightning and key.stage == "validate" and key.level == "step":
                 self.step_keys.add(key.pattern)
-            elif HOLE in key.pattern:
-                self._partial.setdefault(key.pattern, []).append(key)
             else:
-                self._exact.setdefault(key.pattern, []).append(key)
+                table = self._partial if HOLE in key.pattern else self._exact
+                table.setdefault(key.pattern, []).append(key)
 
     @property
     def names(self) -> list[str]:
@@ -186,27 +185,26 @@ def _lightning_keys(call: LogCall) -> Iterator[Key]:
 def _logbook_keys(call: LogCall) -> Iterator[Key]:
     places = call.validator.registry.loop.places if call.validator else {}
     stages = [call.stage] if call.stage else list(places.get(call.hook or "", [None]))
-    has_default_levels = call.option("on_step") is None and call.option("on_epoch") is None
     for stage in stages:
         levels = _logbook_levels(replace(call, stage=stage))
-        if has_default_levels and type(call.value) is MetricValue:
-            yield Key(call.key, call, stage, "epoch")
-        elif levels is None or all(levels):
-            yield Key(call.key, call, stage, "epoch")
-            yield Key(f"{call.key}_epoch", call, stage, "epoch")
-        elif levels.on_epoch:
-            yield Key(call.key, call, stage, "epoch")
-        elif has_default_levels and call.value is UNKNOWN:
+        if levels.on_epoch:
+            names = [call.key, f"{call.key}_epoch"] if levels.on_step else [call.key]
+            yield from (Key(name, call, stage, "epoch") for name in names)
+        elif _has_default_levels(call) and call.value is UNKNOWN:
             yield Key(call.key, call, stage, obstacle=_MAYBE_A_METRIC)
         else:
             yield Key(call.key, call, stage, "step")
 
 
-def _logbook_levels(call: LogCall) -> Levels | None:
-    """The levels of a call, if they are known. Without rules, the stage gives the defaults."""
-    if call.levels is None and call.option("on_epoch") is False:
-        return Levels(True, False)
+def _has_default_levels(call: LogCall) -> bool:
+    return call.option("on_step") is None and call.option("on_epoch") is None
+
+
+def _logbook_levels(call: LogCall) -> Levels:
+    """The levels at which a call may log. Without rules, the stage gives the defaults."""
+    if _has_default_levels(call) and type(call.value) is MetricValue:
+        return Levels(False, True)
     has_no_rules = call.validator is not None and not call.validator.registry
-    if has_no_rules and call.stage == "train" and call.option("on_epoch") is None:
-        return Levels(True, False)
-    return call.levels
+    is_step_by_default = has_no_rules and call.stage == "train" and call.option("on_epoch") is None
+    is_step_only = is_step_by_default or call.option("on_epoch") is False
+    return call.levels or Levels(True, not is_step_only)

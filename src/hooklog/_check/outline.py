@@ -19,6 +19,9 @@ from hooklog._check.syntax import last_name
 Spot = tuple[int, int]  # a line and a column
 END: Spot = (sys.maxsize, 0)
 
+_SIMPLE = {ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr, ast.Delete, ast.Import}
+_SIMPLE |= {ast.ImportFrom, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef}
+_LEAVES = {ast.Name, ast.Constant, ast.Slice, ast.Load, ast.Store}
 _LOGGING_ERROR = re.compile(r"\w*Exception|(HookLog|Logging\w+|Level\w+)Error")
 
 
@@ -118,6 +121,8 @@ class Outline:
     def _statement(self, node: ast.stmt, guards: Guards) -> bool:
         """Add a statement. Returns whether the next one can be reached."""
         match node:
+            case _ if type(node) in _SIMPLE:
+                self._simple(node, guards)
             case ast.If(test, body, orelse):
                 self._expression(test, guards)
                 goes_on = self._arm(body, guards, GuardKind.TEST, test, True)
@@ -133,8 +138,6 @@ class Outline:
                 self._loop(node, guards)
             case _ if hasattr(node, "handlers"):  # `try`, with `except` or with `except*`
                 return self._try(node, guards)
-            case _:
-                self._simple(node, guards)
         return True
 
     def _exit(self, node: ast.stmt, guards: Guards) -> None:
@@ -145,25 +148,25 @@ class Outline:
 
     def _simple(self, node: ast.stmt, guards: Guards) -> None:
         match node:
-            case ast.Import(aliases) | ast.ImportFrom(_, aliases):
-                for alias in aliases:
-                    binding = Binding(end(node), alias, node, guards)
-                    self.bindings[syntax.bound_name(alias)].append(binding)
-            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
-                self.has_functions = True
-                self.bindings[name].append(Binding(end(node), ast.Name(name), node, guards))
             case ast.Assign(targets, value):
                 self._expression(node, guards)
                 for target in targets:
                     self._bind(Binding(end(node), target, value, guards))
+            case ast.Expr() | ast.Delete():
+                self._expression(node, guards)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                self.has_functions = True
+                self.bindings[name].append(Binding(end(node), None, node, guards))
+            case ast.Import(aliases) | ast.ImportFrom(_, aliases):
+                for alias in aliases:
+                    binding = Binding(end(node), alias, node, guards)
+                    self.bindings[syntax.bound_name(alias)].append(binding)
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self._simple(ast.copy_location(ast.Assign([target], value), node), guards)
             case ast.AugAssign(target, operator, value):
                 total = ast.BinOp(target, operator, value)
                 self._expression(total, guards)
                 self._bind(Binding(end(node), target, total, guards))
-            case ast.Expr() | ast.Delete():
-                self._expression(node, guards)
 
     def _bind(self, binding: Binding) -> None:
         for part in syntax.unpacked([binding.target]):
@@ -175,7 +178,8 @@ class Outline:
         span = _span(node.body)
         if isinstance(node, ast.While):
             self._expression(node.test, guards)
-            inner = (*guards, *(Guard(it, span, _unknown()) for it in _OF_WHILE))
+            inner = (*guards, Guard(GuardKind.LOOP, span, _unknown()))
+            inner += (Guard(GuardKind.DETOUR, span, _unknown()),)
         else:
             self._expression(node.iter, guards)
             is_left = {ast.Break, ast.Return} & set(map(type, syntax.statements(node.body)))
@@ -213,7 +217,12 @@ class Outline:
     def _expression(self, node: Any, guards: Guards) -> None:
         """Add what an expression holds, the inner parts first, as Python evaluates them."""
         kind = type(node)
-        if kind is ast.IfExp:
+        if kind in _LEAVES:
+            return
+        if kind is ast.Attribute:
+            self.attributes.add(node.attr)
+            self._expression(node.value, guards)
+        elif kind is ast.IfExp:
             self._expression(node.test, guards)
             for part, arm in ((node.body, True), (node.orelse, False)):
                 guard = Guard(GuardKind.TEST, _span([part]), node.test, arm)
@@ -249,21 +258,15 @@ class Outline:
 
     def _note(self, node: Any, guards: Guards) -> None:
         kind = type(node)
-        if kind is ast.Attribute:
-            self.attributes.add(node.attr)
-        elif kind is ast.Call or kind is ast.Subscript or kind is ast.Assign:
+        if kind in (ast.Call, ast.Subscript, ast.Assign):
             self.sites[node] = guards
-            for changed in syntax.changed_by(node):
-                if type(changed) is ast.Name:
-                    self.changes[changed.id].append((node, guards))
         elif kind is ast.NamedExpr:
             self._bind(Binding(end(node), node.target, node.value, guards))
         elif kind is ast.Yield or kind is ast.YieldFrom:
             self.runs_later = True
-
-
-_OF_WHILE = (GuardKind.LOOP, GuardKind.DETOUR)
-_AFTER = {ast.Return: GuardKind.TEST, ast.Raise: GuardKind.RAISE}
+        for changed in syntax.changed_by(node):
+            if type(changed) is ast.Name:
+                self.changes[changed.id].append((node, guards))
 
 
 def start(node: Any) -> Spot:
@@ -293,7 +296,8 @@ def _not_taken(way_out: ast.stmt, around: Guards, span: tuple[Spot, Spot]) -> Gu
             tests.append(_unknown())
         elif guard.kind is not GuardKind.WITH:
             tests.append(guard.test if guard.arm else ast.UnaryOp(ast.Not(), guard.test))
-    kind = _AFTER.get(type(way_out), GuardKind.DETOUR)
+    kinds = {ast.Return: GuardKind.TEST, ast.Raise: GuardKind.RAISE}
+    kind = kinds.get(type(way_out), GuardKind.DETOUR)
     return Guard(kind, span, ast.BoolOp(ast.And(), tests), arm=False)
 
 

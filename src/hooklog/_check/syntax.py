@@ -35,7 +35,8 @@ def body(function: Definition | ast.Lambda | ast.Module) -> list[ast.stmt]:
     """The statements of a function, a class or a file, without a docstring before them."""
     if isinstance(function, ast.Lambda):
         return [ast.copy_location(ast.Return(function.body), function.body)]
-    has_docstring = len(function.body) > 1 and ast.get_docstring(function, clean=False)
+    first = function.body[0] if len(function.body) > 1 else None
+    has_docstring = type(first) is ast.Expr and type(first.value) is ast.Constant
     return function.body[1:] if has_docstring else function.body
 
 
@@ -65,10 +66,11 @@ def parts(node: ast.AST) -> Iterable[ast.AST]:
         function = node.func.value if type(node.func) is ast.Attribute else node.func
         return function, *passed(node)
     if type(node) is ast.Assign:
-        return node.value, *(part for target in node.targets for part in parts(target))
-    if type(node) is ast.Attribute:
-        return (node.value,)
-    return () if type(node) in (ast.Name, ast.Constant) else ast.iter_child_nodes(node)
+        stores = (target for target in node.targets if type(target) is not ast.Name)
+        return node.value, *(part for target in stores for part in ast.iter_child_nodes(target))
+    if type(node) is ast.BinOp:  # the commonest, and `iter_child_nodes` is slow
+        return node.left, node.right
+    return ast.iter_child_nodes(node)
 
 
 def passed(node: ast.Call | ast.Assign) -> list[ast.expr]:
@@ -98,6 +100,8 @@ def changed_by(node: ast.AST) -> list[ast.expr]:
             return [_container(owner)]
         case ast.Assign(_, ast.Name() as alias):
             return [alias]
+        case ast.Tuple(items, ast.Load()) | ast.List(items, ast.Load()):
+            return items
     return []
 
 

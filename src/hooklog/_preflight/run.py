@@ -41,7 +41,6 @@ class LiveRun:
         module: Any,
         callbacks: Sequence[Any],
         *,
-        is_training: bool = True,
         follows_log: bool = False,
         parsed: dict[str, Any] | None = None,
     ) -> None:

@@ -44,9 +44,9 @@ def _finding(method: Function, passed: list[str]) -> CheckFinding:
 @cache
 def _arguments(kind: ClassKind | None, hook: str) -> list[str] | None:
     """What Lightning passes to a hook, as its data file writes it; None if that does not say."""
-    first = LIGHTNING.callback_arguments if kind is ClassKind.CALLBACK else ()
+    first = ("trainer", "pl_module") if kind is ClassKind.CALLBACK else ()
     for pattern, names in LIGHTNING.signatures.items():
-        if kind and re.fullmatch(pattern, hook) and LIGHTNING.has_hook(kind, hook):
+        if re.fullmatch(pattern, hook) and LIGHTNING.has_hook(kind, hook):
             return [*first, *re.findall(r"[\w?=]+", names)]
     return None
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 
 from hooklog._check.evaluator.values import is_constant
 from hooklog._check.facts import BranchKind, Facts, LogCall
-from hooklog._check.finding import CheckFinding, Skip
+from hooklog._check.finding import CheckFinding, Place, Skip
 from hooklog._check.frameworks import ClassKind
 from hooklog._core.errors import LevelNotAllowedError, LoggingForbiddenError, message_and_fix
 from hooklog._core.levels import NOWHERE
+from hooklog._core.validator import Validator
 
 
 def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
@@ -18,39 +19,43 @@ def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
     for call in facts.calls:
         finding = _refusal(call)
         if finding and call.condition is not BranchKind.CAUGHT:
-            is_shared = call.place in legal_somewhere or "forward" in (it.name for it in call.path)
-            if call.condition is BranchKind.IN_LOG:
-                yield Skip("call", call.place, "it is faulty, but the overridden `log` may drop it")
-            elif call.condition is BranchKind.IN_HELPER and is_shared:
-                why = (
-                    f"it is faulty in `{call.hook}`, but a condition may keep it from running there"
-                )
-                yield Skip("call", call.place, why)
-            else:
-                yield finding
+            doubt = _why_it_may_not_run(call, legal_somewhere)
+            yield Skip("call", call.place, doubt) if doubt else finding
         if (call.verdicts or call.place not in in_a_hook) and (unknown := _what_is_unknown(call)):
             yield Skip("call", call.place, unknown)
+
+
+def _why_it_may_not_run(call: LogCall, legal_somewhere: set[Place]) -> str | None:
+    """Why a faulty call is not reported, if a condition may be there to keep it from its hook."""
+    if call.condition is BranchKind.IN_LOG:
+        return "it is faulty, but the overridden `log` may drop it"
+    is_shared = call.place in legal_somewhere or any(it.name == "forward" for it in call.path)
+    if call.condition is BranchKind.IN_HELPER and is_shared:
+        return f"it is faulty in `{call.hook}`, but a condition may keep it from running there"
+    return None
 
 
 def _refusal(call: LogCall) -> CheckFinding | None:
     """The finding for a call that raises if it runs."""
     if call.cls and call.cls.kind is ClassKind.DATA_MODULE and call.hook:
         message = f"log() is not allowed in `{call.hook}`: a data module cannot log."
-        return call.finding(
-            "HL001", message, "Log it in a hook of the model, or of a callback, instead."
-        )
+        return call.finding("HL001", message, "Log it in a hook of the model or of a callback.")
     if isinstance(call.fault, LoggingForbiddenError):
         return call.finding("HL001", *message_and_fix(call.fault))
     if isinstance(call.fault, LevelNotAllowedError):
         return call.finding("HL002", *message_and_fix(call.fault))
-    if call.validator is None or call.levels != NOWHERE:
-        return None
+    return (
+        _goes_nowhere(call, call.validator) if call.validator and call.levels == NOWHERE else None
+    )
+
+
+def _goes_nowhere(call: LogCall, validator: Validator) -> CheckFinding:
     left_out = [option for option in ("on_step", "on_epoch") if call.option(option) is None]
     why = f" (`{left_out[0]}` is False by default in this hook)" if left_out else ""
     ways = [
         f"{option}=True"
         for option in left_out or ("on_epoch", "on_step")
-        if call.validator.judge(call.hook, **{option: True}, stage=call.stage)[1] is None
+        if validator.judge(call.hook, **{option: True}, stage=call.stage)[1] is None
     ]
     return call.finding(
         "HL003",

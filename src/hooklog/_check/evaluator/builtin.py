@@ -26,11 +26,7 @@ from hooklog._check.evaluator.values import (
 from hooklog._check.frameworks import Framework, framework_of
 
 _ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
-_PLACEHOLDERS = {
-    "<rank>": RANK,
-    "<counter>": COUNTER,
-    "<grad_norm>": External("<grad_norm>"),
-}
+_PLACEHOLDERS = {"<rank>": RANK, "<counter>": COUNTER, "<grad_norm>": External("<grad_norm>")}
 
 
 def from_data(value: object, framework: Framework) -> Value:
@@ -63,7 +59,8 @@ def item(owner: Value, key: Value) -> Value:
         return owner.get(key, UNKNOWN)
     if type(owner) is tuple and type(key) is int and -len(owner) <= key < len(owner):
         return owner[key]
-    return owner if isinstance(owner, values.Class | External) else UNKNOWN
+    is_imported = type(owner) is External and not owner.name.startswith("<")
+    return owner if is_imported or isinstance(owner, values.Class) else UNKNOWN
 
 
 def combine(left: Value, op: type[ast.operator], right: Value) -> Value:

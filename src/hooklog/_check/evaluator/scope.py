@@ -205,11 +205,14 @@ class Scope(Expressions):
             return UNKNOWN
         if type(value) in (DictValue, tuple) and self.outline.has_functions:
             return UNKNOWN if self.source.changes(name) else value
-        if type(value) in (DictValue, tuple, values.RegistryValue):
-            for node, guards in self.outline.changes.get(name, ()):
-                if since < end(node) <= at:
-                    for scope, is_certain in self._ways_before(at, guards):
-                        value = scope._changed(value, node, is_certain)
+        if type(value) not in (DictValue, tuple, values.RegistryValue):
+            return value
+        for node, guards in self.outline.changes.get(name, ()):
+            if since < end(node) <= at:
+                for scope, is_certain in self._ways_before(at, guards):
+                    value = scope._changed(value, node, is_certain)
+            elif _comes_round(guards, since, at) and type(value) is not values.RegistryValue:
+                return UNKNOWN
         return value
 
     def _choices(self, name: str, at: Spot) -> tuple[list[Value], Spot]:
@@ -228,10 +231,8 @@ class Scope(Expressions):
                 break
         else:
             found += [self.parameters[name]] if name in self.parameters else []
-        # A later statement may have set it in the previous round of a loop.
-        for guard in bindings[count].guards if count < len(bindings) else ():
-            if guard.kind is GuardKind.LOOP and guard.holds_at(at) and since < guard.span[0]:
-                found.append(UNKNOWN)
+        if count < len(bindings) and _comes_round(bindings[count].guards, since, at):
+            found.append(UNKNOWN)
         return found, since
 
     def _ways_before(self, at: Spot, guards: Sequence[Guard]) -> Iterator[tuple["Scope", bool]]:
@@ -250,10 +251,15 @@ class Scope(Expressions):
                 return around._bound(binding, name)
         if isinstance(origin, ast.Import | ast.ImportFrom):
             return self.home.imported(origin, binding.target)
-        if not isinstance(origin, Guard):
-            return _unpack(binding.target, self.visit(origin), name)
-        manager = self.visit(origin.test) if origin.kind is GuardKind.WITH else None
-        return manager if type(manager) is LogbookValue else UNKNOWN
+        if isinstance(origin, ast.stmt):
+            return self.visit(origin)
+        if isinstance(origin, Guard):
+            manager = self.visit(origin.test) if origin.kind is GuardKind.WITH else None
+            return manager if type(manager) is LogbookValue else UNKNOWN
+        value = _unpack(binding.target, self.visit(origin), name)
+        # A dict or a list with a second name may change under that one.
+        is_shared = type(origin) is ast.Name and type(value) in (DictValue, tuple)
+        return UNKNOWN if is_shared else value
 
     def _changed(self, value: Value, node: ast.AST, is_certain: bool) -> Value:
         """A dict, a list or a registry after a statement or a call that may change it."""
@@ -401,6 +407,12 @@ class Scope(Expressions):
         if returned and not scope.outline.runs_later:
             situation.results[key] = reduce(values.join, returned)
         return situation.results[key]
+
+
+def _comes_round(guards: Sequence[Guard], since: Spot, at: Spot) -> bool:
+    """Whether later code under these guards may have run between two spots, in a loop."""
+    loops = (guard for guard in guards if guard.kind is GuardKind.LOOP)
+    return any(loop.holds_at(at) and since < loop.span[0] for loop in loops)
 
 
 def _unpack(target: ast.expr, value: Value, name: str) -> Value:

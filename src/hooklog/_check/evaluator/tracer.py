@@ -14,7 +14,6 @@ from hooklog._check.evaluator.scope import MAX_WORK, Scope, Situation, Undecided
 from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.values import (
     HOLE,
-    MISSING,
     TRAINER,
     UNKNOWN,
     Arguments,
@@ -117,16 +116,11 @@ class Tracer:
     def holds_for(self, other: Class) -> bool:
         """Whether the method would give the same trace in another class that inherits it."""
         used = self.trace.visited | {function.node for function, _ in self.situation.results}
-
-        def effect(cls: Class, name: str, after: Class | None) -> Value:
-            found = MISSING if after else cls.attribute(name)
-            found = cls.member(name, after) if found is MISSING else found
-            return UNKNOWN if found is MISSING else found
-
         for cls, name, after in self.situation.looked_up:
             if cls is not self.cls:
                 continue
-            mine, theirs = effect(cls, name, after), effect(other, name, after)
+            mine = cls.on_instance(name, after)
+            theirs = other.on_instance(name, after)
             if type(mine) is type(theirs) is Function and mine.node not in used:
                 if mine is not theirs and self.context.summaries.may_log(theirs):
                     return False
@@ -140,10 +134,8 @@ class Tracer:
         passed: list[Value] = []
         if cls and "staticmethod" not in function.decorators:
             passed.append(Instance(cls.kind, cls))
-        if cls and cls.kind is ClassKind.CALLBACK and self.trace.hook:
-            passed += [
-                TRAINER if it == "trainer" else module for it in framework.callback_arguments
-            ]
+        if cls and cls.kind is ClassKind.CALLBACK and self.trace.hook and framework.log:
+            passed += [TRAINER, module] if framework is LIGHTNING else [module]
         named = {"logbook": LogbookValue()} if framework.uses_logbook else {}
         scope = Scope.of_call(function, Arguments(tuple(passed), named, False), self.situation)
         if "batch_idx" in scope.parameters:
@@ -204,9 +196,7 @@ class Tracer:
         match node:
             case ast.Call():
                 return self._action_at_call(scope, node)
-            case ast.Subscript(owner) | ast.Assign([ast.Subscript(owner)]) if _is_metrics(
-                _peek(scope, owner)
-            ):
+            case ast.Subscript(it) | ast.Assign([ast.Subscript(it)]) if _is_metrics(scope, it):
                 return self._use_metrics
             # What is stored in an object may be used by any code, but for a known logbook.
             case ast.Assign([ast.Attribute() | ast.Subscript() as target, *_], value):
@@ -285,12 +275,11 @@ class Tracer:
         function = values.force(function)
         if type(function) is not Function:
             self._hand_on(scope, node, here)
+            return
         # A home-made trainer calls its own hooks, and each is followed as the hook that it is.
-        elif not (function.owner and self._is_own_hook(function.name)):
+        is_own_hook = self.framework.is_home_made and self.context.has_rule(function.name)
+        if not (function.owner and is_own_hook):
             self._enter(function, given, scope.source.link(function.name, node), here)
-
-    def _is_own_hook(self, name: str) -> bool:
-        return self.framework.is_home_made and self.context.has_rule(name)
 
     def _enter(self, function: Function, given: Arguments, link: Link, here: _Position) -> None:
         """Go through a helper that is called at `link`."""
@@ -325,12 +314,15 @@ class Tracer:
             own_api.register(scope.visit(node.func.value), given, is_certain=not here.branches)
         elif name in self.framework.log and (name == "log_dict" or len(syntax.passed(node)) > 1):
             self.trace.other_keys.add(pattern_of(first))  # its owner may be the module
-        # A home-made trainer calls the hooks of its callbacks, which are followed as such.
-        calls_a_hook = (
-            self._is_own_hook(name) if owner else here.is_named and self.context.validator
-        )
-        if self.trace.hook or not calls_a_hook:
+        if not self._calls_a_callback(node, here):
             self._hand_on(scope, node, here)
+
+    def _calls_a_callback(self, node: ast.Call, here: _Position) -> bool:
+        """Whether a home-made trainer calls a callback's hook here, which is followed as such."""
+        if self.trace.hook or not self.framework.is_home_made or not self.context.validator:
+            return False
+        is_method = isinstance(node.func, ast.Attribute)
+        return self.context.has_rule(syntax.last_name(node.func)) if is_method else here.is_named
 
     def _hand_on(self, scope: Scope, node: Any, here: _Position) -> None:
         """Code that is not followed gets values, and may call them or log with them."""
@@ -350,9 +342,7 @@ class Tracer:
         key, value = (given.get(at + 1, name) for at, name in enumerate(method.first_two))
         table = DictValue().put(key, value)
         if method.takes_dict:
-            is_collection = type(key) is MetricValue and key.members
-            members = DictValue(dict.fromkeys(key.members, MetricValue())) if is_collection else key
-            table = values.merged(members)
+            table = values.merged(key.as_dict() if type(key) is MetricValue else key)
             if not table.exact:  # it may lack any of these keys
                 call.branches += (Branch(BranchKind.LIKELY, table),)
         # A test of the value's type may lie among the conditions, so only a literal counts there.
@@ -391,15 +381,15 @@ class Tracer:
 
     def _place(self, call: LogCall, here: _Position) -> None:
         """Tell a call its hook and its stage, and whether these may run without it."""
-        rules = call.validator.registry if call.validator else None
-        if (here.is_named and call.framework is LOGBOOK) or (rules and str(here.hook) in rules):
+        rules = call.validator.registry if call.validator else Registry()
+        if str(here.hook) in rules or (here.is_named and call.framework is LOGBOOK):
             call.hook, call.stage = here.hook, here.hook_stage
         # Where the rules have stages, any hook may begin an epoch.
-        if rules is not None and not rules.loop.places and not self._loose_epochs:
+        if call.validator and not rules.loop.places and not self._loose_epochs:
             call.stage = call.stage or here.epoch_stage
         if call.hook or call.stage or self._begun_under is not None:
             inner = set(here.branches[here.outer_branches :]) - set(self._begun_under or ())
-            call.is_under_a_test = any(it.is_test and it.kind < BranchKind.IN_LOG for it in inner)
+            call.is_under_a_test = any(it.is_test for it in inner)
 
     def _call_logbook(self, scope: Scope, node: ast.Call, here: _Position) -> None:
         """Note a call of a logbook's method that does not log."""
@@ -441,7 +431,9 @@ def _branch(scope: Scope, guard: Guard, kind: BranchKind) -> Branch | None:
         case GuardKind.TEST | GuardKind.DETOUR:
             if values.splits_ranks(scope.visit(guard.test), guard.arm):
                 return Branch(BranchKind.IN_HOOK, origin, some_ranks=True)
-            return Branch(kind, origin, is_test=guard.kind is GuardKind.TEST)
+            return Branch(
+                kind, origin, is_test=guard.kind is GuardKind.TEST and kind < BranchKind.IN_LOG
+            )
         case GuardKind.CAUGHT:
             return Branch(BranchKind.CAUGHT, origin)
         case GuardKind.LOOP | GuardKind.WITH:
@@ -456,8 +448,9 @@ def _is_closure(value: Value) -> bool:
     return bool(is_function) and not isinstance(value.outer.node, ast.Module)
 
 
-def _is_metrics(value: Value) -> bool:
-    """Whether a value is the dict that Lightning's monitors read."""
+def _is_metrics(scope: Scope, node: ast.expr) -> bool:
+    """Whether an expression is the dict that Lightning's monitors read."""
+    value = _peek(scope, node)
     return type(value) is External and value.name.endswith("callback_metrics")
 
 

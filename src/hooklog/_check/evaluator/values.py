@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, Protocol
 
 from hooklog._check import syntax
@@ -182,6 +183,10 @@ class MetricValue:
         """An attribute. These two methods give what calling the metric gives."""
         return self if name in ("compute", "forward") else UNKNOWN
 
+    def as_dict(self) -> Value:
+        """The members by their keys, if it is a collection."""
+        return DictValue(dict.fromkeys(self.members, MetricValue())) if self.members else UNKNOWN
+
 
 class Home(Protocol):
     """The file of a piece of code, which has the names that the code does not set itself."""
@@ -210,12 +215,12 @@ class Function:
         decorators = getattr(node, "decorator_list", ())
         self.decorators = [syntax.dotted(getattr(it, "func", it)) for it in decorators]
 
-    @property
+    @cached_property
     def is_wrapped(self) -> bool:
         """Whether a decorator may change when it is called, or with which arguments."""
         return not all(map(_PLAIN_DECORATOR.fullmatch, self.decorators))
 
-    @property
+    @cached_property
     def is_opaque(self) -> bool:
         """Whether its body does not tell what a call does: it is wrapped, or left to a subclass."""
         is_abstract = isinstance(syntax.body(self.node)[0], ast.Raise)
@@ -230,8 +235,8 @@ class Function:
     @property
     def is_conditional(self) -> bool:
         """Whether it is defined under an `if` or the like."""
-        *_, around, _ = None, *self.source.around(self.node.lineno)
-        return around is not None and self.node not in around.body
+        parents = self.source.around(self.node.lineno)[:-1]
+        return bool(parents) and self.node not in parents[-1].body
 
     @property
     def head(self) -> Link:
@@ -262,6 +267,12 @@ class Class(ABC):
     @abstractmethod
     def attribute(self, name: str) -> Value:
         """What an instance holds as `name`; MISSING if that is up to the class."""
+
+    def on_instance(self, name: str, after: "Class | None" = None) -> Value:
+        """The attribute, or else the member; UNKNOWN if there is neither."""
+        found = MISSING if after else self.attribute(name)
+        found = self.member(name, after) if found is MISSING else found
+        return UNKNOWN if found is MISSING else found
 
 
 @dataclass(frozen=True)
@@ -344,4 +355,7 @@ def text_of(pattern: str) -> str | Pattern:
 
 def matches(pattern: str, text: str) -> bool:
     """Whether filling the holes of `pattern` can give `text`."""
+    parts = pattern.split(HOLE)
+    if not (text.startswith(parts[0]) and text.endswith(parts[-1])):
+        return False  # which spares most patterns a regex
     return fnmatchcase(text, glob.escape(pattern).replace(HOLE, "*"))

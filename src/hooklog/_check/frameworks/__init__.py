@@ -64,7 +64,6 @@ class Framework:
     successors: Mapping[str, str] = field(default_factory=dict)  # of the hooks that were removed
     refused_hooks: Collection[str] = ()  # removed hooks that a module may not even have
     signatures: Mapping[str, str] = field(default_factory=dict)  # by a pattern of hooks
-    callback_arguments: Collection[str] = ()  # what each hook of a callback is given first
     log: Mapping[str, LogMethod] = field(default_factory=dict)  # the logging methods of a module
     reductions: Reductions = field(default_factory=Reductions)
     monitor_classes: Collection[str] = ()
@@ -147,7 +146,7 @@ def is_lightning_1(hooks: Collection[str]) -> bool:
 @cache
 def home_made(log: str = "log") -> Framework:
     """The framework of a user's own trainer, whose logging method is called `log`."""
-    return Framework("The trainer", callback_arguments=["module"], log={log: LogMethod()})
+    return Framework("The trainer", log={log: LogMethod()})
 
 
 def framework_of(name: str) -> Framework | None:

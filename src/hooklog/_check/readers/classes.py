@@ -106,8 +106,9 @@ class SourceClass(Class):
         """What `@guard(...)` or `hooklog_registry` names as its rules; MISSING if nothing does."""
         if self._guarded and self._guarded._guard:
             return self._guarded._guard.get(0, "registry")
-        held = self.attribute("hooklog_registry")
-        return self.member("hooklog_registry") if held is MISSING else held
+        name = "hooklog_registry"
+        is_set = self.attribute(name) is not MISSING or self.member(name) is not MISSING
+        return self.on_instance(name) if is_set else MISSING
 
     @cached_property
     def _own_members(self) -> dict[str, Value]:

@@ -81,10 +81,7 @@ class ConfigFile:
         work = [(node, top, "") for node in documents]
         for node, keys, cls in work:  # grows while it is read
             if isinstance(node, yaml.CollectionNode) and id(node) not in blocks:
-                if isinstance(node, yaml.MappingNode):
-                    children = {key.value: it for key, it in node.value if key.id == "scalar"}
-                else:
-                    children = {str(index): it for index, it in enumerate(node.value)}
+                children = _children(node)
                 entries = {key: it for key, it in children.items() if it.id == "scalar"}
                 cls = next((entries[key].value for key in _CLASS_KEYS if key in entries), cls)
                 blocks[id(node)] = Block(keys, entries, cls)
@@ -105,26 +102,28 @@ class ConfigFile:
     def monitors(self, signs: Signs) -> Iterator[tuple[Block, Monitor]]:
         """The monitors, and the other settings that are named like one, each with its block."""
         for block in self.blocks_with("|".join(["(?i)monitor", *signs.words])):
-            for monitor in self._monitors_in(block, signs):
-                yield block, monitor
+            # LightningCLI also takes the bare name of a class.
+            cls = block.cls if "." in block.cls else f"lightning.{block.cls}"
+            options: dict[Any, Value] = {key: _value(it) for key, it in block.entries.items()}
+            if is_monitor_class(External(cls)):
+                keys = [key for key in ("monitor", *_CLASS_KEYS) if key in options][:1]
+                found = [monitor_of(cls, options, self._link(block.entries[key])) for key in keys]
+            else:
+                found = [self._setting(key, block, options, signs) for key in options]
+            yield from ((block, monitor) for monitor in found if monitor)
 
-    def _monitors_in(self, block: Block, signs: Signs) -> Iterator[Monitor]:
-        entries = block.entries
-        options: dict[Any, Value] = {key: _value(node) for key, node in entries.items()}
-        # LightningCLI also takes the bare name of a class.
-        cls = block.cls if "." in block.cls else f"lightning.{block.cls}"
-        is_monitor = is_monitor_class(External(cls))
-        named_at = [entries[key] for key in ("monitor", *_CLASS_KEYS) if key in entries]
-        if is_monitor and named_at and (it := monitor_of(cls, options, self._link(named_at[0]))):
-            yield it
-        for key, node in () if is_monitor else entries.items():
-            if key in signs.options and options[key]:
-                yield not_checked(signs.options[key], self._link(node))
-            elif signs.settings and key == "monitor" and options[key] is UNKNOWN:
-                yield unknown_key(self._link(node))
-            elif signs.settings and SETTING.fullmatch(key) and type(options[key]) is str:
-                mode = options.get("mode") if key == "monitor" else None
-                yield setting(node.value, self._link(node), mode)
+    def _setting(
+        self, key: str, block: Block, options: dict[str, Value], signs: Signs
+    ) -> Monitor | None:
+        value = options[key]
+        if value and (other := signs.other_framework(key)):
+            return not_checked(other, self._link(block.entries[key]))
+        if not signs.settings or not SETTING.fullmatch(key):
+            return None
+        link = self._link(block.entries[key])
+        if type(value) is str:
+            return setting(value, link, options.get("mode") if key == "monitor" else None)
+        return unknown_key(link) if key == "monitor" and value is UNKNOWN else None
 
     def overrides(self, option: str) -> list[str]:
         """The keys under which it sets an option of a monitor whose class another file names."""
@@ -142,6 +141,12 @@ class ConfigFile:
         """The dotted names of the classes that it gives as a model or as a callback."""
         blocks = [it for it in self.blocks_with("|".join(_CLASS_KEYS)) if "." in it.cls]
         return [it.cls for it in blocks if it.keys[-1] in _MODEL_KEYS or "callbacks" in it.keys]
+
+
+def _children(node: Any) -> dict[str, Any]:
+    if isinstance(node, yaml.MappingNode):
+        return {key.value: it for key, it in node.value if key.id == "scalar"}
+    return {str(index): it for index, it in enumerate(node.value)}
 
 
 def _value(node: Any) -> Value:

@@ -40,21 +40,15 @@ class ClassReader:
         """Those of its hooks, of the methods they do not reach, and of those used as values."""
         traces = list(self.hook_traces)
         visited = {node for trace in traces for node in trace.visited}
-        reached = []
-        for name, method in self.cls.methods.items():
-            if name in self.hooks or not self._may_log(name):
-                continue
-            if method.node in visited:
-                reached.append(name)
-            else:
+        others = [it for it in self.cls.methods if it not in self.hooks and self._may_log(it)]
+        for name in others:
+            if self.cls.methods[name].node not in visited:
                 traces.append(self._trace(name, None))
                 visited |= traces[-1].visited
-        taken = {name for trace in traces for name in trace.taken}
+        taken = {pattern for trace in traces for pattern in trace.taken}
         patterns = [it for it in taken if HOLE in it]
-        for name in reached:
-            if name in taken or any(matches(pattern, name) for pattern in patterns):
-                traces.append(self._trace(name, None))
-        return traces
+        used = [it for it in others if it in taken or any(matches(p, it) for p in patterns)]
+        return list(dict.fromkeys([*traces, *(self._trace(name, None) for name in used)]))
 
     def _may_log(self, name: str) -> bool:
         method = self.cls.methods[name]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from hooklog._check.facts import Facts, MonitorCall, run_together
-from hooklog._check.finding import Skip, display_path
+from hooklog._check.finding import Place, Skip, display_path
 from hooklog._check.frameworks import LOGBOOK
 from hooklog._check.keys import LoggedKeys, SourceMonitor
 from hooklog._check.readers.python import PythonReader
@@ -17,38 +17,36 @@ def logbook_monitors(
 ) -> Iterator[SourceMonitor | Skip]:
     """Each call of a logbook's `monitor`, and each other call that looks like one."""
     reached = {call.link.place for trace in facts.traces for call in trace.monitors}
-    for file in python.files:
-        for node in file.source.calls("monitor"):
-            options = {word.arg for word in node.keywords}
-            is_lookalike = "stage" in options or (None in options and python.imports("hooklog"))
-            place = file.source.place(node.lineno, node.col_offset)
-            if is_lookalike and place not in reached:
-                yield Skip("monitor", place, "the logbook that it belongs to is not known")
-    if not reached:
-        return
-    keys = LoggedKeys(LOGBOOK, facts.traces)
+    for place in set(_lookalikes(python)) - reached:
+        yield Skip("monitor", place, "the logbook that it belongs to is not known")
+    keys = LoggedKeys(LOGBOOK, facts.traces if reached else ())
     for trace in facts.traces:
-        earlier: dict[str, list[tuple[MonitorCall, Watch]]] = defaultdict(list)  # by key
+        earlier: dict[object, list[tuple[MonitorCall, Watch]]] = defaultdict(list)
         for call in trace.monitors:
             if type(call.key) is not str or type(call.stage) is not str:
                 yield Skip("monitor", call.link.place, "its key or stage is only known at run time")
                 continue
             watch = logbook_watch(call.key, call.stage, call.mode)
-            monitor = SourceMonitor(watch, call.link, keys=keys)
-            monitor.rivals = [it for other, it in earlier[call.key] if _run_together(call, other)]
+            others = earlier[call.book, call.key]
+            rivals = [it for other, it in others if run_together(call.branches, other.branches)]
+            others.append((call, watch))
+            monitor = SourceMonitor(watch, call.link, rivals=rivals, keys=keys)
             monitor.unseen_code = _unseen(call, keys, python)
             monitor.meant = typos.meant_by(monitor)
-            earlier[call.key].append((call, watch))
             yield monitor
+
+
+def _lookalikes(python: PythonReader) -> Iterator[Place]:
+    for file in python.files:
+        for node in file.source.calls("monitor"):
+            options = {word.arg for word in node.keywords}
+            if "stage" in options or (None in options and python.imports("hooklog")):
+                yield file.source.place(node.lineno, node.col_offset)
 
 
 def logbook_watch(key: str, stage: str, mode: object) -> Watch:
     """The fact of `Logbook.monitor(key, stage=stage, mode=mode)`."""
     return Watch(f"Stage `{stage}`", key, mode, stage, level="epoch")
-
-
-def _run_together(one: MonitorCall, other: MonitorCall) -> bool:
-    return one.book is other.book and run_together(one.branches, other.branches)
 
 
 def _unseen(call: MonitorCall, keys: LoggedKeys, python: PythonReader) -> str:

@@ -3,13 +3,13 @@
 import ast
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, TypeGuard
 
 from hooklog._check.evaluator.scope import Scope
 from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Link, Skip
-from hooklog._check.frameworks import LIGHTNING, ClassKind, Framework, framework_of
+from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, ClassKind, Framework, framework_of
 from hooklog._check.keys import SourceMonitor
 from hooklog._check.outline import Guards
 from hooklog._check.readers.classes import SourceClass
@@ -27,6 +27,7 @@ _STEP_OPTIONS = (
     "divergence_threshold",
 )
 _Given = dict[str | None, ast.expr]  # None stands for further options, as after `**`
+_Node = ast.Call | ast.Dict
 Monitor = SourceMonitor | Skip
 
 
@@ -35,7 +36,12 @@ class Signs(NamedTuple):
 
     words: list[str]  # the frameworks' monitor classes and options, and the project's subclasses
     settings: bool  # whether a setting that is named like a monitor counts
-    options: Mapping[str, Framework]  # each makes a monitor of another framework than Lightning
+    imports: Callable[..., bool]  # whether the project imports one of some packages
+
+    def other_framework(self, option: str) -> Framework | None:
+        """The framework other than Lightning whose monitor an option of this name makes."""
+        found = (it for it in FRAMEWORKS if option in it.monitor_options)
+        return next((it for it in found if self.imports(*it.packages)), None)
 
 
 def is_monitor_class(cls: Value) -> bool:
@@ -85,43 +91,42 @@ def setting(key: str, link: Link, mode: Value = None) -> SourceMonitor:
 
 def monitors_in(file: Scope, signs: Signs) -> Iterator[tuple[int, Monitor]]:
     """The monitors of a file with their lines, and then the other settings named like one."""
-    names = list(signs.words)
-    for node in file.source.nodes_near("onitor", "ONITOR", *names):
-        if isinstance(node, ast.alias) and node.asname and node.name in signs.words:
-            names.append(node.asname)
+    nodes = file.source.nodes_near("onitor", "ONITOR", *signs.words)
+    aliases = [it.asname for it in nodes if isinstance(it, ast.alias) and it.name in signs.words]
+    names = [*signs.words, *filter(None, aliases)]
     nodes = file.source.nodes_near("onitor", "ONITOR", *names)
+    made = dict(_made(nodes, names, file))
+    known = {node: it for node, it in made.items() if isinstance(it, SourceMonitor)}
+    _add_rivals(known, file)
+    yield from ((node.lineno, monitor) for node, monitor in made.items() if monitor)
 
-    made: dict[ast.expr, SourceMonitor] = {}
-    taken: set[ast.expr] = set()  # the options of monitors, which are no further settings
-    for node in nodes:
-        if not isinstance(node, ast.Call | ast.Dict):
-            continue
-        if cls := _monitor_class(node, names, file):
-            monitor = _callback(cls, node, file)
-        elif _is_scheduler(node, file):
-            monitor = _scheduler(node, file)
-        else:
-            continue
-        taken.update(_given(node).values())
-        if isinstance(monitor, SourceMonitor):
-            made[node] = monitor
-        if monitor:
-            yield node.lineno, monitor
-    _add_rivals(made, file)
-    keys = {monitor.key for monitor in made.values()}
+    # A setting does not count if it is an option of one of those, or repeats the key of one.
+    taken = {value for node in made for value in _given(node).values()}
+    keys = {monitor.key for monitor in known.values()}
     for node in nodes:
         for name, value in named_values(node):
-            repeats_a_monitor = value in taken or getattr(value, "value", None) in keys
-            if not repeats_a_monitor and (found := _setting(node, name, value, signs, file)):
+            is_repeat = value in taken or getattr(value, "value", None) in keys
+            if not is_repeat and (found := _setting(node, name, value, signs, file)):
                 yield value.lineno, found
+
+
+def _made(
+    nodes: list[ast.AST], names: list[str], file: Scope
+) -> Iterator[tuple[_Node, Monitor | None]]:
+    """Each node that makes a monitor class or names a scheduler, with its monitor if it has one."""
+    for node in nodes:
+        if isinstance(node, ast.Call) and (cls := _monitor_class(node, names, file)):
+            yield node, _callback(cls, node, file)
+        elif isinstance(node, _Node) and _is_scheduler(node, file):
+            yield node, _scheduler(node, file)
 
 
 def _setting(
     node: ast.AST, name: str, value: ast.expr, signs: Signs, file: Scope
 ) -> Monitor | None:
     """The monitor that a value may be for, which `node` gives to something of this name."""
-    if name in signs.options and file.value(value):
-        return not_checked(signs.options[name], file.source.link(name, value))
+    if (other := signs.other_framework(name)) and file.value(value):
+        return not_checked(other, file.source.link(name, value))
     if not signs.settings or not SETTING.fullmatch(name):
         return None
     if key := "".join(strings([value])):
@@ -134,7 +139,7 @@ def _setting(
     return None
 
 
-def _add_rivals(monitors: dict[ast.expr, SourceMonitor], file: Scope) -> None:
+def _add_rivals(monitors: dict[_Node, SourceMonitor], file: Scope) -> None:
     """Tell each monitor of the earlier ones in its function that can be in the same run."""
     if len({monitor.watch.mode == "max" for monitor in monitors.values()}) < 2:
         return
@@ -154,17 +159,15 @@ def _add_rivals(monitors: dict[ast.expr, SourceMonitor], file: Scope) -> None:
         earlier[function, monitor.key].append((monitor.watch, guards))
 
 
-def _given(node: ast.Call | ast.Dict) -> _Given:
+def _given(node: _Node) -> _Given:
     if isinstance(node, ast.Call):
         return {word.arg: word.value for word in node.keywords}
     keys = [str(key.value) if isinstance(key, ast.Constant) else None for key in node.keys]
     return dict(zip(keys, node.values, strict=True))
 
 
-def _monitor_class(node: ast.Call | ast.Dict, names: list[str], file: Scope) -> Value:
+def _monitor_class(node: ast.Call, names: list[str], file: Scope) -> Value:
     """The class that a call or a `partial` makes, if it is a monitor class; else None."""
-    if isinstance(node, ast.Dict):
-        return None
     function = node.args[0] if last_name(node.func) == "partial" and node.args else node.func
     if "monitor" not in _given(node) and last_name(function) not in names:
         return None  # and not worth parsing a file for
@@ -172,7 +175,7 @@ def _monitor_class(node: ast.Call | ast.Dict, names: list[str], file: Scope) -> 
     return made if is_monitor_class(made) else None
 
 
-def _callback(cls: External | SourceClass, node: Value, file: Scope) -> Monitor | None:
+def _callback(cls: External | SourceClass, node: ast.Call, file: Scope) -> Monitor | None:
     link = file.source.link(cls.name, node)
     options = {name: file.value(value) for name, value in _given(node).items()}
     if isinstance(cls, SourceClass):
@@ -188,18 +191,18 @@ def _callback(cls: External | SourceClass, node: Value, file: Scope) -> Monitor 
     return monitor_of(cls.name, options, link)
 
 
-def _is_scheduler(node: ast.Call | ast.Dict, file: Scope) -> bool:
+def _is_scheduler(node: _Node, file: Scope) -> bool:
     """Whether a node is a dict in which a module names a scheduler and its key."""
     given = _given(node) if isinstance(node, ast.Dict) or dotted(node.func) == "dict" else {}
     has_keys = "monitor" in given and given.keys() & {"scheduler", "lr_scheduler"}
     return bool(has_keys and module_around(file, node.lineno))
 
 
-def _scheduler(node: ast.Call | ast.Dict, file: Scope) -> Monitor | None:
+def _scheduler(node: _Node, file: Scope) -> Monitor | None:
     """The monitor of a scheduler's dict. Only a plateau scheduler reads its key."""
     module = module_around(file, node.lineno)
-    sites = file.inner(*file.source.around(node.lineno)).outline.sites
-    calls = [it for it in sites if isinstance(it, ast.Call) and _is_torch_scheduler(it, file)]
+    scope = file.inner(*file.source.around(node.lineno))
+    calls = [it for it in scope.outline.sites if _is_torch_scheduler(it, file)]
     plateaus = [call for call in calls if last_name(call.func) == "ReduceLROnPlateau"]
     if calls and not file.source.mentions("ReduceLROnPlateau"):
         return None
@@ -208,18 +211,18 @@ def _scheduler(node: ast.Call | ast.Dict, file: Scope) -> Monitor | None:
     if module and any(source.mentions("automatic_optimization") for source in module.sources):
         return Skip("monitor", link.place, "the module may step its schedulers by itself")
     options = {name: file.value(value) for name, value in _given(node).items()}
-    options["mode"] = UNKNOWN
-    if len(plateaus) == 1:
-        scope = file.inner(*file.source.around(node.lineno))
-        options["mode"] = scope.arguments_of(plateaus[0]).get(1, "mode", "min")
+    modes = [scope.arguments_of(call).get(1, "mode", "min") for call in plateaus]
+    options["mode"] = modes[0] if len(modes) == 1 else UNKNOWN
     monitor = monitor_of(owner, options, link)
     if isinstance(monitor, SourceMonitor):
         monitor.tentative |= not plateaus or None in options
     return monitor
 
 
-def _is_torch_scheduler(call: ast.Call, file: Scope) -> bool:
-    made = re.search("Plateau|LR|Warm", last_name(call.func)) and file.value(call.func)
+def _is_torch_scheduler(node: ast.AST, file: Scope) -> TypeGuard[ast.Call]:
+    if not isinstance(node, ast.Call) or not re.search("Plateau|LR|Warm", last_name(node.func)):
+        return False
+    made = file.value(node.func)
     return type(made) is External and "lr_scheduler." in made.name
 
 

@@ -9,13 +9,7 @@ from hooklog._check.evaluator.scope import Scope
 from hooklog._check.evaluator.values import HOLE, External, Value
 from hooklog._check.facts import Facts, Trace
 from hooklog._check.finding import Skip, display_path
-from hooklog._check.frameworks import (
-    FRAMEWORKS,
-    LIGHTNING,
-    MONITOR_WORDS,
-    ClassKind,
-    framework_of,
-)
+from hooklog._check.frameworks import LIGHTNING, MONITOR_WORDS, ClassKind, framework_of
 from hooklog._check.keys import LoggedKeys, SourceMonitor, keys_of
 from hooklog._check.readers.classes import SourceClass
 from hooklog._check.readers.configs import ConfigFile
@@ -65,11 +59,7 @@ class MonitorReader:
     def _signs(self) -> Signs:
         uses_lightning = bool(self._models) or self._python.imports(*LIGHTNING.packages)
         words = [*MONITOR_WORDS, *sorted(self._own_monitors)]
-        used = [
-            it for it in FRAMEWORKS if it.monitor_options and self._python.imports(*it.packages)
-        ]
-        options = {option: it for it in used for option in it.monitor_options}
-        return Signs(words, uses_lightning, options)
+        return Signs(words, uses_lightning, self._python.imports)
 
     def _files(self) -> list[Scope]:
         """The files that were read, and those that name one of the project's monitor classes."""

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,7 @@ else:
         """Stands for Lightning's `Callback`, until it is known which package is in use."""
 
 
+_preset = cache(Registry.preset)  # a fit is checked three times
 _FIRST_HOOKS = r"setup|configure_\w*(model|optimizers)|on_(fit|train|validation|sanity_check)_start"
 
 
@@ -88,7 +90,7 @@ class Preflight(_Callback):  # type: ignore[misc]
 def rules_of(module: Any, package: Any) -> Registry:
     """The rules of the mixin, if it has its own, or else those of the package's release."""
     rules: Registry | None = getattr(module, "hooklog_registry", None)
-    return Registry.preset(preset_of(package.__version__)) if rules is None else rules
+    return _preset(preset_of(package.__version__)) if rules is None else rules
 
 
 def imported_packages() -> list[str]:
