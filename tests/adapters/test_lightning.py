@@ -248,6 +248,7 @@ def test_early_stopping_and_the_checkpoint_see_the_value_of_an_own_hook(tmp_path
     ("bad", "kind", "option"),
     [
         ({"bad": torch.ones(2)}, InvalidLogError, "value"),
+        ({"bad": torch.tensor(1j)}, InvalidLogError, "value"),
         ({"bad": "text"}, InvalidLogError, "value"),
         ({"bad": np.ones(())}, InvalidLogError, "value"),
         ({"bad": torchmetrics.MeanMetric()}, InvalidLogError, "value"),

@@ -105,10 +105,11 @@ class Call:
         if not isinstance(name, str) or not name.strip():
             problem = f"A logged name must be a non-empty string, got {name!r:.60}."
             raise InvalidLogError(None, "name", printable(problem))
-        if (isinstance(value, torch.Tensor) and value.numel() == 1) or is_torchmetric(value):
+        is_plain = type(value) is torch.Tensor and value.numel() == 1 and not value.is_complex()
+        if is_plain or is_torchmetric(value):  # which spares a copy on the device
             return
         check_value(name, value)
-        if not isinstance(value, Number):
+        if not isinstance(value, Number | torch.Tensor):
             problem = f"Lightning cannot log a {type(value).__name__}.\nPass float(value)."
             raise InvalidLogError(name, "value", problem)
 
