@@ -345,6 +345,21 @@ def test_a_trainers_monitor_is_held_against_the_stages_of_its_hooks(tmp_path):
     assert_as_marked(tmp_path, {"loop.py": code})
 
 
+def test_a_library_that_any_method_gives_the_logbook_may_log_the_key(tmp_path):
+    code = f"""{RULES}import hooklog, library
+@hooklog.guard(RULES)
+class Trainer:
+    def __init__(self):
+        self.notes = Logbook(RULES)
+        self.notes.monitor("iou", stage="val")
+    def after_eval(self):
+        self.notes.log("error", 1)
+    def prepare(self):
+        library.watch(self.notes)
+"""
+    assert found(tmp_path, {"loop.py": code}) == []
+
+
 def test_opposite_modes_are_reported_for_one_logbook_only(tmp_path):
     code = """from hooklog import Logbook
 with Logbook() as book, Logbook() as other:

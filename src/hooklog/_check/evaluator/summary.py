@@ -21,9 +21,12 @@ NOT_MATH = r"\b(?<!torch\.log)(?<!np\.log)(?<!math\.log)(?!\(\))"  # it follows 
 _SIGNS = (
     rf"\.(?:{'|'.join(LOGBOOK_METHODS)}|hook|can_log|register)\(",
     r"callback_metrics",
-    r"self\s*(?:\)(?!\.)|,(?! *['\"](?!log)))",  # the object is handed on
-    r"trainer\s*[,)]",
+    # The object that logs is handed on, or a method of it is looked up by a computed name.
+    r"self(?<!attr\(self)\s*[,)\]}](?!\.__init__)",
     r"= ?self(?![\w.(])",
+    r"trainer(?:\s*[,)]|\.lightning_module|\.model)",
+    r"book\s*[,)]",
+    r"getattr\(self, *(?![ '\"](?!log))",
 )
 # A function, or a method of an object whose class the evaluator may know.
 _USED = re.compile(r"(?:self|cls|module|trainer|\))(?:\.|, *['\"])(\w+)|(?<![\w.])(\w+)\(")

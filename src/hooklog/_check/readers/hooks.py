@@ -30,9 +30,9 @@ class ClassReader:
     @cached_property
     def hook_traces(self) -> list[Trace]:
         """The traces of those of its hooks that may log."""
-        # Other hooks get the object that logs as an argument, under any name.
-        logs_with_self = self.cls.kind is not ClassKind.CALLBACK and self.cls.framework is LIGHTNING
-        hooks = filter(self._may_log, self.hooks) if logs_with_self else self.hooks
+        # A callback's hooks get the object that logs as an argument, under any name.
+        is_callback = self.cls.kind is ClassKind.CALLBACK
+        hooks = self.hooks if is_callback else filter(self._may_log, self.hooks)
         return [self._trace(name, name) for name in hooks]
 
     @cached_property
@@ -52,6 +52,8 @@ class ClassReader:
 
     def _may_log(self, name: str) -> bool:
         method = self.cls.methods[name]
+        if self.cls.framework is not LIGHTNING:  # it may hold a logbook under any name
+            return True
         return self.context.summaries.may_log(method) or method.is_opaque
 
     def _trace(self, name: str, hook: str | None) -> Trace:
