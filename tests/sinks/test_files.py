@@ -7,7 +7,6 @@ import os
 import pickle
 import resource
 import shutil
-import time
 import tracemalloc
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -317,11 +316,9 @@ def test_a_file_that_an_editor_saves_during_the_run(sink_type, path):
     saved = b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n").rstrip()
     path.unlink()
     path.write_bytes(saved)
-    time.sleep(0.001)  # rows that come within microseconds share one look at the file
     sink(step(2, new=1.0))
     assert rows(path) == as_rows([step(0), step(1), step(2, new=1.0)])
     path.unlink()
-    time.sleep(0.001)
     sink(step(3))
     assert rows(path) == as_rows([step(3)])
 

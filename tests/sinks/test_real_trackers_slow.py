@@ -108,6 +108,26 @@ def test_tensorboard_replaces_points_only_for_a_logbook_that_has_loaded_a_state(
     assert read_events(tmp_path / "rerun-1") == {"size": [(0, 4)], "x": new[shown]}
 
 
+@pytest.mark.parametrize("same_logbook", [False, True])
+def test_tensorboard_does_not_take_a_retry_of_a_new_run_for_a_resume(tmp_path, same_logbook):
+    """As under Transformers' auto_find_batch_size, which loads the state that a try began with."""
+
+    def run(book, value):
+        for step in (1, 2, 3):
+            book.log("x", value)
+            book.end_step(step)
+
+    book = Logbook(sinks=[TensorBoardSink(tmp_path)])
+    run(book, 1)
+    if not same_logbook:
+        book = Logbook(sinks=[TensorBoardSink(tmp_path)])
+    book.summary("size", 1)
+    book.load_state_dict(book.state_dict(), discard=True)
+    run(book, 2)
+    assert read_events(tmp_path)["x"] == [(1, 1), (2, 1), (3, 1)]
+    assert read_events(tmp_path / "rerun-1") == {"x": [(1, 2), (2, 2), (3, 2)]}
+
+
 @pytest.mark.parametrize("damage", [b"\x09", b"\xff" * 40, b"\x05" + bytes(11) + b"\xff" * 9])
 def test_tensorboard_looks_past_a_damaged_file(tmp_path, damage):
     (tmp_path / "events.out.tfevents.0").write_bytes(damage)

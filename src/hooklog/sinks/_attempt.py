@@ -1,10 +1,17 @@
-"""Telling that a run has gone back, and which of a file's rows it then repeats."""
+"""Tells when a run has gone back, and which of a file's rows it then repeats.
+
+A run consists of attempts: each start, resume and rollback begins one. A file sink drops the rows
+that earlier attempts wrote after the point from which the present one goes on.
+"""
 
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
 from hooklog import Reading, Record
+
+
+Kind = tuple[str, str]  # the level and the stage of a record
 
 
 class Row(NamedTuple):
@@ -20,37 +27,42 @@ class Row(NamedTuple):
 class Attempt:
     """A run from its start or a resume, until it ends or goes back.
 
+    Args:
+        readings: If it has loaded a state: the last values that were delivered before the save.
+
     Attributes:
-        readings: If it has loaded a state: what had been delivered last when that was saved.
         old_rows: How many of the file's rows are earlier attempts'. None: all.
-        old_steps: The highest step in the file, for each level and stage that may repeat rows.
-        has_copy: Whether what the file held before has been kept.
+        old_steps: The highest step in the file, for each kind that may still repeat rows.
+        has_backup: Whether what the file held before has been kept in another file.
     """
 
     def __init__(self, readings: list[Reading] | None = None) -> None:
-        self.readings = readings
         self.old_rows: int | None = None
-        self.old_steps: dict[tuple[str, str], int] = {}
-        self.has_copy = False
-        self._last: dict[tuple[str, str], Record] = {}  # by level and stage
+        self.old_steps: dict[Kind, int] = {}
+        self.has_backup = False
+        self._readings = readings
+        self._last_records: dict[Kind, Record] = {}
         self._training_stages = {"train"}  # and each stage whose step has been seen to rise
-        self._looked_for: set[tuple[object, ...]] = set()
+        self._checked_series: set[tuple[Kind, str, bool]] = set()
 
-    def takes(self, record: Record) -> bool:
-        """Note `record`, and return False if the run has been rolled back or begun anew.
+    def goes_on_with(self, record: Record) -> bool:
+        """Note `record`, and return False if it shows that the run was rolled back or begun anew.
 
         The step alone cannot tell, since the user may set any step. The logbook's own counts can.
         """
         kind = record.level, record.stage
-        last, self._last[kind] = self._last.get(kind), record
+        last = self._last_records.get(kind)
+        self._last_records[kind] = record
         if last is None:
             return True
         if record.step > last.step:
             self._training_stages.add(record.stage)
             return True
-        counts, last_counts = (record.epoch, record.stage_step), (last.epoch, last.stage_step)
+        counts = record.epoch, record.stage_step
+        last_counts = last.epoch, last.stage_step
         if counts != last_counts or record.step < last.step:
             return counts > last_counts
+        # No counter has moved. Only a step's values cannot come twice like that.
         return record.level != "step" or record.values.keys().isdisjoint(last.values)
 
     def may_repeat(self, record: Record) -> bool:
@@ -60,37 +72,43 @@ class Attempt:
             self.old_steps.pop(kind, None)
             return False
         series = {(kind, key, self._is_training(record)) for key in record.values}
-        is_new = not series <= self._looked_for
-        self._looked_for |= series
+        is_new = not series <= self._checked_series
+        self._checked_series |= series
         return is_new
 
     def without_repeats(self, rows: Iterator[Row], record: Record) -> Iterator[Row]:
-        """Yield the rows of the file that still stand beside `record`.
+        """Yield the rows of the file that stay, now that `record` has come.
 
         Rows are in the order of time, while their steps may be of several counters. So once
-        training has taken up an old row again, the old rows below it go too, whatever their steps.
+        training repeats an old row, the old rows below that one go too, whatever their steps.
         An evaluation shows no such thing: it may be of an old checkpoint, after the training's end.
         """
-        is_new_run = record[:-1] == ("step", "train", 0, 0, 0)
-        is_training, unsaved = self._is_training(record), self._first_unsaved_step(record)
-        # A step that lags behind the logbook's count may be one that starts again in each epoch.
-        first_epoch = record.epoch if record.step < record.stage_step else 0
-        cut = None
+        is_first_step = record.step == record.stage_step == record.epoch == 0
+        is_new_run = is_first_step and (record.level, record.stage) == ("step", "train")
+        first_repeat: Row | None = None
         for row in islice(rows, self.old_rows):
-            if row[:2] != record[:2] or row.epoch < first_epoch:
-                is_repeat = False
-            elif row.step == record.step:
-                is_repeat = not row.values.keys().isdisjoint(record.values)
-            else:
-                is_cut_short = row.epoch == record.epoch and row.step >= unsaved
-                is_repeat = is_training and (row.step > record.step or is_cut_short)
-            if is_repeat and is_training and cut is None:
-                cut = row
-            # A row can be below the cut and yet earlier, if a spreadsheet has sorted the file.
-            is_earlier = cut is None or (row.epoch < cut.epoch and row.step < record.step)
-            if is_earlier and not is_repeat and not is_new_run:
+            if is_new_run:
+                continue
+            if self._repeats(record, row):
+                if first_repeat is None and self._is_training(record):
+                    first_repeat = row
+                continue
+            # A row can be further down and yet earlier, if a spreadsheet has sorted the file.
+            if first_repeat is None or (row.epoch < first_repeat.epoch and row.step < record.step):
                 yield row
-        yield from rows
+        yield from rows  # this attempt's own
+
+    def _repeats(self, record: Record, row: Row) -> bool:
+        """Return whether `record` takes the place of an old `row`, or goes back behind it."""
+        if row.level != record.level or row.stage != record.stage:
+            return False
+        # A step that lags behind the logbook's count may be one that starts again in each epoch.
+        if record.step < record.stage_step and row.epoch < record.epoch:
+            return False
+        if row.step == record.step:
+            return not row.values.keys().isdisjoint(record.values)
+        is_cut_short = row.epoch == record.epoch and row.step >= self._first_unsaved_step(record)
+        return (row.step > record.step or is_cut_short) and self._is_training(record)
 
     def _is_training(self, record: Record) -> bool:
         return record.level != "summary" and record.stage in self._training_stages
@@ -100,9 +118,13 @@ class Attempt:
 
         An epoch that was cut short has its row at an earlier step than the whole epoch's record.
         """
-        if record.level != "epoch" or self.readings is None:
+        if record.level != "epoch" or self._readings is None:
             return record.step
-        saved = [it.step for it in self.readings if (it.level, it.stage) == record[:2]]
+        saved = [
+            reading.step
+            for reading in self._readings
+            if reading.level == "epoch" and reading.stage == record.stage
+        ]
         if not saved and record.stage != "train":  # another logbook may share the sink
             return record.step
         return min(record.step, max(saved, default=-1) + 1)

@@ -1,4 +1,9 @@
-"""A file with a line for each record, which is whole at any moment."""
+"""A file with a line for each record, which is whole at any moment.
+
+A record is appended with one write. Any other change writes a draft, which then takes the file's
+place. That happens at the first record, when someone else has changed the file, and when a record
+repeats old rows.
+"""
 
 import csv
 import itertools
@@ -8,17 +13,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from io import FileIO
-from time import perf_counter
 from typing import Any
 
 from hooklog import InvalidLogError, Reading, Record
 from hooklog.integration import printable
 from hooklog.sinks._arguments import bad_argument, local_path
-from hooklog.sinks._attempt import Attempt, Row
+from hooklog.sinks._attempt import Attempt, Kind, Row
 
 LEVELS = ("step", "epoch", "summary")
-# Rows that come within so many seconds share one look at the path, which costs more than a row.
-_BURST = 50e-6
 
 
 class FileSink(ABC):
@@ -29,14 +31,15 @@ class FileSink(ABC):
     _has_one_writer = True  # tells the logbook that several ranks would overwrite each other
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        found = local_path(path, is_folder=False)
-        if found is None:
+        checked = local_path(path, is_folder=False)
+        if checked is None:
             fix = 'Pass a path such as "logs/metrics.csv". It cannot be a URL or a folder.'
             raise bad_argument("path", "a local file", path, fix)
-        self._path = found
+        self._path = checked
+        self._path_text = str(checked)  # os.stat is quicker with it
         self._lock = threading.Lock()
         self._inode = self._size = 0  # of the file as this sink has left it
-        self._next_look = 0.0
+        self._rows_read = 0  # by the latest `_read`
         self._attempt = Attempt()
         next(self._read(), None)  # refuses a file of another kind before the run has begun
 
@@ -49,12 +52,16 @@ class FileSink(ABC):
         """
         with self._lock:
             attempt = self._attempt
-            if not attempt.takes(record):
+            if not attempt.goes_on_with(record):
                 self._close()
                 attempt = self._attempt = Attempt()
-                attempt.takes(record)
-            if perf_counter() > self._next_look:
-                self._close_if_changed()
+                attempt.goes_on_with(record)
+            try:  # Someone else may have saved the file, moved it or added to it.
+                status = os.stat(self._path_text)
+                if status.st_ino != self._inode or status.st_size != self._size:
+                    self._close()
+            except FileNotFoundError:
+                self._close()
             try:
                 if self._file is None or (attempt.old_steps and attempt.may_repeat(record)):
                     self._catch_up(record)
@@ -79,43 +86,36 @@ class FileSink(ABC):
         return b""
 
     def _note_resume(self, readings: list[Reading]) -> None:
-        """The logbook has loaded a state, which had delivered `readings` last."""
+        """The logbook has loaded a state, whose last delivered values are `readings`."""
         with self._lock:
             self._close()
             self._attempt = Attempt(readings)
-
-    def _close_if_changed(self) -> None:
-        """Let go of the file if someone else has saved, moved or added to it."""
-        self._next_look = perf_counter() + _BURST
-        try:
-            found = os.stat(self._path)
-            if (found.st_ino, found.st_size) != (self._inode, self._size):
-                self._close()
-        except FileNotFoundError:
-            self._close()
 
     def _catch_up(self, record: Record) -> None:
         """Write the file anew if `record` repeats old rows, or if this sink has not written it."""
         attempt = self._attempt
         keys: dict[str, Any] = {}
-        steps: dict[tuple[str, str], int] = {}
+        highest_steps: dict[Kind, int] = {}
         kept = 0
         for row in attempt.without_repeats(self._read(), record):
             keys.update(row.values)
-            steps[row[:2]] = max(steps.get(row[:2], 0), row.step)
+            kind = row.level, row.stage
+            highest_steps[kind] = max(highest_steps.get(kind, 0), row.step)
             kept += 1
         dropped = self._rows_read - kept
         if dropped or self._file is None:
             head = self._start_file(list(keys))
             lines = map(self._line, attempt.without_repeats(self._read(), record))
             self._replace(itertools.chain([head], lines), drops_rows=dropped > 0)
-        own_rows = 0 if attempt.old_rows is None else max(self._rows_read - attempt.old_rows, 0)
-        attempt.old_rows = max(kept - own_rows, 0)
-        attempt.old_steps = steps
+        new_rows = 0 if attempt.old_rows is None else max(self._rows_read - attempt.old_rows, 0)
+        attempt.old_rows = max(kept - new_rows, 0)
+        attempt.old_steps = highest_steps
 
     def _read(self) -> Iterator[Row]:
         """Yield the file's rows, and count them. A last one that was cut off is only counted."""
-        self._rows_read, number, line = 0, 0, ""
+        self._rows_read = 0
+        number = 0
+        line = ""
         if not self._path.exists():
             return
 
@@ -141,7 +141,7 @@ class FileSink(ABC):
                     raise InvalidLogError(None, "path", f"{problem}\n{fix}") from None
 
     def _replace(self, pieces: Iterable[bytes], *, drops_rows: bool = False) -> None:
-        """Put a whole file of `pieces` in the file's place. The first to drop rows keeps a copy."""
+        """Replace the file by `pieces`. It is backed up when an attempt first drops rows."""
         self._close()
         path = self._path
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -153,16 +153,17 @@ class FileSink(ABC):
                 os.fsync(file.fileno())
             if path.exists():
                 shutil.copymode(path, draft)
-            if drops_rows and not self._attempt.has_copy:
-                copies = (path.with_stem(f"{path.stem}.old-{n}") for n in itertools.count(1))
-                path.rename(next(copy for copy in copies if not os.path.lexists(copy)))
-                self._attempt.has_copy = True
+            if drops_rows and not self._attempt.has_backup:
+                backups = (path.with_stem(f"{path.stem}.old-{n}") for n in itertools.count(1))
+                path.rename(next(backup for backup in backups if not os.path.lexists(backup)))
+                self._attempt.has_backup = True
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
         self._file = path.open("ab", buffering=0)
-        found = os.stat(path)
-        self._inode, self._size = found.st_ino, found.st_size
+        status = path.stat()
+        self._inode = status.st_ino
+        self._size = status.st_size
 
     def _close(self) -> None:
         file, self._file = self._file, None

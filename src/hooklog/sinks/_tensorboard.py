@@ -1,4 +1,9 @@
-"""TensorBoard's event files."""
+"""TensorBoard's event files.
+
+TensorBoard reads the files of a folder as one run, in the order of their names. Where a series goes
+back to an earlier step, it hides that series' later points. A resume makes use of this. Any other
+run has to avoid it, so its file moves into a subfolder before it would hide a point.
+"""
 
 import io
 import os
@@ -20,8 +25,9 @@ from hooklog.sinks._tracker import TrackerSink
 class TensorBoardSink(TrackerSink):
     """Writes scalars, as float32, into a local folder. Nothing is buffered or needs closing.
 
-    Once the logbook has loaded a state, a series' new points replace its old ones from the same
-    step on. Any other run that would hide old points goes into a subfolder: `rerun-1`, `rerun-2`.
+    After a resume, a series' new points replace its old ones from the same step on. Any other run
+    that would hide old points goes into a subfolder: `rerun-1`, `rerun-2`. A run counts as resumed
+    if the logbook has loaded a state and goes on from its steps, or Lightning a checkpoint.
 
     Args:
         log_dir: The folder. It is made when the first record arrives.
@@ -44,15 +50,36 @@ class TensorBoardSink(TrackerSink):
         self._names = SeriesNames(clean=_as_utf8)
         self._begin_attempt()
 
-    def _begin_attempt(self, readings: list[Reading] | None = None) -> None:
-        """Go on in a new file, as a new sink would. `readings` are those of a loaded state."""
-        self._attempt = Attempt(readings)
+    def _begin_attempt(self) -> None:
+        """Go on in a new file, as a new sink would."""
+        self._attempt = Attempt()
         self._path: Path | None = None
-        self._old_steps: dict[str, int] = {}  # the highest of each series that must stay in view
+        self._older_files: list[Path] = []  # beside `_path`
+        self._resumes_from: int | None = None
+        # The highest step of each old series that must stay in view. None: not looked up yet.
+        self._protected_steps: dict[str, int] | None = None
         self._highest_steps.clear()
         self._last_points.clear()
 
-    _note_resume = _begin_attempt  # the logbook calls it
+    def _expect_resume(self, step: int = 0) -> None:
+        """Let the run replace old points, provided that it goes on at `step` or later."""
+        self._begin_attempt()
+        self._resumes_from = step
+
+    def _note_resume(self, readings: list[Reading]) -> None:
+        """The logbook has loaded a state, whose last delivered values are `readings`.
+
+        A state from before any training has no curve to go on with. A retry loads such a one.
+        """
+        trained_steps = [
+            reading.step
+            for reading in readings
+            if reading.step > 0 or (reading.level, reading.stage) == ("step", "train")
+        ]
+        if trained_steps:
+            self._expect_resume(min(trained_steps))
+        else:
+            self._begin_attempt()
 
     def __call__(self, record: Record) -> None:
         """Write the values of `record`.
@@ -64,58 +91,72 @@ class TensorBoardSink(TrackerSink):
         if record.step >= 2**63:
             problem = f"TensorBoard takes steps below 2**63, got {record.step}."
             raise InvalidLogError(None, "step", f"{problem}\nCount the steps in larger units.")
-        if not self._attempt.takes(record):
+        if not self._attempt.goes_on_with(record):
             self._begin_attempt()
-            self._attempt.takes(record)
+            self._attempt.goes_on_with(record)
         if self._path is None:
             self._path = self._new_file()
         # A script may log a summary before it loads its checkpoint.
-        if self._old_steps and record.level != "summary":
-            self._path = self._spare_old_points(self._path, record)
+        if record.level != "summary" and self._would_hide_old_run(record):
+            folder = self._log_dir / f"rerun-{self._last_rerun() + 1}"
+            folder.mkdir()
+            self._path = self._path.rename(folder / self._path.name)
+            self._protected_steps = {}
         super().__call__(record)
 
-    def _spare_old_points(self, path: Path, record: Record) -> Path:
-        """Move the file to a new subfolder if `record` would run into an earlier run's curve."""
-        start = 0 if record.step == record.stage_step else record.step  # the logbook counts from 0
-        if all(start > self._old_steps.get(name, -1) for name in self._names.of(record)):
-            return path
-        folder = self._log_dir / f"rerun-{self._reruns() + 1}"
-        folder.mkdir()
-        self._old_steps = {}
-        return path.rename(folder / path.name)
+    def _would_hide_old_run(self, record: Record) -> bool:
+        if self._protected_steps is None:
+            is_resumed = self._resumes_from is not None and record.step >= self._resumes_from
+            self._protected_steps = {} if is_resumed else _highest_steps_in(self._older_files)
+        if not self._protected_steps:
+            return False
+        # Steps that the logbook counts itself began at 0, however late the first record comes.
+        start = 0 if record.step == record.stage_step else record.step
+        return any(start <= self._protected_steps.get(name, -1) for name in self._names.of(record))
 
     def _axis_of(self, record: Record) -> str | None:
         return None if record.level == "summary" else record.stage
 
-    def _reruns(self) -> int:
+    def _last_rerun(self) -> int:
+        """Return the number of the latest `rerun-N` folder, or 0."""
         numbers = (path.name.removeprefix("rerun-") for path in self._log_dir.glob("rerun-*"))
         return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
     def _new_file(self) -> Path:
         """Start a file in the latest run's folder, whose name sorts after the older ones."""
-        folder = self._log_dir / f"rerun-{self._reruns()}" if self._reruns() else self._log_dir
+        folder = self._log_dir
+        if rerun := self._last_rerun():
+            folder /= f"rerun-{rerun}"
         folder.mkdir(parents=True, exist_ok=True)
-        older = list(folder.glob("*tfevents*"))
-        for path in older if self._attempt.readings is None else ():
-            for name, step in _points(path):
-                self._old_steps[name] = max(self._old_steps.get(name, 0), step)
-        self._has_older_files = bool(older)
+        self._older_files = list(folder.glob("*tfevents*"))
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.hooklog.{nanoseconds:09}.{uuid.uuid4().hex[:8]}"
         # In version 2 of the format, a restart drops the later points of all series, also those
         # that another script wrote. In version 1, a step back drops those of the one series.
-        _append(folder / name, [{"file_version": f"brain.Event:{1 if older else 2}"}])
+        version = 1 if self._older_files else 2
+        _append(folder / name, [{"file_version": f"brain.Event:{version}"}])
         return folder / name
 
     def _write(self, values: dict[str, float], step: int) -> None:
         events = []
         new = {name: values[name] for name in values if name not in self._last_points}
-        if new and self._has_older_files:
+        if new and self._older_files:
             # The step back from this empty event makes readers drop the old points of `new`.
             events = [_scalars({}, step + 1), _scalars(new, step)]
             values = {name: values[name] for name in values if name not in new}
+        if values:
+            events.append(_scalars(values, step))
         assert self._path is not None
-        _append(self._path, [*events, _scalars(values, step)] if values else events)
+        _append(self._path, events)
+
+
+def _highest_steps_in(paths: list[Path]) -> dict[str, int]:
+    """Return each series of some event files with its highest step."""
+    highest: dict[str, int] = {}
+    for path in paths:
+        for name, step in _points(path):
+            highest[name] = max(highest.get(name, 0), step)
+    return highest
 
 
 def _points(path: Path) -> Iterator[tuple[str, int]]:
