@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from hooklog import Reading, Record
 
-
 Kind = tuple[str, str]  # the level and the stage of a record
 
 
