@@ -103,17 +103,8 @@ def fetch(folder, requirements=()):
     """Fills an empty `folder` with one unpacked wheel for each requirement."""
     if not folder.exists() or not any(folder.iterdir()):
         with tempfile.TemporaryDirectory() as wheels:
-            pip = [
-                sys.executable,
-                "-m",
-                "pip",
-                "download",
-                "--quiet",
-                "--no-deps",
-                "--dest",
-                wheels,
-            ]
-            only = ["--only-binary", ":all:", "--ignore-requires-python"]
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+            only = ["--dest", wheels, "--only-binary", ":all:", "--ignore-requires-python"]
             subprocess.run([*pip, *only, *(requirements or CORPUS.split())], check=True)
             for wheel in Path(wheels).iterdir():
                 zipfile.ZipFile(wheel).extractall(folder / wheel.name.partition("-")[0])

@@ -24,7 +24,6 @@ def _by_words(hooks: tuple[str, ...]) -> dict[tuple[str, ...], str]:
     return {_hook_words(it): it for it in sorted(hooks, key=lambda hook: hook.startswith("on_"))}
 
 
-@lru_cache(maxsize=2**16)
 def hook_meant_by(name: str, hooks: tuple[str, ...], shortest: int) -> str | None:
     """The hook that `name` is a regular misspelling of. One below `shortest` allows no typo."""
     if name.startswith("_") or name.endswith("_"):

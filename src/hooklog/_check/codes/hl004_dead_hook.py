@@ -1,11 +1,12 @@
 """HL004: a method that looks like a hook and never fires."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from hooklog._check.evaluator.values import Class, Function
 from hooklog._check.facts import Facts
 from hooklog._check.finding import CheckFinding
-from hooklog._check.frameworks import ClassKind
+from hooklog._check.frameworks import ClassKind, Framework
 from hooklog._check.spelling import hook_meant_by
 
 # Below this length, one letter off is often another word: `on_text_end`, `on_test_end`.
@@ -15,9 +16,16 @@ _SHORTEST_TYPO_OF_OWN_HOOK = 10
 
 def check(facts: Facts) -> Iterator[CheckFinding]:
     """The methods that are named like a removed hook, or almost like a hook."""
+    names = set[str]().union(*(cls.methods for cls, _ in facts.classes))
+
+    @cache  # so that inherited names are not looked at again for each subclass
+    def suspects(hooks: tuple[str, ...], framework: Framework) -> list[str]:
+        others = () if framework.uses_logbook else names.difference(hooks)
+        return [it for it in others if it in framework.removed or _meant(it, hooks, framework)]
+
     for cls, validator in facts.classes:
         hooks = tuple(validator.registry)
-        for name in () if cls.framework.uses_logbook else cls.methods.keys() - hooks:
+        for name in sorted(cls.methods.keys() & suspects(hooks, cls.framework)):
             method = cls.methods[name]
             fault = _removed(name, cls) or _misspelt(name, cls, hooks)
             # `a = b` in a class body only gives a method another name.
@@ -58,13 +66,18 @@ def _removed(name: str, cls: Class) -> tuple[str, str] | None:
     return message, f"Move its code to {successor}."
 
 
+def _meant(name: str, hooks: tuple[str, ...], framework: Framework) -> str | None:
+    """The hook that `name` is a misspelling of."""
+    if name in framework.hooks and name not in framework.removed:  # a hook of a later release
+        return None
+    shortest = _SHORTEST_TYPO_OF_OWN_HOOK if framework.is_home_made else _SHORTEST_TYPO
+    return hook_meant_by(name, hooks, shortest)
+
+
 def _misspelt(name: str, cls: Class, hooks: tuple[str, ...]) -> tuple[str, str] | None:
     """The message and the fix, if `name` is a misspelling of one of the class's hooks."""
-    framework = cls.framework
-    shortest = _SHORTEST_TYPO_OF_OWN_HOOK if framework.is_home_made else _SHORTEST_TYPO
-    meant = hook_meant_by(name, hooks, shortest)
-    is_of_a_later_release = name in framework.hooks and name not in framework.removed
-    if meant is None or is_of_a_later_release or not framework.has_hook(cls.kind, meant):
+    meant = _meant(name, hooks, cls.framework)
+    if meant is None or not cls.framework.has_hook(cls.kind, meant):
         return None
     if meant in cls.methods and not name.startswith("on_"):
         return None  # beside the real hook, a `train_step` is a helper

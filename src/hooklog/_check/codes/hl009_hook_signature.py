@@ -17,7 +17,7 @@ def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
         # A base may have a signature of its own, for its subclasses to override.
         if cls.framework is not LIGHTNING or cls.has_subclass or is_lightning_1(validator.registry):
             continue
-        for name in cls.methods.keys() & LIGHTNING.hooks:
+        for name in sorted(it for it in LIGHTNING.hooks if it in cls.methods):
             method = cls.methods[name]
             passed = _arguments(cls.kind, name)
             if passed is None or method.name != name or _may_accept(method, passed):

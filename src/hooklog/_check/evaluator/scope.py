@@ -169,9 +169,9 @@ class Scope(Expressions):
         return rounds
 
     def visit_DictComp(self, node: ast.DictComp) -> Value:
-        table = DictValue()
         if node not in self.outline.loops:  # it stands outside the body, as a default does
             return UNKNOWN
+        table = DictValue()
         for scope, undecided in self.ways(self.outline.loops[node]):
             table.put(scope.visit(node.key), UNKNOWN if undecided else scope.visit(node.value))
             table.exact &= not undecided
@@ -203,10 +203,13 @@ class Scope(Expressions):
         value = _likeliest(choices) if self.outer is None else reduce(values.join, choices)
         if name in self.source.rebound and not isinstance(value, Class | External):
             return UNKNOWN
-        if type(value) in (DictValue, tuple) and self.outline.has_functions:
+        if type(value) in (DictValue, tuple) and self.outline.has_functions:  # which may change it
             return UNKNOWN if self.source.changes(name) else value
-        if type(value) not in (DictValue, tuple, values.RegistryValue):
-            return value
+        may_change = type(value) in (DictValue, tuple, values.RegistryValue)
+        return self._after_changes(name, value, since, at) if may_change else value
+
+    def _after_changes(self, name: str, value: Value, since: Spot, at: Spot) -> Value:
+        """The dict, the list or the registry in a variable, after the code between two spots."""
         for node, guards in self.outline.changes.get(name, ()):
             if since < end(node) <= at:
                 for scope, is_certain in self._ways_before(at, guards):
@@ -432,9 +435,11 @@ def _likeliest(choices: list[Value]) -> Value:
     if len(choices) == 1:
         return choices[0]
     choices = [values.force(it) for it in reversed(choices)]
-    preferred: list[Value] = [
-        it for it in choices if isinstance(it, External) and framework_of(it.name)
-    ]
-    preferred += [it for it in choices if isinstance(it, Class) and it.kind]
-    preferred += [it for it in choices if isinstance(it, Class | External) or hasattr(it, "lookup")]
-    return preferred[0] if preferred else reduce(values.join, choices)
+    code = [it for it in choices if isinstance(it, Class | External) or hasattr(it, "lookup")]
+    return max(code, key=_is_of_a_framework) if code else reduce(values.join, choices)
+
+
+def _is_of_a_framework(value: Value) -> bool:
+    return bool(
+        framework_of(value.name) if type(value) is External else getattr(value, "kind", None)
+    )

@@ -1,1 +1,1 @@
-"""Gathers facts from Python files, notebooks, YAML and live objects."""
+"""Gathers facts from Python files, notebooks and YAML."""

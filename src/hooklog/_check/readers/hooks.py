@@ -21,11 +21,9 @@ class ClassReader:
         assert context.validator is not None
         self.facts = ClassFacts(cls, context.validator)
         self.cls, self.context, self._inherited = cls, context, inherited
-        self.hooks = [
-            name
-            for name in cls.methods
-            if context.has_rule(name) and cls.framework.has_hook(cls.kind, name)
-        ]
+        defined = [name for name in context.validator.registry if name in cls.methods]
+        defined.sort(key=lambda name: cls.methods[name].node.lineno)
+        self.hooks = [name for name in defined if cls.framework.has_hook(cls.kind, name)]
 
     @cached_property
     def hook_traces(self) -> list[Trace]:
@@ -39,16 +37,15 @@ class ClassReader:
     def all_traces(self) -> list[Trace]:
         """Those of its hooks, of the methods they do not reach, and of those used as values."""
         traces = list(self.hook_traces)
-        visited = {node for trace in traces for node in trace.visited}
+        visited = set[object]().union(*(trace.visited for trace in traces))
         others = [it for it in self.cls.methods if it not in self.hooks and self._may_log(it)]
         for name in others:
             if self.cls.methods[name].node not in visited:
                 traces.append(self._trace(name, None))
                 visited |= traces[-1].visited
-        taken = {pattern for trace in traces for pattern in trace.taken}
-        patterns = [it for it in taken if HOLE in it]
-        used = [it for it in others if it in taken or any(matches(p, it) for p in patterns)]
-        return list(dict.fromkeys([*traces, *(self._trace(name, None) for name in used)]))
+        taken = set[str]().union(*(trace.taken for trace in traces))
+        traces += [self._trace(name, None) for name in _matching(others, taken)]
+        return list(dict.fromkeys(traces))
 
     def _may_log(self, name: str) -> bool:
         method = self.cls.methods[name]
@@ -67,3 +64,8 @@ class ClassReader:
                 return tracer.trace
         earlier.appendleft(Tracer(self.context, cls, hook))
         return earlier[0].follow(method, f"{cls.name}.{name}")
+
+
+def _matching(names: list[str], patterns: set[str]) -> list[str]:
+    partial = [it for it in patterns if HOLE in it]
+    return [it for it in names if it in patterns or any(matches(each, it) for each in partial)]

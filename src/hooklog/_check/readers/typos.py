@@ -60,9 +60,8 @@ class Typos:
         if len(strange) != 1 or computes_words:
             return []
         word = strange[0].group()
-        start, end = strange[0].span()
-        before = monitor.key[:start]
-        after = monitor.key[end:]
+        before = monitor.key[: strange[0].start()]
+        after = monitor.key[strange[0].end() :]
         near = _logged_near(monitor.keys.names, before, word, after)
         if not near and (patterns or monitor.unseen_code):
             near = self._used_near(word.lower())
