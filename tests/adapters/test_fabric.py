@@ -381,6 +381,16 @@ def test_with_stages_a_state_from_an_epochs_start_does_not_end_that_epoch():
     assert fabric.logger.rows == []
 
 
+def test_processes_without_a_process_group_are_told_of_once():
+    book = attach(make_fabric(devices=2, strategy="ddp"))
+    book.summary("size", 1)  # which may come before the launch
+    with pytest.warns(HookLogWarning, match="do not use torch.distributed") as told:
+        for _ in range(2):
+            book.log("x", 1, hook="training_step")
+            book.end_step()
+    assert len(told) == 1
+
+
 def test_a_loader_gives_the_same_batches_and_pickles_without_hooklog():
     attach(fabric := make_fabric())
     loader, plain = fabric.setup_dataloaders(data()), make_fabric().setup_dataloaders(data())

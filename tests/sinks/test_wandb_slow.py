@@ -93,6 +93,14 @@ def test_an_axis_that_the_script_gives_after_making_the_sink_stays(run, finish, 
     assert found["loss"] == [(10, 7), (20, 7), (30, 7)]
 
 
+def test_a_wandb_that_lacks_the_private_method_gets_every_series(run, finish, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delattr(type(run), "_metric_callback")
+        sink = WandbSink(run)
+    train(sink)
+    assert finish() == SERIES
+
+
 def test_two_counters(run, finish):
     reinforce(WandbSink(run))
     assert finish() == TWO_COUNTERS

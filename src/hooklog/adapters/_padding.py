@@ -16,13 +16,14 @@ def tell_of_repeats(book: AdapterLogbook, loader: Any) -> None:
         return
     try:
         count = -len(samples) % multiple
+        verb = "repeats"
     except (TypeError, NotImplementedError):  # a stream need not have a length
-        count, repeats = multiple - 1, "may repeat up to"
-    else:
-        repeats = "repeats"
+        count = multiple - 1
+        verb = "may repeat up to"
     if count:
+        noun = "sample" if count == 1 else "samples"
         book.warn(
-            f"This evaluation's loader {repeats} {count} sample{'s' * (count > 1)} to even out the "
+            f"This evaluation's loader {verb} {count} {noun} to even out the "
             "ranks, which biases values that are logged from its batches.\nLog what "
             "accelerator.gather_for_metrics() returns, on the first rank, or evaluate on a "
             f"multiple of {multiple} samples."
@@ -31,7 +32,8 @@ def tell_of_repeats(book: AdapterLogbook, loader: Any) -> None:
 
 def _padding_of(loader: Any) -> tuple[Any, int]:
     """Return what holds the samples, and to a multiple of what number Accelerate fills them up."""
-    dataset, batches = getattr(loader, "dataset", None), getattr(loader, "batch_sampler", None)
+    dataset = getattr(loader, "dataset", None)
+    batches = getattr(loader, "batch_sampler", None)
     if isinstance(loader, DataLoaderDispatcher):
         if getattr(batches, "drop_last", False):
             return None, 1
@@ -46,5 +48,7 @@ def _padding_of(loader: Any) -> tuple[Any, int]:
         else:
             continue
         if shard.batch_size and not shard.drop_last:
-            return samples, shard.batch_size * (1 if shard.split_batches else shard.num_processes)
+            if shard.split_batches:
+                return samples, shard.batch_size
+            return samples, shard.batch_size * shard.num_processes
     return None, 1

@@ -1,4 +1,9 @@
-"""What Accelerate and Fabric share: the user writes the loop, and resumes it."""
+"""What Accelerate and Fabric share: the user writes the loop, and resumes it.
+
+A loop that resumes from an epoch's last batch may never enter that epoch again. So a state says
+whether the epoch was over, and if it was, loading the state delivers it. The framework's loader, or
+else `Logbook.steps`, tells which batch is the last. If neither does, the loop must call `move_to`.
+"""
 
 from collections.abc import Mapping
 from typing import Any, SupportsIndex
@@ -13,20 +18,28 @@ _IS_ONE_PASS = "epoch_is_one_pass"
 class LoopLogbook(AdapterLogbook):
     """Follows a loop that the user writes and resumes.
 
-    Its state says whether the epoch was over, since a resumed loop may never enter that one again.
-    A subclass tells what its framework sees, through `loader_is_at_end` and `is_accumulating`.
+    A subclass tells what its framework sees, and hands records to the framework's loggers.
     """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
-        super().__init__(rules, **options)
+        super().__init__(rules, publish=self._publish, **options)
         self._carrier = Carrier(self)
-        # Once the loop has cycled its loader or read ahead, that cannot tell where an epoch ends.
+        self._must_check_ranks = options["group"] is None
+        # False once the loop has cycled its loader or read ahead: its end is then not an epoch's.
         self._epoch_is_one_pass = True
-        # The epoch of the latest batch, with whether that was its last. None: nothing tells.
-        self._is_over: dict[int, bool | None] = {}
+        self._batch_epoch: int | None = None  # the open epoch's number at its latest batch
+        self._batch_is_last: bool | None = None  # None: nothing tells
         self._step_stays_open = False
         # An epoch that was saved on its last batch. The loop may enter it again, to skip them all.
         self._finished_epoch: int | None = None
+
+    def publish(self, record: Record) -> None:
+        """Give `record` to the framework's loggers."""
+        raise NotImplementedError
+
+    def process_count(self) -> int:
+        """Return the number of processes on which the framework trains."""
+        raise NotImplementedError
 
     def loader_is_at_end(self) -> bool | None:
         """Return whether the framework's loader has given its last batch; None with no loader."""
@@ -64,7 +77,7 @@ class LoopLogbook(AdapterLogbook):
             self._carrier.resume()
             keep_step |= self._step_stays_open
             aside |= self._finished_epoch is not None
-            self._is_over, self._finished_epoch = {}, None
+            self._batch_epoch = self._finished_epoch = None
         super().end_epoch(keep_step=keep_step, aside=aside)
 
     def move_to(
@@ -79,7 +92,8 @@ class LoopLogbook(AdapterLogbook):
         in_batch = self.is_training() and self.awaits_end_step()
         if in_batch:
             self._note_batch()
-        is_over = self._is_over.get(self.epoch_number, False) if self.depth else False
+        has_had_batch = self.depth and self._batch_epoch == self.epoch_number
+        is_over = self._batch_is_last if has_had_batch else False
         return self._carrier.save(
             sync=sync,
             step="over" if in_batch and not self.is_accumulating() else "open",
@@ -91,7 +105,7 @@ class LoopLogbook(AdapterLogbook):
         # Releases up to 0.2.0 kept the flag beside the state.
         is_over = notes.get(_EPOCH_IS_OVER, state_dict.get(_EPOCH_IS_OVER, False))
         self._epoch_is_one_pass = notes.get(_IS_ONE_PASS, True)
-        self._is_over, self._finished_epoch = {}, None
+        self._batch_epoch = self._finished_epoch = None
         self._step_stays_open = self.step_has_values()
         for stage in self._carrier.dropped_stages:
             self.warn(
@@ -117,6 +131,17 @@ class LoopLogbook(AdapterLogbook):
         finally:
             self.after_close()
 
+    def _publish(self, record: Record) -> None:
+        self.publish(record)
+        # A summary may come before the processes have been launched.
+        if self._must_check_ranks and record.level != "summary":
+            self._must_check_ranks = False
+            if self.process_count() > 1 and not self.distributed:
+                self.warn(
+                    "These processes do not use torch.distributed, so each has only its own "
+                    "values.\nLog what fabric.all_reduce() or accelerator.reduce() returns."
+                )
+
     def _note_batch(self) -> None:
         """A training batch has run. Settle what a resume left open, and see if it is the last."""
         if self._carrier.is_loaded:
@@ -128,9 +153,10 @@ class LoopLogbook(AdapterLogbook):
             )
         if self._finished_epoch is not None:
             self.move_to(epoch=self._finished_epoch + 1)
-        epoch, is_last = self.epoch_number, self.loader_is_at_end()
-        if self._is_over.get(epoch) and not is_last:
+        is_last = self.loader_is_at_end()
+        if self._batch_is_last and not is_last and self._batch_epoch == self.epoch_number:
             self._epoch_is_one_pass = False
         if is_last is None or not self._epoch_is_one_pass:
             is_last = self.is_last_batch()  # of `steps`
-        self._is_over = {epoch: is_last}
+        self._batch_epoch = self.epoch_number
+        self._batch_is_last = is_last

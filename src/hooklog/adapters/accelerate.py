@@ -66,13 +66,12 @@ class _AcceleratorLogbook(LoopLogbook):
     """Follows one Accelerator, and wraps a few of its methods. It can be pickled."""
 
     def __init__(self, accelerator: Any, rules: Registry, **options: Any) -> None:
-        super().__init__(rules, publish=self._publish, packages=["accelerate"], **options)
+        super().__init__(rules, packages=["accelerate"], **options)
         self.is_attached = True
         self._accelerator = accelerator
         self._is_main_process = accelerator.is_main_process
         self._names = SeriesNames()
         self._held: list[Record] = []  # until the trackers have started
-        self._wandb_sinks: dict[object, WandbSink] = {}  # by tracker
         self._has_trained = False
         self._last_ended_batch = accelerator.step  # which counts the batches of an accumulation
         wrap(accelerator, "init_trackers", self._init_trackers)
@@ -83,7 +82,10 @@ class _AcceleratorLogbook(LoopLogbook):
         accelerator.register_load_state_pre_hook(self._restore)
         for loader in accelerator._dataloaders:  # the only private name of Accelerate's in use
             self._watch(loader)
-        self._find_wandb()
+        self._wandb_sinks()  # they watch the script's `define_metric` from now on
+
+    def process_count(self) -> int:
+        return int(self._accelerator.num_processes)
 
     def loader_is_at_end(self) -> bool | None:
         loader = self._accelerator.gradient_state.active_dataloader
@@ -99,7 +101,8 @@ class _AcceleratorLogbook(LoopLogbook):
 
     def end_step(self, step: SupportsIndex | None = None) -> None:
         if self.is_training():
-            self._has_trained, self._last_ended_batch = True, self._accelerator.step
+            self._has_trained = True
+            self._last_ended_batch = self._accelerator.step
         super().end_step(step)
 
     def after_close(self) -> None:
@@ -112,35 +115,41 @@ class _AcceleratorLogbook(LoopLogbook):
                 "\nCall accelerator.init_trackers(name)."
             )
 
-    def _publish(self, record: Record) -> None:
+    def publish(self, record: Record) -> None:
         accelerator = self._accelerator
         if not self._is_main_process:
             return
         if accelerator.log_with and not accelerator.trackers:
             self._held.append(record)
             return
-        values, step = self._names.of(record), self.step_of(record)
-        if not self._wandb_sinks:
+        values = self._names.of(record)
+        step = self.step_of(record)
+        wandb_sinks = self._wandb_sinks()
+        if not wandb_sinks:
             accelerator.log(values, step)  # a subclass may override it
             return
         for tracker in accelerator.trackers:
-            if tracker in self._wandb_sinks:
-                self._wandb_sinks[tracker](record)
+            if tracker in wandb_sinks:
+                wandb_sinks[tracker](record)
             else:
                 tracker.log(values, step=step)
 
-    def _find_wandb(self) -> None:
-        """W&B drops a row whose step is behind its counter, so its tracker needs a `WandbSink`."""
-        for tracker in self._accelerator.trackers if self._is_main_process else ():
-            if isinstance(tracker, _accelerate.tracking.WandBTracker):
-                self._wandb_sinks[tracker] = WandbSink(tracker.run)
+    def _wandb_sinks(self) -> dict[object, WandbSink]:
+        """Return a sink for each W&B tracker, whose own `log` would drop rows at a late step."""
+        if not self._is_main_process:
+            return {}
+        return {
+            tracker: WandbSink(tracker.run)
+            for tracker in self._accelerator.trackers
+            if isinstance(tracker, _accelerate.tracking.WandBTracker)
+        }
 
     def _init_trackers(self, method: Method, /, *args: Any, **kwargs: Any) -> None:
         method(*args, **kwargs)
-        self._find_wandb()
+        self._wandb_sinks()  # they watch the script's `define_metric` from now on
         held, self._held = self._held, []
         for record in held:
-            self._publish(record)
+            self.publish(record)
 
     def _end_training(self, method: Method) -> None:
         try:
@@ -183,7 +192,8 @@ class _Begin:
     """Stands in for the method that a prepared loader calls before its first batch."""
 
     def __init__(self, book: LoopLogbook, loader: Any) -> None:
-        self._book, self._loader = book, loader
+        self._book = book
+        self._loader = loader
 
     def __call__(self) -> None:
         type(self._loader).begin(self._loader)

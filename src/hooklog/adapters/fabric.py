@@ -52,8 +52,8 @@ def attach(
         InvalidLogError: `fabric` is not a `Fabric`, or `window` not a count.
         LogbookStateError: It has a logbook already, or an optimizer whose hook would be missed.
     """
-    homes = (cls.__module__.partition(".")[0] for cls in type(fabric).__mro__)
-    package = next((home for home in homes if home in _PACKAGES), None)
+    packages = (cls.__module__.partition(".")[0] for cls in type(fabric).__mro__)
+    package = next((name for name in packages if name in _PACKAGES), None)
     if package is None or not isinstance(fabric, require(package, "fabric", _OLDEST).Fabric):
         problem = f"attach() takes a Fabric, got {type(fabric).__name__}."
         raise InvalidLogError(None, "fabric", problem)
@@ -61,7 +61,7 @@ def attach(
         raise LogbookStateError(
             "This Fabric has a logbook already.\nUse the one that the first attach() returned."
         )
-    if fabric._models_setup and any(hasattr(it, _AFTER_STEP) for it in fabric._callbacks):
+    if fabric._models_setup and any(hasattr(each, _AFTER_STEP) for each in fabric._callbacks):
         raise LogbookStateError(
             f"An optimizer is set up already, so hooklog would miss its `{_AFTER_STEP}`."
             "\nCall attach(fabric) before fabric.setup()."
@@ -79,35 +79,40 @@ class _FabricLogbook(LoopLogbook):
 
     def __init__(self, fabric: Any, rules: Registry, **options: Any) -> None:
         packages = (*_PACKAGES, "pytorch_lightning", "torch")
-        super().__init__(rules, publish=self._publish, packages=packages, **options)
+        super().__init__(rules, packages=packages, **options)
         self._fabric = fabric
         self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
         self._has_published = False
-        self.batches_left: dict[object, int] = {}  # for each iteration over a training loader
-        self._epochs: dict[object, int] = {}  # the one in which each of them ran last
+        self.batches_left: dict[object, int] = {}  # for each open pass over a training loader
+        self._epochs_of_passes: dict[object, int] = {}  # as of the latest batch
+
+    def publish(self, record: Record) -> None:
+        self._has_published = True
+        self._fabric.log_dict(self._names.of(record), self.step_of(record))
+
+    def process_count(self) -> int:
+        return int(self._fabric.world_size)
 
     def loader_is_at_end(self) -> bool | None:
         epoch = self.epoch_number
-        if any(self._epochs.get(iteration, epoch) != epoch for iteration in self.batches_left):
-            self._epoch_is_one_pass = False
-        self._epochs = dict.fromkeys(self.batches_left, epoch)
+        if any(self._epochs_of_passes.get(each, epoch) != epoch for each in self.batches_left):
+            self._epoch_is_one_pass = False  # a pass has gone on from one epoch into the next
+        self._epochs_of_passes = dict.fromkeys(self.batches_left, epoch)
         return not any(self.batches_left.values()) if self.batches_left else None
 
     def after_close(self) -> None:
         """Fabric's loggers buffer, and nothing of Fabric's has them write their last rows."""
-        for logger in self._fabric.loggers if self._has_published else ():
-            logger.save()
-
-    def _publish(self, record: Record) -> None:
-        self._has_published = True
-        self._fabric.log_dict(self._names.of(record), self.step_of(record))
+        if self._has_published:
+            for logger in self._fabric.loggers:
+                logger.save()
 
 
 class _Attachment:
     """Wraps a few methods of one Fabric. It can be pickled, for a spawned process."""
 
     def __init__(self, fabric: Any, book: _FabricLogbook) -> None:
-        self._fabric, self.book = fabric, book
+        self._fabric = fabric
+        self.book = book
         self._adopt_modules()
         wrap(fabric, "call", self._call)
         wrap(fabric, "save", self._save)
@@ -128,24 +133,29 @@ class _Attachment:
 
     def _save(self, method: Method, /, path: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
         """Fabric would save the first rank's sums alone. All ranks are here, so gather theirs."""
-        ours = {key: it.state_dict(sync=True) for key, it in state.items() if it is self.book}
-        return method(path, {**state, **ours} if ours else state, *args, **kwargs)
+        keys = [key for key, part in state.items() if part is self.book]
+        if keys:
+            state = {**state, **dict.fromkeys(keys, self.book.state_dict(sync=True))}
+        return method(path, state, *args, **kwargs)
 
     def _set_up(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        made = method(*args, **kwargs)
+        result = method(*args, **kwargs)
         self._adopt_modules()
-        for part in made if isinstance(made, tuple) else (made,):
+        parts = result if isinstance(result, tuple) else [result]
+        for part in parts:
             if vars(part).get("_callbacks"):  # an optimizer
                 part._callbacks = [_AfterStep(self.book, part._callbacks)]
-        return made
+        return result
 
     def _set_up_loaders(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        made = method(*args, **kwargs)
-        for loader in made if isinstance(made, list) else (made,):
+        result = method(*args, **kwargs)
+        loaders = result if isinstance(result, list) else [result]
+        for loader in loaders:
             _follow(loader, self.book)
-        return made
+        return result
 
     def _adopt_modules(self) -> None:
+        """Send the `self.log` of each LightningModule that is set up to the logbook."""
         for callback in self._fabric._callbacks:
             if hasattr(callback, "_fabric") and hasattr(callback, "log_dict"):
                 from hooklog.adapters.lightning._mixin import adopt
@@ -160,23 +170,25 @@ def _follow(loader: Any, book: _FabricLogbook) -> None:
     """
     from torch.utils.data import BatchSampler
 
-    base, left = type(loader), book.batches_left
+    base = type(loader)
+    batches_left = book.batches_left
 
     def iterate(self: Any) -> Iterator[Any]:
         if not book.is_training():
             book.tell_of_repeats(self)
-        iteration, length = object(), 0
+        this_pass = object()
+        length = 0
         # Another batch sampler may shuffle when it is asked for its length, and a stream has none.
         if type(getattr(self, "batch_sampler", None)) is BatchSampler:
             with suppress(TypeError, NotImplementedError):
                 length = len(self.batch_sampler)
         try:
             for count, batch in enumerate(base.__iter__(self), 1):
-                if iteration in left or (length and book.depth and book.is_training()):
-                    left[iteration] = length - count
+                if this_pass in batches_left or (length and book.depth and book.is_training()):
+                    batches_left[this_pass] = length - count
                 yield batch
         finally:
-            left.pop(iteration, None)
+            batches_left.pop(this_pass, None)
 
     def pickle_as_base(self: Any) -> tuple[Any, ...]:
         return object.__new__, (base,), vars(self)
@@ -189,7 +201,8 @@ class _AfterStep:
     """Opens the one hook that an optimizer fires on the callbacks, without `fabric.call`."""
 
     def __init__(self, book: Logbook, callbacks: list[Any]) -> None:
-        self._book, self._callbacks = book, callbacks
+        self._book = book
+        self._callbacks = callbacks
 
     def on_after_optimizer_step(self, **arguments: Any) -> None:
         with self._book.hook(_AFTER_STEP):

@@ -19,7 +19,7 @@ def local_path(given: object, *, is_folder: bool) -> Path | None:
     if not isinstance(text, str) or "://" in text or "\0" in text:
         return None
     path = Path(os.path.realpath(text))
-    existing = next(it for it in (path, *path.parents) if os.path.exists(it))
+    existing = next(filter(os.path.exists, (path, *path.parents)))
     if existing == path and not is_folder:
         return path if path.is_file() else None
     return path if existing.is_dir() else None

@@ -32,15 +32,15 @@ class ConsoleSink:
                 raise bad_argument("file", "a file open for writing text", file, fix) from error
         self._every = every
         self._file = file
-        # For each step key: its last record, and whether that stood for the step after it too.
-        self._last: dict[tuple[str, str], tuple[Record, bool]] = {}
+        # For each stage and step key: its last record, and how far ahead of its step that counted.
+        self._last: dict[tuple[str, str], tuple[Record, int]] = {}
         self._columns: dict[tuple[str, str], dict[str, int]] = {}
 
     def __call__(self, record: Record) -> None:
         """Print `record` if it is due, escaping what the file's encoding lacks."""
         if record.level == "step" and self._every > 1:
-            due = [key for key in record.values if self._is_due(key, record)]
-            if not due:
+            are_due = [self._is_due(key, record) for key in record.values]  # it must see each key
+            if not any(are_due):
                 return
         where = {
             "step": f"{record.stage:<5} step  {record.step:<6}",
@@ -57,15 +57,19 @@ class ConsoleSink:
             print(line.decode(encoding), file=file, flush=True)
 
     def _is_due(self, key: str, record: Record) -> bool:
-        """Note that `key` has come. Each key counts alone, since a rare one misses round steps."""
-        last, was_window = self._last.get((record.stage, key), (record, False))
+        """Note that `key` has come, and return whether it has reached a multiple of `every`.
+
+        Each key counts alone, since a rare one misses the round steps.
+        """
+        last, last_lead = self._last.get((record.stage, key), (record, 0))
         gap = record.stage_step - last.stage_step
-        is_window = gap > 1  # the window that ends at 49 is the last before 50
-        self._last[record.stage, key] = record, is_window
+        lead = 1 if gap > 1 else 0  # a window that ends at step 49 counts for 50
+        self._last[record.stage, key] = record, lead
+        if last is record or gap < 0:
+            return True
         # The step that is printed should be round, unless it counts tokens or stands still.
-        now = record.step if record.step - last.step == gap else record.stage_step
-        before = now - gap + was_window
-        return last is record or gap < 0 or (now + is_window) // self._every > before // self._every
+        step = record.step if record.step - last.step == gap else record.stage_step
+        return (step + lead) // self._every > (step - gap + last_lead) // self._every
 
 
 def _above_bars(file: TextIO) -> AbstractContextManager[object]:

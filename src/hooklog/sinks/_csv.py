@@ -1,4 +1,8 @@
-"""CSV, for pandas and spreadsheets."""
+"""CSV, for pandas and spreadsheets.
+
+A new key needs a new column, and so a rewrite of the file. If keys keep coming, the file gets spare
+columns without names. A later key then takes one of those, and only the header is overwritten.
+"""
 
 import csv
 import io
@@ -79,9 +83,12 @@ class CsvSink(FileSink):
         self._replace(self._widened(len(keys) + self._spare - width))
 
     def _widened(self, added: int) -> Iterator[bytes]:
+        """Yield the file with the present header, and with `added` empty cells in each row."""
         header = self._header()
         # Blanks in the name of the last spare column hold the room for names to come.
-        yield header.ljust(2 * len(header) if self._spare else 0) + b"\n"
+        if self._spare:
+            header = header.ljust(2 * len(header))
+        yield header + b"\n"
         with self._path.open("rb") as file:
             file.readline()
             while block := file.read(2**16):
@@ -105,8 +112,8 @@ def _row_of(cells: list[str], keys: list[str]) -> Row:
 
 def _keys_in(header: list[str]) -> list[str]:
     if header[: len(_FIXED)] != _FIXED:
-        found = ",".join(header)
-        raise ValueError(f"the header must start with {','.join(_FIXED)}, not {found[:40]}")
+        start = ",".join(header)[:40]
+        raise ValueError(f"the header must start with {','.join(_FIXED)}, not {start}")
     keys = [_from_cell(cell) for cell in header[len(_FIXED) :]]
     named = [key for key in keys if key]
     if len(set(named)) < len(named):
@@ -138,6 +145,7 @@ def _as_cell(name: str) -> str:
 
 
 def _from_cell(cell: str) -> str:
+    """Undo `_as_cell`."""
     if not cell.startswith("'"):
         return cell
     return cell[1:].encode("latin-1", "backslashreplace").decode("unicode_escape")

@@ -29,13 +29,12 @@ class JsonlSink(FileSink):
     def _parse(self, lines: Iterator[str]) -> Iterator[Row]:
         for line in filter(str.strip, lines):
             try:
-                found = json.loads(line)
+                members = json.loads(line)
             except (ValueError, RecursionError):
                 raise ValueError("it is not a whole JSON object") from None
-            types = {name: type(found[name]) for name in found} if isinstance(found, dict) else None
-            if types != _MEMBERS or found["level"] not in LEVELS:
+            if not _is_row(members):
                 raise ValueError("a row has just a level, a stage, a step, an epoch and values")
-            yield Row(**found)
+            yield Row(**members)
 
     def _line(self, row: Row | Record) -> bytes:
         values = {
@@ -44,3 +43,10 @@ class JsonlSink(FileSink):
         }
         members = Row(row.level, row.stage, row.step, row.epoch, values)._asdict()
         return f"{json.dumps(members)}\n".encode()
+
+
+def _is_row(members: object) -> bool:
+    if not isinstance(members, dict):
+        return False
+    types = {name: type(value) for name, value in members.items()}
+    return types == _MEMBERS and members["level"] in LEVELS

@@ -67,7 +67,8 @@ class MlflowNames:
     """
 
     def __init__(self, client: Any = None, run_id: str | None = None) -> None:
-        self._client, self._run_id = client, run_id
+        self._client = client
+        self._run_id = run_id
         self._names = SeriesNames(clean=self._clean)
         self._paths: set[str] = set()  # the files, and the folders with a slash at the end
         self._is_file_store: bool | None = None  # None: not looked at for this record yet

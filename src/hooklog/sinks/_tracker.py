@@ -43,7 +43,8 @@ class TrackerSink:
 
     def __call__(self, record: Record) -> None:
         """Log the values of `record`. An error of the tracker passes through."""
-        values, axis = self._names.of(record), self._axis_of(record)
+        values = self._names.of(record)
+        axis = self._axis_of(record)
         step = self._highest_steps[axis] = max(self._highest_steps.get(axis, 0), record.step)
         self._log(values, step=step)
         overwritten = None

@@ -5,6 +5,7 @@ value of a key in each. So the sink passes no `step=`, and gives the step as a c
 """
 
 import sys
+import weakref
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -14,6 +15,8 @@ from hooklog.sinks._arguments import bad_argument
 
 _STEP = "hooklog/step"
 _RESERVED = (_STEP, "_step", "_runtime", "_timestamp", "_wandb")
+# A run has one open row, so all its sinks write through one object. A run takes no new attribute.
+_ROWS: "weakref.WeakKeyDictionary[Any, _Rows]" = weakref.WeakKeyDictionary()
 
 
 class WandbSink:
@@ -35,7 +38,7 @@ class WandbSink:
             fix = 'Pass what wandb.init() returns; on other ranks, wandb.init(mode="disabled").'
             raise bad_argument("run", "a W&B run", run, fix)
         self._run = run
-        _rows_of(run)
+        _rows_of(run)  # which begins to watch the script's definitions
 
     def __call__(self, record: Record) -> None:
         """Log the values of `record`. An error of W&B passes through."""
@@ -43,29 +46,19 @@ class WandbSink:
 
 
 class _Rows:
-    """Fills the rows of one run, and tells W&B the axis of each series.
-
-    W&B has no way to ask for definitions. So this stands in for the run's private
-    `_metric_callback`, through which each one passes. All sinks of the run find it there.
-    """
+    """Fills the rows of one run, and tells W&B the axis of each series."""
 
     def __init__(self, run: Any) -> None:
-        self._run = run
+        self._run = weakref.proxy(run)
         self._counts_rows = counts_rows(run)
-        self._send_definition = run._metric_callback
+        self._users_patterns = _watch_definitions(run)
         self._names = SeriesNames(reserved=_RESERVED, clean=_without_wildcards)
-        self._with_own_axis: set[str] = set()  # the names and patterns that the script gave one
-        self._columns: set[str] = set()
-        self._axes: dict[str, str] = {}
-        self._untold: set[str] = set()  # the series that are new in the open row
+        self._defined_columns: set[str] = set()
+        self._axes: dict[str, str] = {}  # by series
+        self._new_series: set[str] = set()  # in the open row; W&B has yet to be told their axes
         self._last_records: dict[str, Record] = {}  # of each step series
         self._row: dict[str, float] = {}
         self._row_number = 0
-
-    def __call__(self, definition: Any) -> None:
-        if definition.step_metric and definition.step_metric not in self._columns:
-            self._with_own_axis.add(definition.name or definition.glob_name)
-        self._send_definition(definition)
 
     def add(self, record: Record) -> None:
         values = self._names.of(record)
@@ -73,9 +66,9 @@ class _Rows:
         columns = {_STEP: record.step}
         if record.level == "step":
             columns[stage_axis] = record.stage_step
-        for column in columns.keys() - self._columns:
+        for column in columns.keys() - self._defined_columns:
             self._run.define_metric(column, hidden=True)
-            self._columns.add(column)
+            self._defined_columns.add(column)
         self._make_room(values, columns)
         for name in values:
             if name not in self._axes:
@@ -85,7 +78,7 @@ class _Rows:
                 self._last_records[name] = record
                 if last.step == record.step and last.stage_step < record.stage_step:
                     self._axes[name] = stage_axis
-                    self._tell_axis(name)
+                    self._define_axis(name)
         self._run.log(values | columns, commit=False)
         self._row |= values | columns
 
@@ -97,12 +90,13 @@ class _Rows:
         """
         self._axes[name] = _STEP
         if record.level == "summary":
-            self._tell_axis(name)
+            self._define_axis(name)
         else:
-            self._untold.add(name)
+            self._new_series.add(name)
 
-    def _tell_axis(self, name: str) -> None:
-        if not any(name == it or fnmatchcase(name, it) for it in self._with_own_axis):
+    def _define_axis(self, name: str) -> None:
+        patterns = self._users_patterns
+        if name not in patterns and not any(fnmatchcase(name, pattern) for pattern in patterns):
             self._run.define_metric(name, step_metric=self._axes[name])
 
     def _make_room(self, values: dict[str, float], columns: dict[str, int]) -> None:
@@ -117,17 +111,35 @@ class _Rows:
                 return
             self._run.log({}, commit=True)
             row_number += 1
-        self._row, self._row_number = {}, row_number
-        while self._untold:
-            self._tell_axis(self._untold.pop())
+        self._row = {}
+        self._row_number = row_number
+        while self._new_series:
+            self._define_axis(self._new_series.pop())
 
 
 def _rows_of(run: Any) -> _Rows:
-    """A run has one open row, so all its sinks write through one object."""
-    if not isinstance(run._metric_callback, _Rows):
-        run._metric_callback = _Rows(run)
-    rows: _Rows = run._metric_callback
-    return rows
+    if run not in _ROWS:
+        _ROWS[run] = _Rows(run)
+    return _ROWS[run]
+
+
+def _watch_definitions(run: Any) -> set[str]:
+    """Return a set that gains each name or pattern to which the script gives an axis from now on.
+
+    W&B has no way to ask for definitions, but each one passes through a private method of the run.
+    On a W&B without that method the set stays empty, and all series get the sink's axes.
+    """
+    patterns: set[str] = set()
+    send: Any = getattr(run, "_metric_callback", None)
+
+    def note_and_send(definition: Any) -> None:
+        if definition.step_metric and not definition.step_metric.startswith(_STEP):
+            patterns.add(definition.name or definition.glob_name)
+        send(definition)
+
+    if send is not None:
+        run._metric_callback = note_and_send
+    return patterns
 
 
 def _is_run(run: object) -> bool:
