@@ -54,7 +54,8 @@ def hooklog_baseline(
         with RunRecorder(run, ranks=1) as recorder:
             yield recorder
         # A new baseline must at least pass against itself, which an empty run does not.
-        result = compare_runs(run if update else baseline, run, **options)
+        reference = run if update else baseline
+        result = compare_runs(reference, run, **options)
         if not result.ok:
             page = run.with_name("diff.html")
             page.write_text(result.html(), encoding="utf-8")

@@ -97,6 +97,22 @@ def test_the_times_of_a_plain_loop_are_left_out_and_named(capsys):
     assert "times were left out" in result.html()
 
 
+def test_a_summary_with_the_name_of_a_rate_is_compared():
+    def loop(total):
+        def record(recorder):
+            with Logbook(sinks=[recorder]) as book:
+                book.derive("minutes", lambda seconds: seconds / 60, "time/total")
+                book.log("tokens", 8, reduce="rate")
+                book.end_step()
+                book.summary("tokens", total)
+                book.summary("time/total", total)
+
+        return record
+
+    result = compare_runs(write("a", loop(8)), write("b", loop(9)))
+    assert [(each.section, each.key) for each in result.mismatched] == [("summary", "tokens")]
+
+
 def test_the_baseline_fixture_leaves_times_out(hooklog_baseline, tmp_path):
     with hooklog_baseline(write(tmp_path / "baseline", plain_loop), atol=0) as recorder:
         plain_loop(recorder)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hooklog.runs import Comparison
+    from hooklog.runs import Comparison, Difference
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -73,9 +73,11 @@ def _by_pattern(given: list[tuple[str, float]] | None) -> dict[str, float]:
 
 
 def _json(result: "Comparison") -> str:
-    def plain(difference: Any) -> dict[str, Any]:
-        # Strict JSON has no infinity.
-        return asdict(difference) | ({"size": None} if difference.size == math.inf else {})
+    def plain(difference: "Difference") -> dict[str, Any]:
+        members = asdict(difference)
+        if difference.size == math.inf:  # which strict JSON lacks
+            members["size"] = None
+        return members
 
     names = ["ok", "first_divergence", *(field.name for field in fields(result) if field.init)]
     report = {"format": 1} | {name: getattr(result, name) for name in names}

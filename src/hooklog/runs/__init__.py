@@ -1,4 +1,11 @@
-"""Record a training run, compare two, and audit the optimizers."""
+"""Record a training run, compare two, and audit the optimizers.
+
+To record, `_recorder` takes records, dumps and a `_snapshot`, `_values` flattens them into paths
+and leaves, and `_writer` appends those to the run's files. To compare, `_reader` sorts each run
+into one column for each key, `_compare` pairs their values and asks `_closeness`, and `_result` and
+`_page` show the outcome. The `_audit` holds optimizers against the `_table` of their slots. It and
+the snapshot see torch and Keras alike, through `_models` and `_optimizers`.
+"""
 
 # ruff: noqa: E402 (a missing extra must be named before anything imports it)
 

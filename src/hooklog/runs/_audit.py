@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import multimode
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from hooklog._core.text import did_you_mean, printable
 from hooklog.runs._errors import OptimizerError
@@ -49,6 +49,20 @@ class Finding:
         return printable(f"{self.kind}: {self.message}")
 
 
+class _Setup(NamedTuple):
+    """A model's optimizers.
+
+    Attributes:
+        views: One for each optimizer.
+        left_out: The trainable parameters that are in none.
+        copier: The name of an optimizer that seems to train copies of those, if there is one.
+    """
+
+    views: list[OptimizerView]
+    left_out: list[Parameter]
+    copier: str | None
+
+
 def audit_optimizers(
     model: Any,
     optimizers: Any,
@@ -87,11 +101,11 @@ def audit_optimizers(
 
     findings = [*_in_two_optimizers(views), *_in_no_optimizer(left_out, copier)]
     for view in views:
-        findings += _slots(view, table)
-        findings += _step_counts(view, table, steps)
-        findings += _decay(view, decay)
+        findings += _slot_faults(view, table)
+        findings += _step_faults(view, table, steps)
+        findings += _decay_faults(view, decay)
     if not copier or list(rates) == ["*"]:  # a copy has no name by which to pick a pattern
-        findings += _rates(views, rates)
+        findings += _lr_faults(views, rates)
     return [finding for finding in dict.fromkeys(findings) if finding.kind not in ignored]
 
 
@@ -118,7 +132,8 @@ def describe_optimizers(model: Any, optimizers: Any) -> str:
             lines.append(f"  group {number}: lr {rate}, decay {group.decay:g}, {size}")
             lines += map(_listed, group.parameters)
     if left_out:
-        lines.append("Trained through copies, or in no optimizer" if copier else "In no optimizer")
+        title = "Trained through copies, or in no optimizer" if copier else "In no optimizer"
+        lines.append(title)
         lines += map(_listed, left_out)
     return "\n".join(map(printable, lines))
 
@@ -128,14 +143,13 @@ def _listed(parameter: Parameter) -> str:
     return f"    {parameter.name} {_shape(parameter.value)}{frozen}"
 
 
-def _inspect(model: Any, optimizers: Any) -> tuple[list[OptimizerView], list[Parameter], str]:
-    """Return the optimizers, the trainable parameters in none, and the name of one with copies."""
+def _inspect(model: Any, optimizers: Any) -> _Setup:
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
     held = {parameter.name for view in views for parameter in view.parameters}
     left_out = [each for each in known.values() if each.trainable and each.name not in held]
     copiers = (view.name for view in views if left_out and _trains_copies(view, left_out))
-    return views, left_out, next(copiers, "")
+    return _Setup(views, left_out, next(copiers, None))
 
 
 def _trains_copies(view: OptimizerView, left_out: list[Parameter]) -> bool:
@@ -173,7 +187,7 @@ def _about(kind: Kind, parameter: Parameter, text: str) -> Finding:
     return Finding(kind, parameter.name, f"`{printable(parameter.name)}` {text}")
 
 
-def _in_no_optimizer(left_out: list[Parameter], copier: str) -> list[Finding]:
+def _in_no_optimizer(left_out: list[Parameter], copier: str | None) -> list[Finding]:
     if copier:
         text = f"{copier} seems to train copies of the parameters, as DeepSpeed's ZeRO does."
         return [Finding("unchecked", None, f"{text} Which it trains, and how, is unchecked.")]
@@ -196,7 +210,7 @@ def _in_two_optimizers(views: list[OptimizerView]) -> Iterator[Finding]:
                 yield Finding("unchecked", None, f"{text}. Call its build(variables) first.")
 
 
-def _slots(view: OptimizerView, table: OptimizerTable) -> Iterator[Finding]:
+def _slot_faults(view: OptimizerView, table: OptimizerTable) -> Iterator[Finding]:
     if view.name not in table:
         text = f"{view.name} is not in the table, so its slots are unchecked."
         yield Finding("unchecked", None, f"{text} Register it in an OptimizerTable.")
@@ -205,10 +219,10 @@ def _slots(view: OptimizerView, table: OptimizerTable) -> Iterator[Finding]:
     if not (view.built and (view.state or view.shared)):
         return
     present = set(view.shared).union(*view.state.values())
-    own_slots = {}
+    parameter_slots = {}
     for name, slot in table[view.name].items():
         if not slot.shared:
-            own_slots[name] = slot
+            parameter_slots[name] = slot
         elif name not in present and slot.required(view.defaults):
             text = f"{view.name} has no `{name}`. Load its state again."
             yield Finding("missing_slot", None, text)
@@ -218,14 +232,14 @@ def _slots(view: OptimizerView, table: OptimizerTable) -> Iterator[Finding]:
     no_gradients = not any(map(_has_gradient, view.parameters))
     for parameter, group in view.members:
         if no_gradients or parameter.name in view.state or _has_gradient(parameter):
-            yield from _slots_of(parameter, group, view, own_slots)
+            yield from _slot_faults_of(parameter, group, view, parameter_slots)
 
 
 def _has_gradient(parameter: Parameter) -> bool:
     return getattr(parameter.value, "grad", None) is not None
 
 
-def _slots_of(
+def _slot_faults_of(
     parameter: Parameter, group: Group, view: OptimizerView, slots: dict[str, Slot]
 ) -> Iterator[Finding]:
     state = view.state.get(parameter.name, {})
@@ -254,18 +268,18 @@ def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
     # be replicated, though, while its parameter is sharded.
     if shard is value or slot.shape == "parameter":
         pairs.append(("local shape", shard, parameter_shard))
-    for what, found, reference in pairs:
+    for what, tensor, reference in pairs:
         wanted = slot.shape_for(_shape(reference))
-        one_number = slot.shape == "scalar" and _shape(found) == (1,)
-        if _shape(found) != wanted and not one_number:
-            return f"{what} {_shape(found)}, not {wanted}"
+        one_number = slot.shape == "scalar" and _shape(tensor) == (1,)
+        if _shape(tensor) != wanted and not one_number:
+            return f"{what} {_shape(tensor)}, not {wanted}"
     return None
 
 
-def _step_counts(
+def _step_faults(
     view: OptimizerView, table: OptimizerTable, expected: int | None
 ) -> Iterator[Finding]:
-    counts = list(_counts(view))
+    counts = list(_step_counts(view))
     usual = max(multimode(count for _, count in counts), default=view.steps)
     for parameter, count in counts:
         if count != usual:
@@ -283,7 +297,7 @@ def _step_counts(
         yield Finding("expected_steps", None, text)
 
 
-def _counts(view: OptimizerView) -> Iterator[tuple[Parameter, int]]:
+def _step_counts(view: OptimizerView) -> Iterator[tuple[Parameter, int]]:
     """Yield each trained parameter that has a step count of its own, with that count."""
     for parameter in view.parameters:
         count = view.state.get(parameter.name, {}).get("step")
@@ -291,7 +305,7 @@ def _counts(view: OptimizerView) -> Iterator[tuple[Parameter, int]]:
             yield parameter, count
 
 
-def _decay(view: OptimizerView, expected: bool) -> Iterator[Finding]:
+def _decay_faults(view: OptimizerView, expected: bool) -> Iterator[Finding]:
     for parameter, group in view.members:
         role = _role(parameter) if parameter.trainable else None
         if group.decay and role in ("a bias", "part of a normalisation layer"):
@@ -315,7 +329,7 @@ def _role(parameter: Parameter) -> str | None:
     return "a weight" if is_weight and "Embedding" not in " ".join(classes) else None
 
 
-def _rates(views: list[OptimizerView], expected: dict[str, float]) -> Iterator[Finding]:
+def _lr_faults(views: list[OptimizerView], expected: dict[str, float]) -> Iterator[Finding]:
     members = [member for view in views for member in view.members]
     for parameter, group in members:
         pattern = find_pattern(expected, parameter.name)

@@ -11,6 +11,8 @@ _BLOCK = 2**18
 
 
 class Tolerance(NamedTuple):
+    """How far apart two floats may be."""
+
     atol: float
     rtol: float
     squares: bool = False  # whether the values are squares, so that `atol` is for their roots
@@ -47,40 +49,49 @@ def measure(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
 
 def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> LeafDiff:
     """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
-    if type(a) is type(b):
-        is_array = type(a) is np.ndarray
-        if (a.dtype == b.dtype and np.array_equal(a, b)) if is_array else a == b:
-            return LeafDiff(False, 0.0)
+    if _are_identical(a, b):
+        return LeafDiff(differs=False, size=0.0)
     x, y = np.asarray(a), np.asarray(b)
     kinds = {x.dtype.kind, y.dtype.kind}
     if not (kinds <= set("iufc") or kinds == {"b"}):
-        return LeafDiff(True, detail=_both(a, b))
+        return LeafDiff(differs=True, detail=_both(a, b))
     if x.shape != y.shape:
-        return LeafDiff(True, detail=f"shape {x.shape} in A, {y.shape} in B")
+        return LeafDiff(differs=True, detail=f"shape {x.shape} in A, {y.shape} in B")
     if kinds & set("iu"):
-        tolerance = Tolerance(0, 0)  # an integer is exact beside a float too
+        tolerance = Tolerance(atol=0, rtol=0)  # an integer is exact beside a float too
 
     # Find the farthest of the elements that differ or, if none does, the farthest of all.
-    count, index = 0, 0
-    worst = (False, 0.0)
+    count = 0
+    index = 0
+    size = 0.0
     for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy
         block = slice(start, start + _BLOCK)
         differs, distance = measure(x.ravel()[block], y.ravel()[block], tolerance)
-        count += int(differs.sum())
-        at = int(np.where(differs | ~differs.any(), distance, -1).argmax())
-        found = bool(differs[at]), float(distance[at])
-        if found > worst:
-            worst, index = found, start + at
-    size = worst[1]
+        in_block = int(differs.sum())
+        if in_block or count:
+            distance = np.where(differs, distance, -1)
+        farthest = int(distance.argmax())
+        if distance[farthest] > size or (in_block and not count):
+            size = float(distance[farthest])
+            index = start + farthest
+        count += in_block
     if not count:
-        return LeafDiff(False, size)
+        return LeafDiff(differs=False, size=size)
     detail = _both(x.item(index), y.item(index))
     if x.ndim:
         where = list(map(int, np.unravel_index(index, x.shape)))
         detail = f"{count} of {x.size} elements, most by {size:.3g} at {where}: {detail}"
     elif kinds != {"b"}:
         detail += f", off by {size:.3g}"
-    return LeafDiff(True, size, detail)
+    return LeafDiff(differs=True, size=size, detail=detail)
+
+
+def _are_identical(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if type(a) is np.ndarray:
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    return bool(a == b)
 
 
 def _both(a: Any, b: Any) -> str:
@@ -90,15 +101,19 @@ def _both(a: Any, b: Any) -> str:
 
 
 def show(value: Any) -> str:
+    """Return a leaf as a short text for the report."""
     if isinstance(value, np.ndarray):
         return f"{value.dtype} array of shape {value.shape}" if value.ndim else str(value)
-    text = repr(float(f"{value:.7g}") if isinstance(value, float) else value)
+    if isinstance(value, float):
+        return repr(float(f"{value:.7g}"))
+    text = repr(value)
     return text if len(text) <= 120 else f"{text[:80]}...{text[-37:]}"
 
 
 def magnitude(value: Any) -> float:
     """Return one number to draw for a value: itself, an array's root mean square, or NaN."""
     if isinstance(value, np.ndarray) and value.size:
-        flat, wide = value.reshape(-1), np.result_type(value, np.float64)
+        flat = value.reshape(-1)
+        wide = np.result_type(value, np.float64)
         return math.sqrt(abs(np.einsum("i,i", flat, flat.conj(), dtype=wide)) / flat.size)
     return float(value) if isinstance(value, int) and abs(value) < 2**1023 else math.nan

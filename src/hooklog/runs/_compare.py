@@ -1,4 +1,8 @@
-"""Compares two runs, one key at a time."""
+"""Compares two runs, one key at a time.
+
+The rows of a key are paired by their steps. Its unequal pairs give one `Difference`, and so do the
+values that only one run has.
+"""
 
 import math
 import os
@@ -21,7 +25,9 @@ from hooklog.runs._result import Comparison, Difference, in_run_order
 ATOL = 1e-6
 RTOL = 1e-5
 Compare = Callable[[str, str, Any, Any], bool | None]
+_Index = int | np.intp
 
+_AT_A_STEP = (*STEPPED, "summary")  # the values of the other sections are in a snapshot
 # The slots in which the optimizers of torch and Keras sum up squares.
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum", "variance"}
 _SECOND_MOMENTS |= {"row_var", "col_var", "velocity", "velocity_hat", "accumulator", "_r", "_c"}
@@ -61,7 +67,8 @@ def compare_runs(
     Raises:
         RunError: If an argument is wrong, or a run is missing or damaged.
     """
-    atols, rtols = by_pattern("atol", atol, RunError), by_pattern("rtol", rtol, RunError)
+    atols = by_pattern("atol", atol, RunError)
+    rtols = by_pattern("rtol", rtol, RunError)
     ignore = [ignore] if isinstance(ignore, str) else list(ignore)
     for name, given in (("step", step), ("since", since)):
         if not isinstance(given, Integral | None):
@@ -72,7 +79,8 @@ def compare_runs(
     snapshots: dict[str, Snapshot] = {}
     times = set()
     with SpooledTemporaryFile(2**20) as scratch:
-        run_a, run_b = Run(Path(a), scratch, snapshots), Run(Path(b), scratch, snapshots)
+        run_a = Run(Path(a), scratch, snapshots)
+        run_b = Run(Path(b), scratch, snapshots)
         result = Comparison(os.fspath(a), os.fspath(b), run_a.load("A") + run_b.load("B"))
         columns = list(run_a.columns | run_b.columns)
         points = max(40, min(600, 200_000 // (len(columns) or 1)))  # so that the page stays small
@@ -85,7 +93,8 @@ def compare_runs(
                 times.add(column.key)
                 continue
             tolerance = _tolerance(atols, rtols, column, names)
-            _compare_column(result, *selection.pop(column), tolerance, compare, points)
+            rows_a, rows_b = selection.pop(column)
+            _compare_column(result, rows_a, rows_b, tolerance, compare, points)
     result.left_out = sorted(times)
     if result.ok and not result.compared:
         where = "" if step is None else f" at step {step}"
@@ -113,12 +122,15 @@ class _Rows:
     def __init__(self, run: Run, column: Column, rows: Array) -> None:
         if (rows["at"][1:] <= rows["at"][:-1]).any():
             rows = rows[np.lexsort((rows["order"], rows["at"]))]
-        self._run, self.column = run, column
-        self.at, self.numbers, self._offsets = rows["at"], rows["number"], rows["offset"]
+        self._run = run
+        self.column = column
+        self.at = rows["at"]
+        self.numbers = rows["number"]  # for a value that is no float, NaN until it is read
+        self._offsets = rows["offset"]
         self.is_float = self._offsets == FLOAT
         self.has_arrays = False
 
-    def read(self, index: Any) -> Any:
+    def read(self, index: _Index) -> Any:
         """Return one value. What the chart needs is noted now, so that no array is read twice."""
         if self.is_float[index]:
             return self.numbers.item(index)
@@ -132,16 +144,19 @@ class _Rows:
         has_numbers = (self.is_float | ~np.isnan(self.numbers)).any()
         return self.column.section in STEPPED and bool(has_numbers)
 
-    def difference(self, index: Any, count: int, size: float, detail: str) -> Difference:
+    def difference(self, index: _Index, count: int, size: float, detail: str) -> Difference:
         """Return a difference whose first value is that of the row `index`."""
-        column, at = self.column, self.at.item(index)
-        if column.section in (*STEPPED, "summary"):
-            step, label = at, None
+        column = self.column
+        at = self.at.item(index)
+        if column.section in _AT_A_STEP:
+            step = at
+            label = None
             if earlier := int(index - np.searchsorted(self.at, at)):
                 detail = f"value {earlier + 1} of that step: {detail}"
         else:
-            _, label, steps = self._run.taken[column.rank, at]
-            step = next(iter(steps), None)
+            snapshot = self._run.taken[column.rank, at]
+            step = snapshot.steps[0] if snapshot.steps else None
+            label = snapshot.label
         distance = None if math.isnan(size) else size
         return Difference(
             column.section, column.key, step, label, column.rank, count, distance, detail
@@ -174,7 +189,7 @@ class _Selection:
 
     def _chosen(self, column: Column, rows: Array) -> Array:
         at = rows["at"]
-        if column.section in (*STEPPED, "summary"):
+        if column.section in _AT_A_STEP:
             return rows[(at >= self._first) & (at <= self._last)]
         # A snapshot that one run lacks is one difference, and not one for each of its values.
         chosen = self._in_any if column.section == "snapshot" else self._in_both
@@ -205,7 +220,8 @@ def _compare_column(
     # Floats are compared all at once, and other values one by one.
     differs, sizes = measure(a.numbers[in_a], b.numbers[in_b], tolerance)
     floats = a.is_float[in_a] & b.is_float[in_b]
-    for pair in np.flatnonzero(~floats | bool(compare)):
+    one_by_one = np.arange(len(floats)) if compare else np.flatnonzero(~floats)
+    for pair in one_by_one:
         x, y = a.read(in_a[pair]), b.read(in_b[pair])
         if not floats[pair]:
             differs[pair], sizes[pair], _ = compare_leaves(x, y, tolerance)
@@ -219,7 +235,8 @@ def _compare_column(
         mismatched.append(_mismatch(a, in_a[first], outcome.detail, sizes[differs], len(in_a)))
     elif len(in_a):
         result.matched.append(column.key)
-    only_in_a, only_in_b = _unpaired("A", a, in_a, compare), _unpaired("B", b, in_b, compare)
+    only_in_a = _unpaired("A", a, in_a, compare)
+    only_in_b = _unpaired("B", b, in_b, compare)
     result.mismatched += mismatched
     result.only_in_a += only_in_a
     result.only_in_b += only_in_b
@@ -232,8 +249,8 @@ def _compare_column(
             about += ", root mean square"
         if column.rank:
             about += f", rank {column.rank}"
-        found = mismatched + only_in_a + only_in_b
-        result._charts.append(Chart(column.key, about, found, *curves, gap))
+        differences = mismatched + only_in_a + only_in_b
+        result._charts.append(Chart(column.key, about, differences, *curves, gap))
 
 
 def _pair(a: Array, b: Array) -> tuple[Array, Array]:
@@ -246,13 +263,15 @@ def _pair(a: Array, b: Array) -> tuple[Array, Array]:
     return paired, partner[paired]
 
 
-def _mismatch(a: _Rows, first: Any, detail: str, sizes: Array, pairs: int) -> Difference:
+def _mismatch(a: _Rows, first: _Index, detail: str, sizes: Array, pairs: int) -> Difference:
     """Return one difference for the unequal pairs, whose distances are `sizes`."""
-    count, size = len(sizes), float(np.fmax.reduce(sizes))
+    count = len(sizes)
+    size = float(np.fmax.reduce(sizes))
     if not detail:
         detail = "refused by `compare`"
     elif a.column.section == "random":
-        detail, size = "the states differ (was the generator seeded, and restored?)", math.nan
+        detail = "the states differ (was the generator seeded, and restored?)"
+        size = math.nan
     if pairs > 1:
         detail += f"; {count} of {pairs} values differ"
     if count > 1 and size > 0:
@@ -264,7 +283,8 @@ def _unpaired(name: str, rows: _Rows, paired: Array, compare: Compare | None) ->
     """Return one difference for the values that only the run `name` has, if there are any."""
     alone = np.ones(len(rows.at), bool)
     alone[paired] = False
-    for index in np.flatnonzero(alone & (~rows.is_float | bool(compare))):
+    one_by_one = alone if compare else alone & ~rows.is_float
+    for index in np.flatnonzero(one_by_one):
         value = rows.read(index)
         x, y = (value, None) if name == "A" else (None, value)
         alone[index] = not _ask(compare, rows.column, x, y)
@@ -283,6 +303,7 @@ def _unpaired(name: str, rows: _Rows, paired: Array, compare: Compare | None) ->
 
 
 def _ask(compare: Compare | None, column: Column, a: Any, b: Any) -> bool | None:
+    """Return what the user's `compare` says of two values, or None if it leaves them to us."""
     answer = compare(column.section, column.key, a, b) if compare else None
     if answer is None or isinstance(answer, bool | np.bool_):
         return answer

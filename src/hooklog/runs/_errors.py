@@ -15,8 +15,10 @@ class RunError(HookLogError):
     def __init__(self, problem: str, path: object = None, line: int | None = None) -> None:
         self.path = None if path is None else str(path)
         self.line = line
-        parts = (path, line and f"line {line}", problem)
-        super().__init__(": ".join(printable(part) for part in parts if part))
+        parts = [path] if path else []
+        if line:
+            parts.append(f"line {line}")
+        super().__init__(": ".join(map(printable, [*parts, problem])))
 
 
 class OptimizerError(HookLogError, ValueError):
@@ -32,5 +34,5 @@ class OptimizerError(HookLogError, ValueError):
 
 
 def reason(error: BaseException) -> str:
-    """What the system or a library said, short enough to stand in brackets."""
+    """Return what the system or a library said, short enough to stand in brackets."""
     return f"{getattr(error, 'strerror', None) or error}"[:200]

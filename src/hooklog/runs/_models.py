@@ -24,24 +24,28 @@ class Parameter(NamedTuple):
 
 def identity(value: Any) -> int:
     """Return the same number for a Keras variable and for the torch parameter inside it."""
-    inner = value.value if instance_of(value, "keras", "Variable") else None
-    return id(inner if instance_of(inner, "torch.nn", "Parameter") else value)
+    if instance_of(value, "keras", "Variable") and instance_of(
+        value.value, "torch.nn", "Parameter"
+    ):
+        return id(value.value)
+    return id(value)
 
 
 def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]:
     """Return each parameter by `identity`. `renumber` makes Keras's names the same in any run."""
-    found: dict[int, Parameter] = {}
+    parameters: dict[int, Parameter] = {}
     uses: Counter[str] = Counter()
-    for parameter in _walk(model, "", renumber, {}):
-        if identity(parameter.value) not in found:
+    for parameter in _walk(model, prefix="", renumber=renumber, shards={}):
+        if identity(parameter.value) not in parameters:
             uses[parameter.name] += 1
             if uses[parameter.name] > 1:
                 parameter = parameter._replace(name=f"{parameter.name}#{uses[parameter.name]}")
-            found[identity(parameter.value)] = parameter
-    return found
+            parameters[identity(parameter.value)] = parameter
+    return parameters
 
 
 def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> Iterator[Parameter]:
+    """Yield the parameters and buffers in `model`. `shards` gathers FSDP2's on the way down."""
     if instance_of(model, "keras", "Layer"):  # first: on the torch back end it is a Module too
         yield from _walk_keras(model, prefix, renumber)
     elif instance_of(model, "torch.nn", "Module"):
@@ -50,7 +54,7 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
             value = shards.get(id(value), value)
             yield Parameter(prefix + name, value, value.requires_grad, model)
         for name, value in model.named_buffers(recurse=False):
-            yield Parameter(prefix + name, value, False, model)
+            yield Parameter(prefix + name, value, trainable=False, layer=model)
         parallel = sys.modules["torch"].nn.parallel
         wraps = isinstance(model, parallel.DataParallel | parallel.DistributedDataParallel)
         for name, child in model.named_children():

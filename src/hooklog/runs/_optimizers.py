@@ -65,6 +65,7 @@ def view_optimizers(optimizers: Any, known: dict[int, Parameter]) -> list[Optimi
 
 
 def _named(value: Any, known: dict[int, Parameter]) -> Parameter:
+    """Return the parameter that a tensor or variable is, and add it to `known` if it is new."""
     trainable = getattr(value, "trainable", getattr(value, "requires_grad", True))
     return known.setdefault(identity(value), Parameter(f"#{len(known)}", value, trainable))
 
@@ -84,7 +85,8 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
         # Loading a state overwrites `param_names`, so they cannot be trusted.
         options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
         lr = None if group.get("lr") is None else float(group["lr"])
-        view.groups.append(Group(parameters, options, lr, float(group.get("weight_decay") or 0)))
+        decay = float(group.get("weight_decay") or 0)
+        view.groups.append(Group(parameters, options, lr, decay))
     # Between steps, DeepSpeed's ZeRO-3 has its tensors in the state and not in the groups.
     tensors = [each for group in optimizer.param_groups for each in group["params"]] or list(state)
     for tensor in filter(state.get, tensors):  # indexing would add to the user's defaultdict
@@ -93,7 +95,7 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
 
 
 def _with_whole_step(slots: Mapping[str, Any]) -> dict[str, Any]:
-    """torch counts steps in a float, on which a tolerance would take 100000 for 100001."""
+    """Return `slots` with the step as an int. As a float, a tolerance would blur large ones."""
     step: Any = slots.get("step")
     is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
     if is_number and float(step).is_integer():
@@ -104,7 +106,7 @@ def _with_whole_step(slots: Mapping[str, Any]) -> dict[str, Any]:
 def _view_keras(
     optimizer: Any, known: dict[int, Parameter], planned: list[Any]
 ) -> Iterator[OptimizerView]:
-    """`planned` are the variables that `fit` will build it for, if it is not built yet."""
+    """Yield its view, and those of optimizers inside it. If not built, it will train `planned`."""
     variables = optimizer._trainable_variables if optimizer.built else planned
     hidden = ("name", "inner_optimizer", "optimizer_map")
     config = {k: v for k, v in optimizer.get_config().items() if k not in hidden}
@@ -127,7 +129,9 @@ def _view_keras(
 
 def _number(value: Any) -> float:
     """Return a scalar as a float. TensorFlow's mirrored variables refuse a plain `float()`."""
-    return float(value.numpy() if instance_of(value, "keras", "Variable") else value)
+    if instance_of(value, "keras", "Variable"):
+        value = value.numpy()
+    return float(value)
 
 
 def _keras_groups(
@@ -158,12 +162,16 @@ def _keras_groups(
 def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Parameter]) -> None:
     """Sort the optimizer's variables into `view.state` and `view.shared`."""
     # A slot's name starts with the path of its parameter.
-    prefixes = {it.name: getattr(it.value, "path", "").replace("/", "_") + "_" for it in parameters}
+    prefixes = {
+        parameter.name: getattr(parameter.value, "path", "").replace("/", "_") + "_"
+        for parameter in parameters
+    }
     others = {id(slot): slot for slot in optimizer._variables}
     # Paths need not be unique. Keras's own optimizers keep lists, in the parameters' order.
     for attribute, held in vars(optimizer).items():
         if instance_of(held, "keras", "Variable"):
-            view.shared[attribute if held.name.startswith("variable") else held.name] = held
+            name = attribute if held.name.startswith("variable") else held.name
+            view.shared[name] = held
             others.pop(id(held), None)
         elif isinstance(held, list) and attribute not in ("_variables", "_trainable_variables"):
             for parameter, slot in zip(parameters, held, strict=False):
@@ -173,7 +181,7 @@ def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Param
                     view.state.setdefault(parameter.name, {})[name] = slot
                     others.pop(id(slot), None)
     # A user's optimizer may keep slots in another way. Then only their names tell whose they are.
-    found = {name for state in view.state.values() for name in state}
+    listed_names = {name for state in view.state.values() for name in state}
     for slot in others.values():
         owners = [owner for owner, prefix in prefixes.items() if slot.name.startswith(prefix)]
         if not owners:
@@ -181,5 +189,5 @@ def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Param
             continue
         owner = max(owners, key=lambda owner: len(prefixes[owner]))
         name = slot.name.removeprefix(prefixes[owner])
-        if name not in found:
+        if name not in listed_names:
             view.state.setdefault(owner, {})[name] = slot

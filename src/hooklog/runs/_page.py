@@ -42,7 +42,10 @@ class Chart(NamedTuple):
 
 
 def thinned(steps: Array, values: Array, points: int) -> Curve:
-    """Keep the ends, and of each stretch the lowest, the highest and a NaN, so that spikes stay."""
+    """Return a curve of about `points` points, in which spikes stay.
+
+    It has both ends, and of each stretch the lowest value, the highest and one that is not finite.
+    """
     keep = np.arange(len(steps))
     if len(steps) > points:
         width = math.ceil(2 * len(steps) / points)
@@ -77,7 +80,7 @@ def render(result: "Comparison") -> str:
         b=_escape(result.b),
         tally=result._tally(),
         charts="\n".join(map(_figure, charts[:_MAX_ITEMS])),
-        lists="\n".join(_listing(title, found) for title, found in result._listings()),
+        lists="\n".join(_listing(*listing) for listing in result._listings()),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
@@ -105,7 +108,8 @@ def _listing(title: str, differences: list["Difference"]) -> str:
 def _figure(chart: Chart) -> str:
     key = _escape(chart.key)
     state = "differs" if chart.differences else "same"
-    notes = "".join(f"<p>{_escape(f'step {it.step}: {it.detail}')}</p>" for it in chart.differences)
+    details = (f"step {each.step}: {each.detail}" for each in chart.differences)
+    notes = "".join(f"<p>{_escape(detail)}</p>" for detail in details)
     return (
         f'<figure class="{state}" data-key="{key}"><figcaption>'
         f"<code>{key}</code><small>{chart.about}</small><b>{state}</b>"
@@ -134,22 +138,22 @@ def _svg(chart: Chart) -> str:
     y = _Scale(np.concatenate([chart.a.values, chart.b.values]), _BOTTOM, _TOP)
     gap = _Scale(np.append(chart.gap.values, 0), _GAP_BOTTOM, _GAP_TOP)
     parts = [
-        *(_level(y(value), f"{value:.4g}") for value in {y.low, y.high}),
-        _level(_GAP_BOTTOM, "|A-B|"),
+        *(_grid_line(y(value), f"{value:.4g}") for value in {y.low, y.high}),
+        _grid_line(_GAP_BOTTOM, "|A-B|"),
         f'<text x="{_LEFT}" y="234">step {x.low:,}</text>',
         f'<text class="end" x="{_RIGHT}" y="234">{x.high:,}</text>',
         _line("a", chart.a, x, y),
         _line("b", chart.b, x, y),
     ]
     if gap.high:
-        parts += [_level(_GAP_TOP, f"{gap.high:.2g}"), _line("gap", chart.gap, x, gap)]
+        parts += [_grid_line(_GAP_TOP, f"{gap.high:.2g}"), _line("gap", chart.gap, x, gap)]
     # The mark is at the first unequal value, or else at the first that one run lacks.
     if chart.differences and (step := chart.differences[0].step) is not None:
         parts.append(f'<path class="mark" d="M{x(step)} {_TOP - 4}V{_GAP_BOTTOM}"/>')
     return f'<svg viewBox="0 0 520 240" aria-hidden="true">{"".join(parts)}</svg>'
 
 
-def _level(y: float, label: str) -> str:
+def _grid_line(y: float, label: str) -> str:
     """Return a line of the grid, with its label."""
     text = f'<text class="end" x="{_LEFT - 6}" y="{y}" dy="4">{label}</text>'
     return f'{text}<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
@@ -157,7 +161,9 @@ def _level(y: float, label: str) -> str:
 
 def _line(name: str, curve: Curve, x: _Scale, y: _Scale) -> str:
     """Return a line that breaks at each value that is not finite, with a cross on top for each."""
-    line, crosses, drawing = [], [], False
+    line = []
+    crosses = []
+    drawing = False
     for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
         if math.isfinite(value):
             point = f"{x(step)} {y(value)}"

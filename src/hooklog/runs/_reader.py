@@ -65,7 +65,9 @@ class Run:
     """
 
     def __init__(self, path: Path, scratch: IO[bytes], snapshots: dict[str, Snapshot]) -> None:
-        self.path, self._scratch, self._snapshots = path, scratch, snapshots
+        self.path = path
+        self._scratch = scratch
+        self._snapshots = snapshots
         self.columns: defaultdict[Column, bytearray] = defaultdict(bytearray)
         self.taken: dict[tuple[int, int], Snapshot] = {}
         self._ranks = 0
@@ -75,7 +77,7 @@ class Run:
         self._open_arrays: Any = lru_cache(8)(partial(safe_open, framework="numpy"))
 
     def load(self, name: str) -> list[str]:
-        """Read the run, and return the reasons why it cannot pass, in which it is called `name`."""
+        """Read the run. Return sentences that say if it, called `name`, is unfinished or empty."""
         logs = self._logs()
         try:
             problems = [
@@ -129,7 +131,11 @@ class Run:
             matches = list(map(FILE_NAME.fullmatch, os.listdir(self.path)))
         except (OSError, ValueError) as error:
             raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
-        logs = [(int(it["rank"]), self._file(it[0])) for it in matches if it and it["log"]]
+        logs = [
+            (int(match["rank"]), self._file(match[0]))
+            for match in matches
+            if match and match["log"]
+        ]
         if not logs:
             raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
         return sorted(logs)
@@ -188,14 +194,15 @@ class Run:
         self._ranks = max(self._ranks, header["ranks"])
 
     def _add_record(self, rank: int, line: Any) -> None:
-        level, stage, step, order = line["level"], line["stage"], line["step"], line["stage_step"]
+        level, stage = line["level"], line["stage"]
+        step, order = line["step"], line["stage_step"]
         buffers = self._by_stage[rank, level, stage]
         for key, value in line["values"].items():
             if key not in buffers:
                 if level not in LEVELS or not isinstance(stage, str):
                     raise ValueError("its level or its stage is unknown")
-                column = Column(rank, level, "" if level == "summary" else stage, (key,))
-                buffers[key] = self.columns[column]
+                prefix = "" if level == "summary" else stage
+                buffers[key] = self.columns[Column(rank, level, prefix, (key,))]
             buffers[key] += _pack_row(step, order, value, FLOAT)
 
     def _add_leaves(self, rank: int, line: Any) -> None:
@@ -212,7 +219,9 @@ class Run:
 
     def _add_snapshot(self, rank: int, line: Any) -> int:
         """Return the number of the line's snapshot. That it was taken counts as a value too."""
-        label = f"{line['label']} #{line['repeat'] + 1}" if line["repeat"] else str(line["label"])
+        label = str(line["label"])
+        if line["repeat"]:
+            label += f" #{line['repeat'] + 1}"
         snapshot = self._snapshots.setdefault(label, Snapshot(len(self._snapshots), label, []))
         if (rank, snapshot.number) not in self.taken:
             self.taken[rank, snapshot.number] = snapshot
@@ -223,6 +232,7 @@ class Run:
         return snapshot.number
 
     def _row(self, at: int, leaf: Any, line: Any) -> bytes:
+        """Return the row of a leaf. One that is no float goes into the scratch file."""
         if type(leaf) is float:
             return _pack_row(at, 0, leaf, FLOAT)
         refers_to_array = type(leaf) in (list, dict) and leaf
@@ -232,6 +242,7 @@ class Run:
         return _pack_row(at, 0, np.nan, offset)
 
     def _spill(self) -> None:
+        """Move all columns' rows from memory into the scratch file."""
         for column, buffer in self.columns.items():
             if buffer:
                 self._spilled[column].append((self._scratch.tell(), len(buffer)))

@@ -46,11 +46,12 @@ class RunRecorder:
         if not isinstance(overwrite, bool | np.bool_):
             raise RunError(f"overwrite must be True or False, got {overwrite!r:.100}.")
         self.path = Path(path).absolute()
-        self._writer = RunWriter(self.path, *_resolve_rank(rank, ranks), overwrite=overwrite)
+        rank, ranks = _resolve_rank(rank, ranks)
+        self._writer = RunWriter(self.path, rank, ranks, overwrite=overwrite)
         self._step: int | None = None  # the step at which a snapshot is taken
         self._ended_step = -math.inf
         self._labels: Counter[str] = Counter()
-        self._stored_as: dict[tuple[str, str], str] = {}  # by stage and key
+        self._rates: set[tuple[str, str]] = set()  # stages, with their keys that are rates
 
     def __call__(self, record: Record) -> None:
         """Store one record of a logbook."""
@@ -58,8 +59,8 @@ class RunRecorder:
         try:
             if level not in LEVELS or not isinstance(stage, str):
                 raise ValueError(f"its level is {level!r} and its stage {stage!r}")
-            if self._stored_as:
-                values = {self._stored_as.get((stage, key), key): it for key, it in values.items()}
+            if self._rates:
+                values = self._with_rates_renamed(record)
             step = _as_step(step)
             line = {
                 "level": level,
@@ -119,8 +120,9 @@ class RunRecorder:
         """
         label = str(label)
         head = {"label": label, "repeat": self._labels[label], "step": self._step}
-        sections = take_snapshot(model, optimizers, schedulers, config).items()
-        self._writer.store(head, {name: flatten(it, describe=True) for name, it in sections})
+        sections = take_snapshot(model, optimizers, schedulers, config)
+        leaves = {name: flatten(section, describe=True) for name, section in sections.items()}
+        self._writer.store(head, leaves)
         self._labels[label] += 1
 
     def close(self) -> None:
@@ -146,9 +148,21 @@ class RunRecorder:
         self._step = self._ended_step = step
 
     def _note_timed(self, stage: str, key: str) -> None:
-        """A logbook calls this for a rate. Under `time/`, comparisons leave it out."""
+        """A logbook calls this for a rate, and for a key that is derived from a rate or a time."""
         if not key.startswith("time/"):
-            self._stored_as[stage, key] = f"time/rate/{key}"
+            self._rates.add((stage, key))
+
+    def _with_rates_renamed(self, record: Record) -> dict[str, float]:
+        """Return the values of `record`, with its rates under `time/`, which is not compared."""
+        values = {}
+        for position, (key, value) in enumerate(record.values.items()):
+            # A summary may share its name with a rate. Any keys after it are derived from it.
+            is_summary = record.level == "summary" and position == 0
+            if (record.stage, key) in self._rates and not is_summary:
+                values[f"time/rate/{key}"] = value
+            else:
+                values[key] = value
+        return values
 
 
 def _as_step(step: Any) -> int:
@@ -159,20 +173,28 @@ def _as_step(step: Any) -> int:
     raise RunError(f"a step must be an integer of at most 64 bits, got {step!r:.100}.")
 
 
-def _resolve_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
-    """Fill in what the user has left out from the process group, or else from the launcher."""
+def _launched_rank() -> tuple[int, int]:
+    """Return this rank and the number of ranks, from the process group or else the launcher."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        launched = distributed.get_rank(), distributed.get_world_size()
-    else:
-        # Lightning's own launcher sets no $RANK. On the first node, the local rank is the same.
-        local = os.getenv("LOCAL_RANK", "") if os.getenv("NODE_RANK", "0") == "0" else ""
-        own, size = os.getenv("RANK", local), os.getenv("WORLD_SIZE", "")
-        launched = (int(own), int(size)) if own.isdecimal() and size.isdecimal() else (0, 1)
+        return distributed.get_rank(), distributed.get_world_size()
+    rank = os.getenv("RANK")
+    # Lightning's own launcher sets no $RANK. On the first node, the local rank is the same.
+    if rank is None and os.getenv("NODE_RANK", "0") == "0":
+        rank = os.getenv("LOCAL_RANK")
+    ranks = os.getenv("WORLD_SIZE", "")
+    if rank and rank.isdecimal() and ranks.isdecimal():
+        return int(rank), int(ranks)
+    return 0, 1
+
+
+def _resolve_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
+    """Fill in what the user has left out, and check both."""
+    launched_rank, launched_ranks = _launched_rank()
     if ranks is None:
-        ranks = launched[1]
+        ranks = launched_ranks
     if rank is None:
-        rank = 0 if ranks == 1 else launched[0]
+        rank = 0 if ranks == 1 else launched_rank
     if not (type(rank) is type(ranks) is int and 0 <= rank < ranks < 10**9):
         fix = "Pass both `rank` and `ranks`, as integers with 0 <= rank < ranks."
         raise RunError(f"there is no rank {rank!r} of {ranks!r}. {fix}")

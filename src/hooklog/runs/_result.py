@@ -102,7 +102,7 @@ class Comparison:
         return "\n".join(map(printable, lines))
 
     def _headlines(self) -> list[str]:
-        """The verdict, and then what else a reader must know before the lists."""
+        """Return the verdict, and the notes that stand between it and the lists."""
         lines = []
         if first := self.first_divergence:
             lines.append(f"First divergence at {first}")
@@ -135,9 +135,13 @@ class Comparison:
         )
 
     def _listings(self) -> list[tuple[str, list[Difference]]]:
-        titles = ("Mismatched", "Only in A", "Only in B")
-        lists = (self.mismatched, self.only_in_a, self.only_in_b)
-        return [(title, found) for title, found in zip(titles, lists, strict=True) if found]
+        """Return each list of differences that is not empty, with its title."""
+        listings = [
+            ("Mismatched", self.mismatched),
+            ("Only in A", self.only_in_a),
+            ("Only in B", self.only_in_b),
+        ]
+        return [(title, differences) for title, differences in listings if differences]
 
 
 def in_run_order(difference: Difference) -> tuple[float, bool, bool]:
@@ -147,5 +151,6 @@ def in_run_order(difference: Difference) -> tuple[float, bool, bool]:
 
 
 def _first(differences: list[Difference]) -> Difference | None:
+    """Return the earliest difference in a logged or dumped value, or else in any value."""
     stepped = [each for each in differences if each.section in STEPPED]
     return min(stepped or differences, key=in_run_order, default=None)

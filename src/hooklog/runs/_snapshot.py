@@ -12,14 +12,16 @@ from hooklog.runs._values import class_name, instance_of, state_bytes
 
 
 def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> dict[str, Any]:
-    known = parameters_of({} if model is None else model, renumber=True)
+    """Return each section by name. The arguments are those of `RunRecorder.snapshot`."""
+    known = {} if model is None else parameters_of(model, renumber=True)
     views = view_optimizers(optimizers, known)
     # Sorted by name, so that the order in which they were passed makes no difference.
     views.sort(key=lambda view: min((each.name for each in view.parameters), default=""))
     state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
     for index, view in enumerate(views):
         for name, slots in view.state.items():
-            state[f"{name} in optimizer {index}" if name in state else name] = slots
+            key = f"{name} in optimizer {index}" if name in state else name
+            state[key] = slots
 
     generators: dict[str, Any] = {
         "python": state_bytes(random.getstate()),
@@ -44,7 +46,7 @@ def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> 
 
 
 def _settings(view: OptimizerView) -> dict[str, Any]:
-    """A group goes by the first of its parameters' names in the alphabet, not by its position."""
+    """Return an optimizer's options. A group is named after its alphabetically first parameter."""
     groups = {}
     group_of: dict[str, str] = {}
     for group in view.groups:

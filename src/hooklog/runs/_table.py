@@ -36,6 +36,7 @@ class Slot(BaseModel):
 
     @property
     def shared(self) -> bool:
+        """Whether the optimizer keeps it once, and not for each parameter."""
         return self.shape in ("global", "opaque")
 
     def required(self, options: Mapping[str, Any]) -> bool:
@@ -50,14 +51,16 @@ class Slot(BaseModel):
         return {"all": True, "below-2": axes < 2, "2": axes == 2, "not-2": axes != 2}[self.ranks]
 
     def shape_for(self, parameter: Shape) -> Shape | None:
+        """Return its shape beside a parameter of that shape, or None if that does not tell."""
         if self.shape == "opaque":
             return None
         if self.shape == "parameter":
             return parameter
         if self.shape in ("scalar", "global") or len(parameter) < 2:
             return ()
-        axis = len(parameter) - (1 if self.shape == "row" else 2)
-        return parameter[:axis] + (1,) * self.keepdim + parameter[axis + 1 :]
+        axis = len(parameter) - {"row": 1, "column": 2}[self.shape]  # the one that is averaged
+        remains = (1,) if self.keepdim else ()
+        return parameter[:axis] + remains + parameter[axis + 1 :]
 
 
 class _TableFile(BaseModel):
@@ -107,7 +110,7 @@ class OptimizerTable(Mapping[str, Mapping[str, Slot]]):
             raise RuleError('pass its slots as a dict, such as {"exp_avg": "parameter"}.', key=name)
         if name in self._slots and not replace:
             raise RuleError("already registered. Pass replace=True to change its slots.", key=name)
-        self._slots[name] = _parse(name, slots, None)
+        self._slots[name] = _parse(name, slots, path=None)
 
     def __getitem__(self, name: str) -> Mapping[str, Slot]:
         return MappingProxyType(self._slots[name])

@@ -52,6 +52,7 @@ def local_shard(tensor: Any) -> Any:
 
 def flatten(
     value: Any,
+    *,
     describe: bool,
     path: KeyPath = (),
     parents: tuple[int, ...] = (),
@@ -69,25 +70,26 @@ def flatten(
         problem = f"nests more than {_MAX_DEPTH} levels deep, or contains itself. Flatten it."
         raise RunError(f"`{key_of(path[:3])}` {problem}")
     try:
-        plain = _plain(value, describe)
+        plain = _plain(value, describe=describe)
     except Exception as error:  # it runs the object's own code, such as `to_dict`
         fix = "Pass arrays, numbers and strings, or lists and dicts of them."
         raise RunError(f"`{key_of(path)}` cannot be stored ({reason(error)}). {fix}") from error
     parents = (*parents, id(value))
     children: list[tuple[Any, Any]] = []
     if isinstance(plain, dict):
-        children = [(k if type(k) in (str, int) else _text(k), item) for k, item in plain.items()]
+        children = [(_as_key(key), child) for key, child in plain.items()]
     elif isinstance(plain, list):
         children = list(enumerate(plain))
     if not children:
         yield path, plain
     for key, child in children:
-        yield from flatten(child, describe, (*path, key), parents, visited)
+        below = (*path, key)
+        yield from flatten(child, describe=describe, path=below, parents=parents, visited=visited)
     if not describe:
         return
 
     # What an object leaves out of its own `repr` or `to_dict()` may be a password.
-    describes_itself = isinstance(plain, str) or any(hasattr(value, it) for it in _DESCRIBERS)
+    describes_itself = isinstance(plain, str) or any(hasattr(value, name) for name in _DESCRIBERS)
     hide_text = describes_itself and not isinstance(value, type)
     for where, leaf in _other_attributes(value, dict(children), path, parents, visited):
         if hide_text and isinstance(leaf, str):
@@ -113,7 +115,10 @@ def _other_attributes(
             else:
                 attribute = getattr(value, name)
             classes = visited if is_field else (*visited, cls)
-            yield from flatten(attribute, True, (*path, name), parents, classes)
+            below = (*path, name)
+            yield from flatten(
+                attribute, describe=True, path=below, parents=parents, visited=classes
+            )
         except Exception as error:  # such as a property that is valid only later in the run
             yield (*path, name), f"<raises {type(error).__name__}>"
 
@@ -137,7 +142,7 @@ def _public_members(value: Any, cls: type) -> Iterator[tuple[str, Any, bool]]:
             yield name, member, name in fields or ismemberdescriptor(member)
 
 
-def _plain(value: Any, describe: bool) -> Any:
+def _plain(value: Any, *, describe: bool) -> Any:
     """Return `value` as a leaf, or as a dict or list of its parts."""
     if value is None or type(value) in (bool, float, str):
         return value
@@ -188,6 +193,7 @@ def state_bytes(state: object) -> Array:
 
 
 def _describe(value: Any) -> Any:
+    """Return the settings of an object that is not data, or else its text."""
     if isinstance(value, type):
         return class_name(value)
     if isinstance(value, partial):
@@ -203,7 +209,12 @@ def _describe(value: Any) -> Any:
     return _text(value)
 
 
+def _as_key(key: Any) -> str | int:
+    return key if type(key) in (str, int) else _text(key)
+
+
 def _text(value: Any) -> str:
+    """Return `value` as a text that is the same in every run."""
     if isinstance(value, Enum):
         return value.value if isinstance(value.value, str) else str(value.name)
     if isinstance(value, str | PathLike):
@@ -232,12 +243,17 @@ def _from_torch(tensor: Any) -> Array:
 
 
 def _from_numpy(array: Array) -> Any:
+    """Return an array that safetensors can hold, or else a scalar or a list."""
     if array.dtype.type.__module__.startswith("ml_dtypes"):  # JAX's bfloat16, float8 and int4
-        array = array.astype(np.int8 if "int" in array.dtype.name else np.float32)
+        wider = np.int8 if "int" in array.dtype.name else np.float32
+        array = array.astype(wider)
     kind = array.dtype.kind
     if kind not in "biufc":
-        items = (array.astype(str) if kind in "mMS" else array).tolist()
+        if kind in "mMS":  # times, dates and bytes
+            array = array.astype(str)
+        items = array.tolist()
         return items if array.ndim else _plain(items, describe=False)
-    size = min(array.dtype.itemsize, 16 if kind == "c" else 8)
+    largest = 16 if kind == "c" else 8  # long doubles are stored as doubles
+    size = min(array.dtype.itemsize, largest)
     array = np.asarray(array, dtype=f"<{kind}{size}", order="C")
     return array if array.ndim or kind == "c" else array.item()

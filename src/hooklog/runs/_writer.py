@@ -1,4 +1,8 @@
-"""Writes the files of one rank, safely beside other threads, forks and recorders."""
+"""Writes the files of one rank, safely beside other threads, forks and recorders.
+
+The log has a header, a line for each record and each part of a dump or snapshot, and an end marker
+with a checksum. A line's arrays are in a safetensors file of its own, which is written first.
+"""
 
 import itertools
 import json
@@ -37,25 +41,24 @@ class RunWriter:
     """Appends to one rank's log. Forked children may write too, but only the creator ends it."""
 
     def __init__(self, folder: Path, rank: int, ranks: int, *, overwrite: bool) -> None:
-        self._folder, self._log = folder, folder / f"rank-{rank}.jsonl"
+        self._folder = folder
+        self._log = folder / f"rank-{rank}.jsonl"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            for match in map(FILE_NAME.fullmatch, os.listdir(folder) if overwrite else ()):
-                # The other ranks of the new run remove their own files.
-                if match and (int(match["rank"]) == rank or int(match["rank"]) >= ranks):
-                    (folder / match[0]).unlink(missing_ok=True)
+            if overwrite:
+                _remove_old_files(folder, rank, ranks)
             # Unbuffered, so that whatever a call has accepted survives a kill.
             self._file = self._log.open("xb", buffering=0)
             # Forks share these two. The lock is not on the log: cluster file systems may have none.
             self._lock_file = TemporaryFile()  # noqa: SIM115
-            self._ended = mmap.mmap(-1, 1)
+            self._ended = mmap.mmap(-1, 1)  # one byte, which is 1 once the run has ended
         except (OSError, ValueError) as error:
             problem = f"no run can be written there ({reason(error)}). Use another folder."
             if isinstance(error, FileExistsError) and folder.is_dir():
                 problem = f"it already holds a run of rank {rank}. Use another folder, or pass "
                 problem += "overwrite=True. If this is another rank, pass `rank` and `ranks`."
             raise RunError(problem, folder) from None
-        self._numbers = itertools.count()
+        self._file_numbers = itertools.count()
         self._pid = os.getpid()
         self._thread_lock = threading.RLock()
         self.append(encode({"hooklog_run": FORMAT, "rank": rank, "ranks": ranks}))
@@ -73,7 +76,8 @@ class RunWriter:
     def store(self, head: dict[str, Any], sections: dict[str, Iterator[Leaf]]) -> None:
         """Store all or nothing. Arrays go first, so that a line never names an incomplete file."""
         self._require_open()
-        lines, files = [], []
+        lines = []
+        files = []
         try:
             for section, leaves in sections.items():
                 for part, arrays in _parts(leaves):
@@ -108,7 +112,7 @@ class RunWriter:
         try:
             self._require_own_log()
             while True:
-                path = self._log.with_suffix(f".{next(self._numbers):06}.safetensors")
+                path = self._log.with_suffix(f".{next(self._file_numbers):06}.safetensors")
                 with suppress(FileExistsError), path.open("xb") as file:
                     file.write(save(arrays))
                     return path
@@ -145,6 +149,14 @@ class RunWriter:
         raise RunError(f"{problem} {fix}", self._folder) from error
 
 
+def _remove_old_files(folder: Path, rank: int, ranks: int) -> None:
+    """Remove the files of `rank`, and of ranks that the new run lacks. The others do the same."""
+    for name in os.listdir(folder):
+        match = FILE_NAME.fullmatch(name)
+        if match and (int(match["rank"]) == rank or int(match["rank"]) >= ranks):
+            (folder / name).unlink(missing_ok=True)
+
+
 def _parts(leaves: Iterator[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
     """Yield the fields of each line, and the arrays to which they refer."""
     part: dict[str, Any] = {"values": []}
@@ -163,6 +175,8 @@ def _parts(leaves: Iterator[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, A
             part["values"].append([path, leaf])
         if size >= _PART_BYTES or len(part["values"]) >= _PART_LEAVES:
             yield part, arrays
-            part, arrays, size = {"values": []}, {}, 0
+            part = {"values": []}
+            arrays = {}
+            size = 0
     if part["values"]:
         yield part, arrays

@@ -53,7 +53,8 @@ class Probe:
             TypeError: The hook allows a level whose place was left out.
         """
         self._hooks.add(hook)
-        registry, rule = self.registry, self.registry[hook]
+        registry = self.registry
+        rule = registry[hook]
         if stage is not None and hook in registry.loop.places and hook not in registry.overrides:
             rule = registry.loop.rule(hook, stage)
         for on_step, on_epoch in itertools.product([None, False, True], repeat=2):
@@ -72,10 +73,13 @@ class Probe:
             if not is_legal:
                 self._faults.append(f"{call} was accepted, though the rule refuses it")
                 continue
-            if for_step:
-                self._expect(f"{name}_step" if for_epoch else name, value, hook, "step", step)
-            if for_epoch:
-                self._expect(f"{name}_epoch" if for_step else name, value, hook, "epoch", epoch)
+            if for_step and for_epoch:
+                self._expect(f"{name}_step", value, hook, "step", step)
+                self._expect(f"{name}_epoch", value, hook, "epoch", epoch)
+            elif for_step:
+                self._expect(name, value, hook, "step", step)
+            else:
+                self._expect(name, value, hook, "epoch", epoch)
 
     def _expect(self, key: str, value: float, hook: str, level: str, place: _Place | None) -> None:
         if place is None:
@@ -86,20 +90,23 @@ class Probe:
         """Return the faults of the calls, and those of the `rows` that the logger got."""
         arrived = defaultdict(list)
         for key, position, value in rows:
-            if found := re.search(r"probe\d+(_step|_epoch)?", key):
-                arrived[found[0]].append((position, float(value)))
+            if match := re.search(r"probe\d+(_step|_epoch)?", key):
+                arrived[match[0]].append((position, float(value)))
         faults = list(dict.fromkeys(self._faults))
         calls = {name: call for (call, _), name in self._names.items()}
         for key in {**self._expected, **arrived}:
             groups = self._expected.get(key, {}).items()
             wanted = sorted((position, fmean(values)) for (_, position), values in groups)
             if not are_close(sorted(arrived[key]), wanted):
-                call, got = calls[key.partition("_")[0]], arrived[key]
-                faults.append(f"{call} gave the rows {got} for `{key}` instead of {wanted}")
+                call = calls[key.partition("_")[0]]
+                faults.append(
+                    f"{call} gave the rows {arrived[key]} for `{key}` instead of {wanted}"
+                )
         return faults
 
 
 def _fault_of_refusal(error: HookLogError, hook: str, is_legal: bool) -> str | None:
+    """Return the end of a sentence that says what is wrong with a refusal, or None."""
     if is_legal:
         return f", though the rule allows it: {error}"
     if hook not in str(error):
@@ -112,6 +119,6 @@ def _fault_of_refusal(error: HookLogError, hook: str, is_legal: bool) -> str | N
 def are_close(rows: list[tuple[int, float]], wanted: list[tuple[int, float]]) -> bool:
     """Compare rows as far as float32 goes, which is what many loggers store."""
     return len(rows) == len(wanted) and all(
-        row[0] == other[0] and math.isclose(row[1], other[1], rel_tol=1e-5)
-        for row, other in zip(rows, wanted, strict=True)
+        step == wanted_step and math.isclose(value, wanted_value, rel_tol=1e-5)
+        for (step, value), (wanted_step, wanted_value) in zip(rows, wanted, strict=True)
     )

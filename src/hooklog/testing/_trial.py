@@ -59,7 +59,7 @@ class Trial:
 
     def _rows(self, level: str) -> list[tuple[int, float]]:
         key = f"trial_{level}"
-        return [(it.step, it.values[key]) for it in self._records if key in it.values]
+        return [(each.step, each.values[key]) for each in self._records if key in each.values]
 
 
 Train = Callable[[Trial], Iterable[SupportsFloat]]
@@ -73,21 +73,26 @@ def faults_of_trials(train: Train) -> Iterator[str]:
     if ranks > _BATCH_SIZE:
         raise ValueError(f"assert_conforms() trains on one rank or two, and there are {ranks}.")
 
-    def run(name: str, **options: Any) -> Trial:
-        trial = Trial(Path(roots[0], name), _BATCH_SIZE // ranks, **options)
-        trial.folder.mkdir(exist_ok=True)
+    def run(folder: Path, **options: Any) -> Trial:
+        trial = Trial(folder, _BATCH_SIZE // ranks, **options)
+        folder.mkdir(exist_ok=True)
         trial._weights = [float(weight) for weight in train(trial)]
         if has_group:
             distributed.barrier()  # the first rank may still be writing the checkpoint
         return trial
 
-    with tempfile.TemporaryDirectory() as own_root:
-        roots = [own_root]
+    with tempfile.TemporaryDirectory() as temporary:
+        shared = [temporary]
         if has_group:
-            distributed.broadcast_object_list(roots)
-        plain, whole = run("plain", uses_hooklog=False), run("whole")
-        saved_at = _STEPS_IN_EPOCH - 1, _STEPS_IN_EPOCH
-        pairs = [(run(str(step), save_at=step), run(str(step), resumes=True)) for step in saved_at]
+            distributed.broadcast_object_list(shared)  # all ranks use the first one's folder
+        root = Path(shared[0])
+        plain = run(root / "plain", uses_hooklog=False)
+        whole = run(root / "whole")
+        pairs = []
+        for step in (_STEPS_IN_EPOCH - 1, _STEPS_IN_EPOCH):
+            saving = run(root / str(step), save_at=step)
+            resumed = run(root / str(step), resumes=True)
+            pairs.append((saving, resumed))
     yield from _changes(plain, whole)
     if rank == 0:  # only its sinks get records
         yield from _wrong_values(whole)
@@ -115,11 +120,12 @@ def _wrong_values(whole: Trial) -> Iterator[str]:
         "epoch": [fmean(whole.samples)],
     }
     for level, of_one_epoch in means.items():
-        rows, wanted = whole._rows(level), of_one_epoch * whole.epochs
+        rows = whole._rows(level)
+        wanted = of_one_epoch * whole.epochs
         values = [value for _, value in rows]
         if not are_close(list(enumerate(values)), list(enumerate(wanted))):
             yield f"The {level} values are {values} instead of {wanted}."
-        elif any(first[0] >= second[0] for first, second in pairwise(rows)):
+        elif any(step >= next_step for (step, _), (next_step, _) in pairwise(rows)):
             yield f"The steps of the {level} values do not rise: {rows}."
 
 
