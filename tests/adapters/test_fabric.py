@@ -352,6 +352,24 @@ def test_a_loader_that_is_cycled_or_read_ahead_ends_no_epoch(size, reads_ahead, 
     assert run(done) == [row for row in whole if row[1] >= done - 1]
 
 
+def test_an_epoch_that_goes_on_after_it_was_delivered_on_loading_is_told_of():
+    def train(batches):
+        with book.epoch("train"):
+            for _ in islice(cycled(fabric.setup_dataloaders(data())), batches):
+                book.log("x", 1, on_epoch=True, hook="training_step")
+                book.end_step()
+                state = book.state_dict()
+        return state
+
+    book = attach(fabric := make_fabric())
+    state = train(4)
+    book = attach(fabric := make_fabric())
+    book.load_state_dict(state)
+    book.move_to(epoch=0)
+    with pytest.warns(HookLogWarning, match="a second record"):
+        train(2)
+
+
 def test_a_run_that_resumed_at_an_epochs_end_still_tells_its_own_last_batch():
     state, means = None, []
     for epoch in range(3):

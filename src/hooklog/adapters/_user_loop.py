@@ -32,6 +32,7 @@ class LoopLogbook(AdapterLogbook):
         self._step_stays_open = False
         # An epoch that was saved on its last batch. The loop may enter it again, to skip them all.
         self._finished_epoch: int | None = None
+        self._reopened_epoch: int | None = None  # that one, once `move_to` has named it
 
     def publish(self, record: Record) -> None:
         """Give `record` to the framework's loggers."""
@@ -77,13 +78,15 @@ class LoopLogbook(AdapterLogbook):
             self._carrier.resume()
             keep_step |= self._step_stays_open
             aside |= self._finished_epoch is not None
-            self._batch_epoch = self._finished_epoch = None
+            self._batch_epoch = self._finished_epoch = self._reopened_epoch = None
         super().end_epoch(keep_step=keep_step, aside=aside)
 
     def move_to(
         self, step: SupportsIndex | None = None, epoch: SupportsIndex | None = None
     ) -> None:
         if epoch is not None:
+            if epoch == self._finished_epoch:
+                self._reopened_epoch = self._finished_epoch
             self._finished_epoch = None
             self._carrier.resume(epoch_is_over=epoch != self.epoch_number)
         super().move_to(step, epoch)
@@ -105,7 +108,7 @@ class LoopLogbook(AdapterLogbook):
         # Releases up to 0.2.0 kept the flag beside the state.
         is_over = notes.get(_EPOCH_IS_OVER, state_dict.get(_EPOCH_IS_OVER, False))
         self._epoch_is_one_pass = notes.get(_IS_ONE_PASS, True)
-        self._batch_epoch = self._finished_epoch = None
+        self._batch_epoch = self._finished_epoch = self._reopened_epoch = None
         self._step_stays_open = self.step_has_values()
         for stage in self._carrier.dropped_stages:
             self.warn(
@@ -153,10 +156,18 @@ class LoopLogbook(AdapterLogbook):
             )
         if self._finished_epoch is not None:
             self.move_to(epoch=self._finished_epoch + 1)
+        epoch = self.epoch_number
+        if epoch == self._reopened_epoch:
+            self._reopened_epoch = None
+            self.warn(
+                f"Epoch {epoch} was saved on its loader's last batch, and so delivered on loading. "
+                "These batches give it a second record.\nIf the loop cycles its loader or reads "
+                "ahead, resume from another batch."
+            )
         is_last = self.loader_is_at_end()
-        if self._batch_is_last and not is_last and self._batch_epoch == self.epoch_number:
+        if self._batch_is_last and not is_last and self._batch_epoch == epoch:
             self._epoch_is_one_pass = False
         if is_last is None or not self._epoch_is_one_pass:
             is_last = self.is_last_batch()  # of `steps`
-        self._batch_epoch = self.epoch_number
+        self._batch_epoch = epoch
         self._batch_is_last = is_last
