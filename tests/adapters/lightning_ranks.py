@@ -347,6 +347,13 @@ def resumed(folder):
 
 
 @scenario
+def held_back(folder):
+    options = {"kind": resuming.Rare, "log_every_n_steps": 4, **TWO}
+    path = resuming.saved_at("on_train_batch_end", 2, folder, **options)
+    return [record.values for record in resuming.resumed(path, **options)]
+
+
+@scenario
 def own_trainer(folder):
     """The second rank alone runs a Trainer for one device, and saves in the middle of an epoch."""
     values = None

@@ -60,6 +60,13 @@ class Thorough(Net):
         self.log("seen", self.seen.compute().sum(), sync_dist=True)
 
 
+class Rare(Net):
+    def on_after_backward(self):
+        if self.global_step == 0:
+            self.log("rare", 7.0)
+            self.log("hidden", 1.0, logger=False)
+
+
 class Saver(pl.callbacks.Checkpoint):
     """Saves at the `count`th call of `hook`, as late as ModelCheckpoint would."""
 

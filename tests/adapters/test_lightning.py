@@ -547,7 +547,20 @@ def test_the_tuners_trials_reach_no_sink(search, tmp_path):
     assert (bool(trials), records) == (True, [])
 
 
-@pytest.mark.parametrize("finder", ["LearningRateFinder", "BatchSizeFinder"])
+class Again(pl.callbacks.LearningRateFinder):
+    """Searches between two epochs."""
+
+    def on_fit_start(self, *_):
+        pass
+
+    def on_train_epoch_start(self, running, module):
+        if running.current_epoch == 1:
+            self.lr_find(running, module)
+
+
+@pytest.mark.parametrize(
+    "finder", [pl.callbacks.LearningRateFinder, pl.callbacks.BatchSizeFinder, Again]
+)
 def test_a_finders_trials_leave_no_trace_in_the_run_after_them(finder, tmp_path):
     class Searched(Plain):
         lr, batch_size = 0.001, 2
@@ -559,10 +572,10 @@ def test_a_finders_trials_leave_no_trace_in_the_run_after_them(finder, tmp_path)
         val_dataloader = train_dataloader
 
     def rows_of(model):
-        options = {"max_trials": 1}
-        if finder == "LearningRateFinder":
-            options = {"num_training_steps": 3, "update_attr": False}
-        run = trainer(tmp_path, callbacks=[getattr(pl.callbacks, finder)(**options)])
+        options = {"num_training_steps": 3, "update_attr": False}
+        if finder is pl.callbacks.BatchSizeFinder:
+            options = {"max_trials": 1}
+        run = trainer(tmp_path, callbacks=[finder(**options)], max_epochs=3)
         run.fit(model)
         return run.logger.rows
 
@@ -588,29 +601,6 @@ def test_a_batch_size_finders_trials_before_a_validation_reach_no_sink(tmp_path)
         return [(it.level, it.values) for it in records]
 
     assert records_with(pl.callbacks.BatchSizeFinder(max_trials=1)) == records_with() != []
-
-
-def test_a_rate_finder_between_two_epochs_leaves_lightnings_rows(tmp_path):
-    class Again(pl.callbacks.LearningRateFinder):
-        def on_fit_start(self, *_):
-            pass
-
-        def on_train_epoch_start(self, running, module):
-            if running.current_epoch == 1:
-                self.lr_find(running, module)
-
-    class Searched(Plain):
-        lr, training_step = 0.001, Recorded.training_step
-
-    def rows_of(model):
-        finder = Again(num_training_steps=3, update_attr=False)
-        return fit(model, tmp_path, max_epochs=3, callbacks=[finder]).logger.rows
-
-    model, records = type("Net", (HookLogMixin, Searched), {})(), []
-    model.hooklog_sinks = [records.append]
-    wanted = rows_of(Searched())
-    assert rows_of(model) == wanted != []
-    assert [(key, it.step, value) for it in records for key, value in it.values.items()] == wanted
 
 
 def test_a_forward_that_sets_attributes_still_compiles_as_one_graph():

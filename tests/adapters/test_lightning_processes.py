@@ -179,6 +179,10 @@ def test_two_ranks_resume_to_the_uninterrupted_epoch_also_from_format_2(ranks):
     assert others == [whole] * 4
 
 
+def test_a_step_value_that_was_on_its_way_at_the_checkpoint_is_written_after_a_resume(ranks):
+    assert ranks("held_back")[0][0] == {"rare": 7.0}
+
+
 def test_a_checkpoint_saved_on_an_exception_of_all_ranks_holds_the_values_of_all(ranks):
     assert ranks("resume, all")[0] == [ranks("resumed")[0][0], []]
 

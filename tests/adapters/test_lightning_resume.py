@@ -11,6 +11,7 @@ from tests.adapters.lightning_kit import BEFORE_2, BEFORE_2_5, Plain, pl
 from tests.adapters.lightning_resuming import (
     KilledError,
     Net,
+    Rare,
     Saver,
     Thorough,
     epoch_values,
@@ -234,12 +235,6 @@ def test_a_state_of_format_2_from_an_epochs_end_keeps_the_validations_steps(tmp_
 
 @pytest.mark.parametrize("name", ["format-1", "format-2", None])
 def test_a_step_value_that_awaited_a_row_is_written_after_a_resume(name, tmp_path):
-    class Rare(Net):
-        def on_after_backward(self):
-            if self.global_step == 0:
-                self.log("rare", 7.0)
-                self.log("hidden", 1.0, logger=False)
-
     path = saved_at("on_train_batch_start", 3, tmp_path, Rare, log_every_n_steps=4)
     if name:
         state = json.loads(stored_state(name))

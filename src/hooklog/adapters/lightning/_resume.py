@@ -47,17 +47,15 @@ class Resume:
 
     def _start_over(self) -> None:
         self.metrics = MetricStates(self._run.module)
-        # From loading a state until Lightning shows where it goes on.
-        self._is_starting = False
-        self._loaded: SavedEpoch | None = None
+        self._is_starting = False  # from loading a state until Lightning shows where it goes on
+        # An epoch that is not running: the loaded one, or one that max_steps or a stop cut short.
+        self._paused: SavedEpoch | None = None
         self._loaded_at_epoch = 0
         self._lacks_values = False
         self._numbers: list[tuple[str, float, float]] = []
         # The saved `callback_metrics`. They wait until training goes on, or else a validation
         # that an older Lightning ends a second time would count twice for a monitor.
         self._monitored: dict[str, Any] = {}
-        # An epoch that max_steps or should_stop cut short. A resumed run may go on with it.
-        self._stopped_epoch: SavedEpoch | None = None
         self._is_validated = False  # since the latest training batch
 
     # Following the run
@@ -67,7 +65,7 @@ class Resume:
         self._carrier.mark()
         self._show_monitored()
         self.metrics.start_batch()
-        self._stopped_epoch, self._is_validated = None, False
+        self._paused, self._is_validated = None, False
 
     def end_validation(self) -> None:
         """A validation has ended, and the monitors are about to decide on it."""
@@ -86,8 +84,8 @@ class Resume:
         self._show_monitored()
         is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
         if is_stopping and not _private.is_last_batch(trainer):
-            self._stopped_epoch = self._open_epoch(_PATIENCE_SECONDS)
-            self._stopped_epoch.is_written = True
+            self._paused = self._open_epoch(_PATIENCE_SECONDS)
+            self._paused.is_written = True
         self._log_numbers()
         if self._lacks_values and self._run.epochs["train"].unreduced[None]:
             self._run.reporter.warn(_LACKS_VALUES)
@@ -128,13 +126,13 @@ class Resume:
     def save_at_the_end(self) -> str:
         """Return the state as the run ends, without waiting for any rank."""
         self._restore_monitors()
-        epoch = self._loaded
+        epoch = self._paused
         if epoch and epoch.keys and not (epoch.is_written or self._trainer.interrupted):
             self._run.reporter.warn(_LACKS_ROWS)
         return self._as_text(patience=None)
 
     def _as_text(self, patience: float | None) -> str:
-        epoch = self._loaded or self._stopped_epoch
+        epoch = self._paused
         if epoch is None and self._run.epochs["train"].is_in_batches:
             epoch = self._open_epoch(patience)
         return Saved(val_steps=self._run.batch_counts, epoch=epoch).as_text()
@@ -150,6 +148,7 @@ class Resume:
         if batch:
             self.metrics.note_updates()
         is_over = in_batch_end and not _private.is_accumulating(trainer)
+        run.book.state_dict()  # so that the steps on their way arrive among the held values
         own = SavedRank(
             series=list(run.epochs["train"].unreduced[None].values()),
             values=self._values("over" if is_over else "open"),
@@ -194,19 +193,19 @@ class Resume:
         if text is not None:
             saved = parse(text)
             self._run.batch_counts = saved.val_steps
-            self._loaded, self._loaded_at_epoch = saved.epoch, _private.ended_epochs(self._trainer)
+            self._paused, self._loaded_at_epoch = saved.epoch, _private.ended_epochs(self._trainer)
 
     def go_on(self, batch: int | None = None) -> None:
         """Lightning shows where it goes on: with this training batch, or else after one."""
         if not self._is_starting:
             return
-        epoch, is_mid_epoch = self._loaded, (batch or 0) > 1
+        epoch, is_mid_epoch = self._paused, (batch or 0) > 1
         goes_on = epoch is not None and (is_mid_epoch or not epoch.is_written)
         if self._trainer.validating:
             self._run.epochs["val"].is_partial = True  # until its first batch comes
             if not goes_on:
                 return
-        self._is_starting, self._loaded = False, None
+        self._is_starting, self._paused = False, None
         if epoch and goes_on:
             self._go_on_with(epoch, batch)
         else:

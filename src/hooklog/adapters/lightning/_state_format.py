@@ -131,28 +131,35 @@ def _upgraded_rank(rank: dict[str, Any], running: int | None) -> SavedRank:
 
     The resumed run logs these with the options that its own calls have.
     """
-    numbers, series = [], rank["sums"]["series"] + rank["logged_metrics"]
-    logbook = rank["sums"]["logbook"]
-    if logbook["format"] == 2:
-        logbook = json.loads(logbook["readings"])
-    for spec, (total, weight, other, _) in logbook["stages"]["train"]["epochs"][0]["epoch"]:
-        key, reduce, total, weight = spec[0], spec[4], float.fromhex(total), float.fromhex(weight)
-        value = total / (weight or 1) if reduce == "mean" else total
-        numbers.append((key, float(other) or value, weight if reduce == "mean" else 1))
-    of_batch: list[tuple[str, float, float]] = []
+    numbers, of_batch = _numbers_in(rank["sums"]["logbook"]), []
+    series = [_upgraded_series(it) for it in rank["sums"]["series"] + rank["logged_metrics"]]
     for fields, value, weight, batch in rank["entries"]:
-        it = _upgraded_series(fields)
-        if it.on_epoch and not it.metric_attribute:
-            (of_batch if running and batch == running else numbers).append(
-                (it.key("epoch"), value, weight)
-            )
-            series.append(fields)
+        key = _upgraded_series(fields)
+        if not key.on_epoch or key.metric_attribute:
+            continue
+        series.append(key)
+        if running and batch == running:
+            of_batch.append((key.key("epoch"), value, weight))
+        else:
+            numbers.append((key.key("epoch"), value, weight))
     earlier = rank["metrics_before_batch"] if rank["batch"] else rank["metrics"]
     return SavedRank(
-        series=[_upgraded_series(fields) for fields in series],
+        series=series,
         values=Values(logbook=None, numbers=numbers + of_batch, metrics=rank["metrics"]),
         before_batch=Values(logbook=None, numbers=numbers, metrics=earlier),
     )
+
+
+def _numbers_in(logbook: dict[str, Any]) -> list[tuple[str, float, float]]:
+    """Return each sum of an old logbook's training epoch as a key, a value and a weight."""
+    if logbook["format"] == 2:
+        logbook = json.loads(logbook["readings"])
+    numbers = []
+    for spec, (total, weight, other, _) in logbook["stages"]["train"]["epochs"][0]["epoch"]:
+        name, reduction = spec[0], spec[4]
+        weight = float.fromhex(weight) if reduction == "mean" else 1
+        numbers.append((name, float(other) or float.fromhex(total) / (weight or 1), weight))
+    return numbers
 
 
 def _upgraded_series(fields: list[Any]) -> LoggedKey:
