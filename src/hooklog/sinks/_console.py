@@ -14,7 +14,7 @@ class ConsoleSink:
 
     Args:
         every: A step key is printed when it first comes, and then at each multiple of this many
-            steps. Where records are several steps apart, the last one up to the multiple counts.
+            steps. With a window, that is the record just before the multiple, or else the next.
         file: Where to print. The default is `sys.stdout`, as it is at each record.
 
     Raises:
