@@ -73,3 +73,11 @@ def test_subclasses_share_the_traces_that_they_do_not_change(entered, tmp_path):
     code += "".join(f"class Off{n}(Base): EACH_STEP, width = False, {n}\n" for n in range(20))
     assert found(tmp_path, {"net.py": code}) == [("net.py", 4, "HL003")]
     assert entered == ["training_step"] * 3  # for Base, for each Net and for each Off
+
+
+@pytest.mark.parametrize("line", ["x = x + batch", "x{m} = x{n} + batch", "x['k{n}'] = x['k']"])
+def test_a_value_that_takes_a_thousand_statements_is_unknown_and_hides_no_fault(line, tmp_path):
+    lines = ["x = x0 = x1000 = {}", *(line.format(n=n, m=n + 1) for n in range(1000))]
+    code = BASE + "; ".join([*lines, "self.log('a', x + x1000, on_step=False)"])
+    said = result(tmp_path, {"net.py": code})
+    assert ([it.code for it in said.findings], said.skips) == (["HL003"], [])

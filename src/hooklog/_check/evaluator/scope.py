@@ -40,7 +40,9 @@ from hooklog._check.frameworks import (
 from hooklog._check.outline import END, Binding, Guard, GuardKind, Spot, end, start
 
 MAX_WORK = 20_000  # calls and rounds of loops, for each hook
-_MAX_NESTED_RESULTS = 8
+# Past these limits, a value counts as unknown.
+_MAX_NESTING = 25  # variables and results of functions, of which each needs the next
+_MAX_UPDATES = 100  # statements that set or change one variable
 
 Undecided = tuple[tuple["Scope", Guard], ...]  # guards whose outcome is unknown, with their scope
 
@@ -54,7 +56,7 @@ class Situation:
     state: Mapping[str, Value] = field(default_factory=dict)  # attributes of module and trainer
     results: dict[tuple[Function, Arguments], Value] = field(default_factory=dict)
     looked_up: set[tuple[Class, str, Class | None]] = field(default_factory=set)  # on classes
-    nested_results: int = 0
+    nesting: int = 0
     work: int = 0
 
 
@@ -179,9 +181,8 @@ class Scope(Expressions):
 
     def lookup(self, name: str, at: Spot = END) -> Value:
         """The value of a name here or further out. `END` stands for any later time."""
-        if name not in self.outline.bindings and name not in self.outline.changes:
-            found = self.parameters.get(name, MISSING)
-        else:
+        found = self.parameters.get(name, MISSING)
+        if name in self.outline.bindings or type(found) in (DictValue, tuple):
             found = self.find(name) if at is END else self._variable(name, at)
         return (self.outer or self.home).lookup(name) if found is MISSING else found
 
@@ -197,6 +198,15 @@ class Scope(Expressions):
 
     def _variable(self, name: str, at: Spot) -> Value:
         """The value of one of the scope's own variables at a spot; else MISSING."""
+        is_set_too_often = len(self.outline.bindings.get(name, ())) > _MAX_UPDATES
+        if is_set_too_often or self.situation.nesting > _MAX_NESTING:
+            return UNKNOWN
+        self.situation.nesting += 1
+        value = self._last_value(name, at)
+        self.situation.nesting -= 1
+        return value
+
+    def _last_value(self, name: str, at: Spot) -> Value:
         choices, since = self._choices(name, at)
         if not choices:
             return MISSING
@@ -210,7 +220,10 @@ class Scope(Expressions):
 
     def _after_changes(self, name: str, value: Value, since: Spot, at: Spot) -> Value:
         """The dict, the list or the registry in a variable, after the code between two spots."""
-        for node, guards in self.outline.changes.get(name, ()):
+        changes = self.outline.changes.get(name, ())
+        if len(changes) > _MAX_UPDATES:
+            return UNKNOWN
+        for node, guards in changes:
             if since < end(node) <= at:
                 for scope, is_certain in self._ways_before(at, guards):
                     value = scope._changed(value, node, is_certain)
@@ -395,18 +408,17 @@ class Scope(Expressions):
         key = function, given
         if key in situation.results:
             return situation.results[key]
-        if situation.nested_results > _MAX_NESTED_RESULTS or function.is_opaque:
+        if situation.nesting > _MAX_NESTING or function.is_opaque:
             return UNKNOWN
         situation.results[key] = UNKNOWN  # for a function that calls itself
-        situation.work += 1
-        situation.nested_results += 1
+        situation.nesting += 1
         scope = Scope.of_call(function, given, situation)
         returned = [
             way.visit(node) if node else None
             for node, guards in scope.outline.returns
             for way, _ in scope.ways(guards)
         ]
-        situation.nested_results -= 1
+        situation.nesting -= 1
         if returned and not scope.outline.runs_later:
             situation.results[key] = reduce(values.join, returned)
         return situation.results[key]

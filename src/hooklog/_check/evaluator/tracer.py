@@ -188,6 +188,7 @@ class Tracer:
                 return
             self.situation.work += 1
             if action := self._action(scope, node):
+                self.situation.work += len(guards)
                 for way, undecided in scope.ways(guards):
                     action(way, node, self._within(here, undecided))
 
@@ -450,6 +451,8 @@ def _is_closure(value: Value) -> bool:
 
 def _is_metrics(scope: Scope, node: ast.expr) -> bool:
     """Whether an expression is the dict that Lightning's monitors read."""
+    if scope.outline.attributes.isdisjoint(("callback_metrics", "_callback_metrics")):
+        return False
     value = _peek(scope, node)
     return type(value) is External and value.name.endswith("callback_metrics")
 

@@ -105,9 +105,10 @@ def merged(*parts: Value) -> DictValue:
     whole = DictValue()
     for part in parts:
         if type(part) is not DictValue:
-            part = DictValue({ANY: UNKNOWN})
-        for key, value in part.items.items():
-            whole.put(key, value)
+            part = DictValue({ANY: UNKNOWN}, exact=False)
+        for key in () if part.exact else part.items:
+            whole.put(key, UNKNOWN)
+        whole.items.update(part.items)
         whole.exact &= part.exact
     return whole
 
