@@ -108,9 +108,9 @@ def simulate(size):
     records, books = [], []
     for rank in range(size):
         book = Logbook(sinks=[records.append])
-        courier = book._aggregator.courier
+        router = book._aggregator.router
         mailbox = Mailbox(store, "simulated/", rank, size, timeout=60)
-        courier.exchange = Exchange(mailbox, courier.delivery, is_window=False)
+        router.exchange = Exchange(mailbox, router.delivery, is_window=False)
         books.append((book, losses(rank, waits.HELD_STEPS)))
     best = float("inf")
     for _ in range(5):

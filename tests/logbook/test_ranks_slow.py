@@ -476,6 +476,7 @@ def test_any_state_loads_on_any_rank_and_number_of_ranks_and_says_what_it_lacks(
 
 @on_ranks()
 def test_a_state_that_is_loaded_before_the_group_starts_counts_once(rank):
+    dist.barrier()  # or the other rank may still be connecting
     dist.destroy_process_group()
     first, book = Logbook(), Logbook()
     first.log("n", 100, reduce="sum", **EPOCH)

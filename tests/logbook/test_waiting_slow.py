@@ -341,6 +341,23 @@ def test_a_step_that_an_idle_rank_cannot_post_yet_is_waited_for(kind):
 
 
 @on_ranks()
+def test_a_rank_that_owes_a_step_holds_back_records_and_close_for_a_bounded_time(rank):
+    hurry(SILENCE=0.2, OWED=1, CLOSE=0.5, IDLE=0.02, HELD=0.05 if rank == 0 else 99)
+    records = []
+    book = Logbook(sinks=[records.append])
+    book.log("n", torch.ones(()).as_subclass(OnDevice), reduce="sum")
+    book.end_step()
+    dist.barrier()
+    if rank == 0:
+        step_until(book, lambda: records)
+        assert records[0].values == {"n": 1}
+        with told() as messages:
+            book.close()
+        assert "close() has stopped waiting for rank 1" in messages[-1]
+    dist.barrier()
+
+
+@on_ranks()
 def test_after_an_interrupt_only_the_first_rank_writes_the_file(rank):
     with contextlib.suppress(KeyboardInterrupt), Logbook(sinks=[JsonlSink("run.jsonl")]) as book:
         for _ in book.steps([0], "val", timing=False):

@@ -13,9 +13,11 @@ from hooklog._dry_run.observer import NOT_SEEN, Observer, Stop, call_site
 from hooklog._dry_run.patching import FirstBatches, Function, rewrite, wrap
 from hooklog._dry_run.results import SeenKey
 from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
+from hooklog._logbook import closing
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.deliver.monitor import Monitor
+from hooklog._logbook.hold.epoch import Epoch
 
 _LEVELS: tuple[Level, ...] = ("step", "epoch")
 
@@ -38,15 +40,18 @@ def patch(session: Session, _: object) -> None:
         if session.observer is None:
             session.books.append(book)
 
-    def follow(name: str) -> None:
-        @wrap(Aggregator, name)
+    def follow(owner: object, name: str) -> None:
+        """Send the calls of a function through the observer's method of the same name."""
+
+        @wrap(owner, name)
         def call(original: Function, aggregator: Aggregator, *args: Any, **kwargs: Any) -> Any:
             if session.is_in_own_loop():
                 return getattr(session.current(), name)(original, aggregator, *args, **kwargs)
             return original(aggregator, *args, **kwargs)
 
-    for name in ("begin_epoch", "end_step", "end_epoch", "summarise", "close"):
-        follow(name)
+    for name in ("begin_epoch", "end_step", "end_epoch", "summarise"):
+        follow(Aggregator, name)
+    follow(closing, "close")
 
     def cut(batches: Any) -> Any:
         is_ours = session.is_in_own_loop() and hasattr(batches, "__iter__")
@@ -84,7 +89,9 @@ class LoopObserver(Observer):
         """Whether a training stage has had its epochs."""
         return any(self._epochs[stage] >= self.session.epochs for stage in self._training)
 
-    def begin_epoch(self, original: Function, aggregator: Any, stage: str, **options: Any) -> Any:
+    def begin_epoch(
+        self, original: Function, aggregator: Aggregator, stage: str, **options: Any
+    ) -> Any:
         is_training = aggregator.timeline.stage(stage).is_training
         if is_training and options.get("counts", True):
             if self._epochs[stage] >= self.session.epochs:
@@ -94,29 +101,37 @@ class LoopObserver(Observer):
         self._reached.add(stage)
         return original(aggregator, stage, **options)
 
-    def end_step(self, original: Function, aggregator: Any, epoch: Any, *args: Any) -> None:
+    def end_step(
+        self, original: Function, aggregator: Aggregator, epoch: Epoch, *args: Any
+    ) -> None:
         original(aggregator, epoch, *args)
-        self.run.steps += aggregator.timeline.is_training(epoch)
+        if aggregator.timeline.is_training(epoch):
+            self.run.steps += 1
         self._reached.add(epoch.stage)
         self._optimizer_steps = 0
         self._steps[epoch.stage] += 1
         if self._steps[epoch.stage] >= max(MAX_UNCUT_STEPS, self.session.batches + 1):
             self._stop()
 
-    def end_epoch(self, original: Function, aggregator: Any, epoch: Any, **options: Any) -> None:
-        counts = epoch.counts and not epoch.is_aside and not options.get("abandon")
+    def end_epoch(
+        self, original: Function, aggregator: Aggregator, epoch: Epoch, **options: Any
+    ) -> None:
+        counts = epoch.counts and not epoch.is_aside
         original(aggregator, epoch, **options)
-        self._epochs[epoch.stage] += counts
-        if counts and epoch.stage in self._training:
-            self.session.draws.clear()
+        if counts:
+            self._epochs[epoch.stage] += 1
+            if epoch.stage in self._training:
+                self.session.draws.clear()
         self._optimizer_steps = 0
 
-    def summarise(self, original: Function, aggregator: Any, values: dict[str, float]) -> None:
+    def summarise(
+        self, original: Function, aggregator: Aggregator, values: dict[str, float]
+    ) -> None:
         if not self._faults:  # the value of a refused call goes there too
             self.add_keys(values, "summary()", aggregator.timeline.current.stage, "summary")
         original(aggregator, values)
 
-    def close(self, original: Function, aggregator: Any, error: Any, **options: Any) -> None:
+    def close(self, original: Function, aggregator: Aggregator, error: Any, **options: Any) -> None:
         original(aggregator, error, **options)
         if all(book._aggregator.closed for book in self.session.books):
             self._crash = error if isinstance(error, Exception) else None
@@ -144,20 +159,24 @@ class LoopObserver(Observer):
         self.__exit__(None, self._crash)
 
     def _judge(self, book: Logbook) -> None:
-        keys = {(it.stage, it.key): it for it in _keys_of(book)}
+        keys = {(seen.stage, seen.key): seen for seen in _keys_of(book)}
         self.run.keys += keys.values()
         # A monitor takes the epoch's value of a key that is logged at both levels.
         for stage, key in list(keys):
             name = key.removesuffix("_epoch")
             if (stage, f"{name}_step") in keys:
                 keys[stage, name] = keys[stage, key]
-        logged = [Logged(key, stage, cast(Level, it.level)) for (stage, key), it in keys.items()]
+        logged = [
+            Logged(key, stage, cast(Level, seen.level)) for (stage, key), seen in keys.items()
+        ]
 
         strict = book._aggregator.reporter.on_violation == "raise"
-        watches = [
-            Watch(f"The monitor in `{it.stage}`", it.key, it.mode, it.stage, "epoch", strict=strict)
-            for it in book.monitors
-        ]
+        watches = []
+        for monitor in book.monitors:
+            who = f"The monitor in `{monitor.stage}`"
+            watches.append(
+                Watch(who, monitor.key, monitor.mode, monitor.stage, "epoch", strict=strict)
+            )
         for watch in watches:
             stage = str(watch.stage)
             if self._epochs[stage]:
@@ -165,11 +184,11 @@ class LoopObserver(Observer):
                 fed_by = seen if seen and seen.level == "epoch" else None
                 self.add_monitor(watch, logged, watches, fed_by)
             else:
-                in_stage = [it for it in logged if it.stage == stage]
+                in_stage = [other for other in logged if other.stage == stage]
                 self.add_monitor(watch, in_stage, watches, None, self._why_unknown(stage))
 
         loop = book._aggregator.timeline.loop
-        stages = [*loop.stages, *(it.stage for it in book.monitors)]
+        stages = [*loop.stages, *(monitor.stage for monitor in book.monitors)]
         self.run.unreached += [stage for stage in stages if stage not in self._reached]
         if self.run.stopped_at:
             self.run.unreached += loop.after
@@ -187,9 +206,9 @@ def _keys_of(book: Logbook) -> Iterator[SeenKey]:
     aggregator = book._aggregator
     for name, stage in aggregator.timeline.stages.items():
         for level in _LEVELS:
-            specs = [spec for spec, _ in stage.keys.by_key.values()]
+            specs = stage.keys.by_key.values()
             hooks = {spec.key(level): spec.hook for spec in specs if not spec.is_metric}
             for key in aggregator.delivery.readings.keys_of(name, level):
-                found = stage.keys.find(key)
-                hooks.setdefault(key, found.hook if found else "derived")
+                spec = stage.keys.find(key)
+                hooks.setdefault(key, spec.hook if spec else "derived")
             yield from (SeenKey(key, hook, name, level) for key, hook in hooks.items() if key)

@@ -15,13 +15,14 @@ from hooklog._core.rule import Hook
 from hooklog._core.stage import TRAIN, Loop
 from hooklog._core.text import did_you_mean, printable
 from hooklog._core.validator import Validator
-from hooklog._logbook import process, slips
+from hooklog._logbook import closing, process, slips
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.combine.ranks import Ranks
 from hooklog._logbook.deliver.delivery import Delivery
-from hooklog._logbook.deliver.monitor import Mode, Monitor
+from hooklog._logbook.deliver.monitor import Mode, Monitor, Target
 from hooklog._logbook.deliver.peek import Peek
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
+from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.exact import Reduce
 from hooklog._logbook.hold.keys import TIMER
 from hooklog._logbook.hold.metrics import Metric
@@ -143,19 +144,19 @@ class Logbook:
         may_be_compiling, backward_pass = self._may_be_compiling, self._backward_pass
         try:
             if not may_be_compiling() and backward_pass() < 0:
-                found = self._aggregator.quick[name]
+                known = self._aggregator.quick[name]
                 key = self._running.stack[-1].key if hook is None else hook
                 if type(number) is not float and type(number) is self._tensor and number.is_cpu:
                     number = number.item()
                 if (
-                    on_step is found.on_step
-                    and on_epoch is found.on_epoch
-                    and sync is found.sync
-                    and reduce == found.reduce
-                    and key == found.hook
-                    and self._rules.verdicts[key] is found.verdicts
+                    on_step is known.on_step
+                    and on_epoch is known.on_epoch
+                    and sync is known.sync
+                    and reduce == known.reduce
+                    and key == known.hook
+                    and self._rules.verdicts[key] is known.verdicts
                 ):
-                    series = found
+                    series = known
         except (KeyError, TypeError, ValueError, RuntimeError):
             pass
         if series is not None:
@@ -226,7 +227,8 @@ class Logbook:
         Raises:
             InvalidLogError: An argument is not of the kind described, or the name is taken.
         """
-        name, keys = check_name(name), tuple(map(check_name, keys))
+        name = check_name(name)
+        keys = tuple(map(check_name, keys))
         if not callable(function) or not keys:
             problem = 'derive() takes a function and its keys: derive("ppl", math.exp, "loss").'
             raise InvalidLogError(name, "keys" if callable(function) else "function", problem)
@@ -238,7 +240,8 @@ class Logbook:
     @property
     def derived(self) -> Mapping[str, tuple[str, ...]]:
         """The name of each derived value, with its keys."""
-        return {name: it.keys for name, it in self._aggregator.delivery.derived.by_name.items()}
+        by_name = self._aggregator.delivery.derived.by_name
+        return {name: derived.keys for name, derived in by_name.items()}
 
     def monitor(
         self,
@@ -270,9 +273,10 @@ class Logbook:
             raise arguments.bad("mode", '"min" or "max"', mode)
         if patience is not None:
             patience = arguments.integer("patience", patience, least=0)
-        stage, key = arguments.stage_name(stage), check_name(key)
-        target = stage, key, mode, arguments.distance("min_delta", min_delta)
-        declared, reporter = self._aggregator.timeline.loop.stages, self._aggregator.reporter
+        stage = arguments.stage_name(stage)
+        target = Target(stage, check_name(key), mode, arguments.distance("min_delta", min_delta))
+        declared = self._aggregator.timeline.loop.stages
+        reporter = self._aggregator.reporter
         if stage not in declared and (hint := did_you_mean(stage, declared)):
             reporter.warn(f"The rules have no stage `{printable(stage)}` to monitor.{hint}")
         return self._aggregator.delivery.monitors.add(target, patience)
@@ -307,7 +311,8 @@ class Logbook:
             InvalidLogError: An argument is not of the kind described.
             LogbookStateError: The logbook is closed.
         """
-        stage, aggregator = arguments.stage_name(stage), self._aggregator
+        stage = arguments.stage_name(stage)
+        aggregator = self._aggregator
         accumulate = arguments.integer("accumulate", accumulate, least=1)
         arguments.check_loop(batches, stage, accumulate, aggregator.timeline.loop)
         arguments.flag("progress", progress, may_be_none=True)
@@ -341,13 +346,15 @@ class Logbook:
             InvalidLogError: `stage` is not a name.
             LogbookStateError: No epoch of it has ended.
         """
-        stage, aggregator = arguments.stage_name(stage), self._aggregator
+        stage = arguments.stage_name(stage)
+        aggregator = self._aggregator
         with aggregator.lock:
             aggregator.loops.before_read()
-            ended = {name: it.results for name, it in aggregator.timeline.stages.items()}
-            if (results := ended.get(stage)) is not None:
-                return dict(results)
-        hint = did_you_mean(stage, [name for name, it in ended.items() if it is not None])
+            stages = aggregator.timeline.stages.values()
+            ended = {other.name: other.results for other in stages if other.results is not None}
+            if stage in ended:
+                return dict(ended[stage])
+        hint = did_you_mean(stage, ended)
         raise LogbookStateError(
             f"No epoch of stage `{printable(stage)}` has ended.{hint}\nAsk once its loop, or its "
             "`with book.epoch()`, is over. Until then, peek() has the running values."
@@ -373,7 +380,7 @@ class Logbook:
                 number = None if step is None else self._counter("step", step)
                 if self._intake.tracker is not None:
                     self._intake.tracker.note_manual_step()
-                if number is not None:
+                if number is not None and not aggregator.timeline.has_window:
                     slips.check_step_number(aggregator.timeline, number, aggregator.delivery)
                 aggregator.end_step(aggregator.timeline.current, number)
 
@@ -392,7 +399,8 @@ class Logbook:
         aggregator = self._aggregator
         with aggregator.lock:
             if self._is_ready():
-                step, epoch = self._counter("step", step), self._counter("epoch", epoch)
+                step = None if step is None else self._counter("step", step)
+                epoch = None if epoch is None else self._counter("epoch", epoch)
                 if step is not None:
                     aggregator.timeline.steps = Axis(step, step)
                 if epoch is not None:
@@ -413,7 +421,8 @@ class Logbook:
             InvalidLogError: `stage` is not a name, or `training` not a bool.
             LogbookStateError: The logbook is closed.
         """
-        stage, aggregator = arguments.stage_name(stage), self._aggregator
+        stage = arguments.stage_name(stage)
+        aggregator = self._aggregator
         arguments.flag("training", training, may_be_none=True)
         with aggregator.lock:
             if self._is_ready():
@@ -444,10 +453,12 @@ class Logbook:
         self.begin_epoch(stage, sync=sync, training=training)
         depth = max(len(aggregator.timeline.open) - 1, 0)
         # Ending the last epoch of a background thread shows it those of the training thread.
-        is_background = bool(aggregator.timeline.own)
+        is_background = bool(aggregator.timeline.background_open)
 
-        def left_open() -> list[Any]:
-            return (aggregator.timeline.own if is_background else aggregator.timeline.open)[depth:]
+        def left_open() -> list[Epoch]:
+            timeline = aggregator.timeline
+            epochs = timeline.background_open if is_background else timeline.open
+            return epochs[depth:]
 
         try:
             yield
@@ -457,7 +468,8 @@ class Logbook:
         finally:
             with aggregator.lock:
                 aggregator.loops.drop(depth)
-                aggregator.abandon([] if aggregator.origin.is_worker() else left_open())
+                if not aggregator.origin.is_worker():
+                    aggregator.abandon(left_open())
 
     def flush(self) -> None:
         """Reduce, deliver and reset the open epoch's values, without ending it.
@@ -491,8 +503,11 @@ class Logbook:
             delivery, timeline = aggregator.delivery, aggregator.timeline
             _, sources = delivery.derived.find(key)
             if not delivery.readings.has_epoch_value(key, stage):
-                aggregator.read_steps([it for it in timeline.active() if stage in (None, it.stage)])
-            return delivery.readings.read(key, stage, stale_ok, timeline.stages, sources)
+                epochs = [epoch for epoch in timeline.active() if stage in (None, epoch.stage)]
+                aggregator.read_steps(epochs)
+            return delivery.readings.read(
+                key, stage, timeline.stages, stale_ok=stale_ok, sources=sources
+            )
 
     def peek(self, key: str, *, stage: str | None = None) -> float:
         """Return this rank's running value of `key`, for a progress bar. It resets nothing.
@@ -588,22 +603,24 @@ class Logbook:
                 return
             try:
                 if error is None:
-                    aggregator.loops.end(-1)
+                    aggregator.loops.end()
                     self._is_ready()
             except BaseException as failure:
                 error = failure
                 raise
             finally:
-                trackers, own = self._validator.trackers, self._intake.tracker
-                self._validator.trackers = tuple(it for it in trackers if it is not own)
+                self._validator.trackers = tuple(
+                    other for other in self._validator.trackers if other is not self._intake.tracker
+                )
                 self._validator.logbooks -= 1
-                aggregator.close(error, warn=warn)
+                closing.close(aggregator, error, warn=warn)
 
     @contextmanager
     def _timer(self, key: str) -> Iterator[None]:
         started = perf_counter()
         yield
-        seconds, aggregator = perf_counter() - started, self._aggregator
+        seconds = perf_counter() - started
+        aggregator = self._aggregator
         with aggregator.lock:
             if self._is_ready():
                 log_time(aggregator, aggregator.timeline.current, key, seconds, TIMER)
@@ -611,7 +628,7 @@ class Logbook:
 
     def _ranks(self, group: Any) -> Ranks:
         ranks = Ranks(group, self._validator.reporter.user_frame()[0])
-        ranks.take_turn()  # now, since the ranks may begin to use their logbooks in any order
+        ranks.take_number()  # now, since the ranks may begin to use their logbooks in any order
         return ranks
 
     def _loop(self) -> Loop:
@@ -619,10 +636,13 @@ class Logbook:
 
     def _connect(self, end_step: Callable[[], None] | None = None) -> None:
         """Take what the quick path needs, and follow the validator's hooks through the stages."""
-        self._running, self._rules = self._validator.running, self._intake.rules
-        self._validator.logbooks += not self._aggregator.closed
+        self._running = self._validator.running
+        self._rules = self._intake.rules
         self._may_be_compiling, self._backward_pass, self._tensor = probes()
-        if self._aggregator.timeline.loop and not self._aggregator.closed:
+        if self._aggregator.closed:
+            return
+        self._validator.logbooks += 1
+        if self._aggregator.timeline.loop:
             self._intake.tracker = LogbookTracker(self._aggregator, end_step)
             self._validator.trackers += (self._intake.tracker,)
 
@@ -662,9 +682,10 @@ class Logbook:
                 "will arrive late.\nCall end_epoch() first, or give this stage another name."
             )
 
-    def _counter(self, name: str, number: SupportsIndex | None) -> int | None:
+    def _counter(self, name: str, number: SupportsIndex) -> int | None:
+        """Return a step's or an epoch's `number`, or raise. In warn mode a bad one gives None."""
         try:
-            return None if number is None else arguments.integer(name, number, least=0)
+            return arguments.integer(name, number, least=0)
         except InvalidLogError as error:
             self._aggregator.reporter.report(error, f"The logbook's own {name} count is used.")
             return None

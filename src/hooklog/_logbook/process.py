@@ -23,7 +23,8 @@ class Origin:
     def for_copy(self, mid_run: bool) -> "Origin":
         """Return the origin of a copy that is made now."""
         origin = Origin()
-        origin._mid_run, origin._had_ranks = mid_run, distributed() is not None
+        origin._mid_run = mid_run
+        origin._had_ranks = distributed() is not None
         return origin
 
     def is_worker(self) -> bool:

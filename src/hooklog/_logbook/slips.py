@@ -12,7 +12,8 @@ _EVALUATIONS = ("val", "eval", "test", "dev", "sanity", "predict")
 
 def check_step_axis(timeline: Timeline, epoch: Epoch, delivery: Delivery) -> None:
     """Warn if the stage of `epoch` seems to train, and no stage advances the step axis."""
-    stage, name = timeline.stages[epoch.stage], epoch.stage.lower()
+    stage = timeline.stages[epoch.stage]
+    name = epoch.stage.lower()
     if timeline.steps.following or stage.is_training or stage.is_declared:
         return
     seems_to_train = not name.startswith(_EVALUATIONS) and (stage.steps.now or "train" in name)
@@ -39,11 +40,12 @@ def check_steps_end(timeline: Timeline, epoch: Epoch, delivery: Delivery) -> Non
 
 def check_step_number(timeline: Timeline, number: int, delivery: Delivery) -> None:
     """Warn if the step under way gets the `number` of the last one, and a key two values."""
-    epoch, last = timeline.current, delivery.last_own
-    if last is None or (last.stage, last.step) != (epoch.stage, number):
+    epoch = timeline.current
+    last = delivery.last_local_step
+    if last is None or last.step != number or last.stage != epoch.stage:
         return
-    names = [tally.spec.name for tally in epoch.holding("step") if tally.key in last.values]
-    if names and timeline.is_training(epoch) and not timeline.has_window:
+    names = [tally.spec.name for tally in epoch.tallies_at("step") if tally.key in last.values]
+    if names and timeline.is_training(epoch):
         delivery.postpone_warning(
             f"end_step({number}) repeats the last step's number, so {listed(names)} has two values "
             "at it.\nUnder gradient accumulation, call end_step() only after the optimizer's step: "

@@ -10,7 +10,7 @@ from hooklog._core.text import printable
 from hooklog._logbook.book import Logbook
 from hooklog._logbook.record import Record
 from hooklog._logbook.save import state_format
-from hooklog._logbook.save.state import Mark, save
+from hooklog._logbook.save.state import Snapshot, save
 from hooklog.integration._logbook import AdapterLogbook
 
 _KEY = "adapter"
@@ -42,7 +42,7 @@ class Carrier:
         self._book = book
         self.is_loaded = False
         self.dropped_stages: list[str] = []
-        self._mark: Mark | None = None
+        self._snapshot: Snapshot | None = None
         self._extras = _Extras()
         self._open_stage: str | None = None
         self._skipped: set[str] = set()
@@ -56,7 +56,7 @@ class Carrier:
     def mark(self) -> None:
         """Note that a batch begins, which a resumed run repeats if it is saved before its end."""
         with self._book._aggregator.lock:
-            self._mark = Mark(self._book._aggregator.timeline)
+            self._snapshot = Snapshot(self._book._aggregator.timeline)
 
     def save(
         self,
@@ -76,7 +76,8 @@ class Carrier:
             notes: The adapter's own data, which JSON must be able to hold.
         """
         book = self._book
-        state = save(book._aggregator, sync, self._mark if step == "repeated" else None)
+        snapshot = self._snapshot if step == "repeated" else None
+        state = save(book._aggregator, sync, snapshot)
         extras = _Extras(notes=dict(notes or {}), logged=self._logged_just_now(state))
         if step in ("open", "over") and book.is_training():
             extras.hook = book.validator.current
@@ -84,7 +85,8 @@ class Carrier:
             if loop := stage["loop"]:  # over `steps`, whose step and epoch the carrier ends instead
                 batches = 0 if loop["step_is_over"] else loop["batches"]
                 loop.update(batches=batches, step_is_over=False, epoch_is_over=False)
-                step = "open" if batches else step
+                if batches:
+                    step = "open"
         if step == "over":
             self._count_step(state)
         return state_format.pack({**state, _KEY: extras.model_dump()})
@@ -107,7 +109,8 @@ class Carrier:
             extras = _Extras.model_validate(plain.get(_KEY, {}))
         except ValidationError as error:
             raise state_format.damaged(f"At {_KEY}: {error.errors()[0]['msg']}") from None
-        open_stage, dropped = None, []
+        open_stage = None
+        dropped = []
         for name, stage in state["stages"].items():
             for epoch in stage["epochs"]:
                 if epoch["open"] and self._is_training(name, stage):
@@ -119,8 +122,11 @@ class Carrier:
                     epoch.update(state_format.EMPTY_EPOCH)
                     stage["loop"] = None
         Logbook.load_state_dict(self._book, state_format.pack(state), discard=discard)
-        self._extras, self._open_stage, self.dropped_stages = extras, open_stage, dropped
-        self._mark, self.is_loaded = None, True
+        self.is_loaded = True
+        self.dropped_stages = dropped
+        self._extras = extras
+        self._open_stage = open_stage
+        self._snapshot = None
         return extras.notes
 
     def resume(
@@ -143,7 +149,8 @@ class Carrier:
         """
         if not self.is_loaded:
             return
-        book, self.is_loaded = self._book, False
+        book = self._book
+        self.is_loaded = False
         self._repeated = set(repeated)
         self._skipped = set()
         if epoch_is_over and self._open_stage is not None:
@@ -174,29 +181,34 @@ class Carrier:
 
     def _count_step(self, state: dict[str, Any]) -> None:
         """Make `state` what it will be once the training step under way has ended."""
-        stages = [it for name, it in state["stages"].items() if self._is_training(name, it)]
+        stages = [
+            stage for name, stage in state["stages"].items() if self._is_training(name, stage)
+        ]
         epochs = [(stage, epoch) for stage in stages for epoch in stage["epochs"]]
         if not epochs:
             return
         stage, epoch = max(epochs, key=lambda pair: (pair[1]["open"], pair[1]["depth"]))
         for owner in (state, stage):
-            following = owner["steps"][1]
+            _, following = owner["steps"]
             owner["steps"] = [following, following + 1]
         epoch["steps"] += 1
         epoch["window_steps"] += 1
-        if epoch["window_steps"] >= (self._book._aggregator.courier.window or 1):
+        if epoch["window_steps"] >= (self._book._aggregator.router.window or 1):
             epoch.update(window_steps=0, step=[])
         if epoch["hooks"]:
             epoch["hooks"]["interrupted"] = []
 
     def _logged_just_now(self, state: dict[str, Any]) -> list[str]:
         """Return the epoch keys that have got a value, or were delivered, at the present step."""
-        now, epoch = ("epoch", state["steps"][0]), self._book._aggregator.timeline.current
-        delivered = [key for key, _, level, _, step, _ in state["readings"] if (level, step) == now]
-        return delivered + epoch.keys_of_this_step("epoch")
+        now, _ = state["steps"]
+        keys = []
+        for key, _, level, _, step, _ in state["readings"]:
+            if level == "epoch" and step == now:
+                keys.append(key)
+        return keys + self._book._aggregator.timeline.current.keys_of_this_step("epoch")
 
     def _tell_of_missing(self, record: Record) -> None:
-        """Only a hook's later values show that it logs at all."""
+        """Warn once a skipped hook logs an epoch value: only that shows that one is missing."""
         # Keys do not tell a hook from those that may log its keys too.
         if record.level != "epoch" or self._book.validator.current in self._book._intake.same_hook:
             return

@@ -40,7 +40,6 @@ class AdapterLogbook(Logbook):
         group: As for `Logbook`.
         window: As for `Logbook`.
         alone: Whether to ignore the process group, for a trainer that uses only this process.
-        forwards: Whether the sinks get only what `forward` is given.
     """
 
     def __init__(
@@ -56,15 +55,13 @@ class AdapterLogbook(Logbook):
         group: Any = None,
         window: int | None = None,
         alone: bool = False,
-        forwards: bool = False,
     ) -> None:
-        self._stages, self._packages, self._alone = stages, list(packages), alone
+        self._stages = stages
+        self._packages = list(packages)
+        self._alone = alone
         super().__init__(rules, sinks=sinks, on_violation=on_violation, group=group, window=window)
-        delivery = self._aggregator.delivery
-        delivery.publishers.append(publish)
+        self._aggregator.delivery.publishers.append(publish)
         self._intake.same_hook = dict(same_hook or {})
-        self._forwards = forwards
-        delivery.use_sinks(delivery.sinks, get_records=not forwards)
 
     @property
     def stage(self) -> str:
@@ -121,20 +118,24 @@ class AdapterLogbook(Logbook):
         The arguments and the errors are those of `Logbook`.
         """
         aggregator, validator = self._aggregator, self.validator
-        checked, listed = Validator(rules, on_violation=on_violation), check_sinks(sinks)
+        checked = Validator(rules, on_violation=on_violation)
+        listed = check_sinks(sinks)
         group = process_group(group)
         window = None if window is None else arguments.integer("window", window, least=1)
         if group is not aggregator.ranks.group or bool(window) != aggregator.timeline.has_window:
-            aggregator.courier.disconnect(None)
+            aggregator.router.disconnect(cause=None)
             aggregator.ranks.forget_store()
-        elif listed != aggregator.delivery.users_sinks:
-            aggregator.courier.wait_for_steps(waits.HELD)
-        following, validator.logbooks = validator.logbooks, 0
-        validator.registry, validator.on_violation = rules, checked.on_violation
-        validator.logbooks = following
-        aggregator.ranks.group, aggregator.courier.window = group, window
+        elif listed != aggregator.delivery.sinks:
+            aggregator.router.wait_for_steps(waits.HELD)
+        # A validator refuses other stages while logbooks follow it. This one keeps its own.
+        logbooks, validator.logbooks = validator.logbooks, 0
+        validator.registry = rules
+        validator.on_violation = checked.on_violation
+        validator.logbooks = logbooks
+        aggregator.ranks.group = group
+        aggregator.router.window = window
         aggregator.timeline.has_window = bool(window)
-        aggregator.delivery.use_sinks(listed, get_records=not self._forwards)
+        aggregator.delivery.use_sinks(listed)
         aggregator.delivery.finish()
 
     def flush(self, *, keep: bool = False) -> None:
@@ -142,15 +143,15 @@ class AdapterLogbook(Logbook):
         aggregator = self._aggregator
         with aggregator.lock:
             if self._is_ready():
-                aggregator.flush(aggregator.timeline.current, "look" if keep else "flush")
+                aggregator.flush(aggregator.timeline.current, "preview" if keep else "flush")
 
     def end_window(self) -> None:
         """End the open window now, full or not. It needs a step that has ended."""
         aggregator = self._aggregator
         with aggregator.lock:
             epoch = aggregator.timeline.current
-            if self._is_ready() and aggregator.courier.window and epoch.window_steps:
-                aggregator.end_window(epoch, epoch.sync)
+            if self._is_ready() and aggregator.router.window and epoch.window_steps:
+                aggregator.send_step_values(epoch)
                 aggregator.delivery.finish()
 
     def share_step(self, keys: Iterable[str] | None = None) -> None:
@@ -160,14 +161,15 @@ class AdapterLogbook(Logbook):
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            epoch, wanted = aggregator.timeline.current, None if keys is None else set(keys)
+            epoch = aggregator.timeline.current
+            wanted = None if keys is None else set(keys)
             singles, tallies = ({}, []) if wanted == set() else epoch.step_so_far()
             for key, entry in singles.items():
-                tallies.append(Tally(epoch.keys.by_key[key][0], key, [entry], epoch.window_steps))
+                tallies.append(Tally(epoch.keys.by_key[key], key, [entry], epoch.window_steps))
             tallies = [tally for tally in tallies if wanted is None or tally.key in wanted]
             record = aggregator.timeline.record("step", epoch, {})
             step = Step(record, [], tallies, epoch.keys, epoch.clock.seconds("step"), epoch.sync)
-            aggregator.courier.shares(epoch).add(step)
+            aggregator.router.share(step)
 
     def shared_values(self) -> dict[str, float]:
         """Return the open epoch's last window or, with no window, each key's last shared value.
@@ -176,10 +178,10 @@ class AdapterLogbook(Logbook):
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            shares = aggregator.courier.shares(aggregator.timeline.current)
+            shared = aggregator.router.shared_steps(aggregator.timeline.current)
             values: dict[str, float] = {}
-            for number, record in shares.read().items():
-                if number == shares.count or not aggregator.courier.window:
+            for number, record in shared.read().items():
+                if number == shared.count or not aggregator.router.window:
                     values.update(record.values)
             return self._with_derived(values, "step")
 
@@ -191,12 +193,14 @@ class AdapterLogbook(Logbook):
         aggregator = self._aggregator
         with aggregator.lock:
             epoch = aggregator.timeline.current
-            if aggregator.courier.window:
+            if aggregator.router.window:
                 return {} if epoch.window_steps else self.shared_values()
             aggregator.read_steps([])
-            record, stage = aggregator.delivery.last_own, aggregator.timeline.stages[epoch.stage]
-            is_last = record and (record.stage, record.stage_step) == (stage.name, stage.steps.now)
-            return dict(record.values) if record and is_last else {}
+            record = aggregator.delivery.last_local_step
+            stage_step = aggregator.timeline.stages[epoch.stage].steps.now
+            if record is None or (record.stage, record.stage_step) != (epoch.stage, stage_step):
+                return {}
+            return dict(record.values)
 
     def tell_of_repeats(self, loader: Any, count: int | None = None) -> None:
         """Warn once if an evaluation's sampler repeats samples to even out the ranks.
@@ -214,7 +218,8 @@ class AdapterLogbook(Logbook):
             keep_step: An unfinished step or window goes on in the next epoch.
             aside: End it like an `aside`, in which no monitor misses its key.
         """
-        self._aggregator.timeline.current.is_aside |= aside
+        if aside:
+            self._aggregator.timeline.current.is_aside = True
         self._end_epoch(keep_step)
 
     @contextmanager
@@ -250,30 +255,29 @@ class AdapterLogbook(Logbook):
             epoch = timeline.current
             if level == "step":
                 singles, tallies = epoch.step_so_far()
-                values = {key: value for key, (value, _) in singles.items()}
+                values = {}
+                for key, (value, _) in singles.items():
+                    values[key] = value
                 if tallies:
                     values |= step_values(tallies, timeline.seconds(epoch, level), is_window=False)
             else:
                 values = results(epoch.parts(level), level, timeline.seconds(epoch, level))
-            return self._with_derived(values, level)
+            return self._with_derived(values, level) if values else values
 
     def declared(self, stage: str, level: Level) -> dict[str, str | None]:
         """Return each name logged in `stage` so far, with its key at `level` or None."""
-        found = self._aggregator.timeline.stages.get(stage)
-        specs = [spec for spec, _ in found.keys.by_key.values()] if found else []
-        return {spec.name: spec.key(level) for spec in specs}
+        stages = self._aggregator.timeline.stages
+        if stage not in stages:
+            return {}
+        return {spec.name: spec.key(level) for spec in stages[stage].keys.by_key.values()}
 
     def forward(self, record: Record) -> None:
         """Give the sinks a record that the framework itself reduced. Call it on one rank."""
-        aggregator, delivery = self._aggregator, self._aggregator.delivery
+        aggregator = self._aggregator
         with aggregator.lock:
-            if not self._forwards:
-                aggregator.courier.release()
-                aggregator.courier.to_sinks(record)
-            elif not delivery.muted:
-                delivery.give(record, delivery.users_sinks)
-            if not self._forwards or delivery.has_errors():
-                delivery.finish()
+            aggregator.router.release()
+            aggregator.router.to_sinks(record)
+            aggregator.delivery.finish()
 
     def gather(self, content: Any, *, patience: float | None = None) -> list[Any]:
         """Return each rank's `content`, which JSON must be able to hold. All ranks must call it.
@@ -288,13 +292,13 @@ class AdapterLogbook(Logbook):
     def post(self, name: str, content: Any) -> None:
         """Leave `content` for `posted`, in place of this rank's last of that name. Nobody waits."""
         with self._aggregator.lock:
-            if exchange := self._aggregator.courier.connect():
+            if exchange := self._aggregator.router.connect():
                 exchange.mailbox.put(f"named/{exchange.mailbox.rank}/{name}", content)
 
     def posted(self, name: str) -> list[Any]:
         """Return what each rank has last given `post`, or None. One process gets an empty list."""
         with self._aggregator.lock:
-            if (exchange := self._aggregator.courier.connect()) is None:
+            if (exchange := self._aggregator.router.connect()) is None:
                 return []
             mailbox = exchange.mailbox
             return [mailbox.get(f"named/{rank}/{name}") for rank in range(mailbox.size)]
@@ -302,25 +306,27 @@ class AdapterLogbook(Logbook):
     @contextmanager
     def without_sinks(self) -> Iterator[None]:
         """Return a context whose records reach no sink, for steps that the sinks have had."""
-        courier, delivery = self._aggregator.courier, self._aggregator.delivery
-        courier.wait_for_steps(0)  # a step is muted or not when it is posted
+        router, delivery = self._aggregator.router, self._aggregator.delivery
+        router.wait_for_steps(0)  # a step is muted or not when it is posted
         was_muted, delivery.muted = delivery.muted, True
         try:
             yield
         finally:
             try:
-                courier.wait_for_steps(0)
+                router.wait_for_steps(0)
             finally:
                 delivery.muted = was_muted
 
     @contextmanager
     def muted(self) -> Iterator[None]:
         """Return a context for a framework's trial run. It reaches no sink and leaves no trace."""
-        aggregator, delivery = self._aggregator, self._aggregator.delivery
-        aggregator.courier.release()
+        aggregator = self._aggregator
+        delivery = aggregator.delivery
+        aggregator.router.release()
         kept = aggregator.timeline, delivery.readings, delivery.monitors
         aggregator.timeline = Timeline(aggregator.timeline.loop, aggregator.timeline.has_window)
-        delivery.readings, delivery.monitors = Readings(), Monitors()
+        delivery.readings = Readings()
+        delivery.monitors = Monitors()
         aggregator.stop_quick_path()
         try:
             with self.without_sinks():
@@ -339,11 +345,13 @@ class AdapterLogbook(Logbook):
         epoch = self._aggregator.timeline.current
         restored = epoch.restored_names
         delivered = self._aggregator.delivery.readings.keys_of(epoch.stage, "epoch")
-        epoch.repeated_hook, epoch.restored_names = hook, {*restored, *delivered}
+        epoch.repeated_hook = hook
+        epoch.restored_names = {*restored, *delivered}
         try:
             yield
         finally:
-            epoch.repeated_hook, epoch.restored_names = None, restored
+            epoch.repeated_hook = None
+            epoch.restored_names = restored
 
     def merge_states(self, states: list[dict[str, Any]]) -> dict[str, Any]:
         """Return what `state_dict(sync=True)` would have given, from each rank's own state.
@@ -374,7 +382,7 @@ class AdapterLogbook(Logbook):
         return values
 
     def _ranks(self, group: Any) -> Ranks:
-        """Take no turn among the logbooks yet, since a rank may make one that it never uses."""
+        """Take no number among the logbooks yet, since a rank may make one that it never uses."""
         reporter = self.validator.reporter
         reporter.packages.update(self._packages)
         ranks = Ranks(group, reporter.user_frame()[0], self._alone)

@@ -1,9 +1,9 @@
 """One logbook's keys in torch's store. No call waits for another rank.
 
 post/N        what a rank has sent to the first rank, numbered by the counter `posts`
-progress      how far the first rank has read, and delivered
+receipt       how far the first rank has read, and delivered
 status/RANK   where a rank stands, for those that wait for it
-share/...     a window or a step, for any rank that wants to read it at once
+shared/...    a window or a step, for any rank that wants to read it at once
 reply/...     the first rank's answer to a meeting, which `taken/...` counts the readers of
 """
 
@@ -32,9 +32,12 @@ class Mailbox:
     """
 
     def __init__(self, store: Any, prefix: str, rank: int, size: int, timeout: float) -> None:
-        self.rank, self.size, self.timeout = rank, size, timeout
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
         # It holds on to the store, so that the last values arrive after the group has gone.
-        self._held, self.find_store = store, weakref.ref(store)
+        self._held = store
+        self.find_store = weakref.ref(store)
         self._prefix = prefix
         self._sent: deque[int] = deque()  # the posts that this rank has yet to delete
         self._seen = 0  # the highest number of a post that the first rank knows of
@@ -84,7 +87,8 @@ class Mailbox:
         if not self._call("check", list(keys.values())):
             keys = {number: key for number, key in keys.items() if self._call("check", [key])}
         posts = self._call("multi_get", list(keys.values())) if keys else []
-        self._seen, self._awaited = latest, [it for it in numbers if it not in keys]
+        self._seen = latest
+        self._awaited = [number for number in numbers if number not in keys]
         return {f"post/{number}": bytes(post) for number, post in zip(keys, posts, strict=True)}
 
     def read_so_far(self) -> int:
@@ -124,8 +128,8 @@ def this_process() -> tuple[str, int] | None:
 
 def has_died(process: tuple[str, int] | None) -> bool:
     """Return whether `process` was on this machine, and is gone."""
-    own = this_process()
-    if process is None or own is None or process[0] != own[0]:
+    ours = this_process()
+    if process is None or ours is None or process[0] != ours[0]:
         return False
     try:
         state = Path(f"/proc/{process[1]}/stat").read_bytes().rpartition(b") ")[2]

@@ -1,7 +1,10 @@
 """Where all ranks wait for each other: an epoch's end, a flush, a synced state and the close.
 
-Each rank sends the first rank an arrival, and that one answers them all. Whoever waits looks at the
-others' statuses, to tell what it waits for, and to raise once that can never come.
+A meeting is an all-gather through the store. Each rank sends the first rank an `Arrival` with its
+content. The first rank combines them, and puts one answer that all ranks read.
+
+Each rank also keeps a `Status` in the store. Whoever waits reads the others' statuses, to say for
+whom it waits, and to raise once that rank can never come.
 """
 
 import json
@@ -9,14 +12,13 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from hooklog._core.reporter import Reporter
 from hooklog._core.text import printable
 from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.mailbox import Mailbox, has_died, this_process
-from hooklog._logbook.combine.posts import Mark
 from hooklog._logbook.errors import LogbookStateError
 
 EPOCH = "epoch"
@@ -31,27 +33,32 @@ _SAME_FUNCTION = (
 
 
 class Meeting(NamedTuple):
-    """What the ranks call one meeting. Only a meeting of the kind EPOCH has a stage."""
+    """Identifies one meeting, alike on all ranks. Only a meeting of the kind EPOCH has a stage."""
 
     kind: str
     stage: str
     ended: int  # how many epochs of the stage are over
-    turn: int  # how many such meetings there have been since
+    number: int  # how many meetings of this kind and stage there have been since
 
     def key(self, folder: str) -> str:
         return f"{folder}/{json.dumps(self)}"
 
+    def is_in_same_epoch(self, other: "Meeting") -> bool:
+        return (self.kind, self.stage, self.ended) == (other.kind, other.stage, other.ended)
+
 
 @dataclass
-class Visit:
-    """What one rank wants of a meeting.
+class Request:
+    """What one rank brings to a meeting, and how long it waits there.
 
     Attributes:
+        kind: With `stage`, it tells which meeting.
         doing: It completes "Rank 0 wants to ...".
+        content: This rank's data, which JSON must be able to hold.
         combine: On the first rank, it turns each rank's content into the answer. It gets None for
             a rank that has been given up.
-        is_end: Whether this rank's epoch is over.
-        put_off_after: Seconds after which to raise `PutOff`.
+        ends_epoch: Whether this rank's epoch is over.
+        wait_limit: Seconds after which to raise `StillWaiting`.
         patience: Seconds after which to go on without the missing ranks, wherever they are.
         is_closing: Whether to give up on ranks that stay silent.
         leaves: Whether to go without the answer, for good.
@@ -62,14 +69,46 @@ class Visit:
     doing: str
     content: Any
     combine: Callable[[list[Any]], Any]
-    is_end: bool = False
-    put_off_after: float = math.inf
+    ends_epoch: bool = False
+    wait_limit: float = math.inf
     patience: float | None = None
     is_closing: bool = False
     leaves: bool = False
 
 
-class PutOff(Exception):
+class Arrival(NamedTuple):
+    """The part of a `Request` that is sent to the first rank."""
+
+    meeting: Meeting
+    content: Any
+    leaves_behind: list[str] | None  # of a rank that leaves: its posts, for the first to delete
+
+
+@dataclass
+class Status:
+    """What the other ranks see of one rank.
+
+    Attributes:
+        process: It tells a rank on the same machine whether this one lives.
+        ended: How many epochs of each stage it has ended.
+        open_stages: The stages in which it has a synced epoch open.
+        meeting: The last one that it has come to. `doing` and `ends_epoch` are its request's.
+        last_shared: If that ends its epoch, the number of its last shared step.
+        cause: The error with which it has left an epoch or closed its logbook, if any.
+    """
+
+    process: tuple[str, int] | None
+    ended: dict[str, int]
+    open_stages: list[str] = field(default_factory=list)
+    meeting: Meeting | None = None
+    doing: str = ""
+    ends_epoch: bool = False
+    last_shared: int = 0
+    is_closed: bool = False
+    cause: str | None = None
+
+
+class StillWaiting(Exception):
     """The others have not come yet. This rank has arrived, and may ask for the answer again."""
 
 
@@ -90,120 +129,137 @@ class Meetings:
         ended: How many epochs of each stage are over, since the ranks first met. So it does not
             matter which of them have loaded a state.
         count: It grows with each meeting. No step from before one is held after it.
-        marks: The mark of each stage's last step.
-        status: What the other ranks see of this one.
+        status: This rank's. Call `publish_status` after a change.
         absent: On the first rank, those that `close()` has given up.
     """
 
     def __init__(self, mailbox: Mailbox, reporter: Reporter) -> None:
-        self.mailbox, self.reporter = mailbox, reporter
+        self.mailbox = mailbox
+        self.reporter = reporter
         self.ended: Counter[str] = Counter()
         self.count = 0
-        self.marks: dict[str, Mark] = {}
-        self._turns: Counter[tuple[str, str]] = Counter()
+        self.status = Status(this_process(), self.ended)
+        self.publish_status()
+        # Both are by kind and stage.
+        self._numbers: Counter[tuple[str, str]] = Counter()
         self._arrived_at: dict[tuple[str, str], Meeting] = {}
-        self.status: dict[str, Any] = {"process": this_process(), "ended": self.ended}
-        self.tell(open=[], meeting=None, is_closed=False, cause=None)
         # The rest is the first rank's alone.
         self.absent: set[int] = set()
-        self._arrivals: dict[Meeting, dict[int, Any]] = {}
+        self._contents: dict[Meeting, dict[int, Any]] = {}  # of the ranks that have arrived
         self._gone: dict[int, Meeting] = {}  # each rank that has left, with its last meeting
         self._to_delete: list[str] = []
 
-    def tell(self, **changes: Any) -> None:
-        self.status.update(changes)
-        self.mailbox.put(f"status/{self.mailbox.rank}", self.status)
+    def publish_status(self) -> None:
+        self.mailbox.put(f"status/{self.mailbox.rank}", vars(self.status))
 
-    def status_of(self, rank: int) -> Any:
-        return self.mailbox.get(f"status/{rank}")
+    def status_of(self, rank: int) -> Status | None:
+        """Return the status of `rank`, or None if it has not used this logbook."""
+        fields = self.mailbox.get(f"status/{rank}")
+        if fields is None:
+            return None
+        status = Status(**fields)
+        if status.meeting is not None:
+            status.meeting = Meeting(*status.meeting)
+        return status
 
     def end_epoch(self, stage: str) -> None:
+        """Count an epoch of `stage`, and forget the arrivals at its meetings."""
         self.ended[stage] += 1
-        self._turns[EPOCH, stage] = 0
+        self._numbers[EPOCH, stage] = 0
         self.count = self.ended.total() << 32  # alike also on a rank that has missed the answer
-        self._arrivals = {it: each for it, each in self._arrivals.items() if not self._is_over(it)}
+        for meeting in list(self._contents):
+            if self._is_over(meeting):
+                del self._contents[meeting]
 
-    def arrive(self, visit: Visit, send: Callable[[Any], None]) -> None:
+    def arrive(self, request: Request, send: Callable[[Arrival], None]) -> None:
         """Come to the meeting, once. `send` sends an arrival, after all steps before it."""
-        meeting = self._next(visit.kind, visit.stage)
-        if self._arrived_at.get(meeting[:2]) != meeting:
-            self._arrived_at[meeting[:2]] = meeting
-            self.tell(meeting=meeting, doing=visit.doing, is_end=visit.is_end)
-            leaves = self.mailbox.undeleted() if visit.leaves else None
-            send({"meeting": meeting, "content": visit.content, "leaves": leaves})
+        meeting = self._next(request.kind, request.stage)
+        if self._arrived_at.get((meeting.kind, meeting.stage)) == meeting:
+            return
+        self._arrived_at[meeting.kind, meeting.stage] = meeting
+        self.status.meeting = meeting
+        self.status.doing = request.doing
+        self.status.ends_epoch = request.ends_epoch
+        self.publish_status()
+        leaves_behind = self.mailbox.undeleted() if request.leaves else None
+        send(Arrival(meeting, request.content, leaves_behind))
 
-    def receive(self, rank: int, arrival: Any, key: str) -> None:
+    def receive(self, rank: int, arrival: Arrival, key: str) -> None:
         """On the first rank: note that `rank` has come to a meeting, with the post `key`."""
-        meeting = Meeting(*arrival["meeting"])
+        meeting = Meeting(*arrival.meeting)  # JSON has made it a list
         if not self._is_over(meeting):
-            self._arrivals.setdefault(meeting, {})[rank] = arrival["content"]
-        if arrival["leaves"] is not None:
+            self._contents.setdefault(meeting, {})[rank] = arrival.content
+        if arrival.leaves_behind is not None:
             self._gone[rank] = meeting
-            self._to_delete += [*arrival["leaves"], key]
+            self._to_delete += [*arrival.leaves_behind, key]
 
-    def attend(self, visit: Visit, listen: Callable[[], bool]) -> Any:
+    def attend(self, request: Request, listen: Callable[[], bool]) -> Any:
         """After `arrive`: return the answer, or None if this rank goes on without it.
 
         Args:
-            visit: What this rank wants.
+            request: What this rank wants.
             listen: Takes in what has been sent to the first rank. Returns whether there was any.
 
         Raises:
             LogbookStateError: A rank has died, has left or is at another meeting.
         """
-        meeting = self._next(visit.kind, visit.stage)
-        is_put_off = False
+        meeting = self._next(request.kind, request.stage)
+        is_over = True
         try:
             if self.mailbox.rank == 0:
-                return self._host(meeting, visit, listen)
-            return None if visit.leaves else self._await_answer(meeting, visit)
-        except PutOff:
-            is_put_off = True
+                return self._host(meeting, request, listen)
+            if request.leaves:
+                return None
+            return self._await_answer(meeting, request)
+        except StillWaiting:
+            is_over = False
             raise
         finally:
-            if not is_put_off:
-                self._turns[visit.kind, visit.stage] += 1
-                self._arrivals.pop(meeting, None)
+            if is_over:
+                self._numbers[request.kind, request.stage] += 1
+                self._contents.pop(meeting, None)
 
     def clean_up(self) -> None:
         """On the first rank: delete the logbook's keys, once all ranks have closed it."""
         statuses = [f"status/{rank}" for rank in range(self.mailbox.size)]
-        self.mailbox.delete(*self._to_delete, *statuses, "posts", "progress")
+        self.mailbox.delete(*self._to_delete, *statuses, "posts", "receipt")
 
     def _next(self, kind: str, stage: str) -> Meeting:
-        return Meeting(kind, stage, self.ended[stage], self._turns[kind, stage])
+        return Meeting(kind, stage, self.ended[stage], self._numbers[kind, stage])
 
     def _is_over(self, meeting: Meeting) -> bool:
         return meeting < self._next(meeting.kind, meeting.stage)
 
     # Waiting
 
-    def _host(self, meeting: Meeting, visit: Visit, listen: Callable[[], bool]) -> Any:
+    def _host(self, meeting: Meeting, request: Request, listen: Callable[[], bool]) -> Any:
         """On the first rank: wait for all arrivals, and answer them."""
-        arrivals, ranks = self._arrivals[meeting], range(self.mailbox.size)
+        contents = self._contents[meeting]
+        ranks = range(self.mailbox.size)
         # A rank that has closed with nothing to read needs no answer to the others' flushes.
-        excused = {rank for rank, last in self._gone.items() if last[:3] == meeting[:3]}
+        excused = {rank for rank, last in self._gone.items() if last.is_in_same_epoch(meeting)}
         heard_at = time.monotonic()
 
         def awaited() -> set[int]:
             nonlocal heard_at
             if listen():
                 heard_at = time.monotonic()
-            return set(ranks) - arrivals.keys() - excused - self.absent
+            return set(ranks) - contents.keys() - excused - self.absent
 
         try:
-            for rank, status in self._wait(meeting, visit, awaited):
-                if visit.is_closing and self._is_given_up(status, heard_at):
+            for rank, status in self._wait(meeting, request, awaited):
+                if request.is_closing and self._is_given_up(status, heard_at):
                     self._give_up(rank, status)
-                else:
-                    self._check_can_come(meeting, visit, rank, status)
-                    self._check_same_meeting(meeting, visit, rank, status)
-            answer = visit.combine([arrivals.get(rank) for rank in ranks])
+                elif status is not None:
+                    self._check_can_come(meeting, request, rank, status)
+                    self._check_same_meeting(meeting, request, rank, status)
+            answer = request.combine([contents.get(rank) for rank in ranks])
         except LogbookStateError as error:
             self.mailbox.put(meeting.key("reply"), {"error": str(error)})
             raise
-        self.count += visit.patience is None
-        self._answer(meeting, answer, len(arrivals.keys() - self._gone.keys()) - 1)
+        if request.patience is None:
+            self.count += 1
+        self._answer(meeting, answer, readers=len(contents.keys() - self._gone.keys()) - 1)
         return answer
 
     def _answer(self, meeting: Meeting, answer: Any, readers: int) -> None:
@@ -218,22 +274,25 @@ class Meetings:
                 self._to_delete += [reply, taken]
                 return
 
-    def _await_answer(self, meeting: Meeting, visit: Visit) -> Any:
-        reply, heard_at = None, time.monotonic()
+    def _await_answer(self, meeting: Meeting, request: Request) -> Any:
+        """On another rank: wait for the first rank's answer. None if it is given up."""
+        reply = None
+        heard_at = time.monotonic()
 
         def awaited() -> set[int]:
             nonlocal reply
             reply = reply or self.mailbox.get(meeting.key("reply"))
             return set() if reply else {0}
 
-        for _, status in self._wait(meeting, visit, awaited):
-            if _is_at(status, meeting) and not has_died(status["process"]):
+        for first_rank, status in self._wait(meeting, request, awaited):
+            if status and status.meeting == meeting and not has_died(status.process):
                 heard_at = time.monotonic()  # it is there, and waits for another rank
-            if visit.is_closing and self._is_given_up(status, heard_at):
-                if status is None or status["is_closed"]:
+            if request.is_closing and self._is_given_up(status, heard_at):
+                if status is None or status.is_closed:
                     raise NoFirstRank(self.mailbox.rank)
                 return None
-            self._check_can_come(meeting, visit, 0, status)
+            if status is not None:
+                self._check_can_come(meeting, request, first_rank, status)
         if reply is None:
             return None
         if "error" in reply:
@@ -244,37 +303,52 @@ class Meetings:
         return reply["answer"]
 
     def _wait(
-        self, meeting: Meeting, visit: Visit, awaited: Callable[[], set[int]]
-    ) -> Iterator[tuple[int, Any]]:
+        self, meeting: Meeting, request: Request, awaited: Callable[[], set[int]]
+    ) -> Iterator[tuple[int, Status | None]]:
         """Go on until no rank is `awaited`. Now and then, yield each that is, with its status."""
-        next_look, limit = waits.LOOK, math.inf
-        if visit.patience is not None:  # the first rank's ends first, so the others get its answer
-            next_look, limit = math.inf, visit.patience + waits.LINGER * bool(self.mailbox.rank)
-        moments = [waits.SILENCE, waits.SLOW]
+        next_look = waits.LOOK
+        limit = math.inf
+        if request.patience is not None:
+            next_look = math.inf
+            limit = request.patience
+            if self.mailbox.rank != 0:  # the first rank stops first, so that its answer is read
+                limit += waits.LINGER
+        warn_at = [waits.SILENCE, waits.SLOW]
         for waited in waits.pauses(self.mailbox.size):
-            if not (ranks := awaited()) or waited >= limit:
+            ranks = awaited()
+            if not ranks or waited >= limit:
                 return
             if waited < next_look:
                 continue
             next_look = waited + max(waits.LOOK, self.mailbox.size / 500)
             statuses = {rank: self.status_of(rank) for rank in ranks}
-            if not (ranks := awaited()):  # they have come in the meantime, and may have moved on
+            ranks = awaited()  # some may have come in the meantime, and moved on
+            if not ranks:
                 return
-            yield from ((rank, statuses[rank]) for rank in sorted(ranks))
-            if waited >= visit.put_off_after:
-                raise PutOff
-            self._tell_of_wait(meeting, visit, waited, moments)
+            for rank in sorted(ranks):
+                yield rank, statuses[rank]
+            if waited >= request.wait_limit:
+                raise StillWaiting
+            if waited >= self.mailbox.timeout:
+                whom = self._who_is_missing(meeting, slow_too=True)
+                raise LogbookStateError(self._has_waited(request, waited, whom))
+            if warn_at and waited >= min(warn_at):
+                warn_at = [moment for moment in warn_at if moment > waited]
+                if whom := self._who_is_missing(meeting, slow_too=waited >= waits.SLOW):
+                    warn_at = []
+                    message = self._has_waited(request, waited, whom)
+                    self.reporter.warn(message, f"waiting to {request.doing}")
 
-    def _is_given_up(self, status: Any, heard_at: float) -> bool:
+    def _is_given_up(self, status: Status | None, heard_at: float) -> bool:
         """Return whether `close()` waits no longer for the rank that has `status`."""
-        if status is not None and status["is_closed"]:
-            return status["cause"] is None
+        if status is not None and status.is_closed:
+            return status.cause is None
         limit = 0.9 * waits.SILENCE if status is None else waits.CLOSE
         return time.monotonic() - heard_at >= min(limit, 0.9 * self.mailbox.timeout)
 
-    def _give_up(self, rank: int, status: Any) -> None:
+    def _give_up(self, rank: int, status: Status | None) -> None:
         self.absent.add(rank)
-        if status is not None and not status["is_closed"]:
+        if status is not None and not status.is_closed:
             self.reporter.warn(
                 f"close() has stopped waiting for rank {rank}, so its last values may be missing."
                 "\nClose the logbook on every rank, at the same point of the program."
@@ -282,62 +356,60 @@ class Meetings:
 
     # Telling why a rank does not come
 
-    def _check_can_come(self, meeting: Meeting, visit: Visit, rank: int, status: Any) -> None:
+    def _check_can_come(
+        self, meeting: Meeting, request: Request, rank: int, status: Status
+    ) -> None:
         """Raise if `status` shows that `rank` has stopped, or is past the meeting."""
-        if status is None:
-            return
-        has_left = status["ended"].get(meeting.stage, 0) > meeting.ended
-        if (status["is_closed"] or has_left) and status["cause"]:
-            what = "has stopped" if status["is_closed"] else "has left the epoch"
+        has_left = status.ended.get(meeting.stage, 0) > meeting.ended
+        if (status.is_closed or has_left) and status.cause:
+            what = "has stopped" if status.is_closed else "has left the epoch"
             problem = (
-                f"{what} with {printable(status['cause'])}\nLook at its output. An exception that "
+                f"{what} with {printable(status.cause)}\nLook at its output. An exception that "
                 "ends an epoch has to end it on every rank."
             )
-        elif status["is_closed"] or rank in self._gone:
+        elif status.is_closed or rank in self._gone:
             problem = f"has closed its logbook.\n{SAME_EPOCHS}"
         elif has_left:
             problem = f"has ended more epochs of it.\n{SAME_EPOCHS}"
-        elif has_died(status["process"]):
+        elif has_died(status.process):
             problem = "has died.\nLook at its output, or for a lack of memory."
         else:
             return
-        doing = printable(visit.doing)
+        doing = printable(request.doing)
         raise LogbookStateError(f"Rank {self.mailbox.rank} cannot {doing}: rank {rank} {problem}")
 
-    def _check_same_meeting(self, meeting: Meeting, visit: Visit, rank: int, status: Any) -> None:
+    def _check_same_meeting(
+        self, meeting: Meeting, request: Request, rank: int, status: Status
+    ) -> None:
         """On the first rank: if `rank` waits at another meeting, raise here and there."""
-        other = status and status["meeting"] and Meeting(*status["meeting"])
-        if other and other != meeting and not self._is_over(other):
-            wishes = f"rank 0 wants to {visit.doing}; rank {rank} wants to {status['doing']}"
+        other = status.meeting
+        if other is not None and other != meeting and not self._is_over(other):
+            wishes = f"rank 0 wants to {request.doing}; rank {rank} wants to {status.doing}"
             problem = f"The ranks are out of step: {printable(wishes)}.\n{SAME_EPOCHS}"
             self.mailbox.put(other.key("reply"), {"error": problem})
             raise LogbookStateError(problem)
 
-    def _tell_of_wait(
-        self, meeting: Meeting, visit: Visit, waited: float, moments: list[float]
-    ) -> None:
-        """Raise at the group's timeout. Before it, warn at the first of `moments` with news."""
-        is_timeout = waited >= self.mailbox.timeout
-        if not is_timeout and waited < min(moments, default=math.inf):
-            return
-        moments[:] = [moment for moment in moments if moment > waited]
-        whom = self._who_is_missing(meeting, slow_too=is_timeout or waited >= waits.SLOW)
-        doing = printable(visit.doing)
-        message = f"Rank {self.mailbox.rank} has waited {waited:.0f} s to {doing}, for {whom}"
-        if is_timeout:
-            raise LogbookStateError(message)
-        if whom:
-            moments.clear()
-            self.reporter.warn(message, f"waiting to {visit.doing}")
+    def _has_waited(self, request: Request, seconds: float, whom: str) -> str:
+        doing = printable(request.doing)
+        return f"Rank {self.mailbox.rank} has waited {seconds:.0f} s to {doing}, for {whom}"
 
     def _who_is_missing(self, meeting: Meeting, slow_too: bool) -> str:
         """Name the ranks that have not begun the epoch or, if there are none, the slow ones."""
-        statuses = {rank: self.status_of(rank) for rank in range(self.mailbox.size)}
-        missing = {rank for rank, status in statuses.items() if not _is_at(status, meeting)}
-        slow = {rank for rank in missing if _is_in_epoch(statuses[rank], meeting)}
-        if missing - slow:
-            fix = f"{SAME_EPOCHS} {_SAME_FUNCTION}" if None in statuses.values() else SAME_EPOCHS
-            return f"{listed_ranks(missing - slow)}, not yet there.\n{fix}"
+        elsewhere, slow = [], []
+        fix = SAME_EPOCHS
+        for rank in range(self.mailbox.size):
+            status = self.status_of(rank)
+            if status is None:
+                elsewhere.append(rank)
+                fix = f"{SAME_EPOCHS} {_SAME_FUNCTION}"
+            elif status.meeting != meeting:
+                has_same_count = status.ended.get(meeting.stage, 0) == meeting.ended
+                if meeting.stage in status.open_stages and has_same_count:
+                    slow.append(rank)
+                else:
+                    elsewhere.append(rank)
+        if elsewhere:
+            return f"{listed_ranks(elsewhere)}, not yet there.\n{fix}"
         if not slow_too:
             return ""
         return (
@@ -347,14 +419,7 @@ class Meetings:
 
 
 def listed_ranks(ranks: Collection[int]) -> str:
+    """Return up to ten of `ranks`, for a message."""
+    noun = "ranks" if len(ranks) > 1 else "rank"
     more = f" and {len(ranks) - 10} more" if len(ranks) > 10 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, sorted(ranks)[:10]))}{more}"
-
-
-def _is_at(status: Any, meeting: Meeting) -> bool:
-    return status is not None and status["meeting"] == list(meeting)
-
-
-def _is_in_epoch(status: Any, meeting: Meeting) -> bool:
-    has_begun = status is not None and meeting.stage in status["open"]
-    return has_begun and status["ended"].get(meeting.stage, 0) == meeting.ended
+    return f"{noun} {', '.join(map(str, sorted(ranks)[:10]))}{more}"

@@ -19,31 +19,44 @@ from hooklog._logbook.hold.parts import Parts, decode_parts, encode_parts
 from hooklog._logbook.hold.tally import Step
 from hooklog._logbook.record import Record
 
-# Where a step stands in its stage, alike on all ranks. Marks only grow. They count the ended
-# epochs, the meetings, the rollbacks, the steps and the repeats of one step number. A mark with the
-# first count alone comes before all steps of its epoch.
-Mark = tuple[int, ...]
-
 _SIZES = struct.Struct("<4I")  # the rank, and the lengths of all sections but the last
 
 
-def encode_post(rank: int, steps: list[tuple[str, Mark, Step | None]], arrival: Any) -> bytes:
+class StepId(NamedTuple):
+    """Pairs the ranks' steps of one stage, and orders them. A rank's ids only grow.
+
+    The step's number alone would not do: it goes back in a rollback, and may be given twice.
+    With the defaults, an id comes before all steps of its epoch.
+    """
+
+    epochs: int  # of the stage that have ended
+    meetings: int = -1  # `Meetings.count`
+    rollbacks: int = 0  # since the last meeting
+    number: int = -1
+    repeats: int = 0  # of that number
+
+
+BEFORE_ALL = StepId(epochs=-1)
+
+
+def encode_post(rank: int, steps: list[tuple[str, StepId, Step | None]], arrival: object) -> bytes:
     """Return a post.
 
     Args:
         rank: The sender.
-        steps: Each stage and mark that it has reached, with the step if there is one. Their values
+        steps: Each stage and id that it has reached, with the step if there is one. Their values
             have been read from their devices.
         arrival: What it brings to a meeting, or None.
     """
-    runs: list[tuple[str, Mark]] = []  # for each run of steps in one stage, the last mark
-    layouts: dict[tuple[str, ...], int] = {}
+    reached: list[tuple[str, StepId]] = []  # the last of each run of steps in one stage
+    layouts: dict[tuple[str, ...], int] = {}  # a number for each stage and list of keys
     specs: list[list[Spec]] = []  # of each layout
-    rows, all_values, all_weights = [], array("d"), array("d")
-    for stage, mark, step in steps:
-        if runs and runs[-1][0] == stage:
-            runs.pop()
-        runs.append((stage, mark))
+    rows = []
+    all_values, all_weights = array("d"), array("d")
+    for stage, step_id, step in steps:
+        if reached and reached[-1][0] == stage:
+            reached.pop()
+        reached.append((stage, step_id))
         if step is None or not (step.record.values or step.tallies):
             continue
         keys, values, weights, parts = _columns_of(step)
@@ -51,11 +64,12 @@ def encode_post(rank: int, steps: list[tuple[str, Mark, Step | None]], arrival: 
         all_weights.fromlist([0, *weights])
         layout = layouts.setdefault((stage, *keys), len(specs))
         if layout == len(specs):
-            specs.append([step.keys.by_key[key][0] for key in keys])
-        rows.append((stage, mark, step.record[2:5], layout, encode_parts(parts)))
+            specs.append([step.keys.by_key[key] for key in keys])
+        counters = step.record.step, step.record.stage_step, step.record.epoch
+        rows.append((stage, step_id, counters, layout, encode_parts(parts)))
     note = b"" if arrival is None else json.dumps(arrival).encode()
     # The header and the weights repeat themselves, and are mostly unpacked once for all ranks.
-    header = zlib.compress(json.dumps([runs, specs, rows]).encode(), 1)
+    header = zlib.compress(json.dumps([reached, specs, rows]).encode(), 1)
     doubles = all_values.tobytes()
     sizes = _SIZES.pack(rank, len(note), len(header), len(doubles))
     return b"".join([sizes, note, header, doubles, zlib.compress(all_weights, 1)])
@@ -78,7 +92,10 @@ def _columns_of(step: Step) -> tuple[list[str], list[float], list[float], Parts]
             else:
                 parts.append((tally.spec, part))
     columns.sort(key=lambda column: step.keys.order[column[0]])
-    return [it[0] for it in columns], [it[1] for it in columns], [it[2] for it in columns], parts
+    keys = [key for key, _, _ in columns]
+    values = [value for _, value, _ in columns]
+    weights = [weight for _, _, weight in columns]
+    return keys, values, weights, parts
 
 
 class Received(NamedTuple):
@@ -92,12 +109,13 @@ class Received(NamedTuple):
 
 
 def open_post(post: bytes) -> Received:
-    rank, note, header, values = _SIZES.unpack_from(post)
-    note += _SIZES.size
-    header += note
-    values += header
-    arrival = json.loads(post[_SIZES.size : note]) if note > _SIZES.size else None
-    return Received(rank, arrival, post[note:header], post[header:values], post[values:])
+    rank, note_size, header_size, values_size = _SIZES.unpack_from(post)
+    header_at = _SIZES.size + note_size
+    values_at = header_at + header_size
+    weights_at = values_at + values_size
+    arrival = json.loads(post[_SIZES.size : header_at]) if note_size else None
+    header, values = post[header_at:values_at], post[values_at:weights_at]
+    return Received(rank, arrival, header, values, post[weights_at:])
 
 
 class PostedStep(NamedTuple):
@@ -105,20 +123,25 @@ class PostedStep(NamedTuple):
 
     table: "Table"
     stage: str
-    mark: Mark
-    place: tuple[int, int, int]
+    id: StepId
+    counters: tuple[int, int, int]  # the record's `step`, `stage_step` and `epoch`
     specs: list[Spec | None]
     parts: Parts
     start: int  # of its numbers, in each rank's post
 
 
 class Table:
-    """The posts that have one header. It takes no more once a row has been merged."""
+    """The posts that have one header. It takes no more once a row has been merged.
+
+    Attributes:
+        reached: The stages and ids that their ranks have reached. An empty post has none.
+        ranks: Those of the posts, once it is closed.
+    """
 
     def __init__(self, header: bytes) -> None:
         self.header = header
-        runs, self._layouts, self._rows = json.loads(zlib.decompress(header))
-        self.runs: list[tuple[str, Mark]] = [(stage, tuple(mark)) for stage, mark in runs]
+        reached, self._layouts, self._rows = json.loads(zlib.decompress(header))
+        self.reached = [(stage, StepId(*step_id)) for stage, step_id in reached]
         self.ranks: list[int] = []
         self.posts: list[Received] = []
         self._values = self._weights = array("d")
@@ -127,15 +150,15 @@ class Table:
     def rows(self, is_sound: Callable[[str, Spec], bool]) -> list[PostedStep]:
         """Return its steps, with the specs that `is_sound` accepts for their stage."""
         layouts: dict[int, list[Spec | None]] = {}
-        rows, start = [], 0
-        for stage, mark, place, layout, encoded in self._rows:
+        rows = []
+        start = 0
+        for stage, step_id, counters, layout, encoded in self._rows:
             if layout not in layouts:
                 specs = [Spec(*fields) for fields in self._layouts[layout]]
                 layouts[layout] = [spec if is_sound(stage, spec) else None for spec in specs]
-            parts = [it for it in decode_parts(encoded) if is_sound(stage, it[0])]
-            rows.append(
-                PostedStep(self, stage, tuple(mark), tuple(place), layouts[layout], parts, start)
-            )
+            parts = [(spec, part) for spec, part in decode_parts(encoded) if is_sound(stage, spec)]
+            row = self, stage, StepId(*step_id), tuple(counters), layouts[layout], parts, start
+            rows.append(PostedStep(*row))
             start += 1 + len(layouts[layout])
         self._layouts = self._rows = None
         return rows
@@ -144,7 +167,8 @@ class Table:
         """Join the posts, and return their ranks in order."""
         if self.ranks:
             return self.ranks
-        posts, self.posts = sorted(self.posts, key=lambda post: post.rank), []
+        posts = sorted(self.posts, key=lambda post: post.rank)
+        self.posts = []
         self.ranks = [post.rank for post in posts]
         self._values = array("d", b"".join([post.values for post in posts]))
         self._width = len(self._values) // len(posts)
@@ -167,7 +191,8 @@ def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
     """Return the one record of the ranks' rows for a step."""
     rows.sort(key=lambda row: row.table.close()[0])
     numbers, parts = _by_key(rows)
-    merged, seconds = {}, 0.0
+    merged = {}
+    seconds = 0.0
     if any(spec.reduce == "rate" for spec in (*numbers, *parts)):
         seconds = max(max(row.table.values(row.start)) for row in rows)
     for spec, (values, weights) in numbers.items():
@@ -176,10 +201,10 @@ def merge_rows(rows: list[PostedStep], is_window: bool) -> Record:
         else:
             key = f"{spec.name}_step" if spec.on_epoch else spec.name  # quicker than spec.key
             merged[key] = result_of(spec.reduce, values, weights, seconds, is_window)
-    for spec, found in parts.items():
-        whole = merge(spec.reduce, found) or Part()
+    for spec, of_ranks in parts.items():
+        whole = merge(spec.reduce, of_ranks) or Part()
         merged[str(spec.key("step"))] = result(spec.reduce, whole, seconds)
-    return Record("step", rows[0].stage, *max(row.place for row in rows), merged)
+    return Record("step", rows[0].stage, *max(row.counters for row in rows), merged)
 
 
 def _by_key(

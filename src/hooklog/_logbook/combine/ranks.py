@@ -4,8 +4,9 @@ import copy
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from hooklog._core.text import printable
 from hooklog._logbook.combine.mailbox import Mailbox
@@ -28,6 +29,14 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork
     os.register_at_fork(after_in_child=_note_fork)
 
 
+class _Numbers(NamedTuple):
+    """Which logbook this is on its rank, as counted in one store."""
+
+    find_store: Callable[[], object]  # a weak reference
+    in_function: int
+    at_line: int
+
+
 class Ranks:
     """A process group. It is looked up when needed, since it may start after the logbook.
 
@@ -48,37 +57,38 @@ class Ranks:
         code = frame.f_code
         self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
         self._line = frame.f_lineno
-        is_fork = (dist := distributed()) is not None and dist.group.WORLD is _inherited_group
+        dist = distributed()
+        is_fork = dist is not None and dist.group.WORLD is _inherited_group
         self._alone = alone or in_data_worker() or is_fork
         self._position = (0, 1)
-        # A store, and this logbook's numbers in it: among those of its function, and of its line.
-        self._turn: tuple[Any, list[int]] | None = None
+        self._numbers: _Numbers | None = None
 
     def position(self) -> tuple[int, int]:
         """Return this rank and the number of ranks. Both outlast the group, for a late summary."""
         dist = distributed()
         if dist is not None and not self._alone:
             rank = dist.get_rank(self.group)
-            self.is_first, self.is_outside = rank == 0, rank < 0
+            self.is_first = rank == 0
+            self.is_outside = rank < 0
             self._position = (0, 1) if rank < 0 else (rank, dist.get_world_size(self.group))
         return self._position
 
     def are_several(self) -> bool:
         return distributed() is not None and self.position()[1] > 1
 
-    def writes(self, is_shared: bool) -> bool:
+    def writes(self, sync: bool) -> bool:
         """Return whether this rank's sinks get a record. Those of all ranks go to the first."""
         self.position()
-        return self.is_first or not (is_shared or self.is_outside)
+        return self.is_first or not (sync or self.is_outside)
 
-    def is_on_its_own(self, is_shared: bool) -> bool:
+    def is_on_its_own(self, sync: bool) -> bool:
         """Return whether there are other ranks, which lack this rank's record."""
-        return self.is_outside or (not is_shared and self.are_several())
+        return self.is_outside or (not sync and self.are_several())
 
     def stands_for(self, rank: int) -> bool:
         """Return whether this rank counts the sums that `rank` of an earlier run has saved."""
-        own, ranks = self.position()
-        return rank % ranks == own
+        this_rank, ranks = self.position()
+        return rank % ranks == this_rank
 
     def store(self) -> Any:
         """Return the group's own store, or None if there are no other ranks."""
@@ -87,44 +97,52 @@ class Ranks:
         dist = distributed()
         return dist.distributed_c10d._get_process_group_store(self.group or dist.group.WORLD)
 
-    def take_turn(self) -> None:
+    def take_number(self) -> None:
         """Number this logbook among those of its function, unless that has been done."""
         store = self.store()
-        if store is not None and (self._turn is None or self._turn[0]() is not store):
-            self._turn = weakref.ref(store), [store.add(counter, 1) for counter in self._counters()]
+        if store is not None and (self._numbers is None or self._numbers.find_store() is not store):
+            in_function, at_line = (store.add(counter, 1) for counter in self._counters())
+            self._numbers = _Numbers(weakref.ref(store), in_function, at_line)
 
-    def give_turn_back(self) -> None:
+    def give_number_back(self) -> None:
         """Leave the number to the next logbook: this one never met the other ranks."""
         store = self.store()
-        if store is not None and self._turn is not None and self._turn[0]() is store:
-            for counter, number in zip(self._counters(), self._turn[1], strict=True):
+        if store is None or self._numbers is None:
+            return
+        find_store, *numbers = self._numbers
+        if find_store() is store:
+            for counter, number in zip(self._counters(), numbers, strict=True):
                 store.compare_set(counter, str(number), str(number - 1))
 
     def open_mailbox(self) -> Mailbox:
         """Return this logbook's part of the store. There must be several ranks."""
-        self.take_turn()
-        assert self._turn is not None
-        store, (turn, at_line), (rank, size) = self.store(), self._turn[1], self._position
-        key = f"{self._prefix()}/turn of/{self._line}/{at_line}"
-        if int(store.compare_set(key, "", str(turn))) != turn:
+        self.take_number()
+        store = self.store()
+        assert store is not None and self._numbers is not None
+        rank, size = self._position
+        number = self._numbers.in_function
+        key = f"{self._prefix()}/number of/{self._line}/{self._numbers.at_line}"
+        if int(store.compare_set(key, "", str(number))) != number:
             raise LogbookStateError(
                 f"Some ranks made more logbooks than others in {printable(self._made_in)} before "
                 f"line {self._line}, so the wrong ones would be reduced together.\nMake a logbook "
                 "that only some ranks use in a function of its own, or give it their group."
             )
-        return Mailbox(store, f"{self._prefix()}/{turn}/", rank, size, self._timeout())
+        return Mailbox(store, f"{self._prefix()}/{number}/", rank, size, self._timeout())
 
     def forget_store(self) -> None:
-        """Take a new turn at the next use, as a copy of the logbook must."""
-        self._turn = None
+        """Take a new number at the next use, as a copy of the logbook must."""
+        self._numbers = None
 
     def _counters(self) -> list[str]:
-        own = f"{self._prefix()}/made by/{self._position[0]}"
-        return [own, f"{own}/{self._line}"]
+        """Return the keys that count this rank's logbooks of the function, and of the line."""
+        rank, _ = self._position
+        key = f"{self._prefix()}/made by/{rank}"
+        return [key, f"{key}/{self._line}"]
 
     def _prefix(self) -> str:
         # torchrun keeps its store over a restart. On several nodes their counts of restarts can
-        # differ, and the turns, which go on counting, keep the attempts apart.
+        # differ, and the numbers, which go on counting, keep the attempts apart.
         is_one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if is_one_node else ""
         return f"hooklog/{self._position[1]}/{attempt}/{self._made_in!a}"
@@ -142,7 +160,7 @@ class Ranks:
         return copy.copy(self)  # a process group cannot be copied
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_turn": None}
+        return {**vars(self), "_numbers": None}
 
 
 def process_group(group: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Reducing an epoch's values, on this rank or together with the others."""
+"""Reducing an epoch's values, on this rank or together with the others.
+
+Together, each rank brings a `_Contribution` to a meeting, and all get the same `_Answer`. Metric
+objects need a second meeting, since their `compute()` may only run once all ranks are there.
+"""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +11,10 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from hooklog._core.text import printable
-from hooklog._logbook.combine.courier import Courier
 from hooklog._logbook.combine.exchange import Exchange
-from hooklog._logbook.combine.meetings import EPOCH, SAME_EPOCHS, Visit
-from hooklog._logbook.combine.shares import merge_shares
+from hooklog._logbook.combine.meetings import EPOCH, SAME_EPOCHS, Request
+from hooklog._logbook.combine.router import Router
+from hooklog._logbook.combine.shared_steps import merge_latest
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.exact import part_of
@@ -28,8 +32,8 @@ from hooklog._logbook.record import Record
 from hooklog._logbook.values import as_number
 
 # Why values are reduced: to be shown and kept, for a flush, or because the epoch is over.
-Boundary = Literal["look", "flush", "end"]
-_DOING = {"look": "reduce", "flush": "flush", "end": "end an epoch of"}
+Boundary = Literal["preview", "flush", "end"]
+_DOING = {"preview": "reduce", "flush": "flush", "end": "end an epoch of"}
 
 
 class Reduced(NamedTuple):
@@ -38,6 +42,37 @@ class Reduced(NamedTuple):
     boundary: Boundary
     record: Record
     summaries: dict[str, float]
+    sync: bool  # whether it stands for all ranks
+
+
+class _Contribution(NamedTuple):
+    """What one rank brings to an epoch's meeting. JSON can hold each field."""
+
+    boundary: Boundary
+    window: int | None
+    steps: list[int]  # the training axis, as `Axis.save` gives it
+    taken_by: list[str]
+    stage_steps: list[int]
+    seconds: float
+    parts: list[Any]  # encoded
+    metrics: dict[str, bool]  # each name, and whether its compute() starts a collective
+    summaries: dict[str, float]
+    latest_windows: list[Any]
+
+
+class _Answer(NamedTuple):
+    """The contributions of all ranks, combined."""
+
+    boundary: Boundary
+    steps: list[int]
+    taken_by: list[str]
+    stage_steps: list[int]
+    flushed_at: list[int]  # the steps at which the ranks have flushed
+    seconds: float
+    parts: list[Any]  # as `combine_ranks` gives them
+    has_metrics: bool
+    summaries: dict[str, float]
+    windows: list[tuple[int, Record]]
 
 
 @dataclass
@@ -46,24 +81,25 @@ class Reduction:
 
     Attributes:
         is_closing: Whether `close()` is at work.
-        put_off_after: Waiting for the other ranks raises `PutOff` after this many seconds.
+        wait_limit: Waiting for the other ranks raises `StillWaiting` after this many seconds.
     """
 
-    courier: Courier
+    router: Router
     timeline: Timeline
     epoch: Epoch
     boundary: Boundary
     on_conflict: OnConflict
     is_closing: bool
-    put_off_after: float
+    wait_limit: float
 
     def alone(self) -> Reduced:
+        """Return this rank's values."""
         epoch = self.epoch
         parts = epoch.parts("epoch")
-        if self.boundary != "look":
+        if self.boundary != "preview":
             epoch.take("epoch")
             parts += self._compute_metrics(together=False)
-        return self._reduced(self.boundary, parts, epoch.clock.seconds("epoch"), {})
+        return self._reduced(self.boundary, parts, epoch.clock.seconds("epoch"), summaries={})
 
     def together(self, exchange: Exchange) -> Iterator[Reduced]:
         """Yield the values of all ranks.
@@ -71,93 +107,103 @@ class Reduction:
         A rank whose epoch is over stays while others, which have more steps, still flush. It then
         has a result for each of those meetings.
         """
-        common = None
-        while common != self.boundary:
-            answer = exchange.meet(self.visit(exchange))
+        while True:
+            fields = exchange.meet(self.request(exchange))
             exchange.summaries = {}
-            if answer is None:  # at the close, the first rank delivers without this one's help
+            if fields is None:  # at the close, the first rank delivers without this one's help
                 self.epoch.take("epoch")
-                common = self.boundary
-            else:
-                common = answer["boundary"]
-                yield self._act_on(answer, exchange)
-        if common == "end":
+                break
+            answer = _Answer(*fields)
+            yield self._act_on(answer, exchange)
+            if answer.boundary == self.boundary:
+                break
+        if self.boundary == "end":
             exchange.end_epoch(self.epoch.stage)
             exchange.has_met_at_close = self._is_last()
 
-    def visit(self, exchange: Exchange) -> Visit:
+    def request(self, exchange: Exchange) -> Request:
         """Return what this rank brings to the meeting."""
-        timeline, epoch, window = self.timeline, self.epoch, self.courier.window
-        metrics = {name: self._gathers(it) for name, (_, it) in epoch.metrics.logged.items()}
-        content = {
-            "boundary": self.boundary,
-            "window": window,
-            "steps": timeline.steps.save(),
-            "taken_by": sorted(timeline.steps.taken_by),
-            "stage_steps": timeline.stages[epoch.stage].steps.save(),
-            "seconds": epoch.clock.seconds("epoch"),
-            "parts": encode_parts(epoch.parts("epoch")),
-            "metrics": metrics,
-            "summaries": dict(exchange.summaries),
-            "windows": exchange.shares(epoch.stage).own() if window else [],
-        }
-        doing = f"{_DOING[self.boundary]} stage `{epoch.stage}`"
-        visit = Visit(EPOCH, epoch.stage, doing, content, partial(_combine, epoch.stage))
-        visit.is_end, visit.is_closing = self.boundary == "end", self.is_closing
-        visit.put_off_after = math.inf if metrics else self.put_off_after
+        timeline, epoch = self.timeline, self.epoch
+        window = self.router.window
+        ours = _Contribution(
+            boundary=self.boundary,
+            window=window,
+            steps=timeline.steps.save(),
+            taken_by=sorted(timeline.steps.taken_by),
+            stage_steps=timeline.stages[epoch.stage].steps.save(),
+            seconds=epoch.clock.seconds("epoch"),
+            parts=encode_parts(epoch.parts("epoch")),
+            metrics={
+                name: self._gathers(metric) for name, (_, metric) in epoch.metrics.logged.items()
+            },
+            summaries=dict(exchange.summaries),
+            latest_windows=exchange.shared_steps(epoch.stage).latest() if window else [],
+        )
+        request = Request(
+            EPOCH,
+            epoch.stage,
+            doing=f"{_DOING[self.boundary]} stage `{epoch.stage}`",
+            content=ours,
+            combine=partial(_combine, epoch.stage),
+            ends_epoch=self.boundary == "end",
+            wait_limit=math.inf if ours.metrics else self.wait_limit,
+            is_closing=self.is_closing,
+        )
         if self._is_last():
-            visit.doing = "close the logbook"
-            has_something_to_read = content["parts"] or metrics or content["windows"]
-            visit.leaves = not has_something_to_read and exchange.may_leave()
-        return visit
+            request.doing = "close the logbook"
+            has_something_to_read = ours.parts or ours.metrics or ours.latest_windows
+            request.leaves = not has_something_to_read and exchange.may_leave()
+        return request
 
     def _is_last(self) -> bool:
         return self.is_closing and self.epoch is self.timeline.implicit and not self.timeline.open
 
-    def _act_on(self, answer: Any, exchange: Exchange) -> Reduced:
+    def _act_on(self, answer: _Answer, exchange: Exchange) -> Reduced:
         """Take over the counters in the first rank's `answer`, and return its values."""
-        timeline, epoch, delivery = self.timeline, self.epoch, self.courier.delivery
+        timeline, epoch = self.timeline, self.epoch
+        delivery = self.router.delivery
         # All steps have been delivered, so the ranks go on from the one that took the most.
-        timeline.stages[epoch.stage].steps = Axis(*answer["stage_steps"])
-        timeline.steps = Axis(*answer["steps"])
-        timeline.steps.taken_by = frozenset(answer["taken_by"])
-        if not timeline.open and len(answer["flushed_at"]) > 1:
+        timeline.stages[epoch.stage].steps = Axis(*answer.stage_steps)
+        timeline.steps = Axis(*answer.steps)
+        timeline.steps.taken_by = frozenset(answer.taken_by)
+        if not timeline.open and len(answer.flushed_at) > 1:
             delivery.postpone_warning(
-                f"The ranks reduce their values at different steps, {answer['flushed_at']}. One "
+                f"The ranks reduce their values at different steps, {answer.flushed_at}. One "
                 "may have skipped a step or a flush, so that the results mix different steps.\n"
                 "Make the same calls on every rank.",
                 "different steps",
             )
-        if self.courier.window:
-            windows = {number: Record(*fields) for number, fields in answer["windows"]}
-            exchange.shares(epoch.stage).go_on_from(windows)
+        if self.router.window:
+            windows = {number: Record(*fields) for number, fields in answer.windows}
+            exchange.shared_steps(epoch.stage).go_on_from(windows)
             delivery.note_copies(windows.values())
-        parts = without_conflicts(epoch.stage, answer["parts"], self.on_conflict)
-        if answer["boundary"] != "look":
-            if answer["has_metrics"]:
+        parts = without_conflicts(epoch.stage, answer.parts, self.on_conflict)
+        if answer.boundary != "preview":
+            if answer.has_metrics:
                 computed = encode_parts(self._compute_metrics(together=True))
                 doing = f"compute the metrics of stage `{epoch.stage}`"
-                visit = Visit(EPOCH, epoch.stage, doing, computed, combine_ranks)
-                visit.is_closing = self.is_closing
-                combined = exchange.meet(visit) or []
+                request = Request(EPOCH, epoch.stage, doing, computed, combine_ranks)
+                request.is_closing = self.is_closing
+                combined = exchange.meet(request) or []
                 parts += without_conflicts(epoch.stage, combined, self.on_conflict)
             epoch.take("epoch")
-        return self._reduced(answer["boundary"], parts, answer["seconds"], answer["summaries"])
+        return self._reduced(answer.boundary, parts, answer.seconds, answer.summaries)
 
     def _reduced(
         self, boundary: Boundary, parts: Parts, seconds: float, summaries: dict[str, float]
     ) -> Reduced:
         for spec, _ in parts:
-            self.courier.delivery.announce_rate(self.epoch.stage, spec)
+            self.router.delivery.announce_rate(self.epoch.stage, spec)
         record = self.timeline.record("epoch", self.epoch, results(parts, "epoch", seconds))
-        return Reduced(boundary, record, summaries)
+        return Reduced(boundary, record, summaries, self.epoch.sync)
 
     def _gathers(self, metric: Metric) -> bool:
-        return gathers_ranks(metric) and self.courier.ranks.are_several()
+        return gathers_ranks(metric) and self.router.ranks.are_several()
 
     def _compute_metrics(self, *, together: bool) -> Parts:
         """Compute the metric objects, in the same order on every rank, and reset them."""
-        metrics, delivery = self.epoch.metrics, self.courier.delivery
+        metrics = self.epoch.metrics
+        delivery = self.router.delivery
         parts: Parts = []
         for name, (spec, metric) in sorted(metrics.logged.items()):
             if not together and self._gathers(metric):
@@ -179,46 +225,49 @@ class Reduction:
         return parts
 
 
-def _combine(stage: str, of_each_rank: list[Any]) -> dict[str, Any]:
-    """On the first rank: return the answer to what the ranks have brought."""
-    present = [content for content in of_each_rank if content is not None]
-
-    def each(field: str) -> list[Any]:
-        return [content[field] for content in present]
-
-    if len(set(each("window"))) > 1:
+def _combine(stage: str, contents: list[Any]) -> _Answer:
+    """On the first rank: combine each rank's contribution. A rank that was given up has None."""
+    by_rank = [None if fields is None else _Contribution(*fields) for fields in contents]
+    present = [theirs for theirs in by_rank if theirs is not None]
+    if len({theirs.window for theirs in present}) > 1:
         raise LogbookStateError("The ranks' logbooks differ in `window`.\nPass the same to all.")
-    boundary, *others = set(each("boundary")) - {"end"} or {"end"}
-    if others:
+    # The epoch goes on until it is over on every rank.
+    unfinished = {theirs.boundary for theirs in present if theirs.boundary != "end"}
+    if len(unfinished) > 1:
         problem = f"The ranks are out of step: only some flush stage `{printable(stage)}`."
         raise LogbookStateError(f"{problem}\n{SAME_EPOCHS}")
-    if boundary != "look":
-        _check_same_metrics(of_each_rank)
-    steps, taken_by, flushed_at, summaries = max(each("steps")), set(), set(), {}
-    for content in reversed(present):  # the lowest rank's summary stands
-        now, following = content["steps"]
-        summaries.update(content["summaries"])
-        if following == steps[1]:
-            taken_by.update(content["taken_by"])
-        if following and content["boundary"] == "flush":
-            flushed_at.add(now)
-    return {
-        "boundary": boundary,
-        "steps": steps,
-        "taken_by": sorted(taken_by),
-        "stage_steps": max(each("stage_steps")),
-        "flushed_at": sorted(flushed_at),
-        "seconds": max(each("seconds")),
-        "parts": combine_ranks([content and content["parts"] for content in of_each_rank]),
-        "has_metrics": any(each("metrics")),
-        "summaries": summaries,
-        "windows": list(merge_shares(stage, each("windows")).items()),
-    }
+    boundary: Boundary = unfinished.pop() if unfinished else "end"
+    if boundary != "preview":
+        _check_same_metrics([theirs.metrics if theirs else {} for theirs in by_rank])
+
+    furthest = Axis(*max(theirs.steps for theirs in present))
+    taken_by: set[str] = set()
+    flushed_at = set()
+    summaries = {}
+    for theirs in reversed(present):  # the lowest rank's summary stands
+        steps = Axis(*theirs.steps)
+        summaries.update(theirs.summaries)
+        if steps.following == furthest.following:
+            taken_by.update(theirs.taken_by)
+        if steps.following and theirs.boundary == "flush":
+            flushed_at.add(steps.now)
+    windows = merge_latest(stage, [theirs.latest_windows for theirs in present])
+    return _Answer(
+        boundary=boundary,
+        steps=furthest.save(),
+        taken_by=sorted(taken_by),
+        stage_steps=max(theirs.stage_steps for theirs in present),
+        flushed_at=sorted(flushed_at),
+        seconds=max(theirs.seconds for theirs in present),
+        parts=combine_ranks([theirs.parts if theirs else [] for theirs in by_rank]),
+        has_metrics=any(theirs.metrics for theirs in present),
+        summaries=summaries,
+        windows=list(windows.items()),
+    )
 
 
-def _check_same_metrics(of_each_rank: list[Any]) -> None:
+def _check_same_metrics(logged: list[dict[str, bool]]) -> None:
     """Raise unless all ranks have each metric object whose `compute()` starts a collective."""
-    logged: list[Any] = [content["metrics"] if content else {} for content in of_each_rank]
     gathering = [{name for name, gathers in metrics.items() if gathers} for metrics in logged]
     if uneven := set.union(*gathering) - set.intersection(*gathering):
         raise LogbookStateError(

@@ -1,1 +1,1 @@
-"""Delivering records: to `read`, the monitors and the sinks."""
+"""Delivering records: to `read`, the monitors and the sinks. `delivery` calls the others."""

@@ -1,4 +1,8 @@
-"""Handing records to the monitors and the sinks."""
+"""Handing records to the sinks.
+
+A record is first *noted*: it gets its derived values, and `read` can see it. Then it is given to an
+adapter's publishers, and to the sinks.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -22,18 +26,16 @@ class Delivery:
     """Delivers records. Whatever goes wrong on the way is kept until `finish`.
 
     Attributes:
-        users_sinks: The sinks that the user has given.
-        sinks: Those that get its records: the same, unless an adapter forwards its own.
+        sinks: The user's.
         publishers: An adapter's way to its framework's loggers and monitors.
         muted: Whether what happens now is kept from the sinks.
         last_step: The latest step record, for a progress bar.
-        last_own: The latest with this rank's own values.
+        last_local_step: The latest with this rank's own values.
         not_finite: The stages and names whose NaN or infinity is no news.
     """
 
     def __init__(self, sinks: Iterable[Sink], reporter: Reporter) -> None:
-        self.sinks = self.users_sinks = check_sinks(sinks)
-        self._loaded: list[Reading] | None = None
+        self.sinks = check_sinks(sinks)
         self.publishers: list[Sink] = []
         self.reporter = reporter
         self.readings = Readings()
@@ -41,9 +43,10 @@ class Delivery:
         self.monitors = Monitors()
         self.muted = False
         self.last_step: Record | None = None
-        self.last_own: Record | None = None
+        self.last_local_step: Record | None = None
         self.not_finite: set[tuple[str, str]] = set()
         self._timed: set[tuple[str, str]] = set()  # stages, with names that depend on the clock
+        self._loaded: list[Reading] | None = None  # the last values in a loaded state
         self._postponed: list[Callable[[], object]] = []
         self._errors: list[BaseException] = []
 
@@ -70,7 +73,7 @@ class Delivery:
         for record in records:
             self.note(record._replace(values=dict(record.values)))
 
-    def show(self, record: Record) -> None:
+    def preview(self, record: Record) -> None:
         """Give the publishers an epoch's values so far. They are delivered later."""
         self.derived.add_to(record.values, record.level, {})  # type: ignore[arg-type]
         if record.values:
@@ -111,31 +114,32 @@ class Delivery:
 
     def _announce_timed(self, stage: str, name: str, key: str) -> None:
         self._timed.update([(stage, name), (stage, key)])
-        _tell(self.users_sinks, "_note_timed", stage, key)
+        _tell(self.sinks, "_note_timed", stage, key)
 
     def _announce_derived_from_times(self, stage: str, keys: Iterable[str]) -> None:
         for key in keys:
             if derived := self.derived.find(key)[0]:
-                sources = derived.keys
-                if any(it.startswith("time/") or (stage, it) in self._timed for it in sources):
-                    self._announce_timed(stage, derived.name, key)
+                for source in derived.keys:
+                    if source.startswith("time/") or (stage, source) in self._timed:
+                        self._announce_timed(stage, derived.name, key)
 
     def announce_resume(self) -> None:
         """Say that a state has been loaded, and what its last values were."""
         self._loaded = [reading for _, reading in self.readings.all()]
-        _tell(self.users_sinks, "_note_resume", self._loaded)
+        _tell(self.sinks, "_note_resume", self._loaded)
 
-    def use_sinks(self, sinks: list[Sink], *, get_records: bool) -> None:
+    def use_sinks(self, sinks: list[Sink]) -> None:
+        """Replace the sinks. New ones learn of a state that has been loaded."""
         if self._loaded is not None:
-            _tell([it for it in sinks if it not in self.users_sinks], "_note_resume", self._loaded)
-        self.users_sinks, self.sinks = sinks, sinks if get_records else []
+            _tell([sink for sink in sinks if sink not in self.sinks], "_note_resume", self._loaded)
+        self.sinks = sinks
 
     def send_step(self, record: Record, to_sinks: bool) -> None:
         """Deliver the step of a single process: `note`, `publish` and `to_sinks`, but quicker."""
         if self.derived.by_name or not math.isfinite(sum(record.values.values())):
-            self._complete(record, None)
+            self._complete(record)
         self.readings.note(record)
-        self.last_step = self.last_own = record
+        self.last_step = self.last_local_step = record
         if self.publishers:
             self.give(record, self.publishers)
         if to_sinks and not self.muted:
@@ -143,7 +147,7 @@ class Delivery:
 
     def send_merged(self, record: Record, muted: bool) -> None:
         """On the first rank: deliver a step of all ranks. `read` keeps this rank's own."""
-        self._complete(record, None)
+        self._complete(record)
         self.last_step = record
         self.publish(record)
         self.to_sinks(record, muted)
@@ -158,9 +162,6 @@ class Delivery:
             except BaseException as error:
                 self._errors.append(error)
 
-    def has_errors(self) -> bool:
-        return bool(self._errors)
-
     def finish(self) -> None:
         """Give the warnings, and raise the errors, now that every sink has had its records."""
         while self._postponed:
@@ -170,22 +171,25 @@ class Delivery:
                 self._errors.append(error)
         if self._errors:
             errors, self._errors = self._errors, []
-            _raise_all(errors[:_MOST_ERRORS] + [it for it in errors[_MOST_ERRORS:] if _stops(it)])
+            _raise_all(errors[:_MOST_ERRORS] + list(filter(_stops, errors[_MOST_ERRORS:])))
 
     def check_monitors(self, stage: str, complete: bool) -> None:
         """Tell the monitors that an epoch has ended. If it was `complete`, each needs a value."""
         missing = self.monitors.end_epoch(stage)
-        for key in missing if complete else ():
+        if not complete:
+            return
+        for key in missing:
             known = self.readings.keys_of(stage, "epoch")
             error = UnknownKeyError(key, known, stage, monitored=True)
             self.reporter.report(error, "The monitor stays as it is.")
 
-    def _complete(self, record: Record, earlier: Mapping[str, float] | None) -> None:
+    def _complete(self, record: Record, earlier: Mapping[str, float] | None = None) -> None:
+        """Add the derived values to `record`, and warn of those that are not finite."""
         values: dict[str, float] = record.values  # type: ignore[assignment]
         if self.derived.by_name:
             for error in self.derived.add_to(values, record.level, earlier or {}):
                 self.postpone_error(error, "The record is delivered without the derived value.")
-            if any(hasattr(type(sink), "_note_timed") for sink in self.users_sinks):
+            if any(hasattr(type(sink), "_note_timed") for sink in self.sinks):
                 self._announce_derived_from_times(record.stage, values)
         if not math.isfinite(sum(values.values())):
             self._warn_not_finite(record)
@@ -226,6 +230,7 @@ def _tell(sinks: list[Sink], method: str, *arguments: object) -> None:
 
 
 def _stops(error: BaseException) -> bool:
+    """Return whether `error` is meant to stop the program, as Ctrl-C is."""
     return not isinstance(error, Exception)
 
 

@@ -25,7 +25,10 @@ class Derived(NamedTuple):
         self, values: dict[str, float], level: str, earlier: Mapping[str, float]
     ) -> str | None:
         """Add its value if its keys are there, and return the key that it then has."""
-        sources = [it if it in values or it in earlier else f"{it}_{level}" for it in self.keys]
+        sources = []
+        for source in self.keys:
+            is_there = source in values or source in earlier
+            sources.append(source if is_there else f"{source}_{level}")
         key = self.name if tuple(sources) == self.keys else f"{self.name}_{level}"
         lacking = set(sources).difference(values)
         if lacking and (key in earlier or not lacking <= earlier.keys()):
@@ -33,7 +36,8 @@ class Derived(NamedTuple):
         if key in values:
             problem = "derive() has the name of a logged key.\nGive one of them another name."
             raise InvalidLogError(key, "name", problem)
-        values[key] = self.compute([(earlier if it in lacking else values)[it] for it in sources])
+        arguments = [earlier[source] if source in lacking else values[source] for source in sources]
+        values[key] = self.compute(arguments)
         return key
 
     def compute(self, arguments: list[float]) -> float:
@@ -86,8 +90,10 @@ class DerivedKeys:
         self, values: dict[str, float], level: str, earlier: Mapping[str, float]
     ) -> list[Exception]:
         """Add those whose keys are there, some perhaps among `earlier`. Return what they raised."""
-        due = sorted({it for key in values for it in self._users_of(key, level)})
-        errors, done = [], -1
+        # A heap in the order of the calls to derive(), since one may use an earlier one's value.
+        due = sorted({user for key in values for user in self._users_of(key, level)})
+        errors = []
+        done = -1  # the position of the last that has been tried
         while due:
             derived = heapq.heappop(due)
             if derived.position > done:
@@ -117,5 +123,7 @@ class DerivedKeys:
                 yield printable(f"{start}: `{absent[0]}` was never delivered.") + hint
 
     def _users_of(self, key: str, level: str) -> list[Derived]:
+        """Return those that are worked out from `key`, with its level's suffix or without."""
+        users = self._by_key.get(key, [])
         name = key.removesuffix(f"_{level}")
-        return self._by_key.get(key, []) + (self._by_key.get(name, []) if name != key else [])
+        return users if name == key else users + self._by_key.get(name, [])

@@ -3,15 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from hooklog._core.text import printable
 from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.record import Record
 
 Mode = Literal["min", "max"]
-Target = tuple[str, str, Mode, float]  # a monitor's stage, key, mode and min_delta
 Place = tuple[int, int]  # a step and an epoch
+
+
+class Target(NamedTuple):
+    """What a monitor follows, and what it takes for an improvement."""
+
+    stage: str
+    key: str
+    mode: Mode
+    min_delta: float
 
 
 @dataclass
@@ -33,11 +41,13 @@ class Progress:
             gain = self.best - value if mode == "min" else value - self.best
             self.improved = gain > min_delta
         if self.improved:
-            self.best, self.best_at = value, place
+            self.best = value
+            self.best_at = place
         self.waited = 0 if self.improved else self.waited + 1
         # A loop that counts no steps stays at the start, so there only a first value can repeat.
         stands_still = place == (0, 0) and self.last is not None
-        self.last, self.last_at = value, None if stands_still else place
+        self.last = value
+        self.last_at = None if stands_still else place
 
     def has_had(self, value: float, place: Place) -> bool:
         """Return whether this is the last evaluation again, with no training in between."""
@@ -55,7 +65,9 @@ class Monitor:
 
     def __init__(self, monitors: "Monitors", target: Target, patience: int | None) -> None:
         self.stage, self.key, self.mode, _ = target
-        self._monitors, self._target, self._patience = monitors, target, patience
+        self._monitors = monitors
+        self._target = target
+        self._patience = patience
 
     @property
     def _progress(self) -> Progress:
@@ -132,17 +144,20 @@ class Monitors:
         return self.all[-1]
 
     def load(self, progress: dict[Target, Progress]) -> None:
-        self.progress, self._just_loaded = progress, set(progress)
+        self.progress = progress
+        self._just_loaded = set(progress)
         for target in self._targets:
             self._start(target)
 
     def _start(self, target: Target) -> None:
         """Give `target` its progress: that of a saved one with another min_delta, or a new one."""
         if target not in self.progress:
-            saved = [self.progress[it] for it in self._just_loaded if it[:3] == target[:3]]
-            self.progress[target] = replace(saved[0]) if saved else Progress()
-            if saved:
-                self._just_loaded.add(target)
+            self.progress[target] = Progress()
+            for saved in self._just_loaded:
+                if saved._replace(min_delta=target.min_delta) == target:
+                    self.progress[target] = replace(self.progress[saved])
+                    self._just_loaded.add(target)
+                    return
 
     def update(self, record: Record, is_of_this_rank: bool) -> None:
         """Take in the values of an epoch record."""
@@ -164,10 +179,10 @@ class Monitors:
         """Return the monitored keys of `stage` that had no value in the epoch that has ended."""
         missing = []
         for target in self._targets:
-            if target[0] == stage:
+            if target.stage == stage:
                 progress = self.progress[target]
                 if not progress.seen:
-                    missing.append(target[1])
+                    missing.append(target.key)
                     progress.improved = False
                 progress.seen = False
         return missing

@@ -31,20 +31,25 @@ class Peek:
         """
         derived, sources = self.delivery.derived.find(key)
         if derived is not None and derived.position < before:
-            return derived.compute([self.value(it, derived.position) for it in sources])
+            return derived.compute([self.value(source, derived.position) for source in sources])
         if (found := self._find(key)) is None:  # not logged since a resume, or never
             return self._delivered(key, self.stage)
         epoch, spec = found
         if spec.name in epoch.metrics.logged:
             return self._computed(epoch, spec.name)
         level = "epoch" if spec.on_epoch and key != spec.key("step") else "step"
-        key, parts = str(spec.key(level)), epoch.parts(level, only=spec.name)
+        key = spec.keys()[level]
+        parts = epoch.parts(level, only=spec.name)
         running = results(parts, level, self.timeline.seconds(epoch, level))
         return running[key] if running else self._delivered(key, epoch.stage)
 
     def _find(self, key: str) -> tuple[Epoch, Spec] | None:
-        stages = [it for it in self.timeline.stages.values() if self.stage in (None, it.name)]
-        specs = {it.name: spec for it in stages if (spec := it.keys.find(key))}
+        """Return the epoch that is meant, and how `key` is logged in it."""
+        specs = {
+            name: spec
+            for name, stage in self.timeline.stages.items()
+            if self.stage in (None, name) and (spec := stage.keys.find(key))
+        }
         for epoch in [self.timeline.current, *reversed(self.timeline.open)]:
             if epoch.stage in specs:
                 return epoch, specs[epoch.stage]
@@ -61,6 +66,9 @@ class Peek:
         return float(check_value(name, metric.compute()))
 
     def _delivered(self, key: str, stage: str | None) -> float:
-        readings, place = self.delivery.readings, stage or self.timeline.current.stage
-        reading = readings.find(key, place) or readings.find(f"{key}_epoch", place)
-        return (reading or readings.read(key, stage, True, self.timeline.stages)).value
+        readings = self.delivery.readings
+        likeliest = stage or self.timeline.current.stage
+        reading = readings.find(key, likeliest) or readings.find(f"{key}_epoch", likeliest)
+        if reading is None:
+            reading = readings.read(key, stage, self.timeline.stages, stale_ok=True)
+        return reading.value

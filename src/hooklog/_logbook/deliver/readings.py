@@ -25,7 +25,9 @@ class Readings:
 
     def all(self) -> list[tuple[str, Reading]]:
         return [
-            (key, _reading(key, it)) for last in self._last.values() for key, it in last.items()
+            (key, _reading(key, record))
+            for last in self._last.values()
+            for key, record in last.items()
         ]
 
     def keys_of(self, stage: str, level: Level) -> list[str]:
@@ -47,8 +49,9 @@ class Readings:
         self,
         key: str,
         stage: str | None,
-        stale_ok: bool,
         stages: Mapping[str, StageState],
+        *,
+        stale_ok: bool,
         sources: Sequence[str] = (),
     ) -> Reading:
         """Return the last value of `key`. A derived key is judged by its `sources`."""
@@ -57,10 +60,12 @@ class Readings:
         # A stage has a key from the first call on, or it would get another stage's value until
         # its own arrives.
         owners = [
-            it for it in asked if self.find(key, it) or stages[it].keys.by_key.keys() >= {*logged}
+            name
+            for name in asked
+            if self.find(key, name) or stages[name].keys.by_key.keys() >= set(logged)
         ]
         owner = only_stage(key, owners)
-        if owner and not stale_ok and any(_is_stale(it, stages[owner]) for it in logged):
+        if owner and not stale_ok and any(_is_stale(source, stages[owner]) for source in logged):
             raise LogbookStateError(
                 f"`{printable(key)}` has newer epoch values that are not delivered yet.\n"
                 "Call flush() or end the epoch first, or pass stale_ok=True for the previous "
@@ -68,10 +73,8 @@ class Readings:
             )
         if reading := self.find(key, owner) or self.find(key, None):
             return reading
-        raise UnknownKeyError(key, self._keys_in([*asked, None]), stage)
-
-    def _keys_in(self, stages: list[str | None]) -> list[str]:
-        return [key for stage in stages for key in self._last.get(stage, ())]
+        known = [other for name in (*asked, None) for other in self._last.get(name, ())]
+        raise UnknownKeyError(key, known, stage)
 
 
 def only_stage(key: str, owners: list[str]) -> str | None:

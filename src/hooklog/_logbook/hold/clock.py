@@ -22,21 +22,23 @@ class Clock:
         return self.now() - self.began[span]
 
     def restart(self, *spans: str) -> None:
+        """Let `spans` begin now; with none, all three."""
         self.began.update(dict.fromkeys(spans or self.began, self.now()))
 
     def pause(self) -> None:
         self._paused_at = self.now()
 
     def resume(self) -> None:
-        self._zero, self._paused_at = perf_counter() - self.now(), None
+        self._zero = perf_counter() - self.now()
+        self._paused_at = None
 
     def end_step(self) -> float:
         """Return the seconds of the step that ends now."""
         if self._paused_at is not None:
             self.resume()
-        now, began = perf_counter() - self._zero, self.began
-        seconds = now - began["step"]
-        began["step"] = now
+        now = perf_counter() - self._zero
+        seconds = now - self.began["step"]
+        self.began["step"] = now
         return seconds
 
     def save(self) -> dict[str, float]:
@@ -51,7 +53,9 @@ class Clock:
 
     def __setstate__(self, state: tuple[dict[str, float], bool]) -> None:
         seconds, is_paused = state
-        self.began, self._zero, self._paused_at = seconds, perf_counter(), None
+        self.began = seconds
+        self._zero = perf_counter()
+        self._paused_at = None
         self.load(seconds)
         if is_paused:
             self.pause()

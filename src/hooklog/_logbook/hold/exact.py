@@ -8,7 +8,6 @@ import math
 import operator
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import Literal, NamedTuple, get_args
 
 Reduce = Literal["mean", "nanmean", "finitemean", "sum", "rate", "min", "max", "last"]
@@ -37,14 +36,20 @@ def part_of(reduce: Reduce, values: Sequence[float], weights: Sequence[float], a
     if reduce in SUMS:
         weights = [1] * len(values)
     elif reduce == "nanmean":
-        weights = [0 if math.isnan(it) else w for it, w in zip(values, weights, strict=True)]
+        pairs = zip(values, weights, strict=True)
+        weights = [0 if math.isnan(value) else weight for value, weight in pairs]
     elif reduce == "finitemean":
-        weights = [w if math.isfinite(it) else 0 for it, w in zip(values, weights, strict=True)]
+        pairs = zip(values, weights, strict=True)
+        weights = [weight if math.isfinite(value) else 0 for value, weight in pairs]
     return _sum_of_products(values, weights)
 
 
 def result_of(
-    reduce: Reduce, values: list[float], weights: list[float], seconds: float, is_window: bool
+    reduce: Reduce,
+    values: Sequence[float],
+    weights: Sequence[float],
+    seconds: float,
+    is_window: bool,
 ) -> float:
     """Return the result of a step's or a window's floats.
 
@@ -60,7 +65,8 @@ def result_of(
         return values[0]
     is_unweighted = 0 < weight < math.inf and weights.count(weight) == len(weights)
     if reduce == "sum" or (reduce == "mean" and is_unweighted):
-        terms, count = _few_terms(values), len(values) if reduce == "mean" else 1
+        terms = _few_terms(values)
+        count = len(values) if reduce == "mean" else 1
         if len(terms) == 1:  # one float holds the exact sum
             return terms[0] / count
         total, _, other, _ = _weighted_sum(terms, [1] * len(terms))
@@ -73,7 +79,8 @@ def _sum_of_products(values: Sequence[float], weights: Sequence[float]) -> Part:
     # It would round an integer that is too large for a float.
     if len(values) > 2 and operator.countOf(map(type, values), float) == len(values):
         if weights.count(weights[0]) == len(values):
-            terms, weight = _few_terms(values), weights[0]
+            terms = _few_terms(values)
+            weight = weights[0]
             total, _, other, _ = _weighted_sum(terms, [weight] * len(terms))
             return Part(total, _weighted_sum([0.0], [weight]).weight * len(values), other)
         if _are_single_precision(values) and _are_single_precision(weights):
@@ -95,27 +102,32 @@ def _exact_sum(numbers: Sequence[float]) -> int:
 def _few_terms(values: Sequence[float]) -> Sequence[float]:
     """Return a few floats, usually one or two, with exactly the sum of `values`."""
     terms: list[float] = []
+    rest = list(values)
     try:
-        term = math.fsum(values)
+        term = math.fsum(rest)
         while term and math.isfinite(term):
             terms.append(term)
-            term = math.fsum(chain(values, [-it for it in terms]))
+            rest.append(-term)
+            term = math.fsum(rest)
     except (ValueError, OverflowError):
         return values
     return values if term else terms
 
 
 def _weighted_sum(values: Sequence[float], weights: Sequence[float]) -> Part:
-    total, weight_sum, other = 0, 0, 0.0
+    """Return the exact sums of value times weight, and of the weights."""
+    total = weight_sum = 0
+    other = 0.0
     for value, weight in zip(values, weights, strict=True):
         if not weight:  # the mean of an empty batch is NaN, and counts for nothing
             continue
         try:
-            times, per = weight.as_integer_ratio()
-            shift = BITS + 1 - per.bit_length()
-            weight_sum += times << shift
+            # A float's denominator is a power of two, so dividing by it is a shift.
+            weight_top, weight_bottom = weight.as_integer_ratio()
+            shift = BITS + 1 - weight_bottom.bit_length()
+            weight_sum += weight_top << shift
             top, bottom = value.as_integer_ratio()
-            total += top * times << shift + 1 - bottom.bit_length()
+            total += (top * weight_top) << (shift + 1 - bottom.bit_length())
         except (ValueError, OverflowError):  # NaN or infinity
             other += value * weight
     return Part(total, weight_sum, other)
@@ -123,12 +135,12 @@ def _weighted_sum(values: Sequence[float], weights: Sequence[float]) -> Part:
 
 def merge(reduce: Reduce, parts: Iterable[Part | None]) -> Part | None:
     """Return one part for all of `parts`. Among equally new ones, `last` takes the first."""
-    found = [part for part in parts if part is not None]
-    if len(found) < 2:
-        return found[0] if found else None
-    totals, weights, others, _ = zip(*found, strict=True)
+    present = [part for part in parts if part is not None]
+    if len(present) < 2:
+        return present[0] if present else None
+    totals, weights, others, _ = zip(*present, strict=True)
     if reduce == "last":
-        return max(found, key=lambda part: part.at)
+        return max(present, key=lambda part: part.at)
     if reduce in ("min", "max"):
         return Part(other=_extreme(reduce, others))
     return Part(sum(totals), sum(weights), sum(others))

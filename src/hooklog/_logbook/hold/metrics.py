@@ -43,7 +43,8 @@ class Metrics:
         return unsaved > 0 and getattr(metric, "update_count", 0) <= unsaved
 
     def save(self) -> dict[str, int]:
-        return self.awaited | {name: _unsaved_updates(it) for name, (_, it) in self.logged.items()}
+        unsaved = {name: _unsaved_updates(metric) for name, (_, metric) in self.logged.items()}
+        return self.awaited | unsaved
 
     def reset(self) -> None:
         logged, self.logged = self.logged, {}

@@ -25,21 +25,22 @@ def results(parts: Parts, level: str, seconds: float) -> dict[str, float]:
 
 def merge_alike(parts: Parts) -> Parts:
     """Return one part for each spec. `parts` has those of the lowest rank first."""
-    found: dict[Spec, list[Part]] = {}
+    by_spec: dict[Spec, list[Part]] = {}
     for spec, part in parts:
-        found.setdefault(spec, []).append(part)
-    return [
-        (spec, merge(spec.reduce, alike if spec.sync else alike[:1]) or Part())
-        for spec, alike in found.items()
-    ]
+        by_spec.setdefault(spec, []).append(part)
+    merged = []
+    for spec, alike in by_spec.items():
+        counted = alike if spec.sync else alike[:1]
+        merged.append((spec, merge(spec.reduce, counted) or Part()))
+    return merged
 
 
 def combine_ranks(of_each_rank: list[Any]) -> list[Any]:
-    """Merge each rank's encoded parts, or None. Return each with the lowest rank that had it."""
+    """Merge each rank's encoded parts. Return each with the lowest rank that had it."""
     parts: Parts = []
     lowest: dict[Spec, int] = {}
     for rank, encoded in enumerate(of_each_rank):
-        for spec, part in decode_parts(encoded or []):
+        for spec, part in decode_parts(encoded):
             parts.append((spec, part))
             lowest.setdefault(spec, rank)
     return list(zip(lowest.values(), encode_parts(merge_alike(parts)), strict=True))
@@ -47,7 +48,8 @@ def combine_ranks(of_each_rank: list[Any]) -> list[Any]:
 
 def without_conflicts(stage: str, combined: list[Any], on_conflict: OnConflict) -> Parts:
     """Decode what `combine_ranks` gave. A part that conflicts goes to `on_conflict`."""
-    keys, parts = KeyTable(stage), []
+    keys = KeyTable(stage)
+    parts = []
     for rank, encoded in combined:
         ((spec, part),) = decode_parts([encoded])
         try:
@@ -59,18 +61,21 @@ def without_conflicts(stage: str, combined: list[Any], on_conflict: OnConflict) 
 
 
 def encode_parts(parts: Parts) -> list[Any]:
-    """Return JSON that loses nothing: sums in the notation of float.hex, but of any length."""
-    return [
-        [list(spec), [_encode_sum(total), _encode_sum(weight), repr(other), at]]
-        for spec, (total, weight, other, at) in parts
-    ]
+    return [[list(spec), encode_part(part)] for spec, part in parts]
 
 
 def decode_parts(encoded: list[Any]) -> Parts:
-    return [
-        (Spec(*spec), Part(_decode_sum(total), _decode_sum(weight), float(other), at))
-        for spec, (total, weight, other, at) in encoded
-    ]
+    return [(Spec(*spec), decode_part(part)) for spec, part in encoded]
+
+
+def encode_part(part: Part) -> list[Any]:
+    """Return JSON that loses nothing: sums in the notation of float.hex, but of any length."""
+    return [_encode_sum(part.total), _encode_sum(part.weight), repr(part.other), part.at]
+
+
+def decode_part(encoded: Sequence[Any]) -> Part:
+    total, weight, other, at = encoded
+    return Part(_decode_sum(total), _decode_sum(weight), float(other), at)
 
 
 def _encode_sum(units: int) -> str:

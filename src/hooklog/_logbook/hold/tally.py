@@ -22,7 +22,8 @@ class Totals(NamedTuple):
     weight: LazyScalar
 
     def part(self) -> Part:
-        total, weight = (part_of("sum", [float(it)], [1], 0) for it in self)
+        total = part_of("sum", [float(self.weighted_sum)], [1], at=0)
+        weight = part_of("sum", [float(self.weight)], [1], at=0)
         return Part(total.total, weight.total, total.other)
 
 
@@ -39,10 +40,14 @@ class Tally:
     """
 
     def __init__(self, spec: Spec, key: str, entries: list[Entry], at: int = 0) -> None:
-        self.spec, self.key, self.entries, self.at = spec, key, entries, at
+        self.spec = spec
+        self.key = key
+        self.entries = entries
+        self.at = at
         self.folded: Part | None = None
         self.restored: Part | None = None
-        self.has_lazy_entries, self.count = False, 0
+        self.has_lazy_entries = False
+        self.count = 0
 
     def add(self, entries: list[Entry], at: int) -> None:
         if len(self.entries) >= BUFFER_SIZE:
@@ -71,7 +76,8 @@ class Tally:
 
     def copy(self) -> "Tally":
         copied = Tally(self.spec, self.key, self.entries.copy(), self.at)
-        copied.folded, copied.restored = self.folded, self.restored
+        copied.folded = self.folded
+        copied.restored = self.restored
         copied.has_lazy_entries = self.has_lazy_entries
         return copied
 
@@ -92,11 +98,15 @@ class Tally:
         return None if int in map(type, values) else (values, weights)
 
     def _numbers(self, entries: list[Entry]) -> tuple[list[float], list[float]]:
-        values, weights = [entry[0] for entry in entries], [entry[1] for entry in entries]
+        """Return the values and the weights of `entries`, as Python numbers."""
+        values = [value for value, _ in entries]
+        weights = [weight for _, weight in entries]
         if self.has_lazy_entries:
-            values = [it.read() if isinstance(it, LazyScalar) else it for it in values]
+            values = [value.read() if isinstance(value, LazyScalar) else value for value in values]
             # A weight on a device could not be checked when it was logged.
-            weights = [it if 0 <= it < math.inf else math.nan for it in map(float, weights)]
+            weights = [
+                weight if 0 <= weight < math.inf else math.nan for weight in map(float, weights)
+            ]
         return values, weights
 
     def _merged(self, entries: list[Entry], *older: Part | None) -> Part | None:
@@ -118,19 +128,23 @@ def read_tallies(tallies: Sequence[Tally]) -> None:
 def step_values(tallies: Sequence[Tally], seconds: float, is_window: bool) -> dict[str, float]:
     """Return the value of each of a step's or a window's `tallies`, on this rank alone."""
     read_tallies(tallies)
-    found = {}
+    values = {}
     for tally in tallies:
         reduce = tally.spec.reduce
         if numbers := tally.as_doubles():
-            found[tally.key] = result_of(reduce, *numbers, seconds, is_window)
+            values[tally.key] = result_of(reduce, *numbers, seconds, is_window)
         elif part := tally.part():
-            found[tally.key] = result(reduce, part, seconds)
-    return found
+            values[tally.key] = result(reduce, part, seconds)
+    return values
 
 
 def _unread_in(entries: list[Entry]) -> list[LazyScalar]:
-    numbers = (number for entry in entries for number in entry)
-    return [it for it in numbers if isinstance(it, LazyScalar) and it.number is None]
+    return [
+        number
+        for entry in entries
+        for number in entry
+        if isinstance(number, LazyScalar) and number.number is None
+    ]
 
 
 @dataclass(slots=True)
@@ -138,12 +152,12 @@ class Step:
     """This rank's values of one step or window.
 
     Attributes:
-        record: Its place, and the keys that had a single float.
+        record: Its counters, and the keys that had a single float.
         weights: The weights of those floats.
         tallies: What the other keys had, which may still be on a device.
-        is_shared: Whether it is reduced over the ranks.
+        sync: Whether it is reduced over the ranks.
         is_numbered: Whether the ranks pair it by its number. If not, they do by its count.
-        is_afterthought: Whether it is no step, but values that were logged after the last one.
+        is_after_last_step: Whether it is no step, but values that were logged after the last one.
     """
 
     record: Record
@@ -151,16 +165,16 @@ class Step:
     tallies: list[Tally]
     keys: KeyTable
     seconds: float
-    is_shared: bool
+    sync: bool
     is_window: bool = False
     is_numbered: bool = False
-    is_afterthought: bool = False
+    is_after_last_step: bool = False
 
     def is_on_device(self) -> bool:
         """Return whether reading its values would wait for an accelerator."""
-        return not all(it.is_on_host() for tally in self.tallies for it in tally.unread())
+        return not all(number.is_on_host() for tally in self.tallies for number in tally.unread())
 
-    def own_record(self) -> Record:
+    def local_record(self) -> Record:
         """Return the record that this rank alone would give."""
         values = dict(self.record.values)
         if self.tallies:

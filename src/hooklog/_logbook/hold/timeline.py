@@ -1,6 +1,14 @@
-"""Where a run stands: its stages, its open epochs and its counters."""
+"""Where a run stands: its stages, its open epochs and its counters.
 
-import itertools
+Epochs nest, as a validation does in a training epoch, so the open ones make a stack. Values go to
+the innermost. If none is open, they go to the *implicit* epoch, which becomes the next training
+epoch. All threads use the training thread's stack, except one that opens an evaluation beside it:
+that *background* thread gets a stack of its own.
+
+There is one training axis for all records, which only training steps advance. Each stage also
+counts its own steps.
+"""
+
 import threading
 from typing import Any
 
@@ -27,6 +35,7 @@ class Axis:
         self.taken_by: frozenset[str] = _NO_KEYS
 
     def count(self) -> None:
+        """Let the following one be the present one."""
         self.now = self.following
         self.following += 1
         self.taken_by = _NO_KEYS
@@ -36,7 +45,16 @@ class Axis:
 
 
 class StageState:
-    """What lasts from one epoch of a stage to the next."""
+    """What lasts from one epoch of a stage to the next.
+
+    Attributes:
+        is_declared: Whether the user has said if it trains.
+        epochs: One object for each epoch that has been open at the same time. Usually just one.
+        results: The epoch values of the last epoch that has ended.
+        resumed_batches: For the first loop over `steps` after a resume, how many batches the step
+            under way has had.
+        may_repeat_epoch: A resume has ended an epoch that this loop may enter again.
+    """
 
     def __init__(self, name: str, loop: Loop) -> None:
         self.name = name
@@ -44,39 +62,48 @@ class StageState:
         self.is_training = loop.is_training(name)
         self.keys = KeyTable(name)
         self.steps = Axis()
-        self.epochs = [Epoch(name, self.keys)]  # as many as have been open at once
-        self.results: dict[str, float] | None = None  # of the last that has ended
-        # After a resume, for the next loop over `steps`: the batches of the step under way, and
-        # whether the saved epoch has been ended for it.
-        self.batches = 0
+        self.epochs = [Epoch(name, self.keys)]
+        self.results: dict[str, float] | None = None
+        self.resumed_batches = 0
         self.may_repeat_epoch = False
 
     def declare(self, training: bool) -> None:
-        self.is_training, self.is_declared = training, True
+        self.is_training = training
+        self.is_declared = True
 
     def epoch(self, number: int) -> Epoch:
+        """Return the object at this place of `epochs`, a new one if need be."""
         while len(self.epochs) <= number:
             self.epochs.append(Epoch(self.name, self.keys))
         return self.epochs[number]
 
 
-class _OwnEpochs(threading.local):
+class _ThreadEpochs(threading.local):
     def __init__(self) -> None:
         self.open: list[Epoch] = []
 
 
 class Timeline:
-    """All threads share the training thread's open epochs, except one that evaluates beside it."""
+    """The counters and the epochs of one logbook.
+
+    Attributes:
+        steps: The training axis.
+        epochs: It counts the training epochs.
+        main: The training thread's open epochs, innermost last.
+        background: Those of each background thread.
+        parked: The epochs of loops that have been left. They end at the logbook's next call.
+    """
 
     def __init__(self, loop: Loop, has_window: bool) -> None:
-        self.loop, self.has_window = loop, has_window
+        self.loop = loop
+        self.has_window = has_window
         self.stages: dict[str, StageState] = {}
         self.steps = Axis()
         self.epochs = Axis()
-        self.shared: list[Epoch] = []
-        self.background: dict[int, list[Epoch]] = {}  # by thread
-        self.parked: list[Epoch] = []  # of loops that have been left, until the next call
-        self._own = _OwnEpochs()
+        self.main: list[Epoch] = []
+        self.background: dict[int, list[Epoch]] = {}
+        self.parked: list[Epoch] = []
+        self._thread = _ThreadEpochs()
         self._training_thread = threading.get_ident()
         # The implicit stage is the training epoch to come, so what `on_train_start` logs is
         # delivered with the first epoch, as in Lightning.
@@ -85,16 +112,17 @@ class Timeline:
     @property
     def open(self) -> list[Epoch]:
         """This thread's open epochs, innermost last."""
-        return self._own.open or self.shared
+        return self._thread.open or self.main
 
     @property
-    def own(self) -> list[Epoch]:
-        """The open epochs that this thread has to itself."""
-        return self._own.open
+    def background_open(self) -> list[Epoch]:
+        """The open epochs that this thread has to itself, if it is a background thread."""
+        return self._thread.open
 
     @property
     def current(self) -> Epoch:
-        epochs = self._own.open or self.shared
+        """The epoch to which this thread's values go."""
+        epochs = self._thread.open or self.main
         return epochs[-1] if epochs else self.implicit
 
     def active(self) -> list[Epoch]:
@@ -103,7 +131,7 @@ class Timeline:
 
     def current_for(self, thread: int | None) -> Epoch:
         """Return the current epoch of a thread that runs a hook of the thread `thread`."""
-        if thread in self.background and not self._own.open:
+        if thread in self.background and not self._thread.open:
             return self.background[thread][-1]
         return self.current
 
@@ -117,44 +145,53 @@ class Timeline:
 
     def begin(self, name: str, *, sync: bool = True, counts: bool = True) -> Epoch:
         """Open an epoch of the stage `name`, or go on with one that a loaded state left open."""
-        stage, all_open = self.stage(name), self.all_open()
-        epoch = next(it for it in map(stage.epoch, itertools.count()) if it not in all_open)
+        stage = self.stage(name)
+        all_open = self.all_open()
+        epoch = stage.epoch(0)
+        while epoch in all_open:  # the stage nests in itself
+            epoch = stage.epoch(stage.epochs.index(epoch) + 1)
         epoch.sync = sync and self.current.sync  # the other ranks are not in the outer epoch
-        track = self._track_for(stage)
-        if outer := self._innermost(track):
+        stack = self._stack_for(stage)
+        if outer := self._innermost(stack):
             outer.clock.pause()
         epoch.clock.resume()
         if not epoch.resumed:
             self._restart_clock(epoch)
-            epoch.counts, epoch.depth = counts, len(track)
+            epoch.counts = counts
+            epoch.depth = len(stack)
             if counts and stage.is_training and not any(map(self.is_training, all_open)):
                 self.epochs.count()
         # An epoch that goes on after a resume takes its old place, around those restored already.
-        restored = all(other.resumed for other in track[epoch.depth :])
-        track.insert(epoch.depth if restored else len(track), epoch)
+        if all(inner.resumed for inner in stack[epoch.depth :]):
+            stack.insert(epoch.depth, epoch)
+        else:
+            stack.append(epoch)
         epoch.resumed = False
         return epoch
 
     def end(self, epoch: Epoch) -> None:
-        for track in (self.shared, *self.background.values()):
-            if epoch in track:
-                track.remove(epoch)
-                if (outer := self._innermost(track)) and outer not in self.parked:
+        """Close `epoch`, and make the object ready for the stage's next one."""
+        for stack in (self.main, *self.background.values()):
+            if epoch in stack:
+                stack.remove(epoch)
+                if (outer := self._innermost(stack)) and outer not in self.parked:
                     outer.clock.resume()
-        self.background = {thread: track for thread, track in self.background.items() if track}
+        self.background = {thread: stack for thread, stack in self.background.items() if stack}
         if epoch.counts and self.is_training(epoch):
             self.epochs.following = max(self.epochs.following, self.epochs.now + 1)
         epoch.sync = True
         epoch.restored_names = set()
-        epoch.is_numbered, epoch.first_keys = False, None
+        epoch.is_numbered = False
+        epoch.first_keys = None
         self._restart_clock(epoch)
         epoch.forget_hooks()
 
     def end_step(self, epoch: Epoch, step: int | None) -> None:
+        """Count a step of `epoch`. `step` is its place on the training axis, if the user says."""
         stage = self.stages[epoch.stage]
         epoch.count_step()
         stage.steps.count()
-        if not self.shared and epoch is self.implicit:  # a loop with no epochs
+        if not self.main and epoch is self.implicit:  # a loop with no epochs
             self._training_thread = threading.get_ident()
         epoch.is_numbered = step is not None
         if step is not None:
@@ -175,7 +212,7 @@ class Timeline:
         if self.is_training(epoch) and not is_numbered:
             self._skip_taken_number(epoch, epoch.first_keys)
 
-    def number_leftovers(self, epoch: Epoch, may_go_on: bool) -> bool:
+    def number_leftovers(self, epoch: Epoch, run_goes_on: bool) -> bool:
         """Move to the step under which to deliver the step values that no step has ended.
 
         Those of a batch count as a step, since the next epoch's first step will have the same
@@ -187,9 +224,10 @@ class Timeline:
         if not self.is_training(epoch):
             self.end_step(epoch, None)
             return True
-        steps, keys = self.steps, _step_keys(epoch)
+        steps = self.steps
+        keys = _step_keys(epoch)
         is_batch = not keys.isdisjoint(epoch.first_keys or ())
-        if is_batch and may_go_on and epoch.is_numbered and steps.following > steps.now:
+        if is_batch and run_goes_on and epoch.is_numbered and steps.following > steps.now:
             return False
         self._skip_taken_number(epoch, keys)
         if is_batch:
@@ -201,19 +239,21 @@ class Timeline:
 
     def park(self, epoch: Epoch) -> None:
         """Take the innermost epoch out of the way. It still counts as open in a saved state."""
-        self.parked.append(self.shared.pop())
+        self.parked.append(self.main.pop())
         epoch.clock.pause()
         if self.current is not epoch:
             self.current.clock.resume()
 
     def unpark(self, epoch: Epoch) -> None:
+        """Make a parked epoch the innermost again."""
         if epoch in self.parked:  # not if a state has been loaded since
             self.parked.remove(epoch)
-            self.shared.append(epoch)
+            self.main.append(epoch)
 
     def all_open(self) -> list[Epoch]:
-        tracks = self.shared, self.parked, *self.background.values()
-        return [epoch for track in tracks for epoch in track]
+        """Return the open epochs of all threads, and the parked ones."""
+        stacks = self.main, self.parked, *self.background.values()
+        return [epoch for stack in stacks for epoch in stack]
 
     def is_between_epochs(self) -> bool:
         """Return whether a training epoch has ended, and nothing says which one is meant now."""
@@ -235,19 +275,21 @@ class Timeline:
         return epoch.clock.seconds("window" if level == "step" and self.has_window else level)
 
     def record(self, level: Level, epoch: Epoch, values: dict[str, float]) -> Record:
+        """Return a record of `values`, with the counters as they stand."""
         stage_step = self.stages[epoch.stage].steps.now
         return new_record((level, epoch.stage, self.steps.now, stage_step, self.epochs.now, values))
 
     def _skip_taken_number(self, epoch: Epoch, keys: frozenset[str]) -> None:
+        """Count a step with no values if one of `keys` would otherwise get two at one number."""
         if not keys.isdisjoint(self.steps.taken_by):
             self.steps.count()
             self.stages[epoch.stage].steps.count()
 
-    def _innermost(self, track: list[Epoch]) -> Epoch | None:
-        """Return the epoch whose clock runs in `track`. A background thread has no implicit one."""
-        if track:
-            return track[-1]
-        return self.implicit if track is self.shared else None
+    def _innermost(self, stack: list[Epoch]) -> Epoch | None:
+        """Return the epoch whose clock runs in `stack`. A background thread has no implicit one."""
+        if stack:
+            return stack[-1]
+        return self.implicit if stack is self.main else None
 
     def _restart_clock(self, epoch: Epoch) -> None:
         """Restart the clock, except for a window that an adapter keeps open over epochs."""
@@ -256,22 +298,24 @@ class Timeline:
         else:
             epoch.clock.restart()
 
-    def _track_for(self, stage: StageState) -> list[Epoch]:
-        """Return the list of open epochs to which this thread adds one of `stage`."""
+    def _stack_for(self, stage: StageState) -> list[Epoch]:
+        """Return the stack to which this thread adds an epoch of `stage`."""
         thread = threading.get_ident()
-        if stage.is_training and not self._own.open:
+        if stage.is_training and not self._thread.open:
             self._training_thread = thread
-        if thread == self._training_thread and not self._own.open:
-            return self.shared
-        self.background[thread] = self._own.open
-        return self._own.open
+        if thread == self._training_thread and not self._thread.open:
+            return self.main
+        self.background[thread] = self._thread.open
+        return self._thread.open
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "background": {}, "parked": [], "_own": None}
+        return {**vars(self), "background": {}, "parked": [], "_thread": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _own=_OwnEpochs(), _training_thread=threading.get_ident())
+        vars(self).update(attributes)
+        self._thread = _ThreadEpochs()
+        self._training_thread = threading.get_ident()
 
 
 def _step_keys(epoch: Epoch) -> frozenset[str]:
-    return frozenset(tally.key for tally in epoch.holding("step"))
+    return frozenset(tally.key for tally in epoch.tallies_at("step"))

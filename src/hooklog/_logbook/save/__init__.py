@@ -1,1 +1,1 @@
-"""Saving and loading a logbook's state."""
+"""Saving and loading a logbook's state. `state_format` has its shape, and `state` the rest."""

@@ -14,6 +14,7 @@ from pydantic import (
     StringConstraints,
     ValidationError,
 )
+from typing_extensions import TypedDict
 
 from hooklog._core.text import printable
 from hooklog._logbook.deliver.monitor import Mode
@@ -64,9 +65,11 @@ class _SavedEpoch(BaseModel, defer_build=True):
     seconds: dict[str, NonNegativeFloat] = {}
 
 
-class _SavedPass(BaseModel, defer_build=True):
-    batches: NonNegativeInt
-    wait: NonNegativeFloat | None
+class SavedLoop(TypedDict):
+    """Where a loop over `steps` stood."""
+
+    batches: NonNegativeInt  # of the step under way, that were over
+    wait: NonNegativeFloat | None  # that step's seconds of waiting, if the loop logs times
     step_is_over: bool
     epoch_is_over: bool
 
@@ -76,7 +79,7 @@ class _SavedStage(BaseModel, defer_build=True):
     epochs: list[_SavedEpoch]
     training: bool | None = None
     results: dict[str, float] | None = None
-    loop: _SavedPass | None = None
+    loop: SavedLoop | None = None
 
 
 class _SavedState(BaseModel, defer_build=True):

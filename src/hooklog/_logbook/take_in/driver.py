@@ -1,18 +1,29 @@
-"""Ending the steps and the epoch of one pass over batches."""
+"""Ending the steps and the epoch of one loop over `Logbook.steps`.
+
+In a plain loop the iterator calls `begin`, then `begin_batch` and `end_batch` around each batch,
+and `end_in_time` after the last. The rest is for three other ways:
+
+- After a `break` or an exception it calls `leave`. That ends the last step and *parks* the epoch,
+  and the logbook's next call ends it (see `loops`).
+- A state is saved in a batch. `save` notes what the loop would do next, and in the resumed run
+  `resume_loops` does that.
+- A state is loaded in a batch, which `roll_back` follows.
+"""
 
 import math
 import sys
 import threading
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hooklog._core.text import printable
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.combine import waits
-from hooklog._logbook.combine.meetings import PutOff
+from hooklog._logbook.combine.meetings import StillWaiting
 from hooklog._logbook.errors import KeyConflictError, LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.keys import STEPS_TIMING, Spec
+from hooklog._logbook.save.state_format import SavedLoop
 from hooklog._logbook.take_in.loops import LeftLoop
 
 if TYPE_CHECKING:
@@ -20,36 +31,47 @@ if TYPE_CHECKING:
 
 
 class StepDriver:
-    """Follows one pass, and acts through the logbook's own methods.
+    """Follows one loop. It ends steps and epochs by the logbook's methods, which adapters override.
 
     Attributes:
         depth: How many epochs are open in its batches.
-        batches: Those of the step under way that are over.
-        wait: The seconds for which the step under way has waited for batches.
         in_batch: Whether the user's code has a batch, and has not ended its step.
         is_last_batch: Whether that is the last, as far as a length tells.
+        is_over: Whether the loop has ended, or been dropped.
     """
 
-    def __init__(self, book: "Logbook", stage: str, accumulate: int, timing: bool) -> None:
-        self._book, self._aggregator = book, book._aggregator
+    def __init__(self, book: "Logbook", stage: str, *, accumulate: int, timing: bool) -> None:
+        self.stage = stage
+        self.thread = threading.get_ident()
+        self.depth = 0
+        self.in_batch = False
+        self.is_last_batch = False
+        self.is_over = False
+        self._book = book
+        self._aggregator = book._aggregator
         self._loops = self._aggregator.loops
-        self.stage, self._accumulate, self._timing = stage, accumulate, timing
-        self.thread, self._handling = threading.get_ident(), sys.exc_info()[1]
-        self._drives = not self._aggregator.timeline.loop.stages  # or the hooks do
-        self._owns_epoch = self._was_rolled_back = False
+        self._accumulate = accumulate
+        self._timing = timing
+        self._handling = sys.exc_info()[1]
+        self._ends_steps = not self._aggregator.timeline.loop.stages  # or else the hooks do
+        self._owns_epoch = False  # it has opened the epoch, and so has to end it
+        self._was_rolled_back = False  # in this batch
         self._parked: Epoch | None = None
-        self.depth = self.batches = 0
-        self.wait = self._wait_before_epoch = 0.0
-        self.in_batch = self.is_last_batch = self.is_over = False
+        # Of the step under way: the batches that are over, and the seconds spent waiting for
+        # batches, of which some came before the epoch's clock began.
+        self._batches = 0
+        self._wait = 0.0
+        self._wait_before_epoch = 0.0
 
     def begin(self) -> None:
+        """Open an epoch of the stage, unless one is open or the hooks will."""
         aggregator = self._aggregator
         with aggregator.lock:
             timeline = aggregator.timeline
             stage = timeline.stage(self.stage)
             self._end_forgotten_loops(stage.is_training)
             is_open = bool(timeline.open) and timeline.current.stage == self.stage
-            if self._drives and not is_open:
+            if self._ends_steps and not is_open:
                 if stage.is_training and timeline.open and timeline.current.by_hand:
                     outer = timeline.current.stage
                     aggregator.reporter.warn_once(
@@ -59,15 +81,16 @@ class StepDriver:
                     )
                 self._book.begin_epoch(self.stage)
                 self._owns_epoch = True
-            elif is_open and not timeline.current.holding("step"):
+            elif is_open and not timeline.current.tallies_at("step"):
                 timeline.current.clock.restart("step")
-            self.batches, stage.batches = stage.batches, 0
+            self._batches = stage.resumed_batches
+            stage.resumed_batches = 0
             self.depth = len(timeline.open)
             self._loops.running[self.thread, self.stage] = self
 
     def _end_forgotten_loops(self, is_training: bool) -> None:
         """End those that must have been left, while a variable keeps their iterators alive."""
-        for other in reversed(self._loops.deeper_than(-1)):
+        for other in reversed(self._loops.deeper_than()):
             is_evaluation = not self._aggregator.timeline.stage(other.stage).is_training
             if other.stage == self.stage or (is_training and is_evaluation):
                 self._loops.end(other.depth - 1)
@@ -79,41 +102,47 @@ class StepDriver:
                 )
 
     def begin_batch(self, wait: float) -> None:
-        self.wait += wait
+        """Note that the user's code gets a batch, which took `wait` seconds to load."""
+        self._wait += wait
         self.in_batch = True
         timeline = self._aggregator.timeline
-        if self._drives:
-            timeline.current.forget_news(self._aggregator.lock)
+        if self._ends_steps:
+            timeline.current.forget_logged(self._aggregator.lock)
         elif timeline.current.stage != self.stage or not timeline.open:
             self._wait_before_epoch += wait  # a hook has yet to start the epoch's clock
 
     def end_batch(self) -> None:
+        """Count the batch, and end the step if it has had enough."""
         if self._was_rolled_back:  # the batch's values have gone, unless it has logged since
             self._loops.end_left()
-            self.in_batch, self._was_rolled_back = self.batch_has_run(), False
-        if self.in_batch and self._drives:
-            self.batches += 1
-            if self.batches >= self._accumulate:
+            self.in_batch = self.batch_has_run()
+            self._was_rolled_back = False
+        if self.in_batch and self._ends_steps:
+            self._batches += 1
+            if self._batches >= self._accumulate:
                 self._end_step()
         self.in_batch = False
 
-    def roll_back(self, saved: Any) -> None:
-        """Go back to where the loop stood in a state that is loaded in a batch. It may be None."""
-        self.batches = saved["batches"] if saved and not saved["step_is_over"] else 0
-        self.wait, self._was_rolled_back = 0.0, True
+    def roll_back(self, saved: SavedLoop | None) -> None:
+        """Go back to where the loop stood in a state that is loaded in a batch."""
+        self._batches = saved["batches"] if saved and not saved["step_is_over"] else 0
+        self._wait = 0.0
+        self._was_rolled_back = True
 
     def on_step_end(self, epoch: Epoch, seconds: float) -> None:
         """Log the times of a step that ends, whoever ends it."""
         if self._timing:
-            _log_step_times(self._aggregator, epoch, seconds + self._wait_before_epoch, self.wait)
-        self.batches, self.in_batch = 0, False
-        self.wait = self._wait_before_epoch = 0.0
+            seconds += self._wait_before_epoch
+            _log_step_times(self._aggregator, epoch, seconds, self._wait)
+        self.in_batch = False
+        self._batches = 0
+        self._wait = self._wait_before_epoch = 0.0
 
     def batch_has_run(self) -> bool:
         """Return whether the batch has logged: a `break` may stand above its work or below."""
         epochs = self._aggregator.timeline.open
-        is_open = self.in_batch and self._drives and 0 < self.depth <= len(epochs)
-        return is_open and epochs[self.depth - 1].has_news()
+        is_open = self.in_batch and self._ends_steps and 0 < self.depth <= len(epochs)
+        return is_open and epochs[self.depth - 1].has_logged()
 
     def leave(self) -> None:
         """After a `break` or an exception: end the last step. The next call ends the epoch."""
@@ -121,7 +150,8 @@ class StepDriver:
         if self.is_over:
             return
         # The garbage collector may close an iterator anywhere, also in the midst of our own work.
-        if threading.get_ident() != self.thread or aggregator.lock._is_owned():  # type: ignore[attr-defined]
+        is_in_our_work = aggregator.lock._is_owned()  # type: ignore[attr-defined]
+        if is_in_our_work or threading.get_ident() != self.thread:
             self._await_next_call()
             return
         with aggregator.lock, self._loops.paused():
@@ -136,9 +166,10 @@ class StepDriver:
 
     def park(self) -> None:
         """Set the epoch aside until the next call, so that the outer one goes on."""
-        aggregator, timeline = self._aggregator, self._aggregator.timeline
+        aggregator = self._aggregator
+        timeline = aggregator.timeline
         self._await_next_call()
-        if timeline.open is timeline.shared and len(timeline.open) == self.depth:
+        if timeline.open is timeline.main and len(timeline.open) == self.depth:
             epoch = timeline.current
             try:
                 aggregator.announce_end(epoch)
@@ -153,14 +184,14 @@ class StepDriver:
         with aggregator.lock:
             self._loops.end_left()
             is_training = aggregator.timeline.stage(self.stage).is_training
-            aggregator.put_off_after = waits.HELD if is_training else math.inf
+            aggregator.wait_limit = waits.HELD if is_training else math.inf
             try:
                 self.end()
-            except PutOff:
+            except StillWaiting:
                 self.is_last_batch = True
                 self.park()
             finally:
-                aggregator.put_off_after = math.inf
+                aggregator.wait_limit = math.inf
 
     def end(self) -> None:
         """End the last step, and the epoch."""
@@ -175,7 +206,7 @@ class StepDriver:
                 self._end_last_step()
                 while self._owns_epoch and len(aggregator.timeline.open) >= depth > 0:
                     self._book.end_epoch()
-            except PutOff:
+            except StillWaiting:
                 raise
             except BaseException:
                 self.drop()
@@ -191,21 +222,23 @@ class StepDriver:
         if self._loops.running.get((self.thread, self.stage)) is self:
             del self._loops.running[self.thread, self.stage]
 
-    def save(self) -> dict[str, Any] | None:
-        """Return where the pass stands. A batch that has run counts as over, as a hook does."""
-        if not self._drives:
+    def save(self) -> SavedLoop | None:
+        """Return where the loop stands. A batch that has run counts as over, as a hook does."""
+        if not self._ends_steps:
             return None
         has_run = self.batch_has_run()
+        batches = self._batches + 1 if has_run else self._batches
         is_done = self.is_last_batch and (has_run or not self.in_batch)
-        return {
-            "batches": self.batches + has_run,
-            "wait": self.wait if self._timing else None,
-            "step_is_over": has_run and (is_done or self.batches + 1 >= self._accumulate),
-            "epoch_is_over": is_done and self._owns_epoch,
-        }
+        return SavedLoop(
+            batches=batches,
+            wait=self._wait if self._timing else None,
+            step_is_over=has_run and (is_done or batches >= self._accumulate),
+            epoch_is_over=is_done and self._owns_epoch,
+        )
 
     def _await_next_call(self) -> None:
-        self._loops.left.append(LeftLoop(self.thread, self.end, True, self._handling))
+        left = LeftLoop(self.thread, self.end, ends_epoch=True, handling=self._handling)
+        self._loops.left.append(left)
         self._aggregator.stop_quick_path()
 
     def _unpark(self) -> None:
@@ -214,13 +247,16 @@ class StepDriver:
             self._parked = None
 
     def _end_last_step(self) -> None:
+        """End the step under way, if any of its batches has run."""
         has_run = self.batch_has_run()
-        self.is_last_batch &= has_run or not self.in_batch
+        if self.in_batch and not has_run:
+            self.is_last_batch = False
         self.in_batch = False
-        if has_run or self.batches:
+        if has_run or self._batches:
             self._end_step()
 
     def _end_step(self) -> None:
+        """End the loops that were left in this step, and then the step."""
         timeline = self._aggregator.timeline
         if len(self._loops.running) > 1 or self._loops.left:
             self._loops.end_left()
@@ -232,42 +268,46 @@ class StepDriver:
                 f"`{printable(timeline.current.stage)}` is open in it.\nEnd that epoch first."
             )
         self._book.end_step()
-        self.batches = 0  # under an adapter, the step may go on
+        self._batches = 0  # under an adapter, the step may go on
 
 
-def resume_loops(book: "Logbook", saved: dict[str, Any]) -> None:
+def resume_loops(book: "Logbook", saved: dict[str, SavedLoop]) -> None:
     """Go on from where each stage's loop stood in a state that has been loaded."""
     loops = book._aggregator.loops
     for driver in loops.running.values():
         driver.roll_back(saved.get(driver.stage))
     for stage in reversed(saved):
         finish = partial(_finish_saved_batch, book, stage, saved[stage])
-        loops.left.append(LeftLoop(threading.get_ident(), finish, False))
+        loops.left.append(LeftLoop(threading.get_ident(), finish, ends_epoch=False))
     # Without a process group this waits for the next call, since one may yet start.
     if book._aggregator.ranks.are_several():
         loops.before_read(epochs_too=False)
 
 
-def _finish_saved_batch(book: "Logbook", name: str, saved: Any) -> None:
+def _finish_saved_batch(book: "Logbook", name: str, saved: SavedLoop) -> None:
     """Do what the loop would have done next."""
     aggregator = book._aggregator
-    timeline, stage = aggregator.timeline, aggregator.timeline.stage(name)
-    epoch = next((it for it in stage.epochs if it.resumed or it in timeline.open), None)
+    stage = aggregator.timeline.stage(name)
+    open_now = aggregator.timeline.open
+    epoch = next((epoch for epoch in stage.epochs if epoch.resumed or epoch in open_now), None)
     with aggregator.lock:
         if not saved["step_is_over"]:
-            stage.batches = 0 if aggregator.loops.of(name) else saved["batches"]
+            stage.resumed_batches = 0 if aggregator.loops.of(name) else saved["batches"]
         elif epoch is not None:
             _end_saved_step(aggregator, epoch, saved["wait"])
         if epoch is not None and epoch.resumed:
             epoch.clock.pause()
             if saved["epoch_is_over"]:
-                driver = StepDriver(book, name, 1, False)
+                # Park it like a loop that has been left, so that the next call ends it.
+                driver = StepDriver(book, name, accumulate=1, timing=False)
                 driver.begin()
-                driver.is_last_batch = stage.may_repeat_epoch = True
+                driver.is_last_batch = True
+                stage.may_repeat_epoch = True
                 driver.park()
 
 
 def _end_saved_step(aggregator: Aggregator, epoch: Epoch, wait: float | None) -> None:
+    """End the step that a state was saved in. `wait` is None if the loop logs no times."""
     if wait is not None:
         _log_step_times(aggregator, epoch, epoch.clock.seconds("step"), wait)
     loops = aggregator.loops
@@ -276,7 +316,7 @@ def _end_saved_step(aggregator: Aggregator, epoch: Epoch, wait: float | None) ->
         aggregator.end_step(epoch)
     finally:
         loops.running = running
-        epoch.forget_news(aggregator.lock)
+        epoch.forget_logged(aggregator.lock)
 
 
 def _log_step_times(aggregator: Aggregator, epoch: Epoch, seconds: float, wait: float) -> None:
@@ -289,13 +329,13 @@ def log_time(aggregator: Aggregator, epoch: Epoch, key: str, seconds: float, sou
     series = epoch.series.get(key)
     if series is None or series.spec.hook != source:
         is_training = aggregator.timeline.is_training(epoch)
-        spec = Spec(key, source, is_training, not is_training, "mean")
+        spec = Spec(key, source, on_step=is_training, on_epoch=not is_training, reduce="mean")
         site = aggregator.reporter.call_site()[0]
         try:
             series = epoch.declare(spec, site)
         except KeyConflictError as error:
             aggregator.delivery.postpone_error(error, "The time is not logged.")
             return
-        aggregator.has_own_values = True
+        aggregator.was_given_values = True
     if not series.append(seconds, 1):
         epoch.add(series, seconds, 1)

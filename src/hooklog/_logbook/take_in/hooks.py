@@ -33,7 +33,7 @@ class LogbookTracker(StageTracker):
             self._aggregator.end_step(epoch)
 
     def reduce_epoch(self, epoch: Any) -> None:
-        self._aggregator.drain(epoch, epoch.sync)
+        self._aggregator.deliver_epoch(epoch)
 
     def end_epoch(self, epoch: Any) -> None:
         self._aggregator.end_epoch(epoch)
@@ -84,10 +84,11 @@ class LogbookTracker(StageTracker):
         if hook not in self.loop.places:
             return None
         is_running = scope.name == hook
-        epoch = self.find(self.stage_of(hook, scope.stage if is_running else None))
+        given_stage = scope.stage if is_running else None
+        epoch = self.find(self.stage_of(hook, given_stage))
         if epoch is None or not (is_running or epoch is self.open_epochs()[-1]):
             self.start_over()  # naming a hook is not firing it again
-            epoch = cast(Epoch, self.enter(hook, scope.stage if is_running else None))
+            epoch = cast(Epoch, self.enter(hook, given_stage))
             epoch.running.remove(hook)
             if hook in self.loop.stages[epoch.stage].end:
                 epoch.interrupted.append(hook)
@@ -98,7 +99,6 @@ class LogbookTracker(StageTracker):
         if hook not in self.loop.places:
             return True
         stage = self.stage_of(hook, stage)
-        is_inside_step = self.loop.places[hook][stage] == "step" and not self.loop.ends_step(
-            hook, stage
-        )
-        return is_inside_step and self.find(stage) is self._aggregator.timeline.current
+        if self.loop.places[hook][stage] != "step" or self.loop.ends_step(hook, stage):
+            return False
+        return self.find(stage) is self._aggregator.timeline.current

@@ -92,10 +92,11 @@ class Intake:
 
     def repeat(self, series: Series, value: object, weight: object) -> bool:
         """Log a call whose options `series` has accepted before, if its numbers are sound."""
-        number, share = as_number(value), _sound_weight(weight)
-        if number is None or share is None:
+        number = as_number(value)
+        weight = _sound_weight(weight)
+        if number is None or weight is None:
             return False
-        self._append(series, number, share)
+        self._append(series, number, weight)
         return True
 
     def repeat_all(self, values: Mapping[str, object], call: CallOptions) -> bool:
@@ -105,24 +106,31 @@ class Intake:
         try:
             known = [self.aggregator.quick[name] for name in values]
             verdicts = self.rules.verdicts[key]
-            for it in known:
-                has_flags = it.on_step is on_step and it.on_epoch is on_epoch and it.sync is sync
-                has_hook = it.hook == key and it.verdicts is verdicts
-                if not (has_flags and has_hook and it.reduce == reduce):
+            for series in known:
+                if not (
+                    series.on_step is on_step
+                    and series.on_epoch is on_epoch
+                    and series.sync is sync
+                    and series.reduce == reduce
+                    and series.hook == key
+                    and series.verdicts is verdicts
+                ):
                     return False
         except (KeyError, TypeError, ValueError):
             return False
-        numbers, share = list(map(as_number, values.values())), _sound_weight(weight)
-        if share is None or None in numbers:
+        numbers = list(map(as_number, values.values()))
+        weight = _sound_weight(weight)
+        if weight is None or None in numbers:
             return False
         for series, number in zip(known, numbers, strict=True):
-            self._append(series, number, share)
+            self._append(series, number, weight)
         return True
 
     def _append(self, series: Series, number: Number, weight: Number) -> None:
         if type(number) is type(weight) is float and series.append(number, weight):
             return
-        aggregator, epoch = self.aggregator, series.owner
+        aggregator = self.aggregator
+        epoch = series.epoch
         with aggregator.lock:
             epoch.add(series, number, weight)
             if (tally := epoch.tallies["step"].get(series.name)) and tally.count > _MOST_IN_A_STEP:
@@ -130,6 +138,7 @@ class Intake:
                 aggregator.delivery.finish()
 
     def _admit(self, items: Items, call: CallOptions) -> None:
+        """Find the hook and the epoch of a call, and add its values there."""
         scope, thread = self.validator.running.in_force()
         hook = scope.name if call.hook is None else hook_name(call.hook)
         epoch = None
@@ -138,7 +147,8 @@ class Intake:
         epoch = epoch or self.aggregator.timeline.current_for(thread)
         items = self._without_repeats(items, epoch, hook)
         key = scope.key if call.hook is None else hook
-        self.aggregator.summarise(self._add(epoch, items, call._replace(hook=hook), key))
+        refused = self._add(epoch, items, call._replace(hook=hook), key)
+        self.aggregator.summarise(refused)
         if self.tracker is not None:
             self.tracker.catch_up(scope.name)
 
@@ -151,10 +161,15 @@ class Intake:
             if hook is None or hook != epoch.repeated_hook:
                 return items
             logged = epoch.restored_names
-        return [item for item in items if not (isinstance(item[0], str) and item[0] in logged)]
+        return [
+            (name, value) for name, value in items if not (isinstance(name, str) and name in logged)
+        ]
 
     def _add(self, epoch: Epoch, items: Items, call: CallOptions, key: object) -> dict[str, float]:
-        """Add `items` to `epoch`, and return those that were refused in warn mode."""
+        """Add `items` to `epoch`, and return those that were refused in warn mode.
+
+        `key` is the hook as the quick path will see it.
+        """
         validator = self.validator
         if self._defaults is not None and call.hook is None:
             validator = self._defaults
@@ -194,7 +209,8 @@ class Intake:
             self._check_metric(epoch, spec, value)
         else:
             value = check_value(name, value)
-        weight, site = check_weight(name, call.weight), ""
+        weight = check_weight(name, call.weight)
+        site = ""  # looking it up is slow, and only a new or a conflicting name needs it
         if spec.name not in epoch.series or epoch.series[spec.name].spec != spec:
             site = "compiled code" if is_compiling() else self.aggregator.reporter.call_site()[0]
             epoch.keys.check(spec, site)
@@ -207,9 +223,10 @@ class Intake:
         if fault is not None:
             if levels == NOWHERE:
                 raise fault
-            outcome = f"It is logged with on_step={levels[0]}, on_epoch={levels[1]}."
+            outcome = f"It is logged with on_step={levels.on_step}, on_epoch={levels.on_epoch}."
             self.aggregator.reporter.report(fault, outcome)
-        name, reduce = check_name(name), call.reduce
+        name = check_name(name)
+        reduce = call.reduce
         hook = plain(hook_name(cast(Hook, call.hook)))
         if levels == NOWHERE:
             problem = f"on_step and on_epoch are both False in `{printable(hook)}`"
@@ -225,8 +242,9 @@ class Intake:
         return Spec(name, hook, *levels, cast(Reduce, plain(reduce)), call.sync, metric)
 
     def _check_metric(self, epoch: Epoch, spec: Spec, metric: Any) -> None:
+        """Raise if the metric object cannot be logged like this."""
         epochs = self.aggregator.timeline.all_epochs()
-        holder = next((it for it in epochs if it.metrics.holds(metric)), epoch)
+        holder = next((other for other in epochs if other.metrics.holds(metric)), epoch)
         if spec.on_step:
             problem = (
                 "a metric object has only an epoch value.\nLeave on_step out. For a step value, "
@@ -267,21 +285,24 @@ class Intake:
             if spec.reduce == "finitemean":  # its steps are meant to have gaps
                 self.aggregator.delivery.not_finite.add((epoch.stage, spec.name))
             if epoch.sync:
-                self.aggregator.courier.connect()
+                self.aggregator.router.connect()
             return series
         return None
 
     def _accept_repeats(self, series: Series, call: CallOptions, key: object) -> None:
         """Open the quick path for calls like this one, in the hook `key`."""
-        self.aggregator.has_own_values = True
+        self.aggregator.was_given_values = True
         try:
             verdicts = self.rules.verdicts[key]
             verdicts[call.on_step][call.on_epoch]  # in warn mode, the call may have a fault
         except (KeyError, TypeError):
             return
-        series.on_step, series.on_epoch = call.on_step, call.on_epoch
-        series.hook, series.verdicts = key, verdicts
-        timeline, epoch = self.aggregator.timeline, series.owner
+        series.on_step = call.on_step
+        series.on_epoch = call.on_epoch
+        series.hook = key
+        series.verdicts = verdicts
+        timeline = self.aggregator.timeline
+        epoch = series.epoch
         if epoch is timeline.current and not (timeline.background or epoch.interrupted):
             self.aggregator.quick[series.name] = series
 
@@ -325,7 +346,8 @@ def is_recomputing() -> bool:
 
     That happens inside the backward pass, as gradient hooks do, whose values count.
     """
-    if probes()[1]() < 0:
+    _, backward_pass, _ = probes()
+    if backward_pass() < 0:
         return False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

@@ -19,7 +19,7 @@ class LeftLoop(NamedTuple):
 
     Attributes:
         thread: The thread that ran it.
-        end: It does that.
+        end: The function that does what is left.
         ends_epoch: Whether that ends an epoch, for which the ranks meet.
         handling: The exception in whose handler the whole loop ran, if any.
     """
@@ -39,15 +39,17 @@ class Loops:
         self._is_paused = False
 
     def of(self, stage: str) -> "StepDriver | None":
+        """Return the loop over `stage` that is under way, if there is one."""
         return self.running.get((threading.get_ident(), stage))
 
-    def deeper_than(self, depth: int) -> "list[StepDriver]":
-        """Return those that have more than `depth` epochs open, outermost first."""
-        own = threading.get_ident()
-        return [it for it in list(self.running.values()) if it.thread == own and it.depth > depth]
+    def deeper_than(self, depth: int = -1) -> "list[StepDriver]":
+        """Return those that have more than `depth` epochs open, or all, outermost first."""
+        thread = threading.get_ident()
+        drivers = list(self.running.values())
+        return [driver for driver in drivers if driver.thread == thread and driver.depth > depth]
 
-    def end(self, depth: int) -> None:
-        """End those that have been left or are deeper than `depth`, as complete."""
+    def end(self, depth: int = -1) -> None:
+        """End those that have been left or are deeper than `depth`, or all, as complete."""
         self.end_left()
         for driver in reversed(self.deeper_than(depth)):
             driver.end()
@@ -57,18 +59,29 @@ class Loops:
         for driver in self.deeper_than(depth):
             driver.drop()
 
-    def end_left(self, is_due: Callable[[LeftLoop], bool] = bool) -> None:
+    def drop_all(self) -> None:
+        """Forget all that are under way, and those that any thread has left."""
+        self.drop(depth=-1)
+        self.left.clear()
+
+    def end_left(self, is_due: Callable[[LeftLoop], bool] | None = None) -> None:
         """The run goes on, so end the left loops as complete, up to the first that is not due."""
-        if self.left and not self._is_paused:
-            with self.paused():
-                while own := [loop for loop in self.left if loop.thread == threading.get_ident()]:
-                    if not is_due(own[0]):
-                        return
-                    self.left.remove(own[0])
-                    own[0].end()
+        if not self.left or self._is_paused:
+            return
+        thread = threading.get_ident()
+        with self.paused():
+            while loop := next((loop for loop in self.left if loop.thread == thread), None):
+                if is_due is not None and not is_due(loop):
+                    return
+                self.left.remove(loop)
+                loop.end()
 
     def before_read(self, *, epochs_too: bool = True) -> None:
-        """Like `end_left`. But a handler that reads or saves does not show that the run goes on."""
+        """Like `end_left`, for a call that reads or saves.
+
+        An `except` block may do that too, which does not show that the run goes on. So in one that
+        is newer than the loop, no epoch is ended. Without `epochs_too`, none is in any case.
+        """
         if not self.left:
             return
         handling = sys.exc_info()[1]

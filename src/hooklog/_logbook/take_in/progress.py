@@ -14,7 +14,8 @@ class Bar(tqdm):  # type: ignore[type-arg]
     """Shows the latest delivered values. It looks at them only when it is drawn."""
 
     def __init__(self, delivery: Delivery, stage: str, epoch: int, length: int | None) -> None:
-        self._delivery, self._stage = delivery, stage
+        self._delivery = delivery
+        self._stage = stage
         self._earlier = delivery.last_step
         self._shown: dict[str, float] = {}
         title = printable(f"{stage} {epoch}")

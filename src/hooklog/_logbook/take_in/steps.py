@@ -28,7 +28,7 @@ class Steps(Generic[Batch]):
     _accumulate: int
     _progress: bool | None
     _timing: bool
-    _held: Iterator[Batch] | None = None
+    _held: Iterator[Batch] | None = None  # the pass that `next` has begun
 
     def __iter__(self) -> Iterator[Batch]:
         # Only the loop refers to the generator, so that leaving the loop closes it.
@@ -46,14 +46,17 @@ class Steps(Generic[Batch]):
         return True
 
     def _pass(self) -> Iterator[Batch]:
-        aggregator, length = self._book._aggregator, length_of(self._batches)
+        aggregator = self._book._aggregator
+        length = length_of(self._batches)
         aggregator.loops.end_left()
         if not aggregator.accepts_calls():
             yield from self._batches
             return
         if (batches := self._batches_to_run()) is None:
             return
-        driver = StepDriver(self._book, self._stage, self._accumulate, self._timing)
+        driver = StepDriver(
+            self._book, self._stage, accumulate=self._accumulate, timing=self._timing
+        )
         bar = self._open_bar(length)
         try:
             driver.begin()
@@ -82,11 +85,13 @@ class Steps(Generic[Batch]):
 
     def _batches_to_run(self) -> Iterable[Batch] | None:
         """Return the batches, or None if this pass is no epoch of the run."""
-        aggregator, batches = self._book._aggregator, self._batches
+        aggregator = self._book._aggregator
+        batches = self._batches
         stage = aggregator.timeline.stage(self._stage)
         if stage.may_repeat_epoch:
             # The resume has ended an epoch that the loop may enter again, to skip all its batches.
-            stage.may_repeat_epoch, rest = False, iter(batches)
+            stage.may_repeat_epoch = False
+            rest = iter(batches)
             if not (first := list(itertools.islice(rest, 1))):
                 return None
             batches = itertools.chain(first, rest)
@@ -96,7 +101,8 @@ class Steps(Generic[Batch]):
 
     def _open_bar(self, length: int | None) -> Any:
         """Return a bar or None. By default the rank that writes has one, on a terminal."""
-        aggregator, timeline = self._book._aggregator, self._book._aggregator.timeline
+        aggregator = self._book._aggregator
+        timeline = aggregator.timeline
         is_shown = self._progress
         if is_shown is None:
             is_terminal = sys.stderr is not None and sys.stderr.isatty()

@@ -1,4 +1,8 @@
-"""The way of an ended step to `delivery`: at once, after a copy from a device, or over ranks."""
+"""Decides how an ended step gets to `delivery`.
+
+A step with values on a device is held, until those of many steps can be copied to the host
+together. Then it goes to the `Exchange` if there are other ranks, and else straight to `delivery`.
+"""
 
 import time
 from contextlib import suppress
@@ -7,35 +11,37 @@ from hooklog._logbook.combine import waits
 from hooklog._logbook.combine.exchange import Exchange
 from hooklog._logbook.combine.mailbox import StoreError
 from hooklog._logbook.combine.ranks import Ranks, distributed
-from hooklog._logbook.combine.shares import Shares
+from hooklog._logbook.combine.shared_steps import SharedSteps
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.tally import Step, read_tallies
 from hooklog._logbook.record import Record
 
 
-class Courier:
+class Router:
     """Takes steps and records to `delivery`, in their order. Callers then call its `finish`.
 
     Attributes:
         held: The steps that wait for one copy from their device.
         exchange: None until this logbook first needs the other ranks.
-        own_shares: By stage, the shares of the open epochs that involve no other rank.
+        shared_alone: By stage, the shared steps of the open epochs that involve no other rank.
     """
 
     def __init__(self, ranks: Ranks, delivery: Delivery, window: int | None) -> None:
-        self.ranks, self.delivery, self.window = ranks, delivery, window
+        self.ranks = ranks
+        self.delivery = delivery
+        self.window = window
         self.held: list[Step] = []
         self._held_since = 0.0
         self.exchange: Exchange | None = None
-        self.own_shares: dict[str, Shares] = {}
+        self.shared_alone: dict[str, SharedSteps] = {}
 
     # The connection to the other ranks
 
     def connect(self) -> Exchange | None:
         """Return the exchange with the other ranks, if there are any."""
         if self.exchange is not None and self.exchange.mailbox.find_store() is None:
-            self.exchange = None  # its group was destroyed while it was at rest
+            self.exchange = None  # its group was destroyed while it held no store
         if self.exchange is None and self.ranks.are_several():
             self.exchange = Exchange(self.ranks.open_mailbox(), self.delivery, bool(self.window))
         return self.exchange
@@ -48,7 +54,7 @@ class Courier:
                 with suppress(StoreError):
                     self.disconnect(None)
 
-    def rest(self) -> None:
+    def let_store_go(self) -> None:
         """Let go of the store, which would otherwise keep its port from the next process group."""
         if self.ranks.outlives_group and self.exchange is not None and self.exchange.is_idle():
             self.exchange.mailbox.let_go()
@@ -78,7 +84,7 @@ class Courier:
         if not self.held:
             self._held_since = now - step.seconds
         self.held.append(step)
-        if self.exchange is not None and step.is_shared:
+        if self.exchange is not None and step.sync:
             self.exchange.owes_steps = True
         is_due = len(self.held) >= waits.HELD_STEPS or now - self._held_since >= waits.HELD
         if is_due or step.is_window:
@@ -114,37 +120,45 @@ class Courier:
         else:
             self.delivery.to_sinks(record, self.delivery.muted)
 
-    def shares(self, epoch: Epoch) -> Shares:
+    def share(self, step: Step) -> None:
+        """Let any rank read `step` at once, reduced."""
+        if step.sync and (exchange := self.connect()):
+            exchange.share(step)
+        else:
+            self._shared_alone(step.record.stage).add(step)
+
+    def shared_steps(self, epoch: Epoch) -> SharedSteps:
         """Return the windows of `epoch`, or the steps that an adapter has shared."""
         if epoch.sync and (exchange := self.connect()):
-            return exchange.shares(epoch.stage)
-        return self._shares_alone(epoch.stage)
+            return exchange.shared_steps(epoch.stage)
+        return self._shared_alone(epoch.stage)
 
-    def _shares_alone(self, stage: str) -> Shares:
-        if stage not in self.own_shares:
-            self.own_shares[stage] = Shares(stage, None)
-        return self.own_shares[stage]
+    def _shared_alone(self, stage: str) -> SharedSteps:
+        if stage not in self.shared_alone:
+            self.shared_alone[stage] = SharedSteps(stage, meetings=None)
+        return self.shared_alone[stage]
 
     def _hand_on(self, step: Step) -> None:
         """Let `read` have a step that is on the host, and post it or deliver it."""
-        delivery, record = self.delivery, step.own_record()
-        exchange = self.connect() if step.is_shared else None
+        delivery = self.delivery
+        record = step.local_record()
+        exchange = self.connect() if step.sync else None
         for tally in step.tallies:
             delivery.announce_rate(record.stage, tally.spec)
         if record.values:
             delivery.note(record)
-            delivery.last_own = record
+            delivery.last_local_step = record
             if exchange is None or exchange.merger is None:
                 delivery.last_step = record
         if exchange is not None:
             exchange.add(step)
             return
         if step.is_window:
-            self._shares_alone(record.stage).add(step)
+            self._shared_alone(record.stage).add(step)
         if record.values:
-            self.send(record, to_sinks=self.ranks.writes(step.is_shared))
+            self.send(record, to_sinks=self.ranks.writes(step.sync))
         if self.exchange is not None and not self.exchange.is_idle():
-            self.exchange.keep_up(patiently=True)  # the others may be waiting for this rank
+            self.exchange.post_if_due(patiently=True)  # the others may be waiting for this rank
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "held": [], "exchange": None}  # the original delivers those
