@@ -10,7 +10,8 @@ class InvalidLogError(HookLogError, ValueError):
     """An argument cannot be logged. `option` names the argument."""
 
     def __init__(self, key: object, option: str, problem: str) -> None:
-        self.key, self.option = key, option
+        self.key = key
+        self.option = option
         super().__init__(problem if key is None else f"Cannot log `{printable(key)}`: {problem}")
 
 
@@ -21,7 +22,9 @@ class KeyConflictError(HookLogError):
     """
 
     def __init__(self, key: str, option: str, places: tuple[str, str], message: str) -> None:
-        self.key, self.option, self.places = key, option, places
+        self.key = key
+        self.option = option
+        self.places = places
         super().__init__(message)
 
 
@@ -35,7 +38,8 @@ class UnknownKeyError(HookLogError, KeyError):
     def __init__(
         self, key: str, known: Iterable[str], stage: str | None = None, *, monitored: bool = False
     ) -> None:
-        self.key, self.near = key, nearest(str(key), known)
+        self.key = key
+        self.near = nearest(str(key), known)
         where = f" in stage `{printable(stage)}`" if stage else ""
         if monitored:
             problem = (

@@ -16,6 +16,7 @@ _EXACT_INTEGERS = 2**53
 
 def is_compiling() -> bool:
     """Return whether torch.compile is tracing this code."""
+    # Without torch this calls bool(), which is False.
     return getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", bool)()
 
 
@@ -63,7 +64,8 @@ def read_all(numbers: Iterable[LazyScalar]) -> None:
         else:
             items = sys.modules["torch"].stack([array.reshape(()) for array in arrays]).tolist()
         for number, item in zip(group, items, strict=True):
-            number.number, number.array = _from_python(item), None
+            number.number = _from_python(item)
+            number.array = None
 
 
 def as_number(value: Any) -> Number | None:
@@ -84,12 +86,14 @@ def as_number(value: Any) -> Number | None:
 
 
 def _from_python(value: Any) -> float:
+    """Return `value` as a float, or as an integer if a float would round it."""
     number = float(value)
     is_exact = -_EXACT_INTEGERS < number < _EXACT_INTEGERS or not isinstance(value, Integral)
     return number if is_exact else int(value)
 
 
 def _from_array(array: Any) -> Number | None:
+    """Like `as_number`, for a one-element array of NumPy, JAX or the like."""
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(array, jax.Array):
         if isinstance(array, jax.core.Tracer) or getattr(array.dtype, "kind", "c") == "c":
@@ -102,6 +106,7 @@ def _from_array(array: Any) -> Number | None:
 
 
 def _from_torch(torch: Any, tensor: Any) -> Number | None:
+    """Like `as_number`, for a tensor."""
     is_plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
     if is_plain and tensor.is_cpu and not is_compiling():
         try:
@@ -110,7 +115,7 @@ def _from_torch(torch: Any, tensor: Any) -> Number | None:
             return None
     if tensor.numel() != 1 or tensor.dtype.is_complex or _is_spread_over_ranks(tensor):
         return None
-    if hasattr(tensor, "placements"):
+    if hasattr(tensor, "placements"):  # a DTensor
         return _from_torch(torch, tensor.to_local())
     return tensor.detach().reshape(()) if is_compiling() else LazyScalar(tensor.detach().clone())
 

@@ -157,9 +157,13 @@ class Table:
                 specs = [Spec(*fields) for fields in self._layouts[layout]]
                 layouts[layout] = [spec if is_sound(stage, spec) else None for spec in specs]
             parts = [(spec, part) for spec, part in decode_parts(encoded) if is_sound(stage, spec)]
-            row = self, stage, StepId(*step_id), tuple(counters), layouts[layout], parts, start
-            rows.append(PostedStep(*row))
-            start += 1 + len(layouts[layout])
+            specs_of_row = layouts[layout]
+            rows.append(
+                PostedStep(
+                    self, stage, StepId(*step_id), tuple(counters), specs_of_row, parts, start
+                )
+            )
+            start += 1 + len(specs_of_row)  # its seconds come first
         self._layouts = self._rows = None
         return rows
 
@@ -173,15 +177,17 @@ class Table:
         self._values = array("d", b"".join([post.values for post in posts]))
         self._width = len(self._values) // len(posts)
         weights = [post.weights for post in posts]
-        if weights.count(weights[0]) == len(weights):
+        if weights.count(weights[0]) == len(weights):  # one rank's stand for all
             del weights[1:]
         self._weights = array("d", b"".join(map(zlib.decompress, weights)))
         return self.ranks
 
     def values(self, column: int) -> list[float]:
+        """Return the number at one place of the posts, for each rank."""
         return self._values[column :: self._width].tolist()
 
     def weights(self, column: int) -> list[float]:
+        """Return the weights of `values(column)`."""
         if len(self._weights) == self._width:
             return [self._weights[column]] * len(self.ranks)
         return self._weights[column :: self._width].tolist()

@@ -110,7 +110,8 @@ class Ranks:
         if store is None or self._numbers is None:
             return
         find_store, *numbers = self._numbers
-        if find_store() is store:
+        is_same_store = find_store() is store
+        if is_same_store:
             for counter, number in zip(self._counters(), numbers, strict=True):
                 store.compare_set(counter, str(number), str(number - 1))
 

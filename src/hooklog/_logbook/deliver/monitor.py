@@ -71,7 +71,8 @@ class Monitor:
 
     @property
     def _progress(self) -> Progress:
-        self._monitors.before_read()
+        if self._monitors.before_read is not None:
+            self._monitors.before_read()
         return self._monitors.progress[self._target]
 
     @property
@@ -134,7 +135,7 @@ class Monitors:
         self._targets: dict[Target, None] = {}
         self.progress: dict[Target, Progress] = {}
         self.of_this_rank: set[Target] = set()
-        self.before_read: Callable[[], object] = bool
+        self.before_read: Callable[[], object] | None = None
         self._just_loaded: set[Target] = set()
 
     def add(self, target: Target, patience: int | None) -> Monitor:

@@ -23,23 +23,26 @@ class DeviceBuffer:
 
     def add(self, value: Any, weight: Number) -> None:
         torch = sys.modules["torch"]
-        so_far = self.value.to(value.device) if not value.is_cpu else self.value
+        so_far = self.value if value.is_cpu else self.value.to(value.device)
         if self.reduce in MEANS:
             self._add_to_mean(so_far, value, weight)
         elif self.reduce in SUMS:
             self.value = so_far + value
         elif self.reduce == "last":
             self.value = value
+        elif self.reduce == "min":
+            self.value = torch.minimum(so_far, value)
         else:
-            self.value = (torch.minimum if self.reduce == "min" else torch.maximum)(so_far, value)
+            self.value = torch.maximum(so_far, value)
         self.filled = True
 
     def take(self) -> Entry:
         """Return what it holds as one entry, and empty it."""
         # Copies, since the next replay of a CUDA graph overwrites its results.
-        entry: Entry = LazyScalar(self.value.clone()), 1
+        value = LazyScalar(self.value.clone())
+        entry: Entry = value, 1
         if self.reduce in MEANS:
-            entry = Totals(entry[0], LazyScalar(self.weight.clone()))
+            entry = Totals(value, LazyScalar(self.weight.clone()))
         # Compiled code must see the same kind of tensor at each step, or it is compiled again.
         with sys.modules["torch"].inference_mode(self.value.is_inference()):
             self._empty(self.value)
@@ -78,5 +81,6 @@ def to_double(number: Number) -> Any:
     """Return a copy of a tensor or a Python number, in the best precision of its device."""
     torch = sys.modules["torch"]
     if isinstance(number, torch.Tensor):
-        return number.to(torch.float64 if _has_double(number) else torch.float32).clone()
+        dtype = torch.float64 if _has_double(number) else torch.float32
+        return number.to(dtype).clone()
     return torch.zeros((), dtype=torch.float64, device="cpu") + number

@@ -215,11 +215,11 @@ class Epoch(OpenEpoch):
             elif len(series.buffer) != 1:
                 values |= self._take_batches(series, needs_weights=weights is not None)
             else:
-                value, weight = entry = series.buffer.pop()
+                entry = series.buffer.pop()  # a value and its weight
                 if series.step_key is not None:
-                    values[series.step_key] = value
+                    values[series.step_key] = entry[0]
                     if weights is not None:
-                        weights.append(weight)
+                        weights.append(entry[1])
                 if series.epoch_key is not None:
                     try:
                         tally = epoch_tallies[name]

@@ -1,4 +1,7 @@
-"""Ending steps and epochs where the stages say that they end."""
+"""Ending steps and epochs where the stages say that they end.
+
+`StageTracker` works out where that is. This subclass lets the aggregator act there.
+"""
 
 import sys
 from collections.abc import Callable
