@@ -289,12 +289,34 @@ def delivered_at_once(folder):
         self.log("ranks", rank + 1.0, reduce_fx="sum", sync_dist=True)
         self.log("watched", rank + 1.0)
         self.log("weighted", 3.0 * rank, batch_size=2 - rank, sync_dist=True)
+        self.log("watched", rank + 5.0, sync_dist=False)
+        assert self.trainer.callback_metrics["watched"] == 5
         if rank == 0:
             with pytest.warns(HookLogWarning, match="the loggers get the first rank's"):
                 self.log("first", 7.0)
 
     rules = kit.rules(on_train_end=Rule.epoch_only())
     return fit(folder, "on_train_end", body, hooklog_registry=rules)["rows"]
+
+
+@scenario
+def delivered_in_several_fits(folder):
+    """One module logs a name with another reduction in each fit, and then in differing orders."""
+
+    class Net(kit.Base):
+        hooklog_registry = kit.rules(on_train_end=Rule.epoch_only())
+
+        def on_train_end(self):
+            self.log_dict(self.values, reduce_fx=self.reduction, sync_dist=True)
+
+    def rows_of(values, reduction):
+        model.values, model.reduction = values, reduction
+        return [[key, value] for key, _, value in kit.fit(model, folder, **TWO).logger.rows]
+
+    model, rank = Net(), dist.get_rank()
+    rows = [rows_of({"x": rank + 1.0}, reduction) for reduction in ("sum", "max")]
+    with pytest.warns(HookLogWarning, match="not reduced over all ranks"):
+        return [*rows, rows_of(in_rank_order(rank), "mean")]
 
 
 @scenario

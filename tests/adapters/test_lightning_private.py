@@ -12,8 +12,9 @@ from hooklog.adapters.lightning import _private
 from tests.adapters.lightning_kit import BEFORE_2, Plain, fit, pl
 
 FOLDER = Path(lightning.__file__).parent
-# Python's own, and the end of `val_dataloaders`.
-NOT_THE_FRAMEWORKS = {"_value_", "_replace", "_fields", "_asdict", "_getframe", "_dataloaders"}
+PYTHONS = {"_value_", "_replace", "_fields", "_asdict", "_getframe"}
+# The end of `val_dataloaders`, and a method of TensorBoardSink.
+NOT_THE_FRAMEWORKS = {*PYTHONS, "_dataloaders", "_expect_resume"}
 
 
 def private_names(path):
@@ -56,7 +57,6 @@ def test_lightning_has_each_private_name_that_the_adapter_uses(tmp_path):
 
 
 def test_lightnings_connector_has_each_method_that_the_adapter_stands_in_for(tmp_path):
-
     methods = {name for name in vars(_private.Connector) if not name.startswith("__")}
     assert methods <= set(dir(fit(Plain(), tmp_path)._logger_connector))
 

@@ -162,8 +162,14 @@ def test_a_call_with_a_group_of_its_own_is_left_to_lightning_after_one_notice(ra
 
 
 def test_a_value_delivered_at_once_is_reduced_if_it_is_synced_or_monitored(ranks):
-    rows = [["first", 2, 7], ["ranks", 2, 3], ["watched", 2, 1.5], ["weighted", 2, 1]]
+    watched = [["watched", 2, 1.5], ["watched", 2, 5]]
+    rows = [["first", 2, 7], ["ranks", 2, 3], *watched, ["weighted", 2, 1]]
     assert ranks("delivered_at_once")[0] == rows
+
+
+def test_values_delivered_at_once_are_independent_of_earlier_fits_and_never_mixed_up(ranks):
+    rows = [[["x", 3]], [["x", 2]], [["small", 1], ["large", 100]]]
+    assert ranks("delivered_in_several_fits")[0] == rows
 
 
 def test_a_synced_value_is_reduced_for_a_reader_in_the_hook_that_logs_it(ranks):

@@ -245,6 +245,14 @@ def test_a_step_value_that_awaited_a_row_is_written_after_a_resume(name, tmp_pat
     assert (second.step, list(second.values)) == (3, ["loss_step"])
 
 
+@pytest.mark.skipif(BEFORE_2_5, reason="Lightning then runs the batch again")
+def test_a_step_value_that_is_written_with_the_saved_step_is_not_written_again(tmp_path):
+    first, saver = Rare(), Saver("on_train_batch_end", 2, tmp_path)
+    run(first, tmp_path, saver, log_every_n_steps=2)
+    records = first.records + resumed(saver.path, kind=Rare, log_every_n_steps=2)
+    assert [it.step for it in records if "rare" in it.values] == [0]
+
+
 def test_the_stored_state_of_the_newest_format_has_the_fields_that_are_saved_now(tmp_path):
     checkpoint = torch.load(saved_at("on_train_batch_start", 3, tmp_path), weights_only=True)
     now = json.loads(checkpoint["loops"]["fit_loop"]["hooklog"])

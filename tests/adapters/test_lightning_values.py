@@ -105,6 +105,20 @@ def test_two_series_under_one_key_are_refused(option, tmp_path):
     assert caught.value.option == option
 
 
+@pytest.mark.parametrize("names", [("x", "x_step"), ("x_epoch", "x")])
+def test_a_name_at_both_levels_may_be_the_key_of_another(names, tmp_path):
+    def train(self, batch, index):
+        for number, name in enumerate(names):
+            self.log(name, float(number), on_epoch=True)
+
+    rows = fit(module(train=train), tmp_path, limit_train_batches=1).logger.rows
+    assert rows == [
+        (f"{name}_{level}", 0, number)
+        for level in ("step", "epoch")
+        for number, name in enumerate(names)
+    ]
+
+
 def test_log_dict_logs_nothing_if_one_key_clashes(tmp_path):
     def on_train_batch_end(self, *_):
         with pytest.raises(KeyConflictError):

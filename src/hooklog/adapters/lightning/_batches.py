@@ -32,8 +32,8 @@ class Batch:
             return self._size
         sizes = list(dict.fromkeys(_lengths_in(self.content)))
         if len(sizes) != 1:
-            found = f"tensors of lengths {sizes[:2]}" if sizes else "no tensor"
-            problem = f"its mean needs the batch's size, and the batch holds {found}."
+            held = f"tensors of lengths {sizes[:2]}" if sizes else "no tensor"
+            problem = f"its mean needs the batch's size, and the batch holds {held}."
             error = InvalidLogError(key, "batch_size", f"{problem}\n{_PASS_THE_SIZE}")
             reporter.report(error, "The size is a guess, so the mean may be wrong.")
             return sizes[0] if sizes else 1
@@ -52,41 +52,49 @@ def declared_size(trainer: Any, stage: str, index: int | None) -> int | None:
     if index is None and len(loaders) != 1:
         return None
     loader = loaders[index or 0]
-    return getattr(loader, "batch_size", None) if has_length(loader) and len(loader) > 1 else None
+    if has_length(loader) and len(loader) > 1:
+        return getattr(loader, "batch_size", None)
+    return None
 
 
 def loaders_of(trainer: Any, stage: str) -> list[Any]:
     """The data loaders of a stage, in the order of their `dataloader_idx`."""
-    loaders = getattr(trainer, "train_dataloader" if stage == "train" else f"{stage}_dataloaders")
+    attribute = "train_dataloader" if stage == "train" else f"{stage}_dataloaders"
+    loaders = getattr(trainer, attribute)
     return list(_leaves(getattr(loaders, "loaders", loaders)))  # 1.9 wraps the training loader
 
 
 def evaluation_lengths(trainer: Any) -> list[float]:
     """How many batches the running evaluation takes from each of its loaders."""
-    return list(_leaves(trainer.num_test_batches if trainer.testing else trainer.num_val_batches))
+    lengths = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+    return list(_leaves(lengths))
 
 
 def has_length(loader: Any) -> bool:
-    """A DataLoader always has `__len__`, which fails for a stream."""
+    """Whether `len(loader)` works. A DataLoader has `__len__` even for a stream."""
     return isinstance(getattr(loader, "dataset", None), Sized) and isinstance(loader, Sized)
 
 
 def _leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, Mapping | list | tuple):
-        for part in nested.values() if isinstance(nested, Mapping) else nested:
+    if isinstance(nested, Mapping):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        for part in nested:
             yield from _leaves(part)
     else:
         yield nested
 
 
 def _lengths_in(batch: Any) -> Iterator[int]:
-    """Lightning's `extract_batch_size` takes the first length, and uses up an iterator."""
+    """Yield each tensor's length. Lightning's `extract_batch_size` would use up an iterator."""
     if torch.is_tensor(batch):
         yield batch.size(0) if batch.ndim else 1
     elif hasattr(batch, "__array__") and hasattr(batch, "shape"):
         yield from batch.shape[:1]
+    elif isinstance(batch, Mapping):
+        yield from _lengths_in(list(batch.values()))
     elif isinstance(batch, Iterable) and not isinstance(batch, str | bytes | Iterator):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
+        for part in batch:
             yield from _lengths_in(part)
     elif dataclasses.is_dataclass(batch):
-        yield from _lengths_in([getattr(batch, it.name) for it in dataclasses.fields(batch)])
+        yield from _lengths_in([getattr(batch, field.name) for field in dataclasses.fields(batch)])

@@ -52,7 +52,11 @@ def log_dict(
 ) -> None: ...
 
 
-LOG_OPTIONS = {it.name: it.default for it in list(inspect.signature(log).parameters.values())[3:]}
+# The parameters after the name and the value, or after the dict.
+LOG_OPTIONS = {
+    parameter.name: parameter.default
+    for parameter in list(inspect.signature(log).parameters.values())[3:]
+}
 LOG_DICT_OPTIONS = tuple(inspect.signature(log_dict).parameters)[2:]
 
 
@@ -68,7 +72,7 @@ def shown_as(signature: _Signature) -> Callable[[Callable[..., None]], _Signatur
 
 @dataclass(slots=True)
 class Call:
-    """One logged value, with the options that were passed and where Lightning stands."""
+    """One logged value, with the options that were `given` and where Lightning stands."""
 
     name: str
     value: Any
@@ -78,6 +82,7 @@ class Call:
     hook: Any = None
 
     def option(self, name: str) -> Any:
+        """Return an option as it was given, or else its default."""
         return self.given.get(name, LOG_OPTIONS[name])
 
     @property
@@ -90,14 +95,17 @@ class Call:
     @property
     def sync_dist(self) -> bool | None:
         """True or False if the call says whether to reduce over the ranks, else None."""
-        sync_dist = False if self.option("rank_zero_only") else self.option("sync_dist")
+        if self.option("rank_zero_only"):
+            return False
+        sync_dist = self.option("sync_dist")
         return None if sync_dist is None else bool(sync_dist)
 
-    @property
-    def reducing(self) -> dict[str, Any]:
-        """The arguments with which a logbook reduces the value as this call says."""
-        size, sync = self.batch_size(), self.sync_dist is not False
-        return {"reduce": self.reduction, "weight": 1 if size is None else size, "sync": sync}
+    def check_reduction(self) -> None:
+        """Raise `InvalidLogError` unless Lightning takes this `reduce_fx`."""
+        if self.reduction not in ("mean", "sum", "min", "max"):
+            problem = f"reduce_fx must be mean, sum, min or max, got {self.reduction!r}."
+            fix = "For any other reduction, log a torchmetrics Metric."
+            raise InvalidLogError(self.name, "reduce_fx", f"{problem}\n{fix}")
 
     def check(self) -> None:
         """Raise `InvalidLogError` unless Lightning takes this name and this value."""
@@ -124,9 +132,14 @@ class Call:
         problem = printable(f"batch_size must be a number, 0 or more, got {size!r:.60}.")
         raise InvalidLogError(self.name, "batch_size", problem)
 
+    def weight(self) -> float:
+        """Return the `batch_size` that was passed, or else 1."""
+        size = self.batch_size()
+        return 1 if size is None else size
+
 
 def flattened(items: Iterable[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """Before 2.0, Lightning took a dict as a value."""
+    """Return `items` with each dict as its values, which Lightning took before 2.0."""
     flat = []
     for name, value in items:
         if isinstance(value, dict):

@@ -4,10 +4,11 @@ from typing import Any
 
 from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import Call, is_torchmetric
+from hooklog.adapters.lightning._early import reduce_weighted
 from hooklog.adapters.lightning._installed import torch
 from hooklog.adapters.lightning._rows import Level, Rows, new_logbook
-from hooklog.adapters.lightning._shown import as_tensor, monitors_of
-from hooklog.integration import AdapterLogbook, Reporter, check_value
+from hooklog.adapters.lightning._shown import as_tensor, monitored_keys
+from hooklog.integration import AdapterLogbook, Reporter, check_value, printable
 
 # These run during the sanity check, but real validation does not repeat them.
 _AROUND_THE_SANITY_CHECK = ("on_sanity_check_start", "on_sanity_check_end", "val_dataloader")
@@ -23,7 +24,8 @@ class Direct:
 
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
-        # By process group. The run's own logbook has been closed by the last hooks.
+        # By process group, since the run's own logbook is closed before the last hooks. These only
+        # gather. They hold no value, so they need no closing.
         self._books: dict[Any, AdapterLogbook] = {}
 
     def deliver(self, call: Call, level: Level) -> None:
@@ -35,13 +37,13 @@ class Direct:
         if trainer is None:
             Rows(module, None, self._reporter).write(level, {call.name: number})
             return
-        monitored, on_bar, logged = _private.shown_metrics(trainer)
-        monitored[call.name] = as_tensor(number)
+        dicts = _private.metric_dicts(trainer)
+        dicts.callback[call.name] = as_tensor(number)
         if call.option("prog_bar"):
-            on_bar[call.name] = number
+            dicts.progress_bar[call.name] = number
         if call.option("logger") is False:
             return
-        logged[call.name] = as_tensor(number)
+        dicts.logged[call.name] = as_tensor(number)
         run = _private.run_of(trainer)
         rows = run.rows if run else Rows(module, trainer, self._reporter)
         rows.write(level, {call.name: number})
@@ -50,7 +52,7 @@ class Direct:
                 logger.finalize("success")
 
     def _number_of(self, call: Call, level: Level) -> float:
-        """Only `sync_dist=True`, or a monitor of the key, says that all ranks make this call."""
+        """Return the call's value, reduced over the ranks if all of them must make this call."""
         name, value, trainer = call.name, call.value, call.trainer
         if is_torchmetric(value):
             if level != "step" or _private.batch_value(value) is None:
@@ -60,19 +62,27 @@ class Direct:
         # A summary is a refused call, which may be on one rank alone.
         if level == "summary" or trainer is None or trainer.world_size == 1:
             return number
-        is_monitored = any(it.monitor == name for it in monitors_of(trainer))
-        is_on_all = call.sync_dist or (is_monitored and not call.option("rank_zero_only"))
-        if is_on_all and torch.distributed.is_initialized():
-            return self._reduced(call, number)
+        is_monitored = name in monitored_keys(trainer) and not call.option("rank_zero_only")
+        if (call.sync_dist or is_monitored) and torch.distributed.is_initialized():
+            return self._reduce_over_ranks(call, number)
         if call.sync_dist is not False:
             self._reporter.warn(_NOT_REDUCED)
         return number
 
-    def _reduced(self, call: Call, number: float) -> float:
+    def _reduce_over_ranks(self, call: Call, number: float) -> float:
+        call.check_reduction()
         group = call.option("sync_dist_group") or call.module.hooklog_group
         if group not in self._books:
             self._books[group] = new_logbook(call.module, group=group)
-        book = self._books[group]
-        with book.epoch("direct"), book.hook("training_step"):
-            book.log(call.name, number, on_step=False, on_epoch=True, **call.reducing)
-        return book.results("direct")[call.name]
+        ranks = self._books[group].gather([call.name, number, call.weight()])
+        pairs = [(value, weight) for name, value, weight in ranks if name == call.name]
+        if len(pairs) < len(ranks):
+            self._reporter.warn(
+                printable(f"`{call.name}` is not reduced over all ranks")
+                + ", since some logged another name in its place.\n"
+                "In this hook, log the same names in the same order on all ranks."
+            )
+        if call.sync_dist is False:  # monitors must decide alike, so all take the first rank's
+            first_value, _ = pairs[0]
+            return float(first_value)
+        return reduce_weighted(call.reduction, pairs)

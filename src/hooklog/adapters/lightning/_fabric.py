@@ -22,7 +22,8 @@ def logbook_of(module: Any) -> Logbook:
 def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
     """Log `values` with the options of Lightning's that were `given`."""
     call = Call(next(iter(values), ""), None, given)
-    on_step, on_epoch = call.option("on_step"), call.option("on_epoch")
+    on_step = call.option("on_step")
+    on_epoch = call.option("on_epoch")
     # Fabric has neither monitors nor a progress bar.
     if call.option("logger") is False or not values:
         book.validator.resolve_current(on_step, on_epoch)
@@ -31,7 +32,7 @@ def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
     numbers = [name for name, value in values.items() if not is_torchmetric(value)]
     if numbers and call.batch_size() is None and call.reduction == "mean":
         is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
-        is_in_batch = validator.judge(validator.current, True, None).fault is None
+        is_in_batch = validator.judge(validator.current, on_step=True, on_epoch=None).fault is None
         if is_for_epoch and is_in_batch:
             problem = (
                 "its mean over the epoch needs the batch's size, which Fabric does not know.\n"
@@ -39,4 +40,11 @@ def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
             )
             error = InvalidLogError(numbers[0], "batch_size", problem)
             validator.reporter.report(error, "All batches get the same weight.")
-    book.log_dict(values, on_step=on_step, on_epoch=on_epoch, **call.reducing)
+    book.log_dict(
+        values,
+        on_step=on_step,
+        on_epoch=on_epoch,
+        reduce=call.reduction,
+        weight=call.weight(),
+        sync=call.sync_dist is not False,
+    )

@@ -1,4 +1,9 @@
-"""The verdict on each `self.log` of one module, and the route that its value takes."""
+"""The verdict on each `self.log` of one module, and the route that its value takes.
+
+A call that the rules allow goes to the `Run`, whose logbook reduces it. Where that cannot work, as
+on XLA, it goes to Lightning's own `log`. And if Lightning collects no such value in the hook, it
+goes straight to the loggers, through `Direct`. So does a refused call in warn mode.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -26,6 +31,7 @@ _REFUSALS = (
     hooklog.UnknownHookError,
 )
 _NO_LEVELS = Levels(on_step=False, on_epoch=False)
+_EPOCH_ONLY = Levels(on_step=False, on_epoch=True)
 _NO_HOOK = (
     "self.log() was called outside any hook that a Trainer runs on this module, so the value "
     "would go nowhere.\nMove the call into a hook, or open one: `with self.hook(name):`."
@@ -46,86 +52,95 @@ class Gate:
 
     Args:
         module: The LightningModule.
-        later: The class whose `log` comes after the mixin's.
+        next_class: The class whose `log` comes after the mixin's.
     """
 
-    def __init__(self, module: Any, later: Any) -> None:
+    def __init__(self, module: Any, next_class: Any) -> None:
         package = package_of(type(module))
         if package is None or not isinstance(module, package.LightningModule):
             raise MixinError(
                 f"`{type(module).__name__}` is not a LightningModule.\nPut HookLogMixin on the "
                 "module, where it checks the callbacks' self.log too."
             )
-        registry, on_violation = module.hooklog_registry, module.hooklog_on_violation
-        self.settings = registry, on_violation
+        registry = self.given_registry = module.hooklog_registry
+        self.on_violation = module.hooklog_on_violation
         if registry is None:
             registry = Registry.preset(preset_of(package.__version__))
-        self._validator = Validator(registry, on_violation=on_violation)
+        self._validator = Validator(registry, on_violation=self.on_violation)
         self.reporter = self._validator.reporter
         self.reporter.packages.update((*ROOTS, "torch"))
-        self._table = _private.native_table(package)
+        self._native_rules = _private.native_table(package)
         self._takes_dicts = package.__version__.startswith("1.")
         self._misconfiguration = package.utilities.exceptions.MisconfigurationException
+        self._next_class = next_class
         # Such a class may change any argument, so the mixin cannot know what Lightning gets.
-        self._later, self._is_overridden = later, later is not package.LightningModule
-        self._own, self._direct = _OwnHooks(), Direct(self.reporter)
-        self._unheard: set[str] = set()  # names logged with logger=True, and no logger
+        self._is_overridden = next_class is not package.LightningModule
+        self._user_hooks = _UserHooks()
+        self._direct = Direct(self.reporter)
+        self._names_without_logger: set[str] = set()
 
     def connect(self, module: Any, trainer: Any) -> Run:
         """Start following the trainer's run."""
-        is_off = getattr(trainer, "barebones", False)  # and Lightning's `log` says so
-        reduces = not (is_off or self._obstacle(module, trainer))
-        run = Run(module, trainer, self.reporter, reduces)
+        # A barebones trainer logs nothing, and Lightning's `log` says so.
+        is_barebones = getattr(trainer, "barebones", False)
+        reduces = not (is_barebones or self._obstacle(module, trainer))
+        run = Run(module, trainer, self.reporter, reduces=reduces)
         _private.connect(trainer, run)
         return run
 
     def _obstacle(self, module: Any, trainer: Any) -> str | None:
         """Return why no value of this run can be reduced here, and the way out."""
         if self._is_overridden:
-            name, base = type(module).__name__, self._later.__name__
+            name = type(module).__name__
+            base = self._next_class.__name__
             return (
                 f"`{base}.log` comes after the mixin, and may change any call, {_ONLY_CHECKED}\n"
                 f"List that class first: class {name}({base}, HookLogMixin, LightningModule)."
             )
-        has_ranks = trainer.world_size == 1 or torch.distributed.is_initialized()
-        return None if has_ranks and trainer.strategy.root_device.type != "xla" else _NO_STORE
+        lacks_store = trainer.world_size > 1 and not torch.distributed.is_initialized()
+        if lacks_store or trainer.strategy.root_device.type == "xla":
+            return _NO_STORE
+        return None
 
     @contextmanager
     def hook(self, module: Any, name: Hook) -> Iterator[None]:
-        self._own.open.append((hook_name(name), _private.position_of(module)[1]))
+        """Make a hook of the user's the current one."""
+        _, lightnings_hook = _private.position_of(module)
+        self._user_hooks.open.append((hook_name(name), lightnings_hook))
         try:
             yield
         finally:
-            self._own.open.pop()
+            self._user_hooks.open.pop()
 
     def log(self, module: Any, items: list[tuple[str, Any]], given: dict[str, Any]) -> None:
         """Log all of `items` or, if one is refused, none."""
-        items = flattened(items) if self._takes_dicts else items
+        if self._takes_dicts:
+            items = flattened(items)
+        if not items:
+            return
         trainer, hook = _private.position_of(module)
         calls = [Call(name, value, given, module, trainer, hook) for name, value in items]
         try:
-            if calls:
-                self._route(calls)
+            levels = self._judge(calls[0])
+            for call in calls:
+                call.check()
+            native_rule = self._native_rules.get(hook)
+            if native_rule and levels.on_step in native_rule["allowed_on_step"]:
+                self._collect(calls, levels)
+            else:
+                for call in calls:
+                    self._deliver_directly(call, levels)
         except _REFUSALS as error:
             if self.reporter.on_violation == "raise":
                 raise also_instance_of(self._misconfiguration, error) from error.__cause__
             for call in calls:
                 self._salvage(call, error)
 
-    def _route(self, calls: list[Call]) -> None:
-        levels, rule = self._judge(calls[0]), self._table.get(calls[0].hook)
-        for call in calls:
-            call.check()
-        if rule and levels.on_step in rule["allowed_on_step"]:
-            self._collect(calls, levels)
-        else:
-            for call in calls:
-                self._bypass(call, levels)
-
     def _judge(self, call: Call) -> Levels:
         """Return the call's levels under the rule of the innermost hook."""
-        own, opened_in = self._own.open[-1]
-        hook = own if opened_in == call.hook else call.hook  # Lightning may fire a hook inside ours
+        hook, opened_in = self._user_hooks.open[-1]
+        if opened_in != call.hook:  # Lightning has fired a hook inside the user's
+            hook = call.hook
         given = call.given
         levels, fault = self._validator.judge(hook, given.get("on_step"), given.get("on_epoch"))
         if levels == _NO_LEVELS:
@@ -145,44 +160,47 @@ class Gate:
         run = _private.run_of(first.trainer) or self.connect(first.module, first.trainer)
         if not run.reduces or _has_other_group(first):
             for call in calls:
-                self._pass_on(run, call, levels)
+                self._leave_to_lightning(run, call, levels)
             return
         for call in calls[1:]:  # the first is checked as it is logged
             run.check(call, run.stage, levels)
         for call in calls:
             run.log(call, levels)
             if call.given.get("logger") and not run.trainer.loggers:
-                self._tell_of_no_logger(call)
+                self._warn_of_no_logger(call)
 
-    def _tell_of_no_logger(self, call: Call) -> None:
-        """Let Lightning give its own warning."""
-        if call.name not in self._unheard:
-            self._unheard.add(call.name)
+    def _warn_of_no_logger(self, call: Call) -> None:
+        """Let Lightning warn of `logger=True` without a logger, once for each name."""
+        if call.name not in self._names_without_logger:
+            self._names_without_logger.add(call.name)
             with _private.discarding_results(call.trainer):
                 self._log_natively(call, 0.0, logger=True, batch_size=1, add_dataloader_idx=False)
 
-    def _bypass(self, call: Call, levels: Levels) -> None:
+    def _deliver_directly(self, call: Call, levels: Levels) -> None:
         """Deliver at once the levels that Lightning does not collect in its hook."""
         if _has_nowhere_to_deliver(call):
             self._log_natively(call, call.value)  # which warns that there is no trainer
             return
         step_key, epoch_key = key_names(call.name, levels)
-        if epoch_key and self._table.get(call.hook):
+        if epoch_key and self._native_rules.get(call.hook):
             # Monitors know a name that is logged at both levels by its plain name too.
             hidden = replace(call, given={**call.given, "logger": False, "prog_bar": False})
-            self._collect([replace(call, name=epoch_key), hidden], Levels(False, True))
+            self._collect([replace(call, name=epoch_key), hidden], _EPOCH_ONLY)
             epoch_key = None
         if step_key:
             self._direct.deliver(replace(call, name=step_key), "step")
         if epoch_key:
             self._direct.deliver(replace(call, name=epoch_key), "epoch")
 
-    def _pass_on(self, run: Run, call: Call, levels: Levels) -> None:
+    def _leave_to_lightning(self, run: Run, call: Call, levels: Levels) -> None:
         """Leave the value to Lightning, and say so once."""
-        if obstacle := _OWN_GROUP if run.reduces else self._obstacle(call.module, call.trainer):
+        module = call.module
+        obstacle = _OWN_GROUP if run.reduces else self._obstacle(module, call.trainer)
+        if obstacle:
             self.reporter.warn_once(obstacle)
         # Only what was passed or must be: a base class may have defaults of its own.
-        module, given, rule = call.module, dict(call.given), self._table[call.hook]
+        given = dict(call.given)
+        rule = self._native_rules[call.hook]
         for option, is_on in levels._asdict().items():
             if given.get(option) is not None or is_on != rule[f"default_{option}"]:
                 given[option] = is_on
@@ -195,7 +213,7 @@ class Gate:
     def _log_natively(self, call: Call, value: Any, **options: Any) -> None:
         try:
             with _private.attached(call.module, call.trainer, call.hook):
-                self._later.log(call.module, call.name, value, **options)
+                self._next_class.log(call.module, call.name, value, **options)
         except self._misconfiguration as error:
             raise InvalidLogError(call.name, "options", printable(error)) from error
 
@@ -220,7 +238,7 @@ def _has_nowhere_to_deliver(call: Call) -> bool:
     return call.trainer is None and not call.module.hooklog_sinks
 
 
-class _OwnHooks(threading.local):
+class _UserHooks(threading.local):
     """The user's open hooks, each with the hook of Lightning's in which it was opened."""
 
     def __init__(self) -> None:

@@ -23,9 +23,11 @@ class MetricStates:
 
     def start_batch(self) -> None:
         """Copy the states, for a checkpoint from which Lightning will run this batch again."""
-        self._updates = {path: _private.metric_updates(it) for path, it in self._metrics.items()}
+        self._updates = {
+            path: _private.metric_updates(metric) for path, metric in self._metrics.items()
+        }
         self._before_batch = {
-            path: {name: _copy(it) for name, it in _private.metric_state(metric).items()}
+            path: {name: _copy(part) for name, part in _private.metric_state(metric).items()}
             for path, metric in self._metrics.items()
             if path in self._trained
         }
@@ -39,17 +41,21 @@ class MetricStates:
     def save(self, *, before_batch: bool) -> dict[str, str | None]:
         """Return a JSON text for each Metric, or None for one whose state cannot be saved."""
         saved = {}
-        for path in self._before_batch if before_batch else sorted(self._trained):
-            metric = self._metrics[path]
-            state, updates = _private.metric_state(metric), _private.metric_updates(metric)
-            if before_batch:
-                updates = self._updates[path]
-                for name, old in self._before_batch[path].items():
-                    state[name] = state[name][old] if isinstance(old, slice) else old
-            saved[path] = _as_text(state, updates)
+        if before_batch:
+            for path, copies in self._before_batch.items():
+                state = _private.metric_state(self._metrics[path])
+                for name, copy in copies.items():
+                    state[name] = state[name][copy] if isinstance(copy, slice) else copy
+                saved[path] = _as_text(state, self._updates[path])
+        else:
+            for path in sorted(self._trained):
+                metric = self._metrics[path]
+                state = _private.metric_state(metric)
+                saved[path] = _as_text(state, _private.metric_updates(metric))
         return saved
 
     def load(self, path: str, text: str | None) -> None:
+        """Give the Metric at `path` the state that `save` returned for it."""
         if text and path in self._metrics:
             fields = json.loads(text, object_hook=_decode)
             _private.restore_metric(self._metrics[path], fields["tensors"], fields["updates"])
@@ -57,7 +63,7 @@ class MetricStates:
 
 
 def _copy(state: Any) -> Any:
-    """A list only grows, so its length stands for a copy."""
+    """Return a copy of a tensor. A list only grows, so a slice stands for its copy."""
     if isinstance(state, list):
         return slice(len(state))
     is_small = torch.is_tensor(state) and state.numel() <= _MOST_NUMBERS
@@ -65,7 +71,9 @@ def _copy(state: Any) -> Any:
 
 
 def _as_text(state: dict[str, Any], updates: int) -> str | None:
-    parts = [part for it in state.values() for part in (it if isinstance(it, list) else [it])]
+    parts = []
+    for part in state.values():
+        parts += part if isinstance(part, list) else [part]
     if sum(part.numel() for part in parts if torch.is_tensor(part)) > _MOST_NUMBERS:
         return None
     try:

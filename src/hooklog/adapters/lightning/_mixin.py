@@ -20,7 +20,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _uncompiled(method: _Method) -> _Method:
-    """Lightning's own `log` leaves the graph too; tracing ours would only add recompilations."""
+    """Keep `method` out of compiled graphs, as Lightning's own `log` is."""
     return torch.compiler.disable(method) if hasattr(torch, "compiler") else method
 
 
@@ -65,11 +65,13 @@ class HookLogMixin:
         """Follow Lightning's current hook and trainer, which change where no callback runs."""
         if name == _private.HOOK:
             # It is set some 40 times a batch, so sparing it torch's checks pays for the rest.
-            previous, self.__dict__[name] = self.__dict__.get(name), value
+            previous = self.__dict__.get(name)
+            self.__dict__[name] = value
             if previous is None and value in WATCHED_HOOKS:
-                _on_hook(self, value)
-            elif previous == "setup" and value is None:  # which may set the mixin's attributes
-                _on_hook(self, None)
+                if run := _private.run_of(_running_trainer(self)):
+                    run.on_hook(value)
+            elif previous == "setup" and value is None and (trainer := _running_trainer(self)):
+                _gate_of(self).connect(self, trainer)  # only now: `setup` may set the attributes
             return
         if name == "trainer":
             _private.note_outer_runs(self, value)
@@ -118,10 +120,10 @@ class HookLogMixin:
         _call.log_dict(self, dictionary, *args, **given)
         given.update(zip(_call.LOG_DICT_OPTIONS, args, strict=False))
         is_strict = isinstance(self, HookLogMixin) and self.hooklog_on_violation == "raise"
-        is_whole = (
+        is_all_or_none = (
             is_strict and isinstance(dictionary, Mapping) and not _overrides_logging(type(self))
         )
-        if is_whole or _private.fabric_of(self):
+        if is_all_or_none or _private.fabric_of(self):
             _log(self, list(dictionary.items()), given)
         else:  # one at a time, and Lightning's own default for sync_dist would be False
             super().log_dict(dictionary, **{"sync_dist": None, **given})  # type: ignore[misc]
@@ -142,17 +144,17 @@ class HookLogMixin:
         frame = frame or sys._getframe(1)
         super().save_hyperparameters(*args, ignore=ignore, frame=frame, logger=logger)  # type: ignore[misc]
         if isinstance(module.hparams, dict):
-            ours = [name for name, value in module.hparams.items() if _is_ours(value)]
-            for name in ours:
+            dropped = [name for name, value in module.hparams.items() if _is_hooklogs(value)]
+            for name in dropped:
                 _private.drop_hyperparameter(module, name)
-            if ours:
+            if dropped:
                 _gate_of(self).reporter.warn(
-                    f"{ours} are left out of the hyperparameters, so that checkpoints load "
-                    f"without hooklog.\nSay so with save_hyperparameters(ignore={ours})."
+                    f"{dropped} are left out of the hyperparameters, so that checkpoints load "
+                    f"without hooklog.\nSay so with save_hyperparameters(ignore={dropped})."
                 )
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is in no hook of any run, and a process group cannot be copied."""
+        """Leave out the current hook and runs, and the process group, which cannot be copied."""
         state: dict[str, Any] = {**super().__getstate__(), _private.HOOK: None}  # type: ignore[dict-item]
         for name in (_GATE, _private.OUTER_RUNS, "hooklog_group"):
             state.pop(name, None)
@@ -177,7 +179,7 @@ def adopt(module: Any, book: Logbook) -> None:
 
 
 class _SharedSinks(list[Sink]):
-    """A deep copy of the module, as for weight averaging, must not copy an open file."""
+    """Sinks that a deep copy of the module shares, since an open file cannot be copied."""
 
     def __deepcopy__(self, memo: object) -> list[Sink]:
         return list(self)
@@ -192,36 +194,36 @@ def _log(module: Any, items: list[tuple[str, Any]], given: dict[str, Any]) -> No
 
 def _overrides_logging(cls: type) -> bool:
     """Whether a method of the user's may yet rename, convert or drop a value of `log_dict`."""
+    with_log = [base for base in cls.__mro__ if "log" in vars(base)]
+    with_log_dict = [base for base in _bases_after_the_mixin(cls) if "log_dict" in vars(base)]
     # The mixin and LightningModule have both methods.
-    has_log = sum("log" in vars(base) for base in cls.__mro__) > 2
-    return has_log or sum("log_dict" in vars(base) for base in _bases_after_the_mixin(cls)) > 1
+    return len(with_log) > 2 or len(with_log_dict) > 1
 
 
 def _bases_after_the_mixin(cls: type) -> tuple[type, ...]:
     return cls.__mro__[cls.__mro__.index(HookLogMixin) + 1 :]
 
 
-def _on_hook(module: Any, hook: str | None) -> None:
-    """Lightning enters a hook of `WATCHED_HOOKS` or, with None, has left `setup`."""
+def _running_trainer(module: Any) -> Any:
+    """Return the module's trainer, or None if it has stopped: its ranks would not answer."""
     trainer, _ = _private.position_of(module)
-    if _private.status_of(trainer) != "running":  # the other ranks would not answer
-        return
-    if hook is None:
-        _gate_of(module).connect(module, trainer)
-    elif run := _private.run_of(trainer):
-        run.on_hook(hook)
+    return trainer if _private.status_of(trainer) == "running" else None
 
 
 def _gate_of(module: HookLogMixin) -> Gate:
-    """Made on first use: the mixin has no __init__ to get in the way of Lightning's."""
+    """Return the module's gate, or make it: the mixin has no __init__ to disturb Lightning's."""
     gate: Gate | None = vars(module).get(_GATE)
-    registry, on_violation = module.hooklog_registry, module.hooklog_on_violation
-    if gate is None or gate.settings[0] is not registry or gate.settings[1] != on_violation:
-        later = (base for base in _bases_after_the_mixin(type(module)) if "log" in vars(base))
-        gate = vars(module)[_GATE] = Gate(module, next(later, None))
+    if (
+        gate is None
+        or gate.given_registry is not module.hooklog_registry
+        or gate.on_violation != module.hooklog_on_violation
+    ):
+        with_log = (base for base in _bases_after_the_mixin(type(module)) if "log" in vars(base))
+        gate = vars(module)[_GATE] = Gate(module, next(with_log, None))
     return gate
 
 
-def _is_ours(value: object) -> bool:
+def _is_hooklogs(value: object) -> bool:
+    """Whether `value` is an object of hooklog's, or a list or tuple with one."""
     items = value if isinstance(value, list | tuple) else (value,)
     return any(type(item).__module__.startswith("hooklog.") for item in items)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from hooklog.adapters.lightning._run import Run
@@ -34,7 +34,8 @@ def position_of(module: Any) -> tuple[Any, str | None]:
     outer goes on. And an exception leaves the name of the hook stale.
     """
     attributes = module.__dict__
-    trainer, hook = attributes.get("_trainer"), attributes.get(HOOK)
+    trainer = attributes.get("_trainer")
+    hook = attributes.get(HOOK)
     status = status_of(trainer)
     if status == "running":
         return trainer, hook
@@ -43,7 +44,9 @@ def position_of(module: Any) -> tuple[Any, str | None]:
             return outer, hook or outer_hook
     if status is None:
         return None, None
-    return trainer, None if status == "interrupted" and hook not in _AFTER_A_FAILURE else hook
+    if status == "interrupted" and hook not in _AFTER_A_FAILURE:
+        return trainer, None
+    return trainer, hook
 
 
 def note_outer_runs(module: Any, trainer: Any) -> None:
@@ -92,7 +95,7 @@ def native_table(package: ModuleType) -> Mapping[Any, Any]:
 
 
 def status_of(trainer: Any) -> str | None:
-    """Lightning compares its enums in Python, which is slow for a check at each call."""
+    """The trainer's status as a plain string, since Lightning's enums are slow to compare."""
     try:
         return trainer and trainer.state.status._value_  # type: ignore[no-any-return]
     except ReferenceError:  # before 2.0, a module holds its trainer weakly
@@ -100,7 +103,7 @@ def status_of(trainer: Any) -> str | None:
 
 
 def stage_of(trainer: Any) -> str:
-    """Between its loops a trainer has no stage, but still knows which of its methods runs."""
+    """The running stage or, between the loops, that of the trainer's running method."""
     where = trainer.state.stage or trainer.state.fn
     return _STAGES.get(where and where._value_, "train")
 
@@ -111,7 +114,7 @@ def logger_step(trainer: Any) -> int:
 
 
 def ended_epochs(trainer: Any) -> int:
-    """Before 2.0, `current_epoch` counts an epoch only after its last hook."""
+    """How many epochs are over. Before 2.0, `current_epoch` waits for an epoch's last hook."""
     return int(trainer.fit_loop.epoch_progress.current.processed)
 
 
@@ -128,16 +131,22 @@ def is_accumulating(trainer: Any) -> bool:
     return bool(trainer.fit_loop._should_accumulate())
 
 
+def is_row_due(trainer: Any) -> bool:
+    """Whether the loggers get a row when the running training step ends."""
+    return bool(trainer._logger_connector.should_update_logs or trainer.fast_dev_run)
+
+
 def is_last_batch(trainer: Any) -> bool:
-    """Before 2.0, the public property does not know of `limit_train_batches`."""
+    """Whether the epoch has had its last batch. Before 2.0, the public one ignores a limit."""
     return bool(trainer.fit_loop.epoch_loop._num_ready_batches_reached())
 
 
 def is_validation_due(trainer: Any) -> bool:
     """Whether a validation follows the latest training batch."""
     is_due = trainer.fit_loop.epoch_loop._should_check_val_fx
-    fetcher = [trainer.fit_loop._data_fetcher] if inspect.signature(is_due).parameters else []
-    return bool(is_due(*fetcher))
+    if inspect.signature(is_due).parameters:  # which depends on the version
+        return bool(is_due(trainer.fit_loop._data_fetcher))
+    return bool(is_due())
 
 
 def completed_batches(trainer: Any) -> int:
@@ -146,7 +155,7 @@ def completed_batches(trainer: Any) -> int:
 
 
 def forget_validation(trainer: Any) -> None:
-    """Until a validation has run, `ModelCheckpoint` only warns of a missing key."""
+    """Make `ModelCheckpoint` only warn of a missing key, as before the first validation."""
     trainer.fit_loop.epoch_loop.val_loop._has_run = False
 
 
@@ -179,7 +188,8 @@ def metric_updates(metric: Any) -> int:
 
 
 def restore_metric(metric: Any, state: Mapping[str, Any], updates: int) -> None:
-    metric._update_count, metric._computed = updates, None
+    metric._update_count = updates
+    metric._computed = None
     for name, value in state.items():
         setattr(metric, name, value)
     metric.to(metric.device)
@@ -188,13 +198,23 @@ def restore_metric(metric: Any, state: Mapping[str, Any], updates: int) -> None:
 # The logger connector
 
 
-def shown_metrics(trainer: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+class MetricDicts(NamedTuple):
     """The dicts behind `callback_metrics`, `progress_bar_metrics` and `logged_metrics`."""
+
+    callback: dict[str, Any]
+    progress_bar: dict[str, Any]
+    logged: dict[str, Any]
+
+
+def metric_dicts(trainer: Any) -> MetricDicts:
     connector = trainer._logger_connector
-    return connector._callback_metrics, connector._progress_bar_metrics, connector._logged_metrics
+    return MetricDicts(
+        connector._callback_metrics, connector._progress_bar_metrics, connector._logged_metrics
+    )
 
 
 def run_of(trainer: Any) -> "Run | None":
+    """The run that follows the trainer now, if there is one."""
     connector = trainer and trainer._logger_connector
     return connector.run if isinstance(connector, Connector) else None
 
@@ -211,12 +231,15 @@ def connect(trainer: Any, run: "Run") -> None:
 
 
 @cache
-def _connector_class(lightnings: type) -> type:
-    return type("Connector", (Connector, lightnings), {"plain_class": lightnings})
+def _connector_class(plain_class: type) -> type:
+    return type("Connector", (Connector, plain_class), {"plain_class": plain_class})
 
 
 def _save_fit_loop(trainer: Any, after_run: str | None, *args: Any, **kwargs: Any) -> Any:
-    """The loop's state is saved whichever hooks a module overrides, and the Tuner restores it."""
+    """Return the fit loop's state with hooklog's, which is `after_run` once the run is over.
+
+    No hook would do: a module may override those, and the Tuner restores only the loop's state.
+    """
     state = type(trainer.fit_loop).state_dict(trainer.fit_loop, *args, **kwargs)
     run = run_of(trainer)
     text = run.resume.save() if run and run.resume else after_run
@@ -254,10 +277,12 @@ class Connector(LightningsConnector):  # type: ignore[misc]
         self.run.end_batch()
 
     def update_train_step_metrics(self) -> None:
-        if not is_accumulating(self.trainer):
-            if is_due := self.should_update_logs or self.trainer.fast_dev_run:
-                super().update_train_step_metrics()
-            self.run.end_training_step(is_due)
+        if is_accumulating(self.trainer):
+            return
+        is_due = is_row_due(self.trainer)
+        if is_due:
+            super().update_train_step_metrics()
+        self.run.end_training_step(is_row_due=is_due)
 
     def epoch_end_reached(self) -> None:
         super().epoch_end_reached()
@@ -289,7 +314,7 @@ class Connector(LightningsConnector):  # type: ignore[misc]
     def teardown(self) -> None:
         try:
             if self.run.resume:  # for a checkpoint after the run, or after its exception
-                text = self.run.resume.save_at_the_end()
+                text = self.run.resume.finish()
                 self.trainer.fit_loop.state_dict = partial(_save_fit_loop, self.trainer, text)
             self.run.close()
         finally:

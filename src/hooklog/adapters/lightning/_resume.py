@@ -1,4 +1,14 @@
-"""Carrying a fit through its checkpoints. Lightning alone decides where a resumed run goes on."""
+"""Carrying a fit through its checkpoints.
+
+A checkpoint from the middle of a training epoch gets that epoch's values: the logbook's sums, the
+states of the Metrics, and `callback_metrics`. Inside a batch they are saved twice, with that batch
+and without it.
+
+Lightning alone decides where a resumed run goes on, and that depends on its version and on the hook
+that saved. It may run the saved batch again, go on with the next one, enter a validation halfway,
+or move on to the next epoch. So `load` only keeps the saved epoch. `restore` gives it back to the
+run when Lightning's first batch, validation or last hook shows which of these it has chosen.
+"""
 
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -6,8 +16,15 @@ from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._installed import torch
 from hooklog.adapters.lightning._metrics import MetricStates
 from hooklog.adapters.lightning._rows import new_logbook
-from hooklog.adapters.lightning._shown import as_tensor, monitors_of
-from hooklog.adapters.lightning._state_format import Saved, SavedEpoch, SavedRank, Values, parse
+from hooklog.adapters.lightning._shown import as_tensor, monitored_keys, monitors_of
+from hooklog.adapters.lightning._state_format import (
+    OldSum,
+    Saved,
+    SavedEpoch,
+    SavedRank,
+    SavedValues,
+    parse,
+)
 from hooklog.integration import Carrier
 
 if TYPE_CHECKING:
@@ -38,80 +55,26 @@ class Resume:
     """Saves the open training epoch of a run, and gives it back once a resumed run has started."""
 
     def __init__(self, run: "Run") -> None:
-        self._run, self._trainer = run, run.trainer
+        self._run = run
+        self._trainer = run.trainer
         self._carrier = Carrier(run.book)
         # One checkpoint serves all process groups.
-        self._everyone = run.book if run.module.hooklog_group is None else new_logbook(run.module)
-        self._excused: list[Any] = []
+        self._all_ranks = run.book if run.module.hooklog_group is None else new_logbook(run.module)
+        self._relaxed_monitors: list[Any] = []
         self._start_over()
 
     def _start_over(self) -> None:
         self.metrics = MetricStates(self._run.module)
-        self._is_starting = False  # from loading a state until Lightning shows where it goes on
+        self._awaits_restore = False
         # An epoch that is not running: the loaded one, or one that max_steps or a stop cut short.
-        self._paused: SavedEpoch | None = None
-        self._loaded_at_epoch = 0
+        self._paused_epoch: SavedEpoch | None = None
+        self._loaded_epoch_number = 0
         self._lacks_values = False
-        self._numbers: list[tuple[str, float, float]] = []
-        # The saved `callback_metrics`. They wait until training goes on, or else a validation
-        # that an older Lightning ends a second time would count twice for a monitor.
-        self._monitored: dict[str, Any] = {}
-        self._is_validated = False  # since the latest training batch
-
-    # Following the run
-
-    def start_batch(self) -> None:
-        """A training batch begins."""
-        self._carrier.mark()
-        self._show_monitored()
-        self.metrics.start_batch()
-        self._paused, self._is_validated = None, False
-
-    def end_validation(self) -> None:
-        """A validation has ended, and the monitors are about to decide on it."""
-        epoch, is_repeat, self._is_validated = self._run.epochs["val"], self._is_validated, True
-        if not epoch.is_partial:
-            self._restore_monitors()
-            return
-        self._excuse_monitors()
-        if (epoch.results or self._excused) and not is_repeat:
-            self._run.reporter.warn_once(_LACKS_VALIDATION)
-
-    def end_batches(self) -> None:
-        """The last training batch of an epoch is over."""
-        trainer = self._trainer
-        self.go_on()
-        self._show_monitored()
-        is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
-        if is_stopping and not _private.is_last_batch(trainer):
-            self._paused = self._open_epoch(_PATIENCE_SECONDS)
-            self._paused.is_written = True
-        self._log_numbers()
-        if self._lacks_values and self._run.epochs["train"].unreduced[None]:
-            self._run.reporter.warn(_LACKS_VALUES)
-        self._lacks_values = False
-
-    def _show_monitored(self) -> None:
-        _private.shown_metrics(self._trainer)[0].update(self._monitored)
-        self._monitored = {}
-
-    def _log_numbers(self) -> None:
-        """Log the numbers of an older format, now that this run's options for them are known."""
-        numbers, self._numbers = self._numbers, []
-        for key, value, weight in numbers:
-            self._run.add(self._run.keys.find("train", None, key), value, weight)
-
-    def _excuse_monitors(self) -> None:
-        """Let monitors pass over their missing key, until a whole validation has run."""
-        _private.forget_validation(self._trainer)
-        for monitor in monitors_of(self._trainer):
-            if getattr(monitor, "strict", False):
-                monitor.strict = False
-                self._excused.append(monitor)
-
-    def _restore_monitors(self) -> None:
-        while self._excused:
-            self._excused.pop().strict = True
+        self._old_sums: list[OldSum] = []
+        # These wait until training goes on, or else a validation that an older Lightning ends a
+        # second time would count twice for a monitor.
+        self._loaded_callback_metrics: dict[str, Any] = {}
+        self._has_validated = False  # since the latest training batch
 
     # Saving
 
@@ -123,152 +86,259 @@ class Resume:
         self._run.write_training_epoch(_private.logger_step(self._trainer) - 1)
         return self._as_text(_PATIENCE_SECONDS)
 
-    def save_at_the_end(self) -> str:
-        """Return the state as the run ends, without waiting for any rank."""
-        self._restore_monitors()
-        epoch = self._paused
-        if epoch and epoch.keys and not (epoch.is_written or self._trainer.interrupted):
+    def finish(self) -> str:
+        """End with the run. Return the state for later checkpoints, without waiting for a rank."""
+        self._make_monitors_strict()
+        epoch = self._paused_epoch
+        if epoch and epoch.names and not (epoch.is_written or self._trainer.interrupted):
             self._run.reporter.warn(_LACKS_ROWS)
         return self._as_text(patience=None)
 
     def _as_text(self, patience: float | None) -> str:
-        epoch = self._paused
+        epoch = self._paused_epoch
         if epoch is None and self._run.epochs["train"].is_in_batches:
-            epoch = self._open_epoch(patience)
+            epoch = self._save_epoch(patience)
         return Saved(val_steps=self._run.batch_counts, epoch=epoch).as_text()
 
-    def _open_epoch(self, patience: float | None) -> SavedEpoch:
+    def _save_epoch(self, patience: float | None) -> SavedEpoch:
+        """Return the running training epoch. With `patience`, wait that long for other ranks'."""
         run, trainer = self._run, self._trainer
         batch = run.batch if run.stage == "train" else None
         in_batch_end = batch is not None and batch.is_ending
         if in_batch_end:
             in_validation = _private.is_validation_due(trainer)
         else:
-            in_validation = trainer.validating and not self._is_validated
+            in_validation = trainer.validating and not self._has_validated
+        step_is_over = in_batch_end and not _private.is_accumulating(trainer)
+
         if batch:
             self.metrics.note_updates()
-        is_over = in_batch_end and not _private.is_accumulating(trainer)
         run.book.state_dict()  # so that the steps on their way arrive among the held values
-        own = SavedRank(
+        this_rank = SavedRank(
             series=list(run.epochs["train"].unreduced[None].values()),
-            values=self._values("over" if is_over else "open"),
-            before_batch=self._values("repeated") if batch else None,
+            values=self._save_values("over" if step_is_over else "open"),
+            before_batch=self._save_values("repeated") if batch else None,
         )
-        ranks: list[Any] = [own] + [None] * (trainer.world_size - 1)
+        ranks: list[Any] = [this_rank] + [None] * (trainer.world_size - 1)
         if run.is_distributed and patience:
-            ranks = self._everyone.gather(own.model_dump(), patience=patience)
+            ranks = self._all_ranks.gather(this_rank.model_dump(), patience=patience)
+
+        run.shown.update_steps(wait=False)
+        callback_metrics = _private.metric_dicts(trainer).callback | self._loaded_callback_metrics
         return SavedEpoch(
             step=_private.logger_step(trainer),
             batch=_private.batch_number(trainer) if batch else None,
             is_written=False,
             in_batch_end=in_batch_end,
             in_validation=in_validation,
-            monitored=self._callback_metrics(),
+            monitored={
+                key: (value.item(), value.element_size() == 8)
+                for key, value in callback_metrics.items()
+                if torch.is_tensor(value) and value.numel() == 1
+            },
             ranks=ranks,
         )
 
-    def _values(self, step: Literal["open", "over", "repeated"]) -> Values:
-        held = self._run.keys.row("train", None, self._run.held)
-        return Values(
+    def _save_values(self, step: Literal["open", "over", "repeated"]) -> SavedValues:
+        """Return this rank's values. `step` is as for `Carrier.save`."""
+        if step == "over" and _private.is_row_due(self._trainer):
+            held = {}  # this run writes them with the step's own row, right after the hook
+        else:
+            held = self._run.names.row("train", None, self._run.held)
+        return SavedValues(
             logbook=self._carrier.save(sync=False, step=step, notes={"held": held}),
-            numbers=self._numbers,
+            numbers=self._old_sums,
             metrics=self.metrics.save(before_batch=step == "repeated"),
         )
-
-    def _callback_metrics(self) -> dict[str, tuple[float, bool]]:
-        self._run.shown.update_steps(wait=False)
-        return {
-            key: (value.item(), value.element_size() == 8)
-            for key, value in (_private.shown_metrics(self._trainer)[0] | self._monitored).items()
-            if torch.is_tensor(value) and value.numel() == 1
-        }
 
     # Loading
 
     def load(self, text: str | None) -> None:
-        """The fit loop has loaded a state: from a checkpoint, or after the trials of a finder."""
+        """Keep the state that the fit loop has loaded: from a checkpoint, or after a finder."""
         self._run.start_over()
+        self._run.rows.note_resume()
         self._start_over()
-        self._is_starting, self._lacks_values = True, text is None
-        if text is not None:
-            saved = parse(text)
-            self._run.batch_counts = saved.val_steps
-            self._paused, self._loaded_at_epoch = saved.epoch, _private.ended_epochs(self._trainer)
-
-    def go_on(self, batch: int | None = None) -> None:
-        """Lightning shows where it goes on: with this training batch, or else after one."""
-        if not self._is_starting:
+        self._awaits_restore = True
+        if text is None:  # the checkpoint is plain Lightning's
+            self._lacks_values = True
             return
-        epoch, is_mid_epoch = self._paused, (batch or 0) > 1
-        goes_on = epoch is not None and (is_mid_epoch or not epoch.is_written)
-        if self._trainer.validating:
-            self._run.epochs["val"].is_partial = True  # until its first batch comes
-            if not goes_on:
-                return
-        self._is_starting, self._paused = False, None
-        if epoch and goes_on:
-            self._go_on_with(epoch, batch)
-        else:
-            self._lacks_values &= is_mid_epoch
+        saved = parse(text)
+        self._run.batch_counts = saved.val_steps
+        self._paused_epoch = saved.epoch
+        self._loaded_epoch_number = _private.ended_epochs(self._trainer)
 
-    def _go_on_with(self, epoch: SavedEpoch, batch: int | None) -> None:
+    def restore(self, next_batch: int | None = None) -> None:
+        """Give the run the loaded epoch, if Lightning goes on with it. Later calls do nothing.
+
+        Args:
+            next_batch: The number of the training batch that begins, from 1. It is None if
+                Lightning begins with a validation, or with the end of the epoch or of the fit.
+        """
+        if not self._awaits_restore:
+            return
+        is_mid_epoch = next_batch is not None and next_batch > 1
+        epoch = self._paused_epoch
+        if epoch and epoch.is_written and not is_mid_epoch:
+            epoch = None
+        if self._trainer.validating:
+            self._run.epochs["val"].is_partial = True  # unless its first batch comes
+            if epoch is None:
+                return  # the training batch after it will tell
+        self._awaits_restore = False
+        self._paused_epoch = None
+        if epoch:
+            self._restore_epoch(epoch, next_batch)
+        elif not is_mid_epoch:
+            self._lacks_values = False
+
+    def _restore_epoch(self, epoch: SavedEpoch, next_batch: int | None) -> None:
         run, trainer = self._run, self._trainer
-        is_over = not epoch.is_written and _private.ended_epochs(trainer) > self._loaded_at_epoch
-        is_undone = not is_over and (epoch.batch or 0) > _private.completed_batches(trainer)
-        # After the last batch, only a training batch shows that Lightning runs it again.
-        is_repeated = is_undone and (batch is not None or not _private.is_last_batch(trainer))
-        if is_repeated:
-            epoch.in_validation = epoch.in_batch_end = False
-        self._take_over(epoch, self._share_of(epoch, is_repeated), is_over)
-        skipped = ["on_train_batch_end"] * epoch.in_batch_end + ["on_train_epoch_end"] * is_over
-        self._carrier.resume(skipped=skipped)
-        if not epoch.in_validation:
-            self._monitored = {key: as_tensor(*it) for key, it in epoch.monitored.items()}
-            self._is_validated = trainer.validating
-        elif not trainer.validating and (epoch.keys or epoch.monitored):
+        # Whether Lightning has moved on to the next epoch, without ending this one.
+        has_moved_on = _private.ended_epochs(trainer) > self._loaded_epoch_number
+        epoch_is_over = has_moved_on and not epoch.is_written
+        repeats_batch = not epoch_is_over and self._repeats_batch(epoch, next_batch)
+
+        values = self._values_for_this_rank(epoch, before_batch=repeats_batch)
+        self._restore_values(epoch, values, epoch_is_over=epoch_is_over)
+
+        skipped_hooks = []
+        if epoch.in_batch_end and not repeats_batch:
+            skipped_hooks.append("on_train_batch_end")
+        if epoch_is_over:
+            skipped_hooks.append("on_train_epoch_end")
+        self._carrier.resume(skipped=skipped_hooks)
+
+        if repeats_batch or not epoch.in_validation:  # no validation is lost
+            self._loaded_callback_metrics = {
+                key: as_tensor(value, is_double=is_double)
+                for key, (value, is_double) in epoch.monitored.items()
+            }
+            self._has_validated = trainer.validating
+            if not trainer.validating:
+                self._show_loaded_callback_metrics()
+        elif not trainer.validating and (epoch.names or epoch.monitored):
             run.reporter.warn_once(_LACKS_VALIDATION)
-            self._excuse_monitors()
-        if not trainer.validating:
-            self._show_monitored()
-        if is_over:  # Lightning has moved on to the next epoch, without ending this one
-            self._log_numbers()
+            self._relax_monitors()
+
+        if epoch_is_over:
+            self._log_old_sums()
             run.end_epoch()
-            run.write_training_epoch(epoch.step, self._loaded_at_epoch)
+            run.write_training_epoch(epoch.step, self._loaded_epoch_number)
             run.reset()
 
-    def _take_over(self, epoch: SavedEpoch, values: Values, is_over: bool) -> None:
+    def _repeats_batch(self, epoch: SavedEpoch, next_batch: int | None) -> bool:
+        """Return whether Lightning runs the batch again in which `epoch` was saved."""
+        if epoch.batch is None or epoch.batch <= _private.completed_batches(self._trainer):
+            return False
+        # After the last batch, only a training batch shows that Lightning runs it again.
+        return next_batch is not None or not _private.is_last_batch(self._trainer)
+
+    def _values_for_this_rank(self, epoch: SavedEpoch, *, before_batch: bool) -> SavedValues:
+        """Return this rank's saved values or, if the ranks have changed, its share of all."""
+        of_ranks = []
+        for rank in filter(None, epoch.ranks):
+            if before_batch and rank.before_batch:
+                of_ranks.append(rank.before_batch)
+            else:
+                of_ranks.append(rank.values)
+        lacks_rank = len(of_ranks) < len(epoch.ranks)
+        lacks_metric = any(None in values.metrics.values() for values in of_ranks)
+        self._lacks_values = lacks_rank or lacks_metric
+        if not lacks_rank and len(of_ranks) == self._trainer.world_size:
+            return of_ranks[int(self._trainer.global_rank)]
+
+        # The logbook shares out its sums. The first rank takes the rest, but only its own Metrics.
+        if any(values.metrics for values in of_ranks[1:]):
+            self._lacks_values = True
+        share = SavedValues(logbook=None, numbers=[], metrics={})
+        if states := [values.logbook for values in of_ranks if values.logbook]:
+            share.logbook = self._run.book.merge_states(states)
+        if self._trainer.is_global_zero and of_ranks:
+            share.numbers = [old_sum for values in of_ranks for old_sum in values.numbers]
+            share.metrics = of_ranks[0].metrics
+        return share
+
+    def _restore_values(
+        self, epoch: SavedEpoch, values: SavedValues, *, epoch_is_over: bool
+    ) -> None:
         """Load the saved values in place of those that the first hooks have logged again."""
         run = self._run
         run.book.abandon()
         notes = self._carrier.load(values.logbook, discard=True) if values.logbook else {}
         run.book.begin_epoch("train")
         run.held = notes.get("held", epoch.held_back)
-        run.monitored = {it.monitor for it in monitors_of(self._trainer)}
+        run.monitored = monitored_keys(self._trainer)
         run.epochs.pop("train", None)
-        run.epochs["train"].is_in_batches = not is_over
-        for key in epoch.keys:
-            run.keys.learn("train", key)
-            run.epochs["train"].unreduced[None][key.name] = key
-        self._numbers = values.numbers
+        run.epochs["train"].is_in_batches = not epoch_is_over
+        for logged in epoch.names:
+            run.names.learn("train", logged)
+            run.epochs["train"].unreduced[None][logged.name] = logged
+        self._old_sums = values.numbers
+
         self.metrics = MetricStates(run.module)
-        logged = tuple(f"{key.metric_attribute}." for key in epoch.keys)
+        logged_paths = tuple(f"{logged.metric_attribute}." for logged in epoch.names)
         for path, text in values.metrics.items():
             # The hook that would reset a Metric that is not logged is skipped with the epoch's end.
-            if not is_over or f"{path}.".startswith(logged):
+            if not epoch_is_over or f"{path}.".startswith(logged_paths):
                 self.metrics.load(path, text)
 
-    def _share_of(self, epoch: SavedEpoch, is_repeated: bool) -> Values:
-        """Each rank takes its own values. If the ranks are not those that saved, the first all."""
-        found = [(is_repeated and it.before_batch) or it.values for it in epoch.ranks if it]
-        self._lacks_values = len(found) < len(epoch.ranks)
-        self._lacks_values |= any(None in it.metrics.values() for it in found)
-        if len(found) == len(epoch.ranks) == self._trainer.world_size:
-            return found[int(self._trainer.global_rank)]
-        self._lacks_values |= any(it.metrics for it in found[1:])  # which cannot be merged
-        states = [it.logbook for it in found if it.logbook]
-        mine = found if self._trainer.is_global_zero else []
-        return Values(
-            logbook=self._run.book.merge_states(states) if states else None,
-            numbers=[number for it in mine for number in it.numbers],
-            metrics=mine[0].metrics if mine else {},
-        )
+    def _log_old_sums(self) -> None:
+        """Log the sums of an older format, now that this run's options for them are known."""
+        for key, value, weight in self._old_sums:
+            self._run.log_number(self._run.names.find("train", None, key), value, weight)
+        self._old_sums = []
+
+    # Following the run
+
+    def start_batch(self) -> None:
+        """Note the values from before a training batch, in case a resume runs it again."""
+        self._carrier.mark()
+        self.metrics.start_batch()
+        self._show_loaded_callback_metrics()
+        self._paused_epoch = None
+        self._has_validated = False
+
+    def end_batches(self) -> None:
+        """Complete a training epoch before it is reduced, and keep one that is cut short."""
+        trainer = self._trainer
+        self.restore()
+        self._show_loaded_callback_metrics()
+        is_stopping = trainer.should_stop or trainer.global_step == trainer.max_steps
+        if is_stopping and not _private.is_last_batch(trainer):
+            self._paused_epoch = self._save_epoch(_PATIENCE_SECONDS)
+            self._paused_epoch.is_written = True
+        self._log_old_sums()
+        if self._lacks_values and self._run.epochs["train"].unreduced[None]:
+            self._run.reporter.warn(_LACKS_VALUES)
+        self._lacks_values = False
+
+    def end_validation(self) -> None:
+        """Prepare the monitors, which are about to decide on a validation or a part of one."""
+        validation = self._run.epochs["val"]
+        if validation.is_partial:
+            self._relax_monitors()
+            is_missed = validation.results or self._relaxed_monitors
+            if is_missed and not self._has_validated:
+                self._run.reporter.warn_once(_LACKS_VALIDATION)
+        else:
+            self._make_monitors_strict()
+        self._has_validated = True
+
+    # Monitors
+
+    def _show_loaded_callback_metrics(self) -> None:
+        if self._loaded_callback_metrics:
+            _private.metric_dicts(self._trainer).callback.update(self._loaded_callback_metrics)
+            self._loaded_callback_metrics = {}
+
+    def _relax_monitors(self) -> None:
+        """Let monitors pass over their missing key, until a whole validation has run."""
+        _private.forget_validation(self._trainer)
+        for monitor in monitors_of(self._trainer):
+            if getattr(monitor, "strict", False):
+                monitor.strict = False
+                self._relaxed_monitors.append(monitor)
+
+    def _make_monitors_strict(self) -> None:
+        while self._relaxed_monitors:
+            self._relaxed_monitors.pop().strict = True

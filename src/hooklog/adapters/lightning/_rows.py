@@ -8,6 +8,7 @@ from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import flattened
 from hooklog.adapters.lightning._installed import ROOTS, package_of, torch
 from hooklog.integration import AdapterLogbook, Reporter
+from hooklog.sinks import TensorBoardSink
 
 Level = Literal["step", "epoch", "summary"]
 
@@ -23,18 +24,31 @@ class Rows:
 
     def __init__(self, module: Any, trainer: Any, reporter: Reporter) -> None:
         self._trainer = trainer
-        sinks, mode = module.hooklog_sinks, reporter.on_violation
-        self._book = new_logbook(module, sinks=sinks, on_violation=mode, alone=True)
-        self._feeds_sinks = bool(sinks) and _is_first_rank(module, trainer)
+        self._sinks = module.hooklog_sinks
+        # It only forwards, and treats a sink's errors as any logbook does.
+        self._book = new_logbook(
+            module, sinks=self._sinks, on_violation=reporter.on_violation, alone=True
+        )
+        self._feeds_sinks = bool(self._sinks) and _is_first_rank(module, trainer)
         stock = package_of(type(module)).callbacks  # type: ignore[union-attr]
-        finders = stock.LearningRateFinder, stock.BatchSizeFinder
-        self._finders = [it for it in getattr(trainer, "callbacks", ()) if isinstance(it, finders)]
-        self._last_batches: dict[str, int] = {}
+        self._finders = [
+            callback
+            for callback in getattr(trainer, "callbacks", ())
+            if isinstance(callback, stock.LearningRateFinder | stock.BatchSizeFinder)
+        ]
+        self._last_batches: dict[str, int] = {}  # by the stage of an evaluation
 
     @property
     def is_trial(self) -> bool:
         """Whether a finder is making trial runs, for which it takes all callbacks off."""
         return any(finder not in self._trainer.callbacks for finder in self._finders)
+
+    def note_resume(self) -> None:
+        """Let TensorBoard go on with its curves, since Lightning has loaded a checkpoint."""
+        if _private.logger_step(self._trainer) > 0:
+            for sink in self._sinks:
+                if isinstance(sink, TensorBoardSink):
+                    sink._expect_resume()
 
     def write(
         self,
@@ -53,7 +67,7 @@ class Rows:
         trainer = self._trainer
         values = {key: float(value) for key, value in flattened(row.items())}
         if trainer is None:
-            self._book.forward(Record(level, "train", 0, 0, 0, values))
+            self._book.forward(Record(level, "train", step=0, stage_step=0, epoch=0, values=values))
             return
         stage = stage or _private.stage_of(trainer)
         if batch is not None:
@@ -63,25 +77,24 @@ class Rows:
         step = _private.logger_step(trainer) if step is None else step
         epoch = trainer.current_epoch if epoch is None else epoch
         stage_step = step if stage == "train" else self._last_batches.get(stage, 0)
-        self._deliver(Record(level, stage, step, stage_step, epoch, values), batch)
 
-    def _deliver(self, record: Record, batch: int | None) -> None:
-        """As in Lightning, a value named `step` sets the axis, and other rows name their epoch."""
-        row = dict(record.values)
-        if batch is None and "step" in row:
-            step = int(row.pop("step"))
-            record = record._replace(step=step, values=dict(row))
+        # As in Lightning, a value named `step` sets the axis, and other rows name their epoch.
+        for_loggers = dict(values)
+        if batch is None and "step" in values:
+            step = int(values.pop("step"))
+            del for_loggers["step"]
         elif batch is None:
-            row.setdefault("epoch", record.epoch)
-        for logger in self._trainer.loggers:
-            logger.log_metrics(metrics=row, step=record.step if batch is None else batch)
+            for_loggers.setdefault("epoch", epoch)
+        logger_step = step if batch is None else batch
+        for logger in trainer.loggers:
+            logger.log_metrics(metrics=for_loggers, step=logger_step)
             logger.save()
         if self._feeds_sinks and not self.is_trial:
-            self._book.forward(record)
+            self._book.forward(Record(level, stage, step, stage_step, epoch, values))
 
 
 def new_logbook(module: Any, **options: Any) -> AdapterLogbook:
-    """A call has had its verdict before it reaches this logbook, so its rules allow all."""
+    """Return a logbook whose rules allow all, since the gate has judged each call before."""
     hooks = _private.native_table(package_of(type(module)))  # type: ignore[arg-type]
     rules = Registry(dict.fromkeys(hooks, Rule.step_default()))
     options.setdefault("publish", lambda record: None)

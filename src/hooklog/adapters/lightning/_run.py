@@ -1,4 +1,13 @@
-"""One `fit`, `validate`, `test` or `predict`, followed by one logbook."""
+"""One `fit`, `validate`, `test` or `predict`, followed by one logbook.
+
+Lightning's loops tell their logger connector where they stand, and `_private.Connector` tells the
+`Run`. That begins and ends the logbook's steps and epochs. The logbook reduces the values and gives
+them back to `Run._publish`, from where they go to the loggers (`Rows`) and to the trainer's dicts
+(`TrainerMetrics`).
+
+Each of several evaluation loaders has an epoch of its own in the logbook, such as `val/0`, inside
+the epoch of its stage.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -9,10 +18,15 @@ from hooklog import InvalidLogError, Levels, Record
 from hooklog.adapters.lightning import _batches, _private
 from hooklog.adapters.lightning._call import Call
 from hooklog.adapters.lightning._installed import torch
-from hooklog.adapters.lightning._keys import LoggedKey, LoggedKeys, place_of
+from hooklog.adapters.lightning._keys import (
+    LoggedName,
+    LoggedNames,
+    logbook_stage,
+    stage_and_loader,
+)
 from hooklog.adapters.lightning._resume import Resume
 from hooklog.adapters.lightning._rows import Rows, new_logbook
-from hooklog.adapters.lightning._shown import Shown, monitors_of
+from hooklog.adapters.lightning._shown import TrainerMetrics, monitored_keys
 from hooklog.integration import Reporter
 
 _EPOCH_END_HOOKS = ("on_train_epoch_end", "on_validation_epoch_end", "on_test_epoch_end")
@@ -20,7 +34,7 @@ _EVALUATION_START_HOOKS = ("on_validation_start", "on_test_start")
 WATCHED_HOOKS = ("on_train_batch_end", "on_train_end", *_EVALUATION_START_HOOKS, *_EPOCH_END_HOOKS)
 
 
-class Epoch:
+class StageEpoch:
     """What a stage has logged since Lightning last reset it. The numbers are in the logbook.
 
     Attributes:
@@ -37,7 +51,7 @@ class Epoch:
         self.is_in_batches = False
         self.is_partial = False
         self.ended_loaders = 0
-        self.unreduced: defaultdict[int | None, dict[str, LoggedKey]] = defaultdict(dict)
+        self.unreduced: defaultdict[int | None, dict[str, LoggedName]] = defaultdict(dict)
         self.metrics: dict[tuple[str, int | None], Any] = {}
         self.results: dict[int | None, Mapping[str, float]] = {}
         self.written: set[str] = set()
@@ -45,9 +59,6 @@ class Epoch:
 
 class Run:
     """Translates where Lightning's loops stand into the steps and epochs of a logbook.
-
-    Each of several evaluation loaders has an epoch of its own there, such as `val/0`, inside the
-    epoch of its stage.
 
     Args:
         module: The LightningModule.
@@ -65,8 +76,11 @@ class Run:
         resume: What carries a fit through its checkpoints.
     """
 
-    def __init__(self, module: Any, trainer: Any, reporter: Reporter, reduces: bool) -> None:
-        self.module, self.trainer, self.reporter, self.reduces = module, trainer, reporter, reduces
+    def __init__(self, module: Any, trainer: Any, reporter: Reporter, *, reduces: bool) -> None:
+        self.module = module
+        self.trainer = trainer
+        self.reporter = reporter
+        self.reduces = reduces
         self.is_distributed: bool = reduces and trainer.world_size > 1
         self.book = new_logbook(
             module,
@@ -75,106 +89,99 @@ class Run:
             group=module.hooklog_group,
             alone=not self.is_distributed,
         )
-        self.keys = LoggedKeys(reporter, self.is_distributed)
-        self.rows, self.shown = Rows(module, trainer, reporter), Shown(self)
-        self.epochs: defaultdict[str, Epoch] = defaultdict(Epoch)
+        self.names = LoggedNames(reporter, is_distributed=self.is_distributed)
+        self.rows = Rows(module, trainer, reporter)
+        self.shown = TrainerMetrics(self)
+        self.epochs: defaultdict[str, StageEpoch] = defaultdict(StageEpoch)
         self.batch: _batches.Batch | None = None
         self.loader: int | None = None
         self.batch_counts: dict[str, int] = {}
         self.held: dict[str, tuple[int, float]] = {}
-        self._due: deque[int] = deque()  # steps whose records may yet be on their way
+        self._due_steps: deque[int] = deque()  # their records may yet be on their way
         self.monitored: set[str] = set()
+        self._has_new_name = False
         self.resume = Resume(self) if reduces and trainer.state.fn == "fit" else None
-        self._has_new_key = False
 
     @property
     def stage(self) -> str:
         return _private.stage_of(self.trainer)
 
     @property
-    def epoch(self) -> Epoch:
+    def epoch(self) -> StageEpoch:
         return self.epochs[self.stage]
 
     # Calls
 
-    def check(self, call: Call, stage: str, levels: Levels) -> tuple[LoggedKey, float]:
+    def check(self, call: Call, stage: str, levels: Levels) -> tuple[LoggedName, float]:
         """Return how a call that the rules allow is logged, and its weight; or raise."""
-        key, weight = self.keys.check(call, stage, self.loader, levels), call.batch_size()
-        if weight is None:
-            needs_size = key.on_epoch and key.reduce_fx == "mean" and not key.metric_attribute
-            weight = self.batch.size(key.name, self.reporter) if needs_size and self.batch else 1
-        return key, weight
+        logged = self.names.check(call, stage, self.loader, levels)
+        given_size = call.batch_size()
+        if given_size is not None:
+            return logged, given_size
+        is_epoch_mean = logged.on_epoch and logged.reduce_fx == "mean"
+        if is_epoch_mean and self.batch and not logged.metric_attribute:
+            return logged, self.batch.size(logged.name, self.reporter)
+        return logged, 1
 
     def log(self, call: Call, levels: Levels) -> None:
         """Log a call that the rules allow."""
-        stage, value = self.stage, call.value
-        key, weight = self.check(call, stage, levels)
+        stage = _private.stage_of(self.trainer)
+        logged, weight = self.check(call, stage, levels)
         if self.batch is None:
-            self.enter()
-        if key.metric_attribute:
-            self._log_metric(key, value, weight)
+            self._open_logbook_epoch()
+        if logged.metric_attribute:
+            self._log_metric(logged, call.value, weight)
         else:
-            self.add(key, value, weight)
-            self.shown.note(key, value, weight)
-        if key not in self.keys.own:
-            self.keys.add(stage, key)
-            self._has_new_key = True
-        if key.on_epoch:
-            self.epochs[stage].unreduced[key.loader][key.name] = key
+            self.log_number(logged, call.value, weight)
+            self.shown.note(logged, call.value, weight)
+        if logged not in self.names.on_this_rank:
+            self.names.add(stage, logged)
+            self._has_new_name = True
+        if logged.on_epoch:
+            self.epochs[stage].unreduced[logged.loader][logged.name] = logged
 
-    def _log_metric(self, key: LoggedKey, metric: Any, weight: float) -> None:
-        """Its step value is what it returned for the batch. Its epoch value is computed later."""
-        self.epoch.metrics[key.name, key.loader] = metric
-        if key.on_step and (value := _private.batch_value(metric)) is not None:
-            self.add(key._replace(name=key.key("step"), on_epoch=False), value, weight)
-            self.shown.note(key, value, weight)
+    def _log_metric(self, logged: LoggedName, metric: Any, weight: float) -> None:
+        """Log what a Metric returned for the batch, and keep it for the epoch's end."""
+        self.epoch.metrics[logged.name, logged.loader] = metric
+        batch_value = _private.batch_value(metric)
+        if logged.on_step and batch_value is not None:
+            step_only = logged._replace(name=logged.step_key, on_epoch=False)
+            self.log_number(step_only, batch_value, weight)
+            self.shown.note(logged, batch_value, weight)
         elif self.is_distributed and not self.batch:  # a read would give the last epoch's value
-            _private.shown_metrics(self.trainer)[0].pop(key.name + key.suffix, None)
+            _private.metric_dicts(self.trainer).callback.pop(logged.name + logged.suffix, None)
 
-    def add(self, key: LoggedKey, value: Any, weight: float = 1) -> None:
+    def log_number(self, logged: LoggedName, value: Any, weight: float = 1) -> None:
         """Give the logbook a number."""
         self.book.log(
-            key.name,
+            logged.name,
             value,
-            on_step=key.on_step,
-            on_epoch=key.on_epoch,
-            reduce=key.reduce_fx,
+            on_step=logged.on_step,
+            on_epoch=logged.on_epoch,
+            reduce=logged.reduce_fx,
             weight=weight,
-            hook=key.hook,
-            sync=key.sync_dist is not False,
+            hook=logged.hook,
+            sync=logged.sync_dist is not False,
         )
 
-    def enter(self) -> None:
-        """See to it that the logbook's open epoch is that of the running stage and loader."""
-        stage, book = self.stage, self.book
-        name = stage if self.loader is None else f"{stage}/{self.loader}"
-        if book.depth and book.stage == name:
-            return
-        if stage == "train":
-            book.abandon()  # an evaluation whose exception a finder has caught
-            self.shown.forget_steps()
-        elif self.resume and not self.trainer.sanity_checking:
-            self.resume.go_on()
-        self.shown.update_steps()
-        self.shown.early.end_round()
-        self.monitored = {it.monitor for it in monitors_of(self.trainer)}
-        book.begin_epoch(name, training=stage == "train")
+    # Hooks
 
     def on_hook(self, hook: str) -> None:
         """Prepare for a hook of `WATCHED_HOOKS`, which fires for the callbacks and the module."""
         if hook in _EPOCH_END_HOOKS:
-            self._reduce()
+            self._reduce_epoch()
         elif hook in _EVALUATION_START_HOOKS:
-            self._tell_of_repeats()
-            self.enter()
+            if self.is_distributed:
+                self._warn_of_repeated_samples()
+            self._open_logbook_epoch()
         elif hook == "on_train_end" and self.resume:
-            self.resume.go_on()
+            self.resume.restore()
         elif hook == "on_train_batch_end" and self.batch and not self.batch.is_ending:
             self.batch.is_ending = True
-            self.shown.share()
+            self.shown.share_step()
 
-    def _tell_of_repeats(self) -> None:
-        loaders = _batches.loaders_of(self.trainer, self.stage) if self.is_distributed else []
+    def _warn_of_repeated_samples(self) -> None:
+        loaders = _batches.loaders_of(self.trainer, self.stage)
         for loader, limit in zip(loaders, _batches.evaluation_lengths(self.trainer), strict=False):
             # The repeats come last, so a shortened evaluation has none.
             if _batches.has_length(loader) and limit >= len(loader):
@@ -183,35 +190,36 @@ class Run:
     # Batches
 
     def start_batch(self, content: Any, loader: int | None) -> None:
-        is_first = loader != self.loader or not self.epoch.is_in_batches
-        declared_size = self._start_batches(loader) if is_first else None
-        self.enter()
+        """Begin a batch and, with the first, the batches of its epoch or loader."""
+        training_resume = self.resume if self.stage == "train" else None
+        declared_size = None
+        if loader != self.loader or not self.epoch.is_in_batches:
+            number = _private.batch_number(self.trainer)  # over 1 after a resume or a loader
+            if training_resume:
+                training_resume.restore(next_batch=number)
+            if loader is not None:
+                self._end_loaders_before(loader)
+            self.loader = loader
+            self._open_logbook_epoch()
+            self.epoch.is_in_batches = True
+            if number == 1:
+                declared_size = _batches.declared_size(self.trainer, self.stage, loader)
+                if loader in (None, 0):
+                    self.epoch.is_partial = False
+        else:
+            self._open_logbook_epoch()
         self.batch = _batches.Batch(content, declared_size)
-        if self.resume and self.stage == "train":
-            self.resume.start_batch()
-
-    def _start_batches(self, loader: int | None) -> int | None:
-        """Begin an epoch's or a loader's batches. Return the size that the first should have."""
-        number = _private.batch_number(self.trainer)
-        if self.resume and self.stage == "train":
-            self.resume.go_on(number)
-        if loader is not None:
-            self._end_loaders_before(loader)
-        self.loader = loader
-        self.enter()
-        self.epoch.is_in_batches = True
-        if number != 1:  # the run has resumed, or this is a later loader
-            return None
-        self.epoch.is_partial &= bool(loader)
-        return _batches.declared_size(self.trainer, self.stage, loader)
+        if training_resume:
+            training_resume.start_batch()
 
     def end_batch(self) -> None:
+        """End a batch. In an evaluation, that ends a step too."""
         self.batch = None
-        if self._has_new_key:  # preflight and the dry run look at the keys, without a read
-            self._has_new_key = False
+        if self._has_new_name:  # preflight and the dry run look at the keys, without a read
+            self._has_new_name = False
             self.shown.update_steps(wait=False)
         if self.stage == "train":
-            self.shown.share()
+            self.shown.share_step()
             if self.resume:
                 self.resume.metrics.note_updates()
             return
@@ -220,123 +228,167 @@ class Run:
         if not (self.trainer.sanity_checking or self.rows.is_trial):
             self.batch_counts[str(self.loader)] = step + 1
 
-    def end_training_step(self, is_due: bool) -> None:
+    def end_training_step(self, *, is_row_due: bool) -> None:
+        """End an optimizer step, whose record then comes to `_publish`."""
         step = _private.logger_step(self.trainer)
-        if is_due:
-            self._due.append(step)
+        if is_row_due:
+            self._due_steps.append(step)
         # Not end_step(step), which warns of a number that comes again, as after a finder's trials.
         self.book.move_to(step=step)
         self.book.end_step()
 
-    def _write_due(self, last_step: float) -> None:
-        """For each row due by `last_step`, write each key's latest value at its own step."""
-        while self._due and self._due[0] <= last_step:
-            self._due.popleft()
-            rows: defaultdict[int, dict[str, float]] = defaultdict(dict)
-            for key, (step, value) in self.keys.row("train", None, self.held).items():
-                rows[step][key] = value
-            self.held = {}
-            for step in sorted(rows):
-                self.rows.write("step", rows[step], step=step, stage="train")
-
     # Epochs
 
+    def _open_logbook_epoch(self) -> None:
+        """See to it that the logbook's open epoch is that of the running stage and loader."""
+        stage = self.stage
+        name = logbook_stage(stage, self.loader)
+        if self.book.depth and self.book.stage == name:
+            return
+        if stage == "train":
+            self.book.abandon()  # an evaluation whose exception a finder has caught
+            self.shown.forget_steps()
+        elif self.resume and not self.trainer.sanity_checking:
+            self.resume.restore()
+        self.shown.update_steps()
+        self.shown.early.end_round()
+        self.monitored = monitored_keys(self.trainer)
+        self.book.begin_epoch(name, training=stage == "train")
+
     def end_batches(self) -> None:
-        """The last batch of a training epoch, or of an evaluation loader, is over."""
+        """Reduce a training epoch, or end an evaluation loader, after its last batch."""
         self.batch = None
         if self.resume and self.stage == "train":
             self.resume.end_batches()
         self.epoch.is_in_batches = False
         if self.stage == "train":
-            self._reduce()
+            self._reduce_epoch()
         elif self.loader is not None:
             self._end_loaders_before(self.loader + 1)
 
     def end_loaders(self) -> None:
-        """All loaders of an evaluation are over, and its last hooks follow."""
-        if (count := len(_batches.evaluation_lengths(self.trainer))) > 1:
+        """Reduce an evaluation after its last loader. Its last hooks follow."""
+        count = len(_batches.evaluation_lengths(self.trainer))
+        if count > 1:
             self._end_loaders_before(count)
         self.loader = None
-        self._reduce()
+        self._reduce_epoch()
 
     def _end_loaders_before(self, index: int) -> None:
-        """A loader that gave this rank no batch has an epoch too: others may have had some."""
-        epoch, running = self.epoch, self.loader
-        for self.loader in range(epoch.ended_loaders, index):
-            self._reduce()
+        """End the loaders' epochs, also where this rank had no batch: others may have had some."""
+        epoch = self.epoch
+        running_loader = self.loader
+        while epoch.ended_loaders < index:
+            self.loader = epoch.ended_loaders
+            self._reduce_epoch()
             self.book.end_epoch()
-        epoch.ended_loaders, self.loader = max(epoch.ended_loaders, index), running
+            epoch.ended_loaders += 1
+        self.loader = running_loader
 
     def end_epoch(self) -> None:
-        self._reduce()
-        if self.book.pending("step"):  # Lightning never finished that step, so no row is due
-            self.end_training_step(is_due=False)
+        """End the epoch of the running stage, after its last hook that may log."""
+        self._reduce_epoch()
+        if self.book.pending("step"):  # Lightning never finished that step
+            self.end_training_step(is_row_due=False)
         self.book.end_epoch()
         if self.stage == "train":
-            self._write_due(math.inf)
+            self._write_due_rows()
             self.held.clear()
         elif self.resume and not self.trainer.sanity_checking:
             self.resume.end_validation()
 
-    def evaluation_row(self) -> dict[str, float]:
-        """The reduced values that the loggers get, for an evaluation and its latest loader."""
-        if self.trainer.sanity_checking or self.epoch.is_partial:
-            return {}
-        return self.keys.row(self.stage, self.loader, self.epoch.results.get(self.loader, {}))
-
-    def write_training_epoch(self, step: int, number: int | None = None) -> None:
-        """Write those of the training epoch's reduced values that have not been written."""
-        epoch = self.epochs["train"]
-        results = epoch.results.get(None, {})
-        if new := {key: value for key, value in results.items() if key not in epoch.written}:
-            epoch.written.update(new)
-            self._write_due(math.inf)
-            row = self.keys.row("train", None, new)
-            self.rows.write("epoch", row, stage="train", step=step, epoch=number)
-
     def reset(self) -> None:
-        for metric in self.epochs.pop(self.stage, Epoch()).metrics.values():
+        """Forget the running stage's epoch, and reset its Metrics."""
+        for metric in self.epochs.pop(self.stage, StageEpoch()).metrics.values():
             metric.reset()
 
-    def own_epoch_values(self) -> dict[str, float]:
-        """This rank's values of the keys logged since the last reduction, outside the batches."""
-        keys = self.epoch.unreduced[None]
-        if self.epoch.is_in_batches or not keys or self.book.stage != self.stage:
+    def unreduced_values(self) -> dict[str, float]:
+        """Return this rank's epoch values that were logged outside the batches, and not reduced."""
+        names = self.epoch.unreduced[None]
+        if self.epoch.is_in_batches or not names or self.book.stage != self.stage:
             return {}
         if not self.is_distributed:  # a Metric may wait for the other ranks
-            self._compute_metrics(keys)
-        wanted = {it.key("epoch") for it in keys.values()}
-        return {key: value for key, value in self.book.pending("epoch").items() if key in wanted}
+            self._compute_metrics(names)
+        keys = {logged.epoch_key for logged in names.values()}
+        return {key: value for key, value in self.book.pending("epoch").items() if key in keys}
 
-    def _reduce(self) -> None:
+    def _reduce_epoch(self) -> None:
         """Reduce the epoch so far over the ranks, and show it. All ranks come here."""
-        self.enter()
+        self._open_logbook_epoch()
         self.shown.update_steps()
         self.shown.early.end_round()
-        keys = self.epoch.unreduced.pop(self.loader, {})
-        for theirs in self.book.gather(keys) if self.is_distributed else ():
-            for name, fields in theirs.items():
-                self.keys.learn(self.stage, keys.setdefault(name, LoggedKey(*fields)))
+        names = self.epoch.unreduced.pop(self.loader, {})
+        if self.is_distributed:
+            for names_of_rank in self.book.gather(names):
+                for name, fields in names_of_rank.items():
+                    self.names.learn(self.stage, names.setdefault(name, LoggedName(*fields)))
         # Lightning never computes what the sanity check logged for one of several loaders.
-        if keys and not (self.trainer.sanity_checking and self.loader is not None):
-            self._compute_metrics(keys)
+        if names and not (self.trainer.sanity_checking and self.loader is not None):
+            self._compute_metrics(names)
             self.book.flush(keep=True)
             self.shown.show("epoch", self.epoch.results.get(self.loader, {}))
 
-    def _compute_metrics(self, keys: dict[str, LoggedKey]) -> None:
-        """A Metric syncs itself, so each rank computes those of all ranks, in one order."""
+    def _compute_metrics(self, names: dict[str, LoggedName]) -> None:
+        """Log the Metrics' epoch values. Each syncs itself, so all ranks take one order."""
         metrics = self.epoch.metrics
-        for name, key in sorted(keys.items()):
-            if key.metric_attribute is None:
+        for name, logged in sorted(names.items()):
+            if logged.metric_attribute is None:
                 continue
-            if (name, key.loader) not in metrics:
-                metrics[name, key.loader] = self.module.get_submodule(key.metric_attribute)
-            value = metrics[name, key.loader].compute()
+            if (name, logged.loader) not in metrics:  # only another rank has logged it
+                metrics[name, logged.loader] = self.module.get_submodule(logged.metric_attribute)
+            value = metrics[name, logged.loader].compute()
             if not torch.is_tensor(value):
                 problem = f"its compute() returned a {type(value).__name__}.\nReturn one tensor."
                 raise InvalidLogError(name, "value", problem)
-            as_number = key._replace(on_step=False, reduce_fx="last", sync_dist=False)
-            self.add(as_number._replace(name=key.key("epoch")), value)
+            as_number = logged._replace(
+                name=logged.epoch_key, on_step=False, reduce_fx="last", sync_dist=False
+            )
+            self.log_number(as_number, value)
+
+    # Rows
+
+    def _publish(self, record: Record) -> None:
+        """Take a reduced record from the logbook: write it, or keep it until Lightning would."""
+        stage, loader = stage_and_loader(record.stage)
+        if record.level == "epoch":
+            self.epochs[stage].results[loader] = record.values
+        elif record.level == "summary":
+            self.rows.write("summary", record.values)
+        elif stage == "train":
+            self._write_due_rows(up_to=record.step - 1)
+            self.held |= {key: (record.step, value) for key, value in record.values.items()}
+            self._write_due_rows(up_to=record.step)
+        elif not self.trainer.sanity_checking:
+            row = self.names.row(stage, loader, record.values)
+            self.rows.write("step", row, stage=stage, batch=record.step)
+
+    def _write_due_rows(self, up_to: float = math.inf) -> None:
+        """If a row was due by step `up_to`, write each held value at its own step."""
+        while self._due_steps and self._due_steps[0] <= up_to:
+            self._due_steps.popleft()
+            rows: defaultdict[int, dict[str, float]] = defaultdict(dict)
+            for key, (step, value) in self.names.row("train", None, self.held).items():
+                rows[step][key] = value
+            self.held = {}
+            for step in sorted(rows):
+                self.rows.write("step", rows[step], step=step, stage="train")
+
+    def write_training_epoch(self, step: int, epoch_number: int | None = None) -> None:
+        """Write those of the training epoch's reduced values that have not been written."""
+        epoch = self.epochs["train"]
+        results = epoch.results.get(None, {})
+        unwritten = {key: value for key, value in results.items() if key not in epoch.written}
+        if unwritten:
+            epoch.written.update(unwritten)
+            self._write_due_rows()
+            row = self.names.row("train", None, unwritten)
+            self.rows.write("epoch", row, stage="train", step=step, epoch=epoch_number)
+
+    def evaluation_row(self) -> dict[str, float]:
+        """Return the reduced values that the loggers get, for an evaluation's latest loader."""
+        if self.trainer.sanity_checking or self.epoch.is_partial:
+            return {}
+        return self.names.row(self.stage, self.loader, self.epoch.results.get(self.loader, {}))
 
     # The run
 
@@ -344,28 +396,15 @@ class Run:
         """Forget all that is under way, since Lightning has loaded another state."""
         self.book.abandon()
         self.epochs.clear()
-        self._due.clear()
+        self._due_steps.clear()
         self.held.clear()
         self.shown.forget_steps()
-        self.batch = self.loader = None
+        self.batch = None
+        self.loader = None
 
     def close(self) -> None:
-        """The loops are over, or an exception has left them."""
+        """Write the last rows, when the loops are over or an exception has left them."""
         self.shown.update_steps(wait=False)
         self.book.abandon()
-        self._write_due(math.inf)
+        self._write_due_rows()
         self.book.close()
-
-    def _publish(self, record: Record) -> None:
-        stage, loader = place_of(record.stage)
-        if record.level == "epoch":
-            self.epochs[stage].results[loader] = record.values
-        elif record.level == "summary":
-            self.rows.write("summary", record.values)
-        elif stage == "train":
-            self._write_due(record.step - 1)
-            self.held |= {key: (record.step, value) for key, value in record.values.items()}
-            self._write_due(record.step)
-        elif not self.trainer.sanity_checking:
-            row = self.keys.row(stage, loader, record.values)
-            self.rows.write("step", row, stage=stage, batch=record.step)

@@ -1,40 +1,48 @@
 """The state that a checkpoint holds, as one JSON string, so that it loads without hooklog."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
 from hooklog import LogbookStateError
-from hooklog.adapters.lightning._keys import LoggedKey
+from hooklog.adapters.lightning._keys import LoggedName
 from hooklog.adapters.lightning._private import STATE_KEY
 
 FORMAT = 3
 
 
-class Values(BaseModel, defer_build=True):
+class OldSum(NamedTuple):
+    """An epoch key's value so far, as formats 1 and 2 held it."""
+
+    key: str
+    value: float
+    weight: float
+
+
+class SavedValues(BaseModel, defer_build=True):
     """One rank's share of an unfinished training epoch.
 
     Attributes:
         logbook: What the carrier saved.
-        numbers: Epoch keys with a value and a weight, which formats 1 and 2 held in its place.
+        numbers: What formats 1 and 2 held in its place.
         metrics: The state of each Metric, by its path in the module.
     """
 
     logbook: dict[str, Any] | None
-    numbers: list[tuple[str, float, float]]
+    numbers: list[OldSum]
     metrics: dict[str, str | None]
 
 
 class SavedRank(BaseModel, defer_build=True):
-    """The series with an epoch value, and the values with the running batch and without it.
+    """The names with an epoch value, and the values with the running batch and without it.
 
     Whether a resumed run repeats that batch depends on Lightning's version and on the hook.
     """
 
-    series: list[LoggedKey]
-    values: Values
-    before_batch: Values | None
+    series: list[LoggedName]
+    values: SavedValues
+    before_batch: SavedValues | None
 
 
 class SavedEpoch(BaseModel, defer_build=True):
@@ -61,13 +69,13 @@ class SavedEpoch(BaseModel, defer_build=True):
     held_back: dict[str, tuple[int, float]] = Field(default={}, exclude=True)
 
     @property
-    def keys(self) -> list[LoggedKey]:
+    def names(self) -> list[LoggedName]:
         """The names that have an epoch value on some rank."""
-        return [key for rank in self.ranks if rank for key in rank.series]
+        return [logged for rank in self.ranks if rank for logged in rank.series]
 
 
 class Saved(BaseModel, defer_build=True):
-    """`val_steps` has the next step of each validation loader's own axis."""
+    """The whole state. `val_steps` has the next step of each validation loader's own axis."""
 
     format: int = FORMAT
     val_steps: dict[str, int]
@@ -98,7 +106,8 @@ def parse(text: str) -> Saved:
 
 def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     """Return a state of format 1 or 2 in the present one."""
-    epoch, steps = old["epoch"], old["val_steps"][1]
+    epoch = old["epoch"]
+    _, steps = old["val_steps"]
     if epoch is None:
         return {"val_steps": steps, "epoch": None}
     if old["format"] == 1:
@@ -117,53 +126,69 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _upgrade_metrics(rank: dict[str, Any]) -> None:
-    """Format 1 held only the logged Metrics, each beside its series."""
+    """Bring a rank to format 2. Format 1 held only the logged Metrics, each beside its name."""
     logged = rank["metrics"]
     rank.update(batch=None, logged_metrics=[fields for fields, _ in logged], metrics={})
     for fields, parts in logged:
-        attribute = _upgraded_series(fields).metric_attribute
+        attribute = _upgraded_name(fields).metric_attribute
         for path, part in parts.items():
             rank["metrics"][f"{attribute}.{path}".rstrip(".")] = json.dumps(part)
 
 
-def _upgraded_rank(rank: dict[str, Any], running: int | None) -> SavedRank:
-    """Those formats cannot tell `sync_dist=False` from none, so their sums become numbers.
+def _upgraded_rank(rank: dict[str, Any], running_batch: int | None) -> SavedRank:
+    """Return a rank of format 2 in the present one.
 
-    The resumed run logs these with the options that its own calls have.
+    That format cannot tell `sync_dist=False` from none, so its sums do not go into a logbook's
+    state. The resumed run logs them with the options that its own calls have.
     """
-    numbers, of_batch = _numbers_in(rank["sums"]["logbook"]), []
-    series = [_upgraded_series(it) for it in rank["sums"]["series"] + rank["logged_metrics"]]
+    names = [_upgraded_name(fields) for fields in rank["sums"]["series"] + rank["logged_metrics"]]
+    before_batch = _sums_in(rank["sums"]["logbook"])
+    of_batch = []
     for fields, value, weight, batch in rank["entries"]:
-        key = _upgraded_series(fields)
-        if not key.on_epoch or key.metric_attribute:
+        logged = _upgraded_name(fields)
+        if not logged.on_epoch or logged.metric_attribute:
             continue
-        series.append(key)
-        if running and batch == running:
-            of_batch.append((key.key("epoch"), value, weight))
+        names.append(logged)
+        if running_batch and batch == running_batch:
+            of_batch.append(OldSum(logged.epoch_key, value, weight))
         else:
-            numbers.append((key.key("epoch"), value, weight))
-    earlier = rank["metrics_before_batch"] if rank["batch"] else rank["metrics"]
+            before_batch.append(OldSum(logged.epoch_key, value, weight))
+    earlier_metrics = rank["metrics_before_batch"] if rank["batch"] else rank["metrics"]
     return SavedRank(
-        series=series,
-        values=Values(logbook=None, numbers=numbers + of_batch, metrics=rank["metrics"]),
-        before_batch=Values(logbook=None, numbers=numbers, metrics=earlier),
+        series=names,
+        values=SavedValues(logbook=None, numbers=before_batch + of_batch, metrics=rank["metrics"]),
+        before_batch=SavedValues(logbook=None, numbers=before_batch, metrics=earlier_metrics),
     )
 
 
-def _numbers_in(logbook: dict[str, Any]) -> list[tuple[str, float, float]]:
-    """Return each sum of an old logbook's training epoch as a key, a value and a weight."""
+def _sums_in(logbook: dict[str, Any]) -> list[OldSum]:
+    """Return the sums of an old logbook's training epoch."""
     if logbook["format"] == 2:
         logbook = json.loads(logbook["readings"])
-    numbers = []
+    sums = []
     for spec, (total, weight, other, _) in logbook["stages"]["train"]["epochs"][0]["epoch"]:
-        name, reduction = spec[0], spec[4]
+        key, _, _, _, reduction, *_ = spec
         weight = float.fromhex(weight) if reduction == "mean" else 1
-        numbers.append((name, float(other) or float.fromhex(total) / (weight or 1), weight))
-    return numbers
+        # `other` is a value that is no finite sum, such as a maximum or NaN.
+        value = float(other) or float.fromhex(total) / (weight or 1)
+        sums.append(OldSum(key, value, weight))
+    return sums
 
 
-def _upgraded_series(fields: list[Any]) -> LoggedKey:
-    hook, _, name, _, _, settings, is_double = fields
-    *shared, _, rank_zero_only, _, add_index, attribute = settings
-    sync_dist = False if rank_zero_only else None
-    return LoggedKey(name, hook, *shared, sync_dist, add_index, None, attribute, is_double)  # type: ignore[call-arg]
+def _upgraded_name(fields: list[Any]) -> LoggedName:
+    """Return a name that format 1 or 2 has saved."""
+    hook, _, name, _, _, options, is_double = fields
+    on_step, on_epoch, reduce_fx, prog_bar, logger, _, rank_zero_only, _, add_index, path = options
+    return LoggedName(
+        name,
+        hook,
+        on_step,
+        on_epoch,
+        reduce_fx,
+        prog_bar,
+        logger,
+        sync_dist=False if rank_zero_only else None,
+        add_dataloader_idx=add_index,
+        metric_attribute=path,
+        is_double=is_double,
+    )
