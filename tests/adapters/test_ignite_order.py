@@ -271,3 +271,20 @@ def test_a_handler_that_fires_an_epochs_end_skips_no_logger_of_its_own_event():
     with pytest.warns(match="entered twice"):
         engine.run([0])
     assert board.points == {"completed/score": [(1, 1)]}
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_a_monitor_sees_the_window_so_far_wherever_it_is_and_loggers_see_whole_ones(is_first):
+    def score(engine):
+        scores.append(engine.state.metrics["n"])
+        return scores[-1]
+
+    scores, engine, board = [], Engine(lambda *_: None), Board()
+    book = attach(engine, window=2)
+    board.watch(engine, Events.ITERATION_COMPLETED)
+    handlers = [EarlyStopping(9, score, engine), lambda: book.log("n", engine.state.iteration)]
+    for handler in handlers if is_first else reversed(handlers):
+        engine.add_event_handler(Events.ITERATION_COMPLETED, handler)
+    engine.run(range(5))
+    assert scores == [1, 1.5, 3, 3.5, 5]
+    assert board.points == {"iteration/n": [(2, 1.5), (4, 3.5), (5, 5)]}

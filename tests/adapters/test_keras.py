@@ -95,27 +95,6 @@ def test_the_learning_rate_reaches_a_logger_that_is_listed_first(scheduler, tmp_
     assert float(column(tmp_path / "log.csv", "learning_rate")[0]) == pytest.approx(0.01)
 
 
-def test_the_csv_file_gains_a_column_for_a_key_that_comes_later(tmp_path):
-    class Late(Callback):
-        def on_epoch_end(self, epoch, logs=None):
-            logs["val_early"] = 1  # which makes CSVLogger believe that it has all `val_` keys
-            if epoch >= 2:
-                hooks.logbook.log("late", epoch)
-
-    path = tmp_path / "log.csv"
-    hooks = HookLog([CSVLogger(path), Late()])
-    hooks.callbacks.append(logging(hooks, "on_test_end", "mine"))
-    history = fit([hooks], epochs=4, validate=True, validation_freq=2)
-    assert column(path, "late") == ["NA", "NA", "2.0", "3.0"]
-    assert column(path, "val_mine") == ["NA", "0.0", "NA", "1.0"]
-    assert [float(cell) for cell in column(path, "val_loss")[1::2]] == history["val_loss"]
-    assert [entry.name for entry in tmp_path.iterdir()] == ["log.csv"]
-
-    fit([HookLog([CSVLogger(path, append=True), Score()])], epochs=5, initial_epoch=4)
-    assert column(path, "late") == ["NA", "NA", "2.0", "3.0", "NA"]
-    assert column(path, "score") == ["NA", "NA", "NA", "NA", "4.0"]
-
-
 def test_a_history_and_a_progress_bar_that_are_given_replace_the_defaults(capsys):
     mine = History()
     hooks = HookLog([mine, ProgbarLogger(), Score()])

@@ -13,18 +13,20 @@ from keras.callbacks import (
     Callback,
     CallbackList,
     CSVLogger,
+    EarlyStopping,
     History,
     LambdaCallback,
     LearningRateScheduler,
     ModelCheckpoint,
+    ReduceLROnPlateau,
     TensorBoard,
 )
 from packaging.version import Version
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray
 
-from hooklog.adapters.keras import HookLog
-from tests.adapters.keras_kit import Batches, Score, X, fit, logging, model
+from hooklog.adapters.keras import HookLog, MonitorError
+from tests.adapters.keras_kit import Batches, Score, X, column, fit, logging, model
 
 BEFORE_3_16 = Version(keras.__version__) < Version("3.16")
 
@@ -229,3 +231,47 @@ def test_a_backup_in_mid_epoch_resumes_at_the_optimizers_step(tmp_path):
         train(fail_at=2)
     train(fail_at=9)
     assert [record.step for record in records] == list(range(1, 9))
+
+
+def test_the_csv_file_gains_a_column_for_a_key_that_comes_later(tmp_path):
+    class Late(Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            logs["val_early"] = 1  # which makes CSVLogger believe that it has all `val_` keys
+            if epoch >= 2:
+                hooks.logbook.log("late", epoch)
+
+    path = tmp_path / "log.csv"
+    hooks = HookLog([CSVLogger(path), Late()])
+    hooks.callbacks.append(logging(hooks, "on_test_end", "mine"))
+    history = fit([hooks], epochs=4, validate=True, validation_freq=2)
+    assert column(path, "late") == ["NA", "NA", "2.0", "3.0"]
+    assert column(path, "val_mine") == ["NA", "0.0", "NA", "1.0"]
+    assert [float(cell) for cell in column(path, "val_loss")[1::2]] == history["val_loss"]
+    assert [entry.name for entry in tmp_path.iterdir()] == ["log.csv"]
+
+    fit([HookLog([CSVLogger(path, append=True), Score()])], epochs=5, initial_epoch=4)
+    assert column(path, "late") == ["NA", "NA", "2.0", "3.0", "NA"]
+    assert column(path, "score") == ["NA", "NA", "NA", "NA", "4.0"]
+
+
+def test_a_backup_has_the_learning_rate_that_a_waiting_plateau_before_it_has_set(tmp_path):
+    plateau = ReduceLROnPlateau("score", mode="min", patience=0, factor=0.5)
+    fit([HookLog([plateau, Score(), BackupAndRestore(tmp_path, delete_checkpoint=False)])])
+    fit([HookLog(BackupAndRestore(tmp_path))], restored := model())
+    assert float(restored.optimizer.learning_rate) == pytest.approx(0.005)
+
+
+def test_a_wrong_name_of_a_validation_metric_does_not_wait_for_a_validation():
+    net = model(metrics=["mae"])
+    with pytest.raises(MonitorError) as caught:
+        fit(HookLog(EarlyStopping("val_mea", mode="min")), net, validate=True, validation_freq=2)
+    assert (caught.value.near[0], int(net.optimizer.iterations.numpy())) == ("val_mae", 1)
+
+
+def test_a_checkpoint_that_waits_for_its_key_saves_the_weights_of_that_epoch(tmp_path):
+    best = ModelCheckpoint(tmp_path / "best.keras", "score", mode="min", save_best_only=True)
+    weights, net = [], model()
+    note = LambdaCallback(on_epoch_end=lambda *_: weights.append(note.model.get_weights()))
+    hooks = HookLog([best, note])
+    fit([hooks, logging(hooks, "on_epoch_end", "score")], net)
+    assert keras.saving.load_model(best.filepath).get_weights() == weights[0] != weights[1]

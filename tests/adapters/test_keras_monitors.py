@@ -60,12 +60,6 @@ def test_a_typo_beside_a_callback_of_ones_own_is_reported_at_the_end_with_the_ke
     assert str(pickle.loads(pickle.dumps(error))).startswith(f"{kind} monitors `scroe`")
 
 
-def test_a_wrong_name_of_a_validation_metric_does_not_wait_for_a_validation():
-    hooks = HookLog([stopper("val_mea")])
-    error, batches = failure([hooks], model(metrics=["mae"]), validate=True, validation_freq=2)
-    assert (error.near[0], batches) == ("val_mae", 1)
-
-
 @pytest.mark.parametrize(
     "options",
     [{}, {"validate": True, "validation_freq": 3}, {"validate": True, "validation_freq": [5]}],

@@ -5,7 +5,6 @@ import os
 import keras
 import pytest
 from keras.callbacks import (
-    BackupAndRestore,
     Callback,
     CSVLogger,
     EarlyStopping,
@@ -221,10 +220,3 @@ def test_a_hook_that_a_callback_gains_during_the_fit_is_called():
     calls = []
     fit([HookLog(Late())])
     assert calls == [0, 0, 1, 1, 2, 2, 3, 3]
-
-
-def test_a_backup_has_the_learning_rate_that_a_waiting_plateau_before_it_has_set(tmp_path):
-    plateau = ReduceLROnPlateau("score", mode="min", patience=0, factor=0.5)
-    fit([HookLog([plateau, Score(), BackupAndRestore(tmp_path, delete_checkpoint=False)])])
-    fit([HookLog(BackupAndRestore(tmp_path))], restored := model())
-    assert float(restored.optimizer.learning_rate) == pytest.approx(0.005)

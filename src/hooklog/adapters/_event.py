@@ -1,8 +1,21 @@
-"""Events whose handlers share one dictionary: Keras's `logs` and Ignite's `state.metrics`."""
+"""The end of a step or an epoch, in a framework whose handlers share one dictionary of values.
+
+That dictionary is `logs` in Keras and `state.metrics` in Ignite. Any handler may log, and any may
+read, so the order of the calls matters. An `EndEvent` calls each handler once, in four phases:
+
+1. The handlers run in their order. Before each, what has been logged is put into the dictionary.
+   The framework's loggers are left out, and so is a monitor of its own whose key is missing.
+2. The logbook delivers: it ends the step, or reduces the epoch's values over the ranks.
+3. The monitors that were postponed run.
+4. The loggers run.
+
+`SharedLogs` keeps the logbook's entries in the dictionary apart from the framework's. An
+`EventLogbook` can be read and saved during phase 1, before it has delivered.
+"""
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 from hooklog import KeyConflictError, Reading, Registry, UnknownKeyError
@@ -18,13 +31,13 @@ class EventLogbook(AdapterLogbook):
     """A logbook that a handler can read or save before its event has delivered the values.
 
     Attributes:
-        event: The end of a step or an epoch whose handlers are running, if there is one.
+        event: The event that is calling its handlers, if there is one.
         all_ranks_save: Whether the handler that is running saves the logbook on every rank.
     """
 
     def __init__(self, rules: Registry, **options: Any) -> None:
         super().__init__(rules, **options)
-        self.event: Event[Any] | None = None
+        self.event: EndEvent[Any] | None = None
         self.all_ranks_save = False
         self.carrier = Carrier(self)
         self.has_window = options.get("window") is not None
@@ -33,19 +46,23 @@ class EventLogbook(AdapterLogbook):
         """As `Logbook.read`, counting what the event under way is about to deliver."""
         event = self.event
         if event is not None and key in event.pending and stage in (None, self.stage):
-            if not event.awaits_ranks:
-                position = event.level, self.stage, self.step_number, self.epoch_number
-                return Reading(event.pending[key], *position)
+            if not event.needs_other_ranks:
+                value = event.pending[key]
+                return Reading(value, event.level, self.stage, self.step_number, self.epoch_number)
             if not stale_ok:
                 raise UnknownKeyError(key, (), stage)
         return super().read(key, stage=stage, stale_ok=stale_ok)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """As `Logbook.state_dict`, without the values that the event under way delivers anyway."""
-        event, sync = self.event, sync or self.all_ranks_save
-        if event is not None and event.level == "step":
+        sync = sync or self.all_ranks_save
+        event = self.event
+        if event is None:
+            return self.carrier.save(sync=sync)
+        if event.level == "step":
             return self.carrier.save(sync=sync, step="ended" if event.has_delivered else "over")
-        if event is not None and not event.has_delivered and (sync or not self.distributed):
+        can_reduce = sync or not self.distributed
+        if can_reduce and not event.has_delivered:
             self.flush()
         return self.carrier.save(sync=sync)
 
@@ -54,33 +71,88 @@ class EventLogbook(AdapterLogbook):
         self.carrier.load(state_dict, discard=discard)
 
 
-class Event(ABC, Generic[Handler]):
-    """The end of a step or an epoch. It calls each handler once.
-
-    Users' handlers run in their order, each with the values logged before it. Then the logbook
-    delivers. The framework's monitors whose key was missing in their place run next, and its
-    loggers last.
+class SharedLogs:
+    """Adds a logbook's values to the dictionary that handlers share, and takes them out again.
 
     Attributes:
-        shared: The dictionary that the handlers share.
-        place: How messages name that dictionary.
-        shown: The logbook's values in it.
-        delivered: Where the logbook's epoch values for this event arrive.
-        pending: This rank's values that the event is yet to deliver.
-        rest: The handlers whose place has not come yet.
-        waiting: The monitors and checkpoints that have left their place.
+        name: What messages call the dictionary.
+        get: Returns the dictionary. Ignite replaces it from time to time.
+        added: The logbook's entries in it.
     """
 
-    shared: dict[str, Any]
-    place: str
+    def __init__(self, book: EventLogbook, name: str, get: Callable[[], dict[str, Any]]) -> None:
+        self._book = book
+        self.name = name
+        self.get = get
+        self.added: dict[str, float] = {}
 
-    def __init__(self, book: EventLogbook, level: Level, delivered: dict[str, float]) -> None:
-        self.book, self.level, self.delivered = book, level, delivered
-        self.shown: dict[str, float] = {}
+    def add(self, values: Mapping[str, float]) -> None:
+        """Add or update the logbook's entries. A key that someone else has set is a conflict."""
+        logs = self.get()
+        for key, value in values.items():
+            while key in logs and logs[key] is not self.added.get(key):
+                self.added.pop(key, None)
+                self._report_conflict(key)
+                key = f"hooklog_{key}"
+            logs[key] = self.added[key] = value
+
+    def remove_added(self) -> None:
+        """Take out the logbook's entries, except those that a handler has overwritten."""
+        logs = self.get()
+        for key, value in self.added.items():
+            if logs.get(key) is value:
+                del logs[key]
+        self.added.clear()
+
+    def _report_conflict(self, key: str) -> None:
+        name = printable(key)
+        message = (
+            f"`{name}` is logged through hooklog, and {self.name} has a `{name}` as well.\n"
+            "Give one of them another name."
+        )
+        error = KeyConflictError(key, "name", ("hooklog", self.name), message)
+        self._book.report(error, f"The logged one is delivered as `hooklog_{name}`.")
+
+
+class EndEvent(ABC, Generic[Handler]):
+    """One firing of such an event. A subclass knows its framework's handlers.
+
+    Args:
+        book: The logbook.
+        level: Whether a step or an epoch ends.
+        handlers: The handlers, in their order.
+        logs: The dictionary that they share.
+        epoch_values: Where the adapter collects the epoch values that the logbook delivers.
+        ends_window: Whether the step ends its window, full or not.
+
+    Attributes:
+        remaining: The handlers whose turn has not come yet.
+        postponed: The monitors and checkpoints that run after the delivery.
+        pending: The values that this rank has logged, and the event has yet to deliver.
+        has_delivered: Whether the delivery has begun.
+    """
+
+    def __init__(
+        self,
+        book: EventLogbook,
+        level: Level,
+        handlers: Iterable[Handler],
+        logs: SharedLogs,
+        epoch_values: dict[str, float],
+        *,
+        ends_window: bool = False,
+    ) -> None:
+        self.book = book
+        self.level = level
+        self.logs = logs
+        self.remaining = iter(handlers)
+        self.postponed: list[Handler] = []
         self.pending: dict[str, float] = {}
-        self.rest: Iterator[Handler] = iter(())
-        self.waiting: list[Handler] = []
         self.has_delivered = False
+        self._epoch_values = epoch_values
+        self._step_values: dict[str, float] = {}
+        self._ends_window = ends_window
+        self._loggers: list[Handler] = []
 
     @abstractmethod
     def call(self, handler: Handler) -> None:
@@ -95,97 +167,91 @@ class Event(ABC, Generic[Handler]):
         """Return whether `handler` is one of the framework's own loggers."""
 
     @abstractmethod
-    def must_wait(self, handler: Handler) -> bool:
-        """Return whether `handler` is a monitor or checkpoint of the framework that must wait."""
+    def must_postpone(self, handler: Handler) -> bool:
+        """Return whether `handler` is a monitor or checkpoint that cannot run in its turn."""
 
     @property
-    def awaits_ranks(self) -> bool:
+    def needs_other_ranks(self) -> bool:
         """Whether `pending` is only this rank's share, on which ranks would decide differently."""
         return self.level == "epoch" and self.book.distributed
 
-    def run(self, handlers: Iterable[Handler], *, ends_window: bool = False) -> None:
-        """Call `handlers`, and deliver what they log. A step that `ends_window` cuts it short."""
-        self.rest, self.waiting = iter(handlers), []
-        self.has_delivered, self._ends_window = False, ends_window
-        self._loggers: list[Handler] = []
-        outer, self.book.event = self.book.event, self
+    def run(self) -> None:
+        """Go through the four phases."""
+        book = self.book
+        outer_event = book.event
+        book.event = self
         try:
-            self.call_the_rest()
-            for monitor in self.waiting:
+            self.call_remaining_and_deliver()
+            for monitor in self.postponed:
                 self.call(monitor)
+            if self.level == "step" and book.has_window:
+                # The others have seen the window so far. Loggers get it only once it has ended.
+                self.logs.remove_added()
+                self.logs.add(self._epoch_values | self._step_values)
         except BaseException:
             if self.level == "step" and not self.has_delivered:
-                self.book.end_step(self.book.step_number)
+                book.end_step(book.step_number)
             raise
         finally:
-            self.book.event = outer
-            # Also after an exception, since they would have written before it in their place.
+            book.event = outer_event
+            # Also after an exception, since in their turn they would have written before it.
             for logger in self._loggers:
                 self.call(logger)
 
-    def call_the_rest(self) -> None:
-        """Go through the handlers whose place has not come yet, and then deliver."""
-        for handler in self.rest:
+    def call_remaining_and_deliver(self) -> None:
+        """Do what is left of phases 1 and 2."""
+        for handler in self.remaining:
             if self.is_logger(handler):
                 self._loggers.append(handler)
                 continue
-            self.pending = self.book.pending(self.level)
-            self.show(self.delivered if self.awaits_ranks else self.delivered | self.pending)
-            if self.must_wait(handler):
-                self.waiting.append(handler)
+            self._update_logs()
+            if self.must_postpone(handler):
+                self.postponed.append(handler)
                 continue
             try:
                 self.call(handler)
             except KeyError as error:
-                self._advise(error, handler)
+                self._add_advice(error, handler)
                 raise
         if not self.has_delivered:
             self._deliver()
 
-    def show(self, values: Mapping[str, float]) -> None:
-        """Put `values` into the shared dictionary. They never replace one of its own."""
-        shared = self.shared
-        for key, value in values.items():
-            while key in shared and shared[key] is not self.shown.get(key):
-                self.shown.pop(key, None)
-                self._report_conflict(key)
-                key = f"hooklog_{key}"
-            shared[key] = self.shown[key] = value
-
-    def hide(self) -> None:
-        """Take the logbook's values out of the shared dictionary."""
-        shared = self.shared
-        for key, value in self.shown.items():
-            if shared.get(key) is value:
-                del shared[key]
-        self.shown.clear()
+    def _update_logs(self) -> None:
+        self.pending = self.book.pending(self.level)
+        if self.needs_other_ranks:
+            self.logs.add(self._epoch_values)
+        else:
+            self.logs.add(self._epoch_values | self.pending)
 
     def _deliver(self) -> None:
         book = self.book
-        self.has_delivered, self.pending = True, {}
+        if self.postponed and self.level == "step" and book.has_window:
+            self._update_logs()  # a step in the middle of a window delivers nothing
+        self.has_delivered = True
+        self.pending = {}
         if self.level == "epoch":
-            book.flush()  # ranks meet here once, whatever their handlers
-            self.show(self.delivered)
-            return
-        book.end_step(book.step_number)
-        if self._ends_window:
-            book.end_window()
-        self.hide()  # with a window, loggers do not get each step's values
-        self.show(self.delivered | book.last_step())
+            book.flush()  # the ranks meet here once, whatever their handlers
+        else:
+            book.end_step(book.step_number)
+            if self._ends_window:
+                book.end_window()
+            self._step_values = book.last_step()
+        self.logs.add(self._epoch_values | self._step_values)
 
-    def _advise(self, error: KeyError, handler: Handler) -> None:
-        """Add to the error of a handler that may have asked too early. It can have other causes."""
-        key = error.key if isinstance(error, UnknownKeyError) else next(iter(error.args), None)
-        is_missing = isinstance(key, str) and key not in self.shared
-        if not is_missing or self.has_delivered or hasattr(error, "__notes__"):
+    def _add_advice(self, error: KeyError, handler: Handler) -> None:
+        """Tell how to get a key that `handler` may have read too early. The error stays its own."""
+        key = _missing_key(error)
+        has_advice = hasattr(error, "__notes__")
+        if key is None or key in self.logs.get() or self.has_delivered or has_advice:
             return
-        later = list(self.rest)
-        self.rest = iter(later)
+        later_handlers = list(self.remaining)
+        self.remaining = iter(later_handlers)
         name = self.name_of(handler)
-        if self.awaits_ranks and key in self.pending:
-            problem, fix = f"`{name}` runs before `{key}` is reduced over the ranks.", FLUSH_FIRST
-        elif not all(map(self.is_logger, later)):
-            problem = f"`{key}` is not in {self.place} when `{name}` runs."
+        if self.needs_other_ranks and key in self.pending:
+            problem = f"`{name}` runs before `{key}` is reduced over the ranks."
+            fix = FLUSH_FIRST
+        elif not all(map(self.is_logger, later_handlers)):
+            problem = f"`{key}` is not in {self.logs.name} when `{name}` runs."
             fix = f"If it is logged later in this hook, move `{name}` after the code that logs it."
         else:
             return
@@ -195,19 +261,20 @@ class Event(ABC, Generic[Handler]):
         else:
             error.args += (advice,)
 
-    def _report_conflict(self, key: str) -> None:
-        name = printable(key)
-        problem = f"`{name}` is logged through hooklog, and {self.place} has a `{name}` as well."
-        error = KeyConflictError(
-            key, "name", ("hooklog", self.place), f"{problem}\nGive one of them another name."
-        )
-        self.book.report(error, f"The logged one is delivered as `hooklog_{name}`.")
+
+def _missing_key(error: KeyError) -> str | None:
+    if isinstance(error, UnknownKeyError):
+        return error.key
+    if error.args and isinstance(error.args[0], str):
+        return error.args[0]
+    return None
 
 
-def summary_keys(values: Mapping[str, float], taken: Iterable[str]) -> dict[str, float]:
-    """Return `values`, with `summary_` before each name that is `taken`."""
-    renamed, taken = {}, set(taken)
-    for key, value in values.items():
+def rename_summaries(summaries: Mapping[str, float], taken: Iterable[str]) -> dict[str, float]:
+    """Return `summaries`, with `summary_` before each key that is `taken`."""
+    taken = set(taken)
+    renamed = {}
+    for key, value in summaries.items():
         while key in taken or key in renamed:
             key = f"summary_{key}"
         renamed[key] = value

@@ -30,21 +30,22 @@ def write_for_rank(folder: str | Path, accelerator: Any, state: dict[str, Any]) 
     for path in Path(folder).glob(_FILES):
         if not path.name.endswith(f"_of_{accelerator.num_processes}.json"):
             path.unlink(missing_ok=True)  # another rank may have been first
-    write_json(_own_file(folder, accelerator), {"format": _FORMAT, "logbook": state})
+    write_json(_file_of_rank(folder, accelerator), {"format": _FORMAT, "logbook": state})
 
 
 def read_for_rank(folder: str | Path, accelerator: Any, book: AdapterLogbook) -> Saved | None:
     """Read this rank's file or, if the number of ranks has changed, merge those in the folder."""
-    own = _own_file(folder, accelerator)
-    if own.exists():
-        return read(own)
+    rank_file = _file_of_rank(folder, accelerator)
+    if rank_file.exists():
+        return read(rank_file)
     paths = sorted(Path(folder).glob(_FILES))
     if not paths:
         return None
     if not paths[0].stem.endswith(f"_of_{len(paths)}"):  # a rank did not save, and loading warns
         return read(paths[0])
-    ranks = [read(path) for path in paths]
-    return ranks[0]._replace(logbook=book.merge_states([saved.logbook for saved in ranks]))
+    files = [read(path) for path in paths]
+    merged = book.merge_states([saved.logbook for saved in files])
+    return files[0]._replace(logbook=merged)
 
 
 def read(path: Path) -> Saved:
@@ -84,5 +85,5 @@ def reading_json(path: Path) -> Iterator[Any]:
     )
 
 
-def _own_file(folder: str | Path, accelerator: Any) -> Path:
+def _file_of_rank(folder: str | Path, accelerator: Any) -> Path:
     return Path(folder, f"hooklog_{accelerator.process_index}_of_{accelerator.num_processes}.json")

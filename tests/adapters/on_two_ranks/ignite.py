@@ -145,3 +145,26 @@ def check_a_rank_without_handlers_ends_the_last_window_when_the_others_do(rank, 
     engine.add_event_handler(Events.TERMINATE, lambda: dist.barrier())
     engine.run(range(5))
     assert logger.points.get("iteration/n", []) == ([] if rank else [(3, 6)])
+
+
+def check_an_evaluator_that_one_rank_runs_holds_up_no_checkpoint_also_after_a_resume(rank, folder):
+    def run(saved=None):
+        trainer = Engine(lambda engine, batch: book.log("n", batch + 10 * rank, on_epoch=True))
+        book = attach(trainer)
+        parts = {"trainer": trainer, "book": book}
+        if rank == 0:
+            evaluator = Engine(lambda engine, batch: val_book.log("score", batch))
+            val_book = attach(evaluator, trainer=trainer, group=first_rank)
+            events = Events.STARTED | Events.EPOCH_STARTED | Events.EPOCH_COMPLETED
+            trainer.add_event_handler(events, lambda: scores.append(evaluator.run([1, 2]).metrics))
+        save = Checkpoint(parts, lambda file, *_: files.append(file))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(every=3), save)
+        if saved is not None:
+            Checkpoint.load_objects(parts, saved)
+        return trainer.run([1, 1], max_epochs=3).metrics
+
+    first_rank, files, scores = dist.new_group([0]), [], []
+    assert run() == {"n_epoch": 6}
+    dist.broadcast_object_list(files)
+    assert run(files[0]) == {"n_epoch": 6}
+    assert scores == ([] if rank else [{"score": 1.5}] * 12)

@@ -60,4 +60,5 @@ def attach(
     if registry is None:
         registry = Registry.preset("ignite" if stage == "train" else "ignite-evaluator")
     options = {"on_violation": on_violation, "sinks": sinks, "group": group, "window": window}
-    return Adapter(engine, trainer, stage, registry, **options).book
+    adapter = Adapter(engine, trainer, stage, registry, **options)
+    return adapter.book

@@ -1,4 +1,10 @@
-"""The events in which values arrive in `state.metrics`, and Ignite's handlers that read them."""
+"""The events in which values arrive in `state.metrics`, and Ignite's handlers that read them.
+
+A monitor whose key is missing has to run after the other handlers. But a score function does not
+declare its key, and a filter may skip the monitor altogether. So the monitor starts in its turn,
+with a view in place of `state.metrics`. If it looks up a key that is missing, the view calls the
+remaining handlers, and only then answers. In later events that monitor is postponed at once.
+"""
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -11,34 +17,37 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
 from ignite.handlers.base_logger import BaseLogger, BaseOutputHandler
 
-from hooklog.adapters._event import Event, EventLogbook, Level
+from hooklog.adapters._event import EndEvent, EventLogbook, Level, SharedLogs
 from hooklog.adapters.ignite._internals import Function, Handler, call, target_of
 
-_KINDS = {BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler}
+_STOCK_CLASSES = {BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler}
 
 
-class Completed(Event[Handler]):
-    """ITERATION_COMPLETED, EPOCH_COMPLETED or COMPLETED of one engine."""
+class CompletedEvent(EndEvent[Handler]):
+    """One firing of ITERATION_COMPLETED, EPOCH_COMPLETED or COMPLETED.
 
-    place = "`engine.state.metrics`"
+    Args:
+        engine: The engine that fires it.
+        call_handler: Calls any handler that is no monitor.
+        late_monitors: Those that have been postponed in an earlier firing. They always are from
+            then on: in their turn, a value that Ignite keeps from then would pass for the new one.
+    """
 
     def __init__(
         self,
         book: EventLogbook,
         level: Level,
-        delivered: dict[str, float],
+        handlers: list[Handler],
+        logs: SharedLogs,
+        epoch_values: dict[str, float],
         engine: Engine,
         call_handler: Function,
+        late_monitors: list[object],
     ) -> None:
-        super().__init__(book, level, delivered)
-        self._engine, self._call_handler = engine, call_handler
-        # Monitors that have had to wait always do: in their place, the value that Ignite keeps
-        # from the last event would pass for the new one.
-        self._late: list[Any] = []
-
-    @property
-    def shared(self) -> dict[str, Any]:  # type: ignore[override]
-        return self._engine.state.metrics
+        super().__init__(book, level, handlers, logs, epoch_values)
+        self._engine = engine
+        self._call_handler = call_handler
+        self._late_monitors = late_monitors
 
     def name_of(self, handler: Handler) -> str:
         target = target_of(handler)
@@ -48,125 +57,136 @@ class Completed(Event[Handler]):
         target = target_of(handler)
         if isinstance(target, MethodType):
             return isinstance(target.__self__, BaseLogger) and target.__name__ == "close"
-        return _kind_of(target) is BaseOutputHandler
+        return _stock_class(target) is BaseOutputHandler
 
-    def must_wait(self, handler: Handler) -> bool:
+    def must_postpone(self, handler: Handler) -> bool:
         target = target_of(handler)
-        if self.waiting and _kind_of(target) is Checkpoint:
+        if self.postponed and _stock_class(target) is Checkpoint:
             # It stays behind a monitor whose work it saves.
-            monitors = [target_of(it) for it in self.waiting]
-            optimizers = [it.optimizer for it in monitors if hasattr(it, "optimizer")]
-            if any(saves(handler, part) for part in monitors + optimizers):
-                return True
-        return target in self._late
+            for monitor in map(target_of, self.postponed):
+                optimizer = getattr(monitor, "optimizer", monitor)
+                if saves(handler, monitor) or saves(handler, optimizer):
+                    return True
+        return target in self._late_monitors
 
     def call(self, handler: Handler) -> None:
         target = target_of(handler)
-        kind = _kind_of(target)
-        if kind in (Checkpoint, EarlyStopping) and target.score_function is not None:
-            score = partial(self._read_or_wait, handler, target.score_function)
+        stock_class = _stock_class(target)
+        if stock_class in (Checkpoint, EarlyStopping) and target.score_function is not None:
+            score = partial(self._read_through_view, handler, target.score_function)
             with _replaced(target, score_function=score):
                 call(handler)
-        elif kind is ReduceLROnPlateauScheduler:
-            self._read_or_wait(handler, lambda _: call(handler), self._engine)
+        elif stock_class is ReduceLROnPlateauScheduler:
+            self._read_through_view(handler, lambda _: call(handler), self._engine)
         else:
             self._call_handler(handler)
 
-    def _read_or_wait(self, monitor: Handler, read: Function, engine: Engine) -> Any:
-        """Call `read` for a monitor. If it looks up a missing key, the other handlers run first.
+    def _read_through_view(self, monitor: Handler, read: Function, engine: Engine) -> Any:
+        """Return `read(engine)`. If it looks up a missing key, the remaining handlers run first."""
+        state = engine.state
+        metrics = state.metrics
+        target = target_of(monitor)
+        others_errors: list[BaseException] = []
 
-        Only the look-up shows the key of a score function, and that no filter keeps a monitor out.
-        """
-        state, metrics, target = engine.state, engine.state.metrics, target_of(monitor)
-        failures: list[BaseException] = []
-
-        def wait() -> None:
+        def call_the_others() -> None:
             state.metrics = metrics
             if self.has_delivered:
                 return
-            self._late.append(target)
-            self.waiting.append(monitor)
+            self._late_monitors.append(target)
+            self.postponed.append(monitor)  # only meanwhile, for a Checkpoint that saves it
             try:
-                self.call_the_rest()
+                self.call_remaining_and_deliver()
             except BaseException as error:
-                failures.append(error)
+                others_errors.append(error)
                 raise
             finally:
-                self.waiting.remove(monitor)
+                self.postponed.remove(monitor)
 
-        view: Any = _Awaited(metrics)
-        view.wait, view.required = wait, getattr(target, "metric_name", None)
+        view: Any = _MetricsView(metrics)
+        view.on_missing = call_the_others
+        view.monitored_key = getattr(target, "metric_name", None)
         state.metrics = view
         try:
             return read(engine)
         finally:
             if state.metrics is view:
                 state.metrics = metrics
-            if failures:  # another handler's, which is not a score function's to catch
-                raise failures[0]
+            if others_errors:  # a score function may have caught it
+                raise others_errors[0]
 
 
-class _Awaited(ChainMap[str, Any]):
-    """A view of `state.metrics` that calls `wait` before it gives up on a key.
+class _MetricsView(ChainMap[str, Any]):
+    """A view of `state.metrics` that calls `on_missing` before it gives up on a key.
 
-    A mere test for a key waits only for the `required` one.
+    A test with `in` does so only for `monitored_key`, which a plateau scheduler tests for first.
     """
 
-    wait: Callable[[], None] | None = None  # a copy has none
-    required: str | None = None
+    on_missing: Callable[[], None] | None = None  # a copy of the view has none
+    monitored_key: str | None = None
 
     def __missing__(self, key: str) -> Any:
-        if self.wait is not None:
-            self.wait()
+        if self.on_missing is not None:
+            self.on_missing()
         return self.maps[0][key]
 
     def __contains__(self, key: object) -> bool:
-        if key == self.required and key not in self.maps[0] and self.wait is not None:
-            self.wait()
+        if key == self.monitored_key and key not in self.maps[0] and self.on_missing is not None:
+            self.on_missing()
         return super().__contains__(key)
 
 
 def saves(checkpoint: Handler, part: object) -> bool:
     """Return whether `part` is in the `to_save` of a Checkpoint. A ModelCheckpoint is passed it."""
     _, args, kwargs = checkpoint
-    found = [target_of(checkpoint).to_save, *args, kwargs]
-    for item in found:
-        if isinstance(item, Mapping | list):
-            found += item.values() if isinstance(item, Mapping) else item
-    return any(item is part for item in found)
+    unsearched = [target_of(checkpoint).to_save, *args, kwargs]
+    while unsearched:
+        item = unsearched.pop()
+        if item is part:
+            return True
+        if isinstance(item, Mapping):
+            unsearched.extend(item.values())
+        elif isinstance(item, list):
+            unsearched.extend(item)
+    return False
 
 
-def only_writes(handler: Handler) -> bool:
-    """Return whether it is one of Ignite's loggers, with no transform that may log."""
-    output = target_of(handler)
-    return _kind_of(output) is BaseOutputHandler and output.output_transform is None
+def is_plain_logger(handler: Handler) -> bool:
+    """Return whether `handler` is one of Ignite's loggers, with no transform that may log."""
+    target = target_of(handler)
+    return _stock_class(target) is BaseOutputHandler and target.output_transform is None
 
 
-def wanted_by(handler: Handler, keys: Iterable[str]) -> list[str]:
+def keys_written_by(handler: Handler, keys: Iterable[str]) -> list[str]:
     """Return those of `keys` that `handler` writes, if it is a logger. A progress bar is none."""
-    output = target_of(handler)
-    is_bar = any(isinstance(argument, ProgressBar) for argument in handler[1])
-    if is_bar or _kind_of(output) is not BaseOutputHandler:
+    _, args, _ = handler
+    target = target_of(handler)
+    is_bar = any(isinstance(argument, ProgressBar) for argument in args)
+    if is_bar or _stock_class(target) is not BaseOutputHandler:
         return []
-    names = output.metric_names or ()
+    names = target.metric_names or ()
     return [key for key in keys if names == "all" or key in names]
 
 
-def write_alone(engine: Engine, handlers: Iterable[Handler], values: Mapping[str, float]) -> None:
-    """Have the loggers among `handlers`, whose event never came, write `values` and no more."""
+def write_without_event(
+    engine: Engine, handlers: Iterable[Handler], values: Mapping[str, float]
+) -> None:
+    """Have the loggers among `handlers` write `values` and nothing else, past their filters."""
     for handler in handlers:
-        if names := wanted_by(handler, values):
-            output = target_of(handler)
-            only = {"metric_names": names, "output_transform": None, "state_attributes": None}
-            with _replaced(output, **only), _replaced(engine.state, metrics=dict(values)):
-                call((output, *handler[1:]))
+        if names := keys_written_by(handler, values):
+            _, args, kwargs = handler
+            logger = target_of(handler)
+            with (
+                _replaced(logger, metric_names=names, output_transform=None, state_attributes=None),
+                _replaced(engine.state, metrics=dict(values)),
+            ):
+                call((logger, args, kwargs))
 
 
-def _kind_of(target: Any) -> type | None:
+def _stock_class(target: Any) -> type | None:
     """Return which of Ignite's loggers and monitors `target` is, unless it runs a user's code."""
-    for kind in type(target).__mro__:
-        if kind in _KINDS and target.__call__.__module__.startswith("ignite."):
-            return kind
+    for base in type(target).__mro__:
+        if base in _STOCK_CLASSES and target.__call__.__module__.startswith("ignite."):
+            return base
     return None
 
 

@@ -34,22 +34,30 @@ def handlers_of(engine: Engine) -> dict[Any, list[Handler]]:
 
 
 def registered_event(engine: Engine, event: Any) -> Any:
-    """To Ignite, a filtered event and the string of its name are the registered event."""
+    """Return the registered event for which a filtered event, or the string of a name, stands."""
     return next((known for known in engine._allowed_events if known == event), event)
 
 
-def call(handler: Handler, /, *args: Any, **kwargs: Any) -> None:
+def call(handler: Handler, /, *event_args: Any, **event_kwargs: Any) -> None:
     """Call `handler` as an engine does: with the engine, the event's arguments, then its own."""
-    function, own, own_kwargs = handler
-    if own and isinstance(own[0], weakref.ref):
-        function(own[0](), *args, *own[1:], **own_kwargs | kwargs)
+    function, args, kwargs = handler
+    if args and isinstance(args[0], weakref.ref):
+        engine = args[0]()
+        function(engine, *event_args, *args[1:], **kwargs | event_kwargs)
     else:
-        function(*args, *own, **own_kwargs | kwargs)
+        function(*event_args, *args, **kwargs | event_kwargs)
+
+
+def id_of(handler: Handler) -> int:
+    """Identify `handler`. Ignite makes all tuples anew when it removes one, but not their dicts."""
+    _, _, kwargs = handler
+    return id(kwargs)
 
 
 def target_of(handler: Handler) -> Any:
     """Return what was attached, without the wrappers of Ignite's filters and profiler."""
-    function: Any = handler[0]
+    function: Any
+    function, _, _ = handler
     while _is_ignites_wrapper(function):
         function = function.__wrapped__
     return function
@@ -57,13 +65,15 @@ def target_of(handler: Handler) -> Any:
 
 def has_users_filter(handler: Handler) -> bool:
     """Return whether an `event_filter` decides when it runs, and not `every`, `once` or such."""
-    function = getattr(handler[0], "_profiler_original", handler[0])
+    function, _, _ = handler
+    function = getattr(function, "_profiler_original", function)
     if not _is_ignites_wrapper(function):
         return False
     event_filter = inspect.getclosurevars(function).nonlocals["event_filter"]
     return not str(getattr(event_filter, "__module__", "")).startswith("ignite.")
 
 
-def _is_ignites_wrapper(function: Any) -> bool:
-    is_function = isinstance(function, FunctionType)
-    return is_function and ("_parent" in vars(function) or "_profiler_original" in vars(function))
+def _is_ignites_wrapper(function: object) -> bool:
+    if not isinstance(function, FunctionType):
+        return False
+    return "_parent" in vars(function) or "_profiler_original" in vars(function)

@@ -67,10 +67,12 @@ class HookLog(Callback):  # type: ignore[misc]
 
 def _flatten(callbacks: Any) -> list[Callback]:
     """Make one list of whatever Keras accepts as `callbacks`."""
+    if callbacks is None:
+        return []
     if isinstance(callbacks, CallbackList):
         callbacks = callbacks.callbacks
     if isinstance(callbacks, Callback) or not hasattr(callbacks, "__iter__"):
-        return [] if callbacks is None else [callbacks]
+        return [callbacks]
     return [callback for item in callbacks for callback in _flatten(item)]
 
 
@@ -79,6 +81,7 @@ def _flatten(callbacks: Any) -> list[Callback]:
 
 
 def _wrap_callback_list() -> None:
+    """Make a list that has a HookLog hand all its callbacks to one `Dispatcher`."""
     original = CallbackList.__init__
 
     @functools.wraps(original)
@@ -91,16 +94,17 @@ def _wrap_callback_list() -> None:
         **params: Any,
     ) -> None:
         listed = keras.tree.flatten(callbacks)
-        hooks = next((it for it in listed if isinstance(it, HookLog)), None)
-        if hooks is None or model is None:
+        hooklogs = [callback for callback in listed if isinstance(callback, HookLog)]
+        if not hooklogs or model is None:
             original(self, callbacks, add_history, add_progbar, model, **params)
             return
-        listed = [it for it in listed if it not in hooks.callbacks]
-        at = listed.index(hooks)
-        listed[at:at] = hooks.callbacks
-        original(self, listed, add_history, add_progbar, model, **params)
+        hooks = hooklogs[0]
+        listed = [callback for callback in listed if callback not in hooks.callbacks]
+        position = listed.index(hooks)
+        listed[position:position] = hooks.callbacks
+        original(self, listed, add_history, add_progbar, model, **params)  # which adds its own
         self.callbacks.remove(hooks)
-        if any(isinstance(it, HookLog) for it in self.callbacks):
+        if any(isinstance(callback, HookLog) for callback in self.callbacks):
             raise LogbookStateError("A run takes one HookLog.\nGive all callbacks to the same one.")
         self.callbacks = [Dispatcher(hooks._runs, self.callbacks, model, params)]
 
@@ -108,6 +112,7 @@ def _wrap_callback_list() -> None:
 
 
 def _wrap_model_method(name: str) -> None:
+    """Make a call that is given a HookLog run inside `Runs.enclose`."""
     original = getattr(keras.Model, name)
     parameters = list(inspect.signature(original).parameters)
 

@@ -27,8 +27,13 @@ class Backup:
 
     def __init__(self, book: EventLogbook, callbacks: list[Callback]) -> None:
         self._book = book
-        self._callbacks = [it for it in callbacks if isinstance(it, BackupAndRestore)]
-        self.epoch_start = self.steps_delivered = self.optimizer_ahead = 0
+        self._callbacks = [
+            callback for callback in callbacks if isinstance(callback, BackupAndRestore)
+        ]
+        self._state: dict[str, Any] = {}  # the logbook's, at the epoch's start
+        self.epoch_start = 0
+        self.steps_delivered = 0
+        self.optimizer_ahead = 0
 
     def restore(self) -> None:
         """Load what an earlier fit has left, if there is a backup."""
@@ -41,7 +46,8 @@ class Backup:
 
     def end_epoch(self) -> None:
         """Take the state that the backups will hold until the next epoch ends."""
-        self.epoch_start, self.steps_delivered = self._book.step_number, 0
+        self.epoch_start = self._book.step_number
+        self.steps_delivered = 0
         if self._callbacks:
             self._state = self._book.carrier.save(sync=False)
 
@@ -58,9 +64,10 @@ class Backup:
 
     def _load(self, saved: Any) -> None:
         match saved:
-            case {"keras": {"format": 1, "optimizer_ahead": int(ahead), "steps_delivered": int(n)}}:
-                self.optimizer_ahead, self.steps_delivered = ahead, n
-                del saved["keras"]
+            case {"keras": {"format": 1, "optimizer_ahead": int(), "steps_delivered": int()}}:
+                position = saved.pop("keras")
+                self.optimizer_ahead = position["optimizer_ahead"]
+                self.steps_delivered = position["steps_delivered"]
             case {"keras": _}:
                 raise LogbookStateError("It is damaged, or in a newer format.\nUpgrade hooklog.")
         self._book.load_state_dict(saved, discard=True)

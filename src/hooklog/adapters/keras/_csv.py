@@ -1,4 +1,4 @@
-"""A column for each key in a CSVLogger's file, which keeps to those of its first epoch."""
+"""Adds columns to a CSVLogger's file. By itself, it drops keys that its first epoch lacked."""
 
 import csv
 import io
@@ -33,11 +33,13 @@ def add_columns(logger: CSVLogger, keys: Set[str], book: AdapterLogbook) -> None
 
 
 def _widen(logger: CSVLogger, rows: list[list[str]], added: list[str]) -> None:
+    """Rewrite the file with the columns `added`, and point `logger` at the new header."""
     header = rows[0] + added
     if added:
         path = os.path.realpath(logger.filename)
         logger.csv_file.close()
-        with open(draft := f"{path}.widened", "w", newline="") as file:
+        draft = f"{path}.widened"
+        with open(draft, "w", newline="") as file:
             writer = csv.writer(file, delimiter=logger.sep)
             writer.writerow(header)
             writer.writerows(row + ["NA"] * len(added) for row in rows[1:])

@@ -6,7 +6,7 @@ from typing import Any
 from keras import callbacks as stock
 from keras.callbacks import Callback
 
-from hooklog.adapters._event import FLUSH_FIRST, Event, EventLogbook
+from hooklog.adapters._event import FLUSH_FIRST, EndEvent, EventLogbook, Level, SharedLogs
 from hooklog.adapters.keras._csv import add_columns
 from hooklog.adapters.keras._internals import is_stock
 from hooklog.adapters.keras._monitors import keys_needed, watch_of
@@ -20,92 +20,113 @@ _LOGGERS = (
     stock.RemoteMonitor,
     stock.TensorBoard,
 )
-# Keras's own hook calls the older one.
+# Keras's own hook calls the one with the older name.
 _ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
 
 
 def listeners(callbacks: list[Callback], hook: str) -> list[Callback]:
     """Return the callbacks that do anything in `hook`."""
     alias = _ALIASES.get(hook, hook)
-    empty = getattr(Callback, hook), getattr(Callback, alias)
+    empty_methods = getattr(Callback, hook), getattr(Callback, alias)
     return [
         callback
         for callback in callbacks
-        if getattr(getattr(callback, hook), "__func__", None) not in empty
-        or getattr(getattr(callback, alias), "__func__", None) not in empty
+        if getattr(getattr(callback, hook), "__func__", None) not in empty_methods
+        or getattr(getattr(callback, alias), "__func__", None) not in empty_methods
     ]
 
 
-class EndEvent(Event[Callback]):
-    """One such hook, for one list of callbacks.
+class EndHook(EndEvent[Callback]):
+    """One call of such a hook.
+
+    Args:
+        hook: Its name.
+        args: What the callbacks get before `logs`: the batch's or epoch's number, if any.
+        late_monitors: Those whose key has come after their turn in an earlier call.
 
     Attributes:
-        called: The callbacks that have run since it last began.
+        called: The callbacks that have run.
     """
 
     def __init__(
-        self, book: EventLogbook, callbacks: list[Callback], hook: str, delivered: dict[str, float]
+        self,
+        book: EventLogbook,
+        callbacks: list[Callback],
+        hook: str,
+        args: tuple[int, ...],
+        logs: Logs,
+        epoch_values: dict[str, float],
+        late_monitors: list[Callback],
+        *,
+        ends_window: bool = False,
     ) -> None:
-        super().__init__(book, "step" if "batch" in hook else "epoch", delivered)
-        self._callbacks, self._hook = callbacks, hook
-        self.place = f"the `logs` of `{hook}`"
+        level: Level = "step" if "batch" in hook else "epoch"
+        shared = SharedLogs(book, f"the `logs` of `{hook}`", lambda: logs)
+        handlers = listeners(callbacks, hook)
+        super().__init__(book, level, handlers, shared, epoch_values, ends_window=ends_window)
+        self.hook = hook
         self.called: list[Callback] = []
-        self._served_late: list[Callback] = []  # monitors whose key has come after their place
+        self._args = args
+        self._late_monitors = late_monitors
+        self._ran_without_key: list[Watch] = []
 
-    def fire(self, args: tuple[int, ...], logs: Logs, ends_window: bool) -> None:
-        """Call each callback's hook with `args` and `logs`, and use up `delivered`."""
-        self._args, self.shared = args, logs
-        self.shown, self.called = {}, []
-        self._missed: list[Watch] = []  # the monitors that have run without their key
+    def run(self) -> None:
+        """Also use up the epoch values, and report the monitors whose key came after they ran."""
         try:
-            self.run(listeners(self._callbacks, self._hook), ends_window=ends_window)
+            super().run()
         finally:
-            self.delivered.clear()
-        for watch in self._missed:
-            if watch.key in logs:
+            self._epoch_values.clear()
+        for watch in self._ran_without_key:
+            if watch.key in self.logs.get():
                 self._report_too_early(watch)
 
     def name_of(self, handler: Callback) -> str:
-        method = getattr(handler, self._hook)
-        is_lambda = isinstance(handler, stock.LambdaCallback)
-        return str(getattr(method, "__qualname__", method)) if is_lambda else type(handler).__name__
+        if isinstance(handler, stock.LambdaCallback):
+            function = getattr(handler, self.hook)
+            return str(getattr(function, "__qualname__", function))
+        return type(handler).__name__
 
     def is_logger(self, handler: Callback) -> bool:
         return self._is_stock(handler, _LOGGERS)
 
-    def must_wait(self, handler: Callback) -> bool:
+    def must_postpone(self, handler: Callback) -> bool:
         if self._is_stock(handler, stock.BackupAndRestore):
             # Or a restored fit would go on with the learning rate from before the reduction.
-            return any(isinstance(it, stock.ReduceLROnPlateau) for it in self.waiting)
-        if all(key in self.shared for key in keys_needed(handler, self._hook)):
+            return any(isinstance(monitor, stock.ReduceLROnPlateau) for monitor in self.postponed)
+        logs = self.logs.get()
+        if all(key in logs for key in keys_needed(handler, self.hook)):
             return False
         if isinstance(handler, stock.ReduceLROnPlateau):
-            # In its place it would also have added the learning rate, just as this method does.
-            stock.LearningRateScheduler.on_epoch_end(handler, *self._args, self.shared)
+            # In its turn it would also have added the learning rate, just as this method does.
+            stock.LearningRateScheduler.on_epoch_end(handler, *self._args, logs)
         return True
 
     def call(self, handler: Callback) -> None:
-        logs = self._logs_of_waiting(handler) if handler in self.waiting else self.shared
+        logs = self.logs.get()
+        if handler in self.postponed:
+            logs = self._logs_for_postponed(handler)
         if self._is_stock(handler, stock.ModelCheckpoint):
             # Logged values with these names would take the place of the counters in a file's name.
-            counters = self.shown.keys() & {"epoch", "batch"}
+            counters = self.logs.added.keys() & {"epoch", "batch"}
             logs = {key: value for key, value in logs.items() if key not in counters}
-        if isinstance(handler, stock.CSVLogger) and self._hook == "on_epoch_end":
+        if isinstance(handler, stock.CSVLogger) and self.hook == "on_epoch_end":
             add_columns(handler, logs.keys(), self.book)
+        # Each form is the one that Keras uses, and a user's lambda may accept no other.
         if self.level == "step":
-            getattr(handler, self._hook)(*self._args, logs=logs)
+            getattr(handler, self.hook)(*self._args, logs=logs)
         else:
-            getattr(handler, self._hook)(*self._args, logs)
+            getattr(handler, self.hook)(*self._args, logs)
         self.called.append(handler)
-        watch = watch_of(handler, self._hook)
-        if watch is not None and watch.key not in self.shared:
-            self._missed.append(watch)
+        watch = watch_of(handler, self.hook)
+        if watch is not None and watch.key not in self.logs.get():
+            self._ran_without_key.append(watch)
 
-    def _logs_of_waiting(self, monitor: Callback) -> Logs:
-        logs = dict(self.shared)  # or a plateau would overwrite a later callback's `learning_rate`
-        if monitor not in self._served_late:
+    def _logs_for_postponed(self, monitor: Callback) -> Logs:
+        # A copy, or a ReduceLROnPlateau would overwrite a later callback's `learning_rate`.
+        logs = dict(self.logs.get())
+        if monitor not in self._late_monitors:
             if getattr(monitor, "monitor", None) in logs:
-                self._served_late.append(monitor)
+                self._late_monitors.append(monitor)
         elif getattr(monitor, "save_best_only", False) and monitor.best is not None:
             # Without its key it would overwrite the best file. NaN is no improvement.
             logs.setdefault(monitor.monitor, math.nan)
@@ -113,15 +134,15 @@ class EndEvent(Event[Callback]):
 
     def _report_too_early(self, watch: Watch) -> None:
         fix = f"List {watch.watcher} after the callback that logs it."
-        if self.awaits_ranks and watch.key in self.shown:
+        if self.needs_other_ranks and watch.key in self.logs.added:
             fix += f" {FLUSH_FIRST}"
-        late = Logged(watch.key, obstacle=Obstacle("but it runs before that key is there", fix))
-        for fault in judge_monitor(watch, [late]).faults:
+        logged = Logged(watch.key, obstacle=Obstacle("but it runs before that key is there", fix))
+        for fault in judge_monitor(watch, [logged]).faults:
             self.book.report(fault, "The run goes on.")
 
     def _is_stock(self, callback: Callback, kind: type | tuple[type, ...]) -> bool:
         """Return whether `callback` is of `kind`, and runs no code of the user's in this hook."""
         if not isinstance(callback, kind):
             return False
-        names = self._hook, _ALIASES.get(self._hook, self._hook)
+        names = self.hook, _ALIASES.get(self.hook, self.hook)
         return all(is_stock(getattr(type(callback), name)) for name in names)

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 from string import Formatter
-from typing import Any
 
+from keras import Model
 from keras import callbacks as stock
 from keras.callbacks import Callback
 
@@ -19,7 +19,7 @@ _MONITORS = (
 )
 _DECIDES_IN: dict[Level, str] = {"step": "on_train_batch_end", "epoch": "on_epoch_end"}
 _HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
-_STEPS = ("train_step", "test_step", "compute_metrics", "get_metrics_result")
+_MODEL_STEPS = ("train_step", "test_step", "compute_metrics", "get_metrics_result")
 _NOT_LOGGED = Obstacle(
     "which nothing in this run logs", "Monitor a key that is logged, or log this one."
 )
@@ -30,10 +30,11 @@ _NO_VALIDATION = Obstacle(
 
 def watch_of(callback: Callback, hook: str) -> Watch | None:
     """Return what a callback decides on in `hook`, if it declares a `monitor`."""
-    key, level = getattr(callback, "monitor", None), _level_of(callback)
-    if not isinstance(key, str) or hook != _DECIDES_IN[level]:
+    key = getattr(callback, "monitor", None)
+    if not isinstance(key, str):
         return None
-    if not getattr(callback, "save_best_only", True):
+    level = _level_of(callback)
+    if hook != _DECIDES_IN[level] or not getattr(callback, "save_best_only", True):
         return None
     return Watch(type(callback).__name__, key, getattr(callback, "mode", None), level=level)
 
@@ -42,10 +43,12 @@ def keys_needed(callback: Callback, hook: str) -> list[str]:
     """Return the keys that one of Keras's own monitors or checkpoints reads in `hook`."""
     if not _is_keras_monitor(callback) or hook != _DECIDES_IN[_level_of(callback)]:
         return []
-    fields = [it[1] for it in Formatter().parse(str(getattr(callback, "filepath", "")))]
+    file_name = str(getattr(callback, "filepath", ""))
+    fields = [field for _, field, _, _ in Formatter().parse(file_name)]
     keys = [field for field in fields if field and field not in ("epoch", "batch")]
-    watch = watch_of(callback, hook)
-    return keys if watch is None else [*keys, watch.key]
+    if watch := watch_of(callback, hook):
+        keys.append(watch.key)
+    return keys
 
 
 class MonitorCheck:
@@ -55,19 +58,24 @@ class MonitorCheck:
     """
 
     def __init__(
-        self, book: AdapterLogbook, callbacks: list[Callback], model: Any, validates: bool
+        self, book: AdapterLogbook, callbacks: list[Callback], model: Model, *, validates: bool
     ) -> None:
-        self._book, self._model, self._validates = book, model, validates
-        self._keys: dict[Level, set[str]] = {"step": set(), "epoch": set()}
-        self._epochs: set[int] = set()
+        self._book = book
+        self._model = model
+        self._validates = validates
+        self._seen_keys: dict[Level, set[str]] = {"step": set(), "epoch": set()}
+        self._seen_epochs: set[int] = set()
         self._unjudged: dict[Watch, int] = {}  # each with the first epoch in which it decides
         for monitor in filter(_is_keras_monitor, callbacks):
             hook = _DECIDES_IN[_level_of(monitor)]
             if (watch := watch_of(monitor, hook)) and is_stock(getattr(monitor, hook)):
                 self._unjudged[watch] = getattr(monitor, "start_from_epoch", 0)
-        code = [getattr(callback, hook) for callback in callbacks for hook in _HOOKS]
-        self._keras_fills_logs = all(map(is_stock, code + [getattr(model, it) for it in _STEPS]))
-        self._has_schedule = any(isinstance(it, stock.LearningRateScheduler) for it in callbacks)
+        methods = [getattr(callback, hook) for callback in callbacks for hook in _HOOKS]
+        methods += [getattr(model, step) for step in _MODEL_STEPS]
+        self._only_keras_fills_logs = all(map(is_stock, methods))
+        self._has_schedule = any(
+            isinstance(callback, stock.LearningRateScheduler) for callback in callbacks
+        )
 
     def before_fit(self) -> None:
         """Report opposite modes, and the validation keys that no validation will provide."""
@@ -75,7 +83,7 @@ class MonitorCheck:
         for watch in watches:
             for fault in judge_monitor(watch, [Logged(watch.key)], watches).faults:
                 self._book.warn(str(fault))
-            if self._keras_fills_logs and watch.key.startswith("val_"):
+            if self._only_keras_fills_logs and watch.key.startswith("val_"):
                 if not self._validates:
                     self._judge(watch)
                 elif watch.level == "step":
@@ -83,42 +91,50 @@ class MonitorCheck:
 
     def after_batch(self, logs: Collection[str]) -> None:
         """Note a batch's keys. Where all code is Keras's, the first batch shows all there are."""
-        is_first = not self._keys["step"]
-        self._keys["step"].update(logs)
+        is_first = not self._seen_keys["step"]
+        self._seen_keys["step"].update(logs)
         if is_first and self._unjudged and self._runs_only_keras():
-            self._keys["epoch"].update(logs, (f"val_{key}" for key in logs if self._validates))
+            self._seen_keys["epoch"].update(logs)
+            if self._validates:
+                self._seen_keys["epoch"].update(f"val_{key}" for key in logs)
             for watch in list(self._unjudged):
                 if not watch.key.startswith("learning_rate"):
                     self._judge(watch)
 
     def after_epoch(self, epoch: int, logs: Collection[str]) -> None:
         """Note an epoch's keys, and report the names that are logged for steps."""
-        self._epochs.add(epoch)
-        self._keys["epoch"].update(logs)
-        keys = self._book.declared("train", "epoch")
+        self._seen_epochs.add(epoch)
+        self._seen_keys["epoch"].update(logs)
+        epoch_key_of_name = self._book.declared("train", "epoch")
         for watch in list(self._unjudged):
-            key = keys.get(watch.key, watch.key)
-            if watch.level == "epoch" and key != watch.key:
-                self._judge(watch, Logged(key or watch.key, level="epoch" if key else "step"))
+            if watch.level != "epoch" or watch.key not in epoch_key_of_name:
+                continue
+            epoch_key = epoch_key_of_name[watch.key]
+            if epoch_key is None:
+                self._judge(watch, Logged(watch.key, level="step"))
+            elif epoch_key != watch.key:  # logged at both levels, so with a suffix
+                self._judge(watch, Logged(epoch_key, level="epoch"))
 
     def after_fit(self) -> None:
         """Report the keys that never came. A resumed fit has not seen the earlier epochs."""
         for watch, first_epoch in list(self._unjudged.items()):
-            if self._epochs >= {0, first_epoch}:
+            if self._seen_epochs >= {0, first_epoch}:
                 self._judge(watch)
 
     def _runs_only_keras(self) -> bool:
         has_logged = bool(self._book.declared("train", "epoch"))
-        is_stock_run = self._keras_fills_logs and not (self._has_schedule or has_logged)
-        return is_stock_run and has_stock_parts(self._model)
+        if has_logged or self._has_schedule:
+            return False
+        return self._only_keras_fills_logs and has_stock_parts(self._model)
 
     def _judge(self, watch: Watch, *logged: Logged) -> None:
+        """Report the faults of `watch`, given the keys that have been seen and those `logged`."""
         del self._unjudged[watch]
-        seen = [Logged(key, level=level) for level, keys in self._keys.items() for key in keys]
+        seen = [Logged(key, level=level) for level, keys in self._seen_keys.items() for key in keys]
         absent = _NOT_LOGGED
         if watch.key.startswith("val_"):
             # For `val_loss` the nearest key would be the training loss, which is a bad hint.
-            seen = [it for it in seen if it.key.startswith("val_")]
+            seen = [entry for entry in seen if entry.key.startswith("val_")]
             absent = _NOT_LOGGED if self._validates else _NO_VALIDATION
         for fault in judge_monitor(watch, [*logged, *seen], absent=absent).faults:
             self._book.report(fault, "The run goes on.")
@@ -129,7 +145,7 @@ def _level_of(callback: Callback) -> Level:
 
 
 def _is_keras_monitor(callback: Callback) -> bool:
-    """A subclass with methods of its own is the user's: it may give `monitor` another meaning."""
+    """Return False also for a subclass with methods, which may give `monitor` another meaning."""
     if not isinstance(callback, _MONITORS):
         return False
     bases = [base for base in type(callback).__mro__[:-1] if not is_stock(base)]

@@ -22,22 +22,39 @@ class Checkpoints:
     """The state is an entry in trainer_state.json, which a Trainer without hooklog ignores.
 
     Attributes:
-        step: What a run that resumed from a checkpoint of this moment would do with the step.
+        carrier: Saves and loads the logbook's state.
         resumes_from: What the run under way was given as `resume_from_checkpoint`.
     """
 
-    def __init__(self, trainer: Any, book: AdapterLogbook, carrier: Carrier) -> None:
-        self._trainer, self._book, self._carrier = trainer, book, carrier
-        self._entry: Any = None
-        self.step: Literal["open", "over", "repeated"] = "open"
+    def __init__(self, trainer: Any, book: AdapterLogbook) -> None:
+        self._trainer = trainer
+        self._book = book
+        self.carrier = Carrier(book)
         self.resumes_from: str | None = None
+        self._loaded_entry: Any = None
         self._steps_in_epoch: int | None = None
+        # A callback may save at any moment. This is what a resume from now would do with the step.
+        self._step_on_resume: Literal["open", "over", "repeated"] = "open"
         wrap(trainer, "set_initial_training_values", self._note_steps_in_epoch)
         wrap(trainer, "_save_checkpoint", self._save)
         wrap(trainer, "_load_callback_state", self._take_entry)
 
+    def begin_step(self) -> None:
+        """Note that a resumed run would repeat all from here on, or from an earlier such call."""
+        if self._step_on_resume == "open":
+            self.carrier.mark()
+            self._step_on_resume = "repeated"
+
+    def end_step(self) -> None:
+        """Note that the Trainer has counted the step, though the logbook has yet to end it."""
+        self._step_on_resume = "over"
+
+    def leave_step(self) -> None:
+        """Note that no step is under way."""
+        self._step_on_resume = "open"
+
     def epochs_done(self) -> float:
-        """Return where the Trainer begins. On other ranks, that is not the epoch that it saved."""
+        """Return where the Trainer begins. A new number of ranks can change the saved epoch."""
         state = self._trainer.state
         if self._steps_in_epoch is None:  # a subclass with a loop of its own
             return float(state.epoch or 0)
@@ -48,57 +65,66 @@ class Checkpoints:
 
         A resumed Trainer starts with the next step, and skips all that came before it.
         """
-        trainer, book, carrier = self._trainer, self._book, self._carrier
-        entry, self._entry = self._entry, None
+        entry = self._loaded_entry
         if entry is None:
             return []
-        notes = carrier.load(entry, discard=True)
-        records = [] if notes else self._read_files(entry)
+        self._loaded_entry = None
+        book = self._book
+        notes = self.carrier.load(entry, discard=True)
+        records = [] if notes else self._read_old_files(entry)
         if notes.get("row_was_due"):  # the run that saved it has written that row
             with book.without_sinks():
                 book.end_window()
-        epoch, part = divmod(self.epochs_done(), 1)
-        starts_epoch = trainer.args.ignore_data_skip or not part or epoch != book.epoch_number
-        skipped = ["on_epoch_end"] if starts_epoch and carrier.was_in_epoch else []
+        epoch, fraction = divmod(self.epochs_done(), 1)
+        continues_epoch = (
+            fraction > 0 and epoch == book.epoch_number and not self._trainer.args.ignore_data_skip
+        )
+        skipped = []
+        repeated = ["on_train_begin"]
+        if continues_epoch:
+            repeated.append("on_epoch_begin")
+        elif self.carrier.was_in_epoch:
+            skipped.append("on_epoch_end")
         if notes.get("before_on_save"):
             skipped.append("on_save")
-        carrier.resume(
-            epoch_is_over=starts_epoch,
-            keep_step=True,
-            skipped=skipped,
-            repeated=["on_train_begin"] if starts_epoch else ["on_train_begin", "on_epoch_begin"],
+        self.carrier.resume(
+            epoch_is_over=not continues_epoch, keep_step=True, skipped=skipped, repeated=repeated
         )
         return records
 
-    def _read_files(self, entry: dict[str, Any]) -> list[Record]:
-        """Releases up to 0.2.0 left no notes, and added later records and states as files."""
-        trainer, book = self._trainer, self._book
+    def _read_old_files(self, entry: dict[str, Any]) -> list[Record]:
+        """Load the files that releases up to 0.2.0 added beside the entry. Return their records."""
+        trainer = self._trainer
         name = f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}"
         folder = Path(self.resumes_from or Path(trainer.args.output_dir, name))
-        saved = _rank_files.read_for_rank(folder, trainer.accelerator, book)
-        if saved and (saved.epoch_is_over or entry.get("rank_files")):
-            self._carrier.load(saved.logbook, discard=True)
-        records = list(saved.records) if saved else []
+        records: list[Record] = []
+        saved = _rank_files.read_for_rank(folder, trainer.accelerator, self._book)
+        if saved is not None:
+            records += saved.records
+            if saved.epoch_is_over or entry.get("rank_files"):
+                self.carrier.load(saved.logbook, discard=True)
         if trainer.is_world_process_zero():
-            held = folder / "hooklog_held.json"
-            for record in [*(_rank_files.read(held).records if held.exists() else ()), *records]:
-                book.forward(record)
+            held_file = folder / "hooklog_held.json"
+            held_for_sinks = _rank_files.read(held_file).records if held_file.exists() else ()
+            for record in [*held_for_sinks, *records]:
+                self._book.forward(record)
         return records
 
     def _note_steps_in_epoch(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         values = method(*args, **kwargs)
-        self._steps_in_epoch = values[1]
+        _, self._steps_in_epoch, *_ = values
         return values
 
     def _save(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer
         is_between_epochs = float(trainer.state.epoch or 0).is_integer()
-        ends_epoch = trainer.args.logging_strategy == "epoch" and is_between_epochs
-        state = self._carrier.save(
+        epoch_row_is_due = trainer.args.logging_strategy == "epoch" and is_between_epochs
+        step_row_is_due = self._step_on_resume == "over" and is_row_due(trainer)
+        state = self.carrier.save(
             sync=trainer.is_in_train,  # all ranks are here: the method has a collective of its own
-            step=self.step,
+            step=self._step_on_resume,
             notes={
-                "row_was_due": ends_epoch or (self.step == "over" and is_row_due(trainer)),
+                "row_was_due": epoch_row_is_due or step_row_is_due,
                 "before_on_save": self._book.validator.current is None,  # no callback is saving
             },
         )
@@ -111,8 +137,9 @@ class Checkpoints:
     def _take_entry(self, load_callback_state: Method) -> None:
         """Take our entry out of a loaded state, before the Trainer mistakes it for a callback's."""
         state = self._trainer.state
-        entry, step = state.stateful_callbacks.pop(_ENTRY, None), state.global_step
+        entry = state.stateful_callbacks.pop(_ENTRY, None)
+        step = state.global_step
         # A Trainer without hooklog copies the entry that it has loaded into its later checkpoints.
         is_stale = isinstance(entry, dict) and entry.get(_STEP, step) != step
-        self._entry = entry if step and not is_stale else None
+        self._loaded_entry = entry if step > 0 and not is_stale else None
         load_callback_state()

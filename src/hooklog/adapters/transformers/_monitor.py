@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_utils import default_compute_objective
 
 from hooklog.adapters.transformers._rows import Rows
@@ -14,18 +14,24 @@ _LOG_IT = "Monitor a key that is logged, or log this one."
 
 
 class BestMetric:
-    """Brings the monitored value to those who decide on it, or says why there is none."""
+    """Brings the monitored value to those who decide on it, or says why there is none.
+
+    Attributes:
+        stoppers_saw_key: Whether this evaluation had the key when early stopping decided.
+    """
 
     def __init__(self, trainer: Any, book: AdapterLogbook, rows: Rows) -> None:
-        self._trainer, self._book, self._rows = trainer, book, rows
-        self._last_keys: list[str] = []
+        self._trainer = trainer
+        self._book = book
+        self._rows = rows
+        self._last_keys: list[str] = []  # of the last evaluation, for a hint
         self.stoppers_saw_key = False
 
     @property
     def key(self) -> str | None:
         """The key in an evaluation's metrics."""
         name = self._trainer.args.metric_for_best_model
-        return name if name is None or name.startswith("eval_") else f"eval_{name}"
+        return None if name is None else _with_prefix("eval", name)
 
     def check_before_training(self) -> None:
         """Report the faults that the settings alone show."""
@@ -40,74 +46,79 @@ class BestMetric:
         # The usual slip, and the default. Any other key may be one that the user's code adds.
         elif self.key == "eval_loss" and isinstance(trainer.eval_dataset, dict):
             likely = [f"eval_{name}_loss" for name in trainer.eval_dataset]
-            self._book.warn(str(self._missing(self.key, likely, "")))
+            self._book.warn(str(self._missing_key_error(self.key, likely, "")))
 
     def objective(self, metrics: dict[str, float]) -> float:
-        """The default objective of a search sums all metrics, so it must not see diagnostics."""
-        diagnostics = self._rows.added.keys() - {self.key}
-        return default_compute_objective({k: v for k, v in metrics.items() if k not in diagnostics})
+        """Return a search's default objective, which sums all metrics, without logged values."""
+        logged = self._rows.added.keys() - {self.key}
+        return default_compute_objective(
+            {key: metrics[key] for key in metrics if key not in logged}
+        )
 
-    def offer(self, metrics: dict[str, float], prefix: str) -> None:
-        """Where an evaluation lacks the key, the training epoch that has just ended may have it."""
+    def take_from_training(self, metrics: dict[str, float], prefix: str) -> None:
+        """If `metrics` lacks the key, add it from the training epoch that has just ended."""
         key = self.key
         if key is not None and key not in metrics and key.startswith(f"{prefix}_"):
-            values = self._rows.of_training_epoch()
+            values = self._rows.training_values()
             for name in (key, key.removeprefix(f"{prefix}_")):
                 if name in values:
                     metrics.setdefault(key, values[name])
 
-    def must_wait(self, callback: Any, metrics: dict[str, float]) -> bool:
+    def must_postpone(self, callback: TrainerCallback, metrics: dict[str, float]) -> bool:
         """Return whether this is early stopping, whose key a later callback may still log."""
         return _is_stopper(callback) and self.key not in metrics
 
     def end_evaluation(self, metrics: dict[str, float], prefix: str) -> None:
         """Complete what `evaluate` returns, and report a key that is missing or came too late."""
-        trainer, key = self._trainer, self.key
-        own_keys = metrics.keys() - self._rows.added.keys()
+        trainer = self._trainer
+        key = self.key
+        trainers_keys = metrics.keys() - self._rows.added.keys()
         if not isinstance(trainer.eval_dataset, dict):
-            self.offer(metrics, prefix)
-        self._last_keys = [*metrics, *self._rows.of_training_epoch()]
+            self.take_from_training(metrics, prefix)
+        self._last_keys = [*metrics, *self._rows.training_values()]
         if key is None or not trainer.is_in_train or prefix != "eval":
             return
         if key in metrics:
-            self._check_stopper(key, is_logged=key not in own_keys)
+            self._check_stopper(key, is_logged=key not in trainers_keys)
         elif trainer.args.eval_on_start and trainer.state.global_step == 0:
             # The Trainer decides nothing on this evaluation, and later ones may have the key.
-            self._book.warn(str(self._missing(key, metrics, "before training")))
+            self._book.warn(str(self._missing_key_error(key, metrics, "before training")))
 
-    def explain(self, error: KeyError) -> None:
-        """Raise in place of the Trainer's own complaint, which comes at its first decision."""
-        key, cause = self.key, error.__cause__
+    def explain_missing_key(self, error: KeyError) -> None:
+        """If `error` is the Trainer's complaint that the key is missing, raise a clearer one."""
+        key = self.key
+        cause = error.__cause__
         if key is not None and isinstance(cause, KeyError) and cause.args == (key,):
             when = f"at step {self._trainer.state.global_step}"
-            raise self._missing(key, set(self._last_keys) - {key}, when) from error
+            raise self._missing_key_error(key, set(self._last_keys) - {key}, when) from error
 
-    def explain_early_read(self, error: KeyError, callback: Any, prefix: str) -> None:
+    def explain_early_read(self, error: KeyError, callback: TrainerCallback, prefix: str) -> None:
         """Raise in place of a callback's error, if its key is still waiting for the other ranks."""
-        pending = self._book.pending("epoch") if self._book.distributed else {}
-        for key in (f"{prefix}_{name.removeprefix(f'{prefix}_')}" for name in pending):
+        if not self._book.distributed:
+            return
+        for name in self._book.pending("epoch"):
+            key = _with_prefix(prefix, name)
             if error.args == (key,):
                 why = "which is reduced over the ranks only when this event ends"
                 fix = "Log it in compute_metrics, or call logbook.flush() after it on all ranks."
-                raise MonitorError(
-                    type(callback).__name__, key, (), why, fix, verb="reads"
-                ) from error
+                reader = type(callback).__name__
+                raise MonitorError(reader, key, (), why, fix, verb="reads") from error
 
-    def _missing(self, key: str, known: Iterable[str], when: str) -> MonitorError:
-        why, sets = f"which is missing from the evaluation {when}", self._trainer.eval_dataset
-        prefixes = tuple(f"eval_{name}_" for name in sets) if isinstance(sets, dict) else ()
-        if prefixes and not key.startswith(prefixes):
-            why = f"but named evaluation sets begin every key with {' or '.join(prefixes)}"
+    def _missing_key_error(self, key: str, known: Iterable[str], when: str) -> MonitorError:
+        why = f"which is missing from the evaluation {when}"
+        if isinstance(self._trainer.eval_dataset, dict):
+            prefixes = tuple(f"eval_{name}_" for name in self._trainer.eval_dataset)
+            if prefixes and not key.startswith(prefixes):
+                why = f"but named evaluation sets begin every key with {' or '.join(prefixes)}"
         return _fault(_SETTING, key, known, Obstacle(why, _LOG_IT))
 
-    def _check_stopper(self, key: str, is_logged: bool) -> None:
+    def _check_stopper(self, key: str, *, is_logged: bool) -> None:
         callbacks = self._trainer.callback_handler.callbacks
         if self.stoppers_saw_key or not any(map(_is_stopper, callbacks)):
             return
         why = "which reaches the metrics only after `on_evaluate`, where it decides"
-        error = _fault(
-            "EarlyStoppingCallback", key, (), Obstacle(why, "Log it in that hook or earlier.")
-        )
+        fix = "Log it in that hook or earlier."
+        error = _fault("EarlyStoppingCallback", key, (), Obstacle(why, fix))
         outcome = "It will never stop the training."
         if is_logged:
             self._book.report(error, outcome)
@@ -119,5 +130,9 @@ def _fault(watcher: str, key: str, known: Iterable[str], obstacle: Obstacle) -> 
     return judge_monitor(Watch(watcher, key), map(Logged, known), absent=obstacle).faults[0]
 
 
-def _is_stopper(callback: Any) -> bool:
+def _with_prefix(prefix: str, key: str) -> str:
+    return key if key.startswith(f"{prefix}_") else f"{prefix}_{key}"
+
+
+def _is_stopper(callback: TrainerCallback) -> bool:
     return getattr(type(callback), "on_evaluate", None) is EarlyStoppingCallback.on_evaluate
