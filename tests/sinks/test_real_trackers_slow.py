@@ -108,6 +108,24 @@ def test_tensorboard_replaces_points_only_for_a_logbook_that_has_loaded_a_state(
     assert read_events(tmp_path / "rerun-1") == {"size": [(0, 4)], "x": new[shown]}
 
 
+@pytest.mark.parametrize("saved_value", [0.1, 0.7], ids=["the older run", "neither run"])
+def test_tensorboard_spares_a_later_run_when_another_is_resumed(tmp_path, saved_value):
+    def run(sinks, value, count, state=None):
+        with Logbook(sinks=sinks) as book:
+            if state:
+                book.load_state_dict(state)
+            for _ in book.steps(range(count), timing=False):
+                book.log("x", value)
+            return book.state_dict()
+
+    run([TensorBoardSink(tmp_path)], 0.1, 3)
+    run([TensorBoardSink(tmp_path)], 2, 3)
+    run([TensorBoardSink(tmp_path)], 3, 2, state=run([], saved_value, 1))
+    assert read_events(tmp_path / "rerun-1") == {"x": [(0, 2), (1, 2), (2, 2)]}
+    folder = tmp_path if saved_value == 0.1 else tmp_path / "rerun-2"
+    assert read_events(folder)["x"][-2:] == [(1, 3), (2, 3)]
+
+
 @pytest.mark.parametrize("same_logbook", [False, True])
 def test_tensorboard_does_not_take_a_retry_of_a_new_run_for_a_resume(tmp_path, same_logbook):
     """As under Transformers' auto_find_batch_size, which loads the state that a try began with."""

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
+from ctypes import c_float
 from pathlib import Path
 from typing import Any
 
@@ -56,6 +57,7 @@ class TensorBoardSink(TrackerSink):
         self._path: Path | None = None
         self._older_files: list[Path] = []  # beside `_path`
         self._resumes_from: int | None = None
+        self._saved_points: set[tuple[int, float]] = set()  # the steps and values of a loaded state
         # The highest step of each old series that must stay in view. None: not looked up yet.
         self._protected_steps: dict[str, int] | None = None
         self._highest_steps.clear()
@@ -71,13 +73,14 @@ class TensorBoardSink(TrackerSink):
 
         A state from before any training has no curve to go on with. A retry loads such a one.
         """
-        trained_steps = [
-            reading.step
+        trained = [
+            reading
             for reading in readings
             if reading.step > 0 or (reading.level, reading.stage) == ("step", "train")
         ]
-        if trained_steps:
-            self._expect_resume(min(trained_steps))
+        if trained:
+            self._expect_resume(min(reading.step for reading in trained))
+            self._saved_points = {(it.step, c_float(it.value).value) for it in trained}
         else:
             self._begin_attempt()
 
@@ -122,11 +125,22 @@ class TensorBoardSink(TrackerSink):
         numbers = (path.name.removeprefix("rerun-") for path in self._log_dir.glob("rerun-*"))
         return max((int(number) for number in numbers if number.isdecimal()), default=0)
 
+    def _choose_folder(self) -> Path:
+        """Return the folder of the run that is resumed, or else that of the latest run."""
+        reruns = [self._log_dir / f"rerun-{number}" for number in range(self._last_rerun(), 0, -1)]
+        if not reruns:
+            return self._log_dir
+        if self._saved_points:
+            for folder in [*reruns, self._log_dir]:
+                for path in folder.glob("*tfevents*"):
+                    if any((step, value) in self._saved_points for _, step, value in _points(path)):
+                        return folder
+        self._resumes_from = None  # nothing tells which of the runs goes on, so none may be hidden
+        return reruns[0]
+
     def _new_file(self) -> Path:
-        """Start a file in the latest run's folder, whose name sorts after the older ones."""
-        folder = self._log_dir
-        if rerun := self._last_rerun():
-            folder /= f"rerun-{rerun}"
+        """Start a file whose name sorts after the older ones in its folder."""
+        folder = self._choose_folder()
         folder.mkdir(parents=True, exist_ok=True)
         self._older_files = list(folder.glob("*tfevents*"))
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
@@ -154,13 +168,13 @@ def _highest_steps_in(paths: list[Path]) -> dict[str, int]:
     """Return each series of some event files with its highest step."""
     highest: dict[str, int] = {}
     for path in paths:
-        for name, step in _points(path):
+        for name, step, _ in _points(path):
             highest[name] = max(highest.get(name, 0), step)
     return highest
 
 
-def _points(path: Path) -> Iterator[tuple[str, int]]:
-    """Yield the name and the step of each point, up to any damage.
+def _points(path: Path) -> Iterator[tuple[str, int, float]]:
+    """Yield the name, the step and the value of each point, up to any damage.
 
     TensorBoard's own loader imports TensorFlow, or else works out each checksum in Python.
     """
@@ -173,7 +187,7 @@ def _points(path: Path) -> Iterator[tuple[str, int]]:
         while 0 < (length := int.from_bytes(file.read(12)[:8], "little")) < size:
             event = Event.FromString(file.read(length + 4)[:length])
             for value in event.summary.value:
-                yield value.tag, event.step
+                yield value.tag, event.step, value.simple_value
 
 
 def _scalars(values: dict[str, float], step: int) -> dict[str, Any]:
