@@ -291,3 +291,22 @@ def test_a_comment_that_names_a_dead_hook_does_not_revive_it(tmp_path):
             pass  # model.on_epoch_end()
     """
     assert_as_marked(tmp_path, code)
+
+
+def test_a_dead_hook_is_not_kept_alive_by_its_name_in_an_unrelated_class(tmp_path):
+    net = """import lightning as L
+class Net(L.LightningModule):
+    def on_epoch_end(self): pass  # HL004
+    def val_step(self, batch): pass  # HL004
+    def train_step(self, batch): pass
+"""
+    loader = """class Loader:
+    def __init__(self, stage):
+        self.on_epoch_end()
+        val_step = getattr(self, f"{stage}_step")
+"""
+    child = """from net import Net
+class Child(Net):
+    def forward(self, batch): self.train_step(batch)
+"""
+    assert_as_marked(tmp_path, {"net.py": net, "loader.py": loader, "child.py": child})

@@ -394,3 +394,15 @@ class Scores(Callback):
     assert_as_marked(tmp_path, {"loop.py": code, "hooklog.toml": settings})
     ((what, _, reason),) = skipped(tmp_path, {})
     assert (what, "a base of `Trainer`" in reason) == ("monitor", True)
+
+
+def test_can_log_excuses_only_a_forbidden_call_under_a_condition(tmp_path):
+    code = """from hooklog import Logbook, Registry
+book = Logbook(Registry({"end": "epoch-only", "done": "forbidden"}))
+if book.validator.can_log("done"):
+    book.log("a", 1, hook="done")
+if book.validator.can_log("end"):
+    book.log("b", 1, hook="end", on_step=True)  # HL002
+book.log("c", 1, hook="done")  # HL001
+"""
+    assert_as_marked(tmp_path, {"train.py": code})

@@ -81,3 +81,9 @@ def test_a_value_that_takes_a_thousand_statements_is_unknown_and_hides_no_fault(
     code = BASE + "; ".join([*lines, "self.log('a', x + x1000, on_step=False)"])
     said = result(tmp_path, {"net.py": code})
     assert ([it.code for it in said.findings], said.skips) == (["HL003"], [])
+
+
+def test_a_function_that_calls_itself_with_ever_new_keys_has_an_end(tmp_path):
+    code = BASE + "self.log('a', self.tree('root'), on_step=False)\n"
+    code += "    def tree(self, name): return self.tree(name + 'l') + self.tree(name + 'r')\n"
+    assert found(tmp_path, {"net.py": code}) == [("net.py", 4, "HL003")]

@@ -10,7 +10,15 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from hooklog._check.evaluator.values import HOLE, UNKNOWN, Class, LogbookValue, Value, is_constant
+from hooklog._check.evaluator.values import (
+    HOLE,
+    UNKNOWN,
+    Class,
+    Function,
+    LogbookValue,
+    Value,
+    is_constant,
+)
 from hooklog._check.finding import CheckFinding, Link, Place
 from hooklog._check.frameworks import Framework, LogMethod
 from hooklog._core.errors import HookLogError
@@ -169,7 +177,7 @@ class Facts:
 
     classes: Sequence[ClassFacts]
     traces: Sequence[Trace]
-    callers: Callable[[str], set[str]]  # the objects on which code may call a method, as "self"
+    callers: Callable[[Function], set[str]]  # the objects on which code may call it, as "self"
     oldest_release: Version | None = None  # of the framework, if it is supported on purpose
     distributed: bool = True
 

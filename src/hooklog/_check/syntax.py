@@ -90,7 +90,9 @@ def root(node: ast.expr) -> ast.expr:
 def changed_by(node: ast.AST) -> list[ast.expr]:
     """The dicts and lists that a node may change, or hands on to code that may."""
     match node:
-        case ast.Call(ast.Attribute(owner, method)) if method in _MUTATORS:
+        case ast.Call(ast.Attribute(owner, method)) if (
+            method in _MUTATORS and dotted(owner) != "self"
+        ):
             return [_container(owner)]
         case ast.Call(function, args, keywords) if last_name(function) not in _READERS:
             return [*args, *(keyword.value for keyword in keywords if keyword.arg)]

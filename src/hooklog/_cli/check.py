@@ -4,13 +4,13 @@ import argparse
 import gc
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from hooklog._check.finding import Result
+from hooklog._check.policy import Options, codes
+from hooklog._check.report import FORMATS, inert, notes, summary
+from hooklog._check.run import check
 from hooklog._cli.config import add_config_options, find_config
 from hooklog._core.rulefile import preset_path, read_rule_file
-
-if TYPE_CHECKING:
-    from hooklog._check.finding import Result
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "paths", nargs="*", default=["."], metavar="PATH", help="files and folders (default: .)"
     )
-    parser.add_argument("--format", choices=("text", "json", "github"), default="text")
+    parser.add_argument("--format", choices=FORMATS, default="text")
     for name, job in (("select", "report only these codes"), ("ignore", "leave these codes out")):
         parser.add_argument(f"--{name}", type=_codes, action="extend", metavar="CODES", help=job)
     parser.add_argument(
@@ -30,8 +30,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _codes(text: str) -> list[str]:
-    from hooklog._check.policy import codes
-
     try:
         return [code for prefix in text.split(",") if prefix for code in codes(prefix)]
     except ValueError as error:
@@ -40,8 +38,6 @@ def _codes(text: str) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     """Print the findings. The exit status is 1 if there are any, or with --strict any skips."""
-    from hooklog._check.report import FORMATS, inert, notes, summary
-
     result = _check(args)
     explains = args.verbose or args.strict
     for note in notes(result, explains):
@@ -53,10 +49,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if result.findings or (args.strict and result.skips) else 0
 
 
-def _check(args: argparse.Namespace) -> "Result":
-    from hooklog._check.policy import Options
-    from hooklog._check.run import check
-
+def _check(args: argparse.Namespace) -> Result:
     # Refused now, even if there turns out to be no file to check.
     if args.preset:
         preset_path(args.preset)

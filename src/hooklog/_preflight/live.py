@@ -287,13 +287,14 @@ def _metric(thing: Any) -> Value:
 
 
 def _attributes_of(instance: Any) -> dict[str, Any]:
-    held = getattr(instance, "__dict__", {})
-    # A torch module keeps its submodules apart from its other attributes.
-    submodules = held.get("_modules", {}) if has_base(instance, "torch", "Module") else {}
+    held = dict(getattr(instance, "__dict__", {}))
+    if has_base(instance, "torch", "Module"):
+        held |= held.get("_modules", {})
+        held.pop("training", None)  # `train()` and `eval()` change it
     # DDP leaves `forward` on the instance, bound to what the class has anyway.
     return {
         name: it
-        for name, it in {**held, **submodules}.items()
+        for name, it in held.items()
         if not (inspect.ismethod(it) and it.__func__ is getattr(type(instance), name, None))
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 from hooklog._check import codes
 from hooklog._check.evaluator.summary import Summaries
 from hooklog._check.evaluator.tracer import Context
-from hooklog._check.evaluator.values import UNKNOWN, Value
+from hooklog._check.evaluator.values import UNKNOWN, Function, Value
 from hooklog._check.facts import Facts, Trace
 from hooklog._check.finding import NO_PLACE, CheckFinding
 from hooklog._check.frameworks import LOGBOOK, ClassKind, Framework
@@ -134,9 +134,9 @@ class LiveRun:
                     return True
         return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
 
-    def _callers(self, name: str) -> set[str]:
+    def _callers(self, method: Function) -> set[str]:
         """Whoever else calls a hook, the live trainer does too."""
-        return {"self" for source in self.live.files for _ in callers(name, source)}
+        return {"self" for source in self.live.files for _ in callers(method.name, source)}
 
     def _without_source(self) -> Iterator[CheckFinding]:
         for cls in self.classes:

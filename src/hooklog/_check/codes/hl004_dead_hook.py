@@ -47,7 +47,7 @@ def _is_dead(method: Function, cls: Class, facts: Facts) -> bool:
     removed_in = cls.framework.removed.get(name)
     if removed_in and facts.oldest_release and facts.oldest_release < removed_in:
         return False
-    return method.is_plain and not cls.has_unknown_base and not facts.callers(name)
+    return method.is_plain and not cls.has_unknown_base and not facts.callers(method)
 
 
 def _removed(name: str, cls: Class) -> tuple[str, str] | None:

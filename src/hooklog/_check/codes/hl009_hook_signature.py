@@ -22,7 +22,7 @@ def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
             passed = _arguments(cls.kind, name)
             if passed is None or method.name != name or _may_accept(method, passed):
                 continue
-            if cls.has_unknown_base or facts.callers(name) - {"self"}:
+            if cls.has_unknown_base or facts.callers(method) - {"self"}:
                 why = f"Lightning cannot call `{name}`, but other code may be the one that calls it"
                 yield Skip("class", cls.place, why)
             else:

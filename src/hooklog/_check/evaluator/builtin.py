@@ -58,7 +58,8 @@ def item(owner: Value, key: Value) -> Value:
     if type(owner) is DictValue:
         return owner.get(key, UNKNOWN)
     if type(owner) is tuple and type(key) is int and -len(owner) <= key < len(owner):
-        return owner[key]
+        # A dict that is taken out in this way may be filled under another name.
+        return merged(owner[key], UNKNOWN) if type(owner[key]) is DictValue else owner[key]
     is_imported = type(owner) is External and not owner.name.startswith("<")
     return owner if is_imported or isinstance(owner, values.Class) else UNKNOWN
 

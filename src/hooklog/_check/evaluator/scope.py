@@ -5,7 +5,7 @@ No code is stepped through. A variable's value comes from the statements that ma
 
 import ast
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
@@ -42,6 +42,7 @@ from hooklog._check.outline import END, Binding, Guard, GuardKind, Spot, end, st
 MAX_WORK = 20_000  # calls and rounds of loops, for each hook
 # Past these limits, a value counts as unknown.
 _MAX_NESTING = 25  # variables and results of functions, of which each needs the next
+_MAX_RESULTS = 2000  # calls of functions that are worked out, for each hook
 _MAX_UPDATES = 100  # statements that set or change one variable
 
 Undecided = tuple[tuple["Scope", Guard], ...]  # guards whose outcome is unknown, with their scope
@@ -53,8 +54,8 @@ class Situation:
 
     framework: Framework = field(default_factory=home_made)
     module: Instance = field(default_factory=lambda: Instance(ClassKind.MODULE))
-    state: Mapping[str, Value] = field(default_factory=dict)  # attributes of module and trainer
-    results: dict[tuple[Function, Arguments], Value] = field(default_factory=dict)
+    state: dict[str, Value] = field(default_factory=dict)  # attributes of module and trainer
+    results: dict[tuple[Function, Arguments, str | None], Value] = field(default_factory=dict)
     looked_up: set[tuple[Class, str, Class | None]] = field(default_factory=set)  # on classes
     nesting: int = 0
     work: int = 0
@@ -82,7 +83,7 @@ class Scope(Expressions):
         scope.owner = function.owner
         spec = function.node.args
         names = syntax.positional(spec)
-        found = {**given.named, **dict(zip(names, given.positional, strict=False))}
+        found = given.by_name(names)
         defaults = syntax.defaults(spec) if given.complete else {}
         for name, annotation in syntax.annotations(spec).items():
             value = found.pop(name, MISSING)
@@ -210,13 +211,17 @@ class Scope(Expressions):
         choices, since = self._choices(name, at)
         if not choices:
             return MISSING
-        value = _likeliest(choices) if self.outer is None else reduce(values.join, choices)
+        is_global = isinstance(self.node, ast.Module)
+        value = _likeliest(choices) if is_global else reduce(values.join, choices)
         if name in self.source.rebound and not isinstance(value, Class | External):
             return UNKNOWN
         if type(value) in (DictValue, tuple) and self.outline.has_functions:  # which may change it
             return UNKNOWN if self.source.changes(name) else value
-        may_change = type(value) in (DictValue, tuple, values.RegistryValue)
-        return self._after_changes(name, value, since, at) if may_change else value
+        if type(value) in (DictValue, tuple, values.RegistryValue):
+            value = self._after_changes(name, value, since, at)
+        if type(value) is DictValue and not is_global:
+            return value.with_open_inner_dicts()
+        return value
 
     def _after_changes(self, name: str, value: Value, since: Spot, at: Spot) -> Value:
         """The dict, the list or the registry in a variable, after the code between two spots."""
@@ -226,7 +231,7 @@ class Scope(Expressions):
         for node, guards in changes:
             if since < end(node) <= at:
                 for scope, is_certain in self._ways_before(at, guards):
-                    value = scope._changed(value, node, is_certain)
+                    value = scope._changed(name, value, node, is_certain)
             elif _comes_round(guards, since, at) and type(value) is not values.RegistryValue:
                 return UNKNOWN
         return value
@@ -277,8 +282,8 @@ class Scope(Expressions):
         is_shared = type(origin) is ast.Name and type(value) in (DictValue, tuple)
         return UNKNOWN if is_shared else value
 
-    def _changed(self, value: Value, node: ast.AST, is_certain: bool) -> Value:
-        """A dict, a list or a registry after a statement or a call that may change it."""
+    def _changed(self, name: str, value: Value, node: ast.AST, is_certain: bool) -> Value:
+        """The dict, list or registry in a variable, after a node that may change it."""
         if type(value) is values.RegistryValue:
             if isinstance(node, ast.Call) and syntax.last_name(node.func) == "register":
                 own_api.register(value, self.arguments_of(node), is_certain)
@@ -300,8 +305,21 @@ class Scope(Expressions):
             case ast.Subscript(ast.Name(), key):  # as with `+=`
                 table.put(self.visit(key), UNKNOWN)
             case _:
-                table = merged(table, UNKNOWN)
+                after = self._after_passing(name, node)
+                table = after if type(after) is DictValue else merged(table, UNKNOWN)
         return table if is_certain else values.join(value, table)
+
+    def _after_passing(self, name: str, node: ast.AST) -> Value:
+        """The dict in a variable after `node` has passed it on, if that is to a known function."""
+        if not isinstance(node, ast.Call):
+            return UNKNOWN
+        function, given = self.call_of(node)
+        passed = [self.visit(it) for it in syntax.passed(node) if syntax.dotted(it) == name]
+        if type(function) is not Function or len(passed) != 1:
+            return UNKNOWN
+        arguments = given.by_name(syntax.positional(function.node.args))
+        parameters = [key for key, value in arguments.items() if value is passed[0]]
+        return self._result(function, given, parameters[0]) if len(parameters) == 1 else UNKNOWN
 
     def reference(self, node: ast.expr) -> Value:
         if isinstance(node, ast.Name):
@@ -402,26 +420,38 @@ class Scope(Expressions):
         is_known = type(this) is Instance and isinstance(after, Class)
         return replace(this, after=after) if is_known else UNKNOWN
 
-    def _result(self, function: Function, given: Arguments) -> Value:
-        """What a function returns. Each is worked out once for the same arguments."""
+    def _result(self, function: Function, given: Arguments, parameter: str | None = None) -> Value:
+        """What a function returns, or else what it leaves in the dict that is its `parameter`."""
         situation = self.situation
-        key = function, given
+        key = function, given, parameter
         if key in situation.results:
             return situation.results[key]
-        if situation.nesting > _MAX_NESTING or function.is_opaque:
+        is_too_much = situation.nesting > _MAX_NESTING or len(situation.results) > _MAX_RESULTS
+        if is_too_much or function.is_opaque:
             return UNKNOWN
         situation.results[key] = UNKNOWN  # for a function that calls itself
-        situation.nesting += 1
         scope = Scope.of_call(function, given, situation)
+        if not scope.outline.runs_later:
+            situation.nesting += 1
+            situation.results[key] = scope._left_in(parameter) if parameter else scope._returned()
+            situation.nesting -= 1
+        return situation.results[key]
+
+    def _returned(self) -> Value:
         returned = [
             way.visit(node) if node else None
-            for node, guards in scope.outline.returns
-            for way, _ in scope.ways(guards)
+            for node, guards in self.outline.returns
+            for way, _ in self.ways(guards)
         ]
-        situation.nesting -= 1
-        if returned and not scope.outline.runs_later:
-            situation.results[key] = reduce(values.join, returned)
-        return situation.results[key]
+        return reduce(values.join, returned or [UNKNOWN])
+
+    def _left_in(self, parameter: str) -> Value:
+        is_returned = any(
+            node and syntax.dotted(node) == parameter for node, _ in self.outline.returns
+        )
+        if is_returned or parameter in self.outline.bindings:
+            return UNKNOWN
+        return self._variable(parameter, END)
 
 
 def _comes_round(guards: Sequence[Guard], since: Spot, at: Spot) -> bool:

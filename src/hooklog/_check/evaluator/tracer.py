@@ -34,6 +34,7 @@ from hooklog._check.facts import Branch, BranchKind, LogCall, MetricRead, Monito
 from hooklog._check.finding import Link
 from hooklog._check.frameworks import LIGHTNING, LOGBOOK, ClassKind, Framework, LogMethod
 from hooklog._check.outline import Guard, GuardKind
+from hooklog._core.errors import LevelNotAllowedError
 from hooklog._core.monitors import Level, Logged
 from hooklog._core.registry import Registry
 from hooklog._core.validator import Validator
@@ -93,11 +94,11 @@ class Tracer:
         self.trace = Trace(hook)
         is_module = cls is not None and cls.kind is ClassKind.MODULE
         module = Instance(ClassKind.MODULE, cls if is_module else context.module)
-        state = _lightning_state(hook) if self.framework is LIGHTNING else {}
+        state = dict(_lightning_state(hook)) if self.framework is LIGHTNING else {}
         self.situation = Situation(self.framework, module, state)
         self._telling_names = ("log", "can_log", "register", *self.framework.log)
         self._entries: Counter[object] = Counter()  # how often each call of a helper was followed
-        self._asks_first = False  # the code calls `can_log`, and so takes care of the rules itself
+        self._asks_first = False  # the code has called `can_log`
         self._loose_epochs: set[EpochValue] = set()  # no `with` or `for` tells where these end
         self._begun_under: tuple[Branch, ...] | None = None  # the branches of a `begin_epoch`
 
@@ -115,7 +116,7 @@ class Tracer:
 
     def holds_for(self, other: Class) -> bool:
         """Whether the method would give the same trace in another class that inherits it."""
-        used = self.trace.visited | {function.node for function, _ in self.situation.results}
+        used = self.trace.visited | {function.node for function, *_ in self.situation.results}
         for cls, name, after in self.situation.looked_up:
             if cls is not self.cls:
                 continue
@@ -195,6 +196,8 @@ class Tracer:
     def _action(self, scope: Scope, node: ast.AST) -> _Action | None:
         """What to do at a site; None for one that has nothing to do with logging."""
         match node:
+            case ast.Call(ast.Attribute(owner, "eval" | "train")) if self._is_module(scope, owner):
+                return self._switch_mode
             case ast.Call():
                 return self._action_at_call(scope, node)
             case ast.Subscript(it) | ast.Assign([ast.Subscript(it)]) if _is_metrics(scope, it):
@@ -227,6 +230,15 @@ class Tracer:
             return self._call_helper if may_log else None
         has_a_telling_name = syntax.last_name(node.func).startswith(self._telling_names)
         return self._call_unknown if gets_code or has_a_telling_name else None
+
+    def _is_module(self, scope: Scope, node: ast.expr) -> bool:
+        return self.framework is LIGHTNING and _peek(scope, node) == self.situation.module
+
+    def _switch_mode(self, scope: Scope, node: ast.Call, here: _Position) -> None:
+        """After `eval()` or `train()`, forget `training` and all that was worked out from it."""
+        if self.situation.state.pop("training", None) is not None:
+            self.situation.results = dict.fromkeys(self.situation.results, UNKNOWN)
+            self._entries.clear()
 
     def _within(self, here: _Position, undecided: Undecided) -> _Position:
         """The position under some guards of the running function."""
@@ -364,8 +376,6 @@ class Tracer:
         path = (*here.path, link)
         if here.branch_kind is BranchKind.IN_LOG:  # a fault lies in the call of the override
             path = path[: [it.name in self.framework.log for it in path].index(True) + 1]
-        if self._asks_first:
-            here = here.under(Branch(BranchKind.CAUGHT, self))
         framework, validator = self.framework, self.context.validator
         if type(owner) is LogbookValue:
             rules = owner.registry.rules
@@ -378,6 +388,10 @@ class Tracer:
         )
         call.cls = owner.cls if type(owner) is Instance else None
         self._place(call, here)
+        # `can_log` tells whether a hook may log at all, and nothing about the levels.
+        may_be_guarded = self._asks_first and call.branches
+        if may_be_guarded and call.fault and not isinstance(call.fault, LevelNotAllowedError):
+            call.branches += (Branch(BranchKind.CAUGHT, self),)
         return call
 
     def _place(self, call: LogCall, here: _Position) -> None:
@@ -468,7 +482,6 @@ def _lightning_state(hook: str | None) -> dict[str, Value]:
     if hook and (stage := LIGHTNING.stage_of(hook)):
         state = {**LIGHTNING.state["default"], **LIGHTNING.state[stage]}
         known |= {f"{TRAINER.name}.{name}": value for name, value in state.items()}
-        # Around the training batches, a hook may well call `eval()` and then the model.
-        if re.search(r"_step$|_batch_|(validation|test|predict)_(epoch_)?(start|end)", hook):
+        if not re.search("dataloader|_model_|sanity", hook):  # these run in either mode
             known["training"] = state["training"]
     return known

@@ -99,6 +99,13 @@ class DictValue:
         self.items[key] = value
         return self
 
+    def with_open_inner_dicts(self) -> "DictValue":
+        """The dict where its inner dicts may have any key: they are often filled by other names."""
+        inner = {
+            key: merged(it, UNKNOWN) for key, it in self.items.items() if type(it) is DictValue
+        }
+        return DictValue(self.items | inner, self.exact) if inner else self
+
 
 def merged(*parts: Value) -> DictValue:
     """A new dict with the items of all `parts`. An unknown one may have any key."""
@@ -129,6 +136,10 @@ class Arguments:
         if index is not None and index < len(self.positional):
             return self.positional[index]
         return self.named.get(name, default if self.complete else UNKNOWN)
+
+    def by_name(self, names: list[str]) -> dict[str, Value]:
+        """All arguments, for a function whose positional parameters have these names."""
+        return {**self.named, **dict(zip(names, self.positional, strict=False))}
 
     def then(self, later: "Arguments") -> "Arguments":
         """These arguments, as a method or a `partial` holds them, with those of its call."""

@@ -108,12 +108,16 @@ class PythonReader:
                 return True
         return False
 
-    def _callers(self, name: str) -> set[str]:
-        sources = {
-            *self.prefilter.search(re.escape(name)),
-            *self.prefilter.search(usage.MAKES_A_NAME),
-        }
-        return {caller for source in sources for caller in usage.callers(name, source)}
+    def _callers(self, method: values.Function) -> set[str]:
+        """The objects on which code may call a method. `self` counts in the class's own family."""
+        owner = method.owner
+        family = [owner, *self.subclasses.get(owner, ())] if isinstance(owner, SourceClass) else []
+        near = {method.source}.union(*(cls.sources for cls in family))
+        callers: set[str] = set()
+        for source in {*near, *self.prefilter.search(re.escape(method.name))}:
+            found = set(usage.callers(method.name, source))
+            callers |= found if source in near else found - {"self"}
+        return callers
 
     def _find_reader(self, cls: SourceClass) -> ClassReader | None:
         """The reader of a class; None if it has no kind, or is skipped."""

@@ -8,7 +8,7 @@ from hooklog._check.source import SourceFile
 from hooklog._check.syntax import dotted, last_name, strings
 
 _DISPATCHER = re.compile(r"(getattr|hasattr|call\w*|_hook\w*)$")
-MAKES_A_NAME = r"getattr\(self, *f?[^)]*['\"]"  # as with `f"{stage}_step"`
+_MAKES_A_NAME = r"getattr\(self, *f?[^)]*['\"]"  # as with `f"{stage}_step"`
 
 
 def imports(source: SourceFile, packages: Collection[str]) -> bool:
@@ -22,7 +22,7 @@ def imports(source: SourceFile, packages: Collection[str]) -> bool:
 def callers(name: str, source: SourceFile) -> Iterator[str]:
     """The names of the objects on which a file may call a method. If it is unclear, "self"."""
     labels = {arg for call in source.calls("log", "print") for arg in call.args[:1]}
-    for node in source.nodes_near(re.escape(name), MAKES_A_NAME):
+    for node in source.nodes_near(re.escape(name), _MAKES_A_NAME):
         match node:
             case ast.Attribute(owner, attribute) if attribute == name:
                 if (caller := last_name(getattr(owner, "func", owner))) != "super":
