@@ -1,7 +1,10 @@
+import base64
+import json
 import runpy
 import socket
 import sys
 import warnings
+from importlib.util import find_spec
 
 import pytest
 
@@ -33,6 +36,37 @@ with wandb.init(mode="online") as run:
     run.log({"loss": 1.0})
 print("came to the end")
 """
+# Each attempt to reach any address is printed, and fails before anything is sent.
+NO_NETWORK = """
+import sys
+
+def refuse(event, args):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        print("tried to reach", args)
+        raise OSError
+
+sys.addaudithook(refuse)
+"""
+OTHER_TRACKERS = {
+    "comet_ml": """
+comet_ml.login()
+comet_ml.Experiment(disabled=False).log_metric("loss", 1)
+comet_ml.ExistingExperiment(previous_experiment="a" * 32).log_metric("loss", 1)
+comet_ml.start().log_metric("loss", 1)
+comet_ml.end()
+comet_ml.start(online=True, experiment_key="a" * 32).log_metric("loss", 1)
+""",
+    "neptune": """
+for tracked in neptune.init_run(mode="sync", with_id="A-1"), neptune.init_project(mode="sync"):
+    tracked["loss"].append(1)
+    tracked.stop()
+""",
+    "swanlab": """
+swanlab.login(api_key="k" * 21)
+swanlab.init(mode="online").log({"loss": 1})
+swanlab.finish()
+""",
+}
 
 
 def test_compiled_libraries_read_back_what_they_save_and_change_nothing(tmp_path, monkeypatch):
@@ -56,6 +90,22 @@ def test_trackers_work_and_call_no_server(tmp_path):
         with pytest.raises(BlockingIOError):
             server.accept()
     assert "came to the end" in result.errors, result.errors[-4000:]
+
+
+@pytest.mark.parametrize("name", OTHER_TRACKERS)
+def test_other_trackers_are_off_whatever_the_script_passes(name, tmp_path):
+    if not find_spec(name):
+        pytest.skip(f"{name} is not installed")
+    code = f"{NO_NETWORK}import {name}{OTHER_TRACKERS[name]}print('came to the end')"
+    (tmp_path / "train.py").write_text(code)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        token = base64.b64encode(json.dumps({"api_address": url}).encode()).decode()
+        hosts = {"COMET_URL_OVERRIDE": url, "SWANLAB_API_HOST": url, "NEPTUNE_API_TOKEN": token}
+        result = dry_run(tmp_path, "train.py", COMET_API_KEY="key", NEPTUNE_PROJECT="a/b", **hosts)
+    assert "came to the end" in result.errors, result.errors[-4000:]
+    assert "tried to reach" not in result.errors
+    assert result.changed == []
 
 
 @pytest.mark.parametrize(("where", "found"), [("runs/new", False), (".", True)])

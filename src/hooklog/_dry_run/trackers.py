@@ -1,6 +1,7 @@
 """Keeps the script's values and models from the servers of trackers and from the Hub."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
@@ -15,36 +16,38 @@ VARIABLES = {
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "CLEARML_OFFLINE_MODE": "1",
-    "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",  # this disables every experiment, whatever its arguments
+    "COMET_ERROR_TRACKING_ENABLE": "0",
     "NEPTUNE_MODE": "debug",
     "SWANLAB_MODE": "disabled",
 }
-# For each module: a function, and the arguments that it gets whatever the script passes. With
+# For each module: its functions, and the arguments that each gets whatever the script passes. With
 # None, the function is not called at all.
-SWITCHES: dict[str, tuple[str, dict[str, object] | None]] = {
-    "wandb": ("init", {"mode": "disabled"}),
-    "comet_ml": ("Experiment.__init__", {"disabled": True}),
-    "neptune": ("Run.__init__", {"mode": "debug"}),
-    "swanlab": ("init", {"mode": "disabled"}),
-    "keras": ("callbacks.RemoteMonitor.on_epoch_end", None),
-    "transformers.trainer": ("Trainer.push_to_hub", None),
-    "transformers.utils.hub": ("PushToHubMixin.push_to_hub", None),
-    "huggingface_hub.hub_mixin": ("ModelHubMixin.push_to_hub", None),
+SWITCHES: dict[str, dict[str, dict[str, object] | None]] = {
+    "wandb": {"init": {"mode": "disabled"}},
+    "comet_ml": {"start": {"online": False}, "login": None},
+    "neptune": {"Run.__init__": {"mode": "debug", "with_id": None}},
+    "neptune.internal.backends.factory": {"get_backend": {"mode": "debug"}},  # projects and models
+    "swanlab": {"init": {"mode": "disabled"}, "login": None},
+    "keras": {"callbacks.RemoteMonitor.on_epoch_end": None},
+    "transformers.trainer": {"Trainer.push_to_hub": None},
+    "transformers.utils.hub": {"PushToHubMixin.push_to_hub": None},
+    "huggingface_hub.hub_mixin": {"ModelHubMixin.push_to_hub": None},
 }
 
 
 def switch_off(module: Any) -> None:
-    """Change the function that `SWITCHES` has for `module`."""
-    dotted, forced = SWITCHES[module.__name__]
+    """Change the functions that `SWITCHES` has for `module`."""
 
-    def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def call(forced: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return None if forced is None else original(*args, **kwargs | forced)
 
-    wrap_if_present(module, dotted, call)
+    for name, forced in SWITCHES[module.__name__].items():
+        wrap_if_present(module, name, partial(call, forced))
 
 
 def replace_mlflow_servers(session: Session, module: Any) -> None:
-    """A local store is files like any others. A store in the temporary folder replaces the rest."""
+    """Put a temporary store in place of each server. The overlay redirects a local store."""
 
     @wrap(module.StoreRegistry, "get_store_builder")
     def builder(original: Function, registry: Any, store_uri: str) -> Any:
@@ -57,7 +60,7 @@ def replace_mlflow_servers(session: Session, module: Any) -> None:
 
 
 def keep_mlflow_artifacts(session: Session, module: Any) -> None:
-    """A run in a local store may still have its artifacts in a bucket."""
+    """Drop uploads of artifacts, which even a run in a local store may send to a bucket."""
 
     @wrap(module.ArtifactRepositoryRegistry, "get_artifact_repository")
     def get(original: Function, registry: Any, artifact_uri: str, *args: Any, **kw: Any) -> Any:
@@ -73,7 +76,7 @@ def _is_local(uri: str) -> bool:
 
 
 def _lenient_store(folder: str) -> Any:
-    """MLflow's file store, which also takes what only a server would."""
+    """MLflow's file store, made to accept the names and ids that only a server would."""
     from unittest import mock  # slow to import
 
     from mlflow.store.tracking.file_store import FileStore
