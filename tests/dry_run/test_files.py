@@ -161,6 +161,7 @@ for command in ("rm -r out", "echo > out/best.pt", "mv out old", "touch new"):
 assert os.system("cat out/best.pt > /dev/null && echo > $TMPDIR/scratch") == 0
 unittest.TestCase().assertRaises(PermissionError, io.FileIO, "out/best.pt", "w")
 unittest.TestCase().assertRaises(PermissionError, posix.unlink, "out/best.pt")
+unittest.TestCase().assertRaises(PermissionError, posix.truncate, "out/best.pt", 0)
 """
     run(tmp_path, code)
 

@@ -40,10 +40,10 @@ def run(args: argparse.Namespace) -> int:
         )
     if not (warden.CAN_FORBID_WRITES or args.allow_unguarded):
         raise HookLogError(
-            "this system lacks Landlock (Linux 5.19 or newer), so a program such as `rm`, or "
+            "this system lacks the Landlock of Linux 6.2 or newer, so a program such as `rm`, or "
             "compiled code that the dry run does not know, could change your files.\n"
             "If your script writes in neither way, pass --allow-unguarded. What it writes through "
-            "Python and the common libraries is still redirected."
+            "`open`, `os` and the common libraries is still redirected."
         )
     arguments = ["-m" if args.m else "--", *words]
     found = report.make_report(*launch.launch(arguments, batches=args.batches, epochs=args.epochs))

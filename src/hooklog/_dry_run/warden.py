@@ -30,7 +30,7 @@ _WRITE_FILE, _TRUNCATE = 1 << 1, 1 << 14
 _CHANGE_FOLDER = sum(1 << bit for bit in (4, 5, 6, 7, 8, 10, 11, 12, 13))  # all but making sockets
 _LANDLOCK = _LIBC.syscall(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
 
-CAN_FORBID_WRITES = _LANDLOCK >= 2  # the first version forbids all renaming between folders
+CAN_FORBID_WRITES = _LANDLOCK >= 3  # version 2 lets a program truncate any file
 
 
 def run(command: list[str], folder: str, environment: dict[str, str]) -> int:
@@ -65,7 +65,7 @@ def _watch(lifeline: int, folder: str, command: list[str]) -> int:
     def prepare() -> None:
         os.setpgid(0, group)
         _set_option(_SET_PDEATHSIG, signal.SIGKILL)  # if we are killed too
-        if CAN_FORBID_WRITES:
+        if _LANDLOCK >= 2:  # version 1 forbids all renaming between folders
             _forbid_writes(folder)
 
     def wait_for_stop() -> bool:
@@ -90,7 +90,7 @@ def _watch(lifeline: int, folder: str, command: list[str]) -> int:
 
 def _forbid_writes(folder: str) -> None:
     """Have Landlock refuse each write outside `folder`, by this process and its children."""
-    write = _WRITE_FILE | (_TRUNCATE if _LANDLOCK > 2 else 0)
+    write = _WRITE_FILE | _TRUNCATE if CAN_FORBID_WRITES else _WRITE_FILE
     everything = write | _CHANGE_FOLDER
     ruleset = _call(_CREATE_RULESET, struct.pack("Q", everything), ctypes.c_size_t(8), 0)
     allowed = {folder: everything, "/dev": everything, "/proc": write}
