@@ -22,6 +22,10 @@ def test_a_million_epochs_are_cut(result):
     assert [result.run(model)["steps"] for model in ("Sequential", "Stream")] == [6, 6]
 
 
+def test_a_fit_that_is_restored_at_a_late_epoch_still_trains(result):
+    assert result.run("Restored")["steps"] == 6
+
+
 def test_a_prediction_has_all_its_rows(result):
     said = [line for line in result.errors.splitlines() if line.startswith("predicted")]
     assert said == ["predicted (400, 1)", "predicted (20, 1)"]

@@ -18,10 +18,12 @@ def test_a_million_epochs_and_each_evaluation_are_cut(result):
     run = result.run("Sound")
     assert (run["epochs"], run["steps"]) == (2, 6)
     assert "evaluated rows: 24" in result.errors
+    assert "rows of its own evaluate: 24" in result.errors
 
 
-def test_a_trainer_with_a_loop_of_its_own_is_cut_too(result):
-    assert result.run("OwnLoop")["steps"] == 6
+@pytest.mark.parametrize("model", ["OwnLoop", "OwnTrain"])
+def test_a_trainer_with_a_loop_or_a_train_of_its_own_is_cut_too(result, model):
+    assert result.run(model, "train")["steps"] == 6
 
 
 def test_a_batch_size_that_is_tried_and_too_large_is_no_failure(result):

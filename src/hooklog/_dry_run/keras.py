@@ -43,7 +43,10 @@ def patch(session: Session, keras: Any) -> None:
         real = dict(call.arguments)
         with _KerasObserver(session, model, real) as observer:
             counter = keras.callbacks.LambdaCallback(
-                on_epoch_begin=observer.start_epoch, on_train_batch_begin=observer.count_step
+                # BackupAndRestore would go on at an epoch that is past the dry run's last.
+                on_train_begin=lambda _: setattr(model, "_initial_epoch", None),
+                on_epoch_begin=observer.start_epoch,
+                on_train_batch_begin=observer.count_step,
             )
             callbacks = [*keras.tree.flatten(real["callbacks"] or []), counter]
             observer.watch(callbacks)

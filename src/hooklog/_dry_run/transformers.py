@@ -2,6 +2,8 @@
 
 import json
 import math
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -11,7 +13,7 @@ from hooklog._dry_run.patching import FirstBatches, Function, rewrite, wrap
 from hooklog._dry_run.session import Session
 
 _INTEGRATIONS = "transformers.integrations.integration_utils"
-_HARMLESS = ("TensorBoardCallback", "WandbCallback", "MLflowCallback")
+_HARMLESS = {"TensorBoardCallback", "WandbCallback", "MLflowCallback"}
 _EVALUATION = ("evaluate", "predict", "on_evaluate", "on_predict", "on_prediction_step")
 _MAX_NESTED_LOGS = 5
 
@@ -22,25 +24,31 @@ def patch(session: Session, module: Any) -> None:
     catch_refusals(session, "Transformers", module.TrainingArguments, "__post_init__")
     catch_refusals(session, "Transformers", module.Trainer)
     _TrainerObserver.intercept(session, module.CallbackHandler, "call_event")
-    for name in ("log", "evaluation_loop", "_report_to_hp_search"):
+    for name in ("log", "_report_to_hp_search"):
         _TrainerObserver.intercept(session, module.Trainer, name)
 
-    @wrap(module.Trainer, "train")
-    def train(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with _TrainerObserver(session, trainer, "train") as observer:
-            result = original(trainer, *args, **kwargs)
-            observer.judge()
+    def observe(call: str, original: Function, trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The outermost of these calls on a trainer is one run."""
+        if getattr(session.observer, "trainer", None) is trainer:
+            return session.observer.follow(call, original, trainer, *args, **kwargs)
+        with _TrainerObserver(session, trainer, call) as observer:
+            result = observer.follow(call, original, trainer, *args, **kwargs)
+            if call == "train":
+                observer.judge()
             return result
 
-    def evaluate(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        """Outside `train`, an evaluation is a run of its own."""
-        if getattr(session.observer, "trainer", None) is trainer:
-            return session.observer.evaluate(original, trainer, *args, **kwargs)
-        with _TrainerObserver(session, trainer, original.__name__) as observer:
-            return observer.evaluate(original, trainer, *args, **kwargs)
+    for call in ("train", "evaluate", "predict"):
+        wrap(module.Trainer, call)(partial(observe, call))
+    # A subclass may replace either `train` or the loop that it calls.
+    wrap(module.Trainer, "_inner_training_loop")(partial(observe, "train"))
 
-    wrap(module.Trainer, "evaluate")(evaluate)
-    wrap(module.Trainer, "predict")(evaluate)
+    @wrap(module.Trainer, "evaluation_loop")
+    def cut(
+        original: Function, trainer: Any, dataloader: Any, description: str, *args: Any, **kw: Any
+    ) -> Any:
+        if description != "Prediction":  # whose caller needs a row for each sample
+            dataloader = FirstBatches(dataloader, session.batches)
+        return original(trainer, dataloader, description, *args, **kw)
 
 
 def _switch_off_servers(module: Any) -> None:
@@ -53,8 +61,9 @@ def _switch_off_servers(module: Any) -> None:
 
     @wrap(module.CallbackHandler, "add_callback")
     def add_callback(original: Function, handler: Any, callback: Any) -> None:
-        bases = (callback if isinstance(callback, type) else type(callback)).__mro__
-        if all(it.__module__ != _INTEGRATIONS or it.__name__ in _HARMLESS for it in bases):
+        cls = callback if isinstance(callback, type) else type(callback)
+        integrations = {base.__name__ for base in cls.__mro__ if base.__module__ == _INTEGRATIONS}
+        if integrations <= _HARMLESS:
             original(handler, callback)
 
 
@@ -64,32 +73,28 @@ class _TrainerObserver(Observer):
     def __init__(self, session: Session, trainer: Any, call: str) -> None:
         super().__init__(session, "Transformers", call, type(trainer.model).__name__)
         self.trainer = trainer
-        self._hooks = ["log"]  # those in progress, the innermost last
+        self._hooks: list[str] = []  # those in progress, the innermost last
         self._log_in_step_end: str | None = None  # the place of this step's call, if any
         self._dropped_rows: list[str] = []  # the place of the call that caused each
         self._metrics: set[str] = set()  # the keys that `metric_for_best_model` can name
         name = trainer.args.metric_for_best_model
         self._monitored = name and f"eval_{name.removeprefix('eval_')}"
 
-    def evaluate(self, original: Function, *args: Any, **kwargs: Any) -> Any:
-        with mock.patch.object(self, "_hooks", [*self._hooks, original.__name__]):
+    def follow(self, call: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Make a call of `train`, `evaluate` or `predict`."""
+        with self._inside("log" if call == "train" else call):
             result = original(*args, **kwargs)
-            self._add_new_keys(getattr(result, "metrics", None) or ())  # `predict` logs nothing
+            if call == "predict":  # which logs nothing
+                self._add_new_keys(result.metrics or ())
         return result
-
-    def evaluation_loop(
-        self, original: Function, trainer: Any, dataloader: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._hooks[-1] != "predict":  # whose caller needs a row for each sample
-            dataloader = FirstBatches(dataloader, self.session.batches)
-        return original(trainer, dataloader, *args, **kwargs)
 
     def call_event(
         self, original: Function, handler: Any, event: str, *args: Any, **kw: Any
     ) -> Any:
-        self._cut(event, control := args[2])
+        control = args[2]
+        self._cut(event, control)
         was_due = event == "on_step_end" and control.should_log
-        with mock.patch.object(self, "_hooks", [*self._hooks, event]):
+        with self._inside(event):
             control = original(handler, event, *args, **kw)
         if was_due and self._log_in_step_end and not control.should_log:
             self._dropped_rows.append(self._log_in_step_end)
@@ -115,7 +120,7 @@ class _TrainerObserver(Observer):
         """The Trainer calls this with an evaluation's metrics, just before it reads its monitor."""
         metrics = args[-1]
         self._metrics.update(metrics)
-        with mock.patch.object(self, "_hooks", ["on_evaluate"]):
+        with self._inside("on_evaluate"):
             self._add_new_keys(metrics)
         original(*args)
         if self._monitored:
@@ -127,9 +132,13 @@ class _TrainerObserver(Observer):
         fix = "Set `control.should_log` back after the call, or use hooklog's HookLogMixin."
         for place in self._dropped_rows:
             # A call in some steps only may miss the steps at which the real run logs.
-            self.add_fault("HL001", message, fix, len(self._dropped_rows) == self.run.steps, place)
+            in_every_step = len(self._dropped_rows) == self.run.steps
+            self.add_fault("HL001", message, fix, certain=in_every_step, place=place)
         if self._monitored:
             self._judge_monitor(self._monitored)
+
+    def _inside(self, hook: str) -> AbstractContextManager[object]:
+        return mock.patch.object(self, "_hooks", [*self._hooks, hook])
 
     def _judge_monitor(self, key: str) -> None:
         mode = "max" if self.trainer.args.greater_is_better else "min"
@@ -146,7 +155,7 @@ class _TrainerObserver(Observer):
             self.add_monitor(watches[1], [Logged(key)], watches, seen)
 
     def _cut(self, event: str, control: Any) -> None:
-        """End each epoch early, with all that the real run does now and then."""
+        """End epochs early. Log in each step, and evaluate and save in each epoch."""
         args, state = self.trainer.args, self.trainer.state
         if event == "on_train_begin" and state.global_step == 0:  # a resume counts in batches
             batches = min(args.gradient_accumulation_steps, 2)

@@ -57,6 +57,11 @@ by_batch = cb.ModelCheckpoint(
 fit("ByBatch", by_batch)
 fit("Stream", x=((X[:2], X[:2]) for _ in itertools.count()), y=None, shuffle=False)
 
+backup = cb.BackupAndRestore("interrupted")
+backup.set_model(model)
+backup.on_epoch_end(49)
+fit("Restored", cb.BackupAndRestore("interrupted"))
+
 
 class Logs(cb.Callback):
     def on_epoch_end(self, epoch, logs=None):

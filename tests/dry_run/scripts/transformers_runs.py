@@ -107,6 +107,11 @@ class OwnLoop(Trainer):
     _inner_training_loop = inspect.unwrap(Trainer._inner_training_loop)  # as if copied
 
 
+class OwnTrain(Trainer):
+    train = inspect.unwrap(Trainer.train)
+    evaluate = inspect.unwrap(Trainer.evaluate)
+
+
 class TooLarge(Trainer):
     def training_step(self, model, inputs, *args):
         if len(inputs["x"]) == 8:
@@ -115,6 +120,9 @@ class TooLarge(Trainer):
 
 
 build("OwnLoop", cls=OwnLoop).train()
+own = build("OwnTrain", cls=OwnTrain, num_train_epochs=3)
+own.train()
+print("rows of its own evaluate:", own.evaluate()["eval_rows"])
 build("TooLarge", cls=TooLarge, auto_find_batch_size=True).train()
 build("Opposite", metric_for_best_model="rows", lr_scheduler_type="reduce_lr_on_plateau").train()
 with suppress(SystemExit):
