@@ -46,8 +46,10 @@ def run(args: argparse.Namespace) -> int:
             "`open`, `os` and the common libraries is still redirected."
         )
     arguments = ["-m" if args.m else "--", *words]
-    found = report.make_report(*launch.launch(arguments, batches=args.batches, epochs=args.epochs))
-    if output := report.as_json(found) if args.format == "json" else report.as_text(found):
+    script_status, runs = launch.launch(arguments, batches=args.batches, epochs=args.epochs)
+    verdict = report.make_report(script_status, runs)
+    render = report.as_json if args.format == "json" else report.as_text
+    if output := render(verdict):
         print(output, flush=True)
-    print(f"hooklog: {report.summary(found)}", file=sys.stderr)
-    return int(found["status"])
+    print(f"hooklog: {report.summary(verdict)}", file=sys.stderr)
+    return int(verdict["status"])

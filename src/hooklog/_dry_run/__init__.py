@@ -1,6 +1,7 @@
 """`hooklog dry-run`: runs the user's command with short loops, and observes what it logs.
 
-`launch` and `report` run in hooklog's own process, `warden` in one of its own, and all else in the
-user's processes. There `files` keeps every file as it is, `startup` patches each framework as it is
-imported, and an `Observer` gathers the facts of each run for the judge of monitors.
+1. `launch`, in hooklog's own process, makes a temporary folder and starts the command.
+2. `warden`, a process in between, forbids writes outside that folder and stops the command.
+3. In each Python of the command, `files` redirects all writes to the folder, and `startup` patches
+   each framework. An `Observer` saves each `Run` there, and `report` makes the verdict from them.
 """

@@ -32,7 +32,7 @@ def patch(session: Session, keras: Any) -> None:
 
     @wrap(keras.Model, "predict")
     def predict(original: Function, *args: Any, **kwargs: Any) -> Any:
-        """Its caller needs a row for each sample."""
+        """A prediction is not cut, since its caller needs a row for each sample."""
         with mock.patch.object(iterator, "max_batches", None):
             return original(*args, **kwargs)
 
@@ -67,7 +67,7 @@ class _KerasObserver(Observer):
         self._names: dict[str, set[str]] = {hook: set() for hook in _LEVELS}  # all that `logs` had
 
     def watch(self, callbacks: list[Any]) -> None:
-        """Stand between Keras and each callback."""
+        """Have each callback's hooks go through `_call`."""
         for callback in _unpack(callbacks):
             for hook in _LEVELS:
                 spy = partial(self._call, callback, hook, getattr(callback, hook))
@@ -76,8 +76,8 @@ class _KerasObserver(Observer):
                 self.override(callback, save_freq=1)
 
     def judge(self, callbacks: list[Any]) -> None:
-        """Hold each monitor against the keys that came, and against the real schedule."""
-        pairs = [(it, watch) for it in _unpack(callbacks) for watch in _monitors_of(it)]
+        """Judge each monitor by the keys that it received, and by the real schedule."""
+        pairs = [(owner, watch) for owner in _unpack(callbacks) for watch in _monitors_of(owner)]
         watches = [watch for _, watch in pairs]
         for callback, watch in pairs:
             hook = _hook_of(callback)
@@ -91,7 +91,7 @@ class _KerasObserver(Observer):
     def _call(self, callback: Any, hook: str, method: Function, at: int, logs: Any = None) -> None:
         logs = {} if logs is None else logs
         self._add_new_keys(logs, hook, by_callback=False)
-        needs = {it.key for it in _monitors_of(callback) if hook == _hook_of(callback)}
+        needs = {watch.key for watch in _monitors_of(callback) if hook == _hook_of(callback)}
         self._received.update((id(callback), key) for key in needs if key in logs)
         # Without its key, Keras's own callback may raise and so hide the other faults.
         if needs <= set(logs) or not type(callback).__module__.startswith("keras."):
@@ -104,9 +104,13 @@ class _KerasObserver(Observer):
 
     def _add_new_keys(self, logs: dict[str, Any], hook: str, by_callback: bool) -> None:
         for key in [key for key in logs if key not in self._names[hook]]:
-            own = ("test_step", "val") if str(key).startswith("val_") else ("train_step", "train")
-            self.add_keys([key], *((hook, "train") if by_callback else own), _LEVELS[hook])
-            self._names[hook].add(key)
+            if by_callback:
+                self.add_keys([key], hook, "train", _LEVELS[hook])
+            elif str(key).startswith("val_"):
+                self.add_keys([key], "test_step", "val", _LEVELS[hook])
+            else:
+                self.add_keys([key], "train_step", "train", _LEVELS[hook])
+        self._names[hook].update(logs)
 
     def _why_absent(self, watch: Watch) -> Obstacle:
         validates = self._real["validation_data"] is not None or self._real["validation_split"]
@@ -122,7 +126,7 @@ class _KerasObserver(Observer):
         return Obstacle(f"which is not in `logs` in `{hook}`", fix)
 
     def _too_rare(self, watch: Watch) -> Obstacle | None:
-        """The dry run validates in each epoch, which the real run need not."""
+        """The obstacle to a validation key, if the real run does not validate in each epoch."""
         every = self._real["validation_freq"]
         first, last = self._real["initial_epoch"], self._real["epochs"]
         if isinstance(every, int):
@@ -140,9 +144,9 @@ class _KerasObserver(Observer):
 
 
 def _unpack(callbacks: list[Any]) -> Iterator[Any]:
-    """A `CallbackList` and hooklog's own callback hold others."""
-    for it in callbacks:
-        yield from _unpack(it.callbacks) if hasattr(it, "callbacks") else [it]
+    """Each callback, with a `CallbackList` or a `HookLog` replaced by those that it holds."""
+    for callback in callbacks:
+        yield from _unpack(callback.callbacks) if hasattr(callback, "callbacks") else [callback]
 
 
 def _hook_of(callback: Any) -> str:
@@ -153,7 +157,8 @@ def _hook_of(callback: Any) -> str:
 
 def _monitors_of(callback: Any) -> Iterator[Watch]:
     """One for each key that a callback reads from `logs`."""
-    name, key = type(callback).__name__, getattr(callback, "monitor", None)
+    name = type(callback).__name__
+    key = getattr(callback, "monitor", None)
     if isinstance(key, str) and getattr(callback, "save_best_only", True):
         yield Watch(name, key, getattr(callback, "mode", None))
     if hasattr(callback, "save_best_only"):

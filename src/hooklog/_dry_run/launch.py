@@ -59,22 +59,19 @@ def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int,
             folder=str(folder), prefix=sys.prefix, home=home, batches=batches, epochs=epochs
         )
         (folder / "site" / "sitecustomize.py").write_text(code, encoding="ascii")
-        status = warden.run([sys.executable, *arguments], str(folder), _environment(folder))
-        return status, [json.loads(it.read_bytes()) for it in sorted(folder.glob("run-*.json"))]
+        environment = {
+            **os.environ,
+            **trackers.VARIABLES,
+            **dict.fromkeys(_CACHES, f"{folder}/cache"),
+            "TMPDIR": f"{folder}/tmp",
+            "HOOKLOG_DRY_RUN": str(folder),
+            "PYTHONPATH": python_path(str(folder), os.environ.get("PYTHONPATH")),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write its index
+            "HF_HUB_DISABLE_XET": "1",  # so that Python writes a download
+            "TORCHDYNAMO_DISABLE": "1",  # compiling would take longer than the whole run
+        }
+        status = warden.run([sys.executable, *arguments], str(folder), environment)
+        return status, [json.loads(run.read_bytes()) for run in sorted(folder.glob("run-*.json"))]
     finally:
         warden.remove(str(folder))
-
-
-def _environment(folder: Path) -> dict[str, str]:
-    return {
-        **os.environ,
-        **trackers.VARIABLES,
-        **dict.fromkeys(_CACHES, f"{folder}/cache"),
-        "TMPDIR": f"{folder}/tmp",
-        "HOOKLOG_DRY_RUN": str(folder),
-        "PYTHONPATH": python_path(str(folder), os.environ.get("PYTHONPATH")),
-        "PYTHONDONTWRITEBYTECODE": "1",
-        "GIT_OPTIONAL_LOCKS": "0",  # or `git status` would write its index
-        "HF_HUB_DISABLE_XET": "1",  # so that Python writes a download
-        "TORCHDYNAMO_DISABLE": "1",  # compiling would take longer than the whole run
-    }

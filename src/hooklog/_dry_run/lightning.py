@@ -11,7 +11,7 @@ from hooklog._dry_run.lightning_observer import LightningObserver
 from hooklog._dry_run.observer import catch_refusals, refuse_if_older
 from hooklog._dry_run.patching import Function, rewrite, wrap
 from hooklog._dry_run.session import Session
-from hooklog._preflight.lightning.monitors import saves_on_a_schedule
+from hooklog._preflight.lightning.monitors import Schedule, saves_on_a_schedule
 from hooklog.adapters.lightning import HookLogMixin, Preflight, _mixin
 from hooklog.adapters.lightning._installed import OLDEST
 
@@ -26,7 +26,6 @@ def patch(session: Session, package: Any) -> None:
     """Cut and observe each run of a Trainer of this package."""
     if refuse_if_older(package, OLDEST, package.Trainer):
         return
-    _switch_off_servers(session, package)
     LightningObserver.intercept(session, package.LightningModule, "log")
     _patch_adapter(session)
     callbacks = package.callbacks
@@ -37,11 +36,15 @@ def patch(session: Session, package: Any) -> None:
     @wrap(package.Trainer, "_run")
     def run(original: Function, trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         with LightningObserver(session, trainer, module, package) as observer:
-            observer.override(trainer, **_short_limits(trainer, session.batches))
+            for name in _LIMITS:
+                limit = getattr(trainer, name)  # a number of batches, or a share of the loader
+                if limit > session.batches or (limit and isinstance(limit, float)):
+                    observer.override(trainer, **{name: session.batches})
             for logger in trainer.loggers:
                 spy = partial(observer.log_metrics, logger.log_metrics)
                 observer.override(logger, log_metrics=spy)
-            trainer.callbacks.append(callback := cutter(observer))
+            callback = cutter(observer)
+            trainer.callbacks.append(callback)
             try:
                 result = original(trainer, module, *args, **kwargs)
             except package.utilities.exceptions._TunerExitException:
@@ -59,9 +62,7 @@ def patch(session: Session, package: Any) -> None:
         with mock.patch.object(checkpoint, "monitor", monitor):
             original(checkpoint, trainer, candidates)
 
-
-def _switch_off_servers(session: Session, package: Any) -> None:
-    """Any logger but those that the dry run knows could send its values somewhere."""
+    # Replace each logger that the dry run does not know, since it could reach a server.
     loggers = import_module(f"{package.__name__}.loggers")
     rewrite(loggers.WandbLogger, "__init__", log_model=lambda _: False)
     dummy = loggers.logger.DummyLogger
@@ -73,7 +74,7 @@ def _switch_off_servers(session: Session, package: Any) -> None:
     @wrap(package.Trainer, "__init__")
     def init(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
-        trainer.loggers = [it if isinstance(it, known) else dummy() for it in trainer.loggers]
+        trainer.loggers = [log if isinstance(log, known) else dummy() for log in trainer.loggers]
 
 
 @cache  # a script may import both packages
@@ -84,15 +85,6 @@ def _patch_adapter(session: Session) -> None:
     wrap(_mixin, "_overrides_logging")(lambda *_: True)
     # A `Preflight` in the script would stop it at the first step.
     wrap(Preflight, "_check")(lambda *_, **__: None)
-
-
-def _short_limits(trainer: Any, batches: int) -> dict[str, int]:
-    """A float is a share of the loader, and an int a number of batches."""
-    limits = {name: getattr(trainer, name) for name in _LIMITS}
-    return {
-        name: min(limit, batches) if isinstance(limit, int) or not limit else batches
-        for name, limit in limits.items()
-    }
 
 
 class _Cutter:
@@ -106,12 +98,12 @@ class _Cutter:
         self.observer = observer
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
-        self.observer.read_schedule()
+        self.observer.schedule = Schedule(trainer, self.observer.package)  # before it is cut
         override = self.observer.override
         for monitor in trainer.early_stopping_callbacks + trainer.lr_scheduler_configs:
             override(monitor, strict=False)
-        for it in filter(saves_on_a_schedule, trainer.checkpoint_callbacks):
-            override(it, _every_n_epochs=1, _every_n_train_steps=0, _train_time_interval=None)
+        for saver in filter(saves_on_a_schedule, trainer.checkpoint_callbacks):
+            override(saver, _every_n_epochs=1, _every_n_train_steps=0, _train_time_interval=None)
         last = trainer.current_epoch + self.observer.session.epochs
         if not 0 <= trainer.max_epochs < last:
             override(trainer.fit_loop, max_epochs=last)
@@ -141,7 +133,7 @@ class _Cutter:
         self.observer.look(Moment.EPOCH)
 
     def _end_epoch_if_due(self, trainer: Any, step: int) -> None:
-        """As for a stream of unknown length: Lightning validates after the last batch."""
+        """Mark the batch as the last if it is due. Lightning then validates, as after a stream."""
         trainer.val_check_batch = math.inf
         is_full = self.observer.steps_in_epoch >= self.observer.session.batches
         if is_full or 0 < trainer.max_steps <= step:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from hooklog import HookLogError, Levels, Validator
-from hooklog._check.finding import CheckFinding
 from hooklog._check.keys import hidden
 from hooklog._core.levels import key_names
 from hooklog._core.monitors import Logged, Moment, Obstacle, Watch
@@ -20,6 +19,7 @@ from hooklog._preflight.lightning.reads import read_findings
 from hooklog._preflight.lightning.run import LightningRun
 from hooklog.adapters.lightning._preflight import rules_of
 
+# Two calls for one key in one hook must agree in all other arguments.
 _MAY_DIFFER = ("self", "name", "value", "batch_size")
 
 
@@ -28,13 +28,14 @@ class LightningObserver(Observer):
 
     def __init__(self, session: Session, trainer: Any, module: Any, package: Any) -> None:
         super().__init__(session, "Lightning", trainer.state.fn.value, type(module).__name__)
-        self.trainer, self.package = trainer, package
+        self.trainer = trainer
+        self.package = package
         self._validator = Validator(rules_of(module, package))
         self._is_logging = False
         self._first_options: dict[tuple[str, str], dict[str, Any]] = {}  # by hook and key
         self._logger_keys: set[str] = set()
         self._arrivals: dict[str, tuple[Moment, int]] = {}  # when each key came, and in which epoch
-        self._schedule: Schedule | None = None
+        self.schedule: Schedule | None = None  # that of the real fit, once training starts
 
     def log(self, original: Function, module: Any, /, *args: Any, **kwargs: Any) -> None:
         """Make a call of `self.log`, and note its keys or its fault."""
@@ -48,7 +49,8 @@ class LightningObserver(Observer):
             self._refuse("HL010", f"log() cannot take these arguments: {error}.", fix)
             return
         call.apply_defaults()
-        hook, self._is_logging = module._current_fx_name, True
+        hook = module._current_fx_name
+        self._is_logging = True
         try:
             original(module, *args, **kwargs)
         except Exception as error:  # whatever a call raises, the run goes on to its other faults
@@ -63,38 +65,31 @@ class LightningObserver(Observer):
         self._logger_keys.update(metrics)
         original(metrics, *args, **kwargs)
 
-    def read_schedule(self) -> None:
-        """Note the real fit's schedule, before it is cut."""
-        self._schedule = Schedule(self.trainer, self.package)
-
     def look(self, moment: Moment) -> None:
         """Note the keys that monitors can see now, if training has started."""
-        for key in visible_keys(self.trainer) if self._schedule else ():
+        for key in visible_keys(self.trainer) if self.schedule else ():
             self._arrivals.setdefault(key, (moment, max(self.run.epochs - 1, 0)))
 
     def judge(self) -> None:
         """After a fit, judge its monitors, and warn of what only the source shows."""
-        if (schedule := self._schedule) is None:
+        if (schedule := self.schedule) is None:
             return
         rules = self._validator.registry
         source = FitKeys(LightningRun(self.trainer, self.package, rules))
         source.add([key for key in self._arrivals if not source.exactly(key)])
-        step_keys = [it.key for it in self.run.keys if (it.stage, it.level) == ("validate", "step")]
+        validation = [seen for seen in self.run.keys if seen.stage == "validate"]
+        step_keys = [seen.key for seen in validation if seen.level == "step"]
         for watch in schedule.watches:
             unseen = hidden(watch.key, self._arrivals, self._logger_keys, step_keys)
             seen = self._key_for(watch.key) if watch.key in self._arrivals else None
             absent = self._why_absent(watch, schedule, source)
             facts = [self._logged(name, watch, schedule, source) for name in self._arrivals]
             self.add_monitor(watch, facts + unseen, schedule.watches, seen, absent)
-        self._add_warnings(source.run.hook_findings() + read_findings(source))
-
-    def _add_warnings(self, findings: list[CheckFinding]) -> None:
-        """Note what the source shows, unless the run has shown that kind of fault on that line."""
-        shown = {identity[:2] for identity in self._faults}
-        for it in findings:
-            place = f"{it.place.path}:{it.place.line}" if it.place.path else None
-            if (it.code, place) not in shown:
-                self.add_fault(it.code, it.message, it.fix, False, place)
+        reported = {identity[:2] for identity in self._faults}  # each code and place
+        for fault in source.run.hook_findings() + read_findings(source):
+            place = f"{fault.place.path}:{fault.place.line}" if fault.place.path else None
+            if (fault.code, place) not in reported:
+                self.add_fault(fault.code, fault.message, fault.fix, certain=False, place=place)
 
     def _add_call(self, hook: str, given: Mapping[str, Any]) -> None:
         self._first_options.setdefault((hook, given["name"]), dict(given, value=None))
@@ -102,7 +97,7 @@ class LightningObserver(Observer):
             return  # the value reaches no logger and no monitor
         levels, _ = self._validator.judge(hook, given["on_step"], given["on_epoch"])
         if not any(levels):  # the mixin let it through, in warn mode or in a hook of the user's
-            levels = Levels(False, True)
+            levels = Levels(on_step=False, on_epoch=True)
         loader = getattr(self.trainer._results, "dataloader_idx", None)
         has_suffix = given["add_dataloader_idx"] and loader is not None
         suffix = f"/dataloader_idx_{loader}" if has_suffix else ""
@@ -112,7 +107,7 @@ class LightningObserver(Observer):
                 self.add_keys([f"{name}{suffix}"], str(hook), stage, level)
 
     def _explain(self, error: Exception, hook: str, given: Mapping[str, Any]) -> None:
-        """Lightning's own errors name neither the hook to use nor the option that differs."""
+        """Note why a call failed. Lightning's errors name no hook to use or option to change."""
         levels, fault = self._validator.judge(hook, given["on_step"], given["on_epoch"])
         name = given["name"]
         first = self._first_options.get((hook, str(name)), given)
@@ -139,17 +134,17 @@ class LightningObserver(Observer):
         self.add_fault(code, message, fix, place=call_site())
 
     def _key_for(self, name: str) -> SeenKey:
-        """A key that is logged at both levels feeds a monitor of its plain name too."""
+        """The key that feeds a monitor of `name`. If logged at both levels, it is the epoch's."""
         stem, mark, loader = name.partition("/dataloader_idx_")
-        found = self.keys.get(name) or self.keys.get(f"{stem}_epoch{mark}{loader}")
-        return found or SeenKey(name, "callback_metrics", "fit", "unknown")
+        seen = self.keys.get(name) or self.keys.get(f"{stem}_epoch{mark}{loader}")
+        return seen or SeenKey(name, "callback_metrics", "fit", "unknown")
 
     def _logged(self, name: str, watch: Watch, schedule: Schedule, source: FitKeys) -> Logged:
         """What the judge needs to know of a key that arrived."""
         moment, epoch = self._arrivals[name]
         is_of_step = name == watch.key and self._key_for(name).level == "step"
         # The source tells a step counter, which a checkpoint may follow on purpose.
-        is_of_step = is_of_step and all(it.level == "step" for it in source.exactly(name))
+        is_of_step = is_of_step and all(key.level == "step" for key in source.exactly(name))
         logged = schedule.logged(name, moment, epoch, "step" if is_of_step else None)
         # A real epoch has many more steps than ours, so a step's key may well come in the first.
         if moment is Moment.STEP or watch.due is None or watch.due[0] > epoch:
@@ -160,7 +155,7 @@ class LightningObserver(Observer):
     def _why_absent(self, watch: Watch, schedule: Schedule, source: FitKeys) -> Obstacle:
         if schedule.why_no_validation:
             return NOT_SEEN._replace(why=f"{NOT_SEEN.why}, and {schedule.why_no_validation}")
-        call = next((it.call for it in source.exactly(watch.key)), None)
+        call = next((key.call for key in source.exactly(watch.key)), None)
         can_wait = watch.due is None or watch.due[0] > self.run.epochs
         if call and can_wait:
             why = f"{NOT_SEEN.why}, though line {call.place.line} logs it under a condition"

@@ -8,6 +8,7 @@ from typing import Any
 from hooklog._dry_run.patching import Function, wrap
 from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
 
+# The packages that may pass a batch on from a loader to the script.
 _BETWEEN = {"hooklog", "torch", "accelerate", "lightning", "lightning_fabric", "tqdm"}
 
 
@@ -17,15 +18,15 @@ def patch_torch(session: Session, module: Any) -> None:
     @wrap(module._BaseDataLoaderIter, "__next__")
     def next_batch(original: Function, iterator: Any) -> Any:
         # One iterator may serve many epochs, and with persistent workers many passes.
+        given = min(iterator._num_yielded, session.draws[id(iterator)])
         session.draws[id(iterator)] += 1
-        given = min(iterator._num_yielded, session.draws[id(iterator)] - 1)
         if given >= session.batches and session.is_in_own_loop() and not _is_asked_by_call():
             raise StopIteration
         return original(iterator)
 
 
 def _is_asked_by_call() -> bool:
-    """A `for` can take an early end. The script's `next(batches)` or `list(loader)` cannot."""
+    """Whether the script asks by `next()` or `list()`. Only a `for` can take an early end."""
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _BETWEEN:
         frame = frame.f_back
@@ -63,7 +64,8 @@ def patch_ignite(session: Session, module: Any) -> None:
 
         def end_epoch() -> None:
             nonlocal batches, epochs
-            batches, epochs = 0, epochs + 1
+            batches = 0
+            epochs += 1
             has_more = engine.state.epoch < engine.state.max_epochs
             if epochs >= session.epochs and has_more and session.is_in_own_loop():
                 engine.terminate()

@@ -32,7 +32,6 @@ _CODES = {
     "KeyConflictError": "HL005",
     "UnknownKeyError": "HL006",
 }
-_SEVERITY = {True: "error", False: "warning"}  # by whether the fault is certain
 # Each framework raises plain errors, so its module or its words have to tell what one is about.
 _OF_A_MONITOR = re.compile(
     r"\bmonitor|early_?stopping|(?<!\w)model_?checkpoint|plateau|(for|load)_best_model", re.I
@@ -46,15 +45,16 @@ NOT_SEEN = Obstacle(
 
 
 class Observer:
-    """A context for one run. It leaves a file that tells of the run, even if that is killed."""
+    """A context for one run. It saves the `Run` at both ends, so a killed run is reported too."""
 
     def __init__(self, session: Session, framework: str, call: str, model: str) -> None:
-        self.session, self.run = session, Run(framework, call, model)
+        self.session = session
+        self.run = Run(framework, call, model)
         self.keys: dict[str, SeenKey] = {}  # the latest of each name
         self.steps_in_epoch = 0
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
         self._faults: dict[tuple[str, ...], Fault] = {}
-        self._missed: dict[str, Fault] = {}  # by key, until the judge of monitors reports it
+        self._missed: dict[str, Fault] = {}  # missing keys that no judged monitor has reported
         self._undo = ExitStack()
 
     def __enter__(self) -> Self:
@@ -65,7 +65,8 @@ class Observer:
 
     def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         was_refused = error is not None and self.add_refusal(error)
-        self.run.finished |= error is None or was_refused or isinstance(error, Stop)
+        if error is None or was_refused or isinstance(error, Stop):
+            self.run.finished = True
         self._undo.close()
         self._save()
         if was_refused:
@@ -91,7 +92,8 @@ class Observer:
 
     def count_step(self, *_: object, **__: object) -> None:
         """Note a training step."""
-        self.run.epochs += self.steps_in_epoch == 0
+        if self.steps_in_epoch == 0:
+            self.run.epochs += 1
         self.run.steps += 1
         self.steps_in_epoch += 1
 
@@ -112,25 +114,28 @@ class Observer:
         """Have a monitor judged. `seen` is the key that gave it a value, if one did."""
         self.run.monitors.append(Feed(watch.watcher, watch.key, seen))
         for fault in judge_monitor(watch, logged, others, absent).faults:
-            self.add_fault(fault.code, *message_and_fix(fault), fault.certain)
+            self.add_fault(fault.code, *message_and_fix(fault), certain=fault.certain)
             if fault.code == "HL006":
                 self._missed.pop(watch.key, None)
 
     def add_fault(
-        self, code: str, message: str, fix: str, certain: bool = True, place: str | None = None
+        self, code: str, message: str, fix: str, *, certain: bool = True, place: str | None = None
     ) -> None:
         """Keep the first fault of a kind, place and key: its text may show a changing value."""
-        fault = Fault(code, message, fix, _SEVERITY[bool(certain)], place and self.shown(place))
-        self._faults.setdefault((code, place or message, *re.findall("`.*?`", message)[:1]), fault)
+        severity = "error" if certain else "warning"
+        fault = Fault(code, message, fix, severity, place and self.shown(place))
+        first_quoted = re.findall("`.*?`", message)[:1]
+        self._faults.setdefault((code, place or message, *first_quoted), fault)
 
     def add_error(self, error: HookLogError, certain: bool = True) -> None:
         """Note one of hooklog's errors, raised by the line that the user's code is at."""
         code = getattr(error, "code", None) or _CODES.get(type(error).__name__, "HL010")
         message, fix = message_and_fix(error)
         if isinstance(error, MonitorError | UnknownKeyError) and code == "HL006":
-            self._missed.setdefault(error.key, Fault(code, message, fix, _SEVERITY[certain]))
+            severity = "error" if certain else "warning"
+            self._missed.setdefault(error.key, Fault(code, message, fix, severity))
         else:
-            self.add_fault(code, message, fix, certain, call_site())
+            self.add_fault(code, message, fix, certain=certain, place=call_site())
 
     def add_refusal(self, error: BaseException) -> bool:
         """Note `error` and return True, if it is the framework refusing a monitor's settings."""

@@ -50,7 +50,8 @@ class FirstBatches:
     """Stands for a loader, and gives only its first batches."""
 
     def __init__(self, loader: Any, batches: int) -> None:
-        self._loader, self._batches = loader, batches
+        self._loader = loader
+        self._batches = batches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -63,7 +64,8 @@ class FirstBatches:
         for count, batch in enumerate(islice(self._loader, self._batches), 1):
             if state and count == self._batches and not state.end_of_dataloader:
                 # Accumulation and metrics wait for the last batch, and this one has no padding.
-                self._loader.end_of_dataloader, self._loader.remainder = True, -1
+                self._loader.end_of_dataloader = True
+                self._loader.remainder = -1
             yield batch
         if state and state.active_dataloader is self._loader:
             self._loader.end()
@@ -89,7 +91,7 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
 def wrap_if_present(module: object, dotted: str, around: Function) -> None:
     """Like `wrap`, for a name such as "Class.method" that some versions of `module` lack."""
     *parents, name = dotted.split(".")
-    owner = reduce(lambda it, part: getattr(it, part, None), parents, module)
+    owner = reduce(lambda parent, part: getattr(parent, part, None), parents, module)
     if owner is not None and hasattr(owner, name):
         wrap(owner, name)(around)
 
@@ -100,8 +102,7 @@ def rewrite(owner: object, name: str, /, **changes: Callable[[Any], Any]) -> Non
     @wrap(owner, name)
     def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(original).bind(*args, **kwargs)
-        for parameter in bound.signature.parameters.values():
-            if parameter.name in changes:
-                given = bound.arguments.get(parameter.name, parameter.default)
-                bound.arguments[parameter.name] = changes[parameter.name](given)
+        for parameter, change in changes.items():
+            default = bound.signature.parameters[parameter].default
+            bound.arguments[parameter] = change(bound.arguments.get(parameter, default))
         return original(*bound.args, **bound.kwargs)

@@ -6,8 +6,6 @@ from typing import Any
 
 from hooklog._check.report import count, inert
 
-FORMAT = 1
-
 Report = dict[str, Any]
 
 
@@ -27,12 +25,13 @@ def make_report(script_status: int, runs: Sequence[Any]) -> Report:
     elif not has_errors and not any(run["steps"] or run["epochs"] for run in runs):
         failure = "The script trained nothing with Lightning, Transformers, Keras or a Logbook."
     status = 2 if failure else int(has_errors)
-    return {"format": FORMAT, "status": status, "failure": failure, "runs": runs}
+    return {"format": 1, "status": status, "failure": failure, "runs": runs}
 
 
 def summary(report: Report) -> str:
     """The last line: the counts of the faults, or why there is no verdict."""
-    errors, warnings = (_count_faults(report["runs"], it) for it in ("error", "warning"))
+    errors = _count_faults(report["runs"], "error")
+    warnings = _count_faults(report["runs"], "warning")
     counts = f"{count(errors, 'error')}, {count(warnings, 'warning')}"
     if report["failure"] and (errors or warnings):
         return f"{report['failure']} Until then: {counts}."
@@ -51,7 +50,8 @@ def as_text(report: Report) -> str:
 
 
 def _count_faults(runs: Sequence[Any], severity: str) -> int:
-    return len({repr(it) for run in runs for it in run["faults"] if it["severity"] == severity})
+    faults = [fault for run in runs for fault in run["faults"]]
+    return len({repr(fault) for fault in faults if fault["severity"] == severity})
 
 
 def _paragraphs(run: Any) -> Iterator[list[str]]:
@@ -59,7 +59,7 @@ def _paragraphs(run: Any) -> Iterator[list[str]]:
     if run["steps"]:
         title += f", {count(run['steps'], 'step')} in {count(run['epochs'], 'epoch')}"
     yield [title if run["finished"] else f"{title}, not finished"]
-    yield _table(("Key", "Hook", "Stage", "Level"), (it.values() for it in run["keys"]))
+    yield _table(("Key", "Hook", "Stage", "Level"), (key.values() for key in run["keys"]))
     yield _table(("Monitor", "Key", "Fed by"), map(_monitor_row, run["monitors"]))
     if run["stopped_at"]:
         yield [f"The dry run ended the script at {run['stopped_at']}."]

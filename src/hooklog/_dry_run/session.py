@@ -21,15 +21,15 @@ class Session:
     observer: Any = None  # of the innermost run in progress
     has_run: bool = False
     books: list[Any] = field(default_factory=list)  # the logbooks that no framework's run has made
-    draws: Counter[int] = field(default_factory=Counter)  # from each iterator, in this epoch
-    begin_loop: Callable[[], object] = object  # starts the run of `books`
+    draws: Counter[int] = field(default_factory=Counter)  # this epoch's batches, by iterator
+    begin_loop: Callable[[], object] = lambda: None  # starts the run of `books`
 
     def is_in_own_loop(self) -> bool:
         """Whether the script has a logbook, and no framework's trainer is at work."""
         if self.observer is not None:
             return bool(self.observer.run.framework == "Logbook")
         packages = [book.validator.reporter.packages for book in self.books]
-        return any(not it & {"keras", "transformers"} for it in packages)
+        return any(names.isdisjoint({"keras", "transformers"}) for names in packages)
 
     def current(self) -> Any:
         """The innermost run in progress. That of the script's logbooks begins here."""

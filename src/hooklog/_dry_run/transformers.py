@@ -20,7 +20,6 @@ _MAX_NESTED_LOGS = 5
 
 def patch(session: Session, module: Any) -> None:
     """Cut and observe each run of a Trainer."""
-    _switch_off_servers(module)
     catch_refusals(session, "Transformers", module.TrainingArguments, "__post_init__")
     catch_refusals(session, "Transformers", module.Trainer)
     _TrainerObserver.intercept(session, module.CallbackHandler, "call_event")
@@ -50,8 +49,6 @@ def patch(session: Session, module: Any) -> None:
             dataloader = FirstBatches(dataloader, session.batches)
         return original(trainer, dataloader, description, *args, **kw)
 
-
-def _switch_off_servers(module: Any) -> None:
     def without_hub(args: Any) -> Any:
         if args is not None:
             args.push_to_hub = False
@@ -61,6 +58,7 @@ def _switch_off_servers(module: Any) -> None:
 
     @wrap(module.CallbackHandler, "add_callback")
     def add_callback(original: Function, handler: Any, callback: Any) -> None:
+        """Leave out each integration that could reach a server."""
         cls = callback if isinstance(callback, type) else type(callback)
         integrations = {base.__name__ for base in cls.__mro__ if base.__module__ == _INTEGRATIONS}
         if integrations <= _HARMLESS:
@@ -109,11 +107,14 @@ class _TrainerObserver(Observer):
         if self._hooks[-1] == "on_step_end":
             self._log_in_step_end = call_site()
         self._add_new_keys(logs)
-        for key in [key for key in logs if not _is_json(logs[key])]:
-            message = f"`{key}` is a {type(logs[key]).__name__}, which no checkpoint can store."
-            saves = trainer.args.save_strategy != "no"
-            self.add_fault("HL010", message, "Log float(value).", certain=saves)
-            logs[key] = 0.0
+        for key, value in logs.items():
+            try:
+                json.dumps(value)
+            except TypeError:
+                message = f"`{key}` is a {type(value).__name__}, which no checkpoint can store."
+                saves = trainer.args.save_strategy != "no"
+                self.add_fault("HL010", message, "Log float(value).", certain=saves)
+                logs[key] = 0.0
         original(trainer, logs, *args, **kwargs)
 
     def _report_to_hp_search(self, original: Function, *args: Any) -> None:
@@ -134,13 +135,8 @@ class _TrainerObserver(Observer):
             # A call in some steps only may miss the steps at which the real run logs.
             in_every_step = len(self._dropped_rows) == self.run.steps
             self.add_fault("HL001", message, fix, certain=in_every_step, place=place)
-        if self._monitored:
-            self._judge_monitor(self._monitored)
-
-    def _inside(self, hook: str) -> AbstractContextManager[object]:
-        return mock.patch.object(self, "_hooks", [*self._hooks, hook])
-
-    def _judge_monitor(self, key: str) -> None:
+        if not (key := self._monitored):
+            return
         mode = "max" if self.trainer.args.greater_is_better else "min"
         watches = [Watch("metric_for_best_model", key, mode, verb="is")]
         logged = [Logged(name) for name in self._metrics - {key}]
@@ -153,6 +149,9 @@ class _TrainerObserver(Observer):
         if seen and type(scheduler).__name__ == "ReduceLROnPlateau":
             watches.append(Watch("The plateau scheduler", key, scheduler.mode))
             self.add_monitor(watches[1], [Logged(key)], watches, seen)
+
+    def _inside(self, hook: str) -> AbstractContextManager[object]:
+        return mock.patch.object(self, "_hooks", [*self._hooks, hook])
 
     def _cut(self, event: str, control: Any) -> None:
         """End epochs early. Log in each step, and evaluate and save in each epoch."""
@@ -192,11 +191,3 @@ class _TrainerObserver(Observer):
         fix = "Set `eval_strategy`, and an `eval_steps` and `eval_delay` that the run reaches."
         why = "but no evaluation is due before the run ends"
         return None if is_due else Obstacle(why, fix, certain=False)
-
-
-def _is_json(value: object) -> bool:
-    try:
-        json.dumps(value)
-    except TypeError:
-        return False
-    return True

@@ -57,7 +57,7 @@ def remove(folder: str) -> None:
 
 
 def _watch(lifeline: int, folder: str, command: list[str]) -> int:
-    # The command stays in the terminal's group, for input and Ctrl-C. What kills that spares us.
+    # We leave the terminal's process group, to outlive it. The command stays, for input and Ctrl-C.
     group = os.getpgrp()
     os.setpgid(0, 0)
     _set_option(_SET_CHILD_SUBREAPER, 1)  # orphans become our children
@@ -68,22 +68,22 @@ def _watch(lifeline: int, folder: str, command: list[str]) -> int:
         if _LANDLOCK >= 2:  # version 1 forbids all renaming between folders
             _forbid_writes(folder)
 
-    def wait_for_stop() -> bool:
-        """Wait a moment, and return whether hooklog has ended."""
-        return bool(select.select([lifeline], [], [], 0.02)[0])
+    def hooklog_runs() -> bool:
+        """Wait a moment, and return whether hooklog is still there."""
+        return not select.select([lifeline], [], [], 0.02)[0]
 
     script = subprocess.Popen(command, preexec_fn=prepare)
     for number in (signal.SIGTERM, signal.SIGHUP):  # as when a scheduler ends all of a job
         signal.signal(number, lambda *_: script.kill())
-    while script.poll() is None and not wait_for_stop():
+    while script.poll() is None and hooklog_runs():
         pass
-    deadline = time.monotonic() + (_GRACE_SECONDS if script.returncode == 0 else 0)
-    while time.monotonic() < deadline and _has_children() and not wait_for_stop():
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while script.poll() == 0 and time.monotonic() < deadline and _has_children() and hooklog_runs():
         pass
     script.kill()
     status = script.wait()
     _kill_children()
-    if wait_for_stop():
+    if not hooklog_runs():
         remove(folder)
     return status if status >= 0 else 128 - status
 
@@ -124,7 +124,7 @@ def _has_children() -> bool:
 
 
 def _kill_children() -> None:
-    """Their own children then become ours, and are killed in the next round."""
+    """Kill all descendants. A killed child's children become ours, and go in the next round."""
     while _has_children():
         for file in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):

@@ -64,8 +64,8 @@ FUNCTIONS: dict[str, list[_Row]] = {
     "keras.src.saving.saving_api": [
         ("save_model", 1, "filepath", "url"),
         ("save_weights", 1, "filepath", "url"),
-        ("load_model", 0, "filepath", "read_url"),
-        ("load_weights", 1, "filepath", "read_url"),
+        ("load_model", 0, "filepath", "read"),
+        ("load_weights", 1, "filepath", "read"),
     ],
     "keras.src.callbacks": [
         ("BackupAndRestore.__init__", 1, "backup_dir", "url"),
@@ -89,7 +89,7 @@ class _Paths:
 
     def read(self, path: str) -> str:
         if "://" in path:
-            return self.read_url(path)
+            return self.stand_in(path) if os.path.isfile(self.stand_in(path)) else path
         place = self._overlay.find(path)
         return place.path if place.moved else path
 
@@ -110,6 +110,7 @@ class _Paths:
         return self.folder(path)
 
     def vocabulary(self, path: str) -> str:
+        """A tokenizer's model writes these files into the folder at `path`."""
         for name in os.listdir(path):
             if name.endswith(("vocab.json", "vocab.txt", "merges.txt", "unigram.json")):
                 self.update(os.path.join(path, name))
@@ -135,11 +136,6 @@ class _Paths:
             return path.removeprefix("file://")
         os.makedirs(os.path.dirname(self.stand_in(path)), exist_ok=True)
         return self.stand_in(path)
-
-    def read_url(self, path: str) -> str:
-        """The stand-in if the script has written it, and else the path as it is."""
-        was_written = "://" in path and os.path.isfile(self.stand_in(path))
-        return self.stand_in(path) if was_written else path
 
     def stand_in(self, url: str) -> str:
         return f"{self._overlay.root}/remote/{url.partition('://')[2].replace('..', '__')}"

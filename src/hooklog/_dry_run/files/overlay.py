@@ -29,7 +29,7 @@ class Place(NamedTuple):
     folder: str  # the folder that lists it: a real one, or one of the dry run's
     name: str
     path: str  # the real file or folder, or the dry run's
-    moved: bool  # whether the system itself would find something else
+    moved: bool  # whether that differs from where the path would lead outside the dry run
 
 
 class Overlay:
@@ -63,12 +63,12 @@ class Overlay:
         removals = posix.stat(self._removals).st_size
         found_at, folder = self._folders.get((start, head), (None, None))
         if folder is None or found_at != removals:
-            folder = self._walk(Place(start, ".", start, False), head.split("/"))
+            folder = self._walk(Place(start, ".", start, moved=False), head.split("/"))
             if posix.access(folder.path, os.F_OK):
                 self._folders[start, head] = removals, folder
-        return self._walk(folder, [name], follow)
+        return self._walk(folder, [name], follow=follow)
 
-    def _walk(self, place: Place, names: list[str], follow: bool = True) -> Place:
+    def _walk(self, place: Place, names: list[str], *, follow: bool = True) -> Place:
         links = 0
         while names:
             name = names.pop(0)
@@ -130,7 +130,8 @@ class Overlay:
             return self._make_shadow(place.path)
         if kind not in (stat.S_IFREG, stat.S_IFLNK):
             return place.path  # a pipe or a socket holds nothing
-        entry, draft = f"{self._make_shadow(place.folder)}/{place.name}", self._new_name()
+        entry = f"{self._make_shadow(place.folder)}/{place.name}"
+        draft = self._new_name()
         if kind == stat.S_IFLNK:
             posix.symlink(posix.readlink(place.path), draft)
         else:
@@ -145,7 +146,8 @@ class Overlay:
         """The folder's shadow, which is made if need be. The dry run's own folders need none."""
         if self.owns(listing := self.listing(folder)):
             return listing
-        draft, shadow = self._new_name(), self._shadow_path(folder)
+        shadow = self._shadow_path(folder)
+        draft = self._new_name()
         os.makedirs(f"{draft}/entries")
         make_stubs(folder, f"{draft}/entries")
         os.makedirs(shadow.removesuffix(_SHADOW), exist_ok=True)
@@ -158,10 +160,11 @@ class Overlay:
 
     def _copy(self, path: str, keep: bool) -> str:
         """The one copy of a real file. Ranks that ask at the same time get the same."""
-        real, draft = posix.stat(path), self._new_name()
+        real = posix.stat(path)
         copy = f"{self.root}/copy-{real.st_dev}-{real.st_ino}"
         if kind_of(copy):
             return copy
+        draft = self._new_name()
         with io.FileIO(path if keep else os.devnull) as source, open(draft, "xb") as target:
             shutil.copyfileobj(source, target)
         posix.chmod(draft, stat.S_IMODE(real.st_mode))

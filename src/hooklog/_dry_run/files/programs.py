@@ -18,7 +18,7 @@ def python_path(root: str, value: Any) -> str:
 
 
 def patch_os(overlay: Overlay, module: Any) -> None:
-    """A script may set its own PYTHONPATH. Ranks that lack our folder would not be cut short."""
+    """Keep our folder on PYTHONPATH when the script sets it, or ranks would escape the dry run."""
 
     @wrap(module, "putenv")
     def putenv(original: Function, name: Any, value: Any) -> None:
@@ -33,7 +33,7 @@ def patch_os(overlay: Overlay, module: Any) -> None:
 
 
 def patch_subprocess(overlay: Overlay, module: Any) -> None:
-    """Mend the `cwd` and the `env` of each child."""
+    """Redirect the `cwd` of each child, and keep our folder on the PYTHONPATH of its `env`."""
 
     @wrap(module.Popen, "__init__")
     def start(original: Function, /, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Leads `open` and the functions of `os` through the overlay.
+"""Redirects `open` and the functions of `os` through the overlay.
 
 `pathlib`, `shutil`, NumPy and most other libraries are built on these.
 """
@@ -8,14 +8,12 @@ import os
 import posix
 import stat
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
 
 from hooklog._dry_run.files.overlay import Overlay, Place, failure, kind_of, path_of
-
-Function = Callable[..., Any]
+from hooklog._dry_run.patching import Function
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _READS = ("stat", "access", "statvfs", "pathconf", "getxattr", "listxattr", "chdir")
@@ -34,18 +32,18 @@ def install(overlay: Overlay) -> None:
         **dict.fromkeys(("remove", "unlink"), files.remove),
         **dict.fromkeys(("rename", "replace"), files.rename),
         **dict.fromkeys(("getcwd", "getcwdb"), files.getcwd),
-        **{it: getattr(files, it) for it in ("open", "rmdir", "link", "symlink")},
-        **{it: getattr(files, it) for it in ("listdir", "scandir")},
     }
+    for name in ("open", "rmdir", "link", "symlink", "listdir", "scandir"):
+        functions[name] = getattr(files, name)
     stand_ins = [_StandIn("io", open, _open), _StandIn("os.path", os.path.realpath, files.realpath)]
     for name in functions.keys() & dir(os):
         stand_ins.append(_StandIn("os", getattr(os, name), functions[name]))
-    for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
-        able.update([it for it in stand_ins if it.original in able])
-    by_original = {id(it.original): it for it in stand_ins}
+    for supporting in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+        supporting.update([stand_in for stand_in in stand_ins if stand_in.original in supporting])
+    by_original = {id(stand_in.original): stand_in for stand_in in stand_ins}
     for name, module in list(sys.modules.items()):
         if name not in ("posix", "_io"):
-            # These two keep some in classes, in some versions of Python.
+            # In some versions of Python, classes of `pathlib` and `glob` hold such functions too.
             _replace(module, by_original, in_classes=name in ("pathlib", "glob"))
 
 
@@ -63,7 +61,9 @@ class _StandIn:
 
     def __init__(self, module: str, original: Function, function: Function) -> None:
         update_wrapper(self, original)
-        self.__module__, self.original, self._function = module, original, function
+        self.__module__ = module
+        self.original = original
+        self._function = function
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -71,8 +71,6 @@ class _StandIn:
         except OSError as error:
             if args and isinstance(args[0], str | bytes | os.PathLike):
                 error.filename = os.fspath(args[0])  # and not a path in the temporary folder
-            if error.filename2 and len(args) > 1:
-                error.filename2 = os.fspath(args[1])
             raise
 
     def __reduce__(self) -> str:
@@ -80,7 +78,7 @@ class _StandIn:
 
 
 def _open(original: Function, *args: Any, opener: Function | None = None, **options: Any) -> Any:
-    """With an opener, the file keeps the name that the script gave."""
+    """Open through the redirected `os.open`. The file keeps the name that the script gave."""
     opener = next(iter(args[7:]), opener)  # it is the eighth parameter
     return original(*args[:7], opener=opener or partial(os.open, mode=0o666), **options)
 
@@ -89,7 +87,8 @@ class _Files:
     """Each method takes a function of `os`, and then that function's arguments."""
 
     def __init__(self, overlay: Overlay) -> None:
-        self.overlay, self.find = overlay, overlay.find
+        self.overlay = overlay
+        self.find = overlay.find
 
     def read(
         self, original: Function, path: Any, *args: Any, follow: bool = True, **options: Any
@@ -145,11 +144,19 @@ class _Files:
         self.overlay.note_removal()
 
     def rmdir(self, original: Function, path: Any, *, dir_fd: int | None = None) -> None:
-        self._remove_folder(self.find(path, dir_fd, follow=False))
+        place = self.find(path, dir_fd, follow=False)
+        if not _is_folder(place):
+            raise failure(errno.ENOTDIR)
+        if posix.listdir(self.overlay.listing(place.path)):
+            raise failure(errno.ENOTEMPTY)
+        remove = original if self.overlay.owns(place.path) else posix.unlink  # a stub is a link
+        remove(self.overlay.entry(place))
+        self.overlay.note_removal()
 
     def rename(self, original: Function, src: Any, dst: Any, **options: Any) -> None:
-        source = self.find(os.fsdecode(src).rstrip("/"), options.get("src_dir_fd"), follow=False)
-        target = self.find(os.fsdecode(dst).rstrip("/"), options.get("dst_dir_fd"), follow=False)
+        src, dst = os.fsdecode(src).rstrip("/"), os.fsdecode(dst).rstrip("/")
+        source = self.find(src, options.get("src_dir_fd"), follow=False)
+        target = self.find(dst, options.get("dst_dir_fd"), follow=False)
         is_folder = _is_folder(source)
         if source.path == target.path:
             return
@@ -157,14 +164,14 @@ class _Files:
         if self.overlay.as_seen(target.path).startswith(f"{self.overlay.as_seen(source.path)}/"):
             raise failure(errno.EINVAL)
         if is_folder and kind_of(target.path):
-            self._remove_folder(target)
+            os.rmdir(dst, dir_fd=options.get("dst_dir_fd"))
         elif kind_of(target.path) == stat.S_IFDIR:
             raise failure(errno.EISDIR)
         original(self.overlay.entry(source), self.overlay.entry(target))
         self.overlay.note_removal()
 
     def realpath(self, original: Function, filename: Any, **options: Any) -> Any:
-        """The original has each part of the path looked up anew, which slows down imports."""
+        """A shortcut for untouched files. The original looks up each part, which slows imports."""
         if isinstance(filename, str) and not any(options.values()):
             with suppress(OSError):
                 place = self.find(filename)
@@ -193,23 +200,14 @@ class _Files:
             raise failure(errno.EEXIST)
         return self.overlay.entry(place)
 
-    def _remove_folder(self, place: Place) -> None:
-        if not _is_folder(place):
-            raise failure(errno.ENOTDIR)
-        if posix.listdir(self.overlay.listing(place.path)):
-            raise failure(errno.ENOTEMPTY)
-        remove = posix.rmdir if self.overlay.owns(place.path) else posix.unlink
-        remove(self.overlay.entry(place))
-        self.overlay.note_removal()
-
 
 def _is_folder(place: Place) -> bool:
-    """Raises if there is nothing at `place`."""
+    """Whether `place` is a folder. Raises if there is nothing."""
     return stat.S_ISDIR(posix.lstat(place.path).st_mode)
 
 
 def _typed_like(given: Any, path: str) -> str | bytes:
-    """Who gives bytes gets bytes back."""
+    """`path`, as bytes if the script gave bytes."""
     given = os.fspath(given) if isinstance(given, os.PathLike) else given
     return os.fsencode(path) if isinstance(given, bytes) else path
 
@@ -227,9 +225,6 @@ class _Entry:
 
     def __fspath__(self) -> Any:
         return self.path
-
-    def inode(self) -> int:
-        return self.stat(follow_symlinks=False).st_ino
 
     def is_junction(self) -> bool:
         return False
