@@ -17,9 +17,13 @@ _SUFFIX = re.compile(r"\.(py|ipynb|ya?ml)$", re.IGNORECASE)
 _SKIPPED = {".git", ".hg", ".ipynb_checkpoints", ".nox", ".tox", ".venv", "venv", "__pycache__"}
 _SKIPPED |= {"node_modules", "site-packages", "dist-packages"}
 _ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
-_PROJECT = r"\.git|hooklog\.toml|pyproject\.toml|setup\.cfg|Pipfile|PKG-INFO|.*\.dist-info"
-# Inside a package, a setup.py is just a module, and a requirements.txt is data.
-_PROJECT_UNLESS_PACKAGE = r"|setup\.py|requirements.*\.(txt|in)|environment.*\.ya?ml"
+# The files that make their folder a project. In a package, a setup.py is just a module.
+_PROJECT_IN_PACKAGE = re.compile(
+    r"\.git|hooklog\.toml|pyproject\.toml|setup\.cfg|Pipfile|PKG-INFO|.*\.dist-info"
+)
+_PROJECT = re.compile(
+    rf"{_PROJECT_IN_PACKAGE.pattern}|setup\.py|requirements.*\.(txt|in)|environment.*\.ya?ml"
+)
 
 
 class Patterns:
@@ -51,22 +55,14 @@ def discover(paths: Sequence[str]) -> dict[str, list[str]]:
     Those that belong to no project stand under "". Raises HookLogError if a path does not exist.
     """
     known: dict[str, str] = {}
-    found = set()
-    for given in paths:
-        path = os.path.abspath(given)
-        if os.path.isfile(path):
-            found.add(path)
-        elif os.path.isdir(path):
-            found.update(_walk(path))
-        else:
-            problem = f"there is no file or folder `{printable(given)}`."
-            raise HookLogError(f"{problem} Check its spelling.")
-    files = sorted(found, key=os.path.islink)
+    files = sorted({file for path in paths for file in _files_in(path)}, key=os.path.islink)
     roots = {file: _root_of(os.path.dirname(file), known) for file in files}
     asked = set(map(os.path.abspath, paths))
-    for root in set(filter(None, roots.values())):
-        others = () if is_under(root, asked) else _walk(root)
-        roots |= {it: root for it in others if _root_of(os.path.dirname(it), known) == root}
+    for root in set(roots.values()):
+        if root and not is_under(root, asked):
+            roots |= {
+                it: root for it in _walk(root) if _root_of(os.path.dirname(it), known) == root
+            }
     # Of several ways to one file, the first counts.
     unique = {os.path.realpath(it) if os.path.islink(it) else it: it for it in reversed(roots)}
     projects = defaultdict(list)
@@ -75,11 +71,20 @@ def discover(paths: Sequence[str]) -> dict[str, list[str]]:
     return projects
 
 
+def _files_in(given: str) -> Iterable[str]:
+    path = os.path.abspath(given)
+    if os.path.isfile(path):
+        return [path]
+    if os.path.isdir(path):
+        return _walk(path)
+    raise HookLogError(f"there is no file or folder `{printable(given)}`. Check its spelling.")
+
+
 def _root_of(folder: str, known: dict[str, str]) -> str:
     if folder not in known:
         parent = os.path.dirname(folder)
         names = os.listdir(folder) if os.access(folder, os.R_OK) else []
-        marks = re.compile(_PROJECT + ("" if "__init__.py" in names else _PROJECT_UNLESS_PACKAGE))
+        marks = _PROJECT_IN_PACKAGE if "__init__.py" in names else _PROJECT
         if any(map(marks.fullmatch, names)):
             known[folder] = folder
         else:

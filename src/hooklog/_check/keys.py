@@ -97,7 +97,7 @@ class LoggedKeys:
 
 @dataclass(eq=False)
 class SourceMonitor:
-    """A monitor in the source, with all that it is held against."""
+    """A monitor in the source, with the keys and the other monitors that it is compared with."""
 
     watch: Watch
     link: Link
@@ -171,7 +171,8 @@ def keys_of(trace: Trace, framework: Framework) -> Iterator[Key]:
 
 def _lightning_keys(call: LogCall) -> Iterator[Key]:
     stage = call.framework.stage_of(call.hook)
-    step_key, epoch_key = key_names(call.key, call.levels or Levels(True, True))
+    levels = call.levels or Levels(on_step=True, on_epoch=True)
+    step_key, epoch_key = key_names(call.key, levels)
     if epoch_key:
         yield from (Key(name, call, stage) for name in {call.key, epoch_key})
     if step_key:
@@ -203,8 +204,8 @@ def _has_default_levels(call: LogCall) -> bool:
 def _logbook_levels(call: LogCall) -> Levels:
     """The levels at which a call may log. Without rules, the stage gives the defaults."""
     if _has_default_levels(call) and type(call.value) is MetricValue:
-        return Levels(False, True)
+        return Levels(on_step=False, on_epoch=True)
     has_no_rules = call.validator is not None and not call.validator.registry
     is_step_by_default = has_no_rules and call.stage == "train" and call.option("on_epoch") is None
     is_step_only = is_step_by_default or call.option("on_epoch") is False
-    return call.levels or Levels(True, not is_step_only)
+    return call.levels or Levels(on_step=True, on_epoch=not is_step_only)

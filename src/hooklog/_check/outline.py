@@ -79,14 +79,14 @@ class Outline:
         self.returns: list[tuple[ast.expr | None, Guards]] = []
         self.attributes: set[str] = set()  # those that are used other than in a call
         self.has_functions = False
-        self.runs_later = isinstance(node, ast.AsyncFunctionDef)  # as a generator does
+        self.runs_later = isinstance(node, ast.AsyncFunctionDef)  # or it is a generator
         self._assigned: set[str] = set()
         self._exits: list[tuple[ast.stmt, Guards]] = []
         if (guards := self._block(syntax.body(node), ())) is not None:
             self.returns.append((None, guards))
 
     def is_computed(self, node: Any) -> bool:
-        """Whether an expression is sure to be a number, a tensor or the like, and no module."""
+        """Whether an expression comes from arithmetic or a method, and so is taken for data."""
         node = syntax.root(node)
         if type(node) is ast.Name and (bindings := self.bindings.get(node.id)):
             return all(self._is_result(it.origin) for it in bindings)
@@ -111,7 +111,12 @@ class Outline:
         return guards
 
     def _arm(
-        self, body: list[ast.stmt], guards: Guards, kind: GuardKind, test: ast.expr, arm: bool
+        self,
+        body: list[ast.stmt],
+        guards: Guards,
+        kind: GuardKind,
+        test: ast.expr,
+        arm: bool = True,
     ) -> bool:
         """Add statements under a further guard. Returns whether their end can be reached."""
         if not body:
@@ -125,8 +130,8 @@ class Outline:
                 self._simple(node, guards)
             case ast.If(test, body, orelse):
                 self._expression(test, guards)
-                goes_on = self._arm(body, guards, GuardKind.TEST, test, True)
-                return self._arm(orelse, guards, GuardKind.TEST, test, False) or goes_on
+                goes_on = self._arm(body, guards, GuardKind.TEST, test)
+                return self._arm(orelse, guards, GuardKind.TEST, test, arm=False) or goes_on
             case ast.Match(subject, cases):
                 return self._statement(_as_if(subject, cases), guards)
             case ast.Return() | ast.Raise() | ast.Break() | ast.Continue():
@@ -190,7 +195,7 @@ class Outline:
         self._block(node.body, inner)
         exits = self._exits[known_exits:]
         self._exits[known_exits:] = [it for it in exits if isinstance(it[0], ast.Return)]
-        self._arm(node.orelse, guards, GuardKind.DETOUR, _unknown(), True)
+        self._arm(node.orelse, guards, GuardKind.DETOUR, _unknown())
 
     def _with(self, node: ast.With | ast.AsyncWith, guards: Guards) -> bool:
         is_caught = False
@@ -208,11 +213,13 @@ class Outline:
     def _try(self, node: Any, guards: Guards) -> bool:
         succeeds = _unknown()
         kind = GuardKind.CAUGHT if any(map(_swallows, node.handlers)) else GuardKind.TRY
-        ends = [self._arm(node.body, guards, kind, succeeds, True)]
-        for handler in node.handlers:
-            ends.append(self._arm(handler.body, guards, GuardKind.DETOUR, succeeds, False))
-        ends[0] &= self._arm(node.orelse, guards, GuardKind.TRY, succeeds, True)
-        return self._block(node.finalbody, guards) is not None and any(ends)
+        goes_on = self._arm(node.body, guards, kind, succeeds)
+        handlers_go_on = [
+            self._arm(handler.body, guards, GuardKind.DETOUR, succeeds, arm=False)
+            for handler in node.handlers
+        ]
+        goes_on &= self._arm(node.orelse, guards, GuardKind.TRY, succeeds)
+        return self._block(node.finalbody, guards) is not None and (goes_on or any(handlers_go_on))
 
     def _expression(self, node: Any, guards: Guards) -> None:
         """Add what an expression holds, the inner parts first, as Python evaluates them."""
@@ -323,9 +330,9 @@ def _names_logging_error(node: ast.expr) -> bool:
 
 def _suppresses(manager: ast.expr) -> bool:
     name = last_name(getattr(manager, "func", manager))
-    return name in ("raises", "assertRaises") or (
-        name == "suppress" and _names_logging_error(manager)
-    )
+    if name == "suppress":
+        return _names_logging_error(manager)
+    return name in ("raises", "assertRaises")
 
 
 def _swallows(handler: ast.ExceptHandler) -> bool:

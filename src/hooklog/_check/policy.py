@@ -77,7 +77,10 @@ class Options:
 
 
 class Policy:
-    """`rules` are for Lightning's classes, and `own_rules` for those of a home-made trainer."""
+    """The rules, codes and excluded paths of the project in `folder`.
+
+    `rules` are for Lightning's classes, and `own_rules` for those of a home-made trainer.
+    """
 
     def __init__(self, folder: str, config: Path | None, options: Options) -> None:
         self.settings = settings = Settings.read(config)
@@ -95,16 +98,19 @@ class Policy:
         self.own_rules = self.rules if options.preset else None
         self.note = f"using the preset {target.preset} ({target.why})"
         if config and not options.preset_alone:
-            name = display_path(str(config))
-            self.rules = load_registry(config, target.preset)
-            self.note = f"using {name} over the preset {target.preset} ({target.why})"
-            try:
-                self.own_rules = load_registry(config, options.preset) or None
-            except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
-                self.own_rules = self.rules
-            else:
-                if self.own_rules == self.rules and not options.preset:
-                    self.note = f"using the rules of {name}"
+            self._use_rule_file(config, target, options.preset)
+
+    def _use_rule_file(self, config: Path, target: Target, asked_preset: str | None) -> None:
+        name = display_path(str(config))
+        self.rules = load_registry(config, target.preset)
+        self.note = f"using {name} over the preset {target.preset} ({target.why})"
+        try:
+            self.own_rules = load_registry(config, asked_preset) or None
+        except RuleError:  # it removes hooks of the preset, so it is meant to lie over it
+            self.own_rules = self.rules
+            return
+        if self.own_rules == self.rules and not asked_preset:
+            self.note = f"using the rules of {name}"
 
     def excludes(self, path: str) -> bool:
         """Whether the settings or the command line leave this file out."""

@@ -9,6 +9,7 @@ from hooklog._check import codes
 from hooklog._check.codes import hl011_bad_ignore
 from hooklog._check.codes import monitors as monitor_codes
 from hooklog._check.discover import is_under
+from hooklog._check.facts import Facts
 from hooklog._check.finding import CheckFinding, Place, Result, Skip
 from hooklog._check.frameworks import FRAMEWORKS, LIGHTNING, MONITOR_WORDS
 from hooklog._check.ignores import Ignores
@@ -61,25 +62,28 @@ class Project:
         outcomes = list(codes.judge(facts))
         if self._policy.codes & {"HL006", "HL007", "HL013"}:
             for monitor in MonitorReader(self._python, self._configs).read(facts):
-                outcomes += self._judge(monitor)
+                outcomes += self._judge_monitor(monitor)
         configs = [config for config in self._configs if _MAY_MONITOR.search(config.text)]
         # Templates are often not valid YAML, so that is a skip and no finding.
         outcomes += filter(None, [*self._python.skips, *(config.failure for config in configs)])
-        findings, skips = _sort_out(outcomes)
+        findings, skips = _findings_and_skips(outcomes)
         findings = self._unsilenced(findings, skips, configs)
 
-        judged = {("class", cls.place) for cls, _ in facts.classes}
-        judged |= {("call", call.place) for call in facts.calls}
-        judged |= {("monitor", place) for place in self._monitors}
         return Result(
             findings=[it for it in self._shown(findings) if it.code in self._policy.codes],
             skips=[skip for skip in skips if self._is_asked(skip.place.path)],
-            judged={(what, place) for what, place in judged if self._is_asked(place.path)},
+            judged=self._judged(facts),
             notes=[self._policy.note, *self._other_frameworks()],
             files=sum(map(self._is_asked, [*self._contents, *(it.path for it in configs)])),
         )
 
-    def _judge(self, monitor: SourceMonitor | Skip) -> list[CheckFinding | Skip]:
+    def _judged(self, facts: Facts) -> set[tuple[str, Place]]:
+        judged = {("class", cls.place) for cls, _ in facts.classes}
+        judged |= {("call", call.place) for call in facts.calls}
+        judged |= {("monitor", place) for place in self._monitors}
+        return {(what, place) for what, place in judged if self._is_asked(place.path)}
+
+    def _judge_monitor(self, monitor: SourceMonitor | Skip) -> list[CheckFinding | Skip]:
         if isinstance(monitor, Skip):
             return [monitor]
         first = min(LIGHTNING.releases)
@@ -106,9 +110,8 @@ class Project:
         for path in filter(self._is_asked, failures):
             error = failures[path]
             place = Place(path, error.line, cell=error.cell)
-            yield CheckFinding(
-                "HL000", place, f"This file is not checked: {error.problem}.", error.fix
-            )
+            message = f"This file is not checked: {error.problem}."
+            yield CheckFinding("HL000", place, message, error.fix)
         for finding in findings:
             # A fault in another file is shown where the checked code leads to it.
             places = [link.place for link in finding.path] or [finding.place]
@@ -135,8 +138,10 @@ class Project:
                 )
 
 
-def _sort_out(outcomes: list[CheckFinding | Skip]) -> tuple[list[CheckFinding], list[Skip]]:
-    """A call that one hook cannot judge counts as judged if it is faulty in another."""
+def _findings_and_skips(
+    outcomes: list[CheckFinding | Skip],
+) -> tuple[list[CheckFinding], list[Skip]]:
+    """Split the outcomes. A call that is faulty in one hook is not also a skip for another."""
     findings = [it for it in outcomes if isinstance(it, CheckFinding)]
     faulty = {finding.place for finding in findings}
     return findings, [it for it in outcomes if isinstance(it, Skip) and it.place not in faulty]

@@ -20,15 +20,8 @@ def monitor_findings(
     # The trainer's method may rename a key, so keys are followed through it to the logbook.
     framework = replace(home_made(log), log=LOGBOOK.log)
     run = LiveRun(framework, book.validator, trainer, callbacks, follows_log=True)
-    # By itself that method could log any key. What counts is what its callers give it.
-    wrappers = {f"{type(trainer).__name__}.{name}" for name in (log, *LOGBOOK.log)}
-    found = [key for it in run.traces for key in keys_of(it, LOGBOOK) if key.source not in wrappers]
-    keys = LoggedKeys(LOGBOOK)
-    keys.add(*(key for key in found if key != Key(HOLE)))
-    is_hidden = Key(HOLE) in found or run.has_other_hooks() or run.may_log_unseen(book)
-    # Without any call in view, it is the script's own loop that logs.
-    is_complete = any(key.call for key in found) and not is_hidden
-
+    keys, is_complete = _logged_keys(run, book, log)
+    absent = NOT_LOGGED if is_complete else SEEMS_NOT_LOGGED
     watches = [logbook_watch(it.key, it.stage, it.mode) for it in book.monitors]
     for stage in {watch.stage for watch in watches}:
         _add_derived(keys, book, stage)
@@ -36,10 +29,24 @@ def monitor_findings(
         matching = keys.matching(watch.key)
         logged = [replace(it.logged_as(watch.key), conditional=it.conditional) for it in matching]
         logged += [it for it in keys.facts() if it.key != watch.key]
-        absent = NOT_LOGGED if is_complete else SEEMS_NOT_LOGGED
         verdict = judge_monitor(watch, logged, watches, absent)
         for finding in run.monitor_findings(verdict, matching):
             yield replace(finding, certain=finding.certain and is_complete)
+
+
+def _logged_keys(run: LiveRun, book: Logbook, log: str) -> tuple[LoggedKeys, bool]:
+    """The keys that the run's code logs, and whether no other code can log any."""
+    # By itself the trainer's method could log any key. What counts is what its callers give it.
+    wrappers = {f"{run.live.module.name}.{name}" for name in (log, *LOGBOOK.log)}
+    traced = [
+        key for it in run.traces for key in keys_of(it, LOGBOOK) if key.source not in wrappers
+    ]
+    keys = LoggedKeys(LOGBOOK)
+    keys.add(*(key for key in traced if key != Key(HOLE)))
+    if Key(HOLE) in traced or run.has_other_hooks() or run.may_log_unseen(book):
+        return keys, False
+    # Without any call in view, it is the script's own loop that logs.
+    return keys, any(key.call for key in traced)
 
 
 def _add_derived(keys: LoggedKeys, book: Logbook, stage: str | None) -> None:

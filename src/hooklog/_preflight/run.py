@@ -55,6 +55,7 @@ class LiveRun:
         summaries = Summaries(live.files, self.classes, {*framework.log, *LOGBOOK.log})
         context = Context(framework, validator, summaries, live.module, validator.registry)
         self.readers = [ClassReader(cls, context, {}) for cls in self.classes]
+        self.hook_traces = [trace for reader in self.readers for trace in reader.hook_traces]
 
     @cached_property
     def traces(self) -> list[Trace]:
@@ -64,7 +65,7 @@ class LiveRun:
     def findings(self, *, distributed: bool = True) -> list[CheckFinding]:
         """The faults of the hooks and of their calls."""
         classes = [reader.facts for reader in self.readers]
-        traces = [trace for reader in self.readers for trace in reader.hook_traces]
+        traces = list(self.hook_traces)
         if self.framework.is_home_made:  # it also logs in its loop, inside `with book.hook(...)`
             traces += [trace for trace in self.traces if trace.hook is None]
         judged = codes.judge(Facts(classes, traces, self._callers, distributed=distributed))
@@ -135,7 +136,7 @@ class LiveRun:
         return any(it is target or (ismethod(it) and it.__self__ is target) for it in held)
 
     def _callers(self, method: Function) -> set[str]:
-        """Whoever else calls a hook, the live trainer does too."""
+        """All callers count as `self`, since the live trainer calls the hook in any case."""
         return {"self" for source in self.live.files for _ in callers(method.name, source)}
 
     def _without_source(self) -> Iterator[CheckFinding]:

@@ -31,9 +31,8 @@ def check(facts: Facts) -> Iterator[CheckFinding]:
             # `a = b` in a class body only gives a method another name.
             if fault and name == method.name and _is_dead(method, cls, facts):
                 head = method.head
-                yield CheckFinding(
-                    "HL004", head.place, *fault, name, (head,), _is_refused(name, cls)
-                )
+                certain = _is_refused(name, cls)
+                yield CheckFinding("HL004", head.place, *fault, name, (head,), certain)
 
 
 def _is_refused(name: str, cls: Class) -> bool:
@@ -57,8 +56,9 @@ def _removed(name: str, cls: Class) -> tuple[str, str] | None:
         return None
     if cls.kind is not ClassKind.MODULE and not framework.has_hook(cls.kind, name):
         return None
-    refuses = f"{framework.title} refuses a module that has it"
-    effect = refuses if _is_refused(name, cls) else "it is never called"
+    effect = "it is never called"
+    if _is_refused(name, cls):
+        effect = f"{framework.title} refuses a module that has it"
     successor = (
         f"`{framework.successors[name]}`" if name in framework.successors else "another hook"
     )

@@ -28,23 +28,30 @@ def check(facts: Facts) -> Iterator[CheckFinding]:
         for call in trace.calls:
             if call.framework is not LIGHTNING or not call.is_allowed or not call.may_raise:
                 continue
-            repeats = LIGHTNING.stage_of(call.hook) in ("train", "validate")
-            if repeats and call.hook != "on_train_start" and call.option("prog_bar") is COUNTER:
-                message = (
-                    f"log() gets a counter as `prog_bar` in `{call.hook}`, so its options change "
-                    "from call to call. The third argument is not a step."
-                )
-                fix = "Remove that argument: Lightning counts the steps itself."
-                yield call.finding("HL005", message, fix, certain=False)
+            yield from _counter_as_option(call)
             # With several loaders, the suffix keeps calls that differ in this option apart.
             suffix = call.option("add_dataloader_idx")
-            may_be_empty = call.branches and call.branches[-1].kind is BranchKind.LIKELY
-            may_lack_key = call.method.takes_dict and may_be_empty
-            if is_constant(suffix) and HOLE not in call.key and not may_lack_key:
+            if is_constant(suffix) and _surely_has_its_key(call):
                 options = _options(call, facts.distributed)
                 rivals = earlier.setdefault((call.hook, call.key, suffix is False), [])
                 yield from _clash(call, options, rivals[:_MAX_RIVALS])
                 rivals.append((call, options))
+
+
+def _counter_as_option(call: LogCall) -> Iterator[CheckFinding]:
+    repeats = LIGHTNING.stage_of(call.hook) in ("train", "validate")
+    if repeats and call.hook != "on_train_start" and call.option("prog_bar") is COUNTER:
+        message = (
+            f"log() gets a counter as `prog_bar` in `{call.hook}`, so its options change "
+            "from call to call. The third argument is not a step."
+        )
+        fix = "Remove that argument: Lightning counts the steps itself."
+        yield call.finding("HL005", message, fix, certain=False)
+
+
+def _surely_has_its_key(call: LogCall) -> bool:
+    may_be_empty = call.branches and call.branches[-1].kind is BranchKind.LIKELY
+    return HOLE not in call.key and not (call.method.takes_dict and may_be_empty)
 
 
 def _options(call: LogCall, distributed: bool) -> _Options:

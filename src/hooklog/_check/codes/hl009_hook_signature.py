@@ -30,7 +30,8 @@ def check(facts: Facts) -> Iterator[CheckFinding | Skip]:
 
 
 def _finding(method: Function, passed: list[str]) -> CheckFinding:
-    name, spec = method.name, method.node.args
+    name = method.name
+    spec = method.node.args
     stars = {it.arg: star for it, star in ((spec.vararg, "*"), (spec.kwarg, "**")) if it}
     has = [stars.get(it, "") + it for it in syntax.annotations(spec)][_first(method) :]
     message = (
@@ -38,7 +39,8 @@ def _finding(method: Function, passed: list[str]) -> CheckFinding:
         "these are not the arguments that it passes."
     )
     fix = f"Write `def {name}({', '.join(it.rstrip('?=') for it in ('self', *passed))})`."
-    return CheckFinding("HL009", method.head.place, message, fix, name, (method.head,), True)
+    head = method.head
+    return CheckFinding("HL009", head.place, message, fix, name, (head,), certain=True)
 
 
 @cache
@@ -67,9 +69,9 @@ def _may_accept(method: Function, passed: list[str]) -> bool:
     for count in range(fewest, most + 1):
         rest = {*positional[count:], *(param.arg for param in spec.kwonlyargs)}
         takes_positional = count <= len(positional) or spec.vararg
-        takes_keywords = keywords <= rest or (
-            spec.kwarg and keywords.isdisjoint(positional[:count])
-        )
-        if takes_positional and takes_keywords and rest - keywords <= syntax.defaults(spec).keys():
+        fits_in_kwargs = spec.kwarg and keywords.isdisjoint(positional[:count])
+        takes_keywords = keywords <= rest or fits_in_kwargs
+        needs_no_more = rest - keywords <= syntax.defaults(spec).keys()
+        if takes_positional and takes_keywords and needs_no_more:
             return True
     return False

@@ -13,11 +13,15 @@ from hooklog._core.text import did_you_mean
 def check(facts: Facts) -> Iterator[CheckFinding]:
     """The first fault of each call's arguments, where the method's signature is known."""
     for call in facts.calls:
-        is_known = call.framework is LOGBOOK or (call.framework is LIGHTNING and call.hook)
-        if call.cls and (call.cls.has_unknown_base or call.cls.kind is ClassKind.DATA_MODULE):
-            is_known = False
-        if is_known and call.may_raise and (fault := _bad_value(call) or _bad_option(call)):
+        is_judged = _has_known_signature(call) and call.may_raise
+        if is_judged and (fault := _bad_value(call) or _bad_option(call)):
             yield call.finding("HL010", *fault)
+
+
+def _has_known_signature(call: LogCall) -> bool:
+    if call.cls and (call.cls.has_unknown_base or call.cls.kind is ClassKind.DATA_MODULE):
+        return False
+    return call.framework is LOGBOOK or (call.framework is LIGHTNING and call.hook is not None)
 
 
 def _bad_value(call: LogCall) -> tuple[str, str] | None:

@@ -44,9 +44,9 @@ def _refusal(call: LogCall) -> CheckFinding | None:
         return call.finding("HL001", *message_and_fix(call.fault))
     if isinstance(call.fault, LevelNotAllowedError):
         return call.finding("HL002", *message_and_fix(call.fault))
-    return (
-        _goes_nowhere(call, call.validator) if call.validator and call.levels == NOWHERE else None
-    )
+    if call.validator and call.levels == NOWHERE:
+        return _goes_nowhere(call, call.validator)
+    return None
 
 
 def _goes_nowhere(call: LogCall, validator: Validator) -> CheckFinding:

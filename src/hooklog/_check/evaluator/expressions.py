@@ -121,20 +121,21 @@ class Expressions(ABC):
         return UNKNOWN if truth(value) is None else not truth(value)
 
     def visit_BoolOp(self, node: ast.BoolOp) -> Value:
-        goes_on = isinstance(node.op, ast.And)
+        is_and = isinstance(node.op, ast.And)
         undecided: list[Value] = []
         for part in node.values:
             value = self.visit(part)
-            if truth(value) is (not goes_on):
-                return UNKNOWN if undecided and type(value) is not bool else value
-            if truth(value) is None:
+            outcome = truth(value)
+            if outcome is None:
                 undecided.append(value)
+            elif outcome != is_and:  # Python stops here, unless it has stopped before
+                return UNKNOWN if undecided and type(value) is not bool else value
         if not undecided:
             return value
         if len(undecided) == 1 and (undecided[0] is value or type(undecided[0]) is RankTest):
             return undecided[0]
-        splits = any(splits_ranks(it, goes_on) for it in undecided)
-        return RankTest((goes_on,)) if splits else UNKNOWN
+        splits = any(splits_ranks(it, is_and) for it in undecided)
+        return RankTest((is_and,)) if splits else UNKNOWN
 
     def visit_IfExp(self, node: ast.IfExp) -> Value:
         outcome = truth(self.visit(node.test))

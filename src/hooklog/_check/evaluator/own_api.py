@@ -38,8 +38,8 @@ def call(name: str, given: Arguments, path: str) -> Value:
     if name.removeprefix("adapters.") in _ADAPTERS:
         return _logbook(given.get(None, "registry", None), name.split(".")[1])
     if name in ("Logbook.epoch", "Logbook.begin_epoch", "Logbook.steps"):
-        stage = given.get(2 if name.endswith("steps") else 1, "stage", "train")
-        return values.EpochValue(values.known_text(stage))
+        position = 2 if name == "Logbook.steps" else 1
+        return values.EpochValue(values.known_text(given.get(position, "stage", "train")))
     makers = _MAKERS | {"Registry.load": lambda file: Registry.load(Path(path).parent / file)}
     try:
         made = _really_call(makers[name], given) if name in makers else None
@@ -74,7 +74,9 @@ def logbook_attribute(book: LogbookValue, name: str) -> Value:
 def _logbook(rules: Value, preset: str | None) -> LogbookValue:
     if rules is None:
         rules = RegistryValue(Registry.preset(preset) if preset else Registry())
-    return LogbookValue(rules if type(rules) is RegistryValue else RegistryValue(), True)
+    if type(rules) is not RegistryValue:
+        rules = RegistryValue()
+    return LogbookValue(rules, is_made_here=True)
 
 
 def _really_call(function: Callable[..., object], given: Arguments) -> object:

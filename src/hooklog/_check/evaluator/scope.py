@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from hooklog._check import syntax
 from hooklog._check.evaluator import builtin, own_api, values
@@ -48,6 +48,14 @@ _MAX_UPDATES = 100  # statements that set or change one variable
 Undecided = tuple[tuple["Scope", Guard], ...]  # guards whose outcome is unknown, with their scope
 
 
+class _Round(NamedTuple):
+    """One round of a loop whose items are known."""
+
+    around: "Scope"  # which holds the loop
+    loop: Guard
+    item: Value
+
+
 @dataclass(eq=False)
 class Situation:
     """What is known of the run while a hook runs. Outside of hooks, nothing is."""
@@ -74,7 +82,7 @@ class Scope(Expressions):
         self.parameters: dict[str, Value] = {}
         self.owner: Class | None = None  # of a method, for `super()`
         self._inner: dict[ast.stmt, Scope] = {}
-        self._round: tuple[Scope, Guard, Value] | None = None  # what holds the loop, and the item
+        self._round: _Round | None = None
 
     @staticmethod
     def of_call(function: Function, given: Arguments, situation: Situation) -> "Scope":
@@ -83,10 +91,10 @@ class Scope(Expressions):
         scope.owner = function.owner
         spec = function.node.args
         names = syntax.positional(spec)
-        found = given.by_name(names)
+        unused = given.by_name(names)
         defaults = syntax.defaults(spec) if given.complete else {}
         for name, annotation in syntax.annotations(spec).items():
-            value = found.pop(name, MISSING)
+            value = unused.pop(name, MISSING)
             if value is MISSING:
                 value = scope.visit(defaults[name]) if name in defaults else UNKNOWN
             if value is UNKNOWN and annotation and syntax.last_name(annotation) == "Logbook":
@@ -96,7 +104,7 @@ class Scope(Expressions):
         if spec.vararg and given.complete:
             scope.parameters[spec.vararg.arg] = given.positional[len(names) :]
         if spec.kwarg:
-            rest = Arguments((), found, given.complete)
+            rest = Arguments((), unused, given.complete)
             scope.parameters[spec.kwarg.arg] = builtin.new_dict(rest)
         return scope
 
@@ -167,7 +175,7 @@ class Scope(Expressions):
                 self.known[loop] = [copy(self) for _ in items]
                 for scope, item in zip(self.known[loop], items, strict=True):
                     scope.known = {}
-                    scope._round = self, loop, item
+                    scope._round = _Round(self, loop, item)
         rounds: list[Scope] | None = self.known[loop]
         return rounds
 
@@ -232,7 +240,10 @@ class Scope(Expressions):
             if since < end(node) <= at:
                 for scope, is_certain in self._ways_before(at, guards):
                     value = scope._changed(name, value, node, is_certain)
-            elif _comes_round(guards, since, at) and type(value) is not values.RegistryValue:
+            elif (
+                _ran_in_an_earlier_round(guards, since, at)
+                and type(value) is not values.RegistryValue
+            ):
                 return UNKNOWN
         return value
 
@@ -240,28 +251,29 @@ class Scope(Expressions):
         """What a variable may have been set to last, and where the earliest of that was."""
         bindings = self.outline.bindings.get(name, [])
         count = bisect_right(bindings, at, key=lambda binding: binding.at)
-        found = []
+        choices = []
         since = (0, 0)
         for binding in reversed(bindings[:count]):
             if at > binding.until:
                 continue
             ways = list(self._ways_before(at, binding.guards))
-            found += [scope._bound(binding, name) for scope, _ in ways]
+            choices += [scope._value_from(binding, name) for scope, _ in ways]
             if any(is_certain for _, is_certain in ways):
                 since = binding.at
                 break
         else:
-            found += [self.parameters[name]] if name in self.parameters else []
-        if count < len(bindings) and _comes_round(bindings[count].guards, since, at):
-            found.append(UNKNOWN)
-        return found, since
+            if name in self.parameters:
+                choices.append(self.parameters[name])
+        if count < len(bindings) and _ran_in_an_earlier_round(bindings[count].guards, since, at):
+            choices.append(UNKNOWN)
+        return choices, since
 
     def _ways_before(self, at: Spot, guards: Sequence[Guard]) -> Iterator[tuple["Scope", bool]]:
         """The ways in which earlier code may have run, each with whether it is sure to have."""
         for scope, undecided in self.ways([it for it in guards if not it.holds_at(at)]):
             yield scope, all(it.kind in (GuardKind.WITH, GuardKind.RAISE) for _, it in undecided)
 
-    def _bound(self, binding: Binding, name: str) -> Value:
+    def _value_from(self, binding: Binding, name: str) -> Value:
         """The value that one binding gives a variable."""
         origin = binding.origin
         if self._round:
@@ -269,7 +281,7 @@ class Scope(Expressions):
             if loop is origin:
                 return _unpack(binding.target, item, name)
             if loop not in binding.guards:
-                return around._bound(binding, name)
+                return around._value_from(binding, name)
         if isinstance(origin, ast.Import | ast.ImportFrom):
             return self.home.imported(origin, binding.target)
         if isinstance(origin, ast.stmt):
@@ -347,25 +359,33 @@ class Scope(Expressions):
                 return self._as_method(owner.member(name), None, owner)
             case str() if name == "value":  # an enum that stands for its string
                 return owner
-            case str() | DictValue():
-                return bound(External(f"<{'str' if type(owner) is str else 'dict'}>.{name}"), owner)
+            case str():
+                return bound(External(f"<str>.{name}"), owner)
+            case DictValue():
+                return bound(External(f"<dict>.{name}"), owner)
         return owner.lookup(name) if hasattr(owner, "lookup") else UNKNOWN
 
     def _of_instance(self, owner: Instance, name: str) -> Value:
-        framework, state, cls = self.situation.framework, self.situation.state, owner.cls
+        """`owner.name`: the state of the run, an attribute, a member, or a logging method."""
+        state = self.situation.state
         if name in state and owner.kind in (ClassKind.MODULE, ClassKind.DATA_MODULE):
             return state[name]
-        if cls:
+        if cls := owner.cls:
             self.situation.looked_up.add((cls, name, owner.after))
-        if cls and not owner.after and (held := cls.attribute(name)) is not MISSING:
-            return held
-        if cls and (member := cls.member(name, owner.after)) is not MISSING:
-            return self._as_method(member, replace(owner, after=None), cls)
+            if not owner.after and (held := cls.attribute(name)) is not MISSING:
+                return held
+            if (member := cls.member(name, owner.after)) is not MISSING:
+                return self._as_method(member, replace(owner, after=None), cls)
+        return self._of_framework(owner, name)
+
+    def _of_framework(self, owner: Instance, name: str) -> Value:
+        """`owner.name`, where no source defines it."""
+        framework = self.situation.framework
         if name in framework.log:
             # Lightning gives each callback the module's logging methods.
             if owner.kind is ClassKind.CALLBACK and framework is LIGHTNING:
                 return self._of_instance(self.situation.module, name)
-            if owner.kind is ClassKind.MODULE and cls is None:
+            if owner.kind is ClassKind.MODULE and owner.cls is None:
                 return bound(framework.log[name], owner)
         return values.INHERITED if owner.after else UNKNOWN
 
@@ -438,6 +458,7 @@ class Scope(Expressions):
         return situation.results[key]
 
     def _returned(self) -> Value:
+        """The value that this call of a function returns."""
         returned = [
             way.visit(node) if node else None
             for node, guards in self.outline.returns
@@ -446,6 +467,7 @@ class Scope(Expressions):
         return reduce(values.join, returned or [UNKNOWN])
 
     def _left_in(self, parameter: str) -> Value:
+        """The dict in a parameter at the end, unless it has lost that name or may get another."""
         is_returned = any(
             node and syntax.dotted(node) == parameter for node, _ in self.outline.returns
         )
@@ -454,7 +476,7 @@ class Scope(Expressions):
         return self._variable(parameter, END)
 
 
-def _comes_round(guards: Sequence[Guard], since: Spot, at: Spot) -> bool:
+def _ran_in_an_earlier_round(guards: Sequence[Guard], since: Spot, at: Spot) -> bool:
     """Whether later code under these guards may have run between two spots, in a loop."""
     loops = (guard for guard in guards if guard.kind is GuardKind.LOOP)
     return any(loop.holds_at(at) and since < loop.span[0] for loop in loops)
@@ -482,6 +504,6 @@ def _likeliest(choices: list[Value]) -> Value:
 
 
 def _is_of_a_framework(value: Value) -> bool:
-    return bool(
-        framework_of(value.name) if type(value) is External else getattr(value, "kind", None)
-    )
+    if type(value) is External:
+        return framework_of(value.name) is not None
+    return isinstance(value, Class) and value.kind is not None

@@ -98,8 +98,8 @@ class Tracer:
         self.situation = Situation(self.framework, module, state)
         self._telling_names = ("log", "can_log", "register", *self.framework.log)
         self._entries: Counter[object] = Counter()  # how often each call of a helper was followed
-        self._asks_first = False  # the code has called `can_log`
-        self._loose_epochs: set[EpochValue] = set()  # no `with` or `for` tells where these end
+        self._has_called_can_log = False
+        self._unbounded_epochs: set[EpochValue] = set()  # begun outside a `with` or `for`
         self._begun_under: tuple[Branch, ...] | None = None  # the branches of a `begin_epoch`
 
     def follow(self, code: Function | Scope, name: str) -> Trace:
@@ -131,14 +131,9 @@ class Tracer:
 
     def _first_scope(self, function: Function) -> Scope:
         """The scope of the traced function, with the arguments that its framework passes."""
-        cls, framework, module = self.cls, self.framework, self.situation.module
-        passed: list[Value] = []
-        if cls and "staticmethod" not in function.decorators:
-            passed.append(Instance(cls.kind, cls))
-        if cls and cls.kind is ClassKind.CALLBACK and self.trace.hook and framework.log:
-            passed += [TRAINER, module] if framework is LIGHTNING else [module]
-        named = {"logbook": LogbookValue()} if framework.uses_logbook else {}
-        scope = Scope.of_call(function, Arguments(tuple(passed), named, False), self.situation)
+        named = {"logbook": LogbookValue()} if self.framework.uses_logbook else {}
+        given = Arguments(self._first_arguments(function), named, complete=False)
+        scope = Scope.of_call(function, given, self.situation)
         if "batch_idx" in scope.parameters:
             scope.parameters["batch_idx"] = values.COUNTER
         for name, annotation in syntax.annotations(function.node.args).items():
@@ -146,15 +141,27 @@ class Tracer:
                 scope.parameters[name] = self._annotated(scope, scope.parameters[name], annotation)
         return scope
 
+    def _first_arguments(self, function: Function) -> tuple[Value, ...]:
+        """`self`, and then what a callback's hook is given to log with."""
+        cls = self.cls
+        if cls is None:
+            return ()
+        this = () if "staticmethod" in function.decorators else (Instance(cls.kind, cls),)
+        if cls.kind is not ClassKind.CALLBACK or not self.trace.hook or self.framework.uses_logbook:
+            return this
+        if self.framework is LIGHTNING:
+            return *this, TRAINER, self.situation.module
+        return *this, self.situation.module
+
     def _annotated(self, scope: Scope, given: Value, annotation: ast.expr) -> Value:
         """A hook's argument. Its annotation tells its class, where the framework does not."""
         # The other arguments of a framework's hooks are data, and not worth parsing a file for.
-        is_open = given is UNKNOWN and self.framework.is_home_made
-        if not is_open and given != Instance(ClassKind.MODULE):
+        may_be_any = given is UNKNOWN and self.framework.is_home_made
+        if not may_be_any and given != Instance(ClassKind.MODULE):
             return given
         quoted = syntax.strings([annotation])
         cls = values.force(scope.lookup(quoted[0])) if quoted else scope.visit(annotation)
-        if isinstance(cls, Class) and (is_open or cls.kind is ClassKind.MODULE):
+        if isinstance(cls, Class) and (may_be_any or cls.kind is ClassKind.MODULE):
             return Instance(cls.kind, cls)
         return LogbookValue() if cls == own_api.LOGBOOK_CLASS else given
 
@@ -204,32 +211,37 @@ class Tracer:
                 return self._use_metrics
             # What is stored in an object may be used by any code, but for a known logbook.
             case ast.Assign([ast.Attribute() | ast.Subscript() as target, *_], value):
-                is_kept = _is_live(_peek(scope, value))
+                is_kept = _may_log_with(_peek(scope, value))
                 if is_kept and type(scope.visit(target)) is not LogbookValue:
-                    return self._hand_on
+                    return self._pass_to_unknown_code
         return None
 
     def _action_at_call(self, scope: Scope, node: ast.Call) -> _Action | None:
         function = UNKNOWN if scope.outline.is_computed(node.func) else scope.callee(node)[0]
         if type(function) is LogMethod:
             return self._log
-        name = function.name if type(function) is External else ""
-        if name.startswith(f"{own_api.LOGBOOK_CLASS.name}."):
-            return self._call_logbook
-        if "callback_metrics." in name:
-            return self._use_metrics
-        if name == "builtins.getattr":
-            return self._get_attribute
-        if _HARMLESS.fullmatch(name):
-            return None
-        gets_code = any(_is_live(_peek(scope, it)) for it in syntax.passed(node))
-        if gets_code:  # else an imported function is not worth parsing a file for
-            function = values.force(function)
+        if type(function) is External:
+            if function.name.startswith(f"{own_api.LOGBOOK_CLASS.name}."):
+                return self._call_logbook
+            if "callback_metrics." in function.name:
+                return self._use_metrics
+            if function.name == "builtins.getattr":
+                return self._get_attribute
+            if _HARMLESS.fullmatch(function.name):
+                return None
+        return self._action_at_helper(scope, node, function)
+
+    def _action_at_helper(self, scope: Scope, node: ast.Call, function: Value) -> _Action | None:
+        """What to do at a call of the project's function, or of one that is not known."""
+        is_given_a_way_to_log = any(_may_log_with(_peek(scope, it)) for it in syntax.passed(node))
+        if is_given_a_way_to_log:  # else an imported function is not worth parsing a file for
+            is_followed = type(values.force(function)) is Function
+            return self._call_helper if is_followed else self._call_unknown
         if type(function) is Function:
-            may_log = gets_code or _is_closure(function) or self.context.summaries.may_log(function)
+            may_log = _is_closure(function) or self.context.summaries.may_log(function)
             return self._call_helper if may_log else None
         has_a_telling_name = syntax.last_name(node.func).startswith(self._telling_names)
-        return self._call_unknown if gets_code or has_a_telling_name else None
+        return self._call_unknown if has_a_telling_name else None
 
     def _is_module(self, scope: Scope, node: ast.expr) -> bool:
         return self.framework is LIGHTNING and _peek(scope, node) == self.situation.module
@@ -264,7 +276,7 @@ class Tracer:
         # A generator's epoch is still open in its caller's code.
         if type(epoch) is not EpochValue or scope.outline.runs_later:
             return here
-        self._loose_epochs.discard(epoch)
+        self._unbounded_epochs.discard(epoch)
         return here._replace(epoch_stage=epoch.stage, outer_branches=depth)
 
     def _use_metrics(self, scope: Scope, node: Any, here: _Position) -> None:
@@ -287,7 +299,7 @@ class Tracer:
         function, given = scope.call_of(node)
         function = values.force(function)
         if type(function) is not Function:
-            self._hand_on(scope, node, here)
+            self._pass_to_unknown_code(scope, node, here)
             return
         # A home-made trainer calls its own hooks, and each is followed as the hook that it is.
         is_own_hook = self.framework.is_home_made and self.context.has_rule(function.name)
@@ -308,8 +320,8 @@ class Tracer:
             self._give_up()
         else:
             is_log = function.owner and function.name in self.framework.log
-            kind = max(here.branch_kind, BranchKind.IN_LOG if is_log else BranchKind.IN_HELPER)
-            inside = here._replace(path=(*here.path, link), branch_kind=kind)
+            kind = BranchKind.IN_LOG if is_log else BranchKind.IN_HELPER
+            inside = here._replace(path=(*here.path, link), branch_kind=max(here.branch_kind, kind))
             self._start(function, Scope.of_call(function, given, self.situation), inside)
 
     def _call_unknown(self, scope: Scope, node: ast.Call, here: _Position) -> None:
@@ -322,13 +334,13 @@ class Tracer:
             self.trace.tracker_keys.update(key for key in keys if type(key) is str)
             return
         if name == "can_log":
-            self._asks_first = True
+            self._has_called_can_log = True
         elif name == "register" and isinstance(node.func, ast.Attribute):
             own_api.register(scope.visit(node.func.value), given, is_certain=not here.branches)
         elif name in self.framework.log and (name == "log_dict" or len(syntax.passed(node)) > 1):
             self.trace.other_keys.add(pattern_of(first))  # its owner may be the module
         if not self._calls_a_callback(node, here):
-            self._hand_on(scope, node, here)
+            self._pass_to_unknown_code(scope, node, here)
 
     def _calls_a_callback(self, node: ast.Call, here: _Position) -> bool:
         """Whether a home-made trainer calls a callback's hook here, which is followed as such."""
@@ -337,8 +349,8 @@ class Tracer:
         is_method = isinstance(node.func, ast.Attribute)
         return self.context.has_rule(syntax.last_name(node.func)) if is_method else here.is_named
 
-    def _hand_on(self, scope: Scope, node: Any, here: _Position) -> None:
-        """Code that is not followed gets values, and may call them or log with them."""
+    def _pass_to_unknown_code(self, scope: Scope, node: Any, here: _Position) -> None:
+        """Note that code which is not followed may call these values, or log with them."""
         for value in map(scope.visit, syntax.passed(node)):
             if _is_closure(value):
                 anywhere = here._replace(hook=None, is_named=False)
@@ -371,36 +383,40 @@ class Tracer:
     ) -> LogCall:
         """The fact of a call, as yet without a key or a value."""
         owner, *positional = given.positional or [UNKNOWN]
-        names = [*method.positional, *map(str, range(len(positional)))]
-        arguments = {**given.named, **dict(zip(names, positional, strict=False))}
+        numbers = map(str, range(len(positional)))  # as the names of surplus arguments
+        arguments = given.by_name(["self", *method.positional, *numbers])
+        arguments.pop("self", None)
         path = (*here.path, link)
         if here.branch_kind is BranchKind.IN_LOG:  # a fault lies in the call of the override
-            path = path[: [it.name in self.framework.log for it in path].index(True) + 1]
+            override = next(at for at, it in enumerate(path) if it.name in self.framework.log)
+            path = path[: override + 1]
         framework, validator = self.framework, self.context.validator
         if type(owner) is LogbookValue:
             rules = owner.registry.rules
-            rules = self.context.logbook_rules if rules is None else rules
-            framework, validator = LOGBOOK, None if rules is None else Validator(rules)
+            if rules is None:
+                rules = self.context.logbook_rules
+            framework = LOGBOOK
+            validator = None if rules is None else Validator(rules)
             if (hook := arguments.get("hook")) is not None:
                 here = here._replace(hook=known_text(hook), hook_stage=None, is_named=True)
         call = LogCall(
             framework, method, validator, arguments, given.complete, path, here.branches, link.place
         )
         call.cls = owner.cls if type(owner) is Instance else None
-        self._place(call, here)
+        self._set_hook_and_stage(call, here)
         # `can_log` tells whether a hook may log at all, and nothing about the levels.
-        may_be_guarded = self._asks_first and call.branches
+        may_be_guarded = self._has_called_can_log and call.branches
         if may_be_guarded and call.fault and not isinstance(call.fault, LevelNotAllowedError):
             call.branches += (Branch(BranchKind.CAUGHT, self),)
         return call
 
-    def _place(self, call: LogCall, here: _Position) -> None:
-        """Tell a call its hook and its stage, and whether these may run without it."""
+    def _set_hook_and_stage(self, call: LogCall, here: _Position) -> None:
+        """Set a call's hook and stage, and whether these may run without the call."""
         rules = call.validator.registry if call.validator else Registry()
         if str(here.hook) in rules or (here.is_named and call.framework is LOGBOOK):
             call.hook, call.stage = here.hook, here.hook_stage
         # Where the rules have stages, any hook may begin an epoch.
-        if call.validator and not rules.loop.places and not self._loose_epochs:
+        if call.validator and not rules.loop.places and not self._unbounded_epochs:
             call.stage = call.stage or here.epoch_stage
         if call.hook or call.stage or self._begun_under is not None:
             inner = set(here.branches[here.outer_branches :]) - set(self._begun_under or ())
@@ -410,23 +426,23 @@ class Tracer:
         """Note a call of a logbook's method that does not log."""
         function, given = scope.call_of(node)  # the first argument is the logbook
         method = function.name.rpartition(".")[2]
-        made = self.trace.logbook_keys
+        keys = self.trace.logbook_keys
         if method == "monitor":
             options = given.get(1, "key"), given.get(None, "stage"), given.get(None, "mode", "min")
             link = scope.source.link(method, node)
             self.trace.monitors.append(MonitorCall(given.get(0), *options, link, here.branches))
         elif method == "derive":
             name = pattern_of(given.get(1, "name"))
-            made += [Logged(name), Logged(f"{name}_epoch")]
+            keys += [Logged(name), Logged(f"{name}_epoch")]
         elif method == "timer":
-            made.append(Logged("time/" + pattern_of(given.get(1, "name"))))
+            keys.append(Logged("time/" + pattern_of(given.get(1, "name"))))
         elif type(epoch := scope.visit(node)) is EpochValue:
-            self._loose_epochs.add(epoch)
+            self._unbounded_epochs.add(epoch)
             if method == "begin_epoch":
                 self._begun_under = here.branches
             elif method == "steps" and given.get(None, "timing") is not False:
                 level: Level = "step" if epoch.stage == "train" else "epoch"
-                made += [Logged(it, epoch.stage, level) for it in ("time/step", "time/data")]
+                keys += [Logged(it, epoch.stage, level) for it in ("time/step", "time/data")]
 
 
 def _peek(scope: Scope, node: ast.expr) -> Value:
@@ -434,8 +450,8 @@ def _peek(scope: Scope, node: ast.expr) -> Value:
     return UNKNOWN if scope.outline.is_computed(node) else scope.visit(node)
 
 
-def _is_live(value: Value) -> bool:
-    """Whether a value is code, or an object that logs."""
+def _may_log_with(value: Value) -> bool:
+    """Whether code that is given this value may log by calling it or its methods."""
     return type(value) in (Function, values.Bound) or can_log(value)
 
 
@@ -446,9 +462,8 @@ def _branch(scope: Scope, guard: Guard, kind: BranchKind) -> Branch | None:
         case GuardKind.TEST | GuardKind.DETOUR:
             if values.splits_ranks(scope.visit(guard.test), guard.arm):
                 return Branch(BranchKind.IN_HOOK, origin, some_ranks=True)
-            return Branch(
-                kind, origin, is_test=guard.kind is GuardKind.TEST and kind < BranchKind.IN_LOG
-            )
+            is_test = guard.kind is GuardKind.TEST and kind < BranchKind.IN_LOG
+            return Branch(kind, origin, is_test=is_test)
         case GuardKind.CAUGHT:
             return Branch(BranchKind.CAUGHT, origin)
         case GuardKind.LOOP | GuardKind.WITH:

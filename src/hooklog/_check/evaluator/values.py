@@ -71,7 +71,7 @@ INHERITED = External("<inherited>")  # a framework's own method, called through 
 
 @dataclass(frozen=True)
 class Lazy:
-    """An imported name. To `follow` it parses a file, which few calls are worth."""
+    """An imported name. `follow` gives its value, at the cost of parsing a file."""
 
     follow: Callable[[], Value]
 
@@ -84,7 +84,7 @@ class DictValue:
     exact: bool = True
 
     def get(self, key: Value, default: Value = None) -> Value:
-        """`self.get(key, default)`."""
+        """What `dict.get` would give."""
         if not is_constant(key):
             return UNKNOWN
         return self.items.get(key, default if self.exact else UNKNOWN)
@@ -100,7 +100,7 @@ class DictValue:
         return self
 
     def with_open_inner_dicts(self) -> "DictValue":
-        """The dict where its inner dicts may have any key: they are often filled by other names."""
+        """This dict with any key in its inner dicts, which code may fill under other names."""
         inner = {
             key: merged(it, UNKNOWN) for key, it in self.items.items() if type(it) is DictValue
         }

@@ -186,12 +186,16 @@ class SourceClass(Class):
         if not stores:
             is_method = name in self.framework.log or name in self.methods
             return UNKNOWN if is_set_outside and not is_method else MISSING
-        base, (statement, (*_, method)) = stores[0]
-        is_once = len(stores) == 1 and not is_set_outside and method.name == "__init__"
-        match statement:
-            case ast.Assign([ast.Attribute(), *_], value) | ast.AnnAssign(_, _, value) if is_once:
-                if value and statement in method.body:
-                    return base._trusted(name, base.scope.inner(method).visit(value))
+        base, store = stores[0]
+        method = store.parents[-1]
+        is_in_init = method.name == "__init__" and store.statement in method.body
+        if len(stores) > 1 or is_set_outside or not is_in_init:
+            return UNKNOWN
+        match store.statement:
+            case ast.Assign([ast.Attribute(), *_], value) | ast.AnnAssign(
+                _, _, ast.expr() as value
+            ):
+                return base._trusted(name, base.scope.inner(method).visit(value))
         return UNKNOWN
 
 

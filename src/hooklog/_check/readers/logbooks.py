@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from hooklog._check.evaluator.values import matches
 from hooklog._check.facts import Facts, MonitorCall, run_together
 from hooklog._check.finding import Place, Skip, display_path
 from hooklog._check.frameworks import LOGBOOK
@@ -51,7 +52,7 @@ def logbook_watch(key: str, stage: str, mode: object) -> Watch:
 
 def _unseen(call: MonitorCall, keys: LoggedKeys, python: PythonReader) -> str:
     """What may log keys that were not read, as the subject of a sentence; else nothing."""
-    if python.may_be_unreached(call.key, if_computed=True):
+    if any(matches(pattern, call.key) for pattern in python.unreached_keys):
         return "a call on an unknown logbook"
     if not call.book.is_made_here or not any(key.call for key in keys):
         return "code outside the project"

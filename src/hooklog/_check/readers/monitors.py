@@ -32,7 +32,7 @@ Monitor = SourceMonitor | Skip
 
 
 class Signs(NamedTuple):
-    """By what the monitors of one project are known."""
+    """What makes a call or a setting a monitor, in one project."""
 
     words: list[str]  # the frameworks' monitor classes and options, and the project's subclasses
     settings: bool  # whether a setting that is named like a monitor counts
@@ -64,7 +64,8 @@ def monitor_of(cls: str, options: Mapping[str | None, Value], link: Link) -> Mon
     saved = options.get("save_top_k")
     is_off = 0 in (saved, options.get("every_n_epochs"))
     picks_the_best = not is_off and saved != -1
-    mode = options.get("mode", UNKNOWN if may_be_more else "min") if picks_the_best else None
+    default_mode = UNKNOWN if may_be_more else "min"
+    mode = options.get("mode", default_mode) if picks_the_best else None
     may_mean_a_step = (
         not options.keys().isdisjoint([None, *_STEP_OPTIONS])
         or saved in (-1, UNKNOWN)
@@ -96,18 +97,22 @@ def monitors_in(file: Scope, signs: Signs) -> Iterator[tuple[int, Monitor]]:
     names = [*signs.words, *filter(None, aliases)]
     nodes = file.source.nodes_near("onitor", "ONITOR", *names)
     made = dict(_made(nodes, names, file))
-    known = {node: it for node, it in made.items() if isinstance(it, SourceMonitor)}
-    _add_rivals(known, file)
+    _add_rivals({node: it for node, it in made.items() if isinstance(it, SourceMonitor)}, file)
     yield from ((node.lineno, monitor) for node, monitor in made.items() if monitor)
+    yield from _settings(nodes, made, signs, file)
 
-    # A setting does not count if it is an option of one of those, or repeats the key of one.
-    taken = {value for node in made for value in _given(node).values()}
-    keys = {monitor.key for monitor in known.values()}
+
+def _settings(
+    nodes: list[ast.AST], made: dict[_Node, Monitor | None], signs: Signs, file: Scope
+) -> Iterator[tuple[int, Monitor]]:
+    """The settings that are no option of a monitor in `made`, and do not repeat the key of one."""
+    options = {value for node in made for value in _given(node).values()}
+    keys = {monitor.key for monitor in made.values() if isinstance(monitor, SourceMonitor)}
     for node in nodes:
         for name, value in named_values(node):
-            is_repeat = value in taken or getattr(value, "value", None) in keys
-            if not is_repeat and (found := _setting(node, name, value, signs, file)):
-                yield value.lineno, found
+            is_repeat = value in options or getattr(value, "value", None) in keys
+            if not is_repeat and (monitor := _setting(node, name, value, signs, file)):
+                yield value.lineno, monitor
 
 
 def _made(
@@ -144,17 +149,19 @@ def _add_rivals(monitors: dict[_Node, SourceMonitor], file: Scope) -> None:
     if len({monitor.watch.mode == "max" for monitor in monitors.values()}) < 2:
         return
     source = file.source
-    runs = Counter(source.around(call.lineno) for call in source.calls("Trainer"))
+    trainers = Counter(source.around(call.lineno) for call in source.calls("Trainer"))
     earlier: dict[object, list[tuple[Watch, Guards]]] = defaultdict(list)
     for node in sorted(monitors, key=lambda node: (node.lineno, node.col_offset)):
         monitor = monitors[node]
         function = source.around(node.lineno)
+        if trainers[function] > 1:
+            continue
         guards = file.inner(*function).outline.sites.get(node, ())
         opposite = {(it.test, not it.arm) for it in guards}
-        for other, others in earlier[function, monitor.key] if runs[function] < 2 else ():
+        for other, its_guards in earlier[function, monitor.key]:
             # Under another condition, one of the same class may well replace it.
-            may_replace = guards != others and other.watcher == monitor.watch.watcher
-            if not may_replace and opposite.isdisjoint((it.test, it.arm) for it in others):
+            may_replace = guards != its_guards and other.watcher == monitor.watch.watcher
+            if not may_replace and opposite.isdisjoint((it.test, it.arm) for it in its_guards):
                 monitor.rivals.append(other)
         earlier[function, monitor.key].append((monitor.watch, guards))
 

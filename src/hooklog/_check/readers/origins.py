@@ -1,6 +1,6 @@
 """Where the models and the callbacks that a script gives its trainer come from.
 
-A class, an object of it and a list of those are all one here, and order does not count.
+Only their classes matter, so an object or a list of objects stands for its classes.
 """
 
 import ast
@@ -35,16 +35,20 @@ def classes_of(given: Sequence[Value], file: Scope) -> list[Value]:
     work = [(thing, file) for thing in given]
     for thing, home in work:  # grows while it is read
         if isinstance(thing, ast.expr):
-            work += [] if thing in seen else [(part, home) for part in _parts(thing, home)]
-            seen.add(thing)
+            if thing not in seen:
+                seen.add(thing)
+                work += [(part, home) for part in _parts(thing, home)]
         elif type(thing) is Function:
             returned = [node for node, _ in thing.source.outline(thing.node).returns if node]
             work += [(it, thing.outer) for it in returned]
-            found += [] if returned else [UNKNOWN]
+            if not returned:
+                found.append(UNKNOWN)
         elif type(thing) is values.Bound:  # a class method
             found.append(thing.arguments.get(0))
+        elif type(thing) is values.DictValue:
+            found += thing.items.values()
         else:
-            found += thing.items.values() if type(thing) is values.DictValue else [thing]
+            found.append(thing)
     return found
 
 

@@ -109,15 +109,14 @@ class MonitorReader:
     def _paired(
         self, monitor: SourceMonitor, models: _Models, others: Callable[[], list[Value]]
     ) -> SourceMonitor:
-        """Give a monitor what it is held against."""
+        """Give a monitor the keys of `models`. `others` finds the further classes of its run."""
         # Most monitors are sound, which the models' hooks show without reading anything else.
         monitor.keys = self._hook_keys(models)
-        if any(
-            HOLE not in it.pattern and not it.level for it in monitor.keys.matching(monitor.key)
-        ):
+        matching = monitor.keys.matching(monitor.key)
+        if any(HOLE not in key.pattern and key.level != "step" for key in matching):
             return monitor
         monitor.keys = self._all_keys(models)
-        if self._python.may_be_unreached(monitor.key, if_computed=False):
+        if monitor.key in self._python.unreached_keys:
             monitor.unseen_code = "a call outside the known hooks"
         else:
             monitor.unseen_code = self._unseen_in(models) or _first_unseen(others())
@@ -181,10 +180,12 @@ class MonitorReader:
                 return f"`{cls.name}`, which was skipped,"
         hooks = filter(None, (cls.methods.get("configure_callbacks") for cls in classes))
         added = [it for hook in hooks for it in classes_of([hook], hook.outer)]
-        return ("" if models else self._unseen_model()) or _first_unseen([*classes, *added])
+        if not models and (unseen := self._unseen_model()):
+            return unseen
+        return _first_unseen([*classes, *added])
 
     def _unseen_model(self) -> str:
-        """The like, for a monitor that may be for any model of the project."""
+        """What may log unread keys for a monitor that may be for any model of the project."""
         if not any(key.call for key in self._all_keys(frozenset())):
             return "a subclass outside the project"  # classes that log nothing are bases
         if self._program.failures:

@@ -38,29 +38,32 @@ class PythonReader:
         self.classes: list[SourceClass] = []
         self.subclasses: dict[SourceClass, list[SourceClass]] = defaultdict(list)  # indirect too
         self.skips: list[Skip] = []
-        self._unreached_keys: set[str] = set()  # of the calls that no trace has
+        self.unreached_keys: set[str] = set()  # patterns, of the calls that no trace has
         self._inherited: Inherited = {}
         self.reader = cache(self._find_reader)
         self.imports = cache(self._find_import)
         self._log_names = sorted({*LOGBOOK.log, *LIGHTNING.log, program.settings.log})
-        paths = [*named, *prefilter.first_round()]
-        seen = set()
-        for path in paths:  # grows while it is read
-            if path not in seen and (file := program.load(path)):
-                seen.add(path)
-                self.files.append(file)
-                with program.reading(path):
-                    paths += prefilter.subclassing(cls.name for cls in self._open(file) if cls.kind)
+        self._read([*named, *prefilter.first_round()])
         for base, subclasses in self.subclasses.items():
             base.has_subclass = True
             # A base is taken to run only as one of its subclasses.
             base.has_mixin |= all(it.has_mixin for it in subclasses if it not in self.subclasses)
         sources = [file.source for file in program.files.values() if file]
-        self._summaries = Summaries(
-            sources, [it for it in self.classes if it.kind], self._log_names
-        )
+        with_hooks = [cls for cls in self.classes if cls.kind]
+        self._summaries = Summaries(sources, with_hooks, self._log_names)
 
-    def _open(self, file: Scope) -> Iterator[SourceClass]:
+    def _read(self, paths: list[str]) -> None:
+        """Read these files, and those that subclass one of their classes that has a kind."""
+        seen = set()
+        for path in paths:  # grows while it is read
+            if path not in seen and (file := self.program.load(path)):
+                seen.add(path)
+                self.files.append(file)
+                with self.program.reading(path):
+                    bases = [cls.name for cls in self._add_classes(file) if cls.kind]
+                    paths += self.prefilter.subclassing(bases)
+
+    def _add_classes(self, file: Scope) -> Iterator[SourceClass]:
         for node, parents in file.source.definitions:
             if type(node) is ast.ClassDef and (cls := file.inner(*parents, node).cls):
                 if cls.kind:
@@ -72,16 +75,8 @@ class PythonReader:
 
     def facts(self) -> Facts:
         """Trace all classes and, if the project uses hooklog, all code that may use a logbook."""
-        traces: list[Trace] = []
         uses_hooklog = self.imports("hooklog")
-        if uses_hooklog:
-            plain = Context(
-                home_made(), None, self._summaries, logbook_rules=self._policy.own_rules
-            )
-            # Registrations come first, since they change the rules of the other calls.
-            for file in sorted(self.files, key=lambda file: not file.source.calls("register")):
-                with self.program.reading(file.source.path):
-                    traces += self._function_traces(file, plain)
+        traces = self._logbook_traces() if uses_hooklog else []
         classes = []
         for cls in self.classes:
             with self.program.reading(cls.source.path):
@@ -91,14 +86,23 @@ class PythonReader:
                     if any(trace.cut_short for trace in reader.hook_traces):
                         why = "a hook is too long or nests too deeply to be followed to its end"
                         self.skips.append(Skip("class", cls.place, why))
-        facts = Facts(
-            classes, list(dict.fromkeys(traces)), cache(self._callers), self._policy.oldest_release
-        )
+        traces = list(dict.fromkeys(traces))
+        facts = Facts(classes, traces, cache(self._callers), self._policy.oldest_release)
         reached = {it for call in facts.calls for it in (call.place, call.origin)}
         for file in self.files:
             with self.program.reading(file.source.path):
                 self._skip_unreached(file, reached)
         return facts
+
+    def _logbook_traces(self) -> list[Trace]:
+        """The traces of all code outside the classes that have a kind."""
+        context = Context(home_made(), None, self._summaries, logbook_rules=self._policy.own_rules)
+        traces: list[Trace] = []
+        # Registrations come first, since they change the rules of the other calls.
+        for file in sorted(self.files, key=lambda file: not file.source.calls("register")):
+            with self.program.reading(file.source.path):
+                traces += self._function_traces(file, context)
+        return traces
 
     def _find_import(self, *packages: str) -> bool:
         """Whether the project imports one of these packages."""
@@ -144,18 +148,19 @@ class PythonReader:
 
     def _rules(self, cls: SourceClass) -> Registry | str:
         """The rules of a class, or the reason why there are none."""
-        framework, policy = cls.framework, self._policy
-        own = cls.registry()
-        if type(own) is values.RegistryValue and own.rules is not None:
-            return own.rules
-        if own is not values.MISSING and policy.own_rules is None:
-            return "its registry cannot be read from the source, and there is no rule file"
-        if framework is LIGHTNING:
-            is_for_fabric = cls.source.calls("Fabric") and not cls.source.calls("Trainer")
-            if is_for_fabric and own is values.MISSING:
+        policy = self._policy
+        declared = cls.registry()
+        if type(declared) is values.RegistryValue and declared.rules is not None:
+            return declared.rules
+        if declared is not values.MISSING:
+            if policy.own_rules is None:
+                return "its registry cannot be read from the source, and there is no rule file"
+            return policy.rules if cls.framework is LIGHTNING else policy.own_rules
+        if cls.framework is LIGHTNING:
+            if cls.source.calls("Fabric") and not cls.source.calls("Trainer"):
                 return "its file runs it with Fabric, which has no logging rules"
             return policy.rules
-        if framework.is_home_made or own is not values.MISSING:
+        if cls.framework.is_home_made:
             return policy.own_rules or policy.rules
         return self._adapters_rules(cls)
 
@@ -189,12 +194,7 @@ class PythonReader:
             if place not in reached and _may_be_ours(call, file):
                 reason = "no hook seems to reach it, or the object that logs is unknown"
                 self.skips.append(Skip("call", place, reason))
-                self._unreached_keys |= {values.pattern_of(file.value(it)) for it in call.args[:1]}
-
-    def may_be_unreached(self, key: str, *, if_computed: bool) -> bool:
-        """Whether a call that no trace has logs this key; `if_computed`, whether it may."""
-        patterns = self._unreached_keys if if_computed else ()
-        return key in self._unreached_keys or any(values.matches(it, key) for it in patterns)
+                self.unreached_keys |= {values.pattern_of(file.value(it)) for it in call.args[:1]}
 
 
 def looks_like_a_module(cls: SourceClass) -> bool:

@@ -1,4 +1,4 @@
-"""Which key a monitor is a slip of the pen for, even where not all keys are in view.
+"""Finds the key that a misspelt monitor means, even where some keys are computed.
 
 A computed key is still made of words that stand somewhere in the code or its configuration.
 """

@@ -21,15 +21,22 @@ _SETTINGS = ("monitor", "limit_val_batches", "check_val_every_n_epoch", "val_che
 class FitKeys:
     """The keys that a fit may put into `callback_metrics`.
 
-    `observed` are those of the sanity check, if it has run.
+    `observed` are those of the sanity check, if it has run. With `hooks_only`, the methods that no
+    hook is seen to call are left out.
     """
 
     def __init__(
-        self, run: LightningRun, observed: list[str] | None = None, has_loaders: bool = True
+        self,
+        run: LightningRun,
+        observed: list[str] | None = None,
+        *,
+        has_loaders: bool = True,
+        hooks_only: bool = False,
     ) -> None:
-        self.run, self.observed, trainer = run, observed, run.trainer
+        self.run, self.observed = run, observed
+        trainer = run.trainer
         self.loaders = _validation_loaders(trainer) if has_loaders else None
-        self.keys = LoggedKeys(LIGHTNING, run.traces)
+        self.keys = LoggedKeys(LIGHTNING, run.hook_traces if hooks_only else run.traces)
         is_stock = all(is_library(type(it)) for it in (trainer, trainer.strategy, trainer.fit_loop))
         if run.may_log_unseen(trainer) or not is_stock:
             self.keys.add(Key(HOLE))

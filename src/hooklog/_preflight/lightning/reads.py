@@ -29,7 +29,7 @@ def read_findings(keys: FitKeys) -> list[CheckFinding]:
     """A warning for each faulty read in the hooks of a fit."""
     findings = [
         CheckFinding.of_monitor(fault, read.path, trace.hook)
-        for trace in keys.run.traces
+        for trace in keys.run.hook_traces
         if LIGHTNING.stage_of(trace.hook) in ("train", "validate")
         for read in trace.reads
         if HOLE not in read.key and not keys.is_built_in(read.key)
@@ -64,7 +64,7 @@ def _too_early(run: LightningRun, trace: Trace, key: Key) -> Obstacle | None:
     fix = f"Read it in `{following if call.hook == first else first}`."
     if _HOOKS.index(hook) < _HOOKS.index(first):
         return Obstacle(f"which gets its epoch value later, {stale}", fix)
-    logging = next(it for it in run.traces if call in it.calls)
+    logging = next(it for it in run.hook_traces if call in it.calls)
     if hook == first == call.hook and _turn(run, trace) < _turn(run, logging):
         order = "callbacks run in their order, and then the module"
         return Obstacle(f"which {key.source} logs later ({order}), {stale}", fix)
@@ -73,7 +73,7 @@ def _too_early(run: LightningRun, trace: Trace, key: Key) -> Obstacle | None:
 
 def _turn(run: LightningRun, trace: Trace) -> int:
     """A number that sorts the methods for one hook in the order in which Lightning calls them."""
-    index = next(index for index, it in enumerate(run.readers) if trace in it.all_traces)
+    index = next(index for index, it in enumerate(run.readers) if trace in it.hook_traces)
     callbacks = run.package.callbacks
     count = len(run.objects)
     is_monitor = isinstance(run.objects[index], callbacks.EarlyStopping | callbacks.Checkpoint)

@@ -25,7 +25,8 @@ class LightningRun(LiveRun):
     """
 
     def __init__(self, trainer: Any, package: Any, rules: Registry, **options: Any) -> None:
-        self.trainer, self.module, self.package = trainer, trainer.lightning_module, package
+        self.trainer, self.package = trainer, package
+        self.module = trainer.lightning_module
         self.stage: str = trainer.state.fn.value
         super().__init__(LIGHTNING, Validator(rules), self.module, trainer.callbacks, **options)
 

@@ -11,9 +11,8 @@ from typing_extensions import Self
 
 from hooklog import Registry
 from hooklog._preflight import report
-from hooklog._preflight.lightning.keys import FitKeys
+from hooklog._preflight.lightning import key_findings
 from hooklog._preflight.lightning.monitors import visible_keys
-from hooklog._preflight.lightning.reads import read_findings
 from hooklog._preflight.lightning.run import LightningRun
 from hooklog.adapters.lightning._installed import OLDEST, PACKAGES, ROOTS, package_of, preset_of
 from hooklog.integration import require
@@ -55,7 +54,8 @@ class Preflight(_Callback):  # type: ignore[misc]
         """Check a `validate`, `test` or `predict` run, or the hooks that a fit runs first."""
         # The hooks of the two packages differ, if their versions do.
         become_callback_of([getattr(package_of(type(trainer)), "__name__", "")])
-        self._observed, self._parsed = None, {}
+        self._observed = None
+        self._parsed = {}
         self._check(trainer, urgent=_FIRST_HOOKS if stage == "fit" else None)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
@@ -81,9 +81,7 @@ class Preflight(_Callback):  # type: ignore[misc]
         if urgent is None or any(re.fullmatch(urgent, hook) for hook in failing):
             self._parsed = None
             if run.stage == "fit":
-                keys = FitKeys(run, self._observed, has_loaders=urgent != _FIRST_HOOKS)
-                keys.add(visible_keys(trainer))  # an earlier run may have left some
-                findings += keys.findings() + read_findings(keys)
+                findings += key_findings(run, self._observed, has_loaders=urgent != _FIRST_HOOKS)
             report(findings, warn=trainer.is_global_zero)
 
 
