@@ -246,10 +246,13 @@ def test_a_step_value_that_awaited_a_row_is_written_after_a_resume(name, tmp_pat
 
 
 @pytest.mark.skipif(BEFORE_2_5, reason="Lightning then runs the batch again")
-def test_a_step_value_that_is_written_with_the_saved_step_is_not_written_again(tmp_path):
-    first, saver = Rare(), Saver("on_train_batch_end", 2, tmp_path)
-    run(first, tmp_path, saver, log_every_n_steps=2)
-    records = first.records + resumed(saver.path, kind=Rare, log_every_n_steps=2)
+@pytest.mark.parametrize(("batch", "every"), [(1, 1), (1, 2), (2, 2)])
+def test_a_step_value_is_written_once_wherever_its_row_is_due(batch, every, tmp_path):
+    """The first run is killed as the batch after the saved one begins."""
+    saver = Saver("on_train_batch_end", batch, tmp_path)
+    killer = Saver("on_train_batch_start", batch + 1, tmp_path, kills=True)
+    run(first := Rare(), tmp_path, saver, killer, log_every_n_steps=every)
+    records = first.records + resumed(saver.path, kind=Rare, log_every_n_steps=every)
     assert [it.step for it in records if "rare" in it.values] == [0]
 
 

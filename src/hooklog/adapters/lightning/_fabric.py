@@ -19,8 +19,9 @@ def logbook_of(module: Any) -> Logbook:
     return book
 
 
-def relay(book: Logbook, values: dict[str, Any], given: dict[str, Any]) -> None:
+def relay(module: Any, values: dict[str, Any], given: dict[str, Any]) -> None:
     """Log `values` with the options of Lightning's that were `given`."""
+    book = logbook_of(module)
     call = Call(next(iter(values), ""), None, given)
     on_step = call.option("on_step")
     on_epoch = call.option("on_epoch")

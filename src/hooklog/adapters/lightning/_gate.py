@@ -119,7 +119,9 @@ class Gate:
         if not items:
             return
         trainer, hook = _private.position_of(module)
-        calls = [Call(name, value, given, module, trainer, hook) for name, value in items]
+        calls = []
+        for name, value in items:  # a comprehension is slower before Python 3.12
+            calls.append(Call(name, value, given, module, trainer, hook))
         try:
             levels = self._judge(calls[0])
             for call in calls:
@@ -158,7 +160,7 @@ class Gate:
         """Have the values reduced over their step or epoch: by the run or else by Lightning."""
         first = calls[0]
         run = _private.run_of(first.trainer) or self.connect(first.module, first.trainer)
-        if not run.reduces or _has_other_group(first):
+        if not run.reduces or ("sync_dist_group" in first.given and _has_other_group(first)):
             for call in calls:
                 self._leave_to_lightning(run, call, levels)
             return

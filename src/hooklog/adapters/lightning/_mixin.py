@@ -105,7 +105,10 @@ class HookLogMixin:
         if args or not given.keys() <= _call.LOG_OPTIONS.keys():
             _call.log(self, name, value, *args, **given)  # for Python's own TypeError
             given.update(zip(_call.LOG_OPTIONS, args, strict=False))
-        _log(self, [(name, value)], given)
+        if _private.fabric_of(self):
+            _fabric.relay(self, {name: value}, given)
+        else:
+            _gate_of(self).log(self, [(name, value)], given)
 
     @_call.shown_as(_call.log_dict)
     @_uncompiled
@@ -119,12 +122,10 @@ class HookLogMixin:
         """
         _call.log_dict(self, dictionary, *args, **given)
         given.update(zip(_call.LOG_DICT_OPTIONS, args, strict=False))
-        is_strict = isinstance(self, HookLogMixin) and self.hooklog_on_violation == "raise"
-        is_all_or_none = (
-            is_strict and isinstance(dictionary, Mapping) and not _overrides_logging(type(self))
-        )
-        if is_all_or_none or _private.fabric_of(self):
-            _log(self, list(dictionary.items()), given)
+        if _private.fabric_of(self):
+            _fabric.relay(self, dict(dictionary.items()), given)
+        elif _takes_all_or_none(self) and isinstance(dictionary, Mapping):
+            _gate_of(self).log(self, list(dictionary.items()), given)
         else:  # one at a time, and Lightning's own default for sync_dist would be False
             super().log_dict(dictionary, **{"sync_dist": None, **given})  # type: ignore[misc]
 
@@ -185,15 +186,17 @@ class _SharedSinks(list[Sink]):
         return list(self)
 
 
-def _log(module: Any, items: list[tuple[str, Any]], given: dict[str, Any]) -> None:
-    if _private.fabric_of(module):
-        _fabric.relay(_fabric.logbook_of(module), dict(items), given)
-    else:
-        _gate_of(module).log(module, items, given)
+def _takes_all_or_none(module: Any) -> bool:
+    """Whether `log_dict` checks all of its values first. Warn mode saves each good one instead."""
+    is_strict = isinstance(module, HookLogMixin) and module.hooklog_on_violation == "raise"
+    return is_strict and not _overrides_logging(type(module))
 
 
 def _overrides_logging(cls: type) -> bool:
-    """Whether a method of the user's may yet rename, convert or drop a value of `log_dict`."""
+    """Whether a method of the user's may yet rename, convert or drop a value of `log_dict`.
+
+    The dry run replaces this function, so that it sees each value go through `log`.
+    """
     with_log = [base for base in cls.__mro__ if "log" in vars(base)]
     with_log_dict = [base for base in _bases_after_the_mixin(cls) if "log_dict" in vars(base)]
     # The mixin and LightningModule have both methods.

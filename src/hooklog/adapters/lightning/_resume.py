@@ -141,12 +141,16 @@ class Resume:
 
     def _save_values(self, step: Literal["open", "over", "repeated"]) -> SavedValues:
         """Return this rank's values. `step` is as for `Carrier.save`."""
+        run = self._run
+        held = dict(run.held)
         if step == "over" and _private.is_row_due(self._trainer):
             held = {}  # this run writes them with the step's own row, right after the hook
-        else:
-            held = self._run.names.row("train", None, self._run.held)
+        elif step == "over" and not run.is_distributed:  # several ranks have yet to reduce these
+            number = _private.logger_step(self._trainer)
+            held |= {key: (number, value) for key, value in run.book.pending("step").items()}
+        notes = {"held": run.names.row("train", None, held)}
         return SavedValues(
-            logbook=self._carrier.save(sync=False, step=step, notes={"held": held}),
+            logbook=self._carrier.save(sync=False, step=step, notes=notes),
             numbers=self._old_sums,
             metrics=self.metrics.save(before_batch=step == "repeated"),
         )
