@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo/train.py
 
-test: lint .venv/lightning-1.9
+test: lint .venv/lightning-1.9 .venv/trackers
 	tests/install-programs
 	$(PYTEST)
 
@@ -54,15 +54,17 @@ KERAS_TESTS := -k keras tests/adapters/test_keras_back_ends.py tests/adapters/te
 	tests/runs/test_keras_slow.py
 test-tensorflow: export KERAS_BACKEND := tensorflow
 test-tensorflow: .venv/tensorflow .venv/lowest-frameworks
-	PYTHONPATH=$(OVERLAYS)/tensorflow $(PYTEST) $(KERAS_TESTS)
+	PYTHONPATH=$(OVERLAYS)/tensorflow $(PYTEST) $(KERAS_TESTS) tests/dry_run/test_keras_slow.py
 	PYTHONPATH=$(OVERLAYS)/tensorflow:$(OVERLAYS)/lowest-frameworks $(PYTEST) $(KERAS_TESTS)
 
 # An overlay is a folder of packages that hide those of .venv when it is on PYTHONPATH, so that
 # torch is installed only once.
 overlays: $(patsubst .ci/%.txt,.venv/%,$(wildcard .ci/*.txt))
+DEPENDENCIES := --no-deps
+.venv/trackers: DEPENDENCIES :=
 .venv/%: .ci/%.txt | .venv/ready
 	rm -rf $@
-	$(BIN)/python -m $(INSTALL) --no-deps --target $@ --requirement $<
+	$(BIN)/python -m $(INSTALL) $(DEPENDENCIES) --target $@ --requirement $<
 
 .venv/ready: GROUP := dev
 .venv-demo/ready: GROUP := demo

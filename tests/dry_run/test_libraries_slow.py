@@ -4,7 +4,7 @@ import runpy
 import socket
 import sys
 import warnings
-from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -94,15 +94,15 @@ def test_trackers_work_and_call_no_server(tmp_path):
 
 @pytest.mark.parametrize("name", OTHER_TRACKERS)
 def test_other_trackers_are_off_whatever_the_script_passes(name, tmp_path):
-    if not find_spec(name):
-        pytest.skip(f"{name} is not installed")
+    trackers = Path(sys.prefix, "trackers")  # `make test` installs them
     code = f"{NO_NETWORK}import {name}{OTHER_TRACKERS[name]}print('came to the end')"
     (tmp_path / "train.py").write_text(code)
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}"
         token = base64.b64encode(json.dumps({"api_address": url}).encode()).decode()
         hosts = {"COMET_URL_OVERRIDE": url, "SWANLAB_API_HOST": url, "NEPTUNE_API_TOKEN": token}
-        result = dry_run(tmp_path, "train.py", COMET_API_KEY="key", NEPTUNE_PROJECT="a/b", **hosts)
+        accounts = {"COMET_API_KEY": "key", "NEPTUNE_PROJECT": "a/b"}
+        result = dry_run(tmp_path, "train.py", path=trackers, **accounts, **hosts)
     assert "came to the end" in result.errors, result.errors[-4000:]
     assert "tried to reach" not in result.errors
     assert result.changed == []
