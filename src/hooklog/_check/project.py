@@ -1,7 +1,7 @@
 """Checking one project: reading its files, judging the facts, and keeping what was asked for."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
@@ -41,9 +41,7 @@ class Project:
     ) -> None:
         self._policy = policy
         self._program = program = Program(root, policy.settings, elsewhere)
-        self._is_asked: Callable[[str], bool] = cache(
-            lambda path: is_under(path, asked) and not policy.excludes(path)
-        )
+        self._is_asked = cache(lambda path: is_under(path, asked) and not policy.excludes(path))
         self._configs = []
         self._contents = {}
         for path in files:

@@ -1,6 +1,7 @@
 """Small questions about a piece of Python's syntax tree."""
 
 import ast
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -16,7 +17,8 @@ _BLOCKS = {
 }
 _ADDERS = ("append", "extend", "insert", "update")
 _MUTATORS = {*_ADDERS, "pop", "setdefault", "add", "remove", "clear", "register"}
-_READERS = {"log", "log_dict", "log_metrics", "print", "len", "isinstance", "dict", "join"}
+# The functions that are taken to leave their arguments as they are.
+_READERS = re.compile(r"(.*\.)?(log|log_dict|join)|.*logger\.log_metrics|print|len|isinstance|dict")
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
@@ -88,22 +90,26 @@ def root(node: ast.expr) -> ast.expr:
 
 
 def changed_by(node: ast.AST) -> list[ast.expr]:
-    """The dicts and lists that a node may change, or hands on to code that may."""
+    """The dicts and lists that a node may change, or makes reachable under another name."""
     match node:
-        case ast.Call(ast.Attribute(owner, method)) if (
-            method in _MUTATORS and dotted(owner) != "self"
-        ):
+        case ast.Call(ast.Attribute(ast.Attribute() | ast.Call() as owner, "update"), args):
+            return [owner, *args]  # it may be no dict, but an object that adds to its argument
+        case ast.Call(ast.Attribute(owner, name)) if name in _MUTATORS and dotted(owner) != "self":
             return [_container(owner)]
-        case ast.Call(function, args, keywords) if last_name(function) not in _READERS:
+        case ast.Call(function, args, keywords) if not _READERS.fullmatch(dotted(function)):
             return [*args, *(keyword.value for keyword in keywords if keyword.arg)]
-        case ast.Assign([ast.Subscript(owner), *_]) | ast.Subscript(
-            owner, _, ast.Store() | ast.Del()
-        ):
+        case ast.Assign([ast.Subscript(owner), *_]):
+            return [_container(owner)]
+        case ast.Subscript(owner, _, ast.Store() | ast.Del()):
             return [_container(owner)]
         case ast.Assign(_, ast.Name() as alias):
             return [alias]
-        case ast.Tuple(items, ast.Load()) | ast.List(items, ast.Load()):
+        case ast.Assign(_, ast.IfExp(_, one, other)):
+            return [one, other]
+        case ast.Assign(_, ast.BoolOp(_, items)) | ast.Tuple(items, ast.Load()) | ast.List(items):
             return items
+        case ast.Dict(keys, items):
+            return [item for key, item in zip(keys, items, strict=True) if key]
     return []
 
 

@@ -99,10 +99,8 @@ class LiveRun:
             held += [item for it in held for item in _items(it)]
         if any((isfunction(it) or ismethod(it)) and not is_library(it) for it in held):
             return True
-        hooks = self.validator.registry
-        return any(
-            hasattr(type(it), hook) for it in filter(self._is_unread, held) for hook in hooks
-        )
+        unread = filter(self._is_unread, held)
+        return any(hasattr(type(it), hook) for it in unread for hook in self.validator.registry)
 
     def may_log_unseen(self, owner: object) -> bool:
         """Whether code that was not read may log, with the module or its trainer or logbook."""
@@ -110,9 +108,8 @@ class LiveRun:
         if any(name not in rules or self.validator.can_log(name) for name in self.unread):
             return True
         parts = [it for cls in self.classes for it in cls.attributes.values()]
-        parts += [
-            it for part in parts if has_base(part, "torch", "Module") for it in part.modules()
-        ]
+        networks = [part for part in parts if has_base(part, "torch", "Module")]
+        parts += [layer for network in networks for layer in network.modules()]
         unread = filter(self._is_unread, parts)
         return any(self._holds(part, it) for part in unread for it in (self.objects[0], owner))
 

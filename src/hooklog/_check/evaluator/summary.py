@@ -21,7 +21,7 @@ NOT_MATH = r"\b(?<!torch\.log)(?<!np\.log)(?<!math\.log)(?!\(\))"  # it follows 
 _SIGNS = (
     rf"\.(?:{'|'.join(LOGBOOK_METHODS)}|hook|can_log|register)\(",
     r"callback_metrics",
-    r"self\.(?:eval|train)\(",  # it changes `self.training`
+    r"self\.(?:eval|train|freeze|unfreeze)\(",  # it changes `self.training`
     # The object that logs is handed on, or a method of it is looked up by a computed name.
     r"self(?<!attr\(self)\s*[,)\]}](?!\.__init__)",
     r"= ?self(?![\w.(])",

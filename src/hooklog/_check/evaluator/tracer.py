@@ -203,8 +203,10 @@ class Tracer:
     def _action(self, scope: Scope, node: ast.AST) -> _Action | None:
         """What to do at a site; None for one that has nothing to do with logging."""
         match node:
-            case ast.Call(ast.Attribute(owner, "eval" | "train")) if self._is_module(scope, owner):
-                return self._switch_mode
+            case ast.Call(ast.Attribute(owner, "eval" | "train" | "freeze" | "unfreeze")):
+                if self.framework is LIGHTNING and _peek(scope, owner) == self.situation.module:
+                    return self._switch_mode
+                return self._action_at_call(scope, node)
             case ast.Call():
                 return self._action_at_call(scope, node)
             case ast.Subscript(it) | ast.Assign([ast.Subscript(it)]) if _is_metrics(scope, it):
@@ -242,9 +244,6 @@ class Tracer:
             return self._call_helper if may_log else None
         has_a_telling_name = syntax.last_name(node.func).startswith(self._telling_names)
         return self._call_unknown if has_a_telling_name else None
-
-    def _is_module(self, scope: Scope, node: ast.expr) -> bool:
-        return self.framework is LIGHTNING and _peek(scope, node) == self.situation.module
 
     def _switch_mode(self, scope: Scope, node: ast.Call, here: _Position) -> None:
         """After `eval()` or `train()`, forget `training` and all that was worked out from it."""
@@ -364,7 +363,9 @@ class Tracer:
         method, given = scope.call_of(node)  # the first argument is the object that logs
         link = scope.source.link("log_dict" if method.takes_dict else "log", node)
         call = self._new_call(method, given, link, here)
-        key, value = (given.get(at + 1, name) for at, name in enumerate(method.first_two))
+        key_name, value_name = [*method.positional, "", ""][:2]  # a home-made method may name none
+        key = given.get(1, key_name)
+        value = given.get(2, value_name)
         table = DictValue().put(key, value)
         if method.takes_dict:
             table = values.merged(key.as_dict() if type(key) is MetricValue else key)

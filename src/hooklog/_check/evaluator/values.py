@@ -144,9 +144,8 @@ class Arguments:
     def then(self, later: "Arguments") -> "Arguments":
         """These arguments, as a method or a `partial` holds them, with those of its call."""
         positional = self.positional + later.positional if self.complete else self.positional
-        return Arguments(
-            positional, {**self.named, **later.named}, self.complete and later.complete
-        )
+        named = {**self.named, **later.named}
+        return Arguments(positional, named, self.complete and later.complete)
 
 
 @dataclass(frozen=True)

@@ -30,11 +30,6 @@ class LogMethod:
     keywords: list[str] = field(default_factory=list)
     takes_dict: bool = False
 
-    @property
-    def first_two(self) -> list[str]:
-        """The names of the key and the value, or of the dict; empty if they are unknown."""
-        return [*self.positional, "", ""][:2]
-
 
 @dataclass(frozen=True)
 class Reductions:

@@ -78,9 +78,8 @@ class Typos:
     def _used_near(self, word: str) -> list[str]:
         """The words in the project's strings that are one typo away from `word`."""
         near = sorted(it for it in self._raw_words if is_one_typo(it, word))
-        return [
-            it for it in near if len(it) >= _SHORTEST_WORD and self._has_word(it, in_names=False)
-        ]
+        long = [it for it in near if len(it) >= _SHORTEST_WORD]
+        return [it for it in long if self._has_word(it, in_names=False)]
 
     @cached_property
     def _raw_words(self) -> set[str]:
