@@ -5,8 +5,8 @@ import pytest
 
 from hooklog import Registry
 from hooklog._cli.main import main
-from hooklog._core.document import read_document
-from hooklog._core.rulefile import preset_names, preset_path
+from hooklog._core.rule_files.chain import preset_names, preset_path
+from hooklog._core.rule_files.document import read_document
 
 ODD = r"""
 extends = "lightning"

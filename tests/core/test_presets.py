@@ -12,7 +12,7 @@ from hooklog import (
     RuleError,
     Validator,
 )
-from hooklog._core.rulefile import preset_names
+from hooklog._core.rule_files.chain import preset_names
 
 TABLES = {
     path.stem: json.loads(path.read_text())["hooks"]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hooklog import Registry, Rule, RuleError
-from hooklog._core.document import MAX_BYTES
-from hooklog._core.rulefile import MAX_CHAIN
+from hooklog._core.rule_files.chain import MAX_CHAIN
+from hooklog._core.rule_files.document import MAX_BYTES
 
 TOML = """\
 format = 1

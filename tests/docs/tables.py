@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from hooklog import Registry
-from hooklog._core.fileformat import entry_of
-from hooklog._core.rulefile import preset_names
+from hooklog._core.rule_files.chain import preset_names
+from hooklog._core.rule_files.schema import entry_of
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]

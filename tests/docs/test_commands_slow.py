@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from hooklog._core.document import read_document
+from hooklog._core.rule_files.document import read_document
 from tests.docs.run_page import FENCE
 from tests.docs.tables import PAGES, ROOT
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from hooklog._core.rulefile import preset_names
+from hooklog._core.rule_files.chain import preset_names
 from tests.docs.run_page import FENCE
 from tests.docs.tables import PAGES, PRESETS, ROOT, TABLE, refreshed
 

@@ -5,7 +5,7 @@ import pytest
 
 from hooklog._cli.main import main
 from hooklog._dry_run.report import as_text, make_report
-from hooklog._dry_run.results import Fault, Run, SeenKey
+from hooklog._dry_run.results import Fault, ObservedRun, SeenKey
 from tests.dry_run.kit import dry_run
 
 SHOW = """\
@@ -67,12 +67,12 @@ def test_no_batches_at_all_are_refused(capsys):
     ],
 )
 def test_the_status_of_a_script_that_exits_with_0(run, status):
-    run = Run("Keras", "fit", "Net", **{"finished": True, "steps": 1, **run})
+    run = ObservedRun("Keras", "fit", "Net", **{"finished": True, "steps": 1, **run})
     assert make_report(0, [asdict(run)])["status"] == status
 
 
 def test_a_key_stays_text_in_a_terminal():
-    run = Run(
+    run = ObservedRun(
         "Keras", "fit", "Net", keys=[SeenKey("a\x1b[2J\n::error::b", "hook", "train", "step")]
     )
     assert r"a\x1b[2J\n::error::b  hook" in as_text(make_report(0, [asdict(run)]))

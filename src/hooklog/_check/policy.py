@@ -12,11 +12,11 @@ from pydantic import BaseModel, ConfigDict, field_validator
 from hooklog._check.discover import Patterns
 from hooklog._check.finding import CODES, display_path
 from hooklog._check.frameworks import ClassKind
-from hooklog._check.readers.requirement import Target, detect_preset
+from hooklog._check.readers.requirement import PresetChoice, detect_preset
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import key_prefix, validate
 from hooklog._core.registry import Registry, load_registry
-from hooklog._core.rulefile import read_rule_file
+from hooklog._core.rule_files.chain import read_rule_file
+from hooklog._core.rule_files.schema import key_prefix, validate
 
 preset_rules = cache(Registry.preset)  # the checker changes none of them
 
@@ -92,7 +92,9 @@ class Policy:
         if config:
             self._excludes.append(Patterns(os.path.abspath(config.parent), settings.exclude))
 
-        target = Target(options.preset, "as asked") if options.preset else detect_preset(folder)
+        target = (
+            PresetChoice(options.preset, "as asked") if options.preset else detect_preset(folder)
+        )
         self.oldest_release = target.oldest
         self.rules = preset_rules(target.preset)
         self.own_rules = self.rules if options.preset else None
@@ -100,7 +102,7 @@ class Policy:
         if config and not options.preset_alone:
             self._use_rule_file(config, target, options.preset)
 
-    def _use_rule_file(self, config: Path, target: Target, asked_preset: str | None) -> None:
+    def _use_rule_file(self, config: Path, target: PresetChoice, asked_preset: str | None) -> None:
         name = display_path(str(config))
         self.rules = load_registry(config, target.preset)
         self.note = f"using {name} over the preset {target.preset} ({target.why})"

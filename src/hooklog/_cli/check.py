@@ -10,7 +10,7 @@ from hooklog._check.policy import Options, codes
 from hooklog._check.report import FORMATS, inert, notes, summary
 from hooklog._check.run import check
 from hooklog._cli.config import add_config_options, find_config
-from hooklog._core.rulefile import preset_path, read_rule_file
+from hooklog._core.rule_files.chain import preset_path, read_rule_file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
-from hooklog._core.document import MAX_BYTES, read_document
 from hooklog._core.errors import RuleError
+from hooklog._core.rule_files.document import MAX_BYTES, read_document
 
 
 def add_config_options(parser: argparse.ArgumentParser) -> None:

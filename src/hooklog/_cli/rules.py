@@ -10,9 +10,9 @@ from typing import Any
 
 from hooklog._cli.config import add_config_options, find_config
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import document_of
 from hooklog._core.registry import Registry, load_registry
 from hooklog._core.rule import Rule
+from hooklog._core.rule_files.schema import document_of
 from hooklog._core.stage import Loop
 from hooklog._core.text import did_you_mean, printable
 

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from hooklog._core.fileformat import json_schema
+from hooklog._core.rule_files.schema import json_schema
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

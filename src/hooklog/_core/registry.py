@@ -12,7 +12,7 @@ from typing_extensions import Self
 from hooklog._core.errors import RuleError
 from hooklog._core.levels import Levels
 from hooklog._core.rule import Hook, Rule, hook_name, rule_of_shape
-from hooklog._core.rulefile import load_chain, preset_path
+from hooklog._core.rule_files.chain import load_chain, preset_path
 from hooklog._core.stage import Hooks, Loop, Stage
 
 # Every legal call in one hook, worked out beforehand: `verdicts[on_step][on_epoch]`.

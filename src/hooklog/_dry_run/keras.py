@@ -10,7 +10,7 @@ from unittest import mock
 
 from hooklog._core.monitors import Logged, Obstacle, Watch
 from hooklog._dry_run.observer import NOT_SEEN, Observer, catch_refusals, refuse_if_older
-from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.patching import Function, intercept
 from hooklog._dry_run.session import Session
 
 _LEVELS = {"on_train_batch_end": "step", "on_epoch_end": "epoch"}
@@ -26,17 +26,17 @@ def patch(session: Session, keras: Any) -> None:
     iterator = keras.src.trainers.epoch_iterator.EpochIterator
     iterator.max_batches = session.batches
 
-    @wrap(iterator, "_enumerate_iterator")
+    @intercept(iterator, "_enumerate_iterator")
     def batches(original: Function, self: Any) -> Any:
         return islice(original(self), self.max_batches)
 
-    @wrap(keras.Model, "predict")
+    @intercept(keras.Model, "predict")
     def predict(original: Function, *args: Any, **kwargs: Any) -> Any:
         """A prediction is not cut, since its caller needs a row for each sample."""
         with mock.patch.object(iterator, "max_batches", None):
             return original(*args, **kwargs)
 
-    @wrap(keras.Model, "fit")
+    @intercept(keras.Model, "fit")
     def fit(original: Function, model: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(model, *args, **kwargs)
         call.apply_defaults()

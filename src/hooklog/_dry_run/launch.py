@@ -45,7 +45,7 @@ _CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR"
 
 
 def launch(arguments: Sequence[str], *, batches: int, epochs: int) -> tuple[int, list[Any]]:
-    """Run Python with `arguments`. Return its exit status, and each `Run` as a dict."""
+    """Run Python with `arguments`. Return its exit status, and each `ObservedRun` as a dict."""
     folder = Path(tempfile.mkdtemp(prefix="hooklog-")).resolve()
     try:
         for name in ("site", "cache", "tmp"):

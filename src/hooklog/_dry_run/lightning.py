@@ -9,7 +9,7 @@ from unittest import mock
 from hooklog._core.monitors import Moment
 from hooklog._dry_run.lightning_observer import LightningObserver
 from hooklog._dry_run.observer import catch_refusals, refuse_if_older
-from hooklog._dry_run.patching import Function, rewrite, wrap
+from hooklog._dry_run.patching import Function, intercept, rewrite
 from hooklog._dry_run.session import Session
 from hooklog._preflight.lightning.monitors import Schedule, saves_on_a_schedule
 from hooklog.adapters.lightning import HookLogMixin, Preflight, _mixin
@@ -33,7 +33,7 @@ def patch(session: Session, package: Any) -> None:
         catch_refusals(session, "Lightning", owner)
     cutter = type("DryRun", (_Cutter, package.Callback), {})
 
-    @wrap(package.Trainer, "_run")
+    @intercept(package.Trainer, "_run")
     def run(original: Function, trainer: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         with LightningObserver(session, trainer, module, package) as observer:
             for name in _LIMITS:
@@ -55,7 +55,7 @@ def patch(session: Session, package: Any) -> None:
             observer.judge()
             return result
 
-    @wrap(package.callbacks.ModelCheckpoint, "_save_topk_checkpoint")
+    @intercept(package.callbacks.ModelCheckpoint, "_save_topk_checkpoint")
     def save(original: Function, checkpoint: Any, trainer: Any, candidates: Any) -> None:
         """Save also without the monitored key, since `ckpt_path="best"` may follow."""
         monitor = checkpoint.monitor if checkpoint.monitor in candidates else None
@@ -71,7 +71,7 @@ def patch(session: Session, package: Any) -> None:
         getattr(loggers, name).__new__ = lambda *_, **__: dummy()
     known = tuple(getattr(loggers, name) for name in _HARMLESS_LOGGERS)
 
-    @wrap(package.Trainer, "__init__")
+    @intercept(package.Trainer, "__init__")
     def init(original: Function, trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
         trainer.loggers = [log if isinstance(log, known) else dummy() for log in trainer.loggers]
@@ -82,9 +82,9 @@ def _patch_adapter(session: Session) -> None:
     # The mixin's `log` need not pass a value on to Lightning's.
     LightningObserver.intercept(session, HookLogMixin, "log")
     # `log_dict` then calls `log` for each key, and so shows each of their faults.
-    wrap(_mixin, "_overrides_logging")(lambda *_: True)
+    intercept(_mixin, "_overrides_logging")(lambda *_: True)
     # A `Preflight` in the script would stop it at the first step.
-    wrap(Preflight, "_check")(lambda *_, **__: None)
+    intercept(Preflight, "_check")(lambda *_, **__: None)
 
 
 class _Cutter:

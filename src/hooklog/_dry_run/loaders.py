@@ -5,7 +5,7 @@ import itertools
 import sys
 from typing import Any
 
-from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.patching import Function, intercept
 from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
 
 # The packages that may pass a batch on from a loader to the script.
@@ -15,7 +15,7 @@ _BETWEEN = {"hooklog", "torch", "accelerate", "lightning", "lightning_fabric", "
 def patch_torch(session: Session, module: Any) -> None:
     """End each loop over a DataLoader early. Its length stays, for schedulers."""
 
-    @wrap(module._BaseDataLoaderIter, "__next__")
+    @intercept(module._BaseDataLoaderIter, "__next__")
     def next_batch(original: Function, iterator: Any) -> Any:
         # One iterator may serve many epochs, and with persistent workers many passes.
         given = min(iterator._num_yielded, session.draws[id(iterator)])
@@ -52,7 +52,7 @@ def stop_unknown_loops(session: Session, optimizers: Any) -> None:
 def patch_ignite(session: Session, module: Any) -> None:
     """Ignite starts a loader anew until an epoch has its length, so the engine is told too."""
 
-    @wrap(module.Engine, "run")
+    @intercept(module.Engine, "run")
     def run(original: Function, engine: Any, *args: Any, **kwargs: Any) -> Any:
         batches = epochs = 0
 

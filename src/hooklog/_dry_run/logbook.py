@@ -10,7 +10,7 @@ from typing import Any, cast
 from hooklog._core.monitors import Level, Logged, Obstacle, Watch
 from hooklog._core.text import did_you_mean
 from hooklog._dry_run.observer import NOT_SEEN, Observer, Stop, call_site
-from hooklog._dry_run.patching import FirstBatches, Function, rewrite, wrap
+from hooklog._dry_run.patching import FirstBatches, Function, intercept, rewrite
 from hooklog._dry_run.results import SeenKey
 from hooklog._dry_run.session import MAX_UNCUT_STEPS, Session
 from hooklog._logbook import closing
@@ -27,13 +27,13 @@ def patch(session: Session, _: object) -> None:
 
     session.begin_loop = lambda: LoopObserver(session).__enter__()
 
-    @wrap(Logbook, "__init__")
+    @intercept(Logbook, "__init__")
     def init(original: Function, book: Logbook, *args: Any, **kwargs: Any) -> None:
         original(book, *args, **kwargs)
         if session.observer is None or session.is_in_own_loop():
             session.books.append(book)
 
-    @wrap(Logbook, "__setstate__")
+    @intercept(Logbook, "__setstate__")
     def arrive(original: Function, book: Logbook, state: Any) -> None:
         """A spawned rank gets its logbook this way."""
         original(book, state)
@@ -43,7 +43,7 @@ def patch(session: Session, _: object) -> None:
     def follow(owner: object, name: str) -> None:
         """Send the calls of a function through the observer's method of the same name."""
 
-        @wrap(owner, name)
+        @intercept(owner, name)
         def call(original: Function, aggregator: Aggregator, *args: Any, **kwargs: Any) -> Any:
             if session.is_in_own_loop():
                 return getattr(session.current(), name)(original, aggregator, *args, **kwargs)

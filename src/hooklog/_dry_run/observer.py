@@ -17,8 +17,8 @@ from typing_extensions import Self
 from hooklog._core.errors import HookLogError, message_and_fix
 from hooklog._core.monitors import Logged, MonitorError, Obstacle, Watch, judge_monitor
 from hooklog._core.reporter import Reporter
-from hooklog._dry_run.patching import Function, wrap
-from hooklog._dry_run.results import Fault, Feed, Run, SeenKey
+from hooklog._dry_run.patching import Function, intercept
+from hooklog._dry_run.results import Fault, Feed, ObservedRun, SeenKey
 from hooklog._dry_run.session import Session
 from hooklog._logbook.errors import UnknownKeyError
 
@@ -45,11 +45,11 @@ NOT_SEEN = Obstacle(
 
 
 class Observer:
-    """A context for one run. It saves the `Run` at both ends, so a killed run is reported too."""
+    """A context for one run. It saves the run at both ends, so a killed run is reported too."""
 
     def __init__(self, session: Session, framework: str, call: str, model: str) -> None:
         self.session = session
-        self.run = Run(framework, call, model)
+        self.run = ObservedRun(framework, call, model)
         self.keys: dict[str, SeenKey] = {}  # the latest of each name
         self.steps_in_epoch = 0
         self._file = session.folder / f"run-{time.time_ns()}-{os.getpid()}.json"
@@ -76,7 +76,7 @@ class Observer:
     def intercept(cls, session: Session, owner: object, name: str) -> None:
         """During a run of this class, hand calls of `owner.name` to its method of that name."""
 
-        @wrap(owner, name)
+        @intercept(owner, name)
         def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
             if isinstance(session.observer, cls):
                 return getattr(session.observer, name)(original, *args, **kwargs)
@@ -175,7 +175,7 @@ def _is_refusal(error: BaseException) -> bool:
 def catch_refusals(session: Session, framework: str, owner: type, name: str = "__init__") -> None:
     """Make a fault of what `owner.name` refuses, also before any run has begun."""
 
-    @wrap(owner, name)
+    @intercept(owner, name)
     def call(original: Function, made: object, /, *args: Any, **kwargs: Any) -> Any:
         try:
             return original(made, *args, **kwargs)
@@ -191,7 +191,7 @@ def refuse_if_older(package: Any, oldest: str, owner: object) -> bool:
     if Version(package.__version__) >= Version(oldest):
         return False
 
-    @wrap(owner, "fit")
+    @intercept(owner, "fit")
     def fit(*_: object, **__: object) -> None:
         needed = f"{package.__name__} {oldest} or newer"
         raise SystemExit(f"hooklog: the dry run needs {needed}, but found {package.__version__}.")

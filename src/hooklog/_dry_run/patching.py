@@ -35,7 +35,7 @@ class AfterImport:
         self.patches[name] = patches
         if spec is not None and spec.loader is not None:
 
-            @wrap(spec.loader, "exec_module")
+            @intercept(spec.loader, "exec_module")
             def execute(original: Function, module: ModuleType) -> None:
                 original(module)
                 # A loader may serve many modules, and a module may import itself anew.
@@ -71,7 +71,7 @@ class FirstBatches:
             self._loader.end()
 
 
-def wrap(owner: object, name: str) -> Callable[[Function], None]:
+def intercept(owner: object, name: str) -> Callable[[Function], None]:
     """Decorate a function that replaces `owner.name`, and gets the original as first argument."""
 
     def install(around: Function) -> None:
@@ -89,17 +89,17 @@ def wrap(owner: object, name: str) -> Callable[[Function], None]:
 
 
 def wrap_if_present(module: object, dotted: str, around: Function) -> None:
-    """Like `wrap`, for a name such as "Class.method" that some versions of `module` lack."""
+    """Like `intercept`, for a name such as "Class.method" that some versions of `module` lack."""
     *parents, name = dotted.split(".")
     owner = reduce(lambda parent, part: getattr(parent, part, None), parents, module)
     if owner is not None and hasattr(owner, name):
-        wrap(owner, name)(around)
+        intercept(owner, name)(around)
 
 
 def rewrite(owner: object, name: str, /, **changes: Callable[[Any], Any]) -> None:
     """Pass some arguments of `owner.name`, or their defaults, through a function each."""
 
-    @wrap(owner, name)
+    @intercept(owner, name)
     def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         bound = inspect.signature(original).bind(*args, **kwargs)
         for parameter, change in changes.items():

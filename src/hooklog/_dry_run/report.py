@@ -10,7 +10,7 @@ Report = dict[str, Any]
 
 
 def make_report(script_status: int, runs: Sequence[Any]) -> Report:
-    """The verdict on a command that ended with `script_status`. Each `Run` comes as a dict."""
+    """The verdict on a command that ended with `script_status`. Each run comes as a dict."""
     # Several ranks, or the trials of a search, give the same result.
     runs = list({repr(run): run for run in runs}.values())
     has_errors = _count_faults(runs, "error") > 0

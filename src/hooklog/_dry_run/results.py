@@ -34,7 +34,7 @@ class Fault:
 
 
 @dataclass
-class Run:
+class ObservedRun:
     """One call of a framework's `fit`, `test` or the like, or the loop of some logbooks."""
 
     framework: str

@@ -10,7 +10,7 @@ from hooklog._core.reporter import Reporter
 from hooklog._dry_run import trackers
 from hooklog._dry_run.files import libraries, programs
 from hooklog._dry_run.files.overlay import Overlay
-from hooklog._dry_run.patching import AfterImport, Function, wrap
+from hooklog._dry_run.patching import AfterImport, Function, intercept
 from hooklog._dry_run.session import Session
 
 # Each patch is loaded only with its module, so that a process without a framework starts quickly.
@@ -49,7 +49,7 @@ def install(overlay: Overlay, batches: int, epochs: int) -> None:
         finder.add(module, partial(patch, name))
     sys.meta_path.insert(0, finder)
 
-    @wrap(Reporter, "report")
+    @intercept(Reporter, "report")
     def report(original: Function, reporter: Reporter, error: HookLogError, outcome: str) -> None:
         """In a script that uses hooklog itself, one fault must not hide the next."""
         if session.current() is None:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
-from hooklog._dry_run.patching import Function, wrap, wrap_if_present
+from hooklog._dry_run.patching import Function, intercept, wrap_if_present
 from hooklog._dry_run.session import Session
 
 # These also reach programs that are not Python.
@@ -49,7 +49,7 @@ def switch_off(module: Any) -> None:
 def replace_mlflow_servers(session: Session, module: Any) -> None:
     """Put a temporary store in place of each server. The overlay redirects a local store."""
 
-    @wrap(module.StoreRegistry, "get_store_builder")
+    @intercept(module.StoreRegistry, "get_store_builder")
     def builder(original: Function, registry: Any, store_uri: str) -> Any:
         if _is_local(store_uri):
             return original(registry, store_uri)
@@ -62,7 +62,7 @@ def replace_mlflow_servers(session: Session, module: Any) -> None:
 def keep_mlflow_artifacts(session: Session, module: Any) -> None:
     """Drop uploads of artifacts, which even a run in a local store may send to a bucket."""
 
-    @wrap(module.ArtifactRepositoryRegistry, "get_artifact_repository")
+    @intercept(module.ArtifactRepositoryRegistry, "get_artifact_repository")
     def get(original: Function, registry: Any, artifact_uri: str, *args: Any, **kw: Any) -> Any:
         repository = original(registry, artifact_uri, *args, **kw)
         if not _is_local(artifact_uri) and not artifact_uri.startswith(("runs:", "models:")):
@@ -88,15 +88,15 @@ def _lenient_store(folder: str) -> Any:
             original(*args)
 
     for name in ("_log_run_metric", "_log_run_param", "_set_run_tag"):
-        wrap(store, name)(write)
+        intercept(store, name)(write)
 
-    @wrap(store, "get_experiment")
+    @intercept(store, "get_experiment")
     def get_experiment(original: Function, experiment_id: Any) -> Any:
         if experiment_id and not store._has_experiment(str(experiment_id)):
             store._create_experiment_with_id(str(experiment_id), str(experiment_id), None, None)
         return original(experiment_id)
 
-    @wrap(store, "_find_run_root")
+    @intercept(store, "_find_run_root")
     def find_run(original: Function, run_id: str, *args: Any, **kwargs: Any) -> Any:
         """The script may resume a run that only the server has."""
         if original(run_id, *args, **kwargs)[1] is None:

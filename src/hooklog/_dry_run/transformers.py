@@ -9,7 +9,7 @@ from unittest import mock
 
 from hooklog._core.monitors import Logged, Obstacle, Watch
 from hooklog._dry_run.observer import Observer, call_site, catch_refusals
-from hooklog._dry_run.patching import FirstBatches, Function, rewrite, wrap
+from hooklog._dry_run.patching import FirstBatches, Function, intercept, rewrite
 from hooklog._dry_run.session import Session
 
 _INTEGRATIONS = "transformers.integrations.integration_utils"
@@ -37,11 +37,11 @@ def patch(session: Session, module: Any) -> None:
             return result
 
     for call in ("train", "evaluate", "predict"):
-        wrap(module.Trainer, call)(partial(observe, call))
+        intercept(module.Trainer, call)(partial(observe, call))
     # A subclass may replace either `train` or the loop that it calls.
-    wrap(module.Trainer, "_inner_training_loop")(partial(observe, "train"))
+    intercept(module.Trainer, "_inner_training_loop")(partial(observe, "train"))
 
-    @wrap(module.Trainer, "evaluation_loop")
+    @intercept(module.Trainer, "evaluation_loop")
     def cut(
         original: Function, trainer: Any, dataloader: Any, description: str, *args: Any, **kw: Any
     ) -> Any:
@@ -56,7 +56,7 @@ def patch(session: Session, module: Any) -> None:
 
     rewrite(module.Trainer, "__init__", args=without_hub)
 
-    @wrap(module.CallbackHandler, "add_callback")
+    @intercept(module.CallbackHandler, "add_callback")
     def add_callback(original: Function, handler: Any, callback: Any) -> None:
         """Leave out each integration that could reach a server."""
         cls = callback if isinstance(callback, type) else type(callback)

@@ -11,9 +11,9 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, StrictInt
 from typing_extensions import Self
 
-from hooklog._core.document import read_document
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import validate
+from hooklog._core.rule_files.document import read_document
+from hooklog._core.rule_files.schema import validate
 from hooklog._core.text import did_you_mean
 from hooklog.runs._errors import OptimizerError
 from hooklog.runs._values import class_name

@@ -10,8 +10,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from hooklog._core.document import read_document
-from hooklog._core.rulefile import preset_names, preset_path, read_rule_file
+from hooklog._core.rule_files.chain import preset_names, preset_path, read_rule_file
+from hooklog._core.rule_files.document import read_document
 
 
 class ClassKind(Enum):

@@ -16,7 +16,7 @@ from hooklog._check.evaluator.values import UNKNOWN, External, Value
 from hooklog._check.finding import Link, Place, Skip
 from hooklog._check.readers.monitors import (
     SETTING,
-    Monitor,
+    MonitorOrSkip,
     Signs,
     is_monitor_class,
     monitor_of,
@@ -99,7 +99,7 @@ class ConfigFile:
         place = Place(self.path, start.line + 1, start.column + 1, text=self._lines[start.line])
         return Link("monitor", place, place.line)
 
-    def monitors(self, signs: Signs) -> Iterator[tuple[Block, Monitor]]:
+    def monitors(self, signs: Signs) -> Iterator[tuple[Block, MonitorOrSkip]]:
         """The monitors, and the other settings that are named like one, each with its block."""
         for block in self.blocks_with("|".join(["(?i)monitor", *signs.words])):
             # LightningCLI also takes the bare name of a class.
@@ -114,7 +114,7 @@ class ConfigFile:
 
     def _setting(
         self, key: str, block: Block, options: dict[str, Value], signs: Signs
-    ) -> Monitor | None:
+    ) -> MonitorOrSkip | None:
         value = options[key]
         if value and (other := signs.other_framework(key)):
             return not_checked(other, self._link(block.entries[key]))

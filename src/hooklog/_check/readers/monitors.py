@@ -28,7 +28,7 @@ _STEP_OPTIONS = (
 )
 _Given = dict[str | None, ast.expr]  # None stands for further options, as after `**`
 _Node = ast.Call | ast.Dict
-Monitor = SourceMonitor | Skip
+MonitorOrSkip = SourceMonitor | Skip
 
 
 class Signs(NamedTuple):
@@ -52,7 +52,7 @@ def is_monitor_class(cls: Value) -> bool:
     return framework is not None and cls.name.rpartition(".")[2] in framework.monitor_classes
 
 
-def monitor_of(cls: str, options: Mapping[str | None, Value], link: Link) -> Monitor | None:
+def monitor_of(cls: str, options: Mapping[str | None, Value], link: Link) -> MonitorOrSkip | None:
     """The monitor that a class or a scheduler, by its name, makes with these options, if any."""
     framework = framework_of(cls) or LIGHTNING
     if framework is not LIGHTNING:
@@ -90,7 +90,7 @@ def setting(key: str, link: Link, mode: Value = None) -> SourceMonitor:
     return SourceMonitor(Watch("This setting", key, mode), link, tentative=True)
 
 
-def monitors_in(file: Scope, signs: Signs) -> Iterator[tuple[int, Monitor]]:
+def monitors_in(file: Scope, signs: Signs) -> Iterator[tuple[int, MonitorOrSkip]]:
     """The monitors of a file with their lines, and then the other settings named like one."""
     nodes = file.source.nodes_near("onitor", "ONITOR", *signs.words)
     aliases = [it.asname for it in nodes if isinstance(it, ast.alias) and it.name in signs.words]
@@ -103,8 +103,8 @@ def monitors_in(file: Scope, signs: Signs) -> Iterator[tuple[int, Monitor]]:
 
 
 def _settings(
-    nodes: list[ast.AST], made: dict[_Node, Monitor | None], signs: Signs, file: Scope
-) -> Iterator[tuple[int, Monitor]]:
+    nodes: list[ast.AST], made: dict[_Node, MonitorOrSkip | None], signs: Signs, file: Scope
+) -> Iterator[tuple[int, MonitorOrSkip]]:
     """The settings that are no option of a monitor in `made`, and do not repeat the key of one."""
     options = {value for node in made for value in _given(node).values()}
     keys = {monitor.key for monitor in made.values() if isinstance(monitor, SourceMonitor)}
@@ -117,7 +117,7 @@ def _settings(
 
 def _made(
     nodes: list[ast.AST], names: list[str], file: Scope
-) -> Iterator[tuple[_Node, Monitor | None]]:
+) -> Iterator[tuple[_Node, MonitorOrSkip | None]]:
     """Each node that makes a monitor class or names a scheduler, with its monitor if it has one."""
     for node in nodes:
         if isinstance(node, ast.Call) and (cls := _monitor_class(node, names, file)):
@@ -128,7 +128,7 @@ def _made(
 
 def _setting(
     node: ast.AST, name: str, value: ast.expr, signs: Signs, file: Scope
-) -> Monitor | None:
+) -> MonitorOrSkip | None:
     """The monitor that a value may be for, which `node` gives to something of this name."""
     if (other := signs.other_framework(name)) and file.value(value):
         return not_checked(other, file.source.link(name, value))
@@ -182,7 +182,7 @@ def _monitor_class(node: ast.Call, names: list[str], file: Scope) -> Value:
     return made if is_monitor_class(made) else None
 
 
-def _callback(cls: External | SourceClass, node: ast.Call, file: Scope) -> Monitor | None:
+def _callback(cls: External | SourceClass, node: ast.Call, file: Scope) -> MonitorOrSkip | None:
     link = file.source.link(cls.name, node)
     options = {name: file.value(value) for name, value in _given(node).items()}
     if isinstance(cls, SourceClass):
@@ -205,7 +205,7 @@ def _is_scheduler(node: _Node, file: Scope) -> bool:
     return bool(has_keys and module_around(file, node.lineno))
 
 
-def _scheduler(node: _Node, file: Scope) -> Monitor | None:
+def _scheduler(node: _Node, file: Scope) -> MonitorOrSkip | None:
     """The monitor of a scheduler's dict. Only a plateau scheduler reads its key."""
     module = module_around(file, node.lineno)
     scope = file.inner(*file.source.around(node.lineno))

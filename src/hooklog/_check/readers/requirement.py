@@ -40,7 +40,7 @@ _REQUIREMENT = re.compile(
 _BEFORE_PRESETS = [Version(it) for it in ("0.9", "0.10", "1.0", "1.1", "1.2", "1.3", "1.4")]
 
 
-class Target(NamedTuple):
+class PresetChoice(NamedTuple):
     """A preset, and why. `oldest` is the oldest release that is supported on purpose, if known."""
 
     preset: str
@@ -48,7 +48,7 @@ class Target(NamedTuple):
     oldest: Version | None = None
 
 
-def detect_preset(root: str) -> Target:
+def detect_preset(root: str) -> PresetChoice:
     """The newest preset that the nearest requirement admits."""
     folder = root
     while True:
@@ -56,17 +56,17 @@ def detect_preset(root: str) -> Target:
             return _target(*min(found))
         if os.path.exists(os.path.join(folder, ".git")) or folder == os.path.dirname(folder):
             newest = LIGHTNING.releases[max(LIGHTNING.releases)]
-            return Target(newest, "the newest: no requirement names a version")
+            return PresetChoice(newest, "the newest: no requirement names a version")
         folder = os.path.dirname(folder)
 
 
-def _target(newest: Version, oldest: Version, path: str, text: str) -> Target:
+def _target(newest: Version, oldest: Version, path: str, text: str) -> PresetChoice:
     presets = LIGHTNING.releases
     why = f"for `{text}` in {display_path(path)}"
     if newest not in presets:
-        return Target(presets[min(presets)], f"the oldest, {why}", newest)
+        return PresetChoice(presets[min(presets)], f"the oldest, {why}", newest)
     # A floor far below the ceiling is seldom kept up to date.
-    return Target(presets[newest], why, oldest if oldest.major == newest.major else None)
+    return PresetChoice(presets[newest], why, oldest if oldest.major == newest.major else None)
 
 
 def _requirements(folder: str) -> Iterator[tuple[Version, Version, str, str]]:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from hooklog._dry_run.files.overlay import Overlay
-from hooklog._dry_run.patching import Function, wrap, wrap_if_present
+from hooklog._dry_run.patching import Function, intercept, wrap_if_present
 
 _Row = tuple[str, int, str, str]
 
@@ -170,7 +170,7 @@ def _call(paths: _Paths, row: _Row, original: Function, /, *given: Any, **kwargs
 def patch_imports(overlay: Overlay, machinery: Any) -> None:
     """Look in a folder's shadow too, but second, so that the real modules keep their paths."""
 
-    @wrap(machinery.PathFinder, "find_spec")
+    @intercept(machinery.PathFinder, "find_spec")
     def find_spec(
         original: Function, cls: type, fullname: str, path: Any = None, target: Any = None
     ) -> Any:
@@ -187,7 +187,7 @@ def patch_imports(overlay: Overlay, machinery: Any) -> None:
 def patch_fsspec(overlay: Overlay, spec: Any) -> None:
     """Lightning reaches buckets through fsspec. They are read, and what is written stays here."""
 
-    @wrap(type(spec.AbstractFileSystem), "__call__")
+    @intercept(type(spec.AbstractFileSystem), "__call__")
     def make(original: Function, *args: Any, **kwargs: Any) -> Any:
         system = original(*args, **kwargs)
         protocols = {system.protocol} if isinstance(system.protocol, str) else {*system.protocol}
@@ -200,7 +200,7 @@ def _keep_local(paths: _Paths, system: Any) -> None:
     def url(path: object) -> str:
         return f"remote://{system._strip_protocol(path)}"
 
-    @wrap(system, "open")
+    @intercept(system, "open")
     def open_file(original: Function, path: Any, mode: str = "rb", *args: Any, **kw: Any) -> Any:
         if mode in ("r", "rb", "rt") and not os.path.isfile(paths.stand_in(url(path))):
             return original(path, mode, *args, **kw)
@@ -214,8 +214,8 @@ def _keep_local(paths: _Paths, system: Any) -> None:
             with system.open(name, "wb") as file:
                 file.write(content)
 
-    wrap(system, "exists")(exists)
-    wrap(system, "isfile")(exists)
+    intercept(system, "exists")(exists)
+    intercept(system, "isfile")(exists)
     system.pipe = system.pipe_file = pipe
     for name in _REMOTE_CHANGES:
         setattr(system, name, lambda *_, **__: None)

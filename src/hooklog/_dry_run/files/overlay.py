@@ -23,7 +23,7 @@ _SHADOW = "/.hooklog-shadow/entries"
 _MAX_LINKS = 40
 
 
-class Place(NamedTuple):
+class Destination(NamedTuple):
     """Where a path leads."""
 
     folder: str  # the folder that lists it: a real one, or one of the dry run's
@@ -39,7 +39,7 @@ class Overlay:
         self.root = root
         self._shadows = f"{root}/folders"
         # Paths to folders are resolved once, and again after any process has removed something.
-        self._folders: dict[tuple[str, str], tuple[int, Place]] = {}
+        self._folders: dict[tuple[str, str], tuple[int, Destination]] = {}
         self._removals = f"{root}/removals"  # grows by a byte for each
         self.note_removal()
 
@@ -49,10 +49,10 @@ class Overlay:
             file.write(b".")
 
     def owns(self, path: str) -> bool:
-        """Whether a `Place.path` is in the temporary folder, or is a device or the like."""
+        """Whether a `Destination.path` is in the temporary folder, or is a device or the like."""
         return f"{path}/".startswith(f"{self.root}/") or _is_system(path)
 
-    def find(self, given: Any, dir_fd: int | None = None, *, follow: bool = True) -> Place:
+    def find(self, given: Any, dir_fd: int | None = None, *, follow: bool = True) -> Destination:
         """Resolve a path or a descriptor as the system would, but through the shadows."""
         if isinstance(given, int):
             return self.find(".", given)
@@ -63,12 +63,12 @@ class Overlay:
         removals = posix.stat(self._removals).st_size
         found_at, folder = self._folders.get((start, head), (None, None))
         if folder is None or found_at != removals:
-            folder = self._walk(Place(start, ".", start, moved=False), head.split("/"))
+            folder = self._walk(Destination(start, ".", start, moved=False), head.split("/"))
             if posix.access(folder.path, os.F_OK):
                 self._folders[start, head] = removals, folder
         return self._walk(folder, [name], follow=follow)
 
-    def _walk(self, place: Place, names: list[str], *, follow: bool = True) -> Place:
+    def _walk(self, place: Destination, names: list[str], *, follow: bool = True) -> Destination:
         links = 0
         while names:
             name = names.pop(0)
@@ -82,22 +82,22 @@ class Overlay:
                     raise failure(errno.ELOOP)
                 names[:0] = target.split("/")
                 start = "/" if target.startswith("/") else place.path
-                after = Place(start, ".", start, after.moved)
+                after = Destination(start, ".", start, after.moved)
             place = after
         return place
 
-    def _step(self, place: Place, name: str) -> Place:
+    def _step(self, place: Destination, name: str) -> Destination:
         """The entry `name` of the folder at `place`. A stub gives the real entry."""
         if name == ".." and not _is_system(place.path):
             parent = os.path.dirname(place.path)
             seen = self.as_seen(parent) if parent.endswith(_SHADOW) else parent
-            return Place(seen, ".", seen, place.moved or seen != parent)
+            return Destination(seen, ".", seen, place.moved or seen != parent)
         listing = self.listing(place.path)
         entry = f"{listing.rstrip('/')}/{name}"
         if self.owns(listing) and (target := _link_target(entry)).startswith(_STUB):
             entry = target.removeprefix(_STUB)
         is_elsewhere = entry != f"{place.path.rstrip('/')}/{name}"
-        return Place(place.path, name, entry, place.moved or is_elsewhere)
+        return Destination(place.path, name, entry, place.moved or is_elsewhere)
 
     def as_seen(self, path: str) -> str:
         """The name by which the script knows a file or folder in a shadow."""
@@ -110,7 +110,7 @@ class Overlay:
         shadow = self._shadow_path(folder)
         return shadow if posix.access(shadow, os.F_OK) else folder
 
-    def entry(self, place: Place) -> str:
+    def entry(self, place: Destination) -> str:
         """The name to create, delete or rename for `place`. It may be a stub."""
         if _is_system(place.path):
             return place.path
@@ -119,11 +119,11 @@ class Overlay:
             raise failure(errno.EACCES)
         return f"{shadow}/{place.name}"
 
-    def writable(self, place: Place, *, keep: bool = True) -> str:
+    def writable(self, place: Destination, *, keep: bool = True) -> str:
         """The path to write to for `place`. With `keep`, it has the real file's content."""
         if self.owns(place.path):
             return place.path
-        kind = kind_of(place.path)
+        kind = file_type(place.path)
         if kind is None:
             return self.entry(place)
         if kind == stat.S_IFDIR:
@@ -162,7 +162,7 @@ class Overlay:
         """The one copy of a real file. Ranks that ask at the same time get the same."""
         real = posix.stat(path)
         copy = f"{self.root}/copy-{real.st_dev}-{real.st_ino}"
-        if kind_of(copy):
+        if file_type(copy):
             return copy
         draft = self._new_name()
         with io.FileIO(path if keep else os.devnull) as source, open(draft, "xb") as target:
@@ -189,7 +189,7 @@ def failure(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-def kind_of(path: str) -> int | None:
+def file_type(path: str) -> int | None:
     """The type of the file at `path` itself, such as `stat.S_IFDIR`, or None if there is none."""
     try:
         return stat.S_IFMT(posix.lstat(path).st_mode)

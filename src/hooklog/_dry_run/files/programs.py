@@ -5,8 +5,8 @@ import os
 import re
 from typing import Any
 
-from hooklog._dry_run.files.overlay import Overlay, kind_of
-from hooklog._dry_run.patching import Function, wrap
+from hooklog._dry_run.files.overlay import Overlay, file_type
+from hooklog._dry_run.patching import Function, intercept
 
 _GIT_READS = re.compile(r"(\S*/)?git (describe|diff|log|rev-parse|show|status)( [^;&|>`$\n]*)?")
 
@@ -20,12 +20,12 @@ def python_path(root: str, value: Any) -> str:
 def patch_os(overlay: Overlay, module: Any) -> None:
     """Keep our folder on PYTHONPATH when the script sets it, or ranks would escape the dry run."""
 
-    @wrap(module, "putenv")
+    @intercept(module, "putenv")
     def putenv(original: Function, name: Any, value: Any) -> None:
         is_path = os.fsdecode(name) == "PYTHONPATH"
         original(name, python_path(overlay.root, value) if is_path else value)
 
-    @wrap(module, "unsetenv")
+    @intercept(module, "unsetenv")
     def unsetenv(original: Function, name: Any) -> None:
         original(name)
         if os.fsdecode(name) == "PYTHONPATH":
@@ -35,7 +35,7 @@ def patch_os(overlay: Overlay, module: Any) -> None:
 def patch_subprocess(overlay: Overlay, module: Any) -> None:
     """Redirect the `cwd` of each child, and keep our folder on the PYTHONPATH of its `env`."""
 
-    @wrap(module.Popen, "__init__")
+    @intercept(module.Popen, "__init__")
     def start(original: Function, /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         given = call.arguments
@@ -44,7 +44,7 @@ def patch_subprocess(overlay: Overlay, module: Any) -> None:
         if overlay.owns(place.path) and _GIT_READS.fullmatch(" ".join(map(str, words))):
             # Git looks upwards for its repository, which is not above the dry run's folders.
             given["cwd"] = overlay.as_seen(place.path)
-            while not kind_of(given["cwd"]):
+            while not file_type(given["cwd"]):
                 given["cwd"] = os.path.dirname(given["cwd"])
         elif place.moved:
             given["cwd"] = place.path

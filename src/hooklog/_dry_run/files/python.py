@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial, update_wrapper
 from typing import Any
 
-from hooklog._dry_run.files.overlay import Overlay, Place, failure, kind_of, path_of
+from hooklog._dry_run.files.overlay import Destination, Overlay, failure, file_type, path_of
 from hooklog._dry_run.patching import Function
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -117,7 +117,7 @@ class _Files:
         if not flags & _WRITES:
             return self.read(original, path, flags, mode, follow=follow, dir_fd=dir_fd)
         place = self.find(path, dir_fd, follow=follow)
-        if kind_of(place.path) == stat.S_IFREG:
+        if file_type(place.path) == stat.S_IFREG:
             if flags & os.O_EXCL:
                 raise failure(errno.EEXIST)
             if flags & _WRITES != os.O_CREAT and not posix.access(place.path, os.W_OK):
@@ -163,9 +163,9 @@ class _Files:
         # A stub is a link whatever it stands for, so the system cannot check these.
         if self.overlay.as_seen(target.path).startswith(f"{self.overlay.as_seen(source.path)}/"):
             raise failure(errno.EINVAL)
-        if is_folder and kind_of(target.path):
+        if is_folder and file_type(target.path):
             os.rmdir(dst, dir_fd=options.get("dst_dir_fd"))
-        elif kind_of(target.path) == stat.S_IFDIR:
+        elif file_type(target.path) == stat.S_IFDIR:
             raise failure(errno.EISDIR)
         original(self.overlay.entry(source), self.overlay.entry(target))
         self.overlay.note_removal()
@@ -196,12 +196,12 @@ class _Files:
 
     def _new_entry(self, path: Any, dir_fd: int | None) -> str:
         place = self.find(path, dir_fd, follow=False)
-        if kind_of(place.path):
+        if file_type(place.path):
             raise failure(errno.EEXIST)
         return self.overlay.entry(place)
 
 
-def _is_folder(place: Place) -> bool:
+def _is_folder(place: Destination) -> bool:
     """Whether `place` is a folder. Raises if there is nothing."""
     return stat.S_ISDIR(posix.lstat(place.path).st_mode)
 

@@ -3,15 +3,15 @@
 import os
 from pathlib import Path
 
-from hooklog._core.document import SUFFIXES, read_document
 from hooklog._core.errors import RuleError
-from hooklog._core.fileformat import RuleFile, extend_loop, key_prefix, parse_file
 from hooklog._core.rule import Rule, normal_name
+from hooklog._core.rule_files.document import SUFFIXES, read_document
+from hooklog._core.rule_files.schema import RuleFile, extend_loop, key_prefix, parse_file
 from hooklog._core.stage import Loop
 from hooklog._core.text import did_you_mean
 
 MAX_CHAIN = 32
-_PRESETS = Path(__file__).with_name("presets")
+_PRESETS = Path(__file__).parents[1] / "presets"
 
 
 def preset_names() -> list[str]:

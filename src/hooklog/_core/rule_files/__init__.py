@@ -1,0 +1,1 @@
+"""Rule files: `document` reads one, `schema` checks its keys, and `chain` follows `extends`."""
