@@ -15,7 +15,8 @@ read, so the order of the calls matters. An `EndEvent` calls each handler once, 
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 from hooklog import KeyConflictError, Reading, Registry, UnknownKeyError
@@ -71,6 +72,7 @@ class EventLogbook(AdapterLogbook):
         self.carrier.load(state_dict, discard=discard)
 
 
+@dataclass
 class SharedLogs:
     """Adds a logbook's values to the dictionary that handlers share, and takes them out again.
 
@@ -80,11 +82,10 @@ class SharedLogs:
         added: The logbook's entries in it.
     """
 
-    def __init__(self, book: EventLogbook, name: str, get: Callable[[], dict[str, Any]]) -> None:
-        self._book = book
-        self.name = name
-        self.get = get
-        self.added: dict[str, float] = {}
+    book: EventLogbook
+    name: str
+    get: Callable[[], dict[str, Any]]
+    added: dict[str, float] = field(default_factory=dict)
 
     def add(self, values: Mapping[str, float]) -> None:
         """Add or update the logbook's entries. A key that someone else has set is a conflict."""
@@ -92,7 +93,13 @@ class SharedLogs:
         for key, value in values.items():
             while key in logs and logs[key] is not self.added.get(key):
                 self.added.pop(key, None)
-                self._report_conflict(key)
+                name = printable(key)
+                message = (
+                    f"`{name}` is logged through hooklog, and {self.name} has a `{name}` as well.\n"
+                    "Give one of them another name."
+                )
+                error = KeyConflictError(key, "name", ("hooklog", self.name), message)
+                self.book.report(error, f"The logged one is delivered as `hooklog_{name}`.")
                 key = f"hooklog_{key}"
             logs[key] = self.added[key] = value
 
@@ -104,55 +111,35 @@ class SharedLogs:
                 del logs[key]
         self.added.clear()
 
-    def _report_conflict(self, key: str) -> None:
-        name = printable(key)
-        message = (
-            f"`{name}` is logged through hooklog, and {self.name} has a `{name}` as well.\n"
-            "Give one of them another name."
-        )
-        error = KeyConflictError(key, "name", ("hooklog", self.name), message)
-        self._book.report(error, f"The logged one is delivered as `hooklog_{name}`.")
 
-
+@dataclass
 class EndEvent(ABC, Generic[Handler]):
     """One firing of such an event. A subclass knows its framework's handlers.
 
-    Args:
-        book: The logbook.
+    Attributes:
         level: Whether a step or an epoch ends.
-        handlers: The handlers, in their order.
+        remaining: The handlers whose turn has not come yet, in their order.
         logs: The dictionary that they share.
         epoch_values: Where the adapter collects the epoch values that the logbook delivers.
-        ends_window: Whether the step ends its window, full or not.
-
-    Attributes:
-        remaining: The handlers whose turn has not come yet.
+        late_monitors: Those whose key has come after their turn in an earlier firing.
         postponed: The monitors and checkpoints that run after the delivery.
         pending: The values that this rank has logged, and the event has yet to deliver.
+        ends_window: Whether the step ends its window, full or not.
         has_delivered: Whether the delivery has begun.
     """
 
-    def __init__(
-        self,
-        book: EventLogbook,
-        level: Level,
-        handlers: Iterable[Handler],
-        logs: SharedLogs,
-        epoch_values: dict[str, float],
-        *,
-        ends_window: bool = False,
-    ) -> None:
-        self.book = book
-        self.level = level
-        self.logs = logs
-        self.remaining = iter(handlers)
-        self.postponed: list[Handler] = []
-        self.pending: dict[str, float] = {}
-        self.has_delivered = False
-        self._epoch_values = epoch_values
-        self._step_values: dict[str, float] = {}
-        self._ends_window = ends_window
-        self._loggers: list[Handler] = []
+    book: EventLogbook
+    level: Level
+    remaining: Iterator[Handler]
+    logs: SharedLogs
+    epoch_values: dict[str, float]
+    late_monitors: list[Any]
+    postponed: list[Handler] = field(default_factory=list, init=False)
+    pending: dict[str, float] = field(default_factory=dict, init=False)
+    _step_values: dict[str, float] = field(default_factory=dict, init=False)
+    _loggers: list[Handler] = field(default_factory=list, init=False)
+    ends_window = False
+    has_delivered = False
 
     @abstractmethod
     def call(self, handler: Handler) -> None:
@@ -187,7 +174,7 @@ class EndEvent(ABC, Generic[Handler]):
             if self.level == "step" and book.has_window:
                 # The others have seen the window so far. Loggers get it only once it has ended.
                 self.logs.remove_added()
-                self.logs.add(self._epoch_values | self._step_values)
+                self.logs.add(self.epoch_values | self._step_values)
         except BaseException:
             if self.level == "step" and not self.has_delivered:
                 book.end_step(book.step_number)
@@ -219,9 +206,9 @@ class EndEvent(ABC, Generic[Handler]):
     def _update_logs(self) -> None:
         self.pending = self.book.pending(self.level)
         if self.needs_other_ranks:
-            self.logs.add(self._epoch_values)
+            self.logs.add(self.epoch_values)
         else:
-            self.logs.add(self._epoch_values | self.pending)
+            self.logs.add(self.epoch_values | self.pending)
 
     def _deliver(self) -> None:
         book = self.book
@@ -233,16 +220,18 @@ class EndEvent(ABC, Generic[Handler]):
             book.flush()  # the ranks meet here once, whatever their handlers
         else:
             book.end_step(book.step_number)
-            if self._ends_window:
+            if self.ends_window:
                 book.end_window()
             self._step_values = book.last_step()
-        self.logs.add(self._epoch_values | self._step_values)
+        self.logs.add(self.epoch_values | self._step_values)
 
     def _add_advice(self, error: KeyError, handler: Handler) -> None:
         """Tell how to get a key that `handler` may have read too early. The error stays its own."""
-        key = _missing_key(error)
+        key = error.args[0] if error.args else None
+        if isinstance(error, UnknownKeyError):
+            key = error.key
         has_advice = hasattr(error, "__notes__")
-        if key is None or key in self.logs.get() or self.has_delivered or has_advice:
+        if not isinstance(key, str) or key in self.logs.get() or self.has_delivered or has_advice:
             return
         later_handlers = list(self.remaining)
         self.remaining = iter(later_handlers)
@@ -260,14 +249,6 @@ class EndEvent(ABC, Generic[Handler]):
             error.add_note(advice)
         else:
             error.args += (advice,)
-
-
-def _missing_key(error: KeyError) -> str | None:
-    if isinstance(error, UnknownKeyError):
-        return error.key
-    if error.args and isinstance(error.args[0], str):
-        return error.args[0]
-    return None
 
 
 def rename_summaries(summaries: Mapping[str, float], taken: Iterable[str]) -> dict[str, float]:

@@ -60,5 +60,4 @@ def attach(
     if registry is None:
         registry = Registry.preset("ignite" if stage == "train" else "ignite-evaluator")
     options = {"on_violation": on_violation, "sinks": sinks, "group": group, "window": window}
-    adapter = Adapter(engine, trainer, stage, registry, **options)
-    return adapter.book
+    return Adapter(engine, trainer, stage, registry, **options).book

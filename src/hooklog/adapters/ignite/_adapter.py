@@ -84,7 +84,9 @@ class Adapter:
 
     def _run(self, run: Callable[..., State], *args: Any, **kwargs: Any) -> State:
         self._is_interrupted = False
-        is_trial = _has_rate_finder(self._trainer)
+        starters = map(target_of, handlers_of(self._trainer)[Events.STARTED])
+        owners = (getattr(starter, "__self__", None) for starter in starters)
+        is_trial = any(isinstance(owner, FastaiLRFinder) for owner in owners)
         with ExitStack() as stack:
             if is_trial:
                 stack.enter_context(self.book.muted())
@@ -230,7 +232,7 @@ class Adapter:
     ) -> CompletedEvent:
         late = self._late_monitors[hook]
         return CompletedEvent(
-            self.book, level, handlers, logs, self._unwritten, self._engine, self._call, late
+            self.book, level, iter(handlers), logs, self._unwritten, late, self._engine, self._call
         )
 
     def _metrics(self) -> dict[str, Any]:
@@ -262,19 +264,17 @@ class Adapter:
         for event, handlers in handlers_of(self._engine).items():
             if event == Events.EXCEPTION_RAISED:  # which one rank may fire alone
                 continue
-            for handler in filter(self._saves_at_fixed_points, handlers):
-                event_names.append(str(getattr(event, "name", event)))
-                checkpoints[id_of(handler)] = handler
+            for handler in handlers:
+                target = target_of(handler)
+                if not isinstance(target, Checkpoint) or target.score_function is not None:
+                    continue
+                # With a score or a filter of the user's, the ranks may save at different times.
+                if not _internals.has_users_filter(handler) and saves(handler, self.book):
+                    event_names.append(str(getattr(event, "name", event)))
+                    checkpoints[id_of(handler)] = handler
         event_names.sort()
         if all(names == event_names for names in self.book.gather(event_names)):
             self._checkpoints_on_all_ranks = checkpoints
-
-    def _saves_at_fixed_points(self, handler: Handler) -> bool:
-        """Return whether `handler` saves the logbook, and no code of the user's decides when."""
-        target = target_of(handler)
-        if not isinstance(target, Checkpoint) or target.score_function is not None:
-            return False
-        return not _internals.has_users_filter(handler) and saves(handler, self.book)
 
     def _resume(self) -> None:
         """Go on from the state that the logbook has loaded, if there is one."""
@@ -354,11 +354,3 @@ class Adapter:
         summaries = rename_summaries(self._summaries, taken - self._summary_keys)
         self._summary_keys = set(summaries)
         self._epoch_logs.add(summaries)
-
-
-def _has_rate_finder(trainer: Engine) -> bool:
-    """Return whether the next run of `trainer` is the trial of a FastaiLRFinder."""
-    for handler in handlers_of(trainer)[Events.STARTED]:
-        if isinstance(getattr(target_of(handler), "__self__", None), FastaiLRFinder):
-            return True
-    return False

@@ -9,6 +9,7 @@ remaining handlers, and only then answers. In later events that monitor is postp
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -17,37 +18,22 @@ from ignite.engine import Engine
 from ignite.handlers import Checkpoint, EarlyStopping, ProgressBar, ReduceLROnPlateauScheduler
 from ignite.handlers.base_logger import BaseLogger, BaseOutputHandler
 
-from hooklog.adapters._event import EndEvent, EventLogbook, Level, SharedLogs
+from hooklog.adapters._event import EndEvent
 from hooklog.adapters.ignite._internals import Function, Handler, call, target_of
 
 _STOCK_CLASSES = {BaseOutputHandler, Checkpoint, EarlyStopping, ReduceLROnPlateauScheduler}
 
 
+@dataclass
 class CompletedEvent(EndEvent[Handler]):
     """One firing of ITERATION_COMPLETED, EPOCH_COMPLETED or COMPLETED.
 
-    Args:
-        engine: The engine that fires it.
-        call_handler: Calls any handler that is no monitor.
-        late_monitors: Those that have been postponed in an earlier firing. They always are from
-            then on: in their turn, a value that Ignite keeps from then would pass for the new one.
+    The `late_monitors` are always postponed: in their turn, a value that Ignite keeps from an
+    earlier firing would pass for the new one.
     """
 
-    def __init__(
-        self,
-        book: EventLogbook,
-        level: Level,
-        handlers: list[Handler],
-        logs: SharedLogs,
-        epoch_values: dict[str, float],
-        engine: Engine,
-        call_handler: Function,
-        late_monitors: list[object],
-    ) -> None:
-        super().__init__(book, level, handlers, logs, epoch_values)
-        self._engine = engine
-        self._call_handler = call_handler
-        self._late_monitors = late_monitors
+    engine: Engine
+    call_handler: Function  # calls any handler that is no monitor
 
     def name_of(self, handler: Handler) -> str:
         target = target_of(handler)
@@ -67,7 +53,7 @@ class CompletedEvent(EndEvent[Handler]):
                 optimizer = getattr(monitor, "optimizer", monitor)
                 if saves(handler, monitor) or saves(handler, optimizer):
                     return True
-        return target in self._late_monitors
+        return target in self.late_monitors
 
     def call(self, handler: Handler) -> None:
         target = target_of(handler)
@@ -77,9 +63,9 @@ class CompletedEvent(EndEvent[Handler]):
             with _replaced(target, score_function=score):
                 call(handler)
         elif stock_class is ReduceLROnPlateauScheduler:
-            self._read_through_view(handler, lambda _: call(handler), self._engine)
+            self._read_through_view(handler, lambda _: call(handler), self.engine)
         else:
-            self._call_handler(handler)
+            self.call_handler(handler)
 
     def _read_through_view(self, monitor: Handler, read: Function, engine: Engine) -> Any:
         """Return `read(engine)`. If it looks up a missing key, the remaining handlers run first."""
@@ -92,7 +78,7 @@ class CompletedEvent(EndEvent[Handler]):
             state.metrics = metrics
             if self.has_delivered:
                 return
-            self._late_monitors.append(target)
+            self.late_monitors.append(target)
             self.postponed.append(monitor)  # only meanwhile, for a Checkpoint that saves it
             try:
                 self.call_remaining_and_deliver()

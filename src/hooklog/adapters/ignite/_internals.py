@@ -56,8 +56,7 @@ def id_of(handler: Handler) -> int:
 
 def target_of(handler: Handler) -> Any:
     """Return what was attached, without the wrappers of Ignite's filters and profiler."""
-    function: Any
-    function, _, _ = handler
+    function: Any = handler[0]
     while _is_ignites_wrapper(function):
         function = function.__wrapped__
     return function

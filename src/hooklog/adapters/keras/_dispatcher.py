@@ -6,7 +6,7 @@ goes through the fit's own. What outlasts one run, such as the logbook, is in `R
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 
 import keras
@@ -63,7 +63,12 @@ class Runs:
         """Return a context for a call of a model's `method`, which cleans up after an exception."""
         outer_epochs = 0 if method == "fit" else self.book.depth
         if method == "fit":
-            self.validates = _will_validate(arguments)
+            has_data = arguments.get("validation_data") is not None
+            if has_data or arguments.get("validation_split"):
+                due = keras.tree.flatten(arguments.get("validation_freq", 1))
+                self.validates = any(epoch <= arguments.get("epochs", 1) for epoch in due)
+            else:
+                self.validates = False
         elif method == "evaluate":
             self.book.tell_of_repeats(arguments.get("x"))
         try:
@@ -103,7 +108,8 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._cached_model = self.model  # each use of that property copies the state out of JAX
         self._backup = Backup(runs.book, callbacks)
         self._monitors = MonitorCheck(runs.book, [], model, validates=True)  # until a fit begins
-        self._late_monitors: list[Callback] = []
+        late_monitors: list[Callback] = []
+        self._new_event = partial(EndHook, runs.book, callbacks, late_monitors)
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -150,8 +156,8 @@ class Dispatcher(Callback):  # type: ignore[misc]
             # With steps_per_execution, the last call of an epoch counts batches that do not exist.
             done = min(done, epoch_length)
         self._book.move_to(step=self._backup.epoch_start + done)
-        is_last = done == epoch_length
-        event = self._new_event("on_train_batch_end", (batch,), logs, {}, ends_window=is_last)
+        event = self._new_event("on_train_batch_end", (batch,), logs, {})
+        event.ends_window = done == epoch_length
         is_repeated = done <= self._backup.steps_delivered
         muting = self._book.without_sinks() if is_repeated else nullcontext()
         try:
@@ -230,24 +236,12 @@ class Dispatcher(Callback):  # type: ignore[misc]
     def _begin_batch(self, begin_hook: str, step_hook: str, batch: int, logs: Logs) -> None:
         if listeners(self.callbacks, begin_hook):
             self._call(begin_hook, batch, logs=logs)
-        if _is_traced(self._cached_model):
-            step_hook = "traced_step"
+        model = self._cached_model
+        backend = keras.backend.backend()
+        builds_graph = backend == "tensorflow" or (backend == "jax" and model.jit_compile)
+        if builds_graph and not model.run_eagerly:
+            step_hook = "traced_step"  # it runs once, and not for each batch
         self._runs.step_hook.enter_context(self._hook(step_hook))
-
-    def _new_event(
-        self,
-        hook: str,
-        args: tuple[int, ...],
-        logs: Logs,
-        epoch_values: dict[str, float],
-        *,
-        ends_window: bool = False,
-    ) -> EndHook:
-        book = self._book
-        late = self._late_monitors
-        return EndHook(
-            book, self.callbacks, hook, args, logs, epoch_values, late, ends_window=ends_window
-        )
 
     def _run(self, event: EndHook) -> None:
         if event.level == "epoch":
@@ -262,19 +256,3 @@ class Dispatcher(Callback):  # type: ignore[misc]
     on_predict_end = partialmethod(_call, "on_predict_end")
     on_batch_begin = partialmethod(_call, "on_batch_begin")
     on_batch_end = partialmethod(_call, "on_batch_end")
-
-
-def _is_traced(model: keras.Model) -> bool:
-    """Return whether the model's steps run once, to build a graph, and not for each batch."""
-    if model.run_eagerly:
-        return False
-    backend = keras.backend.backend()
-    return backend == "tensorflow" or (backend == "jax" and bool(model.jit_compile))
-
-
-def _will_validate(arguments: Mapping[str, Any]) -> bool:
-    """Return whether a `fit` with these arguments validates in any epoch."""
-    if arguments.get("validation_data") is None and not arguments.get("validation_split"):
-        return False
-    validation_epochs = keras.tree.flatten(arguments.get("validation_freq", 1))
-    return any(epoch <= arguments.get("epochs", 1) for epoch in validation_epochs)

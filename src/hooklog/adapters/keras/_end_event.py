@@ -42,7 +42,6 @@ class EndHook(EndEvent[Callback]):
     Args:
         hook: Its name.
         args: What the callbacks get before `logs`: the batch's or epoch's number, if any.
-        late_monitors: Those whose key has come after their turn in an earlier call.
 
     Attributes:
         called: The callbacks that have run.
@@ -52,22 +51,19 @@ class EndHook(EndEvent[Callback]):
         self,
         book: EventLogbook,
         callbacks: list[Callback],
+        late_monitors: list[Callback],
         hook: str,
         args: tuple[int, ...],
         logs: Logs,
         epoch_values: dict[str, float],
-        late_monitors: list[Callback],
-        *,
-        ends_window: bool = False,
     ) -> None:
         level: Level = "step" if "batch" in hook else "epoch"
         shared = SharedLogs(book, f"the `logs` of `{hook}`", lambda: logs)
-        handlers = listeners(callbacks, hook)
-        super().__init__(book, level, handlers, shared, epoch_values, ends_window=ends_window)
+        handlers = iter(listeners(callbacks, hook))
+        super().__init__(book, level, handlers, shared, epoch_values, late_monitors)
         self.hook = hook
         self.called: list[Callback] = []
         self._args = args
-        self._late_monitors = late_monitors
         self._ran_without_key: list[Watch] = []
 
     def run(self) -> None:
@@ -75,10 +71,15 @@ class EndHook(EndEvent[Callback]):
         try:
             super().run()
         finally:
-            self._epoch_values.clear()
+            self.epoch_values.clear()
         for watch in self._ran_without_key:
             if watch.key in self.logs.get():
-                self._report_too_early(watch)
+                fix = f"List {watch.watcher} after the callback that logs it."
+                if self.needs_other_ranks and watch.key in self.logs.added:
+                    fix += f" {FLUSH_FIRST}"
+                too_early = Obstacle("but it runs before that key is there", fix)
+                for fault in judge_monitor(watch, [Logged(watch.key, obstacle=too_early)]).faults:
+                    self.book.report(fault, "The run goes on.")
 
     def name_of(self, handler: Callback) -> str:
         if isinstance(handler, stock.LambdaCallback):
@@ -124,21 +125,13 @@ class EndHook(EndEvent[Callback]):
     def _logs_for_postponed(self, monitor: Callback) -> Logs:
         # A copy, or a ReduceLROnPlateau would overwrite a later callback's `learning_rate`.
         logs = dict(self.logs.get())
-        if monitor not in self._late_monitors:
+        if monitor not in self.late_monitors:
             if getattr(monitor, "monitor", None) in logs:
-                self._late_monitors.append(monitor)
+                self.late_monitors.append(monitor)
         elif getattr(monitor, "save_best_only", False) and monitor.best is not None:
             # Without its key it would overwrite the best file. NaN is no improvement.
             logs.setdefault(monitor.monitor, math.nan)
         return logs
-
-    def _report_too_early(self, watch: Watch) -> None:
-        fix = f"List {watch.watcher} after the callback that logs it."
-        if self.needs_other_ranks and watch.key in self.logs.added:
-            fix += f" {FLUSH_FIRST}"
-        logged = Logged(watch.key, obstacle=Obstacle("but it runs before that key is there", fix))
-        for fault in judge_monitor(watch, [logged]).faults:
-            self.book.report(fault, "The run goes on.")
 
     def _is_stock(self, callback: Callback, kind: type | tuple[type, ...]) -> bool:
         """Return whether `callback` is of `kind`, and runs no code of the user's in this hook."""

@@ -93,7 +93,10 @@ class MonitorCheck:
         """Note a batch's keys. Where all code is Keras's, the first batch shows all there are."""
         is_first = not self._seen_keys["step"]
         self._seen_keys["step"].update(logs)
-        if is_first and self._unjudged and self._runs_only_keras():
+        if not is_first or not self._unjudged or self._has_schedule:
+            return
+        has_logged = self._book.declared("train", "epoch")
+        if not has_logged and self._only_keras_fills_logs and has_stock_parts(self._model):
             self._seen_keys["epoch"].update(logs)
             if self._validates:
                 self._seen_keys["epoch"].update(f"val_{key}" for key in logs)
@@ -120,12 +123,6 @@ class MonitorCheck:
         for watch, first_epoch in list(self._unjudged.items()):
             if self._seen_epochs >= {0, first_epoch}:
                 self._judge(watch)
-
-    def _runs_only_keras(self) -> bool:
-        has_logged = bool(self._book.declared("train", "epoch"))
-        if has_logged or self._has_schedule:
-            return False
-        return self._only_keras_fills_logs and has_stock_parts(self._model)
 
     def _judge(self, watch: Watch, *logged: Logged) -> None:
         """Report the faults of `watch`, given the keys that have been seen and those `logged`."""

@@ -27,7 +27,6 @@ from hooklog.adapters.transformers._monitor import BestMetric
 from hooklog.adapters.transformers._rows import Rows, is_row_due
 from hooklog.integration import AdapterLogbook
 
-_PACKAGES = ("transformers", "accelerate", "torch")
 _ENDLESS_WINDOW = sys.maxsize
 
 
@@ -40,7 +39,7 @@ class Bridge:
         self.book = book = AdapterLogbook(
             self._preset,
             publish=self._publish,
-            packages=_PACKAGES,
+            packages=["transformers", "accelerate", "torch"],
             stages={},  # steps and epochs end by hand: the Trainer has events for both
             window=_ENDLESS_WINDOW,
         )
@@ -99,7 +98,7 @@ class Bridge:
         finally:
             self._is_training = False
             self._state_before_training = None
-            self._checkpoints.leave_step()
+            self._checkpoints.step_on_resume = "open"
             book = self.book
             if not book.depth and (book.pending("step") or book.pending("epoch")):
                 book.begin_epoch()  # to deliver what was logged outside any epoch
@@ -159,8 +158,7 @@ class Bridge:
         finally:
             trainer.compute_metrics = compute_metrics
         if is_direct:
-            metrics = {} if output.metrics is None else output.metrics
-            self._rows.add_to_metrics(metrics)
+            self._rows.add_to_metrics({} if output.metrics is None else output.metrics)
         return output
 
     # The callbacks' events.
@@ -183,10 +181,10 @@ class Bridge:
                 self.book.move_to(step=state.global_step + 1)
                 firing.fire_in_batch()
             case "on_step_end":
-                self._checkpoints.end_step()
+                self._checkpoints.step_on_resume = "over"
                 firing.fire_in_batch()
                 self.book.end_step(state.global_step)
-                self._checkpoints.leave_step()
+                self._checkpoints.step_on_resume = "open"
                 if is_row_due(trainer):
                     self._rows.end_window()
             case _ if event in BATCH_EVENTS:
@@ -235,7 +233,7 @@ class Bridge:
             )
         self._is_training = True
         self._has_delivered = False
-        self._checkpoints.leave_step()
+        self._checkpoints.step_on_resume = "open"
         self._rows.begin_run()
         saved_records = self._checkpoints.resume()
         self._epoch = self._next_epoch = int(self._checkpoints.epochs_done())
@@ -260,7 +258,7 @@ class Bridge:
         if is_cut_short:  # a run that resumes from here fires this event again, at the real end
             self._checkpoints.begin_step()
         event.fire_in_hook()
-        self._checkpoints.leave_step()
+        self._checkpoints.step_on_resume = "open"
         if is_row_due(self._trainer):
             self._rows.end_window()
         self.book.end_epoch(keep_step=True)

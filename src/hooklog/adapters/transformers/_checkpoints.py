@@ -24,6 +24,8 @@ class Checkpoints:
     Attributes:
         carrier: Saves and loads the logbook's state.
         resumes_from: What the run under way was given as `resume_from_checkpoint`.
+        step_on_resume: What a resume would do with the step, if a callback saved now. It is "over"
+            once the Trainer has counted it, until the logbook ends it, and "open" between steps.
     """
 
     def __init__(self, trainer: Any, book: AdapterLogbook) -> None:
@@ -33,25 +35,16 @@ class Checkpoints:
         self.resumes_from: str | None = None
         self._loaded_entry: Any = None
         self._steps_in_epoch: int | None = None
-        # A callback may save at any moment. This is what a resume from now would do with the step.
-        self._step_on_resume: Literal["open", "over", "repeated"] = "open"
+        self.step_on_resume: Literal["open", "over", "repeated"] = "open"
         wrap(trainer, "set_initial_training_values", self._note_steps_in_epoch)
         wrap(trainer, "_save_checkpoint", self._save)
         wrap(trainer, "_load_callback_state", self._take_entry)
 
     def begin_step(self) -> None:
         """Note that a resumed run would repeat all from here on, or from an earlier such call."""
-        if self._step_on_resume == "open":
+        if self.step_on_resume == "open":
             self.carrier.mark()
-            self._step_on_resume = "repeated"
-
-    def end_step(self) -> None:
-        """Note that the Trainer has counted the step, though the logbook has yet to end it."""
-        self._step_on_resume = "over"
-
-    def leave_step(self) -> None:
-        """Note that no step is under way."""
-        self._step_on_resume = "open"
+            self.step_on_resume = "repeated"
 
     def epochs_done(self) -> float:
         """Return where the Trainer begins. A new number of ranks can change the saved epoch."""
@@ -119,10 +112,10 @@ class Checkpoints:
         trainer = self._trainer
         is_between_epochs = float(trainer.state.epoch or 0).is_integer()
         epoch_row_is_due = trainer.args.logging_strategy == "epoch" and is_between_epochs
-        step_row_is_due = self._step_on_resume == "over" and is_row_due(trainer)
+        step_row_is_due = self.step_on_resume == "over" and is_row_due(trainer)
         state = self.carrier.save(
             sync=trainer.is_in_train,  # all ranks are here: the method has a collective of its own
-            step=self._step_on_resume,
+            step=self.step_on_resume,
             notes={
                 "row_was_due": epoch_row_is_due or step_row_is_due,
                 "before_on_save": self._book.validator.current is None,  # no callback is saving
