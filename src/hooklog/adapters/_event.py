@@ -200,8 +200,20 @@ class EndEvent(ABC, Generic[Handler]):
             except KeyError as error:
                 self._add_advice(error, handler)
                 raise
-        if not self.has_delivered:
-            self._deliver()
+        if self.has_delivered:
+            return
+        if self.postponed and self.level == "step" and self.book.has_window:
+            self._update_logs()  # a step in the middle of a window delivers nothing
+        self.has_delivered = True
+        self.pending = {}
+        if self.level == "epoch":
+            self.book.flush()  # the ranks meet here once, whatever their handlers
+        else:
+            self.book.end_step(self.book.step_number)
+            if self.ends_window:
+                self.book.end_window()
+            self._step_values = self.book.last_step()
+        self.logs.add(self.epoch_values | self._step_values)
 
     def _update_logs(self) -> None:
         self.pending = self.book.pending(self.level)
@@ -209,21 +221,6 @@ class EndEvent(ABC, Generic[Handler]):
             self.logs.add(self.epoch_values)
         else:
             self.logs.add(self.epoch_values | self.pending)
-
-    def _deliver(self) -> None:
-        book = self.book
-        if self.postponed and self.level == "step" and book.has_window:
-            self._update_logs()  # a step in the middle of a window delivers nothing
-        self.has_delivered = True
-        self.pending = {}
-        if self.level == "epoch":
-            book.flush()  # the ranks meet here once, whatever their handlers
-        else:
-            book.end_step(book.step_number)
-            if self.ends_window:
-                book.end_window()
-            self._step_values = book.last_step()
-        self.logs.add(self.epoch_values | self._step_values)
 
     def _add_advice(self, error: KeyError, handler: Handler) -> None:
         """Tell how to get a key that `handler` may have read too early. The error stays its own."""

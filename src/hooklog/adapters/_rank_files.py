@@ -44,8 +44,7 @@ def read_for_rank(folder: str | Path, accelerator: Any, book: AdapterLogbook) ->
     if not paths[0].stem.endswith(f"_of_{len(paths)}"):  # a rank did not save, and loading warns
         return read(paths[0])
     files = [read(path) for path in paths]
-    merged = book.merge_states([saved.logbook for saved in files])
-    return files[0]._replace(logbook=merged)
+    return files[0]._replace(logbook=book.merge_states([saved.logbook for saved in files]))
 
 
 def read(path: Path) -> Saved:

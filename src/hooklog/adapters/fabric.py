@@ -78,8 +78,7 @@ class _FabricLogbook(LoopLogbook):
     """Delivers to the loggers of one Fabric."""
 
     def __init__(self, fabric: Any, rules: Registry, **options: Any) -> None:
-        packages = (*_PACKAGES, "pytorch_lightning", "torch")
-        super().__init__(rules, packages=packages, **options)
+        super().__init__(rules, packages=[*_PACKAGES, "pytorch_lightning", "torch"], **options)
         self._fabric = fabric
         self._names = SeriesNames(reserved=["step"])  # CSVLogger's own column
         self._has_published = False

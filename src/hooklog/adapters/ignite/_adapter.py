@@ -246,13 +246,12 @@ class Adapter:
 
     def _call(self, handler: Handler, /, *args: Any, **kwargs: Any) -> None:
         """Call `handler`. If it is a Checkpoint of all ranks, it saves the values of all."""
-        book = self.book
-        before = book.all_ranks_save
-        book.all_ranks_save = id_of(handler) in self._checkpoints_on_all_ranks
+        before = self.book.all_ranks_save
+        self.book.all_ranks_save = id_of(handler) in self._checkpoints_on_all_ranks
         try:
             _internals.call(handler, *args, **kwargs)
         finally:
-            book.all_ranks_save = before
+            self.book.all_ranks_save = before
 
     def _compare_checkpoints(self) -> None:
         """Find out whether saving may wait for all ranks. Some attach a Checkpoint on one only."""

@@ -22,18 +22,15 @@ def add_columns(logger: CSVLogger, keys: Set[str], book: AdapterLogbook) -> None
     if isinstance(logger.csv_file, io.TextIOBase) and os.path.isfile(logger.filename):
         with open(logger.filename, newline="") as file:
             rows = list(filter(None, csv.reader(file, delimiter=logger.sep)))
-    if rows and rows[0][0] == "epoch":
-        _widen(logger, rows, sorted(keys - set(rows[0])))
-    elif logger.keys is not None:
-        names = printable(", ".join(sorted(missing)))
-        book.warn(
-            f"CSVLogger has no column for `{names}`, and its file cannot be rewritten.\n"
-            "Log the key from the first epoch on, or write to a new file on a local disk."
-        )
-
-
-def _widen(logger: CSVLogger, rows: list[list[str]], added: list[str]) -> None:
-    """Rewrite the file with the columns `added`, and point `logger` at the new header."""
+    if not rows or rows[0][0] != "epoch":
+        if logger.keys is not None:
+            names = printable(", ".join(sorted(missing)))
+            book.warn(
+                f"CSVLogger has no column for `{names}`, and its file cannot be rewritten.\n"
+                "Log the key from the first epoch on, or write to a new file on a local disk."
+            )
+        return
+    added = sorted(keys - set(rows[0]))
     header = rows[0] + added
     if added:
         path = os.path.realpath(logger.filename)

@@ -108,8 +108,7 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._cached_model = self.model  # each use of that property copies the state out of JAX
         self._backup = Backup(runs.book, callbacks)
         self._monitors = MonitorCheck(runs.book, [], model, validates=True)  # until a fit begins
-        late_monitors: list[Callback] = []
-        self._new_event = partial(EndHook, runs.book, callbacks, late_monitors)
+        self._new_event = partial(EndHook, runs.book, callbacks, late_monitors=[])
 
     def set_model(self, model: keras.Model) -> None:
         super().set_model(model)
@@ -139,7 +138,6 @@ class Dispatcher(Callback):  # type: ignore[misc]
         self._follow_optimizer()  # only now, since a backup may have restored it
         runs.fit = self
         self._monitors = MonitorCheck(book, self.callbacks, self.model, validates=runs.validates)
-        self._monitors.before_fit()
 
     def on_epoch_begin(self, epoch: int, logs: Logs) -> None:
         self._backup.epoch_start = self._book.step_number

@@ -10,7 +10,7 @@ from hooklog.adapters._event import FLUSH_FIRST, EndEvent, EventLogbook, Level, 
 from hooklog.adapters.keras._csv import add_columns
 from hooklog.adapters.keras._internals import is_stock
 from hooklog.adapters.keras._monitors import keys_needed, watch_of
-from hooklog.integration import Logged, Obstacle, Watch, judge_monitor
+from hooklog.integration import MonitorError, Watch
 
 Logs = dict[str, Any]
 _LOGGERS = (
@@ -51,11 +51,11 @@ class EndHook(EndEvent[Callback]):
         self,
         book: EventLogbook,
         callbacks: list[Callback],
-        late_monitors: list[Callback],
         hook: str,
         args: tuple[int, ...],
         logs: Logs,
         epoch_values: dict[str, float],
+        late_monitors: list[Callback],
     ) -> None:
         level: Level = "step" if "batch" in hook else "epoch"
         shared = SharedLogs(book, f"the `logs` of `{hook}`", lambda: logs)
@@ -77,9 +77,9 @@ class EndHook(EndEvent[Callback]):
                 fix = f"List {watch.watcher} after the callback that logs it."
                 if self.needs_other_ranks and watch.key in self.logs.added:
                     fix += f" {FLUSH_FIRST}"
-                too_early = Obstacle("but it runs before that key is there", fix)
-                for fault in judge_monitor(watch, [Logged(watch.key, obstacle=too_early)]).faults:
-                    self.book.report(fault, "The run goes on.")
+                why = "but it runs before that key is there"
+                error = MonitorError(watch.watcher, watch.key, (), why, fix)
+                self.book.report(error, "The run goes on.")
 
     def name_of(self, handler: Callback) -> str:
         if isinstance(handler, stock.LambdaCallback):

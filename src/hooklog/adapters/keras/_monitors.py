@@ -76,15 +76,13 @@ class MonitorCheck:
         self._has_schedule = any(
             isinstance(callback, stock.LearningRateScheduler) for callback in callbacks
         )
-
-    def before_fit(self) -> None:
-        """Report opposite modes, and the validation keys that no validation will provide."""
+        # Opposite modes show at once, and so do the keys that no validation will provide.
         watches = list(self._unjudged)
         for watch in watches:
             for fault in judge_monitor(watch, [Logged(watch.key)], watches).faults:
-                self._book.warn(str(fault))
+                book.warn(str(fault))
             if self._only_keras_fills_logs and watch.key.startswith("val_"):
-                if not self._validates:
+                if not validates:
                     self._judge(watch)
                 elif watch.level == "step":
                     self._judge(watch, Logged(watch.key, level="epoch"))

@@ -23,7 +23,7 @@ from hooklog.adapters._padding import tell_of_repeats
 from hooklog.adapters._patching import Method, in_hook, wrap
 from hooklog.adapters.transformers._checkpoints import Checkpoints
 from hooklog.adapters.transformers._events import BATCH_EVENTS, Event
-from hooklog.adapters.transformers._monitor import BestMetric
+from hooklog.adapters.transformers._monitor import BestMetric, is_stopper
 from hooklog.adapters.transformers._rows import Rows, is_row_due
 from hooklog.integration import AdapterLogbook
 
@@ -192,9 +192,22 @@ class Bridge:
             case "on_train_begin":
                 self._on_train_begin(firing)
             case "on_epoch_begin":
-                self._on_epoch_begin(firing)
+                self._epoch = self._next_epoch
+                self._next_epoch += 1
+                self.book.begin_epoch()
+                self._follow_trainer()
+                self._checkpoints.begin_step()
+                with self.book.hook(event), self._checkpoints.carrier.counted_once(event):
+                    firing.fire()
             case "on_epoch_end":
-                self._on_epoch_end(firing)
+                # A run that resumes from an epoch that was cut short fires this event again.
+                if trainer.state.epoch % 1 != 0:
+                    self._checkpoints.begin_step()
+                firing.fire_in_hook()
+                self._checkpoints.step_on_resume = "open"
+                if is_row_due(trainer):
+                    self._rows.end_window()
+                self.book.end_epoch(keep_step=True)
             case "on_log":
                 self._rows.add_to_row(kwargs["logs"])
                 firing.fire_in_hook()
@@ -244,25 +257,6 @@ class Bridge:
         self._rows.release()
         self._best.check_before_training()
 
-    def _on_epoch_begin(self, event: Event) -> None:
-        self._epoch = self._next_epoch
-        self._next_epoch += 1
-        self.book.begin_epoch()
-        self._follow_trainer()
-        self._checkpoints.begin_step()
-        with self.book.hook(event.name), self._checkpoints.carrier.counted_once(event.name):
-            event.fire()
-
-    def _on_epoch_end(self, event: Event) -> None:
-        is_cut_short = self._trainer.state.epoch % 1 != 0
-        if is_cut_short:  # a run that resumes from here fires this event again, at the real end
-            self._checkpoints.begin_step()
-        event.fire_in_hook()
-        self._checkpoints.step_on_resume = "open"
-        if is_row_due(self._trainer):
-            self._rows.end_window()
-        self.book.end_epoch(keep_step=True)
-
     def _on_metrics(self, event: Event) -> None:
         """Call the callbacks one by one, so that each finds what was logged before it."""
         book = self.book
@@ -279,8 +273,8 @@ class Bridge:
                 pending = None if book.distributed else book.pending("epoch")
                 self._rows.add_to_metrics(metrics, pending)
                 self._best.take_from_training(metrics, prefix)
-                if self._best.must_postpone(callback, metrics):
-                    postponed.append(callback)
+                if is_stopper(callback) and self._best.key not in metrics:
+                    postponed.append(callback)  # a later callback may still log its key
                     continue
                 try:
                     event.fire([callback])

@@ -62,16 +62,14 @@ class Checkpoints:
         if entry is None:
             return []
         self._loaded_entry = None
-        book = self._book
         notes = self.carrier.load(entry, discard=True)
         records = [] if notes else self._read_old_files(entry)
         if notes.get("row_was_due"):  # the run that saved it has written that row
-            with book.without_sinks():
-                book.end_window()
+            with self._book.without_sinks():
+                self._book.end_window()
         epoch, fraction = divmod(self.epochs_done(), 1)
-        continues_epoch = (
-            fraction > 0 and epoch == book.epoch_number and not self._trainer.args.ignore_data_skip
-        )
+        is_in_mid_epoch = fraction > 0 and epoch == self._book.epoch_number
+        continues_epoch = is_in_mid_epoch and not self._trainer.args.ignore_data_skip
         skipped = []
         repeated = ["on_train_begin"]
         if continues_epoch:

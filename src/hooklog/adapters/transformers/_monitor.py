@@ -7,10 +7,9 @@ from transformers import EarlyStoppingCallback, TrainerCallback
 from transformers.trainer_utils import default_compute_objective
 
 from hooklog.adapters.transformers._rows import Rows
-from hooklog.integration import AdapterLogbook, Logged, MonitorError, Obstacle, Watch, judge_monitor
+from hooklog.integration import AdapterLogbook, MonitorError
 
 _SETTING = "metric_for_best_model"
-_LOG_IT = "Monitor a key that is logged, or log this one."
 
 
 class BestMetric:
@@ -41,7 +40,7 @@ class BestMetric:
             return
         if self.key is None and scheduler in ("ReduceLROnPlateau", "GreedyLR"):
             fix = 'Set it in TrainingArguments, for example to "loss".'
-            error = _fault(scheduler, _SETTING, (), Obstacle("which is not set", fix))
+            error = MonitorError(scheduler, _SETTING, (), "which is not set", fix)
             self._book.report(error, "The Trainer will fail at its first evaluation.")
         # The usual slip, and the default. Any other key may be one that the user's code adds.
         elif self.key == "eval_loss" and isinstance(trainer.eval_dataset, dict):
@@ -64,10 +63,6 @@ class BestMetric:
                 if name in values:
                     metrics.setdefault(key, values[name])
 
-    def must_postpone(self, callback: TrainerCallback, metrics: dict[str, float]) -> bool:
-        """Return whether this is early stopping, whose key a later callback may still log."""
-        return _is_stopper(callback) and self.key not in metrics
-
     def end_evaluation(self, metrics: dict[str, float], prefix: str) -> None:
         """Complete what `evaluate` returns, and report a key that is missing or came too late."""
         trainer = self._trainer
@@ -78,11 +73,19 @@ class BestMetric:
         self._last_keys = [*metrics, *self._rows.training_values()]
         if key is None or not trainer.is_in_train or prefix != "eval":
             return
-        if key in metrics:
-            self._check_stopper(key, is_logged=key not in trainers_keys)
-        elif trainer.args.eval_on_start and trainer.state.global_step == 0:
-            # The Trainer decides nothing on this evaluation, and later ones may have the key.
-            self._book.warn(str(self._missing_key_error(key, metrics, "before training")))
+        if key not in metrics:
+            if trainer.args.eval_on_start and trainer.state.global_step == 0:
+                # The Trainer decides nothing on this evaluation, and later ones may have the key.
+                self._book.warn(str(self._missing_key_error(key, metrics, "before training")))
+        elif not self.stoppers_saw_key and any(map(is_stopper, trainer.callback_handler.callbacks)):
+            why = "which reaches the metrics only after `on_evaluate`, where it decides"
+            fix = "Log it in that hook or earlier."
+            error = MonitorError("EarlyStoppingCallback", key, (), why, fix)
+            outcome = "It will never stop the training."
+            if key in trainers_keys:  # this run would go on without hooklog, so it must with it
+                self._book.warn(f"{error}\n{outcome}")
+            else:
+                self._book.report(error, outcome)
 
     def explain_missing_key(self, error: KeyError) -> None:
         """If `error` is the Trainer's complaint that the key is missing, raise a clearer one."""
@@ -110,29 +113,13 @@ class BestMetric:
             prefixes = tuple(f"eval_{name}_" for name in self._trainer.eval_dataset)
             if prefixes and not key.startswith(prefixes):
                 why = f"but named evaluation sets begin every key with {' or '.join(prefixes)}"
-        return _fault(_SETTING, key, known, Obstacle(why, _LOG_IT))
-
-    def _check_stopper(self, key: str, *, is_logged: bool) -> None:
-        callbacks = self._trainer.callback_handler.callbacks
-        if self.stoppers_saw_key or not any(map(_is_stopper, callbacks)):
-            return
-        why = "which reaches the metrics only after `on_evaluate`, where it decides"
-        fix = "Log it in that hook or earlier."
-        error = _fault("EarlyStoppingCallback", key, (), Obstacle(why, fix))
-        outcome = "It will never stop the training."
-        if is_logged:
-            self._book.report(error, outcome)
-        else:  # this run would go on without hooklog, so it must go on with it
-            self._book.warn(f"{error}\n{outcome}")
-
-
-def _fault(watcher: str, key: str, known: Iterable[str], obstacle: Obstacle) -> MonitorError:
-    return judge_monitor(Watch(watcher, key), map(Logged, known), absent=obstacle).faults[0]
+        return MonitorError(_SETTING, key, known, why)
 
 
 def _with_prefix(prefix: str, key: str) -> str:
     return key if key.startswith(f"{prefix}_") else f"{prefix}_{key}"
 
 
-def _is_stopper(callback: TrainerCallback) -> bool:
+def is_stopper(callback: TrainerCallback) -> bool:
+    """Return whether `callback` decides as Transformers' own early stopping does."""
     return getattr(type(callback), "on_evaluate", None) is EarlyStoppingCallback.on_evaluate

@@ -177,11 +177,10 @@ class Rows:
             is_renamed = name.count(_MARKER) > key.count(_MARKER)
             if is_renamed and name not in self._written:
                 taken = name.replace(_MARKER, "", 1)
-                problem = (
-                    f"The Trainer's log has a key `{taken}` already, "
-                    f"so your `{key}` is written as `{name}`."
+                self._book.warn(
+                    f"The Trainer's log has a key `{printable(taken)}` already, so your "
+                    f"`{printable(key)}` is written as `{printable(name)}`.\nGive it another name."
                 )
-                self._book.warn(f"{printable(problem)}\nGive it another name.")
         self._written |= values
         if record.level == "epoch" and record.stage == "train":
             self._training_values = self.training_values() | values
