@@ -33,10 +33,6 @@ class _Post(NamedTuple):
     value: float
     weight: float
 
-    @property
-    def position(self) -> tuple[int, int]:
-        return self.round, self.call
-
 
 class EarlyValues:
     """Posts this rank's values, and reduces them with the other ranks' for a reader."""
@@ -62,14 +58,12 @@ class EarlyValues:
         number = float(check_value(key, value))
         call = 0
         posts = self._posts[key]
-        if posts:
-            previous = posts[-1]
-            if previous.round == self._round:
-                call = previous.call + 1
-            if previous.span == span:
-                both = [(previous.value, previous.weight), (number, weight)]
-                number = reduce_weighted(logged.reduce_fx, both)
-                weight += previous.weight
+        if posts and posts[-1].round == self._round:
+            call = posts[-1].call + 1
+        if posts and posts[-1].span == span:
+            both = [(posts[-1].value, posts[-1].weight), (number, weight)]
+            number = reduce_weighted(logged.reduce_fx, both)
+            weight += posts[-1].weight
         posts.append(_Post(self._round, call, span, number, weight))
         self._book.post(key, list(posts))
         self._reductions.setdefault(level, {})[key] = logged.reduce_fx
@@ -86,10 +80,11 @@ class EarlyValues:
     def _wait_for_posts(self, key: str) -> list[_Post]:
         """Return each rank's post for this rank's latest call, once all have come that far."""
         latest = self._posts[key][-1]
+        position = latest.round, latest.call
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while time.monotonic() < deadline:
             ranks = [[_Post(*fields) for fields in posts or ()] for posts in self._book.posted(key)]
-            if all(posts and posts[-1].position >= latest.position for posts in ranks):
+            if all(posts and (posts[-1].round, posts[-1].call) >= position for posts in ranks):
                 matches = []
                 for posts in ranks:
                     of_round = [post for post in posts if post.round == self._round]

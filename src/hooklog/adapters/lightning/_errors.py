@@ -19,9 +19,7 @@ def also_instance_of(other: type[Exception], error: HookLogError) -> HookLogErro
 
 def _make(kind: type[HookLogError], other: type[Exception], args: Any) -> HookLogError:
     both = _subclass(kind, other)  # type: ignore[arg-type]
-    error = both.__new__(both)
-    error.args = args
-    return error
+    return both.__new__(both, *args)  # which sets `args`, and runs no `__init__`
 
 
 @cache

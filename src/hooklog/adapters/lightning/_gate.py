@@ -2,7 +2,7 @@
 
 A call that the rules allow goes to the `Run`, whose logbook reduces it. Where that cannot work, as
 on XLA, it goes to Lightning's own `log`. And if Lightning collects no such value in the hook, it
-goes straight to the loggers, through `Direct`. So does a refused call in warn mode.
+goes straight to the loggers, as a row of its own. So does a refused call in warn mode.
 """
 
 import threading
@@ -14,12 +14,14 @@ from typing import Any
 import hooklog
 from hooklog import HookLogError, InvalidLogError, Levels, NoActiveHookError, Registry, Validator
 from hooklog.adapters.lightning import _private
-from hooklog.adapters.lightning._call import Call, flattened
-from hooklog.adapters.lightning._direct import Direct
+from hooklog.adapters.lightning._call import Call, flattened, is_torchmetric
+from hooklog.adapters.lightning._early import reduce_weighted
 from hooklog.adapters.lightning._errors import MixinError, also_instance_of
 from hooklog.adapters.lightning._installed import ROOTS, package_of, preset_of, torch
+from hooklog.adapters.lightning._rows import Level, Rows, new_logbook
 from hooklog.adapters.lightning._run import Run
-from hooklog.integration import Hook, hook_name, key_names, printable
+from hooklog.adapters.lightning._shown import as_tensor, monitored_keys
+from hooklog.integration import AdapterLogbook, Hook, check_value, hook_name, key_names, printable
 
 # Not every HookLogError: one from a sink comes after the loggers have the value.
 _REFUSALS = (
@@ -44,6 +46,13 @@ _NO_STORE = (
 _OWN_GROUP = (
     f"This call has a sync_dist_group of its own, {_ONLY_CHECKED}\n"
     "Set the group as the module's hooklog_group, and leave sync_dist_group out."
+)
+# These run during the sanity check, but real validation does not repeat them.
+_AROUND_THE_SANITY_CHECK = ("on_sanity_check_start", "on_sanity_check_end", "val_dataloader")
+_NOT_REDUCED = (
+    "Lightning collects no such value in this hook, so the loggers get the first rank's at once."
+    "\nPass sync_dist=True on all ranks to reduce it through torch.distributed, or "
+    "sync_dist=False to keep the first rank's."
 )
 
 
@@ -76,7 +85,9 @@ class Gate:
         # Such a class may change any argument, so the mixin cannot know what Lightning gets.
         self._is_overridden = next_class is not package.LightningModule
         self._user_hooks = _UserHooks()
-        self._direct = Direct(self.reporter)
+        # By process group, since the run's own logbook is closed before the last hooks. These only
+        # gather. They hold no value, so they need no closing.
+        self._books: dict[Any, AdapterLogbook] = {}
         self._names_without_logger: set[str] = set()
 
     def connect(self, module: Any, trainer: Any) -> Run:
@@ -160,7 +171,13 @@ class Gate:
         """Have the values reduced over their step or epoch: by the run or else by Lightning."""
         first = calls[0]
         run = _private.run_of(first.trainer) or self.connect(first.module, first.trainer)
-        if not run.reduces or ("sync_dist_group" in first.given and _has_other_group(first)):
+        group = first.given.get("sync_dist_group")
+        has_other_group = (
+            group is not None
+            and first.sync_dist
+            and group is not (first.module.hooklog_group or torch.distributed.group.WORLD)
+        )
+        if not run.reduces or has_other_group:
             for call in calls:
                 self._leave_to_lightning(run, call, levels)
             return
@@ -190,14 +207,70 @@ class Gate:
             self._collect([replace(call, name=epoch_key), hidden], _EPOCH_ONLY)
             epoch_key = None
         if step_key:
-            self._direct.deliver(replace(call, name=step_key), "step")
+            self._write(replace(call, name=step_key), "step")
         if epoch_key:
-            self._direct.deliver(replace(call, name=epoch_key), "epoch")
+            self._write(replace(call, name=epoch_key), "epoch")
+
+    def _write(self, call: Call, level: Level) -> None:
+        """Give the value to the loggers, the monitors and the sinks, as a row of its own."""
+        trainer = call.trainer
+        if trainer and trainer.sanity_checking and call.hook not in _AROUND_THE_SANITY_CHECK:
+            return
+        number = self._number_of(call, level)
+        if trainer:
+            dicts = _private.metric_dicts(trainer)
+            dicts.callback[call.name] = as_tensor(number)
+            if call.option("prog_bar"):
+                dicts.progress_bar[call.name] = number
+            if call.option("logger") is False:
+                return
+            dicts.logged[call.name] = as_tensor(number)
+        run = _private.run_of(trainer)
+        rows = run.rows if run else Rows(call.module, trainer, self.reporter)
+        rows.write(level, {call.name: number})
+        if trainer and trainer.state.finished:  # nothing else will flush the loggers again
+            for logger in trainer.loggers:
+                logger.finalize("success")
+
+    def _number_of(self, call: Call, level: Level) -> float:
+        """Return the call's value, reduced over the ranks if all of them must make this call."""
+        name, value, trainer = call.name, call.value, call.trainer
+        if is_torchmetric(value):
+            if level != "step" or _private.batch_value(value) is None:
+                return float(check_value(name, value.compute()))  # which syncs by itself
+            value = _private.batch_value(value)
+        number = float(check_value(name, value))
+        # A summary is a refused call, which may be on one rank alone.
+        if level == "summary" or trainer is None or trainer.world_size == 1:
+            return number
+        is_monitored = name in monitored_keys(trainer) and not call.option("rank_zero_only")
+        if (call.sync_dist or is_monitored) and torch.distributed.is_initialized():
+            return self._reduce_over_ranks(call, number)
+        if call.sync_dist is not False:
+            self.reporter.warn(_NOT_REDUCED)
+        return number
+
+    def _reduce_over_ranks(self, call: Call, number: float) -> float:
+        call.check_reduction()
+        group = call.option("sync_dist_group") or call.module.hooklog_group
+        if group not in self._books:
+            self._books[group] = new_logbook(call.module, group=group)
+        ranks = self._books[group].gather([call.name, number, call.weight()])
+        pairs = [(value, weight) for name, value, weight in ranks if name == call.name]
+        if len(pairs) < len(ranks):
+            self.reporter.warn(
+                printable(f"`{call.name}` is not reduced over all ranks")
+                + ", since some logged another name in its place.\n"
+                "In this hook, log the same names in the same order on all ranks."
+            )
+        if call.sync_dist is False:  # monitors must decide alike, so all take the first rank's
+            first_value, _ = pairs[0]
+            return float(first_value)
+        return reduce_weighted(call.reduction, pairs)
 
     def _leave_to_lightning(self, run: Run, call: Call, levels: Levels) -> None:
         """Leave the value to Lightning, and say so once."""
-        module = call.module
-        obstacle = _OWN_GROUP if run.reduces else self._obstacle(module, call.trainer)
+        obstacle = _OWN_GROUP if run.reduces else self._obstacle(call.module, call.trainer)
         if obstacle:
             self.reporter.warn_once(obstacle)
         # Only what was passed or must be: a base class may have defaults of its own.
@@ -208,8 +281,8 @@ class Gate:
                 given[option] = is_on
         if given.get("sync_dist", False) is None:
             given["sync_dist"] = False
-        if module.hooklog_group is not None and given.get("sync_dist_group") is None:
-            given["sync_dist_group"] = module.hooklog_group
+        if call.module.hooklog_group is not None and given.get("sync_dist_group") is None:
+            given["sync_dist_group"] = call.module.hooklog_group
         self._log_natively(call, call.value, **given)
 
     def _log_natively(self, call: Call, value: Any, **options: Any) -> None:
@@ -224,16 +297,9 @@ class Gate:
         outcome = "Nothing is logged."
         if not _has_nowhere_to_deliver(call):
             with suppress(InvalidLogError):
-                self._direct.deliver(replace(call, name=str(call.name)), "summary")
+                self._write(replace(call, name=str(call.name)), "summary")
                 outcome = "The value is delivered at once, as it is."
         self.reporter.report(error, outcome)
-
-
-def _has_other_group(call: Call) -> bool:
-    group = call.given.get("sync_dist_group")
-    if group is None or not call.sync_dist:
-        return False
-    return group is not (call.module.hooklog_group or torch.distributed.group.WORLD)
 
 
 def _has_nowhere_to_deliver(call: Call) -> bool:

@@ -195,17 +195,10 @@ class LoggedNames:
         return self._paths_by_id[id(call.value)]
 
 
-def logbook_stage(stage: str, loader: int | None) -> str:
-    """Return the logbook's name for a stage, or for one of its several loaders, as in `val/0`."""
-    return stage if loader is None else f"{stage}/{loader}"
-
-
 def stage_and_loader(name: str) -> tuple[str, int | None]:
-    """Undo `logbook_stage`."""
+    """Split the logbook's name for a stage, or for one of its several loaders, as in `val/0`."""
     stage, _, loader = name.partition("/")
-    if not loader:
-        return stage, None
-    return stage, int(loader)
+    return stage, int(loader) if loader else None
 
 
 def _conflict(old: LoggedName, new: LoggedName) -> KeyConflictError:

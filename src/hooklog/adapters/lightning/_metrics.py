@@ -41,17 +41,14 @@ class MetricStates:
     def save(self, *, before_batch: bool) -> dict[str, str | None]:
         """Return a JSON text for each Metric, or None for one whose state cannot be saved."""
         saved = {}
-        if before_batch:
-            for path, copies in self._before_batch.items():
-                state = _private.metric_state(self._metrics[path])
-                for name, copy in copies.items():
+        for path in self._before_batch if before_batch else sorted(self._trained):
+            state = _private.metric_state(self._metrics[path])
+            updates = _private.metric_updates(self._metrics[path])
+            if before_batch:
+                updates = self._updates[path]
+                for name, copy in self._before_batch[path].items():
                     state[name] = state[name][copy] if isinstance(copy, slice) else copy
-                saved[path] = _as_text(state, self._updates[path])
-        else:
-            for path in sorted(self._trained):
-                metric = self._metrics[path]
-                state = _private.metric_state(metric)
-                saved[path] = _as_text(state, _private.metric_updates(metric))
+            saved[path] = _as_text(state, updates)
         return saved
 
     def load(self, path: str, text: str | None) -> None:

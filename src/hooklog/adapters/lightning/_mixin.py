@@ -7,8 +7,8 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
-from hooklog import Logbook, Registry, Sink
-from hooklog.adapters.lightning import _call, _fabric, _private
+from hooklog import InvalidLogError, Logbook, LogbookStateError, Registry, Sink
+from hooklog.adapters.lightning import _call, _private
 from hooklog.adapters.lightning._errors import MixinError
 from hooklog.adapters.lightning._gate import Gate
 from hooklog.adapters.lightning._installed import package_of, torch
@@ -88,7 +88,7 @@ class HookLogMixin:
             A context in which `self.log` follows that rule.
         """
         if _private.fabric_of(self):
-            return _fabric.logbook_of(self).hook(name)
+            return _fabrics_logbook(self).hook(name)
         return _gate_of(self).hook(self, name)
 
     @_call.shown_as(_call.log)
@@ -106,7 +106,7 @@ class HookLogMixin:
             _call.log(self, name, value, *args, **given)  # for Python's own TypeError
             given.update(zip(_call.LOG_OPTIONS, args, strict=False))
         if _private.fabric_of(self):
-            _fabric.relay(self, {name: value}, given)
+            _log_under_fabric(self, {name: value}, given)
         else:
             _gate_of(self).log(self, [(name, value)], given)
 
@@ -122,9 +122,11 @@ class HookLogMixin:
         """
         _call.log_dict(self, dictionary, *args, **given)
         given.update(zip(_call.LOG_DICT_OPTIONS, args, strict=False))
+        # Warn mode saves each good value instead. A module that Fabric has adopted lacks the mixin.
+        is_strict = isinstance(self, HookLogMixin) and self.hooklog_on_violation == "raise"
         if _private.fabric_of(self):
-            _fabric.relay(self, dict(dictionary.items()), given)
-        elif _takes_all_or_none(self) and isinstance(dictionary, Mapping):
+            _log_under_fabric(self, dict(dictionary.items()), given)
+        elif is_strict and isinstance(dictionary, Mapping) and not _overrides_logging(type(self)):
             _gate_of(self).log(self, list(dictionary.items()), given)
         else:  # one at a time, and Lightning's own default for sync_dist would be False
             super().log_dict(dictionary, **{"sync_dist": None, **given})  # type: ignore[misc]
@@ -179,17 +181,55 @@ def adopt(module: Any, book: Logbook) -> None:
             )
 
 
+def _fabrics_logbook(module: Any) -> Logbook:
+    """The logbook attached to the module's Fabric."""
+    fabric = _private.fabric_of(module)
+    if not hasattr(fabric, "_hooklog"):
+        raise LogbookStateError(
+            "This module runs under Fabric, which ignores on_step and on_epoch and checks no hook."
+            "\nCall hooklog.adapters.fabric.attach(fabric) before fabric.setup()."
+        )
+    book: Logbook = fabric._hooklog.book
+    return book
+
+
+def _log_under_fabric(module: Any, values: dict[str, Any], given: dict[str, Any]) -> None:
+    """Give `values` and the `given` options to the logbook, which does the Trainer's work."""
+    book = _fabrics_logbook(module)
+    validator = book.validator
+    call = _call.Call(next(iter(values), ""), None, given)
+    on_step = call.option("on_step")
+    on_epoch = call.option("on_epoch")
+    # Fabric has neither monitors nor a progress bar.
+    if call.option("logger") is False or not values:
+        validator.resolve_current(on_step, on_epoch)
+        return
+    numbers = [name for name, value in values.items() if not _call.is_torchmetric(value)]
+    if numbers and call.batch_size() is None and call.reduction == "mean":
+        is_for_epoch = validator.judge(validator.current, on_step, on_epoch).levels.on_epoch
+        is_in_batch = validator.judge(validator.current, on_step=True, on_epoch=None).fault is None
+        if is_for_epoch and is_in_batch:
+            problem = (
+                "its mean over the epoch needs the batch's size, which Fabric does not know.\n"
+                "Pass batch_size= to self.log()."
+            )
+            error = InvalidLogError(numbers[0], "batch_size", problem)
+            validator.reporter.report(error, "All batches get the same weight.")
+    book.log_dict(
+        values,
+        on_step=on_step,
+        on_epoch=on_epoch,
+        reduce=call.reduction,
+        weight=call.weight(),
+        sync=call.sync_dist is not False,
+    )
+
+
 class _SharedSinks(list[Sink]):
     """Sinks that a deep copy of the module shares, since an open file cannot be copied."""
 
     def __deepcopy__(self, memo: object) -> list[Sink]:
         return list(self)
-
-
-def _takes_all_or_none(module: Any) -> bool:
-    """Whether `log_dict` checks all of its values first. Warn mode saves each good one instead."""
-    is_strict = isinstance(module, HookLogMixin) and module.hooklog_on_violation == "raise"
-    return is_strict and not _overrides_logging(type(module))
 
 
 def _overrides_logging(cls: type) -> bool:

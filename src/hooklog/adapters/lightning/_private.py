@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from hooklog.adapters.lightning._run import Run
@@ -84,11 +84,10 @@ def drop_hyperparameter(module: Any, name: str) -> None:
     module._hparams_initial.pop(name, None)
 
 
-def native_table(package: ModuleType) -> Mapping[Any, Any]:
+def native_table(package: ModuleType) -> Any:
     """Lightning's own rule of each hook; None where it forbids logging."""
     home = import_module(f"{package.__name__}.trainer.connectors.logger_connector.fx_validator")
-    table: Mapping[Any, Any] = home._FxValidator.functions
-    return table
+    return home._FxValidator.functions
 
 
 # The loops
@@ -198,18 +197,13 @@ def restore_metric(metric: Any, state: Mapping[str, Any], updates: int) -> None:
 # The logger connector
 
 
-class MetricDicts(NamedTuple):
+def metric_dicts(trainer: Any) -> SimpleNamespace:
     """The dicts behind `callback_metrics`, `progress_bar_metrics` and `logged_metrics`."""
-
-    callback: dict[str, Any]
-    progress_bar: dict[str, Any]
-    logged: dict[str, Any]
-
-
-def metric_dicts(trainer: Any) -> MetricDicts:
     connector = trainer._logger_connector
-    return MetricDicts(
-        connector._callback_metrics, connector._progress_bar_metrics, connector._logged_metrics
+    return SimpleNamespace(
+        callback=connector._callback_metrics,
+        progress_bar=connector._progress_bar_metrics,
+        logged=connector._logged_metrics,
     )
 
 

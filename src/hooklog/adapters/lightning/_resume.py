@@ -10,22 +10,17 @@ or move on to the next epoch. So `load` only keeps the saved epoch. `restore` gi
 run when Lightning's first batch, validation or last hook shows which of these it has chosen.
 """
 
+import json
 from typing import TYPE_CHECKING, Any, Literal
 
-from hooklog.adapters.lightning import _private
+from hooklog.adapters.lightning import _private, _state_format
 from hooklog.adapters.lightning._installed import torch
 from hooklog.adapters.lightning._metrics import MetricStates
 from hooklog.adapters.lightning._rows import new_logbook
 from hooklog.adapters.lightning._shown import as_tensor, monitored_keys, monitors_of
-from hooklog.adapters.lightning._state_format import (
-    OldSum,
-    Saved,
-    SavedEpoch,
-    SavedRank,
-    SavedValues,
-    parse,
-)
+from hooklog.adapters.lightning._state_format import Saved, SavedEpoch, SavedRank, SavedValues
 from hooklog.integration import Carrier
+from hooklog.sinks import TensorBoardSink
 
 if TYPE_CHECKING:
     from hooklog.adapters.lightning._run import Run
@@ -70,7 +65,7 @@ class Resume:
         self._paused_epoch: SavedEpoch | None = None
         self._loaded_epoch_number = 0
         self._lacks_values = False
-        self._old_sums: list[OldSum] = []
+        self._old_sums: list[_state_format.OldSum] = []
         # These wait until training goes on, or else a validation that an older Lightning ends a
         # second time would count twice for a monitor.
         self._loaded_callback_metrics: dict[str, Any] = {}
@@ -98,7 +93,8 @@ class Resume:
         epoch = self._paused_epoch
         if epoch is None and self._run.epochs["train"].is_in_batches:
             epoch = self._save_epoch(patience)
-        return Saved(val_steps=self._run.batch_counts, epoch=epoch).as_text()
+        saved = Saved(val_steps=self._run.batch_counts, epoch=epoch)
+        return json.dumps(saved.model_dump())  # pydantic's own would write NaN as null
 
     def _save_epoch(self, patience: float | None) -> SavedEpoch:
         """Return the running training epoch. With `patience`, wait that long for other ranks'."""
@@ -159,14 +155,18 @@ class Resume:
 
     def load(self, text: str | None) -> None:
         """Keep the state that the fit loop has loaded: from a checkpoint, or after a finder."""
+        self._run.book.abandon()
         self._run.start_over()
-        self._run.rows.note_resume()
+        if _private.logger_step(self._trainer) > 0:
+            for sink in self._run.module.hooklog_sinks:
+                if isinstance(sink, TensorBoardSink):
+                    sink._expect_resume()  # so that it goes on with its curves
         self._start_over()
         self._awaits_restore = True
         if text is None:  # the checkpoint is plain Lightning's
             self._lacks_values = True
             return
-        saved = parse(text)
+        saved = _state_format.parse(text)
         self._run.batch_counts = saved.val_steps
         self._paused_epoch = saved.epoch
         self._loaded_epoch_number = _private.ended_epochs(self._trainer)
@@ -200,10 +200,13 @@ class Resume:
         # Whether Lightning has moved on to the next epoch, without ending this one.
         has_moved_on = _private.ended_epochs(trainer) > self._loaded_epoch_number
         epoch_is_over = has_moved_on and not epoch.is_written
-        repeats_batch = not epoch_is_over and self._repeats_batch(epoch, next_batch)
+        batch_is_open = epoch.batch and epoch.batch > _private.completed_batches(trainer)
+        # After the last batch, only a training batch shows that Lightning runs it again.
+        trains_on = next_batch is not None or not _private.is_last_batch(trainer)
+        repeats_batch = bool(batch_is_open and trains_on and not epoch_is_over)
 
         values = self._values_for_this_rank(epoch, before_batch=repeats_batch)
-        self._restore_values(epoch, values, epoch_is_over=epoch_is_over)
+        self._restore_values(epoch, values, is_over=epoch_is_over)
 
         skipped_hooks = []
         if epoch.in_batch_end and not repeats_batch:
@@ -230,21 +233,12 @@ class Resume:
             run.write_training_epoch(epoch.step, self._loaded_epoch_number)
             run.reset()
 
-    def _repeats_batch(self, epoch: SavedEpoch, next_batch: int | None) -> bool:
-        """Return whether Lightning runs the batch again in which `epoch` was saved."""
-        if epoch.batch is None or epoch.batch <= _private.completed_batches(self._trainer):
-            return False
-        # After the last batch, only a training batch shows that Lightning runs it again.
-        return next_batch is not None or not _private.is_last_batch(self._trainer)
-
     def _values_for_this_rank(self, epoch: SavedEpoch, *, before_batch: bool) -> SavedValues:
         """Return this rank's saved values or, if the ranks have changed, its share of all."""
-        of_ranks = []
-        for rank in filter(None, epoch.ranks):
-            if before_batch and rank.before_batch:
-                of_ranks.append(rank.before_batch)
-            else:
-                of_ranks.append(rank.values)
+        ranks = [rank for rank in epoch.ranks if rank]
+        of_ranks = [rank.values for rank in ranks]
+        if before_batch:
+            of_ranks = [rank.before_batch or rank.values for rank in ranks]
         lacks_rank = len(of_ranks) < len(epoch.ranks)
         lacks_metric = any(None in values.metrics.values() for values in of_ranks)
         self._lacks_values = lacks_rank or lacks_metric
@@ -262,9 +256,7 @@ class Resume:
             share.metrics = of_ranks[0].metrics
         return share
 
-    def _restore_values(
-        self, epoch: SavedEpoch, values: SavedValues, *, epoch_is_over: bool
-    ) -> None:
+    def _restore_values(self, epoch: SavedEpoch, values: SavedValues, *, is_over: bool) -> None:
         """Load the saved values in place of those that the first hooks have logged again."""
         run = self._run
         run.book.abandon()
@@ -273,7 +265,7 @@ class Resume:
         run.held = notes.get("held", epoch.held_back)
         run.monitored = monitored_keys(self._trainer)
         run.epochs.pop("train", None)
-        run.epochs["train"].is_in_batches = not epoch_is_over
+        run.epochs["train"].is_in_batches = not is_over
         for logged in epoch.names:
             run.names.learn("train", logged)
             run.epochs["train"].unreduced[None][logged.name] = logged
@@ -283,7 +275,7 @@ class Resume:
         logged_paths = tuple(f"{logged.metric_attribute}." for logged in epoch.names)
         for path, text in values.metrics.items():
             # The hook that would reset a Metric that is not logged is skipped with the epoch's end.
-            if not epoch_is_over or f"{path}.".startswith(logged_paths):
+            if not is_over or f"{path}.".startswith(logged_paths):
                 self.metrics.load(path, text)
 
     def _log_old_sums(self) -> None:

@@ -8,7 +8,6 @@ from hooklog.adapters.lightning import _private
 from hooklog.adapters.lightning._call import flattened
 from hooklog.adapters.lightning._installed import ROOTS, package_of, torch
 from hooklog.integration import AdapterLogbook, Reporter
-from hooklog.sinks import TensorBoardSink
 
 Level = Literal["step", "epoch", "summary"]
 
@@ -24,12 +23,15 @@ class Rows:
 
     def __init__(self, module: Any, trainer: Any, reporter: Reporter) -> None:
         self._trainer = trainer
-        self._sinks = module.hooklog_sinks
+        sinks = module.hooklog_sinks
         # It only forwards, and treats a sink's errors as any logbook does.
         self._book = new_logbook(
-            module, sinks=self._sinks, on_violation=reporter.on_violation, alone=True
+            module, sinks=sinks, on_violation=reporter.on_violation, alone=True
         )
-        self._feeds_sinks = bool(self._sinks) and _is_first_rank(module, trainer)
+        is_first_rank = trainer is None or trainer.is_global_zero
+        if sinks and module.hooklog_group is not None and torch.distributed.is_initialized():
+            is_first_rank = torch.distributed.get_rank(module.hooklog_group) == 0
+        self._feeds_sinks = bool(sinks) and is_first_rank
         stock = package_of(type(module)).callbacks  # type: ignore[union-attr]
         self._finders = [
             callback
@@ -42,13 +44,6 @@ class Rows:
     def is_trial(self) -> bool:
         """Whether a finder is making trial runs, for which it takes all callbacks off."""
         return any(finder not in self._trainer.callbacks for finder in self._finders)
-
-    def note_resume(self) -> None:
-        """Let TensorBoard go on with its curves, since Lightning has loaded a checkpoint."""
-        if _private.logger_step(self._trainer) > 0:
-            for sink in self._sinks:
-                if isinstance(sink, TensorBoardSink):
-                    sink._expect_resume()
 
     def write(
         self,
@@ -85,9 +80,8 @@ class Rows:
             del for_loggers["step"]
         elif batch is None:
             for_loggers.setdefault("epoch", epoch)
-        logger_step = step if batch is None else batch
         for logger in trainer.loggers:
-            logger.log_metrics(metrics=for_loggers, step=logger_step)
+            logger.log_metrics(metrics=for_loggers, step=step if batch is None else batch)
             logger.save()
         if self._feeds_sinks and not self.is_trial:
             self._book.forward(Record(level, stage, step, stage_step, epoch, values))
@@ -99,9 +93,3 @@ def new_logbook(module: Any, **options: Any) -> AdapterLogbook:
     rules = Registry(dict.fromkeys(hooks, Rule.step_default()))
     options.setdefault("publish", lambda record: None)
     return AdapterLogbook(rules, packages=(*ROOTS, "torch"), **options)
-
-
-def _is_first_rank(module: Any, trainer: Any) -> bool:
-    if module.hooklog_group is not None and torch.distributed.is_initialized():
-        return bool(torch.distributed.get_rank(module.hooklog_group) == 0)
-    return trainer is None or bool(trainer.is_global_zero)

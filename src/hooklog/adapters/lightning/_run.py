@@ -18,12 +18,7 @@ from hooklog import InvalidLogError, Levels, Record
 from hooklog.adapters.lightning import _batches, _private
 from hooklog.adapters.lightning._call import Call
 from hooklog.adapters.lightning._installed import torch
-from hooklog.adapters.lightning._keys import (
-    LoggedName,
-    LoggedNames,
-    logbook_stage,
-    stage_and_loader,
-)
+from hooklog.adapters.lightning._keys import LoggedName, LoggedNames, stage_and_loader
 from hooklog.adapters.lightning._resume import Resume
 from hooklog.adapters.lightning._rows import Rows, new_logbook
 from hooklog.adapters.lightning._shown import TrainerMetrics, monitored_keys
@@ -92,15 +87,20 @@ class Run:
         self.names = LoggedNames(reporter, is_distributed=self.is_distributed)
         self.rows = Rows(module, trainer, reporter)
         self.shown = TrainerMetrics(self)
-        self.epochs: defaultdict[str, StageEpoch] = defaultdict(StageEpoch)
-        self.batch: _batches.Batch | None = None
-        self.loader: int | None = None
+        self.start_over()
         self.batch_counts: dict[str, int] = {}
-        self.held: dict[str, tuple[int, float]] = {}
-        self._due_steps: deque[int] = deque()  # their records may yet be on their way
         self.monitored: set[str] = set()
         self._has_new_name = False
         self.resume = Resume(self) if reduces and trainer.state.fn == "fit" else None
+
+    def start_over(self) -> None:
+        """Have no epoch or step under way: at first, and when Lightning has loaded a state."""
+        self.epochs: defaultdict[str, StageEpoch] = defaultdict(StageEpoch)
+        self.batch: _batches.Batch | None = None
+        self.loader: int | None = None
+        self.held: dict[str, tuple[int, float]] = {}
+        self._due_steps: deque[int] = deque()  # their records may yet be on their way
+        self.shown.forget_steps()
 
     @property
     def stage(self) -> str:
@@ -152,7 +152,6 @@ class Run:
             _private.metric_dicts(self.trainer).callback.pop(logged.name + logged.suffix, None)
 
     def log_number(self, logged: LoggedName, value: Any, weight: float = 1) -> None:
-        """Give the logbook a number."""
         self.book.log(
             logged.name,
             value,
@@ -242,7 +241,7 @@ class Run:
     def _open_logbook_epoch(self) -> None:
         """See to it that the logbook's open epoch is that of the running stage and loader."""
         stage = self.stage
-        name = logbook_stage(stage, self.loader)
+        name = stage if self.loader is None else f"{stage}/{self.loader}"
         if self.book.depth and self.book.stage == name:
             return
         if stage == "train":
@@ -276,13 +275,12 @@ class Run:
 
     def _end_loaders_before(self, index: int) -> None:
         """End the loaders' epochs, also where this rank had no batch: others may have had some."""
-        epoch = self.epoch
         running_loader = self.loader
-        while epoch.ended_loaders < index:
-            self.loader = epoch.ended_loaders
+        while self.epoch.ended_loaders < index:
+            self.loader = self.epoch.ended_loaders
             self._reduce_epoch()
             self.book.end_epoch()
-            epoch.ended_loaders += 1
+            self.epoch.ended_loaders += 1
         self.loader = running_loader
 
     def end_epoch(self) -> None:
@@ -389,18 +387,6 @@ class Run:
         if self.trainer.sanity_checking or self.epoch.is_partial:
             return {}
         return self.names.row(self.stage, self.loader, self.epoch.results.get(self.loader, {}))
-
-    # The run
-
-    def start_over(self) -> None:
-        """Forget all that is under way, since Lightning has loaded another state."""
-        self.book.abandon()
-        self.epochs.clear()
-        self._due_steps.clear()
-        self.held.clear()
-        self.shown.forget_steps()
-        self.batch = None
-        self.loader = None
 
     def close(self) -> None:
         """Write the last rows, when the loops are over or an exception has left them."""

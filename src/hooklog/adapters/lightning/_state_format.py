@@ -1,7 +1,7 @@
 """The state that a checkpoint holds, as one JSON string, so that it loads without hooklog."""
 
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -10,14 +10,8 @@ from hooklog.adapters.lightning._keys import LoggedName
 from hooklog.adapters.lightning._private import STATE_KEY
 
 FORMAT = 3
-
-
-class OldSum(NamedTuple):
-    """An epoch key's value so far, as formats 1 and 2 held it."""
-
-    key: str
-    value: float
-    weight: float
+# An epoch key, its value so far and its weight, as formats 1 and 2 held them.
+OldSum = tuple[str, float, float]
 
 
 class SavedValues(BaseModel, defer_build=True):
@@ -81,9 +75,6 @@ class Saved(BaseModel, defer_build=True):
     val_steps: dict[str, int]
     epoch: SavedEpoch | None
 
-    def as_text(self) -> str:
-        return json.dumps(self.model_dump())  # pydantic's own would write NaN as null
-
 
 def parse(text: str) -> Saved:
     """Read a state of any format."""
@@ -108,21 +99,14 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     """Return a state of format 1 or 2 in the present one."""
     epoch = old["epoch"]
     _, steps = old["val_steps"]
-    if epoch is None:
-        return {"val_steps": steps, "epoch": None}
-    if old["format"] == 1:
-        for rank in epoch["ranks"]:
-            _upgrade_metrics(rank)
-    ranks: list[Any] = [_upgraded_rank(rank, epoch["batch"]) for rank in epoch["ranks"]]
-    return {
-        "val_steps": steps,
-        "epoch": {
-            "monitored": {},
-            **epoch,
-            "in_batch_end": False,
-            "ranks": ranks + [None] * (epoch["world_size"] - len(ranks)),
-        },
-    }
+    if epoch is not None:
+        if old["format"] == 1:
+            for rank in epoch["ranks"]:
+                _upgrade_metrics(rank)
+        ranks: list[Any] = [_upgraded_rank(rank, epoch["batch"]) for rank in epoch["ranks"]]
+        ranks += [None] * (epoch["world_size"] - len(ranks))
+        epoch = {"monitored": {}, **epoch, "in_batch_end": False, "ranks": ranks}
+    return {"val_steps": steps, "epoch": epoch}
 
 
 def _upgrade_metrics(rank: dict[str, Any]) -> None:
@@ -143,16 +127,14 @@ def _upgraded_rank(rank: dict[str, Any], running_batch: int | None) -> SavedRank
     """
     names = [_upgraded_name(fields) for fields in rank["sums"]["series"] + rank["logged_metrics"]]
     before_batch = _sums_in(rank["sums"]["logbook"])
-    of_batch = []
+    of_batch: list[OldSum] = []
     for fields, value, weight, batch in rank["entries"]:
         logged = _upgraded_name(fields)
         if not logged.on_epoch or logged.metric_attribute:
             continue
         names.append(logged)
-        if running_batch and batch == running_batch:
-            of_batch.append(OldSum(logged.epoch_key, value, weight))
-        else:
-            before_batch.append(OldSum(logged.epoch_key, value, weight))
+        sums = of_batch if running_batch and batch == running_batch else before_batch
+        sums.append((logged.epoch_key, value, weight))
     earlier_metrics = rank["metrics_before_batch"] if rank["batch"] else rank["metrics"]
     return SavedRank(
         series=names,
@@ -171,7 +153,7 @@ def _sums_in(logbook: dict[str, Any]) -> list[OldSum]:
         weight = float.fromhex(weight) if reduction == "mean" else 1
         # `other` is a value that is no finite sum, such as a maximum or NaN.
         value = float(other) or float.fromhex(total) / (weight or 1)
-        sums.append(OldSum(key, value, weight))
+        sums.append((key, value, weight))
     return sums
 
 
