@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import multimode
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 from hooklog._core.text import did_you_mean, printable
 from hooklog.runs._errors import OptimizerError
 from hooklog.runs._models import Parameter, parameters_of
-from hooklog.runs._optimizers import Group, OptimizerView, view_optimizers
+from hooklog.runs._optimizers import OptimizerView, view_optimizers
 from hooklog.runs._patterns import ByPattern, by_pattern, find_pattern
 from hooklog.runs._table import OptimizerTable, Slot, table_or_default
 from hooklog.runs._values import instance_of, local_shard
@@ -49,20 +49,6 @@ class Finding:
         return printable(f"{self.kind}: {self.message}")
 
 
-class _Setup(NamedTuple):
-    """A model's optimizers.
-
-    Attributes:
-        views: One for each optimizer.
-        left_out: The trainable parameters that are in none.
-        copier: The name of an optimizer that seems to train copies of those, if there is one.
-    """
-
-    views: list[OptimizerView]
-    left_out: list[Parameter]
-    copier: str | None
-
-
 def audit_optimizers(
     model: Any,
     optimizers: Any,
@@ -99,10 +85,16 @@ def audit_optimizers(
     rates = {} if lr is None else by_pattern("lr", lr, OptimizerError)
     views, left_out, copier = _inspect(model, optimizers)
 
-    findings = [*_in_two_optimizers(views), *_in_no_optimizer(left_out, copier)]
+    findings = list(_in_two_optimizers(views))
+    if copier:
+        text = f"{copier} seems to train copies of the parameters, as DeepSpeed's ZeRO does."
+        findings += [Finding("unchecked", None, f"{text} Which it trains, and how, is unchecked.")]
+    else:
+        text = "is trainable, but in no optimizer. Add it to one, or freeze it."
+        findings += [_about("no_optimizer", parameter, text) for parameter in left_out]
     for view in views:
         findings += _slot_faults(view, table)
-        findings += _step_faults(view, table, steps)
+        findings += _step_faults(view, table.get(view.name, ()), steps)
         findings += _decay_faults(view, decay)
     if not copier or list(rates) == ["*"]:  # a copy has no name by which to pick a pattern
         findings += _lr_faults(views, rates)
@@ -132,8 +124,7 @@ def describe_optimizers(model: Any, optimizers: Any) -> str:
             lines.append(f"  group {number}: lr {rate}, decay {group.decay:g}, {size}")
             lines += map(_listed, group.parameters)
     if left_out:
-        title = "Trained through copies, or in no optimizer" if copier else "In no optimizer"
-        lines.append(title)
+        lines.append("Trained through copies, or in no optimizer" if copier else "In no optimizer")
         lines += map(_listed, left_out)
     return "\n".join(map(printable, lines))
 
@@ -143,13 +134,14 @@ def _listed(parameter: Parameter) -> str:
     return f"    {parameter.name} {_shape(parameter.value)}{frozen}"
 
 
-def _inspect(model: Any, optimizers: Any) -> _Setup:
+def _inspect(model: Any, optimizers: Any) -> tuple[list[OptimizerView], list[Parameter], str]:
+    """Return the views, the trainable parameters in none, and who seems to train their copies."""
     known = parameters_of(model)
     views = view_optimizers(optimizers, known)
     held = {parameter.name for view in views for parameter in view.parameters}
     left_out = [each for each in known.values() if each.trainable and each.name not in held]
     copiers = (view.name for view in views if left_out and _trains_copies(view, left_out))
-    return _Setup(views, left_out, next(copiers, None))
+    return views, left_out, next(copiers, "")
 
 
 def _trains_copies(view: OptimizerView, left_out: list[Parameter]) -> bool:
@@ -178,21 +170,12 @@ def _size(parameters: list[Parameter]) -> int:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if instance_of(value, "torch.nn.parameter", "UninitializedTensorMixin"):
-        return ()
-    return tuple(getattr(value, "shape", ()))
+    is_lazy = instance_of(value, "torch.nn.parameter", "UninitializedTensorMixin")
+    return () if is_lazy else tuple(getattr(value, "shape", ()))
 
 
 def _about(kind: Kind, parameter: Parameter, text: str) -> Finding:
     return Finding(kind, parameter.name, f"`{printable(parameter.name)}` {text}")
-
-
-def _in_no_optimizer(left_out: list[Parameter], copier: str | None) -> list[Finding]:
-    if copier:
-        text = f"{copier} seems to train copies of the parameters, as DeepSpeed's ZeRO does."
-        return [Finding("unchecked", None, f"{text} Which it trains, and how, is unchecked.")]
-    text = "is trainable, but in no optimizer. Add it to one, or freeze it."
-    return [_about("no_optimizer", parameter, text) for parameter in left_out]
 
 
 def _in_two_optimizers(views: list[OptimizerView]) -> Iterator[Finding]:
@@ -218,44 +201,34 @@ def _slot_faults(view: OptimizerView, table: OptimizerTable) -> Iterator[Finding
     # torch makes its state in the first step, and Keras when the optimizer is built.
     if not (view.built and (view.state or view.shared)):
         return
+    slots = table[view.name]
     present = set(view.shared).union(*view.state.values())
-    parameter_slots = {}
-    for name, slot in table[view.name].items():
-        if not slot.shared:
-            parameter_slots[name] = slot
-        elif name not in present and slot.required(view.defaults):
+    for name, slot in slots.items():
+        if slot.shared and name not in present and slot.required(view.defaults):
             text = f"{view.name} has no `{name}`. Load its state again."
             yield Finding("missing_slot", None, text)
 
     # torch rightly makes no state for a parameter that the loss does not reach. That shows only
     # while the others hold gradients.
-    no_gradients = not any(map(_has_gradient, view.parameters))
+    reached = {it.name for it in view.parameters if getattr(it.value, "grad", None) is not None}
+    own_slots = {name: slot for name, slot in slots.items() if not slot.shared}
     for parameter, group in view.members:
-        if no_gradients or parameter.name in view.state or _has_gradient(parameter):
-            yield from _slot_faults_of(parameter, group, view, parameter_slots)
-
-
-def _has_gradient(parameter: Parameter) -> bool:
-    return getattr(parameter.value, "grad", None) is not None
-
-
-def _slot_faults_of(
-    parameter: Parameter, group: Group, view: OptimizerView, slots: dict[str, Slot]
-) -> Iterator[Finding]:
-    state = view.state.get(parameter.name, {})
-    missing = []
-    for name, slot in slots.items():
-        if state.get(name) is None:
-            if slot.kept_for(_shape(parameter.value)) and slot.required(group.options):
-                missing.append(f"`{name}`")
-        elif wrong := _wrong_shape(slot, state[name], parameter.value):
-            text = f"has `{name}` of {wrong}, in {view.name}."
-            fix = "Was its state saved for other parameters, another order or another sharding?"
-            yield _about("misshapen_slot", parameter, f"{text} {fix}")
-    if missing and parameter.trainable:
-        why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
-        text = f"has no {', '.join(missing)} in {view.name}. {why}"
-        yield _about("missing_slot", parameter, text)
+        if reached and parameter.name not in reached and parameter.name not in view.state:
+            continue
+        state = view.state.get(parameter.name, {})
+        missing = []
+        for name, slot in own_slots.items():
+            if state.get(name) is None:
+                if slot.kept_for(_shape(parameter.value)) and slot.required(group.options):
+                    missing.append(f"`{name}`")
+            elif wrong := _wrong_shape(slot, state[name], parameter.value):
+                text = f"has `{name}` of {wrong}, in {view.name}."
+                fix = "Was its state saved for other parameters, another order or another sharding?"
+                yield _about("misshapen_slot", parameter, f"{text} {fix}")
+        if missing and parameter.trainable:
+            why = "Its state is incomplete." if state else "Load its state, or freeze it if unused."
+            text = f"has no {', '.join(missing)} in {view.name}. {why}"
+            yield _about("missing_slot", parameter, text)
 
 
 def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
@@ -276,33 +249,27 @@ def _wrong_shape(slot: Slot, value: Any, parameter: Any) -> str | None:
     return None
 
 
-def _step_faults(
-    view: OptimizerView, table: OptimizerTable, expected: int | None
-) -> Iterator[Finding]:
-    counts = list(_step_counts(view))
+def _step_faults(view: OptimizerView, slots: Iterable[str], steps: int | None) -> Iterator[Finding]:
+    counts = []
+    for parameter in view.parameters:
+        count = view.state.get(parameter.name, {}).get("step")
+        if type(count) is int and (parameter.trainable or _may_be_a_copy(parameter)):
+            counts.append((parameter, count))
     usual = max(multimode(count for _, count in counts), default=view.steps)
     for parameter, count in counts:
         if count != usual:
             text = f"is at step {count} in {view.name}, and the others are at {usual}."
             yield _about("step_count", parameter, f"{text} Did it miss gradients, or join late?")
-    if not view.state and "step" in table.get(view.name, ()):  # it has yet to make its counts
+    if not view.state and "step" in slots:  # it has yet to make its counts
         usual = usual or 0
-    if expected in (None, usual) or not view.groups:
+    if steps in (None, usual) or not view.groups:
         return
     if usual is None:
         text = f"{view.name} shows no step count, so `steps` is unchecked."
         yield Finding("unchecked", None, text)
     else:
-        text = f"{view.name} is at step {usual}, not {expected}. Was its state restored?"
+        text = f"{view.name} is at step {usual}, not {steps}. Was its state restored?"
         yield Finding("expected_steps", None, text)
-
-
-def _step_counts(view: OptimizerView) -> Iterator[tuple[Parameter, int]]:
-    """Yield each trained parameter that has a step count of its own, with that count."""
-    for parameter in view.parameters:
-        count = view.state.get(parameter.name, {}).get("step")
-        if type(count) is int and (parameter.trainable or _may_be_a_copy(parameter)):
-            yield parameter, count
 
 
 def _decay_faults(view: OptimizerView, expected: bool) -> Iterator[Finding]:

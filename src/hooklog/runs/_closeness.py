@@ -18,14 +18,6 @@ class Tolerance(NamedTuple):
     squares: bool = False  # whether the values are squares, so that `atol` is for their roots
 
 
-class LeafDiff(NamedTuple):
-    """`size` is the largest distance, or NaN if there is none. `detail` shows both values."""
-
-    differs: bool
-    size: float = math.nan
-    detail: str = ""
-
-
 def measure(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     """Return which elements differ, and each pair's distance: infinite from NaN to a number."""
     if a.dtype.kind in "biu" and b.dtype.kind in "biu":
@@ -47,51 +39,42 @@ def measure(a: Array, b: Array, tolerance: Tolerance) -> tuple[Array, Array]:
     return ~(same | (finite & close)), distance
 
 
-def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> LeafDiff:
-    """Compare two leaves. The width of a type is no difference: float32 may equal float64."""
-    if _are_identical(a, b):
-        return LeafDiff(differs=False, size=0.0)
+def compare_leaves(a: Any, b: Any, tolerance: Tolerance) -> tuple[float, str]:
+    """Return the largest distance or NaN, and a text that shows both leaves if they differ.
+
+    The width of a type is no difference: float32 may equal float64.
+    """
+    is_array = isinstance(a, np.ndarray)
+    if type(a) is type(b) and (a.dtype == b.dtype and np.array_equal(a, b) if is_array else a == b):
+        return 0.0, ""
     x, y = np.asarray(a), np.asarray(b)
     kinds = {x.dtype.kind, y.dtype.kind}
     if not (kinds <= set("iufc") or kinds == {"b"}):
-        return LeafDiff(differs=True, detail=_both(a, b))
+        return math.nan, _both(a, b)
     if x.shape != y.shape:
-        return LeafDiff(differs=True, detail=f"shape {x.shape} in A, {y.shape} in B")
+        return math.nan, f"shape {x.shape} in A, {y.shape} in B"
     if kinds & set("iu"):
         tolerance = Tolerance(atol=0, rtol=0)  # an integer is exact beside a float too
 
     # Find the farthest of the elements that differ or, if none does, the farthest of all.
     count = 0
-    index = 0
-    size = 0.0
+    farthest = [(False, 0.0, 0)]
     for start in range(0, x.size, _BLOCK):  # in blocks, since each step makes a float64 copy
         block = slice(start, start + _BLOCK)
         differs, distance = measure(x.ravel()[block], y.ravel()[block], tolerance)
-        in_block = int(differs.sum())
-        if in_block or count:
-            distance = np.where(differs, distance, -1)
-        farthest = int(distance.argmax())
-        if distance[farthest] > size or (in_block and not count):
-            size = float(distance[farthest])
-            index = start + farthest
-        count += in_block
+        count += int(differs.sum())
+        at = int(np.argmax(np.where(differs, distance, -1) if count else distance))
+        farthest.append((differs.item(at), distance.item(at), start + at))
+    _, size, index = max(farthest, key=lambda element: element[:2])
     if not count:
-        return LeafDiff(differs=False, size=size)
+        return size, ""
     detail = _both(x.item(index), y.item(index))
     if x.ndim:
         where = list(map(int, np.unravel_index(index, x.shape)))
         detail = f"{count} of {x.size} elements, most by {size:.3g} at {where}: {detail}"
     elif kinds != {"b"}:
         detail += f", off by {size:.3g}"
-    return LeafDiff(differs=True, size=size, detail=detail)
-
-
-def _are_identical(a: Any, b: Any) -> bool:
-    if type(a) is not type(b):
-        return False
-    if type(a) is np.ndarray:
-        return a.dtype == b.dtype and np.array_equal(a, b)
-    return bool(a == b)
+    return size, detail
 
 
 def _both(a: Any, b: Any) -> str:
@@ -108,12 +91,3 @@ def show(value: Any) -> str:
         return repr(float(f"{value:.7g}"))
     text = repr(value)
     return text if len(text) <= 120 else f"{text[:80]}...{text[-37:]}"
-
-
-def magnitude(value: Any) -> float:
-    """Return one number to draw for a value: itself, an array's root mean square, or NaN."""
-    if isinstance(value, np.ndarray) and value.size:
-        flat = value.reshape(-1)
-        wide = np.result_type(value, np.float64)
-        return math.sqrt(abs(np.einsum("i,i", flat, flat.conj(), dtype=wide)) / flat.size)
-    return float(value) if isinstance(value, int) and abs(value) < 2**1023 else math.nan

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hooklog.runs._closeness import Tolerance, compare_leaves, magnitude, measure, show
+from hooklog.runs._closeness import Tolerance, compare_leaves, measure, show
 from hooklog.runs._errors import RunError
 from hooklog.runs._format import LEVELS, STEPPED, Array, key_of
 from hooklog.runs._page import Chart, thinned
@@ -26,8 +26,10 @@ ATOL = 1e-6
 RTOL = 1e-5
 Compare = Callable[[str, str, Any, Any], bool | None]
 _Index = int | np.intp
+_Pair = tuple["_Rows", "_Rows"]
 
 _AT_A_STEP = (*STEPPED, "summary")  # the values of the other sections are in a snapshot
+_SETTINGS = ("config", "optimizers", "schedulers")
 # The slots in which the optimizers of torch and Keras sum up squares.
 _SECOND_MOMENTS = {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "acc_delta", "sum", "variance"}
 _SECOND_MOMENTS |= {"row_var", "col_var", "velocity", "velocity_hat", "accumulator", "_r", "_c"}
@@ -84,7 +86,7 @@ def compare_runs(
         result = Comparison(os.fspath(a), os.fspath(b), run_a.load("A") + run_b.load("B"))
         columns = list(run_a.columns | run_b.columns)
         points = max(40, min(600, 200_000 // (len(columns) or 1)))  # so that the page stays small
-        selection = _Selection(run_a, run_b, step, since)
+        chosen_rows = _chooser(run_a, run_b, step, since)
         for column in columns:
             names = column.key, f"{column.section}:{column.key}"
             if find_pattern(ignore, *names) is not None:
@@ -92,9 +94,14 @@ def compare_runs(
             if column.section in LEVELS and key_of(column.path).startswith("time/"):
                 times.add(column.key)
                 continue
-            tolerance = _tolerance(atols, rtols, column, names)
-            rows_a, rows_b = selection.pop(column)
-            _compare_column(result, rows_a, rows_b, tolerance, compare, points)
+            # An `atol` that suits a loss would equate lr=1e-5 and lr=5e-5, so settings get none.
+            own_atols = atols | {"*": 0} if column.section in _SETTINGS else atols
+            tolerance = Tolerance(
+                own_atols.get(find_pattern(own_atols, *names) or "*", ATOL),
+                rtols.get(find_pattern(rtols, *names) or "*", RTOL),
+                column.section == "state" and not _SECOND_MOMENTS.isdisjoint(column.path[-1:]),
+            )
+            _compare_column(result, chosen_rows(column), tolerance, compare, points)
     result.left_out = sorted(times)
     if result.ok and not result.compared:
         where = "" if step is None else f" at step {step}"
@@ -102,18 +109,6 @@ def compare_runs(
     for differences in (result.mismatched, result.only_in_a, result.only_in_b):
         differences.sort(key=in_run_order)
     return result
-
-
-def _tolerance(
-    atols: dict[str, float], rtols: dict[str, float], column: Column, names: tuple[str, str]
-) -> Tolerance:
-    # An `atol` that suits a loss would equate lr=1e-5 and lr=5e-5, so settings do not get it.
-    if column.section in ("config", "optimizers", "schedulers"):
-        atols = atols | {"*": 0}
-    atol = atols.get(find_pattern(atols, *names) or "*", ATOL)
-    rtol = rtols.get(find_pattern(rtols, *names) or "*", RTOL)
-    squares = column.section == "state" and not _SECOND_MOMENTS.isdisjoint(column.path[-1:])
-    return Tolerance(atol, rtol, squares)
 
 
 class _Rows:
@@ -135,84 +130,64 @@ class _Rows:
         if self.is_float[index]:
             return self.numbers.item(index)
         value = self._run.leaf(self._offsets.item(index))
-        if self.column.section in STEPPED:
-            self.numbers[index] = magnitude(value)
-            self.has_arrays |= isinstance(value, np.ndarray)
+        if isinstance(value, np.ndarray) and self.column.section in STEPPED:
+            self.has_arrays = True
+            if value.size:  # it is drawn as its root mean square
+                flat, wide = value.reshape(-1), np.result_type(value, np.float64)
+                squares = np.einsum("i,i", flat, flat.conj(), dtype=wide)
+                self.numbers[index] = math.sqrt(abs(squares) / flat.size)
+        elif isinstance(value, int) and abs(value) < 2**1023:
+            self.numbers[index] = value
         return value
 
-    def can_be_drawn(self) -> bool:
-        has_numbers = (self.is_float | ~np.isnan(self.numbers)).any()
-        return self.column.section in STEPPED and bool(has_numbers)
-
-    def difference(self, index: _Index, count: int, size: float, detail: str) -> Difference:
+    def difference(self, index: _Index, count: int, size: float | None, detail: str) -> Difference:
         """Return a difference whose first value is that of the row `index`."""
         column = self.column
-        at = self.at.item(index)
-        if column.section in _AT_A_STEP:
-            step = at
-            label = None
-            if earlier := int(index - np.searchsorted(self.at, at)):
-                detail = f"value {earlier + 1} of that step: {detail}"
-        else:
-            snapshot = self._run.taken[column.rank, at]
-            step = snapshot.steps[0] if snapshot.steps else None
-            label = snapshot.label
-        distance = None if math.isnan(size) else size
-        return Difference(
-            column.section, column.key, step, label, column.rank, count, distance, detail
-        )
+        step = self.at.item(index)
+        label = None
+        if column.section not in _AT_A_STEP:
+            _, label, steps = self._run.taken[column.rank, step]
+            step = steps[0] if steps else None
+        elif earlier := int(index - np.searchsorted(self.at, step)):
+            detail = f"value {earlier + 1} of that step: {detail}"
+        return Difference(column.section, column.key, step, label, column.rank, count, size, detail)
 
 
-class _Selection:
-    """Picks the rows of two runs that `step` or `since` asks for."""
+def _chooser(a: Run, b: Run, step: int | None, since: int | None) -> Callable[[Column], _Pair]:
+    """Return a function that takes a column out of both runs, and gives the rows asked for."""
+    first = next((given for given in (step, since) if given is not None), -math.inf)
+    last = math.inf if step is None else step
+    # The latest step, up to `last`, at which either run took each snapshot.
+    latest = {
+        key: max(steps)
+        for key, snapshot in (a.taken | b.taken).items()
+        if (steps := [at for at in snapshot.steps or (-math.inf,) if at <= last])
+    }
+    in_any = {key for key in latest if latest[key] >= first}
+    # The snapshot that a resumed run starts from counts too, if both have it.
+    start = first if since is None else since - 1
+    in_both = {key for key in latest if latest[key] >= start}.intersection(a.taken, b.taken)
 
-    def __init__(self, a: Run, b: Run, step: int | None, since: int | None) -> None:
-        self._a, self._b = a, b
-        self._first, self._last = -math.inf, math.inf
-        if step is not None:
-            self._first = self._last = step
-        elif since is not None:
-            self._first = since
-        self._in_any = self._taken_since(self._first)
-        # The snapshot that a resumed run starts from counts too, if both have it.
-        start = self._first if since is None else since - 1
-        self._in_both = self._taken_since(start).intersection(a.taken, b.taken)
-
-    def pop(self, column: Column) -> tuple[_Rows, _Rows]:
-        """Remove a column from both runs, and return the chosen rows of each."""
-        a, b = self._a.pop_rows(column), self._b.pop_rows(column)
+    def chosen_rows(column: Column) -> _Pair:
+        both = [a.pop_rows(column), b.pop_rows(column)]
         if column.section == "summary":  # only the last value counts, at whatever step
-            a, b = a[-1:], b[-1:]
-            a["at"] = b["at"] = np.concatenate([a, b])["at"].max()
-        a, b = self._chosen(column, a), self._chosen(column, b)
-        return _Rows(self._a, column, a), _Rows(self._b, column, b)
-
-    def _chosen(self, column: Column, rows: Array) -> Array:
-        at = rows["at"]
+            both = [rows[-1:] for rows in both]
+            both[0]["at"] = both[1]["at"] = np.concatenate(both)["at"].max()
         if column.section in _AT_A_STEP:
-            return rows[(at >= self._first) & (at <= self._last)]
-        # A snapshot that one run lacks is one difference, and not one for each of its values.
-        chosen = self._in_any if column.section == "snapshot" else self._in_both
-        return rows[[(column.rank, number) in chosen for number in at.tolist()]]
+            both = [rows[(rows["at"] >= first) & (rows["at"] <= last)] for rows in both]
+        else:  # A snapshot that one run lacks is one difference, not one for each of its values.
+            chosen = in_any if column.section == "snapshot" else in_both
+            both = [it[[(column.rank, at) in chosen for at in it["at"].tolist()]] for it in both]
+        return _Rows(a, column, both[0]), _Rows(b, column, both[1])
 
-    def _taken_since(self, first: float) -> set[tuple[int, int]]:
-        """Return the rank and number of each snapshot that either run took from step `first` on."""
-        return {
-            key
-            for key, snapshot in (self._a.taken | self._b.taken).items()
-            if any(first <= step <= self._last for step in snapshot.steps or (-math.inf,))
-        }
+    return chosen_rows
 
 
 def _compare_column(
-    result: Comparison,
-    a: _Rows,
-    b: _Rows,
-    tolerance: Tolerance,
-    compare: Compare | None,
-    points: int,
+    result: Comparison, rows: _Pair, tolerance: Tolerance, compare: Compare | None, points: int
 ) -> None:
     """Add one column's differences to `result`, and its chart, with curves of `points` points."""
+    a, b = rows
     column = a.column
     in_a, in_b = _pair(a.at, b.at)
     result.compared += len(in_a)
@@ -220,19 +195,19 @@ def _compare_column(
     # Floats are compared all at once, and other values one by one.
     differs, sizes = measure(a.numbers[in_a], b.numbers[in_b], tolerance)
     floats = a.is_float[in_a] & b.is_float[in_b]
-    one_by_one = np.arange(len(floats)) if compare else np.flatnonzero(~floats)
-    for pair in one_by_one:
+    for pair in np.arange(len(floats)) if compare else np.flatnonzero(~floats):
         x, y = a.read(in_a[pair]), b.read(in_b[pair])
         if not floats[pair]:
-            differs[pair], sizes[pair], _ = compare_leaves(x, y, tolerance)
+            sizes[pair], detail = compare_leaves(x, y, tolerance)
+            differs[pair] = bool(detail)
         if (same := _ask(compare, column, x, y)) is not None:
             differs[pair] = not same
 
     mismatched = []
     if differs.any():
         first = differs.argmax()
-        outcome = compare_leaves(a.read(in_a[first]), b.read(in_b[first]), tolerance)
-        mismatched.append(_mismatch(a, in_a[first], outcome.detail, sizes[differs], len(in_a)))
+        _, detail = compare_leaves(a.read(in_a[first]), b.read(in_b[first]), tolerance)
+        mismatched = [_mismatch(a, in_a[first], detail, sizes[differs], len(in_a))]
     elif len(in_a):
         result.matched.append(column.key)
     only_in_a = _unpaired("A", a, in_a, compare)
@@ -241,7 +216,8 @@ def _compare_column(
     result.only_in_a += only_in_a
     result.only_in_b += only_in_b
 
-    if a.can_be_drawn() or b.can_be_drawn():
+    has_numbers = any((each.is_float | ~np.isnan(each.numbers)).any() for each in rows)
+    if column.section in STEPPED and has_numbers:
         curves = thinned(a.at, a.numbers, points), thinned(b.at, b.numbers, points)
         gap = thinned(a.at[in_a], sizes, points)
         about = column.section
@@ -276,20 +252,18 @@ def _mismatch(a: _Rows, first: _Index, detail: str, sizes: Array, pairs: int) ->
         detail += f"; {count} of {pairs} values differ"
     if count > 1 and size > 0:
         detail += f", by up to {size:.3g}"
-    return a.difference(first, count, size, detail)
+    return a.difference(first, count, None if math.isnan(size) else size, detail)
 
 
 def _unpaired(name: str, rows: _Rows, paired: Array, compare: Compare | None) -> list[Difference]:
     """Return one difference for the values that only the run `name` has, if there are any."""
     alone = np.ones(len(rows.at), bool)
     alone[paired] = False
-    one_by_one = alone if compare else alone & ~rows.is_float
-    for index in np.flatnonzero(one_by_one):
+    for index in np.flatnonzero(alone if compare else alone & ~rows.is_float):
         value = rows.read(index)
         x, y = (value, None) if name == "A" else (None, value)
         alone[index] = not _ask(compare, rows.column, x, y)
-    count = int(alone.sum())
-    if not count:
+    if not (count := int(alone.sum())):
         return []
     first = alone.argmax()
     detail = f"only in {name}"
@@ -299,7 +273,7 @@ def _unpaired(name: str, rows: _Rows, paired: Array, compare: Compare | None) ->
         detail += f"; {count} such values"
         if rows.column.section in STEPPED:
             detail += f", up to step {rows.at[alone][-1]}"
-    return [rows.difference(first, count, math.nan, detail)]
+    return [rows.difference(first, count, None, detail)]
 
 
 def _ask(compare: Compare | None, column: Column, a: Any, b: Any) -> bool | None:

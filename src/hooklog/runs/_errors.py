@@ -15,10 +15,8 @@ class RunError(HookLogError):
     def __init__(self, problem: str, path: object = None, line: int | None = None) -> None:
         self.path = None if path is None else str(path)
         self.line = line
-        parts = [path] if path else []
-        if line:
-            parts.append(f"line {line}")
-        super().__init__(": ".join(map(printable, [*parts, problem])))
+        places = filter(None, [path, line and f"line {line}"])
+        super().__init__(": ".join(map(printable, [*places, problem])))
 
 
 class OptimizerError(HookLogError, ValueError):

@@ -24,11 +24,8 @@ class Parameter(NamedTuple):
 
 def identity(value: Any) -> int:
     """Return the same number for a Keras variable and for the torch parameter inside it."""
-    if instance_of(value, "keras", "Variable") and instance_of(
-        value.value, "torch.nn", "Parameter"
-    ):
-        return id(value.value)
-    return id(value)
+    inner = value.value if instance_of(value, "keras", "Variable") else value
+    return id(inner if instance_of(inner, "torch.nn", "Parameter") else value)
 
 
 def parameters_of(model: Any, *, renumber: bool = False) -> dict[int, Parameter]:
@@ -61,8 +58,7 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
             inner = prefix if wraps or name in _WRAPPED else f"{prefix}{name}."
             yield from _walk(child, inner, renumber, shards)
     elif isinstance(model, Mapping | list | tuple):
-        parts = model.items() if isinstance(model, Mapping) else enumerate(model)
-        for name, part in parts:
+        for name, part in model.items() if isinstance(model, Mapping) else enumerate(model):
             yield from _walk(part, f"{prefix}{name}.", renumber, shards)
     elif prefix and hasattr(model, "shape"):
         trainable = getattr(model, "trainable", getattr(model, "requires_grad", False))

@@ -90,17 +90,12 @@ def _view_torch(optimizer: Any, known: dict[int, Parameter]) -> OptimizerView:
     # Between steps, DeepSpeed's ZeRO-3 has its tensors in the state and not in the groups.
     tensors = [each for group in optimizer.param_groups for each in group["params"]] or list(state)
     for tensor in filter(state.get, tensors):  # indexing would add to the user's defaultdict
-        view.state[_named(tensor, known).name] = _with_whole_step(state[tensor])
+        slots = view.state[_named(tensor, known).name] = dict(state[tensor])
+        step: Any = slots.get("step")
+        is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
+        if is_number and float(step).is_integer():
+            slots["step"] = int(step)  # as a float, a tolerance would blur large ones
     return view
-
-
-def _with_whole_step(slots: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `slots` with the step as an int. As a float, a tolerance would blur large ones."""
-    step: Any = slots.get("step")
-    is_number = isinstance(step, float) or getattr(step, "shape", None) in ((), (1,))
-    if is_number and float(step).is_integer():
-        return {**slots, "step": int(step)}
-    return dict(slots)
 
 
 def _view_keras(
@@ -124,19 +119,15 @@ def _view_keras(
             yield from _view_keras(inner, known, share)
     else:
         view.steps = int(_number(optimizer.iterations))
-        view.groups = _keras_groups(optimizer, parameters, config)
+        _add_keras_groups(view, optimizer, parameters)
 
 
 def _number(value: Any) -> float:
     """Return a scalar as a float. TensorFlow's mirrored variables refuse a plain `float()`."""
-    if instance_of(value, "keras", "Variable"):
-        value = value.numpy()
-    return float(value)
+    return float(value.numpy() if instance_of(value, "keras", "Variable") else value)
 
 
-def _keras_groups(
-    optimizer: Any, parameters: list[Parameter], config: dict[str, Any]
-) -> list[Group]:
+def _add_keras_groups(view: OptimizerView, optimizer: Any, parameters: list[Parameter]) -> None:
     """Keras has no groups, so parameters with the same learning rate and decay form one."""
     is_muon = instance_of(optimizer, "keras.optimizers", "Muon")
     rate = _number(optimizer.learning_rate)
@@ -153,10 +144,9 @@ def _keras_groups(
         if optimizer._var_key(value) in excluded or (pattern and re.search(pattern, value.name)):
             decay = 0
         groups.setdefault((lr, float(decay or 0)), []).append(parameter)
-    return [
-        Group(members, config | {"learning_rate": lr, "weight_decay": decay}, lr, decay)
-        for (lr, decay), members in groups.items()
-    ]
+    for (lr, decay), members in groups.items():
+        options = view.defaults | {"learning_rate": lr, "weight_decay": decay}
+        view.groups.append(Group(members, options, lr, decay))
 
 
 def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Parameter]) -> None:
@@ -170,8 +160,7 @@ def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Param
     # Paths need not be unique. Keras's own optimizers keep lists, in the parameters' order.
     for attribute, held in vars(optimizer).items():
         if instance_of(held, "keras", "Variable"):
-            name = attribute if held.name.startswith("variable") else held.name
-            view.shared[name] = held
+            view.shared[attribute if held.name.startswith("variable") else held.name] = held
             others.pop(id(held), None)
         elif isinstance(held, list) and attribute not in ("_variables", "_trainable_variables"):
             for parameter, slot in zip(parameters, held, strict=False):
@@ -188,6 +177,5 @@ def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Param
             view.shared[slot.name] = slot
             continue
         owner = max(owners, key=lambda owner: len(prefixes[owner]))
-        name = slot.name.removeprefix(prefixes[owner])
-        if name not in listed_names:
+        if (name := slot.name.removeprefix(prefixes[owner])) not in listed_names:
             view.state.setdefault(owner, {})[name] = slot

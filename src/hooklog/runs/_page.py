@@ -24,10 +24,7 @@ _LEFT, _RIGHT = 70, 508
 _TOP, _BOTTOM = 18, 168
 _GAP_TOP, _GAP_BOTTOM = 184, 216
 
-
-class Curve(NamedTuple):
-    steps: Array
-    values: Array
+Curve = tuple[Array, Array]  # the steps and the values
 
 
 class Chart(NamedTuple):
@@ -55,16 +52,16 @@ def thinned(steps: Array, values: Array, points: int) -> Curve:
         highest = np.where(finite, grid, -np.inf).argmax(1)
         not_finite = np.where(finite.all(1), lowest, finite.argmin(1))
         keep = np.union1d(keep[[0, -1]], keep[::width] + np.stack([lowest, highest, not_finite]))
-    return Curve(steps[keep], values[keep])
+    return steps[keep], values[keep]
 
 
 def render(result: "Comparison") -> str:
     """Return the page. Of long lists of charts and differences, it shows the first."""
     verdict, *notes = result._headlines()
     first = result.first_divergence
-    differing = [chart for chart in result._charts if chart.differences]
-    differing.sort(key=lambda chart: (first not in chart.differences, chart.differences[0].step))
-    charts = differing + [chart for chart in result._charts if not chart.differences]
+    charts = [chart for chart in result._charts if chart.differences]
+    charts.sort(key=lambda chart: (first not in chart.differences, chart.differences[0].step))
+    charts += [chart for chart in result._charts if not chart.differences]
     if len(charts) > _MAX_ITEMS:
         notes.append(
             f"Only {_MAX_ITEMS:,} of {len(charts):,} keys are drawn, those that differ first. "
@@ -80,7 +77,7 @@ def render(result: "Comparison") -> str:
         b=_escape(result.b),
         tally=result._tally(),
         charts="\n".join(map(_figure, charts[:_MAX_ITEMS])),
-        lists="\n".join(_listing(*listing) for listing in result._listings()),
+        lists="\n".join(_listing(*listing) for listing in result._listings().items()),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
@@ -108,8 +105,7 @@ def _listing(title: str, differences: list["Difference"]) -> str:
 def _figure(chart: Chart) -> str:
     key = _escape(chart.key)
     state = "differs" if chart.differences else "same"
-    details = (f"step {each.step}: {each.detail}" for each in chart.differences)
-    notes = "".join(f"<p>{_escape(detail)}</p>" for detail in details)
+    notes = "".join(f"<p>step {it.step}: {_escape(it.detail)}</p>" for it in chart.differences)
     return (
         f'<figure class="{state}" data-key="{key}"><figcaption>'
         f"<code>{key}</code><small>{chart.about}</small><b>{state}</b>"
@@ -134,9 +130,9 @@ class _Scale:
 
 def _svg(chart: Chart) -> str:
     """Return the drawing. It holds only numbers, so nothing in it needs escaping."""
-    x = _Scale(np.concatenate([chart.a.steps, chart.b.steps]), _LEFT, _RIGHT)
-    y = _Scale(np.concatenate([chart.a.values, chart.b.values]), _BOTTOM, _TOP)
-    gap = _Scale(np.append(chart.gap.values, 0), _GAP_BOTTOM, _GAP_TOP)
+    steps, values = map(np.concatenate, zip(chart.a, chart.b, strict=True))
+    x, y = _Scale(steps, _LEFT, _RIGHT), _Scale(values, _BOTTOM, _TOP)
+    gap = _Scale(np.append(chart.gap[1], 0), _GAP_BOTTOM, _GAP_TOP)
     parts = [
         *(_grid_line(y(value), f"{value:.4g}") for value in {y.low, y.high}),
         _grid_line(_GAP_BOTTOM, "|A-B|"),
@@ -154,22 +150,21 @@ def _svg(chart: Chart) -> str:
 
 
 def _grid_line(y: float, label: str) -> str:
-    """Return a line of the grid, with its label."""
     text = f'<text class="end" x="{_LEFT - 6}" y="{y}" dy="4">{label}</text>'
     return f'{text}<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
 
 
 def _line(name: str, curve: Curve, x: _Scale, y: _Scale) -> str:
     """Return a line that breaks at each value that is not finite, with a cross on top for each."""
-    line = []
-    crosses = []
+    steps, values = curve
+    line = crosses = ""
     drawing = False
-    for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True):
+    for step, value in zip(steps.tolist(), values.tolist(), strict=True):
         if math.isfinite(value):
             point = f"{x(step)} {y(value)}"
-            line.append(f" {point}" if drawing else f"M{point}L{point}")  # a lone point is a dot
+            line += f" {point}" if drawing else f"M{point}L{point}"  # a lone point is a dot
         elif name != "gap":
-            crosses.append(f"M{x(step)} {_TOP}m-3 -3l6 6m0 -6l-6 6")
+            crosses += f"M{x(step)} {_TOP}m-3 -3l6 6m0 -6l-6 6"
         drawing = math.isfinite(value)
-    style = " few" if len(curve.steps) == 1 else ""
-    return f'<path class="{name}{style}" d="{"".join(line + crosses)}"/>'
+    style = " few" if len(steps) == 1 else ""
+    return f'<path class="{name}{style}" d="{line}{crosses}"/>'

@@ -20,7 +20,5 @@ def by_pattern(name: str, given: Any, error: Callable[[str], Exception]) -> dict
 
 def find_pattern(patterns: Iterable[str], *names: str) -> str | None:
     """Return the first pattern that is one of the names, or matches one as a shell would."""
-    for pattern in patterns:
-        if any(name == pattern or fnmatchcase(name, pattern) for name in names):
-            return pattern
-    return None
+    found = (it for it in patterns for name in names if name == it or fnmatchcase(name, it))
+    return next(found, None)

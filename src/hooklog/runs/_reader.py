@@ -78,23 +78,26 @@ class Run:
 
     def load(self, name: str) -> list[str]:
         """Read the run. Return sentences that say if it, called `name`, is unfinished or empty."""
-        logs = self._logs()
+        fix = "Pass the folder that was given to RunRecorder."
         try:
-            problems = [
-                f"{name} is unfinished: {log.name} has no end marker (the run crashed or is still "
-                "going, or its recorder was never closed)."
-                for rank, log in logs
-                if not self._read_log(rank, log)
-            ]
+            matches = filter(None, map(FILE_NAME.fullmatch, os.listdir(self.path)))
+        except (OSError, ValueError) as error:
+            raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
+        logs = sorted((int(it["rank"]), self._file(it[0])) for it in matches if it["log"])
+        if not logs:
+            raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
+        try:
+            unfinished = [log for rank, log in logs if not self._read_log(rank, log)]
         except OSError as error:
             fix = "Check the file's permissions, and that the disk of TMPDIR has free space."
             problem = f"cannot be loaded ({reason(error)}). {fix}"
             raise RunError(problem, error.filename or self.path) from None
+        why = "the run crashed or is still going, or its recorder was never closed"
+        lacks = [f"{log.name} has no end marker ({why})" for log in unfinished]
         if len(logs) < self._ranks:
-            problems.append(
-                f"{name} is unfinished: only {len(logs)} of its {self._ranks} ranks wrote a log "
-                "(pass ranks=1 to record on one alone)."
-            )
+            fix = "pass ranks=1 to record on one alone"
+            lacks.append(f"only {len(logs)} of its {self._ranks} ranks wrote a log ({fix})")
+        problems = [f"{name} is unfinished: {lack}." for lack in lacks]
         if not self.columns:
             problems.append(f"{name} is empty: it holds no value.")
         return problems
@@ -123,22 +126,6 @@ class Run:
         except (SafetensorError, OSError, *_DAMAGE) as error:
             raise _damaged(error, self.path / name) from None
         return array
-
-    def _logs(self) -> list[tuple[int, Path]]:
-        """Return each rank with its log."""
-        fix = "Pass the folder that was given to RunRecorder."
-        try:
-            matches = list(map(FILE_NAME.fullmatch, os.listdir(self.path)))
-        except (OSError, ValueError) as error:
-            raise RunError(f"not a run ({reason(error)}). {fix}", self.path) from None
-        logs = [
-            (int(match["rank"]), self._file(match[0]))
-            for match in matches
-            if match and match["log"]
-        ]
-        if not logs:
-            raise RunError(f"not a run: it has no rank-0.jsonl. {fix}", self.path)
-        return sorted(logs)
 
     def _file(self, name: str) -> Path:
         """Return the path of one of the run's files, which cannot be outside its folder."""
@@ -178,9 +165,13 @@ class Run:
                 except (*_DAMAGE, struct.error) as error:
                     raise _damaged(error, log, number) from None
                 buffered += len(raw)
-                if buffered > _BUFFER:
-                    self._spill()
+                if buffered > _BUFFER:  # then all rows move from memory into the scratch file
                     buffered = 0
+                    for column in filter(self.columns.get, self.columns):
+                        buffer = self.columns[column]
+                        self._spilled[column].append((self._scratch.tell(), len(buffer)))
+                        self._scratch.write(buffer)
+                        buffer.clear()
         return False
 
     def _check_header(self, header: Any, log: Path) -> None:
@@ -209,7 +200,17 @@ class Run:
         """Add a line of a dump or of a snapshot."""
         section, at = line["section"], line["step"]
         if section in _format.SNAPSHOT_SECTIONS:
-            at = self._add_snapshot(rank, line)
+            label = str(line["label"])
+            if line["repeat"]:
+                label += f" #{line['repeat'] + 1}"
+            snapshot = self._snapshots.setdefault(label, Snapshot(len(self._snapshots), label, []))
+            at = snapshot.number
+            if (rank, at) not in self.taken:  # That it was taken counts as a value too.
+                self.taken[rank, at] = snapshot
+                column = Column(rank, "snapshot", "", (label,))
+                self.columns[column] += self._row(at, line["label"], line)
+                if line["step"] is not None:
+                    snapshot.steps.append(operator.index(line["step"]))
         elif section != "dump":
             raise ValueError("its section is unknown")
         if "arrays" in line:
@@ -217,37 +218,14 @@ class Run:
         for path, leaf in line["values"]:
             self.columns[Column(rank, section, "", tuple(path))] += self._row(at, leaf, line)
 
-    def _add_snapshot(self, rank: int, line: Any) -> int:
-        """Return the number of the line's snapshot. That it was taken counts as a value too."""
-        label = str(line["label"])
-        if line["repeat"]:
-            label += f" #{line['repeat'] + 1}"
-        snapshot = self._snapshots.setdefault(label, Snapshot(len(self._snapshots), label, []))
-        if (rank, snapshot.number) not in self.taken:
-            self.taken[rank, snapshot.number] = snapshot
-            column = Column(rank, "snapshot", "", (label,))
-            self.columns[column] += self._row(snapshot.number, line["label"], line)
-            if line["step"] is not None:
-                snapshot.steps.append(operator.index(line["step"]))
-        return snapshot.number
-
     def _row(self, at: int, leaf: Any, line: Any) -> bytes:
         """Return the row of a leaf. One that is no float goes into the scratch file."""
         if type(leaf) is float:
             return _pack_row(at, 0, leaf, FLOAT)
-        refers_to_array = type(leaf) in (list, dict) and leaf
-        name = line["arrays"] if refers_to_array else None
+        name = line["arrays"] if type(leaf) in (list, dict) and leaf else None  # its array's file
         offset = self._scratch.tell()
         self._scratch.write(json.dumps([name, leaf]).encode() + b"\n")
         return _pack_row(at, 0, np.nan, offset)
-
-    def _spill(self) -> None:
-        """Move all columns' rows from memory into the scratch file."""
-        for column, buffer in self.columns.items():
-            if buffer:
-                self._spilled[column].append((self._scratch.tell(), len(buffer)))
-                self._scratch.write(buffer)
-                buffer.clear()
 
 
 def _damaged(error: Exception, path: Path, line: int | None = None) -> RunError:

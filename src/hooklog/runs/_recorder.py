@@ -46,7 +46,14 @@ class RunRecorder:
         if not isinstance(overwrite, bool | np.bool_):
             raise RunError(f"overwrite must be True or False, got {overwrite!r:.100}.")
         self.path = Path(path).absolute()
-        rank, ranks = _resolve_rank(rank, ranks)
+        launched_rank, launched_ranks = _launched_rank()
+        if ranks is None:
+            ranks = launched_ranks
+        if rank is None:
+            rank = 0 if ranks == 1 else launched_rank
+        if not (type(rank) is type(ranks) is int and 0 <= rank < ranks < 10**9):
+            fix = "Pass both `rank` and `ranks`, as integers with 0 <= rank < ranks."
+            raise RunError(f"there is no rank {rank!r} of {ranks!r}. {fix}")
         self._writer = RunWriter(self.path, rank, ranks, overwrite=overwrite)
         self._step: int | None = None  # the step at which a snapshot is taken
         self._ended_step = -math.inf
@@ -59,8 +66,11 @@ class RunRecorder:
         try:
             if level not in LEVELS or not isinstance(stage, str):
                 raise ValueError(f"its level is {level!r} and its stage {stage!r}")
-            if self._rates:
-                values = self._with_rates_renamed(record)
+            if self._rates:  # they go under `time/`, which is not compared
+                # A summary may share its name with a rate. Any keys after it are derived from it.
+                keys = list(values)[1 if level == "summary" else 0 :]
+                rates = {key: f"time/rate/{key}" for key in keys if (stage, key) in self._rates}
+                values = {rates.get(key, key): value for key, value in values.items()}
             step = _as_step(step)
             line = {
                 "level": level,
@@ -152,23 +162,10 @@ class RunRecorder:
         if not key.startswith("time/"):
             self._rates.add((stage, key))
 
-    def _with_rates_renamed(self, record: Record) -> dict[str, float]:
-        """Return the values of `record`, with its rates under `time/`, which is not compared."""
-        values = {}
-        for position, (key, value) in enumerate(record.values.items()):
-            # A summary may share its name with a rate. Any keys after it are derived from it.
-            is_summary = record.level == "summary" and position == 0
-            if (record.stage, key) in self._rates and not is_summary:
-                values[f"time/rate/{key}"] = value
-            else:
-                values[key] = value
-        return values
-
 
 def _as_step(step: Any) -> int:
     with suppress(TypeError):
-        number = operator.index(step)
-        if -(2**63) <= number < 2**63:
+        if -(2**63) <= (number := operator.index(step)) < 2**63:
             return number
     raise RunError(f"a step must be an integer of at most 64 bits, got {step!r:.100}.")
 
@@ -186,16 +183,3 @@ def _launched_rank() -> tuple[int, int]:
     if rank and rank.isdecimal() and ranks.isdecimal():
         return int(rank), int(ranks)
     return 0, 1
-
-
-def _resolve_rank(rank: int | None, ranks: int | None) -> tuple[int, int]:
-    """Fill in what the user has left out, and check both."""
-    launched_rank, launched_ranks = _launched_rank()
-    if ranks is None:
-        ranks = launched_ranks
-    if rank is None:
-        rank = 0 if ranks == 1 else launched_rank
-    if not (type(rank) is type(ranks) is int and 0 <= rank < ranks < 10**9):
-        fix = "Pass both `rank` and `ranks`, as integers with 0 <= rank < ranks."
-        raise RunError(f"there is no rank {rank!r} of {ranks!r}. {fix}")
-    return rank, ranks

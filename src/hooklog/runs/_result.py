@@ -9,7 +9,6 @@ from hooklog.runs import _page
 from hooklog.runs._format import STEPPED
 
 _SECTION_NAMES = {"random": "random state", "state": "optimizer state"}
-_UNNAMED = re.compile(r"^#\d+$")
 
 
 @dataclass(frozen=True)
@@ -97,7 +96,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [*self._headlines(), "", f"A: {self.a}", f"B: {self.b}", self._tally()]
-        for title, differences in self._listings():
+        for title, differences in self._listings().items():
             lines += ["", f"{title}:", *(f"  {difference}" for difference in differences)]
         return "\n".join(map(printable, lines))
 
@@ -106,8 +105,7 @@ class Comparison:
         lines = []
         if first := self.first_divergence:
             lines.append(f"First divergence at {first}")
-        unequal = _first(self.mismatched)
-        if unequal and unequal is not first:
+        if (unequal := _first(self.mismatched)) and unequal is not first:
             lines.append(f"First unequal value at {unequal}")
         if in_snapshots := [each for each in self.mismatched if each.label is not None]:
             earliest = in_snapshots[0]
@@ -117,7 +115,7 @@ class Comparison:
         lines += self.problems
         if self.ok:
             lines.append("The runs match.")
-        if any(map(_UNNAMED.search, self.matched)):
+        if any(re.search(r"^#\d+$", key) for key in self.matched):
             lines.append(
                 "Parameters without a name were paired by position, which can hide swapped "
                 "optimizer state. Pass the `model` that holds them to `snapshot`."
@@ -134,14 +132,11 @@ class Comparison:
             f"{len(self.only_in_b)} only in B."
         )
 
-    def _listings(self) -> list[tuple[str, list[Difference]]]:
-        """Return each list of differences that is not empty, with its title."""
-        listings = [
-            ("Mismatched", self.mismatched),
-            ("Only in A", self.only_in_a),
-            ("Only in B", self.only_in_b),
-        ]
-        return [(title, differences) for title, differences in listings if differences]
+    def _listings(self) -> dict[str, list[Difference]]:
+        """Return each list of differences that is not empty, by its title."""
+        titles = "Mismatched", "Only in A", "Only in B"
+        listings = zip(titles, (self.mismatched, self.only_in_a, self.only_in_b), strict=True)
+        return {title: differences for title, differences in listings if differences}
 
 
 def in_run_order(difference: Difference) -> tuple[float, bool, bool]:

@@ -20,8 +20,7 @@ def take_snapshot(model: Any, optimizers: Any, schedulers: Any, config: Any) -> 
     state: dict[str | int, Any] = {i: view.shared for i, view in enumerate(views) if view.shared}
     for index, view in enumerate(views):
         for name, slots in view.state.items():
-            key = f"{name} in optimizer {index}" if name in state else name
-            state[key] = slots
+            state[f"{name} in optimizer {index}" if name in state else name] = slots
 
     generators: dict[str, Any] = {
         "python": state_bytes(random.getstate()),

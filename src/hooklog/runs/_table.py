@@ -174,18 +174,14 @@ def table_or_default(table: OptimizerTable | None) -> OptimizerTable:
 def _built_in() -> dict[str, dict[str, Slot]]:
     table = _read(Path(__file__).with_name("optimizers.toml"))
     common = table.pop("keras.*")
-    return {
-        name: common | slots if name.startswith("keras.") else slots
-        for name, slots in table.items()
-    }
+    return table | {name: common | table[name] for name in table if name.startswith("keras.")}
 
 
 def _read(path: Path) -> dict[str, dict[str, Slot]]:
     data = read_document(path)
     if type(version := data.get("format")) is int and version != FORMAT:
         fix = "Upgrade hooklog." if version > FORMAT else f"Write `format = {FORMAT}`."
-        problem = f"this hooklog reads format {FORMAT}, not {version}. {fix}"
-        raise RuleError(problem, path, "format")
+        raise RuleError(f"this hooklog reads format {FORMAT}, not {version}. {fix}", path, "format")
     file = validate(_TableFile, data, path, "")
     return {name: _parse(name, slots, path) for name, slots in file.optimizers.items()}
 

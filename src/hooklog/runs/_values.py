@@ -23,6 +23,8 @@ from hooklog.runs._format import Array, KeyPath, key_of
 
 # A path, and what is at its end: a JSON scalar, an empty list or dict, or an array.
 Leaf = tuple[KeyPath, Any]
+_Ids = tuple[int, ...]
+_Classes = tuple[type, ...]
 
 _MAX_DEPTH = 32
 _DESCRIBERS = ("to_dict", "get_config")
@@ -51,12 +53,7 @@ def local_shard(tensor: Any) -> Any:
 
 
 def flatten(
-    value: Any,
-    *,
-    describe: bool,
-    path: KeyPath = (),
-    parents: tuple[int, ...] = (),
-    visited: tuple[type, ...] = (),
+    value: Any, path: KeyPath = (), parents: _Ids = (), visited: _Classes = (), *, describe: bool
 ) -> Iterator[Leaf]:
     """Yield the leaves of `value`. An object that is not data is an error, unless `describe`.
 
@@ -77,14 +74,13 @@ def flatten(
     parents = (*parents, id(value))
     children: list[tuple[Any, Any]] = []
     if isinstance(plain, dict):
-        children = [(_as_key(key), child) for key, child in plain.items()]
+        children = [(k if type(k) in (str, int) else _text(k), v) for k, v in plain.items()]
     elif isinstance(plain, list):
         children = list(enumerate(plain))
     if not children:
         yield path, plain
     for key, child in children:
-        below = (*path, key)
-        yield from flatten(child, describe=describe, path=below, parents=parents, visited=visited)
+        yield from flatten(child, (*path, key), parents, visited, describe=describe)
     if not describe:
         return
 
@@ -98,11 +94,7 @@ def flatten(
 
 
 def _other_attributes(
-    value: Any,
-    stored: dict[Any, Any],
-    path: KeyPath,
-    parents: tuple[int, ...],
-    visited: tuple[type, ...],
+    value: Any, stored: dict[Any, Any], path: KeyPath, parents: _Ids, visited: _Classes
 ) -> Iterator[Leaf]:
     """Yield the leaves of the public attributes and properties that are not `stored` already."""
     cls = value if isinstance(value, type) else type(value)
@@ -115,10 +107,7 @@ def _other_attributes(
             else:
                 attribute = getattr(value, name)
             classes = visited if is_field else (*visited, cls)
-            below = (*path, name)
-            yield from flatten(
-                attribute, describe=True, path=below, parents=parents, visited=classes
-            )
+            yield from flatten(attribute, (*path, name), parents, classes, describe=True)
         except Exception as error:  # such as a property that is valid only later in the run
             yield (*path, name), f"<raises {type(error).__name__}>"
 
@@ -130,9 +119,8 @@ def _public_members(value: Any, cls: type) -> Iterator[tuple[str, Any, bool]]:
         return
     members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
     fields = {} if value is cls else getattr(value, "__dict__", {})
-    skipped: set[str] = set()
-    if issubclass(cls, BaseModel):
-        skipped.update(vars(BaseModel))  # pydantic copies these into each subclass
+    # pydantic copies the members of BaseModel into each subclass.
+    skipped = set(vars(BaseModel) if issubclass(cls, BaseModel) else ())
     if issubclass(cls, tuple):
         skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
     for name, member in (members | fields).items():
@@ -209,10 +197,6 @@ def _describe(value: Any) -> Any:
     return _text(value)
 
 
-def _as_key(key: Any) -> str | int:
-    return key if type(key) in (str, int) else _text(key)
-
-
 def _text(value: Any) -> str:
     """Return `value` as a text that is the same in every run."""
     if isinstance(value, Enum):
@@ -245,15 +229,13 @@ def _from_torch(tensor: Any) -> Array:
 def _from_numpy(array: Array) -> Any:
     """Return an array that safetensors can hold, or else a scalar or a list."""
     if array.dtype.type.__module__.startswith("ml_dtypes"):  # JAX's bfloat16, float8 and int4
-        wider = np.int8 if "int" in array.dtype.name else np.float32
-        array = array.astype(wider)
+        array = array.astype(np.int8 if "int" in array.dtype.name else np.float32)
     kind = array.dtype.kind
     if kind not in "biufc":
         if kind in "mMS":  # times, dates and bytes
             array = array.astype(str)
         items = array.tolist()
         return items if array.ndim else _plain(items, describe=False)
-    largest = 16 if kind == "c" else 8  # long doubles are stored as doubles
-    size = min(array.dtype.itemsize, largest)
+    size = min(array.dtype.itemsize, 16 if kind == "c" else 8)  # long doubles become doubles
     array = np.asarray(array, dtype=f"<{kind}{size}", order="C")
     return array if array.ndim or kind == "c" else array.item()

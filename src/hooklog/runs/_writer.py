@@ -45,8 +45,10 @@ class RunWriter:
         self._log = folder / f"rank-{rank}.jsonl"
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if overwrite:
-                _remove_old_files(folder, rank, ranks)
+            if overwrite:  # Each rank removes its own files, and those of ranks that are no more.
+                for match in filter(None, map(FILE_NAME.fullmatch, os.listdir(folder))):
+                    if int(match["rank"]) == rank or int(match["rank"]) >= ranks:
+                        (folder / match[0]).unlink(missing_ok=True)
             # Unbuffered, so that whatever a call has accepted survives a kill.
             self._file = self._log.open("xb", buffering=0)
             # Forks share these two. The lock is not on the log: cluster file systems may have none.
@@ -147,14 +149,6 @@ class RunWriter:
         problem = f"cannot be written ({reason(error)}), so the run ends here, unfinished."
         fix = "Give each run a folder of its own, on a disk with free space."
         raise RunError(f"{problem} {fix}", self._folder) from error
-
-
-def _remove_old_files(folder: Path, rank: int, ranks: int) -> None:
-    """Remove the files of `rank`, and of ranks that the new run lacks. The others do the same."""
-    for name in os.listdir(folder):
-        match = FILE_NAME.fullmatch(name)
-        if match and (int(match["rank"]) == rank or int(match["rank"]) >= ranks):
-            (folder / name).unlink(missing_ok=True)
 
 
 def _parts(leaves: Iterator[Leaf]) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
