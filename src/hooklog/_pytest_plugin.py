@@ -8,6 +8,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 _FLAG = "--hooklog-update"
 _REPORT_LINES = 40
+_fail = partial(pytest.fail, pytrace=False)
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
@@ -81,7 +83,3 @@ def _default_path(request: "pytest.FixtureRequest") -> Path:
     if safe != name:
         safe += f"-{zlib.crc32(name.encode(errors='replace')):08x}"
     return Path("baselines", request.path.stem, safe)
-
-
-def _fail(message: str) -> None:
-    pytest.fail(message, pytrace=False)

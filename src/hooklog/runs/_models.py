@@ -46,7 +46,13 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
     if instance_of(model, "keras", "Layer"):  # first: on the torch back end it is a Module too
         yield from _walk_keras(model, prefix, renumber)
     elif instance_of(model, "torch.nn", "Module"):
-        shards.update(_fsdp_shards(model))
+        # After a forward pass with no backward pass, FSDP2 shows gathered copies of its shards.
+        if hasattr(type(model), "_get_fsdp_state"):
+            state = model._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            for each in (each for group in filter(None, groups) for each in group.fsdp_params):
+                owner = each._module_info
+                shards[id(getattr(owner.module, owner.param_name))] = each.sharded_param
         for name, value in model.named_parameters(recurse=False):
             value = shards.get(id(value), value)
             yield Parameter(prefix + name, value, value.requires_grad, model)
@@ -66,20 +72,6 @@ def _walk(model: Any, prefix: str, renumber: bool, shards: dict[int, Any]) -> It
     else:
         wanted = "a torch module, a Keras model, or a dict of modules and parameters by name"
         raise OptimizerError(f"model must be {wanted}, got {type(model).__name__}.")
-
-
-def _fsdp_shards(module: Any) -> Iterator[tuple[int, Any]]:
-    """Yield the id of each tensor that an FSDP2 module shows, with the shard that is trained.
-
-    After a forward pass with no backward pass, as in a validation, it shows gathered copies.
-    """
-    if hasattr(type(module), "_get_fsdp_state"):
-        state = module._get_fsdp_state()
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
-            for parameter in group.fsdp_params:
-                owner = parameter._module_info
-                yield id(getattr(owner.module, owner.param_name)), parameter.sharded_param
 
 
 def _walk_keras(model: Any, prefix: str, renumber: bool) -> Iterator[Parameter]:

@@ -42,10 +42,8 @@ class OptimizerView:
 
 def as_list(things: Any) -> list[Any]:
     """Return one optimizer or scheduler, or any collection of them, as a list."""
-    if isinstance(things, Mapping):
-        return list(things.values())
     if hasattr(things, "__iter__"):
-        return list(things)
+        return list(things.values() if isinstance(things, Mapping) else things)
     return [] if things is None else [things]
 
 
@@ -152,10 +150,7 @@ def _add_keras_groups(view: OptimizerView, optimizer: Any, parameters: list[Para
 def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Parameter]) -> None:
     """Sort the optimizer's variables into `view.state` and `view.shared`."""
     # A slot's name starts with the path of its parameter.
-    prefixes = {
-        parameter.name: getattr(parameter.value, "path", "").replace("/", "_") + "_"
-        for parameter in parameters
-    }
+    prefixes = {it.name: getattr(it.value, "path", "").replace("/", "_") + "_" for it in parameters}
     others = {id(slot): slot for slot in optimizer._variables}
     # Paths need not be unique. Keras's own optimizers keep lists, in the parameters' order.
     for attribute, held in vars(optimizer).items():
@@ -173,9 +168,8 @@ def _add_keras_slots(view: OptimizerView, optimizer: Any, parameters: list[Param
     listed_names = {name for state in view.state.values() for name in state}
     for slot in others.values():
         owners = [owner for owner, prefix in prefixes.items() if slot.name.startswith(prefix)]
-        if not owners:
+        owner = max(owners, key=lambda owner: len(prefixes[owner]), default=None)
+        if owner is None:
             view.shared[slot.name] = slot
-            continue
-        owner = max(owners, key=lambda owner: len(prefixes[owner]))
-        if (name := slot.name.removeprefix(prefixes[owner])) not in listed_names:
+        elif (name := slot.name.removeprefix(prefixes[owner])) not in listed_names:
             view.state.setdefault(owner, {})[name] = slot

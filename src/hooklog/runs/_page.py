@@ -102,17 +102,6 @@ def _listing(title: str, differences: list["Difference"]) -> str:
     return f"<details open>{summary}<ul>{lines}</ul></details>"
 
 
-def _figure(chart: Chart) -> str:
-    key = _escape(chart.key)
-    state = "differs" if chart.differences else "same"
-    notes = "".join(f"<p>step {it.step}: {_escape(it.detail)}</p>" for it in chart.differences)
-    return (
-        f'<figure class="{state}" data-key="{key}"><figcaption>'
-        f"<code>{key}</code><small>{chart.about}</small><b>{state}</b>"
-        f"</figcaption>{_svg(chart)}{notes}</figure>"
-    )
-
-
 class _Scale:
     """Maps the range of the finite `values` to the pixels from `start` to `end`."""
 
@@ -128,8 +117,8 @@ class _Scale:
         return round(self._start + share * (self._end - self._start), 1)
 
 
-def _svg(chart: Chart) -> str:
-    """Return the drawing. It holds only numbers, so nothing in it needs escaping."""
+def _figure(chart: Chart) -> str:
+    """Return a drawing with its caption. The drawing has only numbers, which need no escaping."""
     steps, values = map(np.concatenate, zip(chart.a, chart.b, strict=True))
     x, y = _Scale(steps, _LEFT, _RIGHT), _Scale(values, _BOTTOM, _TOP)
     gap = _Scale(np.append(chart.gap[1], 0), _GAP_BOTTOM, _GAP_TOP)
@@ -146,7 +135,14 @@ def _svg(chart: Chart) -> str:
     # The mark is at the first unequal value, or else at the first that one run lacks.
     if chart.differences and (step := chart.differences[0].step) is not None:
         parts.append(f'<path class="mark" d="M{x(step)} {_TOP - 4}V{_GAP_BOTTOM}"/>')
-    return f'<svg viewBox="0 0 520 240" aria-hidden="true">{"".join(parts)}</svg>'
+    key = _escape(chart.key)
+    state = "differs" if chart.differences else "same"
+    notes = "".join(f"<p>step {it.step}: {_escape(it.detail)}</p>" for it in chart.differences)
+    return (
+        f'<figure class="{state}" data-key="{key}"><figcaption>'
+        f"<code>{key}</code><small>{chart.about}</small><b>{state}</b></figcaption>"
+        f'<svg viewBox="0 0 520 240" aria-hidden="true">{"".join(parts)}</svg>{notes}</figure>'
+    )
 
 
 def _grid_line(y: float, label: str) -> str:

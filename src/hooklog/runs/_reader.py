@@ -151,7 +151,13 @@ class Run:
                         break  # the writer stopped in the middle of this line
                     line = json.loads(raw.decode())
                     if number == 1:
-                        self._check_header(line, log)
+                        if type(version := line.get("hooklog_run")) is not int or version < 1:
+                            raise ValueError("it is not the header of a run")
+                        if version > FORMAT:
+                            problem = f"this hooklog reads format {FORMAT}, not {version}."
+                            raise RunError(f"{problem} Upgrade hooklog.", log)
+                        # The first rank may have written its header before it launched the others.
+                        self._ranks = max(self._ranks, line["ranks"])
                     elif "end" in line:
                         if line["end"] != _format.checksum(log, file.tell() - len(raw)):
                             raise _damaged(ValueError("it does not match its checksum"), log)
@@ -173,16 +179,6 @@ class Run:
                         self._scratch.write(buffer)
                         buffer.clear()
         return False
-
-    def _check_header(self, header: Any, log: Path) -> None:
-        version = header.get("hooklog_run")
-        if type(version) is not int or version < 1:
-            raise ValueError("it is not the header of a run")
-        if version > FORMAT:
-            problem = f"this hooklog reads format {FORMAT}, not {version}. Upgrade hooklog."
-            raise RunError(problem, log)
-        # The first rank may have written its header before it launched the others.
-        self._ranks = max(self._ranks, header["ranks"])
 
     def _add_record(self, rank: int, line: Any) -> None:
         level, stage = line["level"], line["stage"]

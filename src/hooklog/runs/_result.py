@@ -107,9 +107,8 @@ class Comparison:
             lines.append(f"First divergence at {first}")
         if (unequal := _first(self.mismatched)) and unequal is not first:
             lines.append(f"First unequal value at {unequal}")
-        if in_snapshots := [each for each in self.mismatched if each.label is not None]:
-            earliest = in_snapshots[0]
-            sections = (each.section for each in in_snapshots if each.label == earliest.label)
+        if earliest := next((each for each in self.mismatched if each.label is not None), None):
+            sections = (each.section for each in self.mismatched if each.label == earliest.label)
             names = (_SECTION_NAMES.get(name, name) for name in dict.fromkeys(sections))
             lines.append(f"First unequal {earliest._place}: {', '.join(names)}")
         lines += self.problems
@@ -120,8 +119,7 @@ class Comparison:
                 "Parameters without a name were paired by position, which can hide swapped "
                 "optimizer state. Pass the `model` that holds them to `snapshot`."
             )
-        if self.left_out:
-            times = ", ".join(f"`{key}`" for key in self.left_out)
+        if times := ", ".join(f"`{key}`" for key in self.left_out):
             lines.append(f"Wall-clock times were left out: {times}.")
         return lines
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, StrictInt
+from pydantic import BaseModel, StrictInt
 from typing_extensions import Self
 
 from hooklog._core.errors import RuleError
@@ -22,10 +22,8 @@ FORMAT = 1
 Shape = tuple[int, ...]
 
 
-class Slot(BaseModel):
+class Slot(BaseModel, frozen=True, extra="forbid", defer_build=True):
     """One piece of an optimizer's state. docs/optimizers.md explains the fields."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     shape: Literal["parameter", "row", "column", "scalar", "global", "opaque"]
     when: str | None = None
@@ -63,9 +61,7 @@ class Slot(BaseModel):
         return parameter[:axis] + remains + parameter[axis + 1 :]
 
 
-class _TableFile(BaseModel):
-    model_config = ConfigDict(extra="forbid", defer_build=True)
-
+class _TableFile(BaseModel, extra="forbid", defer_build=True):
     format: StrictInt = FORMAT
     optimizers: dict[str, dict[str, Any]] = {}
 

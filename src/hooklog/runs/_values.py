@@ -98,8 +98,21 @@ def _other_attributes(
 ) -> Iterator[Leaf]:
     """Yield the leaves of the public attributes and properties that are not `stored` already."""
     cls = value if isinstance(value, type) else type(value)
-    for name, member, is_field in _public_members(value, cls):
-        if name in stored or (cls in visited and not is_field):
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
+    if not bases or issubclass(cls, Enum) or hasattr(cls, "__array__"):
+        return
+    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
+    fields = {} if value is cls else getattr(value, "__dict__", {})
+    skipped = set(stored)
+    if issubclass(cls, BaseModel):
+        skipped.update(vars(BaseModel))  # pydantic copies these into each subclass
+    if issubclass(cls, tuple):
+        skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
+    for name, member in (members | fields).items():
+        # A function under another name, as in `loss = mse_loss`, is a setting and not a method.
+        is_method = isroutine(member) and getattr(member, "__name__", None) == name
+        is_field = name in fields or ismemberdescriptor(member)
+        if name in skipped or name[:1] == "_" or is_method or (cls in visited and not is_field):
             continue
         try:
             if isinstance(member, cached_property):
@@ -110,24 +123,6 @@ def _other_attributes(
             yield from flatten(attribute, (*path, name), parents, classes, describe=True)
         except Exception as error:  # such as a property that is valid only later in the run
             yield (*path, name), f"<raises {type(error).__name__}>"
-
-
-def _public_members(value: Any, cls: type) -> Iterator[tuple[str, Any, bool]]:
-    """Yield each setting of a user's class: its name, its member, and whether it is a field."""
-    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in _LIBRARIES]
-    if not bases or issubclass(cls, Enum) or hasattr(cls, "__array__"):
-        return
-    members = {name: member for base in reversed(bases) for name, member in vars(base).items()}
-    fields = {} if value is cls else getattr(value, "__dict__", {})
-    # pydantic copies the members of BaseModel into each subclass.
-    skipped = set(vars(BaseModel) if issubclass(cls, BaseModel) else ())
-    if issubclass(cls, tuple):
-        skipped.update(getattr(cls, "_fields", ()))  # they are stored by their index
-    for name, member in (members | fields).items():
-        # A function under another name, as in `loss = mse_loss`, is a setting and not a method.
-        is_method = isroutine(member) and getattr(member, "__name__", None) == name
-        if not (name in skipped or name.startswith("_") or is_method):
-            yield name, member, name in fields or ismemberdescriptor(member)
 
 
 def _plain(value: Any, *, describe: bool) -> Any:

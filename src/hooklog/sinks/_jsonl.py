@@ -32,7 +32,8 @@ class JsonlSink(FileSink):
                 members = json.loads(line)
             except (ValueError, RecursionError):
                 raise ValueError("it is not a whole JSON object") from None
-            if not _is_row(members):
+            types = isinstance(members, dict) and {name: type(it) for name, it in members.items()}
+            if types != _MEMBERS or members["level"] not in LEVELS:
                 raise ValueError("a row has just a level, a stage, a step, an epoch and values")
             yield Row(**members)
 
@@ -43,10 +44,3 @@ class JsonlSink(FileSink):
         }
         members = Row(row.level, row.stage, row.step, row.epoch, values)._asdict()
         return f"{json.dumps(members)}\n".encode()
-
-
-def _is_row(members: object) -> bool:
-    if not isinstance(members, dict):
-        return False
-    types = {name: type(value) for name, value in members.items()}
-    return types == _MEMBERS and members["level"] in LEVELS

@@ -12,6 +12,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from ctypes import c_float
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -109,8 +110,11 @@ class TensorBoardSink(TrackerSink):
 
     def _would_hide_old_run(self, record: Record) -> bool:
         if self._protected_steps is None:
-            is_resumed = self._resumes_from is not None and record.step >= self._resumes_from
-            self._protected_steps = {} if is_resumed else _highest_steps_in(self._older_files)
+            highest: dict[str, int] = {}
+            if self._resumes_from is None or record.step < self._resumes_from:
+                for name, step, _ in chain.from_iterable(map(_points, self._older_files)):
+                    highest[name] = max(highest.get(name, 0), step)
+            self._protected_steps = highest
         if not self._protected_steps:
             return False
         # Steps that the logbook counts itself began at 0, however late the first record comes.
@@ -130,11 +134,10 @@ class TensorBoardSink(TrackerSink):
         reruns = [self._log_dir / f"rerun-{number}" for number in range(self._last_rerun(), 0, -1)]
         if not reruns:
             return self._log_dir
-        if self._saved_points:
-            for folder in [*reruns, self._log_dir]:
-                for path in folder.glob("*tfevents*"):
-                    if any((step, value) in self._saved_points for _, step, value in _points(path)):
-                        return folder
+        for folder in [*reruns, self._log_dir] if self._saved_points else ():
+            points = chain.from_iterable(map(_points, folder.glob("*tfevents*")))
+            if any((step, value) in self._saved_points for _, step, value in points):
+                return folder
         self._resumes_from = None  # nothing tells which of the runs goes on, so none may be hidden
         return reruns[0]
 
@@ -162,15 +165,6 @@ class TensorBoardSink(TrackerSink):
             events.append(_scalars(values, step))
         assert self._path is not None
         _append(self._path, events)
-
-
-def _highest_steps_in(paths: list[Path]) -> dict[str, int]:
-    """Return each series of some event files with its highest step."""
-    highest: dict[str, int] = {}
-    for path in paths:
-        for name, step, _ in _points(path):
-            highest[name] = max(highest.get(name, 0), step)
-    return highest
 
 
 def _points(path: Path) -> Iterator[tuple[str, int, float]]:

@@ -72,7 +72,14 @@ class _Rows:
         self._make_room(values, columns)
         for name in values:
             if name not in self._axes:
-                self._add_series(name, record)
+                self._axes[name] = _STEP
+                # W&B applies the script's `define_metric("val/*")` when a series' first row ends,
+                # and only to a name with no definition. So ours waits until then. A summary
+                # cannot wait, since it is mostly in the last row.
+                if record.level == "summary":
+                    self._define_axis(name)
+                else:
+                    self._new_series.add(name)
             if record.level == "step" and self._axes[name] == _STEP:
                 last = self._last_records.get(name, record)
                 self._last_records[name] = record
@@ -81,18 +88,6 @@ class _Rows:
                     self._define_axis(name)
         self._run.log(values | columns, commit=False)
         self._row |= values | columns
-
-    def _add_series(self, name: str, record: Record) -> None:
-        """Give a new series its axis, as a rule once its first row has ended.
-
-        W&B applies the script's `define_metric("val/*")` at that moment, and only to a name that
-        has no definition yet. A summary cannot wait, since it is mostly in the last row.
-        """
-        self._axes[name] = _STEP
-        if record.level == "summary":
-            self._define_axis(name)
-        else:
-            self._new_series.add(name)
 
     def _define_axis(self, name: str) -> None:
         patterns = self._users_patterns
@@ -144,8 +139,7 @@ def _watch_definitions(run: Any) -> set[str]:
 
 def _is_run(run: object) -> bool:
     # Whoever has a run has imported W&B.
-    module = sys.modules.get("wandb.sdk.wandb_run")
-    return module is not None and isinstance(run, module.Run)
+    return isinstance(run, getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", ()))
 
 
 def counts_rows(run: Any) -> bool:

@@ -81,27 +81,21 @@ def assert_conforms(
         raise TypeError("assert_conforms() needs `run`, `train` or both.")
     faults = []
     if run is not None:
-        faults += _faults_of_probing(registry, run, set(unreachable))
+        excused = set(unreachable)
+        probe = Probe(registry)
+        wrong_calls = probe._find_faults(run(probe))
+        missed = set(registry) - probe._hooks
+        inexcusable = excused - {hook for hook in missed if not registry[hook].allowed_on_step}
+        faults += _listed("The run never probed these hooks", missed - excused, "Probe each.")
+        problem = "These hooks were reached, allow logging, or have no rule"
+        faults += _listed(problem, inexcusable, "Take them out of `unreachable`.")
+        faults += wrong_calls
+        if not probe._expected:
+            faults.append("No call was accepted, so no row was checked.")
     if train is not None:
         faults += faults_of_trials(train)
     if faults:
         raise AssertionError("\n".join(faults))
-
-
-def _faults_of_probing(
-    registry: Registry, run: Callable[[Probe], Iterable[Row]], excused: set[str]
-) -> list[str]:
-    probe = Probe(registry)
-    wrong_calls = probe._find_faults(run(probe))
-    missed = set(registry) - probe._hooks
-    inexcusable = excused - {hook for hook in missed if not registry[hook].allowed_on_step}
-    faults = _listed("The run never probed these hooks", missed - excused, "Probe each.")
-    problem = "These hooks were reached, allow logging, or have no rule"
-    faults += _listed(problem, inexcusable, "Take them out of `unreachable`.")
-    faults += wrong_calls
-    if not probe._expected:
-        faults.append("No call was accepted, so no row was checked.")
-    return faults
 
 
 def _listed(problem: str, names: Collection[str], advice: str) -> list[str]:

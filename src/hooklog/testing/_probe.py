@@ -73,13 +73,10 @@ class Probe:
             if not is_legal:
                 self._faults.append(f"{call} was accepted, though the rule refuses it")
                 continue
-            if for_step and for_epoch:
-                self._expect(f"{name}_step", value, hook, "step", step)
-                self._expect(f"{name}_epoch", value, hook, "epoch", epoch)
-            elif for_step:
-                self._expect(name, value, hook, "step", step)
-            else:
-                self._expect(name, value, hook, "epoch", epoch)
+            for level, place, is_asked in (("step", step, for_step), ("epoch", epoch, for_epoch)):
+                if is_asked:
+                    key = f"{name}_{level}" if for_step and for_epoch else name
+                    self._expect(key, value, hook, level, place)
 
     def _expect(self, key: str, value: float, hook: str, level: str, place: _Place | None) -> None:
         if place is None:
