@@ -95,7 +95,13 @@ class StageTracker:
                 self._close_epochs_left_for(None)
             return None
 
-        self._warn_if_stage_is_unclear(hook, stage)
+        if len(self._possible_stages(hook, stage)) != 1:
+            problem = (
+                f"`{hook}` stands in the stages {', '.join(self.loop.places[hook])}, and none of "
+                f"them is open, so it counts as `{self.stage_of(hook, stage)}`."
+            )
+            fix = f"Say which one it is: hook({hook!r}, stage=...)."
+            self._reporter.warn_once(f"{printable(problem)}\n{fix}")
         epoch = self._enter_stage(hook, self.stage_of(hook, stage))
         epoch.running.append(hook)
         return epoch
@@ -315,13 +321,3 @@ class StageTracker:
                 "out of the stages and give it a rule with register().",
                 "entered twice",
             )
-
-    def _warn_if_stage_is_unclear(self, hook: str, given: str | None) -> None:
-        if len(self._possible_stages(hook, given)) == 1:
-            return
-        problem = (
-            f"`{hook}` stands in the stages {', '.join(self.loop.places[hook])}, and none of them "
-            f"is open, so it counts as `{self.stage_of(hook, given)}`."
-        )
-        fix = f"Say which one it is: hook({hook!r}, stage=...)."
-        self._reporter.warn_once(f"{printable(problem)}\n{fix}")

@@ -24,7 +24,7 @@ from hooklog._logbook.combine.ranks import Ranks
 from hooklog._logbook.combine.reduction import Boundary, Reduced, Reduction
 from hooklog._logbook.combine.router import Router
 from hooklog._logbook.deliver.delivery import Delivery
-from hooklog._logbook.errors import KeyConflictError, LogbookStateError
+from hooklog._logbook.errors import KeyConflictError, LogbookStateError, listed
 from hooklog._logbook.hold.epoch import Epoch, Series
 from hooklog._logbook.hold.exact import Part, result
 from hooklog._logbook.hold.keys import Spec
@@ -68,7 +68,7 @@ class Aggregator:
         self.wait_limit = math.inf
         self._summary_names: set[str] = set()
         delivery.monitors.before_read = self.loops.before_read
-        process.watch(self)
+        process.LIVING.add(self)
 
     def stop_quick_path(self) -> None:
         """Send the next call through the full checks: something that they decide on has changed."""
@@ -164,7 +164,8 @@ class Aggregator:
         if self.router.window and self.router.exchange is not None:
             for epoch in epochs:
                 if epoch.sync:
-                    self.delivery.note_copies(self.router.shared_steps(epoch).read().values())
+                    shared = self.router.shared_steps(epoch.stage, sync=True)
+                    self.delivery.note_copies(shared.read().values())
         self.delivery.finish()
 
     # Epochs
@@ -188,7 +189,7 @@ class Aggregator:
         """Deliver the epoch values that `epoch` holds. Its steps and the epoch itself go on."""
         if self.ranks.are_several():  # with no group at all, the old store still serves
             self.router.follow_group()
-        self._deliver(epoch, self._reduce(epoch, boundary), to_monitors=True)
+        self.deliver(epoch, self._reduce(epoch, boundary), to_monitors=True)
         self._finish()
 
     def deliver_epoch(self, epoch: Epoch) -> None:
@@ -196,7 +197,7 @@ class Aggregator:
         self.end_unfinished_step(epoch)
         reduced = self._reduce(epoch, "end")
         self._publish_open_stages()
-        self._deliver(epoch, reduced, to_monitors=self._is_complete(epoch))
+        self.deliver(epoch, reduced, to_monitors=self._is_complete(epoch))
         self._finish()
 
     def end_epoch(self, epoch: Epoch, *, keep_step: bool = False) -> None:
@@ -209,8 +210,7 @@ class Aggregator:
             self.end_unfinished_step(epoch)
         if not epoch.sync:
             self.router.wait_for_steps(waits.HELD)
-        reduced = self._reduce(epoch, "end")
-        self._close_epoch(epoch, reduced, is_complete=is_complete)
+        self._close_epoch(epoch, self._reduce(epoch, "end"), is_complete=is_complete)
 
     def abandon(self, epochs: list[Epoch]) -> None:
         """End `epochs`, innermost first, with this rank's values: the others may never come."""
@@ -223,7 +223,7 @@ class Aggregator:
         if epoch.sync and not epoch.metrics.logged and (exchange := self.router.connect()):
             self.end_unfinished_step(epoch)
             self.router.release()
-            exchange.announce(self._reduction(epoch, "end").request(exchange))
+            exchange.announce(Reduction(self, epoch, "end").request(exchange))
 
     def _abandon_epoch(self, epoch: Epoch) -> None:
         self.end_unfinished_step(epoch, is_abandoned=True)
@@ -249,7 +249,7 @@ class Aggregator:
         self.router.shared_alone.pop(epoch.stage, None)
         self._publish_open_stages()
         try:
-            self._deliver(epoch, reduced, to_monitors=is_complete)
+            self.deliver(epoch, reduced, to_monitors=is_complete)
             self._finish()
         finally:
             epoch.delivered = {}
@@ -259,44 +259,25 @@ class Aggregator:
     def _publish_open_stages(self) -> None:
         """Let the ranks that wait for this one see where it stands."""
         if self.router.exchange is not None and not self.closing:
-            meetings = self.router.exchange.meetings
-            synced = [epoch for epoch in self.timeline.all_open() if epoch.sync]
-            meetings.status.open_stages = [epoch.stage for epoch in synced]
+            stages = [epoch.stage for epoch in self.timeline.all_open() if epoch.sync]
             with suppress(LogbookStateError):  # the next meeting says that the store has gone
-                meetings.publish_status()
+                self.router.exchange.meetings.publish_status(open_stages=stages)
 
     def _is_complete(self, epoch: Epoch) -> bool:
         """Whether monitors may decide on it. Ranks must decide alike, whoever had an exception."""
         return not epoch.cut_short or self.ranks.are_several()
-
-    def _reduction(self, epoch: Epoch, boundary: Boundary) -> Reduction:
-        return Reduction(
-            self.router,
-            self.timeline,
-            epoch,
-            boundary,
-            on_conflict=self.on_rank_conflict,
-            is_closing=self.closing,
-            wait_limit=self.wait_limit,
-        )
 
     def _reduce(self, epoch: Epoch, boundary: Boundary) -> Reduced | None:
         """Take the epoch values out of `epoch`, and reduce them. None if there is no answer."""
         self.router.release()
         if epoch.steps:  # a derived key takes no value from before those steps
             epoch.just_delivered = {}
-        reduction = self._reduction(epoch, boundary)
+        reduction = Reduction(self, epoch, boundary)
         if not epoch.sync or (exchange := self.router.connect()) is None:
             return reduction.alone()
-        wanted = None
-        for reduced in reduction.together(exchange):
-            if reduced.boundary == boundary:
-                wanted = reduced
-            else:  # another rank's flush, which comes before that rank's later steps
-                self._deliver(epoch, reduced, to_monitors=True)
-        return wanted
+        return reduction.together(exchange)
 
-    def _deliver(self, epoch: Epoch, reduced: Reduced | None, *, to_monitors: bool) -> None:
+    def deliver(self, epoch: Epoch, reduced: Reduced | None, *, to_monitors: bool) -> None:
         """Deliver an epoch's record, and the summaries that only other ranks have had."""
         if reduced is None:
             return
@@ -325,8 +306,10 @@ class Aggregator:
             self.router.send(record._replace(level="summary", values=of_others), to_sinks=True)
 
     def _finish(self) -> None:
-        if not self.timeline.all_open():
-            self.router.let_store_go()
+        exchange = self.router.exchange
+        may_let_go = self.ranks.outlives_group and not self.timeline.all_open()
+        if may_let_go and exchange is not None and exchange.is_idle():
+            exchange.mailbox.let_go()  # or the store would keep its port from the next group
         self.delivery.finish()
 
     # The whole run
@@ -394,7 +377,11 @@ class Aggregator:
         self.delivery.finish()
         if self.was_given_values and self.delivery.sinks:
             self.was_given_values = False
-            slips.check_none_waiting(self.timeline, self.delivery)
+            if names := self.timeline.waiting_names():
+                self.reporter.warn(
+                    f"A logbook was never closed, so its last values of {listed(names)} were not "
+                    "delivered.\nUse it in a `with` block, or call close()."
+                )
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing():  # by then the exit handler has run, and modules may be gone
@@ -404,7 +391,7 @@ class Aggregator:
 
     def after_fork(self) -> None:
         self.lock = threading.RLock()  # the thread that held the lock does not exist in the child
-        self.origin = self.origin.for_copy(self.timeline.has_begun())
+        self.origin = process.Origin(self.timeline.has_begun())
         self.origin.is_copy = self.origin.is_fork = True
         self.was_given_values = False
         self.router.held = []  # the parent delivers those
@@ -413,11 +400,9 @@ class Aggregator:
         self.stop_quick_path()
 
     def __getstate__(self) -> dict[str, Any]:
-        origin = self.origin.for_copy(self.timeline.has_begun())
-        attributes = dict(vars(self))
-        attributes.update(lock=None, quick={}, was_given_values=False, origin=origin)
-        return attributes
+        origin = process.Origin(self.timeline.has_begun())
+        return dict(vars(self), lock=None, quick={}, was_given_values=False, origin=origin)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes, lock=threading.RLock())
-        process.watch(self)
+        process.LIVING.add(self)

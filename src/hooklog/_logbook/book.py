@@ -20,7 +20,7 @@ from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.combine.ranks import Ranks
 from hooklog._logbook.deliver.delivery import Delivery
 from hooklog._logbook.deliver.monitor import Mode, Monitor, Target
-from hooklog._logbook.deliver.peek import Peek
+from hooklog._logbook.deliver.peek import peek
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.exact import Reduce
@@ -194,8 +194,7 @@ class Logbook:
             if not (is_ordinary and self._intake.repeat_all(values, call)):
                 self._admit(values.items(), call)
         else:
-            kind = type(values).__name__
-            problem = f"log_dict() takes a dict of names and values, not a {kind}."
+            problem = f"log_dict() takes a dict of names and values, not a {type(values).__name__}."
             error = InvalidLogError(None, "values", problem)
             self._aggregator.reporter.report(error, "Nothing is logged.")
 
@@ -312,12 +311,11 @@ class Logbook:
             LogbookStateError: The logbook is closed.
         """
         stage = arguments.stage_name(stage)
-        aggregator = self._aggregator
         accumulate = arguments.integer("accumulate", accumulate, least=1)
-        arguments.check_loop(batches, stage, accumulate, aggregator.timeline.loop)
+        arguments.check_loop(batches, stage, accumulate, self._aggregator.timeline.loop)
         arguments.flag("progress", progress, may_be_none=True)
         arguments.flag("timing", timing, may_be_none=False)
-        aggregator.accepts_calls()
+        self._aggregator.accepts_calls()
         return Steps(self, batches, stage, accumulate, progress, timing)
 
     def timer(self, name: str) -> AbstractContextManager[None]:
@@ -457,8 +455,7 @@ class Logbook:
 
         def left_open() -> list[Epoch]:
             timeline = aggregator.timeline
-            epochs = timeline.background_open if is_background else timeline.open
-            return epochs[depth:]
+            return (timeline.background_open if is_background else timeline.open)[depth:]
 
         try:
             yield
@@ -477,10 +474,9 @@ class Logbook:
         Raises:
             LogbookStateError: The logbook is closed, or the ranks are out of step.
         """
-        aggregator = self._aggregator
-        with aggregator.lock:
+        with self._aggregator.lock:
             if self._is_ready():
-                aggregator.flush(aggregator.timeline.current)
+                self._aggregator.flush(self._aggregator.timeline.current)
 
     def read(self, key: str, *, stage: str | None = None, stale_ok: bool = False) -> Reading:
         """Return the last delivered value of `key`, with where it was delivered.
@@ -523,12 +519,10 @@ class Logbook:
             UnknownKeyError: Nothing has been logged under that key.
             LogbookStateError: Several stages have the key, and none of them is open.
         """
-        aggregator = self._aggregator
-        with aggregator.lock:
-            aggregator.loops.before_read()
-            aggregator.read_steps([])
-            has_others = aggregator.ranks.are_several()
-            return Peek(aggregator.timeline, aggregator.delivery, stage, has_others).value(key)
+        with self._aggregator.lock:
+            self._aggregator.loops.before_read()
+            self._aggregator.read_steps([])
+            return peek(self._aggregator, key, stage)
 
     def state_dict(self, *, sync: bool = False) -> dict[str, Any]:
         """Return the counters, the undelivered values, the readings and the monitors.
@@ -560,11 +554,10 @@ class Logbook:
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            if not aggregator.accepts_calls():
-                return
-            aggregator.loops.end_left()
-            resume_loops(self, state.load(state_dict, aggregator, discard))
-            aggregator.delivery.finish()
+            if aggregator.accepts_calls():
+                aggregator.loops.end_left()
+                resume_loops(self, state.load(state_dict, aggregator, discard))
+                aggregator.delivery.finish()
 
     def close(self) -> None:
         """Deliver what is pending, reduced over the ranks. Sinks stay open.

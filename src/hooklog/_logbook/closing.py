@@ -11,6 +11,7 @@ from hooklog._logbook import process, slips
 from hooklog._logbook.aggregator import Aggregator
 from hooklog._logbook.combine.mailbox import StoreError
 from hooklog._logbook.combine.meetings import NoFirstRank
+from hooklog._logbook.errors import listed
 from hooklog._logbook.hold.epoch import Epoch
 
 
@@ -21,7 +22,8 @@ def close(aggregator: Aggregator, error: BaseException | None, *, warn: bool) ->
     """
     aggregator.closed = aggregator.closing = True
     aggregator.stop_quick_path()
-    aggregator.loops.drop_all()
+    aggregator.loops.drop(depth=-1)
+    aggregator.loops.left.clear()
     # The callbacks run from the last to the first, and each runs even if one raises.
     with ExitStack() as then:
         then.callback(setattr, aggregator, "closing", False)
@@ -66,9 +68,8 @@ def _disconnect(aggregator: Aggregator, error: BaseException | None) -> None:
         for epoch in aggregator.timeline.all_epochs():
             if epoch.sync:
                 aggregator.end_unfinished_step(epoch)
-    cause = process.cause_of(error or sys.exc_info()[1])
     with suppress(StoreError):  # it has been raised already, or would hide the cause
-        aggregator.router.disconnect(cause)
+        aggregator.router.disconnect(process.cause_of(error or sys.exc_info()[1]))
 
 
 def _deliver_unreduced(aggregator: Aggregator, warn: bool) -> None:
@@ -76,13 +77,27 @@ def _deliver_unreduced(aggregator: Aggregator, warn: bool) -> None:
     timeline = aggregator.timeline
     rank, ranks = aggregator.ranks.position()
     with aggregator.delivery.without_shared_files(rank > 0), ExitStack() as then:
-        if warn and ranks > 1 and (message := slips.unreduced_at_close(timeline, rank)):
-            then.callback(aggregator.reporter.warn, message)
+        if warn and ranks > 1 and (names := _names_to_reduce(timeline.all_epochs())):
+            then.callback(
+                aggregator.reporter.warn,
+                f"close() delivers only the share of rank {rank} of {listed(names)}, since it "
+                "cannot wait for the other ranks.\nBefore it, end the epoch or call flush() on "
+                "every rank.",
+            )
         for epoch in reversed(timeline.all_epochs()):
             then.callback(_deliver_alone, aggregator, epoch)
         for epoch in timeline.all_open():
             epoch.sync = False
         aggregator.abandon(timeline.all_open())
+
+
+def _names_to_reduce(epochs: list[Epoch]) -> list[str]:
+    names: list[str] = []
+    for epoch in epochs:
+        if epoch.sync:
+            names += [spec.name for spec, _ in epoch.parts("epoch") if spec.sync]
+            names += epoch.metrics.logged
+    return names
 
 
 def _deliver_alone(aggregator: Aggregator, epoch: Epoch) -> None:

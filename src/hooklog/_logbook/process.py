@@ -5,27 +5,23 @@ import os
 import sys
 import traceback
 import weakref
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from hooklog._logbook.combine.ranks import distributed, in_data_worker
+
+if TYPE_CHECKING:
+    from hooklog._logbook.aggregator import Aggregator
 
 
 class Origin:
     """Tells a worker's copy of a logbook from a rank's, which is a copy too."""
 
-    def __init__(self) -> None:
+    def __init__(self, mid_run: bool = False) -> None:
         self.is_copy = False  # of a logbook in another process
         self.is_fork = False
         self._pid = os.getpid()
-        self._mid_run = False
-        self._had_ranks = False
-
-    def for_copy(self, mid_run: bool) -> "Origin":
-        """Return the origin of a copy that is made now."""
-        origin = Origin()
-        origin._mid_run = mid_run
-        origin._had_ranks = distributed() is not None
-        return origin
+        self._mid_run = mid_run  # when the copy was made
+        self._had_ranks = distributed() is not None
 
     def is_worker(self) -> bool:
         """Return whether this is a data worker's copy.
@@ -56,31 +52,19 @@ def cause_of(error: BaseException | None) -> str | None:
     return "".join(traceback.format_exception_only(error)).strip()[:1000]
 
 
-class ProcessListener(Protocol):
-    """What is told of a fork, and of the interpreter's exit."""
-
-    def after_fork(self) -> None: ...
-
-    def end_unclosed(self, error: BaseException | None) -> None: ...
-
-
 # Python's handlers for forks and for the exit cannot be tied to an object's life, so there is
 # one of each, for all living logbooks.
-_LIVING: "weakref.WeakSet[ProcessListener]" = weakref.WeakSet()
-
-
-def watch(logbook: ProcessListener) -> None:
-    _LIVING.add(logbook)
+LIVING: "weakref.WeakSet[Aggregator]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
-    for logbook in list(_LIVING):
+    for logbook in list(LIVING):
         logbook.after_fork()
 
 
 @atexit.register
 def _at_exit() -> None:
-    for logbook in list(_LIVING):
+    for logbook in list(LIVING):
         logbook.end_unclosed(getattr(sys, "last_value", None))
 
 

@@ -54,20 +54,10 @@ def check_step_number(timeline: Timeline, number: int, delivery: Delivery) -> No
         )
 
 
-def check_none_waiting(timeline: Timeline, delivery: Delivery) -> None:
-    """Warn of the values in a logbook that is never closed."""
-    if names := timeline.waiting_names():
-        delivery.reporter.warn(
-            f"A logbook was never closed, so its last values of {listed(names)} were not "
-            "delivered.\nUse it in a `with` block, or call close()."
-        )
-
-
 def check_all_used(timeline: Timeline, delivery: Delivery) -> None:
     """Warn of each derived value and each monitor that never had a value."""
-    if delivery.derived.by_name:
-        for message in delivery.derived.never_given([key for key, _ in delivery.readings.all()]):
-            delivery.reporter.warn(message)
+    for message in delivery.derived.never_given([key for key, _ in delivery.readings.all()]):
+        delivery.reporter.warn(message)
     ran = [name for name, stage in timeline.stages.items() if not stage.is_training]
     for monitor in delivery.monitors.all:
         if ran and monitor.stage not in {*timeline.stages, *timeline.loop.stages}:
@@ -77,18 +67,3 @@ def check_all_used(timeline: Timeline, delivery: Delivery) -> None:
                     f"ran. Pass the stage that logs the key, such as `{ran[0]}`."
                 )
             )
-
-
-def unreduced_at_close(timeline: Timeline, rank: int) -> str | None:
-    """Return a warning if values are left that should have been reduced over the ranks."""
-    names: list[str] = []
-    for epoch in timeline.all_epochs():
-        if epoch.sync:
-            names += [spec.name for spec, _ in epoch.parts("epoch") if spec.sync]
-            names += epoch.metrics.logged
-    if not names:
-        return None
-    return (
-        f"close() delivers only the share of rank {rank} of {listed(names)}, since it cannot wait "
-        "for the other ranks.\nBefore it, end the epoch or call flush() on every rank."
-    )

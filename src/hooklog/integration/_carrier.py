@@ -201,10 +201,8 @@ class Carrier:
     def _logged_just_now(self, state: dict[str, Any]) -> list[str]:
         """Return the epoch keys that have got a value, or were delivered, at the present step."""
         now, _ = state["steps"]
-        keys = []
-        for key, _, level, _, step, _ in state["readings"]:
-            if level == "epoch" and step == now:
-                keys.append(key)
+        readings = state["readings"]
+        keys = [key for key, _, level, _, step, _ in readings if level == "epoch" and step == now]
         return keys + self._book._aggregator.timeline.current.keys_of_this_step("epoch")
 
     def _tell_of_missing(self, record: Record) -> None:

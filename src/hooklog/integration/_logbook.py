@@ -169,7 +169,10 @@ class AdapterLogbook(Logbook):
             tallies = [tally for tally in tallies if wanted is None or tally.key in wanted]
             record = aggregator.timeline.record("step", epoch, {})
             step = Step(record, [], tallies, epoch.keys, epoch.clock.seconds("step"), epoch.sync)
-            aggregator.router.share(step)
+            if epoch.sync and (exchange := aggregator.router.connect()):
+                exchange.share(step)
+            else:
+                aggregator.router.shared_steps(epoch.stage, sync=False).add(step)
 
     def shared_values(self) -> dict[str, float]:
         """Return the open epoch's last window or, with no window, each key's last shared value.
@@ -178,7 +181,8 @@ class AdapterLogbook(Logbook):
         """
         aggregator = self._aggregator
         with aggregator.lock:
-            shared = aggregator.router.shared_steps(aggregator.timeline.current)
+            epoch = aggregator.timeline.current
+            shared = aggregator.router.shared_steps(epoch.stage, epoch.sync)
             values: dict[str, float] = {}
             for number, record in shared.read().items():
                 if number == shared.count or not aggregator.router.window:
@@ -273,11 +277,10 @@ class AdapterLogbook(Logbook):
 
     def forward(self, record: Record) -> None:
         """Give the sinks a record that the framework itself reduced. Call it on one rank."""
-        aggregator = self._aggregator
-        with aggregator.lock:
-            aggregator.router.release()
-            aggregator.router.to_sinks(record)
-            aggregator.delivery.finish()
+        with self._aggregator.lock:
+            self._aggregator.router.release()
+            self._aggregator.router.to_sinks(record)
+            self._aggregator.delivery.finish()
 
     def gather(self, content: Any, *, patience: float | None = None) -> list[Any]:
         """Return each rank's `content`, which JSON must be able to hold. All ranks must call it.

@@ -124,15 +124,12 @@ class Exchange:
         self._send()
         self._posted_at = time.monotonic()
         if self.merger is not None:
-            self._listen()
-            self.merger.deliver(patiently=patiently)
-            self._put_receipt()
+            self._listen(patiently=patiently)
         else:
             self._read_receipt()
-        if self._receipt is not None:
-            for stage, shared in self._shared.items():
-                if stage in self._receipt.passed:
-                    shared.delete_before(StepId(*self._receipt.passed[stage]))
+        for stage, shared in self._shared.items():
+            if self._receipt is not None and stage in self._receipt.passed:
+                shared.delete(StepId(*self._receipt.passed[stage]))
 
     def post_if_idle(self) -> None:
         """For the thread: post for a rank that has stopped taking steps.
@@ -163,9 +160,8 @@ class Exchange:
         """On the first rank: give the sinks a record after the steps before it."""
         assert self.merger is not None
         self._send()
-        self.merger.add_record(record)
+        self.merger.enqueue(record.stage, BEFORE_ALL, record)
         self._listen()
-        self.merger.deliver(patiently=True)
 
     def _id_of(self, step: Step) -> StepId:
         """Return the id of the step that follows the last one of its stage."""
@@ -200,10 +196,13 @@ class Exchange:
                 return
         self._receive({"": post})  # the first rank's own posts do not go through the store
 
-    def _listen(self) -> bool:
-        """On the first rank: take in the new posts, and return whether there were any."""
+    def _listen(self, *, patiently: bool = True) -> bool:
+        """On the first rank: take in the new posts, and deliver. Return whether there were any."""
+        assert self.merger is not None
         posts = self.mailbox.collect()
         self._receive(posts)
+        self.merger.deliver(patiently=patiently)
+        self._put_receipt()
         return bool(posts)
 
     def _receive(self, posts: dict[str, bytes]) -> None:
@@ -248,7 +247,7 @@ class Exchange:
         """Return the meeting's answer, or None. The steps before it have then been delivered."""
         self._arrive(request)
         self._steps_since_meeting = 0
-        answer = self.meetings.attend(request, self._listen_while_waiting)
+        answer = self.meetings.attend(request, self._listen)
         if self.merger is not None and request.patience is None:
             self.merger.deliver_all()
         return answer
@@ -256,7 +255,7 @@ class Exchange:
     def end_epoch(self, stage: str) -> None:
         """Count an epoch that has been reduced, or left."""
         if stage in self._shared:
-            self._shared.pop(stage).delete_all()
+            self._shared.pop(stage).delete()
         self.meetings.end_epoch(stage)
 
     def leave_epoch(self, stage: str, cause: str | None) -> None:
@@ -267,8 +266,7 @@ class Exchange:
             self._pass_all_steps(stage)
         self._send()
         self.end_epoch(stage)
-        self.meetings.status.cause = cause
-        self.meetings.publish_status()
+        self.meetings.publish_status(cause=cause)
         if self.merger is not None:
             self._deliver_what_comes(self.merger, cause)
 
@@ -291,11 +289,11 @@ class Exchange:
                 for stage in self._last_ids:
                     self._pass_all_steps(stage)
                 self._send()
-                self._tell_of_close(cause)
+                self.meetings.publish_status(is_closed=True, cause=cause)
         elif self.has_met_at_close and not self.meetings.absent:
             self.meetings.clean_up()
         else:
-            self._tell_of_close(cause)
+            self.meetings.publish_status(is_closed=True, cause=cause)
             if not self.has_met_at_close:
                 self._deliver_what_comes(self.merger, cause)
             self._put_receipt(is_closed=True)
@@ -305,25 +303,12 @@ class Exchange:
             self._announced = [other for other in self._announced if other.stage != request.stage]
             if request.ends_epoch:
                 self._pass_all_steps(request.stage)
-                self.meetings.status.last_shared = self.shared_steps(request.stage).last_stored()
-            self.meetings.arrive(request, self._send)
+            shared = self._shared.get(request.stage)
+            self.meetings.arrive(request, shared.last_stored() if shared else 0, self._send)
 
     def _pass_all_steps(self, stage: str) -> None:
         """Let the next post say that this rank has no more steps in the epoch of `stage`."""
         self._held.append((stage, StepId(epochs=self.meetings.ended[stage] + 1), None))
-
-    def _tell_of_close(self, cause: str | None) -> None:
-        self.meetings.status.is_closed = True
-        self.meetings.status.cause = cause
-        self.meetings.publish_status()
-
-    def _listen_while_waiting(self) -> bool:
-        assert self.merger is not None
-        has_news = self._listen()
-        if has_news:
-            self.merger.deliver(patiently=True)
-            self._put_receipt()
-        return has_news
 
     def _deliver_what_comes(self, merger: Merger, cause: str | None) -> None:
         """With no meeting: wait a little for the others' last steps, and deliver all there is."""

@@ -129,7 +129,6 @@ class Meetings:
         ended: How many epochs of each stage are over, since the ranks first met. So it does not
             matter which of them have loaded a state.
         count: It grows with each meeting. No step from before one is held after it.
-        status: This rank's. Call `publish_status` after a change.
         absent: On the first rank, those that `close()` has given up.
     """
 
@@ -138,7 +137,7 @@ class Meetings:
         self.reporter = reporter
         self.ended: Counter[str] = Counter()
         self.count = 0
-        self.status = Status(this_process(), self.ended)
+        self._status = Status(this_process(), self.ended)
         self.publish_status()
         # Both are by kind and stage.
         self._numbers: Counter[tuple[str, str]] = Counter()
@@ -149,8 +148,10 @@ class Meetings:
         self._gone: dict[int, Meeting] = {}  # each rank that has left, with its last meeting
         self._to_delete: list[str] = []
 
-    def publish_status(self) -> None:
-        self.mailbox.put(f"status/{self.mailbox.rank}", vars(self.status))
+    def publish_status(self, **changes: object) -> None:
+        """Let the other ranks see this rank's `Status`, with `changes` to its fields."""
+        vars(self._status).update(changes)
+        self.mailbox.put(f"status/{self.mailbox.rank}", vars(self._status))
 
     def status_of(self, rank: int) -> Status | None:
         """Return the status of `rank`, or None if it has not used this logbook."""
@@ -171,16 +172,15 @@ class Meetings:
             if self._is_over(meeting):
                 del self._contents[meeting]
 
-    def arrive(self, request: Request, send: Callable[[Arrival], None]) -> None:
-        """Come to the meeting, once. `send` sends an arrival, after all steps before it."""
+    def arrive(self, request: Request, shared: int, send: Callable[[Arrival], None]) -> None:
+        """Come to the meeting, once, after `shared` steps. `send` puts the held steps first."""
         meeting = self._next(request.kind, request.stage)
         if self._arrived_at.get((meeting.kind, meeting.stage)) == meeting:
             return
         self._arrived_at[meeting.kind, meeting.stage] = meeting
-        self.status.meeting = meeting
-        self.status.doing = request.doing
-        self.status.ends_epoch = request.ends_epoch
-        self.publish_status()
+        self.publish_status(
+            meeting=meeting, doing=request.doing, ends_epoch=request.ends_epoch, last_shared=shared
+        )
         leaves_behind = self.mailbox.undeleted() if request.leaves else None
         send(Arrival(meeting, request.content, leaves_behind))
 
@@ -208,9 +208,7 @@ class Meetings:
         try:
             if self.mailbox.rank == 0:
                 return self._host(meeting, request, listen)
-            if request.leaves:
-                return None
-            return self._await_answer(meeting, request)
+            return None if request.leaves else self._await_answer(meeting, request)
         except StillWaiting:
             is_over = False
             raise

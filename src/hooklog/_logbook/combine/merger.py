@@ -109,11 +109,11 @@ class Merger:
                 stage.reached[post.rank] = step_id
                 stage.given_up.discard(post.rank)
                 if post.rank == 0:
-                    self._enqueue(name, step_id)
+                    self.enqueue(name, step_id)
 
-    def add_record(self, record: Record) -> None:
-        """Give the sinks a record that is complete, after the steps before it."""
-        self._enqueue(record.stage, BEFORE_ALL, record)
+    def enqueue(self, stage: str, up_to: StepId, record: Record | None = None) -> None:
+        """Queue the steps of `stage` `up_to` one, or a `record` that is complete already."""
+        self._queue.append(_Entry(stage, up_to, record, self._delivery.muted, self._clock))
 
     def deliver(self, *, patiently: bool = False) -> None:
         """Deliver what all ranks have passed. With `patiently`, the clock has stood still."""
@@ -126,7 +126,7 @@ class Merger:
     def deliver_all(self) -> None:
         """Deliver all that has come, and wait for no rank."""
         for name, stage in self._stages.items():
-            self._enqueue(name, max(stage.reached))
+            self.enqueue(name, max(stage.reached))
         self._looked_at = time.monotonic()
         self._work_off_queue(waits_for_ranks=False)
 
@@ -138,9 +138,6 @@ class Merger:
             behind = self._behind(stage, max(due, default=BEFORE_ALL))
             ranks.update(rank for rank in behind if stage.reached[rank] != BEFORE_ALL)
         return sorted(ranks)
-
-    def _enqueue(self, stage: str, up_to: StepId, record: Record | None = None) -> None:
-        self._queue.append(_Entry(stage, up_to, record, self._delivery.muted, self._clock))
 
     def _work_off_queue(self, *, waits_for_ranks: bool) -> None:
         if self._is_delivering:  # a sink has called the logbook
@@ -187,7 +184,16 @@ class Merger:
         for row in table.rows(partial(self._is_sound, rank)):
             stage = self._stage(row.stage)
             if row.id <= stage.delivered:
-                self._tell_of_late(row, rank)
+                specs = [*row.specs, *(spec for spec, _ in row.parts)]
+                names = listed(spec.name for spec in specs if spec is not None)
+                step, _, _ = row.counters
+                self._delivery.postpone_warning(
+                    f"The values of {names} from rank {rank} came after step {step} had been "
+                    "delivered without them, and are left out.\nThe first rank waits about ten "
+                    "seconds for a rank that sends nothing. Keep the ranks in step, and give them "
+                    "the same step numbers.",
+                    f"late from {rank} in {printable(row.stage)}",
+                )
                 continue
             if row.id not in stage.rows:
                 heapq.heappush(stage.ids, row.id)
@@ -227,18 +233,6 @@ class Merger:
                 "number on every rank, such as the tokens of all ranks, and load a saved state on "
                 "every rank."
             )
-
-    def _tell_of_late(self, row: PostedStep, rank: int) -> None:
-        specs = [*row.specs, *(spec for spec, _ in row.parts)]
-        names = [spec.name for spec in specs if spec is not None]
-        step, _, _ = row.counters
-        self._delivery.postpone_warning(
-            f"The values of {listed(names)} from rank {rank} came after step {step} had "
-            "been delivered without them, and are left out.\nThe first rank waits about ten "
-            "seconds for a rank that sends nothing. Keep the ranks in step, and give them the same "
-            "step numbers.",
-            f"late from {rank} in {printable(row.stage)}",
-        )
 
     def _is_sound(self, rank: int, stage: str, spec: Spec) -> bool:
         """Return whether `rank` logs the key as the others do. If not, report that."""

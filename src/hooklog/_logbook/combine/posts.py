@@ -157,13 +157,10 @@ class Table:
                 specs = [Spec(*fields) for fields in self._layouts[layout]]
                 layouts[layout] = [spec if is_sound(stage, spec) else None for spec in specs]
             parts = [(spec, part) for spec, part in decode_parts(encoded) if is_sound(stage, spec)]
-            specs_of_row = layouts[layout]
-            rows.append(
-                PostedStep(
-                    self, stage, StepId(*step_id), tuple(counters), specs_of_row, parts, start
-                )
-            )
-            start += 1 + len(specs_of_row)  # its seconds come first
+            sound = layouts[layout]
+            row = PostedStep(self, stage, StepId(*step_id), tuple(counters), sound, parts, start)
+            rows.append(row)
+            start += 1 + len(sound)  # its seconds come first
         self._layouts = self._rows = None
         return rows
 

@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):  # Windows has no fork
 class _Numbers(NamedTuple):
     """Which logbook this is on its rank, as counted in one store."""
 
-    find_store: Callable[[], object]  # a weak reference
+    find_store: Callable[[], Any]  # a weak reference
     in_function: int
     at_line: int
 
@@ -54,8 +54,7 @@ class Ranks:
         self.is_outside = False  # of the group
         self.outlives_group = False  # the logbook is a framework's, and may never be closed
         self.is_first = True  # as of the last look at the group
-        code = frame.f_code
-        self._made_in = f"{code.co_name} of {os.path.basename(code.co_filename)}"
+        self._made_in = f"{frame.f_code.co_name} of {os.path.basename(frame.f_code.co_filename)}"
         self._line = frame.f_lineno
         dist = distributed()
         is_fork = dist is not None and dist.group.WORLD is _inherited_group
@@ -85,6 +84,10 @@ class Ranks:
         """Return whether there are other ranks, which lack this rank's record."""
         return self.is_outside or (not sync and self.are_several())
 
+    def are_needed_by(self, metric: object) -> bool:
+        """Return whether the metric's `compute()` starts a collective, as torchmetrics declares."""
+        return bool(getattr(metric, "sync_on_compute", False)) and self.are_several()
+
     def stands_for(self, rank: int) -> bool:
         """Return whether this rank counts the sums that `rank` of an earlier run has saved."""
         this_rank, ranks = self.position()
@@ -110,8 +113,7 @@ class Ranks:
         if store is None or self._numbers is None:
             return
         find_store, *numbers = self._numbers
-        is_same_store = find_store() is store
-        if is_same_store:
+        if find_store() is store:
             for counter, number in zip(self._counters(), numbers, strict=True):
                 store.compare_set(counter, str(number), str(number - 1))
 

@@ -5,31 +5,30 @@ objects need a second meeting, since their `compute()` may only run once all ran
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from hooklog._core.text import printable
 from hooklog._logbook.combine.exchange import Exchange
 from hooklog._logbook.combine.meetings import EPOCH, SAME_EPOCHS, Request
-from hooklog._logbook.combine.router import Router
 from hooklog._logbook.combine.shared_steps import merge_latest
 from hooklog._logbook.errors import InvalidLogError, LogbookStateError
 from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.exact import part_of
-from hooklog._logbook.hold.metrics import Metric, gathers_ranks
+from hooklog._logbook.hold.metrics import Metric
 from hooklog._logbook.hold.parts import (
-    OnConflict,
     Parts,
     combine_ranks,
     encode_parts,
     results,
     without_conflicts,
 )
-from hooklog._logbook.hold.timeline import Axis, Timeline
+from hooklog._logbook.hold.timeline import Axis
 from hooklog._logbook.record import Record
 from hooklog._logbook.values import as_number
+
+if TYPE_CHECKING:
+    from hooklog._logbook.aggregator import Aggregator
 
 # Why values are reduced: to be shown and kept, for a flush, or because the epoch is over.
 Boundary = Literal["preview", "flush", "end"]
@@ -75,56 +74,50 @@ class _Answer(NamedTuple):
     windows: list[tuple[int, Record]]
 
 
-@dataclass
 class Reduction:
-    """Takes the values of one epoch at one boundary.
+    """Takes the values of one epoch at one boundary."""
 
-    Attributes:
-        is_closing: Whether `close()` is at work.
-        wait_limit: Waiting for the other ranks raises `StillWaiting` after this many seconds.
-    """
-
-    router: Router
-    timeline: Timeline
-    epoch: Epoch
-    boundary: Boundary
-    on_conflict: OnConflict
-    is_closing: bool
-    wait_limit: float
+    def __init__(self, aggregator: "Aggregator", epoch: Epoch, boundary: Boundary) -> None:
+        self.aggregator = aggregator
+        self.timeline = aggregator.timeline
+        self.epoch = epoch
+        self.boundary = boundary
 
     def alone(self) -> Reduced:
         """Return this rank's values."""
-        epoch = self.epoch
-        parts = epoch.parts("epoch")
+        parts = self.epoch.parts("epoch")
         if self.boundary != "preview":
-            epoch.take("epoch")
+            self.epoch.take("epoch")
             parts += self._compute_metrics(together=False)
-        return self._reduced(self.boundary, parts, epoch.clock.seconds("epoch"), summaries={})
+        return self._reduced(self.boundary, parts, self.epoch.clock.seconds("epoch"), summaries={})
 
-    def together(self, exchange: Exchange) -> Iterator[Reduced]:
-        """Yield the values of all ranks.
+    def together(self, exchange: Exchange) -> Reduced | None:
+        """Return the values of all ranks, or None if this rank goes without them.
 
-        A rank whose epoch is over stays while others, which have more steps, still flush. It then
-        has a result for each of those meetings.
+        A rank whose epoch is over stays while others, which have more steps, still flush. It
+        delivers the result of each of those meetings, which comes before their later steps.
         """
         while True:
             fields = exchange.meet(self.request(exchange))
             exchange.summaries = {}
             if fields is None:  # at the close, the first rank delivers without this one's help
                 self.epoch.take("epoch")
+                reduced = None
                 break
-            answer = _Answer(*fields)
-            yield self._act_on(answer, exchange)
-            if answer.boundary == self.boundary:
+            reduced = self._act_on(_Answer(*fields), exchange)
+            if reduced.boundary == self.boundary:
                 break
+            self.aggregator.deliver(self.epoch, reduced, to_monitors=True)
         if self.boundary == "end":
             exchange.end_epoch(self.epoch.stage)
             exchange.has_met_at_close = self._is_last()
+        return reduced
 
     def request(self, exchange: Exchange) -> Request:
         """Return what this rank brings to the meeting."""
-        timeline, epoch = self.timeline, self.epoch
-        window = self.router.window
+        timeline, epoch, ranks = self.timeline, self.epoch, self.aggregator.ranks
+        window = self.aggregator.router.window
+        logged = epoch.metrics.logged
         ours = _Contribution(
             boundary=self.boundary,
             window=window,
@@ -133,9 +126,7 @@ class Reduction:
             stage_steps=timeline.stages[epoch.stage].steps.save(),
             seconds=epoch.clock.seconds("epoch"),
             parts=encode_parts(epoch.parts("epoch")),
-            metrics={
-                name: self._gathers(metric) for name, (_, metric) in epoch.metrics.logged.items()
-            },
+            metrics={name: ranks.are_needed_by(metric) for name, (_, metric) in logged.items()},
             summaries=dict(exchange.summaries),
             latest_windows=exchange.shared_steps(epoch.stage).latest() if window else [],
         )
@@ -146,8 +137,8 @@ class Reduction:
             content=ours,
             combine=partial(_combine, epoch.stage),
             ends_epoch=self.boundary == "end",
-            wait_limit=math.inf if ours.metrics else self.wait_limit,
-            is_closing=self.is_closing,
+            wait_limit=math.inf if ours.metrics else self.aggregator.wait_limit,
+            is_closing=self.aggregator.closing,
         )
         if self._is_last():
             request.doing = "close the logbook"
@@ -156,12 +147,13 @@ class Reduction:
         return request
 
     def _is_last(self) -> bool:
-        return self.is_closing and self.epoch is self.timeline.implicit and not self.timeline.open
+        is_implicit = self.epoch is self.timeline.implicit and not self.timeline.open
+        return self.aggregator.closing and is_implicit
 
     def _act_on(self, answer: _Answer, exchange: Exchange) -> Reduced:
         """Take over the counters in the first rank's `answer`, and return its values."""
         timeline, epoch = self.timeline, self.epoch
-        delivery = self.router.delivery
+        delivery = self.aggregator.delivery
         # All steps have been delivered, so the ranks go on from the one that took the most.
         timeline.stages[epoch.stage].steps = Axis(*answer.stage_steps)
         timeline.steps = Axis(*answer.steps)
@@ -173,19 +165,19 @@ class Reduction:
                 "Make the same calls on every rank.",
                 "different steps",
             )
-        if self.router.window:
+        if self.aggregator.router.window:
             windows = {number: Record(*fields) for number, fields in answer.windows}
             exchange.shared_steps(epoch.stage).go_on_from(windows)
             delivery.note_copies(windows.values())
-        parts = without_conflicts(epoch.stage, answer.parts, self.on_conflict)
+        parts = without_conflicts(epoch.stage, answer.parts, self.aggregator.on_rank_conflict)
         if answer.boundary != "preview":
             if answer.has_metrics:
                 computed = encode_parts(self._compute_metrics(together=True))
                 doing = f"compute the metrics of stage `{epoch.stage}`"
                 request = Request(EPOCH, epoch.stage, doing, computed, combine_ranks)
-                request.is_closing = self.is_closing
+                request.is_closing = self.aggregator.closing
                 combined = exchange.meet(request) or []
-                parts += without_conflicts(epoch.stage, combined, self.on_conflict)
+                parts += without_conflicts(epoch.stage, combined, self.aggregator.on_rank_conflict)
             epoch.take("epoch")
         return self._reduced(answer.boundary, parts, answer.seconds, answer.summaries)
 
@@ -193,20 +185,17 @@ class Reduction:
         self, boundary: Boundary, parts: Parts, seconds: float, summaries: dict[str, float]
     ) -> Reduced:
         for spec, _ in parts:
-            self.router.delivery.announce_rate(self.epoch.stage, spec)
+            self.aggregator.delivery.announce_rate(self.epoch.stage, spec)
         record = self.timeline.record("epoch", self.epoch, results(parts, "epoch", seconds))
         return Reduced(boundary, record, summaries, self.epoch.sync)
-
-    def _gathers(self, metric: Metric) -> bool:
-        return gathers_ranks(metric) and self.router.ranks.are_several()
 
     def _compute_metrics(self, *, together: bool) -> Parts:
         """Compute the metric objects, in the same order on every rank, and reset them."""
         metrics = self.epoch.metrics
-        delivery = self.router.delivery
+        delivery = self.aggregator.delivery
         parts: Parts = []
         for name, (spec, metric) in sorted(metrics.logged.items()):
-            if not together and self._gathers(metric):
+            if not together and self.aggregator.ranks.are_needed_by(metric):
                 delivery.postpone_warning(
                     f"`{printable(name)}` is left out: its compute() needs all the ranks."
                 )
@@ -245,12 +234,12 @@ def _combine(stage: str, contents: list[Any]) -> _Answer:
     flushed_at = set()
     summaries = {}
     for theirs in reversed(present):  # the lowest rank's summary stands
-        steps = Axis(*theirs.steps)
+        now, following = theirs.steps
         summaries.update(theirs.summaries)
-        if steps.following == furthest.following:
+        if following == furthest.following:
             taken_by.update(theirs.taken_by)
-        if steps.following and theirs.boundary == "flush":
-            flushed_at.add(steps.now)
+        if following and theirs.boundary == "flush":
+            flushed_at.add(now)
     windows = merge_latest(stage, [theirs.latest_windows for theirs in present])
     return _Answer(
         boundary=boundary,

@@ -13,7 +13,6 @@ from hooklog._logbook.combine.mailbox import StoreError
 from hooklog._logbook.combine.ranks import Ranks, distributed
 from hooklog._logbook.combine.shared_steps import SharedSteps
 from hooklog._logbook.deliver.delivery import Delivery
-from hooklog._logbook.hold.epoch import Epoch
 from hooklog._logbook.hold.tally import Step, read_tallies
 from hooklog._logbook.record import Record
 
@@ -53,11 +52,6 @@ class Router:
             if store is None or store is not self.ranks.store():
                 with suppress(StoreError):
                     self.disconnect(None)
-
-    def let_store_go(self) -> None:
-        """Let go of the store, which would otherwise keep its port from the next process group."""
-        if self.ranks.outlives_group and self.exchange is not None and self.exchange.is_idle():
-            self.exchange.mailbox.let_go()
 
     def disconnect(self, cause: str | None) -> None:
         """Send the last steps, and tell the others the `cause` if it is an error."""
@@ -109,7 +103,7 @@ class Router:
 
     def send(self, record: Record, *, to_sinks: bool) -> None:
         """Deliver a record that needs no more reducing, and that `delivery` has noted."""
-        self.delivery.publish(record)
+        self.delivery.give(record, self.delivery.publishers)
         if to_sinks:
             self.to_sinks(record)
 
@@ -120,20 +114,10 @@ class Router:
         else:
             self.delivery.to_sinks(record, self.delivery.muted)
 
-    def share(self, step: Step) -> None:
-        """Let any rank read `step` at once, reduced."""
-        if step.sync and (exchange := self.connect()):
-            exchange.share(step)
-        else:
-            self._shared_alone(step.record.stage).add(step)
-
-    def shared_steps(self, epoch: Epoch) -> SharedSteps:
-        """Return the windows of `epoch`, or the steps that an adapter has shared."""
-        if epoch.sync and (exchange := self.connect()):
-            return exchange.shared_steps(epoch.stage)
-        return self._shared_alone(epoch.stage)
-
-    def _shared_alone(self, stage: str) -> SharedSteps:
+    def shared_steps(self, stage: str, sync: bool) -> SharedSteps:
+        """Return the windows of the epoch of `stage`, or the steps that an adapter has shared."""
+        if sync and (exchange := self.connect()):
+            return exchange.shared_steps(stage)
         if stage not in self.shared_alone:
             self.shared_alone[stage] = SharedSteps(stage, meetings=None)
         return self.shared_alone[stage]
@@ -154,7 +138,7 @@ class Router:
             exchange.add(step)
             return
         if step.is_window:
-            self._shared_alone(record.stage).add(step)
+            self.shared_steps(record.stage, sync=False).add(step)
         if record.values:
             self.send(record, to_sinks=self.ranks.writes(step.sync))
         if self.exchange is not None and not self.exchange.is_idle():

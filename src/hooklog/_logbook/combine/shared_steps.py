@@ -96,19 +96,13 @@ class SharedSteps:
     def last_stored(self) -> int:
         return self._stored[-1].number if self._stored else 0
 
-    def delete_before(self, passed: StepId) -> None:
-        """Delete from the store each step whose successor all ranks have `passed`."""
-        while len(self._stored) > 1 and self._stored[1].after < passed:
-            self._delete_oldest()
-
-    def delete_all(self) -> None:
-        while self._stored:
-            self._delete_oldest()
-
-    def _delete_oldest(self) -> None:
-        assert self._meetings is not None
-        mailbox = self._meetings.mailbox
-        mailbox.delete(self._key(self._stored.popleft().number, mailbox.rank))
+    def delete(self, passed: StepId | None = None) -> None:
+        """Delete from the store each step whose successor all ranks have `passed`, or else all."""
+        while self._stored and self._meetings is not None:
+            if passed is not None and (len(self._stored) == 1 or self._stored[1].after >= passed):
+                return
+            mailbox = self._meetings.mailbox
+            mailbox.delete(self._key(self._stored.popleft().number, mailbox.rank))
 
     def _collect(self, meetings: Meetings) -> list[list[_Latest]]:
         """Wait for the other ranks' latest values, and return all, the lowest rank's first."""

@@ -77,10 +77,7 @@ class Delivery:
         """Give the publishers an epoch's values so far. They are delivered later."""
         self.derived.add_to(record.values, record.level, {})  # type: ignore[arg-type]
         if record.values:
-            self.publish(record)
-
-    def publish(self, record: Record) -> None:
-        self.give(record, self.publishers)
+            self.give(record, self.publishers)
 
     def to_sinks(self, record: Record, muted: bool) -> None:
         if not muted:
@@ -135,7 +132,7 @@ class Delivery:
         self.sinks = sinks
 
     def send_step(self, record: Record, to_sinks: bool) -> None:
-        """Deliver the step of a single process: `note`, `publish` and `to_sinks`, but quicker."""
+        """Deliver the step of a single process: `note`, and `give` to all, but quicker."""
         if self.derived.by_name or not math.isfinite(sum(record.values.values())):
             self._complete(record)
         self.readings.note(record)
@@ -149,7 +146,7 @@ class Delivery:
         """On the first rank: deliver a step of all ranks. `read` keeps this rank's own."""
         self._complete(record)
         self.last_step = record
-        self.publish(record)
+        self.give(record, self.publishers)
         self.to_sinks(record, muted)
 
     def give(self, record: Record, sinks: list[Sink]) -> None:
@@ -175,13 +172,11 @@ class Delivery:
 
     def check_monitors(self, stage: str, complete: bool) -> None:
         """Tell the monitors that an epoch has ended. If it was `complete`, each needs a value."""
-        missing = self.monitors.end_epoch(stage)
-        if not complete:
-            return
-        for key in missing:
-            known = self.readings.keys_of(stage, "epoch")
-            error = UnknownKeyError(key, known, stage, monitored=True)
-            self.reporter.report(error, "The monitor stays as it is.")
+        for key in self.monitors.end_epoch(stage):
+            if complete:
+                known = self.readings.keys_of(stage, "epoch")
+                error = UnknownKeyError(key, known, stage, monitored=True)
+                self.reporter.report(error, "The monitor stays as it is.")
 
     def _complete(self, record: Record, earlier: Mapping[str, float] | None = None) -> None:
         """Add the derived values to `record`, and warn of those that are not finite."""

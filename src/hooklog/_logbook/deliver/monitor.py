@@ -49,10 +49,6 @@ class Progress:
         self.last = value
         self.last_at = None if stands_still else place
 
-    def has_had(self, value: float, place: Place) -> bool:
-        """Return whether this is the last evaluation again, with no training in between."""
-        return place == self.last_at and (place != (0, 0) or value == self.last)
-
 
 class Monitor:
     """Follows the epoch values of one key. `Logbook.monitor` makes it.
@@ -169,7 +165,9 @@ class Monitors:
             if stage != record.stage or value is None:
                 continue
             progress = self.progress[target]
-            if not (target in self._just_loaded and progress.has_had(value, place)):
+            # After a resume, the last evaluation may run again with no training in between.
+            is_same = place == progress.last_at and (place != (0, 0) or value == progress.last)
+            if not (target in self._just_loaded and is_same):
                 progress.update(value, place, mode, min_delta)
             progress.seen = True
             self._just_loaded.discard(target)

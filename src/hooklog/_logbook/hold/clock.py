@@ -53,9 +53,6 @@ class Clock:
 
     def __setstate__(self, state: tuple[dict[str, float], bool]) -> None:
         seconds, is_paused = state
-        self.began = seconds
+        self.began = {span: -so_far for span, so_far in seconds.items()}
         self._zero = perf_counter()
-        self._paused_at = None
-        self.load(seconds)
-        if is_paused:
-            self.pause()
+        self._paused_at = 0.0 if is_paused else None

@@ -136,7 +136,7 @@ class Epoch(OpenEpoch):
         """Add a number of any kind, outside compiled code. The caller holds the lock."""
         is_lazy = isinstance(value, LazyScalar) or isinstance(weight, LazyScalar)
         if is_lazy and (full := self._full_tally(series)):
-            numbers = _unwrapped(value), _unwrapped(weight)
+            numbers = [getattr(number, "array", number) for number in (value, weight)]
             if all(map(keeps_precision, numbers)):
                 self.add_on_device(series, *numbers)
                 return
@@ -329,7 +329,3 @@ class Epoch(OpenEpoch):
     def _now(self, level: str) -> int:
         """Return how many steps have ended since the values at `level` were last delivered."""
         return self.window_steps if level == "step" else self.steps
-
-
-def _unwrapped(number: Number) -> Number:
-    return number.array if isinstance(number, LazyScalar) else number

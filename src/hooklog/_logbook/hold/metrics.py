@@ -19,11 +19,6 @@ def is_metric(value: object) -> bool:
     return hasattr(value, "compute") and hasattr(value, "reset")
 
 
-def gathers_ranks(metric: Metric) -> bool:
-    """Return whether `compute()` starts a collective on several ranks, as torchmetrics declares."""
-    return bool(getattr(metric, "sync_on_compute", False))
-
-
 class Metrics:
     """The metric objects that one epoch has been given."""
 

@@ -32,7 +32,7 @@ class Axis:
     def __init__(self, now: int = 0, following: int = 0) -> None:
         self.now = now
         self.following = following
-        self.taken_by: frozenset[str] = _NO_KEYS
+        self.taken_by = _NO_KEYS
 
     def count(self) -> None:
         """Let the following one be the present one."""
@@ -243,12 +243,6 @@ class Timeline:
         epoch.clock.pause()
         if self.current is not epoch:
             self.current.clock.resume()
-
-    def unpark(self, epoch: Epoch) -> None:
-        """Make a parked epoch the innermost again."""
-        if epoch in self.parked:  # not if a state has been loaded since
-            self.parked.remove(epoch)
-            self.main.append(epoch)
 
     def all_open(self) -> list[Epoch]:
         """Return the open epochs of all threads, and the parked ones."""

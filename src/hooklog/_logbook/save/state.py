@@ -186,10 +186,9 @@ def load(saved: object, aggregator: Aggregator, discard: bool) -> dict[str, Save
     aggregator.timeline = timeline
     aggregator.was_given_values = True
     _load_results(state, timeline, aggregator.delivery)
-    aggregator.delivery.monitors.of_this_rank = set()
-    if state["rank"] == aggregator.ranks.position() and aggregator.ranks.are_several():
-        for fields in state["monitors_of_this_rank"]:
-            aggregator.delivery.monitors.of_this_rank.add(Target(*fields))
+    is_own = state["rank"] == aggregator.ranks.position() and aggregator.ranks.are_several()
+    targets = state["monitors_of_this_rank"] if is_own else []
+    aggregator.delivery.monitors.of_this_rank = {Target(*fields) for fields in targets}
     aggregator.delivery.announce_resume()
     _tell_what_it_lacks(state, aggregator)
     return {name: stage["loop"] for name, stage in state["stages"].items() if stage["loop"]}

@@ -242,9 +242,11 @@ class StepDriver:
         self._aggregator.stop_quick_path()
 
     def _unpark(self) -> None:
-        if self._parked is not None:
-            self._aggregator.timeline.unpark(self._parked)
-            self._parked = None
+        timeline = self._aggregator.timeline
+        if self._parked in timeline.parked:  # not if a state has been loaded since
+            timeline.parked.remove(self._parked)
+            timeline.main.append(self._parked)
+        self._parked = None
 
     def _end_last_step(self) -> None:
         """End the step under way, if any of its batches has run."""
@@ -330,9 +332,8 @@ def log_time(aggregator: Aggregator, epoch: Epoch, key: str, seconds: float, sou
     if series is None or series.spec.hook != source:
         is_training = aggregator.timeline.is_training(epoch)
         spec = Spec(key, source, on_step=is_training, on_epoch=not is_training, reduce="mean")
-        site = aggregator.reporter.call_site()[0]
         try:
-            series = epoch.declare(spec, site)
+            series = epoch.declare(spec, site=aggregator.reporter.call_site()[0])
         except KeyConflictError as error:
             aggregator.delivery.postpone_error(error, "The time is not logged.")
             return

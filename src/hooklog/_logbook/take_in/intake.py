@@ -18,7 +18,7 @@ from hooklog._logbook.errors import InvalidLogError
 from hooklog._logbook.hold.epoch import Epoch, Series
 from hooklog._logbook.hold.exact import REDUCTIONS, Reduce
 from hooklog._logbook.hold.keys import Spec
-from hooklog._logbook.hold.metrics import gathers_ranks, is_metric
+from hooklog._logbook.hold.metrics import is_metric
 from hooklog._logbook.take_in.hooks import LogbookTracker
 from hooklog._logbook.values import (
     LazyScalar,
@@ -184,9 +184,7 @@ class Intake:
             except HookLogError as error:
                 refused |= self.aggregator.refuse(error, name, value)
         for spec, site, value, weight in accepted:
-            series = self._store(epoch, spec, site, value, weight)
-            if series is not None:
-                self._accept_repeats(series, call, key)
+            self._store(epoch.declare(spec, site), value, weight, call, key)
         return refused
 
     def _check(
@@ -259,7 +257,7 @@ class Intake:
             )
         elif epoch.metrics.logged.get(spec.name, (spec, metric))[1] is not metric:
             problem = "another metric object has this name in this epoch.\nMake the metric once."
-        elif not epoch.sync and gathers_ranks(metric) and self.aggregator.ranks.are_several():
+        elif not epoch.sync and self.aggregator.ranks.are_needed_by(metric):
             problem = (
                 "this epoch has sync=False, but the metric's compute() would wait for the other "
                 "ranks.\nMake the metric with sync_on_compute=False."
@@ -268,9 +266,9 @@ class Intake:
             return
         raise InvalidLogError(spec.name, "value", problem)
 
-    def _store(self, epoch: Epoch, spec: Spec, site: str, value: Any, weight: Any) -> Series | None:
-        """Add the value. Return its series if a call like it may take the quick path."""
-        series = epoch.declare(spec, site)
+    def _store(self, series: Series, value: Any, weight: Any, call: CallOptions, key: Any) -> None:
+        """Add a value that has been checked."""
+        epoch, spec = series.epoch, series.spec
         if spec.is_metric:
             if epoch.metrics.add(spec, value):
                 self.aggregator.reporter.warn(
@@ -286,8 +284,7 @@ class Intake:
                 self.aggregator.delivery.not_finite.add((epoch.stage, spec.name))
             if epoch.sync:
                 self.aggregator.router.connect()
-            return series
-        return None
+            self._accept_repeats(series, call, key)
 
     def _accept_repeats(self, series: Series, call: CallOptions, key: object) -> None:
         """Open the quick path for calls like this one, in the hook `key`."""
@@ -324,17 +321,12 @@ def probes() -> tuple[Callable[[], bool], Callable[[], int], Any]:
         Whether the code may be compiling; the running backward pass, or -1; and the tensor class.
     """
     if "torch" not in sys.modules:
-        return _torch_is_loaded, _no_backward_pass, None
-    torch = sys.modules["torch"]
+        return lambda: "torch" in sys.modules, _no_backward_pass, None
     return (
         getattr(sys.modules.get("torch.compiler"), "is_dynamo_compiling", is_compiling),
         getattr(sys.modules.get("torch._C"), "_current_graph_task_id", _no_backward_pass),
-        getattr(torch, "Tensor", None),
+        getattr(sys.modules["torch"], "Tensor", None),
     )
-
-
-def _torch_is_loaded() -> bool:
-    return "torch" in sys.modules
 
 
 def _no_backward_pass() -> int:

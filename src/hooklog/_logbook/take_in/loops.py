@@ -59,19 +59,15 @@ class Loops:
         for driver in self.deeper_than(depth):
             driver.drop()
 
-    def drop_all(self) -> None:
-        """Forget all that are under way, and those that any thread has left."""
-        self.drop(depth=-1)
-        self.left.clear()
-
-    def end_left(self, is_due: Callable[[LeftLoop], bool] | None = None) -> None:
-        """The run goes on, so end the left loops as complete, up to the first that is not due."""
+    def end_left(self, handling: BaseException | None = None, *, epochs_too: bool = True) -> None:
+        """The run goes on, so end the left loops as complete. `before_read` has the rest."""
         if not self.left or self._is_paused:
             return
         thread = threading.get_ident()
         with self.paused():
             while loop := next((loop for loop in self.left if loop.thread == thread), None):
-                if is_due is not None and not is_due(loop):
+                is_in_new_handler = handling is not None and handling is not loop.handling
+                if loop.ends_epoch and (is_in_new_handler or not epochs_too):
                     return
                 self.left.remove(loop)
                 loop.end()
@@ -82,15 +78,7 @@ class Loops:
         An `except` block may do that too, which does not show that the run goes on. So in one that
         is newer than the loop, no epoch is ended. Without `epochs_too`, none is in any case.
         """
-        if not self.left:
-            return
-        handling = sys.exc_info()[1]
-
-        def is_due(loop: LeftLoop) -> bool:
-            is_in_new_handler = handling is not None and handling is not loop.handling
-            return not loop.ends_epoch or (epochs_too and not is_in_new_handler)
-
-        self.end_left(is_due)
+        self.end_left(sys.exc_info()[1], epochs_too=epochs_too)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
