@@ -7,7 +7,7 @@ import traceback
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from hooklog._logbook.combine.ranks import distributed, in_data_worker
+from hooklog._logbook.combine.ranks import distributed, in_data_worker, note_fork
 
 if TYPE_CHECKING:
     from hooklog._logbook.aggregator import Aggregator
@@ -58,6 +58,7 @@ LIVING: "weakref.WeakSet[Aggregator]" = weakref.WeakSet()
 
 
 def _after_fork() -> None:
+    note_fork()
     for logbook in list(LIVING):
         logbook.after_fork()
 

@@ -76,8 +76,7 @@ class Carrier:
             notes: The adapter's own data, which JSON must be able to hold.
         """
         book = self._book
-        snapshot = self._snapshot if step == "repeated" else None
-        state = save(book._aggregator, sync, snapshot)
+        state = save(book._aggregator, sync, self._snapshot if step == "repeated" else None)
         extras = _Extras(notes=dict(notes or {}), logged=self._logged_just_now(state))
         if step in ("open", "over") and book.is_training():
             extras.hook = book.validator.current

@@ -115,31 +115,12 @@ class Merger:
         """Queue the steps of `stage` `up_to` one, or a `record` that is complete already."""
         self._queue.append(_Entry(stage, up_to, record, self._delivery.muted, self._clock))
 
-    def deliver(self, *, patiently: bool = False) -> None:
+    def deliver(self, *, patiently: bool, waits_for_ranks: bool = True) -> None:
         """Deliver what all ranks have passed. With `patiently`, the clock has stood still."""
         now = time.monotonic()
         if not patiently:
             self._clock += min(now - self._looked_at, _LONGEST_PAUSE)
         self._looked_at = now
-        self._work_off_queue(waits_for_ranks=True)
-
-    def deliver_all(self) -> None:
-        """Deliver all that has come, and wait for no rank."""
-        for name, stage in self._stages.items():
-            self.enqueue(name, max(stage.reached))
-        self._looked_at = time.monotonic()
-        self._work_off_queue(waits_for_ranks=False)
-
-    def missing(self) -> list[int]:
-        """Return the ranks that have sent steps, but not all that the first rank has values for."""
-        ranks: set[int] = set()
-        for stage in self._stages.values():
-            due = [step_id for step_id in stage.ids if step_id <= stage.reached[0]]
-            behind = self._behind(stage, max(due, default=BEFORE_ALL))
-            ranks.update(rank for rank in behind if stage.reached[rank] != BEFORE_ALL)
-        return sorted(ranks)
-
-    def _work_off_queue(self, *, waits_for_ranks: bool) -> None:
         if self._is_delivering:  # a sink has called the logbook
             return
         self._is_delivering = True
@@ -157,6 +138,21 @@ class Merger:
                 self._queue.popleft()
         finally:
             self._is_delivering = False
+
+    def deliver_all(self) -> None:
+        """Deliver all that has come, and wait for no rank."""
+        for name, stage in self._stages.items():
+            self.enqueue(name, max(stage.reached))
+        self.deliver(patiently=True, waits_for_ranks=False)
+
+    def missing(self) -> list[int]:
+        """Return the ranks that have sent steps, but not all that the first rank has values for."""
+        ranks: set[int] = set()
+        for stage in self._stages.values():
+            due = [step_id for step_id in stage.ids if step_id <= stage.reached[0]]
+            behind = self._behind(stage, max(due, default=BEFORE_ALL))
+            ranks.update(rank for rank in behind if stage.reached[rank] != BEFORE_ALL)
+        return sorted(ranks)
 
     def _passed_by_all(self, stage: _Stage, entry: _Entry) -> StepId:
         """Return up to which step of `entry` all ranks have come. Give up on the silent ones."""

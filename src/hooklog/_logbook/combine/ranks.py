@@ -19,14 +19,10 @@ _NO_MEMBER = -100  # what new_group() returns to a rank that is not in the group
 _inherited_group: object = None
 
 
-def _note_fork() -> None:
+def note_fork() -> None:
     global _inherited_group
     dist = distributed()
     _inherited_group = dist and dist.group.WORLD
-
-
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_note_fork)
 
 
 class _Numbers(NamedTuple):
@@ -151,8 +147,7 @@ class Ranks:
         return f"hooklog/{self._position[1]}/{attempt}/{self._made_in!a}"
 
     def _timeout(self) -> float:
-        dist = distributed()
-        group = self.group or dist.group.WORLD
+        group = self.group or distributed().group.WORLD
         for device in group._device_types:
             options = getattr(group._get_backend(device), "options", None)
             if options is not None:

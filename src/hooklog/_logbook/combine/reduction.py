@@ -153,13 +153,12 @@ class Reduction:
     def _act_on(self, answer: _Answer, exchange: Exchange) -> Reduced:
         """Take over the counters in the first rank's `answer`, and return its values."""
         timeline, epoch = self.timeline, self.epoch
-        delivery = self.aggregator.delivery
         # All steps have been delivered, so the ranks go on from the one that took the most.
         timeline.stages[epoch.stage].steps = Axis(*answer.stage_steps)
         timeline.steps = Axis(*answer.steps)
         timeline.steps.taken_by = frozenset(answer.taken_by)
         if not timeline.open and len(answer.flushed_at) > 1:
-            delivery.postpone_warning(
+            self.aggregator.delivery.postpone_warning(
                 f"The ranks reduce their values at different steps, {answer.flushed_at}. One "
                 "may have skipped a step or a flush, so that the results mix different steps.\n"
                 "Make the same calls on every rank.",
@@ -168,7 +167,7 @@ class Reduction:
         if self.aggregator.router.window:
             windows = {number: Record(*fields) for number, fields in answer.windows}
             exchange.shared_steps(epoch.stage).go_on_from(windows)
-            delivery.note_copies(windows.values())
+            self.aggregator.delivery.note_copies(windows.values())
         parts = without_conflicts(epoch.stage, answer.parts, self.aggregator.on_rank_conflict)
         if answer.boundary != "preview":
             if answer.has_metrics:

@@ -147,8 +147,7 @@ class Intake:
         epoch = epoch or self.aggregator.timeline.current_for(thread)
         items = self._without_repeats(items, epoch, hook)
         key = scope.key if call.hook is None else hook
-        refused = self._add(epoch, items, call._replace(hook=hook), key)
-        self.aggregator.summarise(refused)
+        self.aggregator.summarise(self._add(epoch, items, call._replace(hook=hook), key))
         if self.tracker is not None:
             self.tracker.catch_up(scope.name)
 

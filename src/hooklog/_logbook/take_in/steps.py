@@ -46,10 +46,9 @@ class Steps(Generic[Batch]):
         return True
 
     def _pass(self) -> Iterator[Batch]:
-        aggregator = self._book._aggregator
         length = length_of(self._batches)
-        aggregator.loops.end_left()
-        if not aggregator.accepts_calls():
+        self._book._aggregator.loops.end_left()
+        if not self._book._aggregator.accepts_calls():
             yield from self._batches
             return
         if (batches := self._batches_to_run()) is None:
