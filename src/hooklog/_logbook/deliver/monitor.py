@@ -10,7 +10,7 @@ from hooklog._logbook.errors import LogbookStateError
 from hooklog._logbook.record import Record
 
 Mode = Literal["min", "max"]
-Place = tuple[int, int]  # a step and an epoch
+StepAndEpoch = tuple[int, int]
 
 
 class Target(NamedTuple):
@@ -30,11 +30,11 @@ class Progress:
     improved: bool = False
     waited: int = 0  # epoch values in a row with no improvement
     seen: bool = False  # in the epoch under way
-    best_at: Place | None = None
-    last_at: Place | None = None
+    best_at: StepAndEpoch | None = None
+    last_at: StepAndEpoch | None = None
     last: float | None = None
 
-    def update(self, value: float, place: Place, mode: Mode, min_delta: float) -> None:
+    def update(self, value: float, place: StepAndEpoch, mode: Mode, min_delta: float) -> None:
         if self.best is None:
             self.improved = not math.isnan(value)
         else:
