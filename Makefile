@@ -47,7 +47,8 @@ test-lowest: .venv/lowest-frameworks .venv/lowest-accelerate .venv/lowest-librar
 		tests/adapters/test_accelerate.py tests/adapters/test_conformance.py \
 		tests/adapters/test_two_ranks.py
 	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(PYTEST) --ignore-glob='*_slow.py' tests/runs
-	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(BIN)/pytest -k tensorboard tests/sinks
+	PYTHONPATH=$(OVERLAYS)/lowest-libraries $(BIN)/pytest -k tensorboard tests/sinks \
+		--ignore=tests/sinks/test_lightning_slow.py
 
 # The tests that depend on Keras's back end, on TensorFlow, with the newest Keras and the lowest.
 KERAS_TESTS := -k keras tests/adapters/test_keras_back_ends.py tests/adapters/test_conformance.py \
