@@ -18,6 +18,7 @@ from hooklog._logbook.errors import LogbookStateError
 
 _LARGEST = 8 * 2**20 - 4096  # a TCP store drops a connection that sends more at once
 _ABSENT = b"-"
+_POSTS_AT_ONCE = 64  # the store copies an answer several times, and small copies reuse memory
 
 
 class StoreError(LogbookStateError):
@@ -86,7 +87,10 @@ class Mailbox:
         keys = {number: f"{self._prefix}post/{number}" for number in numbers}
         if not self._call("check", list(keys.values())):
             keys = {number: key for number, key in keys.items() if self._call("check", [key])}
-        posts = self._call("multi_get", list(keys.values())) if keys else []
+        wanted = list(keys.values())
+        posts = []
+        for start in range(0, len(wanted), _POSTS_AT_ONCE):
+            posts += self._call("multi_get", wanted[start : start + _POSTS_AT_ONCE])
         self._seen = latest
         self._awaited = [number for number in numbers if number not in keys]
         return {f"post/{number}": bytes(post) for number, post in zip(keys, posts, strict=True)}

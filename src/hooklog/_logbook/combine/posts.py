@@ -104,7 +104,7 @@ class Received(NamedTuple):
     rank: int
     arrival: Any
     header: bytes
-    values: bytes
+    values: memoryview
     weights: bytes
 
 
@@ -114,8 +114,8 @@ def open_post(post: bytes) -> Received:
     values_at = header_at + header_size
     weights_at = values_at + values_size
     arrival = json.loads(post[_SIZES.size : header_at]) if note_size else None
-    header, values = post[header_at:values_at], post[values_at:weights_at]
-    return Received(rank, arrival, header, values, post[weights_at:])
+    values = memoryview(post)[values_at:weights_at]
+    return Received(rank, arrival, post[header_at:values_at], values, post[weights_at:])
 
 
 class PostedStep(NamedTuple):
@@ -171,7 +171,9 @@ class Table:
         posts = sorted(self.posts, key=lambda post: post.rank)
         self.posts = []
         self.ranks = [post.rank for post in posts]
-        self._values = array("d", b"".join([post.values for post in posts]))
+        self._values = array("d")
+        for post in posts:  # joining them first would copy megabytes twice
+            self._values.frombytes(post.values)
         self._width = len(self._values) // len(posts)
         weights = [post.weights for post in posts]
         if weights.count(weights[0]) == len(weights):  # one rank's stand for all
