@@ -56,9 +56,10 @@ def _run(argv: Sequence[str]) -> int:
     parser = _Parser(prog="hooklog", description="Logging rules for training.")
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True)
+    named = next((word for word in argv if not word.startswith("-")), None)
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if name in argv:
+        if name == named:
             module = import_module(f"hooklog._cli.{name.replace('-', '_')}")
             module.configure(command)
             command.set_defaults(run=module.run)
