@@ -88,7 +88,7 @@ def intercept(owner: object, name: str) -> Callable[[Function], None]:
     return install
 
 
-def wrap_if_present(module: object, dotted: str, around: Function) -> None:
+def intercept_if_present(module: object, dotted: str, around: Function) -> None:
     """Like `intercept`, for a name such as "Class.method" that some versions of `module` lack."""
     *parents, name = dotted.split(".")
     owner = reduce(lambda parent, part: getattr(parent, part, None), parents, module)

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
-from hooklog._dry_run.patching import Function, intercept, wrap_if_present
+from hooklog._dry_run.patching import Function, intercept, intercept_if_present
 from hooklog._dry_run.session import Session
 
 # These also reach programs that are not Python.
@@ -43,7 +43,7 @@ def switch_off(module: Any) -> None:
         return None if forced is None else original(*args, **kwargs | forced)
 
     for name, forced in SWITCHES[module.__name__].items():
-        wrap_if_present(module, name, partial(call, forced))
+        intercept_if_present(module, name, partial(call, forced))
 
 
 def replace_mlflow_servers(session: Session, module: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from hooklog._dry_run.files.overlay import Overlay
-from hooklog._dry_run.patching import Function, intercept, wrap_if_present
+from hooklog._dry_run.patching import Function, intercept, intercept_if_present
 
 _Row = tuple[str, int, str, str]
 
@@ -144,7 +144,7 @@ class _Paths:
 def patch_functions(overlay: Overlay, rows: list[_Row], module: Any) -> None:
     """Redirect the functions that `FUNCTIONS` lists for a module."""
     for row in rows:
-        wrap_if_present(module, row[0], partial(_call, _Paths(overlay), row))
+        intercept_if_present(module, row[0], partial(_call, _Paths(overlay), row))
 
 
 def _call(paths: _Paths, row: _Row, original: Function, /, *given: Any, **kwargs: Any) -> Any:
