@@ -9,10 +9,9 @@ import io
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from ctypes import c_float
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +111,7 @@ class TensorBoardSink(TrackerSink):
         if self._protected_steps is None:
             highest: dict[str, int] = {}
             if self._resumes_from is None or record.step < self._resumes_from:
-                for name, step, _ in chain.from_iterable(map(_points, self._older_files)):
+                for name, step, _ in _points(self._older_files):
                     highest[name] = max(highest.get(name, 0), step)
             self._protected_steps = highest
         if not self._protected_steps:
@@ -134,10 +133,11 @@ class TensorBoardSink(TrackerSink):
         reruns = [self._log_dir / f"rerun-{number}" for number in range(self._last_rerun(), 0, -1)]
         if not reruns:
             return self._log_dir
-        for folder in [*reruns, self._log_dir] if self._saved_points else ():
-            points = chain.from_iterable(map(_points, folder.glob("*tfevents*")))
-            if any((step, value) in self._saved_points for _, step, value in points):
-                return folder
+        if self._saved_points:
+            for folder in [*reruns, self._log_dir]:
+                points = _points(folder.glob("*tfevents*"))
+                if any((step, value) in self._saved_points for _, step, value in points):
+                    return folder
         self._resumes_from = None  # nothing tells which of the runs goes on, so none may be hidden
         return reruns[0]
 
@@ -167,21 +167,22 @@ class TensorBoardSink(TrackerSink):
         _append(self._path, events)
 
 
-def _points(path: Path) -> Iterator[tuple[str, int, float]]:
-    """Yield the name, the step and the value of each point, up to any damage.
+def _points(paths: Iterable[Path]) -> Iterator[tuple[str, int, float]]:
+    """Yield the name, the step and the value of each point, in each file up to any damage.
 
     TensorBoard's own loader imports TensorFlow, or else works out each checksum in Python.
     """
     from google.protobuf.message import DecodeError  # type: ignore
     from tensorboard.compat.proto.event_pb2 import Event  # type: ignore
 
-    size = path.stat().st_size
-    with path.open("rb") as file, suppress(DecodeError):
-        # Each event stands between its length with a checksum, and a checksum of its own.
-        while 0 < (length := int.from_bytes(file.read(12)[:8], "little")) < size:
-            event = Event.FromString(file.read(length + 4)[:length])
-            for value in event.summary.value:
-                yield value.tag, event.step, value.simple_value
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file, suppress(DecodeError):
+            # Each event stands between its length with a checksum, and a checksum of its own.
+            while 0 < (length := int.from_bytes(file.read(12)[:8], "little")) < size:
+                event = Event.FromString(file.read(length + 4)[:length])
+                for value in event.summary.value:
+                    yield value.tag, event.step, value.simple_value
 
 
 def _scalars(values: dict[str, float], step: int) -> dict[str, Any]:
